@@ -1,0 +1,1 @@
+"""What every layer shares: errors, stamps, tensors, archives, kernels and threads. Internal."""

@@ -1,0 +1,86 @@
+"""The archive format: an uncompressed ZIP of a JSON manifest and Arrow IPC streams.
+
+Equal contents give equal bytes. Reading an archive runs no code from it.
+"""
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from .errors import ArchiveError
+from .files import write_atomically
+from .tensors import table_from_buffer, table_to_buffer
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Archive:
+    """`kind` says what is stored, `info` holds plain JSON values, and `tables` the bulk."""
+
+    kind: str
+    info: Mapping[str, Any]
+    tables: Mapping[str, pa.Table]
+
+
+def write_archive(path: str | os.PathLike[str], archive: Archive) -> None:
+    streams = {name: table_to_buffer(table) for name, table in archive.tables.items()}
+    manifest = {
+        "format": "stampflow",
+        "version": FORMAT_VERSION,
+        "kind": archive.kind,
+        "info": archive.info,
+        "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in streams.items()},
+    }
+    members = {_MANIFEST: json.dumps(manifest, indent=1, allow_nan=False).encode()}
+    members |= {f"{name}.arrows": data.to_pybytes() for name, data in streams.items()}
+    try:
+        with write_atomically(path) as file, zipfile.ZipFile(file, "w") as bundle:
+            for name, data in members.items():
+                bundle.writestr(zipfile.ZipInfo(name), data)
+    except OSError as error:
+        raise ArchiveError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def read_archive(path: str | os.PathLike[str], kind: str) -> Archive:
+    try:
+        file = open(path, "rb")  # noqa: SIM115 - only this step's errors are not damage.
+    except OSError as error:
+        raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
+    damage = (zipfile.BadZipFile, pa.ArrowException, LookupError, ValueError, TypeError)
+    try:
+        with file, zipfile.ZipFile(file) as bundle:
+            return _read_bundle(bundle, str(path), kind)
+    except (*damage, AttributeError, EOFError, OSError, RuntimeError) as error:
+        raise ArchiveError(f"{path} is not a Stampflow {kind}, or is damaged: {error}") from error
+
+
+def _read_bundle(bundle: zipfile.ZipFile, path: str, kind: str) -> Archive:
+    # Stored members cannot be larger than the file, so a small file cannot fill the memory.
+    if any(member.compress_type != zipfile.ZIP_STORED for member in bundle.infolist()):
+        raise ValueError("it has compressed members")
+    manifest = json.loads(bundle.read(_MANIFEST))
+    if manifest["format"] != "stampflow":
+        raise ValueError("its manifest is of another format")
+    if manifest["version"] > FORMAT_VERSION:
+        raise ArchiveError(
+            f"{path} has format version {manifest['version']}, and this Stampflow reads up to "
+            f"{FORMAT_VERSION}; upgrade Stampflow"
+        )
+    if manifest["kind"] != kind:
+        raise ArchiveError(f"{path} holds a {manifest['kind']}, not a {kind}")
+    tables = {}
+    for name, checksum in manifest["sha256"].items():
+        data = bundle.read(f"{name}.arrows")
+        if hashlib.sha256(data).hexdigest() != checksum:
+            raise ValueError(f"the checksum of {name!r} is wrong")
+        tables[name] = table_from_buffer(data)
+        tables[name].validate(full=True)
+    return Archive(kind, manifest["info"], tables)

@@ -1,0 +1,58 @@
+"""The errors and the warning that Stampflow raises. Each carries only its message, so it pickles."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class StampflowError(Exception):
+    """The base of every error that a user can cause or act on."""
+
+
+class SettingError(StampflowError, ValueError):
+    """An argument or a flag has a value that cannot be used."""
+
+
+class DataError(StampflowError, ValueError):
+    """A table or an array cannot be used as it is."""
+
+
+class ArchiveError(StampflowError):
+    """A saved file is absent, damaged, of another kind, or cannot be written."""
+
+
+class StampError(StampflowError):
+    """A flush named a stamp other than the accumulator's, or came before a contribution."""
+
+
+class TrainingError(StampflowError):
+    """Training cannot go on, for example because it diverged."""
+
+
+class ClusterError(StampflowError):
+    """The cluster cannot be started, reached or used."""
+
+
+class WorkerLostError(ClusterError):
+    """A worker's process died or stopped answering."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class LinkError(ClusterError):
+    """A link to a peer broke or timed out. The cause usually lies with that peer."""
+
+
+class StampflowWarning(UserWarning):
+    """Something was handled in a way that the user should know about."""
+
+
+def list_choices(name: str, choices: Iterable[str], limit: int = 12) -> str:
+    """Return the end of a message about an unknown `name`: its likely meaning, or the choices."""
+    choices = list(choices)
+    by_folded = {choice.casefold(): choice for choice in choices}
+    if close := difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.75):
+        return f"did you mean {by_folded[close[0]]!r}?"
+    more = f" and {len(choices) - limit} more" if len(choices) > limit else ""
+    return f"the choices are {', '.join(map(repr, choices[:limit]))}{more}"

@@ -1,0 +1,60 @@
+"""The schedule as plain data: what the driver asks of the workers, and what they report."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from .tensors import Parcel
+
+
+@dataclass(frozen=True)
+class Window:
+    """Steps `start` to `stop`, which the workers run without the driver. Its end commits."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The early-stopping state. Every rank derives the same one from exact global losses."""
+
+    step: int = 0
+    best_step: int = 0
+    best_loss: float = float("inf")
+
+    def advance(self, valid_loss: float | None) -> "Progress":
+        if valid_loss is not None and valid_loss < self.best_loss:
+            return Progress(self.step + 1, self.step + 1, valid_loss)
+        return Progress(self.step + 1, self.best_step, self.best_loss)
+
+    def is_exhausted(self, patience: int | None) -> bool:
+        return patience is not None and self.step - self.best_step >= patience
+
+
+@dataclass(frozen=True)
+class Commit:
+    """One rank's report on a window. The driver commits it if all the ranks' digests agree."""
+
+    progress: Progress
+    #: Whether early stopping has ended the job.
+    stopped: bool
+    #: The loss at the window's end, by name: on the validation set if there is one.
+    loss: Mapping[str, float]
+    #: A hash of `learned` as this rank has it.
+    digest: str
+    #: What the window added to the model. Only rank 0 sends it.
+    learned: Parcel | None
+
+
+class Learner(Protocol):
+    """A model family's side of a job, on one rank. All ranks make the same calls."""
+
+    def describe_start(self) -> tuple[Parcel, Counter[str]]:
+        """Return what was learned before the first step, and the shard's unseen categories."""
+
+    def run(self, window: Window) -> Commit: ...
+
+    def measure(self) -> dict[str, float]:
+        """Return the kept model's metrics: on the validation set if there is one."""

@@ -1,0 +1,24 @@
+"""A stamp is an int64 that names a generation of the worker set and a round of aggregation.
+
+    bit 63   62 ........ 40   39 ........ 0
+       0       generation         round
+
+So every stamp of a later generation is greater than every stamp of an earlier one.
+"""
+
+from .checks import check_integer
+
+_ROUND_BITS = 40
+
+
+def first_stamp(generation: int) -> int:
+    return check_stamp(generation << _ROUND_BITS)
+
+
+def check_stamp(stamp: object, name: str = "stamp") -> int:
+    return check_integer(name, stamp, -(2**63), 2**63 - 1)
+
+
+def describe_stamp(stamp: int) -> str:
+    generation, round_index = divmod(stamp, 1 << _ROUND_BITS)
+    return f"generation {generation}, exchange {round_index}"

@@ -1,0 +1,93 @@
+"""Arrays and tables as Arrow buffers, which is the only form in which they cross processes."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from .jit import Array
+
+_HEAD = struct.Struct("<cBB")  # The kind of number, its size in bytes, the number of axes.
+
+
+def split_tensor(array: Array) -> tuple[bytes, pa.Buffer]:
+    """Return a numeric array's description and its data, which a contiguous array shares."""
+    dtype = array.dtype
+    if dtype.kind not in "biuf" or not dtype.isnative:
+        raise TypeError(f"a tensor holds numbers in native byte order, not {dtype}")
+    head = _HEAD.pack(dtype.kind.encode(), dtype.itemsize, array.ndim)
+    data = pa.py_buffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return head + struct.pack(f"<{array.ndim}q", *array.shape), data
+
+
+def view_tensor(description: bytes, data: pa.Buffer) -> Array:
+    """Undo `split_tensor`. The result is a read-only view, unless `data` is misaligned."""
+    kind, itemsize, ndim = _HEAD.unpack_from(description)
+    shape = struct.unpack_from(f"<{ndim}q", description, _HEAD.size)
+    array = np.frombuffer(data, f"{kind.decode()}{itemsize}", math.prod(shape)).reshape(shape)
+    if not array.flags.aligned:
+        array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def table_to_buffer(table: pa.Table) -> pa.Buffer:
+    """Return the table as an Arrow IPC stream."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def table_from_buffer(buffer: pa.Buffer | bytes) -> pa.Table:
+    return pa.ipc.open_stream(buffer).read_all()
+
+
+def hash_table(table: pa.Table) -> str:
+    """Return a SHA-256 of a table's values, which ignores how Arrow happens to hold them."""
+    digest = hashlib.sha256()
+
+    def absorb(values: Array) -> None:
+        digest.update(len(values).to_bytes(8, "little"))
+        digest.update(np.ascontiguousarray(values, values.dtype.newbyteorder("<")))
+
+    for column in table.columns:
+        array = column.combine_chunks()
+        if array.type in (pa.binary(), pa.string()):
+            array = array.view(pa.binary())
+            items = array.to_pylist()
+            absorb(np.array([len(item) for item in items], np.int64))
+            absorb(np.frombuffer(b"".join(items), np.uint8))
+        elif pa.types.is_list(array.type):
+            absorb(array.value_lengths().to_numpy())
+            absorb(array.flatten().to_numpy())
+        else:
+            absorb(array.to_numpy(zero_copy_only=False))
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """A table that crosses processes as one IPC buffer, which Ray ships without pickling it.
+
+    A bare slice of a table would take all the rows of its parent along. What arrives may be a view
+    of Ray's object store, which must be detached if it is to outlive the cluster.
+    """
+
+    table: pa.Table
+
+    def detach(self) -> pa.Table:
+        """Return a copy of the table in this process's own memory."""
+        return table_from_buffer(table_to_buffer(self.table))
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[pa.Buffer]]:
+        return _open_parcel, (table_to_buffer(self.table),)
+
+
+def _open_parcel(buffer: pa.Buffer) -> Parcel:
+    return Parcel(table_from_buffer(buffer))
