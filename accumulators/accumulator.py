@@ -1,0 +1,157 @@
+"""The stats accumulator: exact sums by (partition, feature, dimension), under a stamp."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from numpy.typing import ArrayLike
+
+from ..core.checks import check_integer
+from ..core.errors import DataError, SettingError
+from ..core.stamps import check_stamp
+from .gate import Gate, name_sender
+from .stats import Shape, Shapes, Stats, check_rows, check_shapes
+from .summary import Summary, summarize
+
+
+class Accumulator(ABC):
+    """What local and sharded accumulators have in common.
+
+    All methods are thread-safe, and a call that raises or is rejected changes nothing. Sums are
+    exact until they are read, so they do not depend on the order or the grouping of the adds.
+    """
+
+    def __init__(self, gradient_shape: Sequence[int], hessian_shape: Sequence[int]) -> None:
+        self._shapes: Shapes = check_shapes(gradient_shape, hessian_shape)
+
+    @property
+    def gradient_shape(self) -> Shape:
+        return self._shapes[0]
+
+    @property
+    def hessian_shape(self) -> Shape:
+        return self._shapes[1]
+
+    def add(
+        self,
+        stamp: int,
+        partition_ids: ArrayLike,
+        feature_ids: ArrayLike,
+        gradients: ArrayLike,
+        hessians: ArrayLike,
+        sender: Hashable | None = None,
+    ) -> bool:
+        """Sum rows into their slots, and return whether they were accepted.
+
+        `partition_ids` is `[n]`, `feature_ids` is `[n, 2]` (feature, dimension), and the values
+        are `[n, *shape]` and finite. An add is dropped if its stamp is not the accumulator's, or
+        if `sender` has already been counted under this stamp. So an add with a sender can be
+        retried safely.
+        """
+        summary = summarize(
+            check_rows(partition_ids, feature_ids, gradients, hessians, self._shapes)
+        )
+        return self._add_summary(check_stamp(stamp), summary, name_sender(sender))
+
+    def deserialize(self, stats: Stats) -> None:
+        """Replace the stamp, the count and the slots by those of `stats`. Duplicates are summed."""
+        summary = Summary.from_stats(stats, self._shapes)
+        num_updates = check_integer("num_updates", stats.num_updates, 0)
+        self._restore(Gate(stats.stamp, num_updates, stats.senders), summary)
+
+    @property
+    @abstractmethod
+    def stamp(self) -> int:
+        """The stamp that adds must carry now."""
+
+    @abstractmethod
+    def flush(self, stamp: int, next_stamp: int) -> Stats:
+        """Return the count and the slots, empty both, and adopt `next_stamp`.
+
+        Raises `StampError` if `stamp` is not the accumulator's, or equals `next_stamp`.
+        """
+
+    @abstractmethod
+    def serialize(self) -> Stats:
+        """Return the whole state, and leave it as it is."""
+
+    @abstractmethod
+    def _add_summary(self, stamp: int, summary: Summary, sender: str | None) -> bool: ...
+
+    @abstractmethod
+    def _restore(self, gate: Gate, summary: Summary) -> None: ...
+
+
+class StatsAccumulator(Accumulator):
+    """An accumulator in this process. A slot holds two scalars, or tensors of the given shapes."""
+
+    def __init__(
+        self, stamp: int, gradient_shape: Sequence[int] = (), hessian_shape: Sequence[int] = ()
+    ) -> None:
+        super().__init__(gradient_shape, hessian_shape)
+        self._lock = threading.Lock()
+        self._gate = Gate(stamp)
+        self._summary = Summary(self._shapes)
+
+    @property
+    def stamp(self) -> int:
+        return self._gate.stamp
+
+    def flush(self, stamp: int, next_stamp: int) -> Stats:
+        with self._lock:
+            following = self._gate.following(stamp, next_stamp)
+            stats = self._summary.to_stats(self._gate.stamp, self._gate.num_updates)
+            self._gate, self._summary = following, Summary(self._shapes)
+        return stats
+
+    def serialize(self) -> Stats:
+        with self._lock:
+            stats = self._summary.to_stats(self._gate.stamp, self._gate.num_updates, exact=True)
+            return replace(stats, senders=tuple(sorted(self._gate.senders)))
+
+    def _add_summary(self, stamp: int, summary: Summary, sender: str | None) -> bool:
+        with self._lock:
+            if not self._gate.admits(stamp, sender):
+                return False
+            self._summary.merge(summary)
+            self._gate.count(sender)
+        return True
+
+    def _restore(self, gate: Gate, summary: Summary) -> None:
+        with self._lock:
+            self._gate, self._summary = gate, summary
+
+
+def add_many(
+    accumulators: Sequence[Accumulator],
+    stamp: int,
+    partition_ids: Sequence[ArrayLike],
+    feature_ids: Sequence[ArrayLike],
+    gradients: Sequence[ArrayLike],
+    hessians: Sequence[ArrayLike],
+    sender: Hashable | None = None,
+) -> list[bool]:
+    """Add entry `i` of each list to `accumulators[i]`, and return which adds were accepted.
+
+    Every entry is checked before any is added. Each accumulator then judges the stamp and the
+    sender for itself, so one that rejects its add does not affect the others.
+    """
+    lists = partition_ids, feature_ids, gradients, hessians
+    if any(len(entries) != len(accumulators) for entries in lists):
+        raise SettingError(
+            f"add_many has {len(accumulators)} accumulators, so it needs as many partition_ids, "
+            f"feature_ids, gradients and hessians; it has {[len(entries) for entries in lists]}"
+        )
+    stamp, name = check_stamp(stamp), name_sender(sender)
+    summaries = []
+    for i, accumulator in enumerate(accumulators):
+        try:
+            entry = partition_ids[i], feature_ids[i], gradients[i], hessians[i]
+            summaries.append(summarize(check_rows(*entry, accumulator._shapes)))
+        except DataError as error:
+            raise DataError(f"accumulator {i}: {error}") from None
+    return [
+        accumulator._add_summary(stamp, summary, name)
+        for accumulator, summary in zip(accumulators, summaries, strict=True)
+    ]
