@@ -1,0 +1,1 @@
+"""Reading tables: finding files, indexing them, agreeing on a schema, streaming shards. Internal."""

@@ -1,0 +1,167 @@
+"""A run of rows from one source, and the reading of its columns as numbers or as categories."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..core.errors import DataError
+from ..core.jit import Array, Floats
+from . import spellings
+from .kinds import Kind, is_text, kind_of_type
+
+_EXACT_INTEGERS = 2.0**53
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def matrix_column_name(position: int) -> str:
+    return f"f{position}"
+
+
+def to_arrow(values: Any, what: str) -> pa.Array:
+    """Return a one-dimensional sequence as an Arrow array. A NaN becomes a null."""
+    try:
+        array = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"{what} is not one column of one type: {error}") from error
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Rows held as Arrow `columns`, or as a NumPy `matrix` whose columns `positions` names."""
+
+    source: str
+    #: Each row's position in its source, counted from 0. Errors count from 1, after any header.
+    rows: Array
+    columns: Mapping[str, pa.Array] = field(default_factory=dict)
+    matrix: Array | None = None
+    positions: Mapping[str, int] = field(default_factory=dict)
+    #: Whether the columns are raw CSV fields, in which words such as NA mean a missing value.
+    spelled: bool = False
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, rows: slice | Array) -> "Batch":
+        """Return a range of the rows, or the rows at some positions."""
+        columns = {
+            name: column[rows] if isinstance(rows, slice) else column.take(rows)
+            for name, column in self.columns.items()
+        }
+        matrix = None if self.matrix is None else self.matrix[rows]
+        return replace(self, rows=self.rows[rows], columns=columns, matrix=matrix)
+
+    def refuse(self, name: str, index: int, reason: str) -> NoReturn:
+        raise DataError(f"{self.source}, column {name!r}, row {self.rows[index] + 1}: {reason}")
+
+    def numbers(self, name: str, kind: Kind) -> Floats:
+        """Return a column as float64, with NaN where a value is missing."""
+        column = self._column(name)
+        if column.null_count == len(column):
+            return np.full(len(column), np.nan)
+        typed = self._parse(name, column, kind) if is_text(column.type) else column
+        found = kind_of_type(typed.type)
+        if found is Kind.OTHER or (found is Kind.TIME) != (kind is Kind.TIME):
+            raise DataError(f"{self.source}, column {name!r}: it holds {typed.type}, not a {kind}")
+        if found is Kind.TIME:
+            return _to_seconds(typed)
+        if pa.types.is_decimal(typed.type):  # Its text is rounded correctly; its own cast is not.
+            column = typed = typed.cast(pa.string())
+        values: Floats = typed.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        if not pa.types.is_floating(column.type):
+            self._refuse_merged_integers(name, column, values)
+        return values
+
+    def categories(self, name: str, kind: Kind) -> tuple[pa.Array, Array]:
+        """Return a column's distinct values as text, and each row's index into them.
+
+        A missing value has the index `len(distinct)`. The words of `MISSING_WORDS` are kept.
+        """
+        column = self._column(name)
+        if kind_of_type(column.type) is Kind.OTHER and column.null_count < len(column):
+            raise DataError(f"{self.source}, column {name!r}: {column.type} is not a category")
+        encoded = column.dictionary_encode()
+        distinct = encoded.dictionary
+        if kind is Kind.CODE or kind_of_type(distinct.type) is Kind.NUMBER:
+            distinct = pa.array(map(_spell_code, distinct.to_pylist()), pa.string())
+        text = distinct.cast(pa.string())
+        # Encode again: two spellings of a code may have become one, and some values nulls.
+        again = pc.if_else(pc.equal(text, ""), None, text).dictionary_encode()
+        indices = again.indices.take(encoded.indices).fill_null(len(again.dictionary))
+        return again.dictionary, indices.to_numpy()
+
+    def spells_missing(self, distinct: pa.Array) -> Array:
+        """Return which of these category values are words for a missing value."""
+        words = pa.array(spellings.MISSING_WORDS if self.spelled else (), pa.string())
+        mask: Array = pc.is_in(distinct, words).to_numpy(zero_copy_only=False)
+        return mask
+
+    def _column(self, name: str) -> pa.Array:
+        if name not in self.columns and self.matrix is not None:
+            return to_arrow(self.matrix[:, self.positions[name]], f"column {name!r}")
+        column = self.columns[name]
+        if pa.types.is_dictionary(column.type):
+            return _plain_text(column.dictionary).take(column.indices)
+        return _plain_text(column)
+
+    def _parse(self, name: str, strings: pa.Array, kind: Kind) -> pa.Array:
+        try:
+            return spellings.parse(strings, kind)
+        except pa.ArrowInvalid:
+            good, bad = 0, len(strings)  # The first bad value lies in this range.
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            try:
+                spellings.parse(strings[good:middle], kind)
+                good = middle
+            except pa.ArrowInvalid:
+                bad = middle
+        self.refuse(name, good, f"{strings[good].as_py()[:60]!r} is not a {kind}")
+
+    def _refuse_merged_integers(self, name: str, column: pa.Array, values: Floats) -> None:
+        for index in np.flatnonzero(np.abs(values) >= _EXACT_INTEGERS).tolist():
+            text = str(column[index].as_py()).strip()
+            if text.lstrip("+-").isdecimal() and (len(text) > 310 or int(text) != float(text)):
+                self.refuse(
+                    name,
+                    index,
+                    f"float64 cannot tell {text[:60]} from its neighbours; if it is an id, use "
+                    f"categorical=[{name!r}] or ignore=[{name!r}] (--categorical, --ignore)",
+                )
+
+
+def _plain_text(column: pa.Array) -> pa.Array:
+    """Few Arrow kernels take string views."""
+    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+
+
+def _to_seconds(column: pa.Array) -> Floats:
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("ms"))
+    ticks = column.view(pa.int64() if column.type.bit_width == 64 else pa.int32())
+    # Whole seconds and their fraction apart, so that one instant is one float in every unit.
+    per_second = _PER_SECOND[column.type.unit]
+    whole, part = np.divmod(ticks.fill_null(0).to_numpy(), per_second)
+    missing = column.is_null().to_numpy(zero_copy_only=False)
+    return np.where(missing, np.nan, whole + part / per_second)
+
+
+def _spell_code(value: Any) -> str | None:
+    """Return one text for a number, whether it came as 3, 3.0 or "03"."""
+    text = str(value)
+    try:
+        return str(int(text))
+    except ValueError:
+        pass
+    try:
+        number = float(text)
+    except ValueError:
+        return text
+    if math.isnan(number):
+        return None
+    return str(int(number)) if number.is_integer() else repr(number)

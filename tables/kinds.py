@@ -1,0 +1,118 @@
+"""What kind of values a column holds, decided from evidence on all of its rows."""
+
+import enum
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from ..core.errors import DataError
+
+
+class Kind(enum.StrEnum):
+    NUMBER = "number"
+    BOOLEAN = "boolean"
+    #: Dates, times and durations, which are read as seconds.
+    TIME = "time"
+    TEXT = "text"
+    #: Numbers that name categories.
+    CODE = "code"
+    #: Nested or binary values, which cannot be read.
+    OTHER = "other"
+
+    @property
+    def is_categorical(self) -> bool:
+        return self in (Kind.TEXT, Kind.CODE)
+
+
+def is_text(arrow_type: pa.DataType) -> bool:
+    return arrow_type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def kind_of_type(arrow_type: pa.DataType) -> Kind:
+    types = pa.types
+    if types.is_dictionary(arrow_type):
+        kind = kind_of_type(arrow_type.value_type)
+        return Kind.CODE if kind is Kind.NUMBER else kind
+    if types.is_integer(arrow_type) or types.is_floating(arrow_type):
+        return Kind.NUMBER
+    if types.is_decimal(arrow_type):
+        return Kind.NUMBER
+    if types.is_boolean(arrow_type):
+        return Kind.BOOLEAN
+    if types.is_temporal(arrow_type) and not types.is_interval(arrow_type):
+        return Kind.TIME
+    return Kind.TEXT if is_text(arrow_type) else Kind.OTHER
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """`count` values of one kind in one column of a chunk.
+
+    In a CSV file, `row` and `value` give the first of them. In a typed file, `value` names the
+    column's type and `row` is None.
+    """
+
+    kind: Kind
+    count: int
+    source: str
+    value: str
+    row: int | None = None
+    #: Whether the type is a floating-point one. Class labels are given back as floats if so.
+    floats: bool = False
+
+    def describe(self) -> str:
+        if self.row is None:
+            return f"{self.value} in {self.source}"
+        return f"{self.kind} in {self.source} (row {self.row + 1}: {self.value!r})"
+
+
+def sight_type(source: str, arrow_type: pa.DataType, count: int) -> list[Sighting]:
+    """Return the evidence of a typed column that has `count` values."""
+    if count == 0 or pa.types.is_null(arrow_type):
+        return []
+    floats = pa.types.is_floating(getattr(arrow_type, "value_type", arrow_type))
+    return [Sighting(kind_of_type(arrow_type), count, source, str(arrow_type), floats=floats)]
+
+
+def decide_kind(name: str, sightings: Sequence[Sighting], *, categorical: bool) -> Kind:
+    """Return the column's kind, or raise an error that shows the values that disagree.
+
+    `categorical` says that the user declared it so. A column with no values holds numbers.
+    """
+    counts: Counter[Kind] = Counter()
+    firsts: dict[Kind, Sighting] = {}
+    for sighting in sightings:
+        counts[sighting.kind] += sighting.count
+        firsts.setdefault(sighting.kind, sighting)
+    if Kind.OTHER in counts:
+        raise DataError(
+            f"column {name!r} is {firsts[Kind.OTHER].describe()}, which cannot be read; "
+            f"leave it out with ignore=[{name!r}] (--ignore)"
+        )
+    if categorical and counts.keys() != {Kind.BOOLEAN}:
+        return Kind.CODE if counts.keys() <= {Kind.NUMBER, Kind.CODE} else Kind.TEXT
+    if len(counts) <= 1:
+        return next(iter(counts), Kind.NUMBER)
+    remedy = f"correct that, or read it as categories with categorical=[{name!r}] (--categorical)"
+    if disagreement := _find_disagreeing_files(sightings):
+        one, other = disagreement
+        raise DataError(f"column {name!r} is {one.describe()} but {other.describe()}; {remedy}")
+    if 2 * counts[Kind.TEXT] > counts.total():
+        return Kind.TEXT  # Codes such as A1, B2 and 33 are all text.
+    usual = max((kind for kind in counts if kind is not Kind.TEXT), key=counts.__getitem__)
+    stray = next(sighting for kind, sighting in firsts.items() if kind is not usual)
+    raise DataError(
+        f"{stray.source}, column {name!r}, row {(stray.row or 0) + 1}: {stray.value!r} is not a "
+        f"{usual}, unlike {counts[usual]:,} of the column's {counts.total():,} values; {remedy}"
+    )
+
+
+def _find_disagreeing_files(sightings: Sequence[Sighting]) -> tuple[Sighting, Sighting] | None:
+    """Return the evidence of two files that each hold one kind, but not the same one."""
+    by_source: dict[str, dict[Kind, Sighting]] = {}
+    for sighting in sightings:
+        by_source.setdefault(sighting.source, {}).setdefault(sighting.kind, sighting)
+    pure = [next(iter(kinds.values())) for kinds in by_source.values() if len(kinds) == 1]
+    return next(((pure[0], other) for other in pure if other.kind is not pure[0].kind), None)

@@ -1,0 +1,98 @@
+"""Tables that are already in memory: anything with the Arrow stream interface, and NumPy arrays."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..core.errors import DataError
+from ..core.jit import Array
+from ..core.tensors import Parcel
+from .batch import Batch, matrix_column_name, to_arrow
+from .chunks import Facts, Source, data_columns
+from .kinds import sight_type
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryChunk:
+    """A table, or a numeric matrix. Unlike a file's chunk, it can be cut anywhere at no cost."""
+
+    name: str
+    columns: tuple[str, ...]
+    values: Parcel | Array
+
+    def cut(self, start: int, stop: int) -> "MemoryChunk":
+        if isinstance(self.values, Parcel):
+            return MemoryChunk(self.name, self.columns, Parcel(self.values.table[start:stop]))
+        return MemoryChunk(self.name, self.columns, self.values[start:stop])
+
+    def inspect(self, names: Sequence[str]) -> Facts:
+        if not isinstance(self.values, Parcel):
+            n_rows = len(self.values)
+            sightings = sight_type(self.name, pa.from_numpy_dtype(self.values.dtype), n_rows)
+            return Facts(n_rows, dict.fromkeys(names, sightings))
+        table = self.values.table
+        counts = {name: len(table) - table[name].null_count for name in names}
+        return Facts(
+            len(table),
+            {name: sight_type(self.name, table[name].type, counts[name]) for name in names},
+        )
+
+    def read(self, names: Sequence[str]) -> Iterator[Batch]:
+        if isinstance(self.values, Parcel):
+            table = self.values.table
+            columns = {name: _one_array(table[name]) for name in names}
+            yield Batch(self.name, np.arange(len(table)), columns)
+        else:
+            positions = {name: position for position, name in enumerate(self.columns)}
+            rows = np.arange(len(self.values))
+            yield Batch(self.name, rows, matrix=self.values, positions=positions)
+
+
+def _one_array(column: pa.ChunkedArray) -> pa.Array:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    if pa.types.is_dictionary(column.type):  # Their union may not fit the chunks' index type.
+        column = column.cast(pa.dictionary(pa.int64(), column.type.value_type))
+    return column.combine_chunks()
+
+
+def open_memory(data: Any, name: str, matrix_columns: Sequence[str] | None = None) -> Source:
+    """Wrap an object. An array's columns are `matrix_columns`, or else f0, f1 and so on."""
+    values: Parcel | Array
+    if isinstance(data, np.ndarray):
+        if data.ndim != 2:
+            raise DataError(f"an array of data needs two axes, but its shape is {data.shape}")
+        columns = tuple(matrix_columns or map(matrix_column_name, range(data.shape[1])))
+        values = _from_matrix(data, columns)
+    else:
+        table = _to_table(data, name)
+        columns, values = data_columns(table.schema), Parcel(table)
+    return Source(name, columns, (MemoryChunk(name, columns, values),))
+
+
+def _from_matrix(matrix: Array, columns: Sequence[str]) -> Parcel | Array:
+    if matrix.dtype.kind in "biuf" and not np.ma.is_masked(matrix):
+        dtype = np.float64 if matrix.itemsize > 8 else matrix.dtype.newbyteorder("=")
+        return np.asarray(matrix, dtype)
+    arrays = {name: to_arrow(matrix[:, j], f"column {name!r}") for j, name in enumerate(columns)}
+    return Parcel(pa.table(arrays))
+
+
+def _to_table(data: Any, name: str) -> pa.Table:
+    pandas = sys.modules.get("pandas")
+    if not hasattr(data, "__arrow_c_stream__") and not isinstance(data, dict):
+        raise DataError(
+            "data must be a path, a folder, a glob, a URI, a list of those, a 2-D NumPy array or "
+            f"a table with the Arrow stream interface, not a {type(data).__name__}"
+        )
+    try:
+        if pandas is not None and isinstance(data, pandas.DataFrame):
+            # Its stream would turn the row index into a feature.
+            return pa.Table.from_pandas(data.rename(columns=str), preserve_index=False, nthreads=1)
+        return data if isinstance(data, pa.Table) else pa.table(data)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"cannot read {name}: {error}") from error

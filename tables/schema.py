@@ -1,0 +1,104 @@
+"""The schema that a model is trained with, and reads every later table by."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..core.jit import Array, Floats, Floats2
+from .batch import Batch
+from .kinds import Kind
+
+ClassLabel: TypeAlias = str | bool | int | float
+
+OBJECTIVES = ("binary", "multiclass", "squared_error")
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Feature(Column):
+    #: A categorical column's values as text, the most frequent first. Codes are positions in it.
+    vocabulary: pa.Array | None = None
+
+    @functools.cached_property
+    def _codes(self) -> dict[str, int]:
+        assert self.vocabulary is not None
+        return {value: code for code, value in enumerate(self.vocabulary.to_pylist())}
+
+    def encode(self, batch: Batch) -> tuple[Floats, int]:
+        """Return the column as float64 with NaN for missing, and the count of unseen categories."""
+        if self.vocabulary is None:
+            return batch.numbers(self.name, self.kind), 0
+        distinct, indices = batch.categories(self.name, self.kind)
+        codes = np.array(
+            [self._codes.get(value, np.nan) for value in [*distinct.to_pylist(), None]]
+        )
+        unseen = np.append(np.isnan(codes[:-1]) & ~batch.spells_missing(distinct), False)
+        return codes[indices], int(unseen[indices].sum())
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is predicted. A classifier's `classes` are sorted, and as they were in the table."""
+
+    label: Column
+    objective: str
+    classes: tuple[ClassLabel, ...] = ()
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.classes) if self.objective == "multiclass" else 1
+
+    def encode(self, labels: pa.Array) -> Floats:
+        """Return the values, or the class numbers with NaN for a class that is not known."""
+        if self.classes:
+            labels = pc.index_in(labels, pa.array(self.classes).cast(labels.type, safe=False))
+        encoded: Floats = labels.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return encoded
+
+
+@dataclass(frozen=True)
+class Schema:
+    features: tuple[Feature, ...]
+    target: Target
+    #: The name of the weight column, if the rows were weighted.
+    weight: str | None = None
+    #: The number of columns of the training table, if that was an array without names.
+    matrix_width: int | None = None
+
+
+def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2, Counter[str]]:
+    """Return a (features, rows) matrix, and the count of unseen categories in each column."""
+    out = np.empty((len(features), len(batch)))
+    unseen: Counter[str] = Counter()
+    matrix = batch.matrix
+    is_plain = all(feature.kind is Kind.NUMBER for feature in features)
+    if matrix is not None and matrix.dtype.kind == "f" and is_plain:
+        _transpose(matrix, [batch.positions[feature.name] for feature in features], out)
+        return out, unseen
+    for row, feature in zip(out, features, strict=True):
+        row[:], unseen[feature.name] = feature.encode(batch)
+    return out, +unseen
+
+
+def _transpose(matrix: Array, positions: list[int], out: Floats2) -> None:
+    """Copy columns into rows, a cache-sized tile at a time."""
+    columns = slice(None) if positions == list(range(matrix.shape[1])) else positions
+    step = max(256, (1 << 16) // matrix.shape[1])
+    for start in range(0, len(matrix), step):
+        out[:, start : start + step] = matrix[start : start + step, columns].T
+
+
+def describe_unseen(unseen: Counter[str]) -> str:
+    places = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
+    return f"categories not seen in training were treated as missing: {places}"

@@ -1,0 +1,57 @@
+"""A schema as an archive holds it: JSON values, and a table of vocabularies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from .kinds import Kind
+from .schema import OBJECTIVES, Column, Feature, Schema, Target
+
+#: A row for each category, in the order of features and then of codes.
+_VOCABULARIES = pa.schema(
+    [pa.field("feature", pa.int32(), False), pa.field("value", pa.string(), False)]
+)
+
+
+def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
+    target = schema.target
+    info = {
+        "features": [{"name": f.name, "kind": str(f.kind)} for f in schema.features],
+        "label": {"name": target.label.name, "kind": str(target.label.kind)},
+        "objective": target.objective,
+        "classes": list(target.classes),
+        "weight": schema.weight,
+        "matrix_width": schema.matrix_width,
+    }
+    batches = [
+        pa.record_batch([[position] * len(f.vocabulary), f.vocabulary], schema=_VOCABULARIES)
+        for position, f in enumerate(schema.features)
+        if f.vocabulary is not None
+    ]
+    return info, {"vocabularies": pa.Table.from_batches(batches, _VOCABULARIES).combine_chunks()}
+
+
+def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> Schema:
+    """Undo `store_schema`. Raises `ValueError`, `LookupError` or `TypeError` for other input."""
+    vocabularies = tables["vocabularies"]
+    if vocabularies.schema != _VOCABULARIES or vocabularies["value"].null_count:
+        raise ValueError("its vocabularies are not valid")
+    owners, values = vocabularies["feature"].to_numpy(), vocabularies["value"].combine_chunks()
+    features = []
+    for position, column in enumerate(map(_restore_column, info["features"])):
+        start, stop = owners.searchsorted([position, position + 1])
+        vocabulary = values[start:stop] if column.kind.is_categorical else None
+        features.append(Feature(column.name, column.kind, vocabulary))
+    objective, classes = info["objective"], tuple(info["classes"])
+    fits = {"binary": len(classes) == 2, "multiclass": len(classes) >= 2}.get(
+        objective, not classes
+    )
+    if objective not in OBJECTIVES or not fits or not features:
+        raise ValueError("its objective, classes or features are not valid")
+    target = Target(_restore_column(info["label"]), objective, classes)
+    return Schema(tuple(features), target, info["weight"], info["matrix_width"])
+
+
+def _restore_column(info: Mapping[str, Any]) -> Column:
+    return Column(str(info["name"]), Kind(info["kind"]))

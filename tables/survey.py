@@ -1,0 +1,115 @@
+"""The survey of a table: what each shard reports, and the schema that follows from the reports."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from ..core.errors import DataError
+from ..core.tensors import Parcel
+from .kinds import Kind
+from .schema import ClassLabel, Column, Feature, Target
+
+MAX_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What a survey reads, and how."""
+
+    label: Column
+    weight: str | None = None
+    drop_missing_labels: bool = False
+    #: The columns whose values are counted for a vocabulary.
+    categorical: tuple[Column, ...] = ()
+    #: For a table other than the training one: the target that its labels must fit.
+    target: Target | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Facts about the rows that count: those with a label, and a weight above 0."""
+
+    n_rows: int = 0
+    n_unlabelled: int = 0
+    #: The distinct labels, or None once there are more than `MAX_CLASSES`.
+    labels: frozenset[str | float] | None = frozenset()
+    #: For each categorical column, tables of `value` and `count`. A value may be in several.
+    counts: dict[str, list[Parcel]] = field(default_factory=dict)
+
+    def review(self, table: str) -> list[str]:
+        """Refuse a table in which no row counts. Otherwise return what to warn of."""
+        if not self.n_rows:
+            raise DataError(f"{table} has no row with a label and a weight above 0")
+        dropped = f"dropped {self.n_unlabelled:,} rows of {table} that have no label"
+        return [dropped] if self.n_unlabelled else []
+
+
+def merge_surveys(surveys: Iterable[Survey]) -> Survey:
+    merged = functools.reduce(_merge_two, surveys, Survey())
+    counts = {name: [_total(tables)] for name, tables in merged.counts.items()}
+    return Survey(merged.n_rows, merged.n_unlabelled, merged.labels, counts)
+
+
+def _merge_two(a: Survey, b: Survey) -> Survey:
+    labels = None if a.labels is None or b.labels is None else a.labels | b.labels
+    return Survey(
+        a.n_rows + b.n_rows,
+        a.n_unlabelled + b.n_unlabelled,
+        labels if labels is not None and len(labels) <= MAX_CLASSES else None,
+        {name: a.counts.get(name, []) + b.counts.get(name, []) for name in a.counts | b.counts},
+    )
+
+
+def _total(parcels: Sequence[Parcel]) -> Parcel:
+    table = pa.concat_tables(parcel.table for parcel in parcels)
+    sums = table.group_by("value", use_threads=False).aggregate([("count", "sum")])
+    return Parcel(pa.table({"value": sums["value"], "count": sums["count_sum"]}))
+
+
+def make_feature(column: Column, survey: Survey) -> Feature:
+    if not column.kind.is_categorical:
+        return Feature(column.name, column.kind)
+    (counts,) = survey.counts[column.name]
+    ordered = counts.table.sort_by([("count", "descending"), ("value", "ascending")])
+    return Feature(column.name, column.kind, ordered["value"].combine_chunks())
+
+
+def choose_target(label: Column, objective: str, survey: Survey, *, floats: bool) -> Target:
+    """Resolve `objective`, which may be "auto". `floats` says that the label's type is a float."""
+    labels, what = survey.labels, f"the label {label.name!r}"
+    if objective == "auto":
+        is_two_valued = labels is not None and len(labels) == 2
+        if label.kind in (Kind.NUMBER, Kind.TIME) and not is_two_valued:
+            objective = "squared_error"
+        else:
+            objective = "binary" if is_two_valued else "multiclass"
+    if objective == "squared_error":
+        if label.kind is Kind.TEXT:
+            raise DataError(f"{what} holds text, and squared_error needs numbers")
+        return Target(label, objective)
+    if labels is None:
+        raise DataError(f"{what} has more than {MAX_CLASSES:,} values, too many to be classes")
+    classes = _as_in_table(labels, label.kind, floats)
+    if len(classes) == 1:
+        raise DataError(f"{what} has the one value {classes[0]!r}, so there is nothing to classify")
+    if objective == "binary" and len(classes) > 2:
+        raise DataError(
+            f"{what} has {len(classes)} values ({', '.join(map(repr, classes[:5]))}"
+            f"{', ...' if len(classes) > 5 else ''}), and the binary objective needs 2"
+        )
+    return Target(label, objective, classes)
+
+
+def _as_in_table(
+    labels: frozenset[str | float], kind: Kind, floats: bool
+) -> tuple[ClassLabel, ...]:
+    if kind is Kind.TEXT:
+        return tuple(sorted(map(str, labels)))
+    numbers = sorted(map(float, labels))
+    if kind is Kind.BOOLEAN:
+        return tuple(map(bool, numbers))
+    is_whole = all(number == math.floor(number) and abs(number) < 2**63 for number in numbers)
+    return tuple(map(int, numbers)) if is_whole and not floats else tuple(numbers)
