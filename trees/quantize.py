@@ -1,0 +1,189 @@
+"""Gradients and hessians as integers, whose sums are the same in any order.
+
+Packed: both are rounded stochastically to at most 2**15 in size, and share an int64:
+
+    word = gradient * 2**32 + hessian
+
+One addition then sums both, and neither half can overflow in `PACKED_ROWS` rows.
+
+Wide: each is rounded to as many bits as a sum over the whole table leaves room for, and has an
+int64 to itself. Leaf values always come from wide sums. Histograms use them when packing would
+round the signal away.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..accumulators.exchange import Exchange
+from ..core.hashing import hash32
+from ..core.intrinsics import pointer, shared_range
+from ..core.jit import Floats, Indices2, Ints, Ints2, Ints3, Out, Shorts2, kernel
+from ..core.portable import round_to_int
+from ..core.threads import ThreadPool
+from .partition import RowPartition
+
+PACKED_ROWS = (1 << 16) - 1
+_PACKED_BITS = 15
+#: The lightest rows would be left with fewer than five bits by weights that span more than this.
+_WIDEST_PACKED_WEIGHTS = 1000.0
+#: Packing is too coarse if this share of the rows have gradients within 8 steps of each other.
+_CROWDED_SHARE = 0.1
+_TASK_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What gradients and hessians are multiplied by. Powers of two, so 1.0 stays exact."""
+
+    gradient: float
+    hessian: float
+
+    @classmethod
+    def fitting(cls, peaks: Floats, bits: int) -> "Scale":
+        """Return the scale that takes the largest gradient and hessian to just below 2**bits."""
+        return cls(*(math.ldexp(1.0, min(bits - math.frexp(peak)[1], 500)) for peak in peaks))
+
+
+class Quantizer:
+    """Rounds one tree's gradients at a time, on scales that all ranks share."""
+
+    def __init__(
+        self,
+        rows: range,
+        n_rows: int,
+        weights: Floats | None,
+        has_outliers: bool,
+        exchange: Exchange,
+        pool: ThreadPool,
+    ) -> None:
+        """`has_outliers` says that the loss does not bound the gradients."""
+        self._first_id, self._n_rows = rows.start, n_rows
+        self._wide_bits = min(50, 62 - n_rows.bit_length())
+        self._has_outliers = has_outliers
+        self._exchange, self._pool = exchange, pool
+        self._words = np.empty((1, len(rows)), np.int64)
+        self._always_wide = False
+        if weights is not None:
+            own = np.array([weights.max(initial=0.0), -weights.min(initial=np.inf)])
+            heaviest, negated_lightest = exchange.max(own)
+            self._always_wide = heaviest > _WIDEST_PACKED_WEIGHTS * -negated_lightest
+
+    def quantize(
+        self, gradients: Floats, hessians: Floats, peaks: Floats, key: int
+    ) -> tuple[Ints2, Scale]:
+        """Return words of shape (1, rows) if packed or (2, rows) if wide, and their scale.
+
+        `peaks` are the global maxima. The words are valid until the next call.
+        """
+        if not self._always_wide:
+            scale, words = Scale.fitting(peaks, _PACKED_BITS), self._words[:1]
+            factors = scale.gradient, scale.hessian
+            self._pool.run(_pack, gradients, hessians, *factors, key, self._first_id, words[0])
+            if not self._is_too_coarse(words[0]):
+                return words, scale
+        if len(self._words) == 1:
+            self._words = np.empty((2, len(gradients)), np.int64)
+        scale = Scale.fitting(peaks, self._wide_bits)
+        self._pool.run(_widen, gradients, hessians, scale.gradient, scale.hessian, self._words)
+        return self._words, scale
+
+    def sum_leaves(
+        self, gradients: Floats, hessians: Floats, peaks: Floats, rows: RowPartition, leaves: Ints
+    ) -> tuple[Ints2, Scale]:
+        """Return the wide global sums of each leaf, as (leaves, 2), and their scale."""
+        scale = Scale.fitting(peaks, self._wide_bits)
+        sums = np.zeros((self._pool.threads, len(leaves), 2), np.int64)
+        values = gradients, hessians, scale.gradient, scale.hessian
+        self._pool.run(_sum_leaves, *values, rows.order, rows.begin, rows.end, leaves, sums)
+        return self._exchange.sum(sums.sum(axis=0)), scale
+
+    def _is_too_coarse(self, words: Ints) -> bool:
+        """Whether many gradients were rounded to nearly one value.
+
+        That value need not be 0: an outlier also drags the starting score away from all other rows.
+        """
+        if not self._has_outliers:
+            return False
+        counts = np.zeros((self._pool.threads, 256), np.int64)
+        self._pool.run(_count_gradients, words, counts)
+        total = self._exchange.sum(counts.sum(axis=0))
+        return bool((total + np.roll(total, 1)).max() > _CROWDED_SHARE * self._n_rows)
+
+
+@kernel
+def _pack(
+    thread: int,
+    tickets: Out[Ints],
+    gradients: Floats,
+    hessians: Floats,
+    gradient_scale: float,
+    hessian_scale: float,
+    key: int,
+    first_id: int,
+    words: Out[Ints],
+) -> None:
+    for start in shared_range(tickets, len(words), _TASK_ROWS):
+        g, h, out = gradients[start:], hessians[start:], words[start : start + _TASK_ROWS]
+        for i in range(len(out)):
+            # Each half of the hash is noise in (-1/2, 1/2), so rounding has no bias.
+            noise = hash32(key, first_id + start + i)
+            low = (float(np.int32(noise & 0xFFFF)) - 32767.5) * 2.0**-16
+            high = (float(np.int32(noise >> 16)) - 32767.5) * 2.0**-16
+            gradient = round_to_int(g[i] * gradient_scale + low)
+            out[i] = (gradient << 32) + round_to_int(h[i] * hessian_scale + high)
+
+
+@kernel
+def _widen(
+    thread: int,
+    tickets: Out[Ints],
+    gradients: Floats,
+    hessians: Floats,
+    gradient_scale: float,
+    hessian_scale: float,
+    words: Out[Ints2],
+) -> None:
+    for start in shared_range(tickets, len(gradients), _TASK_ROWS):
+        g, h = gradients[start : start + _TASK_ROWS], hessians[start:]
+        g_out, h_out = words[0, start:], words[1, start:]
+        for i in range(len(g)):
+            g_out[i] = round_to_int(g[i] * gradient_scale)
+            h_out[i] = round_to_int(h[i] * hessian_scale)
+
+
+@kernel
+def _count_gradients(thread: int, tickets: Out[Ints], words: Ints, counts: Out[Ints2]) -> None:
+    """Count packed gradients in buckets of 4 steps. They wrap around, so only a crowd stands out."""
+    own = pointer(counts, thread * 256)
+    for start in shared_range(tickets, len(words), _TASK_ROWS):
+        for word in words[start : start + _TASK_ROWS]:
+            own[(word >> 34) & 255] += 1
+
+
+@kernel
+def _sum_leaves(
+    thread: int,
+    tickets: Out[Ints],
+    gradients: Floats,
+    hessians: Floats,
+    gradient_scale: float,
+    hessian_scale: float,
+    order: Shorts2,
+    begin: Indices2,
+    end: Indices2,
+    leaves: Ints,
+    sums: Out[Ints3],
+) -> None:
+    n_chunks, chunk_rows = order.shape
+    for chunk in shared_range(tickets, n_chunks, 1):
+        first = chunk * chunk_rows
+        rows, g, h = pointer(order, first), pointer(gradients, first), pointer(hessians, first)
+        for index in range(len(leaves)):
+            sum_gradients, sum_hessians = 0, 0
+            for i in range(begin[leaves[index], chunk], end[leaves[index], chunk]):
+                sum_gradients += round_to_int(g[rows[i]] * gradient_scale)
+                sum_hessians += round_to_int(h[rows[i]] * hessian_scale)
+            sums[thread, index, 0] += sum_gradients
+            sums[thread, index, 1] += sum_hessians

@@ -1,0 +1,67 @@
+"""The settings of a boosted-tree model."""
+
+from dataclasses import dataclass
+
+from ..core.checks import check_integer, check_number
+from ..core.errors import SettingError, list_choices
+from ..tables.schema import OBJECTIVES
+
+MAX_BINS = 255
+MAX_DEPTH = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoostedTrees:
+    """Gradient-boosted trees, grown level by level on histograms.
+
+    With G and H the sums of a node's gradients and hessians, and T(G) being G shrunk towards 0 by
+    `l1`, a leaf's value is `-learning_rate * T(G) / (H + l2)`. A split's gain is the sum of
+    `T(G)**2 / (H + l2)` over its children, less that of the node.
+
+    Attributes:
+        objective: "binary", "multiclass" or "squared_error". "auto" classifies text, boolean and
+            two-valued labels, and regresses on other numbers.
+        rounds: Boosting rounds. A multiclass model grows a tree per class in each.
+        max_bins: The most bins for one feature's values. Missing values have one more.
+        min_child_weight: The least H of a child.
+        min_split_gain: A split's gain must exceed this.
+        subsample: The share of rows that each round trains on.
+        colsample: The share of features that each tree may split on.
+        seed: Seeds all sampling, and the rounding of gradients.
+        early_stopping: Stop once the validation loss has not fallen for this many rounds, and
+            keep the rounds up to the best one.
+    """
+
+    objective: str = "auto"
+    rounds: int = 100
+    learning_rate: float = 0.1
+    max_depth: int = 6
+    max_bins: int = MAX_BINS
+    l2: float = 1.0
+    l1: float = 0.0
+    min_child_weight: float = 1.0
+    min_split_gain: float = 0.0
+    subsample: float = 1.0
+    colsample: float = 1.0
+    seed: int = 0
+    early_stopping: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.objective not in (choices := ("auto", *OBJECTIVES)):
+            hint = list_choices(str(self.objective), choices)
+            raise SettingError(f"there is no objective {self.objective!r}; {hint}")
+        checked = {
+            "rounds": check_integer("rounds", self.rounds, 0),
+            "learning_rate": check_number("learning_rate", self.learning_rate, zero=False),
+            "max_depth": check_integer("max_depth", self.max_depth, 1, MAX_DEPTH),
+            "max_bins": check_integer("max_bins", self.max_bins, 2, MAX_BINS),
+            "seed": check_integer("seed", self.seed, 0),
+        }
+        for name in ("l2", "l1", "min_child_weight", "min_split_gain"):
+            checked[name] = check_number(name, getattr(self, name), zero=True)
+        for name in ("subsample", "colsample"):
+            checked[name] = check_number(name, getattr(self, name), zero=False, high=1)
+        if self.early_stopping is not None:
+            checked["early_stopping"] = check_integer("early_stopping", self.early_stopping, 1)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
