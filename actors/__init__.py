@@ -1,0 +1,1 @@
+"""The worker, and the links and collectives between workers. Internal."""

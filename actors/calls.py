@@ -1,0 +1,57 @@
+"""Calling several objects at once, and deciding which of their errors to report."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import LinkError
+from ..core.threads import STEP_DEADLINE_S
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: Exception
+
+
+def attempt(target: object, method: str, arguments: tuple[Any, ...]) -> Any:
+    """Return the result of a call, or its `Failure`. The method's name may have dots."""
+    try:
+        return operator.attrgetter(method)(target)(*arguments)
+    except Exception as error:
+        return Failure(error)
+
+
+def raise_root_cause(outcomes: list[Any]) -> list[Any]:
+    """Return the outcomes if none is a `Failure`.
+
+    One rank's error breaks the links of the others, so a broken link is reported last. Otherwise
+    the lowest rank's error wins: it has the earliest rows.
+    """
+    errors = [outcome.error for outcome in outcomes if isinstance(outcome, Failure)]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, LinkError))
+    return outcomes
+
+
+class LocalCallees:
+    """`Callees` in this process. Several are called from threads, and one directly."""
+
+    def __init__(self, targets: Sequence[object]) -> None:
+        self._targets = targets
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        calls = [(self._targets[index], method, own) for index, own in arguments.items()]
+        if len(calls) <= 1:
+            return raise_root_cause([attempt(*call) for call in calls])
+        threads = ThreadPoolExecutor(len(calls), thread_name_prefix="stampflow-rank")
+        futures = [threads.submit(attempt, *call) for call in calls]
+        threads.shutdown(wait=False)
+        return raise_root_cause([future.result(STEP_DEADLINE_S) for future in futures])
+
+    def post(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
+        self.call(method, arguments)

@@ -1,0 +1,124 @@
+"""What every link provides, and the bounded queues that two of them are made of."""
+
+import struct
+import threading
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from ...core.jit import Array
+from ...core.tensors import split_tensor, view_tensor
+
+#: How far a rank may run ahead of a peer before its sends wait.
+QUEUE_MESSAGES = 64
+
+_HEAD = struct.Struct("<qq")
+
+
+class Message(NamedTuple):
+    """A stamp, a tag and a tensor's description in `head`, and its bytes in `data`."""
+
+    head: bytes
+    data: pa.Buffer
+
+    @classmethod
+    def wrap(cls, stamp: int, tag: int, array: Array) -> "Message":
+        description, data = split_tensor(array)
+        return cls(_HEAD.pack(stamp, tag) + description, data)
+
+    def unwrap(self) -> tuple[int, int, Array]:
+        stamp, tag = _HEAD.unpack_from(self.head)
+        return stamp, tag, view_tensor(self.head[_HEAD.size :], self.data)
+
+
+class Channel(Protocol):
+    """Messages to and from one peer, in order.
+
+    Both calls raise `TimeoutError` at the deadline, and `OSError` once either end has closed.
+    """
+
+    def send(self, message: Message, timeout_s: float) -> None:
+        """The message's data is no longer used once this returns."""
+
+    def receive(self, timeout_s: float) -> Message: ...
+
+    def close(self) -> None:
+        """Any thread may call this. It wakes the calls that are waiting, at both ends."""
+
+
+@dataclass(frozen=True, repr=False)
+class Identity:
+    """Who a rank is to its peers in one job."""
+
+    rank: int
+    #: The address at which other hosts reach this one. It is Ray's, never looked up by name.
+    host: str
+    secret: bytes
+
+
+class Port(Protocol):
+    """Where a rank's peers reach it by one kind of link. It is bound from creation to `close`."""
+
+    @property
+    def address(self) -> Any: ...
+
+    def connect(self, addresses: Mapping[int, Any], timeout_s: float) -> dict[int, Channel]:
+        """Open a channel to each of these peers, which are all making the same call."""
+
+    def close(self) -> None: ...
+
+
+class Mailbox:
+    """A bounded queue that can be closed. What was put before that can still be taken."""
+
+    def __init__(self) -> None:
+        self._messages: deque[Message] = deque()
+        self._changed = threading.Condition()
+        self._is_closed = False
+
+    def put(self, message: Message, timeout_s: float) -> None:
+        with self._changed:
+            if not self._changed.wait_for(
+                lambda: self._is_closed or len(self._messages) < QUEUE_MESSAGES, timeout_s
+            ):
+                raise TimeoutError
+            if self._is_closed:
+                raise ConnectionError("the link is closed")
+            self._messages.append(message)
+            self._changed.notify_all()
+
+    def take(self, timeout_s: float) -> Message:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._is_closed or self._messages, timeout_s):
+                raise TimeoutError
+            if not self._messages:
+                raise ConnectionError("the link is closed")
+            self._changed.notify_all()
+            return self._messages.popleft()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+
+@dataclass(frozen=True)
+class MailboxChannel:
+    outbox: Mailbox
+    inbox: Mailbox
+
+    def send(self, message: Message, timeout_s: float) -> None:
+        copy = pa.allocate_buffer(message.data.size)
+        np.frombuffer(copy, np.uint8)[:] = np.frombuffer(message.data, np.uint8)
+        self.outbox.put(Message(message.head, copy), timeout_s)
+
+    def receive(self, timeout_s: float) -> Message:
+        return self.inbox.take(timeout_s)
+
+    def close(self) -> None:
+        self.outbox.close()
+        self.inbox.close()

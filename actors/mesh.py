@@ -1,0 +1,92 @@
+"""Joining the ranks of a job into a group, each pair by the link that suits it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core.errors import LinkError
+from ..core.threads import STEP_DEADLINE_S
+from .group import LinkedGroup
+from .links.channel import Channel, Identity, Port
+from .links.in_process import InProcessPort
+from .links.shared_memory import SharedMemoryPort
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a worker runs. Workers with the same `node` can share memory."""
+
+    host: str
+    node: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How the ranks of one job reach each other. The driver gives every rank the same."""
+
+    places: Sequence[Place]
+    #: "auto", "in_process", "shared_memory" or "flight".
+    link: str
+    secret: bytes = field(repr=False)
+    connect_timeout_s: float
+    message_timeout_s: float = STEP_DEADLINE_S
+
+    def link_between(self, a: int, b: int) -> str:
+        if self.link != "auto":
+            return self.link
+        can_share = self.places[a].node == self.places[b].node and sys.platform == "linux"
+        return "shared_memory" if can_share else "flight"
+
+
+def _open_flight_port(identity: Identity, peers: Sequence[int]) -> Port:
+    from .links.flight import FlightPort  # Loading gRPC is slow, and one host does not need it.
+
+    return FlightPort(identity, peers)
+
+
+_PORTS: dict[str, Callable[[Identity, Sequence[int]], Port]] = {
+    "in_process": InProcessPort,
+    "shared_memory": SharedMemoryPort,
+    "flight": _open_flight_port,
+}
+
+
+class Mesh:
+    """One rank's ports. Every rank makes one, learns the others' `addresses`, and connects."""
+
+    def __init__(self, rank: int, wiring: Wiring) -> None:
+        self._rank, self._wiring = rank, wiring
+        self._peers: dict[str, list[int]] = {}
+        for peer in range(len(wiring.places)):
+            if peer != rank:
+                self._peers.setdefault(wiring.link_between(rank, peer), []).append(peer)
+        identity = Identity(rank, wiring.places[rank].host, wiring.secret)
+        try:
+            self._ports = {
+                link: _PORTS[link](identity, peers) for link, peers in self._peers.items()
+            }
+        except OSError as error:
+            raise LinkError(f"worker {rank} could not open a port: {error}") from error
+        self.addresses = {link: port.address for link, port in self._ports.items()}
+        self.group = LinkedGroup()
+
+    def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
+        """Replace `group` by the group of all ranks."""
+        channels: dict[int, Channel] = {}
+        for link, port in self._ports.items():
+            theirs = {peer: addresses[peer][link] for peer in self._peers[link]}
+            try:
+                channels |= port.connect(theirs, self._wiring.connect_timeout_s)
+            except OSError as error:
+                raise LinkError(
+                    f"worker {self._rank} could not link to workers {list(theirs)} by {link}: "
+                    f"{str(error) or 'they did not answer in time'}"
+                ) from error
+        self.group = LinkedGroup(self._rank, channels, self._wiring.message_timeout_s)
+
+    def close(self) -> None:
+        self.group.close()
+        for port in self._ports.values():
+            port.close()

@@ -1,0 +1,136 @@
+"""`Cluster`: workers on Ray, which outlive the jobs that they run."""
+
+import atexit
+import contextlib
+import secrets
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self
+
+from ..accumulators.accumulator import Accumulator, StatsAccumulator
+from ..accumulators.sharded import Callees, ShardedAccumulator
+from ..core.checks import check_integer, check_number
+from ..core.errors import ClusterError, SettingError, StampflowWarning, list_choices
+from ..core.threads import available_cpus
+from .crew import Crew
+
+_LINKS = ("auto", "shared_memory", "flight")
+
+
+class Cluster:
+    """Starts `workers` Ray actors. Use it in a `with` block, or call `close`.
+
+    It joins the Ray at `address`, or else the one that this process has initialised. Otherwise it
+    starts a private Ray on this machine, which is on loopback only and ends with the cluster.
+
+    Args:
+        threads: Threads per worker. By default the workers of a private Ray divide the cores
+            among them, and those of a joined one take one CPU each.
+        address: A Ray head's "host:port", or "auto".
+        link: How workers exchange tensors. "auto" is "shared_memory" between the workers of one
+            host and "flight" between hosts.
+        timeout_s: How long a worker may be silent before it counts as lost, and how long to wait
+            for free CPUs. A worker that is only slow is not silent.
+    """
+
+    def __init__(
+        self,
+        workers: int,
+        threads: int | None = None,
+        address: str | None = None,
+        *,
+        link: str = "auto",
+        timeout_s: float = 30.0,
+    ) -> None:
+        self._n_workers = check_integer("workers", workers, 1, 10_000)
+        threads = None if threads is None else check_integer("threads", threads, 1, 1024)
+        timeout_s = check_number("timeout_s", timeout_s, zero=False)
+        if link not in _LINKS:
+            raise SettingError(f"there is no link {link!r}; {list_choices(str(link), _LINKS)}")
+        if not isinstance(address, str | None):
+            raise SettingError(f'address must be "host:port" or "auto", not {address!r}')
+        from . import ray_adapter  # Only now: one process must work without loading Ray.
+
+        self._lock = threading.Lock()
+        self._coordinator: Callees | None = None
+        self._is_closed = False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(ray_adapter.CONNECTION.use(address))
+            is_private = ray_adapter.CONNECTION.is_private
+            self._threads = self._share_cores(threads) if is_private else threads or 1
+            self._placement = ray_adapter.Placement(self._n_workers, self._threads, timeout_s)
+            stack.callback(self._placement.close)
+            self._workers, places = self._placement.start_workers()
+            if link == "shared_memory" and len({place.node for place in places}) > 1:
+                raise SettingError(
+                    'the workers are on several nodes, so link cannot be "shared_memory"'
+                )
+            self._crew = Crew(self._workers, places, self._threads, link, timeout_s)
+            self._ending = stack.pop_all()
+        atexit.register(self.close)
+
+    def _share_cores(self, threads: int | None) -> int:
+        cores = available_cpus()
+        threads = threads or max(1, cores // self._n_workers)
+        if self._n_workers * threads > cores:
+            message = (
+                f"{self._n_workers} worker(s) of {threads} thread(s) ask for "
+                f"{self._n_workers * threads} CPUs and this machine has {cores}, so they share them"
+            )
+            warnings.warn(message, StampflowWarning, stacklevel=3)
+        return threads
+
+    @property
+    def workers(self) -> int:
+        return self._n_workers
+
+    @property
+    def threads(self) -> int:
+        """Threads per worker."""
+        return self._threads
+
+    def accumulator(
+        self, stamp: int, gradient_shape: Sequence[int] = (), hessian_shape: Sequence[int] = ()
+    ) -> Accumulator:
+        """Return a new accumulator whose slots are spread over the workers.
+
+        It has the methods of `StatsAccumulator`, and lasts as long as the cluster. It can be passed
+        to Ray tasks and actors, whose adds go straight to the owners, and land whole or not at all.
+        """
+        empty = StatsAccumulator(stamp, gradient_shape, hessian_shape)
+        owners = replace(self._workers, prefix="owner.")
+        with self._lock:
+            self._check_open()
+            if self._coordinator is None:
+                self._coordinator = self._placement.start_coordinator(owners)
+        shapes = empty.gradient_shape, empty.hessian_shape
+        accumulator = ShardedAccumulator(secrets.token_hex(8), shapes, self._coordinator, owners)
+        accumulator.deserialize(empty.serialize())
+        return accumulator
+
+    def close(self) -> None:
+        """End the workers, and the Ray if it is private. A second call does nothing."""
+        self._is_closed = True
+        atexit.unregister(self.close)
+        self._ending.close()
+
+    def _lend_crew(self, announce: Callable[[str], None]) -> Crew:
+        """Return the workers for a job, whose notices go to `announce`."""
+        self._check_open()
+        self._crew.workers = replace(self._workers, announce=announce)
+        return self._crew
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClusterError("the cluster has been closed")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Cluster(workers={self._n_workers}, threads={self._threads})"

@@ -1,0 +1,93 @@
+"""The driver's side of loading: from the user's tables to a schema and surveyed shards.
+
+The driver sees headers, row counts, vocabularies and classes. It never sees a file's rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..core.errors import DataError, SettingError, list_choices
+from ..tables.index import TableIndex, list_columns, open_sources
+from ..tables.kinds import decide_kind
+from ..tables.labelled import Labelled, index_for_schema, index_labelled
+from ..tables.schema import Column, Schema
+from ..tables.survey import Roles, Survey, choose_target, make_feature, merge_surveys
+from .crew import JobCalls
+from .report import Report
+
+_TABLE_NAMES = {"train": "the training table", "valid": "the validation table"}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: Labelled
+    valid: Labelled | None = None
+    ignore: Sequence[str | int] = ()
+    categorical: Sequence[str | int] = ()
+    drop_missing_labels: bool = False
+
+
+def load_tables(
+    job: JobCalls, inputs: Inputs, objective: str, report: Report
+) -> tuple[Schema, Survey]:
+    """Leave a surveyed shard of each table on each rank. Return the training table's survey."""
+    train = inputs.train
+    sources = open_sources(train.data, job.map, keep_order=train.has_arrays)
+    for note in dict.fromkeys(note for source in sources for note in source.notes):
+        report.warn(note)
+    columns = list_columns(sources)
+    if not columns:
+        raise DataError(f"{sources[0].name} is empty")
+    ignored = _resolve("ignore", inputs.ignore, columns)
+    categorical = _resolve("categorical", inputs.categorical, columns)
+    others = {*ignored, *train.stored_columns}
+    names = [name for name in columns if name not in others]
+    index = index_labelled(train, sources, names, job.map)
+    if not index.n_rows:
+        raise DataError(f"{sources[0].name} has no rows")
+    if not names:
+        raise DataError("no column is left to be a feature")
+
+    label, *features = (
+        Column(name, decide_kind(name, index.sightings[name], categorical=name in categorical))
+        for name in (train.label_name, *names)
+    )
+    counted = tuple(column for column in features if column.kind.is_categorical)
+    roles = Roles(label, train.weight_name, inputs.drop_missing_labels, counted)
+    survey = _survey(job, "train", index, roles, report)
+    floats = any(sighting.floats for sighting in index.sightings[label.name])
+    schema = Schema(
+        tuple(make_feature(column, survey) for column in features),
+        choose_target(label, objective, survey, floats=floats),
+        train.weight if isinstance(train.weight, str) else None,
+        len(columns) if isinstance(train.data, np.ndarray) else None,
+    )
+    if inputs.valid is not None:
+        index, roles = index_for_schema(inputs.valid, schema, job.map, _TABLE_NAMES["valid"])
+        roles = replace(roles, drop_missing_labels=inputs.drop_missing_labels)
+        _survey(job, "valid", index, roles, report)
+    return schema, survey
+
+
+def _resolve(keyword: str, listed: Sequence[Any], columns: Sequence[str]) -> set[str]:
+    """Return the columns that are listed by name or by position."""
+    names = set()
+    for entry in listed:
+        if isinstance(entry, int | np.integer) and 0 <= entry < len(columns):
+            entry = columns[entry]
+        if entry not in columns:
+            hint = list_choices(str(entry), columns)
+            raise SettingError(f"{keyword} lists {entry!r}, which is not a column; {hint}")
+        names.add(entry)
+    return names
+
+
+def _survey(job: JobCalls, part: str, index: TableIndex, roles: Roles, report: Report) -> Survey:
+    shards = [(part, index.shard(rank, job.size), roles) for rank in range(job.size)]
+    survey = merge_surveys(job.each("survey", shards))
+    for warning in survey.review(_TABLE_NAMES[part]):
+        report.warn(warning)
+    return survey

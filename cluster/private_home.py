@@ -1,0 +1,77 @@
+"""The folder and the environment under which a private Ray stays quiet and leaves nothing."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+import site
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+#: Ray puts Unix sockets under its folder, and their whole path is limited to about 100 bytes.
+_LONGEST_TEMP_PATH = 16
+
+
+class PrivateHome:
+    """Stands in for `HOME` while Ray starts, and holds Ray's token, logs and sockets."""
+
+    def __init__(self) -> None:
+        parent = tempfile.gettempdir()
+        is_short = len(os.fsencode(parent)) <= _LONGEST_TEMP_PATH
+        self.path = Path(tempfile.mkdtemp(prefix="stampflow-", dir=parent if is_short else "/tmp"))
+        # Without this file a Ray head asks three cloud metadata services where it is running.
+        (self.path / "ray_bootstrap_config.yaml").write_text("{}\n")
+        (self.path / "token").write_text(secrets.token_hex(32))
+
+    def environment(self) -> dict[str, str | None]:
+        """Return the variables to set, or to remove if None, while Ray's processes start."""
+        return {
+            "HOME": str(self.path),
+            "PYTHONUSERBASE": site.getuserbase(),  # Ray itself may be installed in the real home.
+            "RAY_ADDRESS": None,
+            "RAY_AUTH_TOKEN": None,
+            "RAY_AUTH_TOKEN_PATH": str(self.path / "token"),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this means loopback only.
+            "RAY_enable_worker_prestart": "0",  # Workers have their own environment, so none fits.
+        }
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    def apply(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in changes}
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+@contextlib.contextmanager
+def deferring_interrupts() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends. Ray cannot clean up after half a start or stop."""
+    before = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or before is None:
+        yield
+        return
+    caught: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
