@@ -1,0 +1,65 @@
+"""Stampflow trains models on tables, and gives the same bits on any number of workers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .core.errors import (
+    ArchiveError,
+    ClusterError,
+    DataError,
+    SettingError,
+    StampError,
+    StampflowError,
+    StampflowWarning,
+    TrainingError,
+    WorkerLostError,
+)
+
+if TYPE_CHECKING:
+    from . import accumulators
+    from .cluster import Cluster
+    from .model import Model, load
+    from .training import train
+    from .trees import BoostedTrees
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArchiveError",
+    "BoostedTrees",
+    "Cluster",
+    "ClusterError",
+    "DataError",
+    "Model",
+    "SettingError",
+    "StampError",
+    "StampflowError",
+    "StampflowWarning",
+    "TrainingError",
+    "WorkerLostError",
+    "__version__",
+    "accumulators",
+    "load",
+    "train",
+]
+
+# Numba and Arrow take a second to import, which `stampflow --help` should not wait for.
+_HOMES = {
+    "BoostedTrees": "trees",
+    "Cluster": "cluster",
+    "Model": "model",
+    "load": "model",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "accumulators":
+        return importlib.import_module(".accumulators", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,6 @@
+"""`python -m stampflow`."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,207 @@
+"""A trained model: prediction, evaluation, saving and loading."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .accumulators.exchange import Exchange
+from .accumulators.metrics import Metrics
+from .actors.group import LinkedGroup
+from .core.archive import Archive, read_archive, write_archive
+from .core.errors import ArchiveError, SettingError
+from .core.jit import Array, Floats2, announcing_compiles
+from .core.portable import to_probabilities
+from .core.tensors import hash_table
+from .core.threads import ThreadPool, resolve_threads
+from .progress import say, to_json, warn
+from .tables.index import index_table
+from .tables.labelled import Labelled, index_for_schema, open_for_schema
+from .tables.schema import ClassLabel, Schema, describe_unseen
+from .tables.shard import Shard
+from .tables.stored import restore_schema, store_schema
+from .trees import BoostedTrees
+from .trees.ensemble import Ensemble
+
+
+class Model:
+    """What `train` and `load` return. It does not change, so threads can share it.
+
+    Its methods take any `data` that `train` does. Columns are matched by name, and an array's by
+    position. A category that training did not see is treated as missing, with a warning.
+    """
+
+    def __init__(
+        self, schema: Schema, ensemble: Ensemble, settings: BoostedTrees, run: Mapping[str, Any]
+    ) -> None:
+        self._schema, self._ensemble, self._settings, self._run = schema, ensemble, settings, run
+
+    @property
+    def objective(self) -> str:
+        return self._schema.target.objective
+
+    @property
+    def classes(self) -> list[ClassLabel] | None:
+        """The class labels, sorted, and as they were in the table. None for regression."""
+        return list(self._schema.target.classes) or None
+
+    @property
+    def features(self) -> list[str]:
+        return [feature.name for feature in self._schema.features]
+
+    @property
+    def settings(self) -> BoostedTrees:
+        return self._settings
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The metrics on the validation table, or on the training table if there was none."""
+        metrics = self._run["metrics"]
+        return {name: math.nan if value is None else value for name, value in metrics.items()}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that was learned, and not of names, settings or how the job was run."""
+        info, tables = store_schema(self._schema)
+        # The class 1 is one class, whether the table had it as 1, 1.0 or true.
+        classes = [c if isinstance(c, str) else float(c) for c in self._schema.target.classes]
+        learned = self._ensemble.start, self._ensemble.nodes, tables["vocabularies"]
+        parts = [info["objective"], classes, *map(hash_table, learned)]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def predict(self, data: Any, *, threads: int | None = None) -> Array:
+        """Return a value for each row, or its likeliest class."""
+        if self.classes is None:
+            return np.asarray(self._score_table(data, threads)[0])
+        classes = np.array(self.classes, object if isinstance(self.classes[0], str) else None)
+        return np.asarray(classes[self.predict_proba(data, threads=threads).argmax(axis=1)])
+
+    def predict_proba(self, data: Any, *, threads: int | None = None) -> Array:
+        """Return probabilities of shape (rows, classes), in the order of `classes`."""
+        if self.classes is None:
+            raise SettingError(f"a {self.objective} model has no probabilities; use predict")
+        return np.ascontiguousarray(to_probabilities(self._score_table(data, threads)).T)
+
+    def evaluate(
+        self,
+        data: Any,
+        label: Any = None,
+        *,
+        weight: Any = None,
+        drop_missing_labels: bool = False,
+        threads: int | None = None,
+    ) -> dict[str, float]:
+        """Return auc, log_loss and accuracy for a classifier, or else rmse and mae.
+
+        `label` and `weight` are a column's name or an array. By default they are the columns that
+        training used; without that weight column, the rows count alike.
+        """
+        schema, table = self._schema, Labelled(data, label, weight)
+        with _working(threads) as pool:
+            index, roles = index_for_schema(table, schema, pool.map, "the table")
+            shard = Shard(index.shard(0, 1), pool)
+            roles = dataclasses.replace(roles, drop_missing_labels=drop_missing_labels)
+            for warning in shard.survey(roles).review("the table"):
+                warn(warning)
+            alone = Exchange(LinkedGroup(), 0)
+            metrics = Metrics(alone, self.classes is not None, *shard.take_targets(schema.target))
+            return metrics.measure(self._score_shard(shard))
+
+    def inspect(self) -> dict[str, Any]:
+        """Return what the model is and how it was trained, as plain JSON values."""
+        summary = self._ensemble.summarize()
+        features = [
+            {"name": feature.name, "kind": str(feature.kind), "splits": splits}
+            | ({} if feature.vocabulary is None else {"categories": len(feature.vocabulary)})
+            for feature, splits in zip(self._schema.features, summary.pop("splits"), strict=True)
+        ]
+        return {
+            "model": "trees",
+            "fingerprint": self.fingerprint,
+            "objective": self.objective,
+            "label": self._schema.target.label.name,
+            "classes": self.classes,
+            **summary,
+            **json.loads(to_json(self._run)),
+            "settings": dataclasses.asdict(self._settings),
+            "features": features,
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model. Whatever was at `path` stays until the new file is complete."""
+        write_archive(path, self._to_archive())
+
+    def _to_archive(self) -> Archive:
+        schema, tables = store_schema(self._schema)
+        info = {
+            "family": "trees",
+            "fingerprint": self.fingerprint,
+            "schema": schema,
+            "settings": dataclasses.asdict(self._settings),
+            "run": json.loads(to_json(self._run)),
+        }
+        trees = {"start": self._ensemble.start, "nodes": self._ensemble.nodes.combine_chunks()}
+        return Archive("model", info, tables | trees)
+
+    def _score_table(self, data: Any, threads: int | None) -> Floats2:
+        with _working(threads) as pool:
+            sources = open_for_schema(data, self._schema, pool.map, "the table")
+            index = index_table(sources, self.features, pool.map, sight=False)
+            return self._score_shard(Shard(index.shard(0, 1), pool))
+
+    def _score_shard(self, shard: Shard) -> Floats2:
+        scores = np.empty((self._schema.target.n_outputs, shard.n_rows))
+
+        def score_block(start: int, values: Floats2) -> None:
+            scores[:, start : start + values.shape[1]] = self._ensemble.score(values)
+
+        if unseen := shard.stream(self._schema.features, score_block):
+            warn(describe_unseen(unseen))
+        return scores
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_archive, (self._to_archive(),)
+
+    def __repr__(self) -> str:
+        return (
+            f"<stampflow.Model: {self.objective}, {self._ensemble.n_trees} trees, "
+            f"{len(self.features)} features, fingerprint {self.fingerprint[:16]}>"
+        )
+
+
+@contextlib.contextmanager
+def _working(threads: int | None) -> Iterator[ThreadPool]:
+    with announcing_compiles(say), ThreadPool(resolve_threads(threads)) as pool:
+        yield pool
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Read a saved model. It is checked in full, and no code in the file can run."""
+    archive = read_archive(path, "model")
+    try:
+        return _from_archive(archive)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ArchiveError(f"{path} is not a sound model: {error}") from error
+
+
+def _from_archive(archive: Archive) -> Model:
+    info, tables = archive.info, archive.tables
+    if info["family"] != "trees":
+        raise ValueError(f"this Stampflow has no model family {info['family']!r}")
+    schema = restore_schema(info["schema"], tables)
+    ensemble = Ensemble(tables["start"], tables["nodes"])
+    ensemble.validate()
+    shape = len(schema.features), schema.target.n_outputs
+    if (len(ensemble.levels), len(ensemble.base_scores)) != shape:
+        raise ValueError("its trees do not fit its features and classes")
+    model = Model(schema, ensemble, BoostedTrees(**info["settings"]), dict(info["run"]))
+    if model.fingerprint != info["fingerprint"]:
+        raise ValueError("its contents do not have its fingerprint")
+    return model

@@ -1,0 +1,122 @@
+"""`train`."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from .cluster import Cluster
+from .cluster.crew import Crew
+from .cluster.driver import Driver
+from .cluster.loading import Inputs
+from .core.errors import SettingError
+from .core.jit import announcing_compiles
+from .core.threads import limit_library_threads, resolve_threads
+from .model import Model
+from .progress import Reporter
+from .tables.index import is_location
+from .tables.labelled import Labelled
+from .trees import BoostedTrees
+
+
+def train(
+    data: Any,
+    label: Any,
+    model: BoostedTrees | None = None,
+    *,
+    cluster: Cluster | None = None,
+    valid: Any = None,
+    weight: Any = None,
+    ignore: Sequence[str | int] | str = (),
+    categorical: Sequence[str | int] | str = (),
+    drop_missing_labels: bool = False,
+    early_stopping: int | None = None,
+    threads: int | None = None,
+    log: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> Model:
+    """Train a model. `cluster` and `threads` change how long that takes, and nothing else.
+
+    Args:
+        data: A path, folder, glob or URI of CSV or Parquet, or a list of those; anything with the
+            Arrow stream interface; or a 2-D NumPy array, whose columns are called f0, f1 and so on.
+        label: A column's name, or an array with a value for each row.
+        model: The model's settings; by default `BoostedTrees()`.
+        cluster: The workers to train on; by default, this process.
+        valid: A table to measure the model on, or a tuple `(data, label)` or
+            `(data, label, weight)`.
+        weight: Like `label`. A row of weight 0 is left out.
+        ignore: Columns that are not features, by name or by position.
+        categorical: Columns to read as categories, whatever they hold. Text always is.
+        drop_missing_labels: Leave out and count the rows with no label, rather than refuse them.
+        early_stopping: Sets the model's setting of this name.
+        threads: For training in this process; by default, all the CPUs that it was granted.
+        log: A file to append JSON Lines to as things happen.
+        quiet: Write no notices and no progress to standard error.
+    """
+    began = time.monotonic()
+    settings = _settle(model, early_stopping)
+    if label is None:
+        raise SettingError("label must be a column's name or an array, not None")
+    if settings.early_stopping is not None and valid is None:
+        raise SettingError("early_stopping needs a validation table: pass valid (--valid)")
+    inputs = Inputs(
+        Labelled(data, label, weight),
+        _as_labelled(valid),
+        _as_list("ignore", ignore),
+        _as_list("categorical", categorical),
+        drop_missing_labels,
+    )
+    measured_on = "train" if valid is None else "valid"
+    with Reporter(log, measured_on, quiet) as report, contextlib.ExitStack() as stack:
+        stack.enter_context(announcing_compiles(report.say))
+        if cluster is None:
+            crew = Crew.in_process(threads=resolve_threads(threads))
+            stack.enter_context(limit_library_threads(crew.threads))
+        elif not isinstance(cluster, Cluster):
+            raise SettingError(f"cluster must be a stampflow.Cluster, not {cluster!r}")
+        elif threads not in (None, cluster.threads):
+            raise SettingError(f"the workers have {cluster.threads} thread(s): set that on Cluster")
+        else:
+            crew = cluster._lend_crew(report.say)
+        outcome = Driver(crew, report).train(inputs, settings)
+        run = {
+            "rows": outcome.n_rows,
+            "rows_without_label": outcome.n_unlabelled,
+            "metrics": outcome.metrics,
+            "measured_on": measured_on,
+        }
+        trained = Model(outcome.schema, outcome.ensemble, settings, run)
+        seconds = time.monotonic() - began
+        report.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **run)
+    return trained
+
+
+def _settle(model: BoostedTrees | None, early_stopping: int | None) -> BoostedTrees:
+    settings = BoostedTrees() if model is None else model
+    if not isinstance(settings, BoostedTrees):
+        raise SettingError(f"model must be settings such as BoostedTrees(), not {model!r}")
+    if early_stopping is None:
+        return settings
+    if settings.early_stopping not in (None, early_stopping):
+        raise SettingError(
+            f"early_stopping is {early_stopping} here and {settings.early_stopping} in the model"
+        )
+    return dataclasses.replace(settings, early_stopping=early_stopping)
+
+
+def _as_labelled(valid: Any) -> Labelled | None:
+    if isinstance(valid, tuple) and not all(map(is_location, valid)):
+        if len(valid) not in (2, 3):
+            raise SettingError("valid must be a table, (data, label) or (data, label, weight)")
+        return Labelled(*valid)
+    return None if valid is None else Labelled(valid)
+
+
+def _as_list(keyword: str, columns: Any) -> list[str | int]:
+    try:
+        return [] if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    except TypeError:
+        raise SettingError(f"{keyword} must be a list of columns, not {columns!r}") from None
