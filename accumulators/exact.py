@@ -113,10 +113,14 @@ def round_limbs(limbs: Ints2, first_limb: int = 0) -> Floats:
     return out
 
 
-def _carry(limbs: Ints3) -> None:
-    for index in range(limbs.shape[2] - 1):
-        limbs[:, :, index + 1] += limbs[:, :, index] >> 32
-        limbs[:, :, index] &= _LIMB_MASK
+@kernel
+def _carry(limbs: Out[Ints3]) -> None:
+    for slot in range(limbs.shape[0]):
+        for column in range(limbs.shape[1]):
+            own = limbs[slot, column]
+            for index in range(len(own) - 1):
+                own[index + 1] += own[index] >> 32
+                own[index] &= _LIMB_MASK
 
 
 @inline

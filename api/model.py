@@ -110,8 +110,9 @@ class Model:
             roles = dataclasses.replace(roles, drop_missing_labels=drop_missing_labels)
             for warning in shard.survey(roles).review("the table"):
                 warn(warning)
+            labels, weights = shard.take_targets(schema.target)
             alone = Exchange(LinkedGroup(), 0)
-            metrics = Metrics(alone, self.classes is not None, *shard.take_targets(schema.target))
+            metrics = Metrics(self.classes is not None, labels, weights, alone, pool)
             return metrics.measure(self._score_shard(shard))
 
     def inspect(self) -> dict[str, Any]:

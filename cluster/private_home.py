@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import site
+import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -25,6 +26,14 @@ class PrivateHome:
         # Without this file a Ray head asks three cloud metadata services where it is running.
         (self.path / "ray_bootstrap_config.yaml").write_text("{}\n")
         (self.path / "token").write_text(secrets.token_hex(32))
+        # If this process is killed, Ray's own end with it, and the pipe's end wakes the janitor.
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r _; sleep 3; rm -rf -- "$0"', self.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     def environment(self) -> dict[str, str | None]:
         """Return the variables to set, or to remove if None, while Ray's processes start."""
@@ -37,10 +46,13 @@ class PrivateHome:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this means loopback only.
             "RAY_enable_worker_prestart": "0",  # Workers have their own environment, so none fits.
+            "RAY_worker_niceness": "0",  # Or any other busy process would starve them.
         }
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+        self._janitor.kill()
+        self._janitor.communicate(timeout=10)
 
 
 @contextlib.contextmanager

@@ -63,9 +63,8 @@ class Connection:
                     self._ending.close()
 
     def _open(self, address: str | None) -> None:
-        if threading.current_thread() is threading.main_thread():  # Ray replaces this handler.
-            handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-            self._ending.callback(_restore_sigterm, handler)
+        usual = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+        self._ending.callback(_handle_sigterm, usual)
         self.is_private, self._address = address is None, address
         try:
             if address is None:
@@ -76,6 +75,8 @@ class Connection:
         except (OSError, RayError, RuntimeError, ValueError) as error:
             action = "start a local Ray" if address is None else f"join the Ray at {address}"
             raise ClusterError(f"cannot {action}: {error}") from error
+        # Ray has put in a handler that prints a crash report, in place of the program's own.
+        _handle_sigterm(_exit_cleanly if usual is signal.SIG_DFL else usual)
 
     def _start_private(self) -> None:
         home, real_home = PrivateHome(), os.path.expanduser("~")
@@ -126,11 +127,15 @@ def _constants(**values: bool) -> Iterator[None]:
 
 
 def _forget_token() -> None:
-    """Ray keeps the first token that it reads, which would shut this process out of the next Ray."""
+    """Ray keeps the first token that it reads, which would shut it out of the next cluster."""
     AuthenticationTokenLoader.instance().reset_cache()
 
 
-def _restore_sigterm(handler: Any) -> None:
+def _exit_cleanly(number: int, _frame: object) -> None:
+    raise SystemExit(128 + number)
+
+
+def _handle_sigterm(handler: Any) -> None:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
 

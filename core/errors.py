@@ -1,4 +1,4 @@
-"""The errors and the warning that Stampflow raises. Each carries only its message, so it pickles."""
+"""The errors and the warning that Stampflow raises. All can be pickled."""
 
 import difflib
 from collections.abc import Iterable

@@ -1,1 +1,1 @@
-"""Reading tables: finding files, indexing them, agreeing on a schema, streaming shards. Internal."""
+"""Finding a table's files, indexing them, agreeing on a schema and streaming shards. Internal."""

@@ -1,6 +1,7 @@
 """CSV files. Fields are read as raw text, so that no chunk guesses a type from its own rows."""
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -202,7 +203,7 @@ def align_chunks(sources: Sequence[Source], mapper: Mapper) -> list[Source]:
         if chunks:
             starts, size = [chunk.start for chunk in chunks], chunks[-1].stop or 0
             cuts = csv_cuts.find_cuts(starts, [next(scans) for _ in chunks], size)
-            pairs = zip(cuts, cuts[1:], strict=False)
+            pairs = itertools.pairwise(cuts)
             source = replace(
                 source, chunks=tuple(replace(chunks[0], start=a, stop=b) for a, b in pairs)
             )

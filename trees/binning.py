@@ -149,20 +149,19 @@ def _assign_bins(
         own = pointer(edges, feature * N_BINS)
         source = pointer(values, feature * n_rows)
         out = pointer(columns, feature * columns.shape[1] + start)
-        first_step = 1
-        while 2 * first_step <= widths[feature] - 2:
-            first_step *= 2
-        # Four binary searches at once, without a branch on the data, hide each other's latency.
+        n_bits = 0
+        while (widths[feature] - 2) >> n_bits:
+            n_bits += 1
+        # Four binary searches at once hide each other's latency. Each comparison is shifted in as
+        # a bit: written as a choice between two values, LLVM would make a branch of it.
         for i in range(0, n_rows, 4):
             j, k, m = min(i + 1, n_rows - 1), min(i + 2, n_rows - 1), min(i + 3, n_rows - 1)
             w, x, y, z = source[i], source[j], source[k], source[m]
             a, b, c, d = 0, 0, 0, 0
-            step = first_step
-            while step:
-                last = pointer(own, step - 1)
-                a += step & -np.int64(last[a] < w)
-                b += step & -np.int64(last[b] < x)
-                c += step & -np.int64(last[c] < y)
-                d += step & -np.int64(last[d] < z)
-                step >>= 1
+            for bit in range(n_bits - 1, -1, -1):
+                middle = pointer(own, (1 << bit) - 1)
+                a |= int(middle[a] < w) << bit
+                b |= int(middle[b] < x) << bit
+                c |= int(middle[c] < y) << bit
+                d |= int(middle[d] < z) << bit
             out[i], out[j], out[k], out[m] = a + (w == w), b + (x == x), c + (y == y), d + (z == z)

@@ -38,7 +38,9 @@ class _Rows:
         self.labels, self.weights = shard.take_targets(schema.target)
         self.columns, self.unseen = bin_shard(schema.features, shard, bins)
         self.partition = RowPartition(self.columns, pool)
-        self.metrics = Metrics(exchange, bool(schema.target.classes), self.labels, self.weights)
+        self.metrics = Metrics(
+            bool(schema.target.classes), self.labels, self.weights, exchange, pool
+        )
         self.scores = np.zeros((schema.target.n_outputs, len(self.labels)))
 
 

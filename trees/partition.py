@@ -11,8 +11,8 @@ need no merge step, a row's number takes 16 bits, and a chunk's bins and scores 
 import numpy as np
 
 from ..core.hashing import uniform
-from ..core.intrinsics import pointer, shared_range
-from ..core.jit import Array, Bytes2, Floats, Indices2, Ints, Out, Shorts2, kernel
+from ..core.intrinsics import Pointer, pointer, shared_range
+from ..core.jit import Array, Bytes2, Floats, Indices2, Ints, Out, Shorts2, inline, kernel
 from ..core.threads import ThreadPool
 
 MAX_CHUNK_ROWS = 1 << 15
@@ -99,6 +99,16 @@ def _fill_root(
             end[0, chunk] = count
 
 
+@inline
+def _move(
+    row: int, is_left: int, n_moved: int, n_left: int, lefts: Pointer, rights: Pointer
+) -> int:
+    """Write a row to both sides, and let only its own move on: there is no branch to miss."""
+    lefts[n_left] = row
+    rights[n_moved - n_left] = row
+    return n_left + is_left
+
+
 @kernel
 def _split_rows(
     thread: int,
@@ -121,13 +131,17 @@ def _split_rows(
             rows = pointer(order, chunk * chunk_rows + start)
             bins = pointer(columns, features[split] * columns.shape[1] + chunk * chunk_rows)
             table = pointer(goes_left, split * goes_left.shape[1])
-            # Each row is written to both sides, and only one side moves on: no branch to miss.
-            n_left = 0
-            for i in range(stop - start):
-                row = rows[i]
-                rows[n_left] = row
-                rights[i - n_left] = row
-                n_left += table[bins[row]]
+            # Four rows are looked up before any is moved, so that their cache misses overlap.
+            n_left, n_unrolled = 0, (stop - start) & ~3
+            for i in range(0, n_unrolled, 4):
+                a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+                sides = table[bins[a]], table[bins[b]], table[bins[c]], table[bins[d]]
+                n_left = _move(a, sides[0], i, n_left, rows, rights)
+                n_left = _move(b, sides[1], i + 1, n_left, rows, rights)
+                n_left = _move(c, sides[2], i + 2, n_left, rows, rights)
+                n_left = _move(d, sides[3], i + 3, n_left, rows, rights)
+            for i in range(n_unrolled, stop - start):
+                n_left = _move(rows[i], table[bins[rows[i]]], i, n_left, rows, rights)
             for i in range(stop - start - n_left):
                 rows[n_left + i] = rights[i]
             left = lefts[split]

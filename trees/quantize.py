@@ -155,7 +155,7 @@ def _widen(
 
 @kernel
 def _count_gradients(thread: int, tickets: Out[Ints], words: Ints, counts: Out[Ints2]) -> None:
-    """Count packed gradients in buckets of 4 steps. They wrap around, so only a crowd stands out."""
+    """Count packed gradients in buckets of 4 steps. They wrap around: only a crowd stands out."""
     own = pointer(counts, thread * 256)
     for start in shared_range(tickets, len(words), _TASK_ROWS):
         for word in words[start : start + _TASK_ROWS]:

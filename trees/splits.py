@@ -2,7 +2,7 @@
 
 A candidate is a record of int64: the bits of its gain (0 for none), its feature, its last bin on
 the left, and a mask of 256 bits with the bins that go left. Ties go to the lowest feature, then to
-missing values on the right, then to the lowest bin.
+missing values on the right, then to the lowest cut.
 """
 
 import numpy as np
@@ -26,11 +26,12 @@ RECORD_WORDS = MASK + N_BINS // 64
 BUILT, KEPT, PARENT, SIBLING = 0, 2, 4, 6
 FAMILY_WORDS = 8
 
-_L1, _L2, _LEAST_HESSIAN, _LEAST_GAIN, _CATEGORY_PRIOR = range(5)
+_L1, _L2, _LEAST_HESSIAN, _LEAST_GAIN = range(4)
 #: A gain below this share of the node's own score is rounding error.
 _NOISE = 2.0**-40
-#: A category is ordered, and scored, as if it had this many more rows with a gradient of 0.
-_PRIOR_ROWS = 10.0
+#: A category is ordered as if it had this many more rows with a gradient of 0. That keeps
+#: rare ones away from the ends of the order, where they would be cut off and overfitted.
+_PRIOR_ROWS = 50.0
 _TASK_FEATURES = 16
 
 
@@ -198,7 +199,11 @@ def _search_numbers(
         moved = (0.0, 0.0) if missing_left else missing
         best = _score_cuts(sums, 1, width, moved, totals, penalties, scores)
         if _improves(best, totals, rules, record):
-            last = _locate(scores, 1, best)
+            # Bins with no rows here give equal cuts. The middle one leaves the widest margin.
+            first = last = _locate(scores, 1, best)
+            while last + 1 < width and sums[last + 1] == sums[first] and scores[last + 1] == best:
+                last += 1
+            last = last if last + 1 == width else (first + last) // 2
             record[FEATURE], record[LAST_BIN] = feature, last
             for word in range(N_BINS // 64):
                 n_bits = min(max(last + 1 - 64 * word, 0), 64)

@@ -1,0 +1,37 @@
+"""`make_summary` on 10M rows over 100k slots, beside PyArrow's `group_by` sum."""
+
+import numpy as np
+import pyarrow as pa
+from harness import describe_machine, interleave, report
+
+import stampflow as sf
+
+
+def main():
+    describe_machine("pyarrow")
+    rng = np.random.default_rng(0)
+    slots = rng.integers(0, 100_000, 10_000_000)
+    partitions, rest = np.divmod(slots, 1000)
+    features, dimensions = np.divmod(rest, 4)
+    feature_ids = np.column_stack([features, dimensions])
+    gradients, hessians = rng.standard_normal(len(slots)), rng.random(len(slots))
+    table = pa.table(
+        {"p": partitions, "f": features, "d": dimensions, "g": gradients, "h": hessians}
+    )
+    contenders = {
+        "Stampflow": lambda: sf.accumulators.make_summary(
+            partitions, feature_ids, gradients, hessians
+        ),
+        "PyArrow group_by": lambda: table.group_by(["p", "f", "d"]).aggregate(
+            [("g", "sum"), ("h", "sum")]
+        ),
+    }
+    interleave(contenders, 1)
+    times, results = interleave(contenders, 11)
+    theirs = results["PyArrow group_by"].sort_by([(key, "ascending") for key in "pdf"])
+    np.testing.assert_allclose(results["Stampflow"].gradients, theirs["g_sum"], atol=1e-9)
+    report("10M rows over 100k slots, all cores", times)
+
+
+if __name__ == "__main__":
+    main()

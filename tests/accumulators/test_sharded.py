@@ -1,0 +1,92 @@
+"""Faults at each step of the sharded accumulator's protocol."""
+
+import numpy as np
+import pytest
+
+import stampflow as sf
+from support import make_sharded
+
+ONES = np.arange(40), np.zeros((40, 2), int), np.ones(40), np.ones(40)
+
+
+class DeathError(Exception):
+    pass
+
+
+def die():
+    raise DeathError
+
+
+def inject(target, method, fault):
+    """Run `fault` just before the next call of a method. Returns a list that notes the firing."""
+    fired = []
+
+    def faulty(*arguments):
+        delattr(target, method)
+        fired.append(fault())
+        return getattr(target, method)(*arguments)
+
+    setattr(target, method, faulty)
+    return fired
+
+
+def test_slots_are_spread_over_all_owners():
+    accumulator, _, owners = make_sharded(3, 0)
+    accumulator.add(0, *ONES)
+    sizes = [len(owner.collect("sums", [], None).table) for owner in owners]
+    assert sum(sizes) == 40
+    assert min(sizes) >= 5
+
+
+@pytest.mark.parametrize("step", ["between owners", "before registering"])
+def test_a_sender_that_dies_before_registering_leaves_no_trace(step):
+    accumulator, coordinator, owners = make_sharded(3, 0)
+    inject(*((owners[1], "stage") if step == "between owners" else (coordinator, "register")), die)
+    with pytest.raises(DeathError):
+        accumulator.add(0, *ONES, sender="task")
+    assert owners[0]._holdings["sums"].staged
+    assert len(accumulator.serialize().gradients) == 0
+    assert accumulator.add(0, *ONES, sender="task")
+    assert accumulator.flush(0, 1).gradients.tolist() == [1.0] * 40
+    assert not owners[0]._holdings["sums"].staged
+
+
+def test_a_sender_that_dies_after_registering_is_counted_whole():
+    accumulator, _, owners = make_sharded(3, 0)
+    inject(owners[1], "settle", die)
+    with pytest.raises(DeathError):
+        accumulator.add(0, *ONES, sender="task")
+    assert not accumulator.add(0, *ONES, sender="task")
+    assert accumulator.flush(0, 1).gradients.tolist() == [1.0] * 40
+
+
+@pytest.mark.parametrize("step", ["stage", "register", "settle"])
+def test_a_flush_in_the_middle_of_an_add_even_one_that_brings_the_stamp_back(step):
+    accumulator, coordinator, owners = make_sharded(3, 0)
+    target = coordinator if step == "register" else owners[1]
+    fired = inject(target, step, lambda: [accumulator.flush(0, 1), accumulator.flush(1, 0)])
+    accepted = accumulator.add(0, *ONES)
+    assert accepted == (step == "settle")
+    assert [stats.gradients.tolist() for stats in fired[0]] == [[1.0] * 40 * accepted, []]
+    assert len(accumulator.flush(0, 1).gradients) == 0
+
+
+def test_a_retry_that_overtakes_its_first_try_counts_once():
+    accumulator, coordinator, _ = make_sharded(2, 0)
+    fired = inject(coordinator, "register", lambda: accumulator.add(0, *ONES, sender="task"))
+    assert not accumulator.add(0, *ONES, sender="task")
+    assert fired == [True]
+    assert accumulator.flush(0, 1).gradients.tolist() == [1.0] * 40
+
+
+def test_a_flush_that_an_owner_fails_never_leads_to_a_partial_sum():
+    accumulator, _, owners = make_sharded(3, 0)
+    accumulator.add(0, *ONES)
+    saved = accumulator.serialize()
+    inject(owners[2], "collect", die)
+    with pytest.raises(DeathError):
+        accumulator.flush(0, 1)
+    with pytest.raises(sf.ClusterError, match="never returns a partial sum"):
+        accumulator.flush(0, 1)
+    accumulator.deserialize(saved)
+    assert accumulator.flush(0, 1).gradients.tolist() == [1.0] * 40

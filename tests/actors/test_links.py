@@ -1,0 +1,101 @@
+"""What is particular to one link."""
+
+import socket
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.flight
+import pytest
+
+from stampflow.actors.links import flight
+from stampflow.actors.links.channel import Identity
+from stampflow.actors.links.shared_memory import SharedMemoryPort
+from stampflow.actors.mesh import Mesh, Place, Wiring
+from support import in_threads, run_ranks
+
+SECRET = b"s" * 32
+
+
+@pytest.mark.parametrize("offered", [None, b"t" * 32])
+def test_flight_refuses_a_call_without_the_secret_before_reading_its_data(offered):
+    port = flight.FlightPort(Identity(0, "127.0.0.1", SECRET), [1])
+    headers = [(flight.SECRET_HEADER.encode(), offered.hex().encode())] if offered else []
+
+    def call(client):
+        descriptor = pyarrow.flight.FlightDescriptor.for_command("1")
+        options = pyarrow.flight.FlightCallOptions(headers=headers, timeout=30)
+        writer, reader = client.do_exchange(descriptor, options)
+        with writer:
+            writer.begin(pa.schema([("data", pa.uint8())]))
+            reader.read_chunk()
+
+    try:
+        with (
+            pyarrow.flight.connect(port.address) as client,
+            pytest.raises(pyarrow.flight.FlightUnauthenticatedError),
+        ):
+            call(client)
+        with pytest.raises(TimeoutError):  # Still open, and empty.
+            port._inboxes[1].take(0.01)
+    finally:
+        port.close()
+
+
+def test_a_port_of_another_job_cannot_be_joined():
+    ours, theirs = (flight.FlightPort(Identity(r, "127.0.0.1", b"%d" % r), [1 - r]) for r in (0, 1))
+    try:
+        with pytest.raises(ConnectionError, match="cannot reach worker 1.*secret"):
+            ours.connect({1: theirs.address}, 30)
+    finally:
+        ours.close()
+        theirs.close()
+
+
+def test_shared_memory_admits_no_peer_without_the_secret():
+    ours, theirs = (SharedMemoryPort(Identity(r, "", b"%d" % r * 32), [1 - r]) for r in (0, 1))
+    theirs.connect({0: ours.address}, 5)
+    with pytest.raises(TimeoutError):
+        ours.connect({1: theirs.address}, 0.3)
+    ours.close()
+    theirs.close()
+
+
+def test_flight_sends_a_large_tensor_in_fragments(monkeypatch):
+    monkeypatch.setattr(flight, "_FRAGMENT_BYTES", 1000)
+    for size in (124, 125, 126, 1000):
+        found = run_ranks(2, lambda group, n=size: group.all_gather(0, np.arange(n)), "flight")
+        np.testing.assert_array_equal(found, [[np.arange(size)] * 2] * 2)
+
+
+def test_shared_memory_segments_are_reused():
+    def talk(group):
+        for stamp in range(200):
+            group.all_gather(stamp, np.zeros(1000 + 500 * stamp))
+        return len(group._channels[1 - group.rank]._outgoing)
+
+    assert max(run_ranks(2, talk, "shared_memory")) <= 3
+
+
+def test_links_follow_the_nodes_and_their_given_addresses(monkeypatch):
+    """Two jobs at once, on two 'nodes' whose host name would resolve to another address."""
+    monkeypatch.setattr(socket, "gethostbyname", lambda _name: pytest.fail("a name was looked up"))
+    places = [Place("127.0.0.2", "a", 0), Place("127.0.0.2", "a", 0), Place("127.0.0.3", "b", 0)]
+    jobs = [[Mesh(r, Wiring(places, "auto", b"%d" % j, 30, 30)) for r in range(3)] for j in (0, 1)]
+    assert [sorted(mesh.addresses) for mesh in jobs[0]] == [["flight", "shared_memory"]] * 2 + [
+        ["flight"]
+    ]
+    bound = [mesh.addresses["flight"] for job in jobs for mesh in job]
+    assert [host for host, _ in bound] == [place.host for place in places] * 2
+    assert len(set(bound)) == 6
+    with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+        rival.bind(bound[0])
+
+    def run(pair):
+        mesh = jobs[pair[0]][pair[1]]
+        mesh.connect([peer.addresses for peer in jobs[pair[0]]])
+        return int(mesh.group.all_reduce(0, np.array(10 ** pair[0])))
+
+    try:
+        assert in_threads(run, [(j, r) for j in (0, 1) for r in range(3)]) == [3] * 3 + [30] * 3
+    finally:
+        in_threads(Mesh.close, jobs[0] + jobs[1])

@@ -1,0 +1,121 @@
+import dataclasses
+import inspect
+import json
+import sys
+import warnings
+
+import numpy as np
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+
+import stampflow as sf
+from stampflow import cli
+from support import SAMPLED, fit, for_label, make_table, run_python, write
+
+TABLE, VALID = (for_label(make_table(900, seed), "grade", weighted=True) for seed in (0, 1))
+TRAIN = "train t.csv --label grade --out m --rounds 8 --max-depth 5"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    write(TABLE, tmp_path / "t.csv")
+    write(VALID, tmp_path / "v.parquet")
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["stampflow", *line.split()])
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        printed = capsys.readouterr()
+        assert caught.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+def test_train_evaluate_predict_and_inspect(run, tmp_path):
+    flags = "--subsample 0.7 --colsample 0.7 --seed 3 --weight w --ignore c --categorical count"
+    printed = run(f"{TRAIN} {flags} --valid v.parquet --json --log log")
+    result = json.loads(printed.out)
+    model = fit(TABLE, "grade", SAMPLED, weight="w", ignore=["c"], categorical=["count"])
+    assert (result["fingerprint"], result["rows"], result["recoveries"]) == (
+        model.fingerprint,
+        900,
+        0,
+    )
+    assert result["seconds"] > 0
+    assert (
+        result["metrics"]
+        == model.evaluate(VALID)
+        == json.loads(run("evaluate m v.parquet --json").out)
+    )
+    assert f"round 8/8: valid log_loss {result['metrics']['log_loss']:.6g}" in printed.err
+
+    log = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    assert (log[0]["event"], log[-1]["event"]) == ("worker_started", "finished")
+    assert {"time", "rank", "host", "pid"} <= log[0].keys()
+    steps = [entry["step"] for entry in log if entry["event"] == "committed"]
+    assert steps == sorted(set(steps))
+    assert steps[-1] == 8
+
+    for out, read in (("p.csv", pyarrow.csv.read_csv), ("p.parquet", pyarrow.parquet.read_table)):
+        run(f"predict m v.parquet --out {out}")
+        assert read(out)["prediction"].to_pylist() == model.predict(VALID).tolist()
+        np.testing.assert_array_equal(
+            read(out)["probability_top"], model.predict_proba(VALID)[:, 2]
+        )
+    assert json.loads(run("inspect m --json").out) == sf.load("m").inspect()
+    assert model.fingerprint in run("inspect m").out
+
+
+def test_an_undefined_metric_is_null_in_json(run, tmp_path):
+    run(TRAIN)
+    write(VALID[:1], tmp_path / "one.csv")
+    assert json.loads(run("evaluate m one.csv --json").out)["auc"] is None
+
+
+def test_a_terminal_gets_a_bar_with_the_metric_and_quiet_gets_nothing(run, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    errors = run(TRAIN).err
+    assert all(part in errors for part in ("━", "8/8", "train log_loss", "0:00:"))
+    assert run(f"{TRAIN} --quiet").err == ""
+
+
+def test_every_keyword_is_a_flag_with_the_same_default():
+    flags = inspect.signature(cli.train).parameters
+    for field in dataclasses.fields(sf.BoostedTrees):
+        assert flags[field.name].default == field.default
+    assert inspect.signature(sf.train).parameters.keys() - flags.keys() == {"cluster"}
+    assert inspect.signature(sf.Cluster).parameters.keys() <= flags.keys()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("train t.csv --label grad --out m", 1, "no column 'grad'; did you mean 'grade'?"),
+        ("train u.csv --label grade --out m", 1, "no file or folder u.csv"),
+        ("train t.csv --label grade --out nowhere/m", 2, "there is no folder nowhere"),
+        ("train t.csv --label grade --out t.csv", 2, "also uses it for something else"),
+        (f"{TRAIN} --subsample 2", 2, "subsample must be"),
+        (f"{TRAIN} --model forest", 2, "no model 'forest'"),
+        (f"{TRAIN} --address 127.0.0.1:1", 2, "--address needs --workers"),
+        ("inspect t.csv", 1, "t.csv is not a Stampflow model"),
+        ("evaluate m t.csv", 1, "cannot read m"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_writes_nothing(run, tmp_path, line, status, message):
+    printed = run(line, status)
+    assert printed.out == ""
+    assert printed.err.startswith("error: ")
+    assert message in printed.err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["t.csv", "v.parquet"]
+
+
+def test_the_demo_trains_the_same_model_twice():
+    lines = run_python("-m", "stampflow", "demo").stdout.splitlines()
+    alone, on_ray = (next(x for x in lines if x.startswith(n)).split() for n in ("one", "2 Ray"))
+    assert alone[-1] == on_ray[-1]
+    assert float(alone[-3]) == float(on_ray[-3]) > 0.788

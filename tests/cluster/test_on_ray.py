@@ -1,0 +1,192 @@
+"""Real actors on one private Ray, which the first cluster starts and the others share."""
+
+import json
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+import ray
+
+import stampflow as sf
+from support import SAMPLED, fit, for_label, is_alive, make_rows, make_table, wait_until, write
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*so they share them")
+
+TABLE = for_label(make_table(), "grade", weighted=True)
+VALID = for_label(make_table(500, seed=1), "grade", weighted=True)
+ONES = np.arange(40), np.zeros((40, 2), int), np.ones(40), np.ones(40)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with sf.Cluster(workers=2, threads=1) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def wanted():
+    return fit(TABLE, "grade", weight="w", valid=VALID)
+
+
+def train_on(cluster, data=TABLE, settings=SAMPLED, **keywords):
+    keywords = {"weight": "w", "valid": VALID, "quiet": True, **keywords}
+    return sf.train(data, "grade", settings, cluster=cluster, **keywords)
+
+
+def read_log(path, event):
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+
+def test_files_and_memory_give_the_model_of_one_process(cluster, wanted, tmp_path):
+    write(TABLE[:2500], tmp_path / "1.csv")
+    write(TABLE[2500:], tmp_path / "2.parquet")
+    for data in (TABLE, tmp_path):
+        model = train_on(cluster, data)
+        assert (model.fingerprint, model.metrics) == (wanted.fingerprint, wanted.metrics)
+    x = np.random.default_rng(0).normal(size=(50_000, 3))
+    on_ray = sf.train(x, x[:, 0] > x[:, 1], SAMPLED, cluster=cluster, quiet=True)
+    assert on_ray.fingerprint == fit(x, x[:, 0] > x[:, 1]).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("workers", "threads", "link"), [(1, 2, "auto"), (3, 1, "shared_memory"), (3, 2, "flight")]
+)
+def test_other_workers_threads_and_links(wanted, workers, threads, link):
+    with sf.Cluster(workers, threads, link=link) as other:
+        assert train_on(other).fingerprint == wanted.fingerprint
+        pids = [place.pid for place in other._crew.places]
+    assert len(set(pids) - {os.getpid()}) == workers
+    wait_until(lambda: not any(map(is_alive, pids)))
+    with pytest.raises(sf.ClusterError, match="closed"):
+        train_on(other)
+
+
+def test_the_driver_reads_no_file(cluster, wanted, tmp_path, monkeypatch):
+    path = write(TABLE, tmp_path / "t.csv")
+    monkeypatch.setattr("stampflow.tables.files.File.open", lambda _: pytest.fail("it did"))
+    assert train_on(cluster, path).fingerprint == wanted.fingerprint
+
+
+def test_bad_data_is_reported_as_itself_and_the_workers_go_on(cluster, wanted, tmp_path):
+    weights = np.where(np.arange(len(TABLE)) == 5000, -2, 1)
+    path = write(TABLE.set_column(6, "w", [weights]), tmp_path / "t.csv")
+    with pytest.raises(sf.DataError, match=r"^\S*t.csv, column 'w', row 5001: the weight is -2"):
+        train_on(cluster, path)
+    assert train_on(cluster).fingerprint == wanted.fingerprint
+
+
+def test_a_worker_has_one_thread_in_each_library_and_the_users_home(cluster):
+    def look(_item):
+        import numba
+        import pyarrow
+        import threadpoolctl
+
+        blas = {library["num_threads"] for library in threadpoolctl.threadpool_info()}
+        return numba.config.NUMBA_NUM_THREADS, pyarrow.cpu_count(), blas, os.path.expanduser("~")
+
+    with cluster._crew.job() as job:
+        assert job.map(look, [0, 1]) == [(1, 1, {1}, os.path.expanduser("~"))] * 2
+
+
+def test_a_private_ray_shares_the_cores_and_says_so(monkeypatch):
+    monkeypatch.setattr("stampflow.cluster.cluster.available_cpus", lambda: 2)
+    with pytest.warns(sf.StampflowWarning, match="ask for 5 CPUs and this machine has 2"):
+        sf.Cluster(1, threads=5).close()
+
+
+@pytest.mark.parametrize(
+    ("link", "blow", "message"),
+    [
+        ("shared_memory", signal.SIGKILL, "died"),
+        ("flight", signal.SIGKILL, "died"),
+        ("shared_memory", signal.SIGSTOP, "has not answered for 4 s"),
+    ],
+)
+def test_a_lost_worker_is_named(tmp_path, link, blow, message):
+    log, struck = tmp_path / "log", []
+
+    def strike():
+        wait_until(lambda: read_log(log, "committed"), 200)
+        struck.append(read_log(log, "worker_started")[1]["pid"])
+        os.kill(struck[0], blow)
+
+    with sf.Cluster(2, 1, link=link, timeout_s=4) as doomed:
+        threading.Thread(target=strike).start()
+        try:
+            with pytest.raises(sf.WorkerLostError, match=message) as caught:
+                train_on(doomed, settings=sf.BoostedTrees(rounds=10**6), log=log)
+            assert f"worker 1 (pid {struck[0]} on 127.0.0.1)" in str(caught.value)
+            assert [entry["rank"] for entry in read_log(log, "worker_lost")] == [1]
+        except BaseException:
+            os.kill(struck[0], signal.SIGCONT)
+            raise
+    wait_until(lambda: not is_alive(struck[0]))
+
+
+def test_a_slow_worker_is_not_lost():
+    with sf.Cluster(1, 1, timeout_s=2) as patient, patient._crew.job() as job:
+        assert job.map(time.sleep, [5]) == [None]
+
+
+def test_tasks_add_straight_to_a_sharded_accumulator(cluster):
+    @ray.remote
+    def add(accumulator, rows, sender):
+        return accumulator.add(1, *rows, sender=sender)
+
+    shapes = (2,), (2, 2)
+    sharded, local = cluster.accumulator(1, *shapes), sf.accumulators.StatsAccumulator(1, *shapes)
+    batches = [make_rows(300, seed, *shapes) for seed in range(4)]
+    accepted = ray.get([add.remote(sharded, batches[i % 4], i % 4) for i in range(8)], timeout=120)
+    assert sum(accepted) == 4
+    for sender, rows in enumerate(batches):
+        local.add(1, *rows, sender=sender)
+    assert sharded.serialize() == local.serialize()
+    with pytest.raises(sf.StampError):
+        sharded.flush(0, 2)
+    assert sharded.flush(1, 2) == local.flush(1, 2)
+    assert not sharded.add(1, *batches[0])
+
+
+def test_tasks_that_race_flushes_or_die_between_owners(cluster):
+    @ray.remote
+    def keep_adding(accumulator, rows):
+        return sum(accumulator.add(accumulator.stamp, *rows) for _ in range(30))
+
+    @ray.remote(max_retries=0)
+    def die_after_one_owner(accumulator, rows):
+        owners = accumulator._owners
+
+        class Fatal:
+            def __len__(self):
+                return len(owners)
+
+            def call(self, method, arguments):
+                owners.call(method, {0: arguments[0]})
+                os._exit(1)
+
+        accumulator._owners = Fatal()
+        accumulator.add(0, *rows)
+
+    accumulator = cluster.accumulator(0)
+    with pytest.raises(ray.exceptions.WorkerCrashedError):
+        ray.get(die_after_one_owner.remote(accumulator, ONES), timeout=120)
+    tasks, flushed = [keep_adding.remote(accumulator, ONES) for _ in range(2)], []
+    while len(ray.wait(tasks, num_returns=2, timeout=0.05)[0]) < 2:
+        flushed.append(accumulator.flush(len(flushed), len(flushed) + 1))
+    flushed.append(accumulator.serialize())
+    assert 0 < sum(stats.num_updates for stats in flushed) == sum(ray.get(tasks))
+    for stats in flushed:
+        assert stats.gradients.tolist() == [stats.num_updates] * (40 if stats.num_updates else 0)
+
+
+def test_an_accumulator_that_lost_an_owner_raises():
+    with sf.Cluster(2, 1) as doomed:
+        accumulator = doomed.accumulator(0)
+        accumulator.add(0, *ONES)
+        os.kill(doomed._crew.places[0].pid, signal.SIGKILL)
+        with pytest.raises(sf.WorkerLostError, match="worker 0"):
+            accumulator.flush(0, 1)

@@ -1,0 +1,64 @@
+import os
+import threading
+
+import pyarrow as pa
+import pytest
+import threadpoolctl
+
+import stampflow as sf
+from stampflow.core import threads
+from stampflow.trees.booster import Booster
+from support import fit, for_label, make_table
+
+
+def lay_cgroup(folder, membership, files):
+    (folder / "membership").write_text(membership)
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return list(threads.cgroup_quotas(folder / "membership", folder))
+
+
+def test_cgroup_v2_quotas_include_the_parents(tmp_path):
+    files = {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}
+    assert lay_cgroup(tmp_path, "0::/a/b\n", files) == [2]
+
+
+def test_cgroup_v1_quota_at_a_containers_root(tmp_path):
+    files = {"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}
+    assert lay_cgroup(tmp_path, "3:memory:/x\n2:cpu,cpuacct:/docker/x\n", files) == [1]
+
+
+@pytest.mark.parametrize("granted_by", ["ray", "affinity", "quota"])
+def test_one_granted_cpu_of_16_means_one_thread_everywhere(granted_by, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    cpus = {0} if granted_by == "affinity" else set(range(16))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _pid: cpus, raising=False)
+    monkeypatch.setattr(threads, "cgroup_quotas", lambda *_: [1] if granted_by == "quota" else [])
+    monkeypatch.setenv("OMP_NUM_THREADS", "1" if granted_by == "ray" else "16")
+    seen, run, before = [], Booster.run, pa.cpu_count()
+
+    def watch(booster, window):
+        libraries = {library["num_threads"] for library in threadpoolctl.threadpool_info()}
+        seen.append((booster._quantizer._pool.threads, pa.cpu_count(), libraries))
+        return run(booster, window)
+
+    monkeypatch.setattr(Booster, "run", watch)
+    fit(for_label(make_table(100), "high"), "high", sf.BoostedTrees(rounds=1))
+    assert seen == [(1, 1, {1})]
+    assert pa.cpu_count() == before
+
+
+def test_map_keeps_order_and_raises_the_earliest_error():
+    later_failed = threading.Event()
+
+    def fail(item):
+        if item == 1:
+            later_failed.set()
+        later_failed.wait(30)
+        raise ValueError(f"item {item}")
+
+    with threads.ThreadPool(3) as pool:
+        assert pool.map(lambda item: item * item, range(50)) == [i * i for i in range(50)]
+        with pytest.raises(ValueError, match="item 0"):
+            pool.map(fail, range(2))

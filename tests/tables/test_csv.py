@@ -1,0 +1,132 @@
+import bz2
+import csv as standard_csv
+import gzip
+import io
+import random
+
+import pyarrow as pa
+import pytest
+
+import stampflow as sf
+from stampflow.core.threads import ThreadPool
+from stampflow.tables import csv
+from stampflow.tables.index import index_table, list_columns, open_sources
+from support import fit, for_label, make_table, write
+
+AWKWARD = (
+    'id,"note\nover two lines",size\r\n'
+    '1,"line\nbreak",2\n'
+    '2,"a ""quoted"" word,\r\n3,looks like a row,4\n",5" nail\r\n'
+    "\n"
+    '3,"""\n""",""\r'
+    '\ufeff4,it"s,"\n\n"\n'
+    '5,é,"last"'
+)
+
+
+def read_rows(path, n_shards=1):
+    """Return the header, and the rows as the shards read them, each with its number."""
+    with ThreadPool(1) as pool:
+        sources = open_sources(path, pool.map)
+        names = list_columns(sources)
+        index = index_table(sources, names, pool.map)
+    rows = []
+    for rank in range(n_shards):
+        for batch in (
+            batch for piece in index.shard(rank, n_shards) for batch in piece.read(names)
+        ):
+            fields = zip(*(batch.columns[name].to_pylist() for name in names), strict=True)
+            rows += zip(
+                batch.rows.tolist(), ([f or "" for f in row] for row in fields), strict=True
+            )
+    return names, rows
+
+
+def read_by_standard_library(text):
+    header, *rows = filter(None, standard_csv.reader(io.StringIO(text, newline="")))
+    return header, list(enumerate(rows))
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress], ids=["plain", "gzip"])
+def test_quoted_line_breaks_at_every_cut(tmp_path, monkeypatch, compress):
+    path = tmp_path / "t.csv"
+    path.write_bytes(compress(AWKWARD.encode()))
+    wanted = read_by_standard_library(AWKWARD)
+    assert len(wanted[1]) == 5
+    for chunk_bytes in range(1, len(AWKWARD) + 1):
+        monkeypatch.setattr(csv, "CHUNK_BYTES", chunk_bytes)
+        assert read_rows(path, 1 + chunk_bytes % 4) == wanted
+
+
+def test_random_files_and_cuts_read_as_the_standard_library_reads_them(tmp_path, monkeypatch):
+    rng, path = random.Random(0), tmp_path / "t.csv"
+    for _ in range(60):
+        text = io.StringIO(newline="")
+        writer = standard_csv.writer(text, quoting=rng.choice([0, 1]))
+        writer.writerow(["a", "b"])
+        for _ in range(rng.randint(1, 12)):
+            writer.writerow("".join(rng.choices('x,"\n\r ', k=rng.randint(0, 6))) for _ in "ab")
+        path.write_bytes(text.getvalue().encode())
+        monkeypatch.setattr(csv, "CHUNK_BYTES", rng.randint(1, 40))
+        assert read_rows(path, rng.randint(1, 3)) == read_by_standard_library(text.getvalue())
+
+
+def test_a_file_cut_among_workers_trains_the_model_of_the_table(tmp_path, monkeypatch):
+    table = for_label(make_table(2000), "grade")
+    monkeypatch.setattr(csv, "CHUNK_BYTES", 7001)
+    path = write(table, tmp_path / "t.csv")
+    assert fit(path, "grade", workers=3).fingerprint == fit(table, "grade").fingerprint
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: b"\xef\xbb\xbf" + text,
+        lambda text: text.replace(b",", b";"),
+        lambda text: text.replace(b",", b"\t"),
+        lambda text: text.replace(b",", b"|"),
+        lambda text: b"\n\n" + text.replace(b"a,b", b" a , b "),
+        lambda text: gzip.compress(text[:7]) + gzip.compress(text[7:]),
+        bz2.compress,
+        lambda text: pa.compress(text, "zstd", asbytes=True),
+    ],
+)
+def test_forms_of_one_file(tmp_path, encode):
+    (tmp_path / "t").write_bytes(encode(b"a,b\n1,x\n2,y\n"))
+    assert read_rows(tmp_path / "t") == (["a", "b"], [(0, ["1", "x"]), (1, ["2", "y"])])
+
+
+GOOD = b"a,y\n" + b"1,0\n\n2,1\n" * 20
+
+
+@pytest.mark.parametrize("chunk_bytes", [16, 1 << 20])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (GOOD + b"3,1,9\n", "row 41: it has 3 fields, but the header has 2: '3,1,9'"),
+        (GOOD + b"3\n", "row 41: it has 1 fields"),
+        (GOOD + b'3,"1\n4,0\n5,1\n', "row 41: a quote opens here and is never closed"),
+        (GOOD + b"caf\xe9,1\n", "row 41: it is not UTF-8"),
+        (GOOD + b"oops,1\n", "column 'a', row 41: 'oops' is not a number"),
+        (gzip.compress(GOOD)[:-12], "cannot read"),
+        (GOOD.decode().encode("utf-16"), "is UTF-16"),
+        (b"a,a,y\n1,2,0\n", "more than one column named 'a'"),
+        (b"PK\3\4\0\0\n", "neither Parquet nor UTF-8 CSV"),
+        (b"PAR1 and no more", "cannot read"),
+        (b"a,y\n", "has no rows"),
+        (b"", "is empty"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named_with_the_place(tmp_path, monkeypatch, chunk_bytes, content, message):
+    monkeypatch.setattr(csv, "CHUNK_BYTES", chunk_bytes)
+    (tmp_path / "bad.csv").write_bytes(content)
+    with pytest.raises(sf.DataError, match=message) as caught:
+        fit(tmp_path / "bad.csv", "y", workers=2)
+    assert "bad.csv" in str(caught.value)
+
+
+def test_the_unnamed_index_column_of_pandas_is_left_out_with_a_warning(tmp_path):
+    (tmp_path / "t.csv").write_text(",a,y\n0,1,0\n1,2,1\n")
+    with pytest.warns(sf.StampflowWarning, match="column 1 has no name"):
+        assert fit(tmp_path / "t.csv", "y").features == ["a"]

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from stampflow.accumulators.exchange import Exchange
+from stampflow.actors.group import LinkedGroup
+from stampflow.core.threads import ThreadPool
+from stampflow.trees import binning
+from stampflow.trees.histograms import HistogramBuilder, Layout
+from stampflow.trees.partition import RowPartition
+from stampflow.trees.quantize import PACKED_ROWS, Quantizer
+
+
+@pytest.fixture(params=[1, 3])
+def pool(request):
+    with ThreadPool(request.param) as pool:
+        yield pool
+
+
+def find_edges(values, max_bins):
+    edges = np.full(256, np.nan)
+    binning._find_edges(np.sort(values), max_bins, np.empty(len(values), np.int64), edges)
+    return edges[~np.isnan(edges)]
+
+
+def test_few_values_get_a_bin_each_even_neighbours_and_infinities():
+    values = np.array([-np.inf, -1e308, 0, 5e-324, 1, np.nextafter(1, 2), 1.7e308, np.inf])
+    assert np.searchsorted(find_edges(np.repeat(values, 3), 8), values).tolist() == list(range(8))
+    assert len(find_edges(np.array([-0.0, 0.0]), 8)) == len(find_edges(np.empty(0), 8)) == 0
+
+
+def test_a_frequent_value_takes_one_bin_and_leaves_the_rest_even():
+    values = np.concatenate([np.zeros(90_000), np.random.default_rng(0).normal(size=9900)])
+    sizes = np.sort(np.bincount(np.searchsorted(find_edges(values, 100), values)))
+    assert len(sizes) == 100
+    assert 50 <= sizes[0] <= sizes[-2] <= 150
+    assert sizes[-1] <= 90_100
+
+
+@pytest.mark.parametrize("n_edges", [0, 1, 2, 3, 4, 127, 128, 254])
+def test_bins_are_those_of_searchsorted(n_edges):
+    edges = np.arange(n_edges, dtype=float)
+    values = np.concatenate([edges, edges + 0.5, [-np.inf, np.inf, np.nan]])
+    out = np.zeros((1, len(values) + 2), np.uint8)
+    binning.Bins.from_edges([edges], np.array([False])).assign(values[None], 2, out)
+    wanted = np.where(np.isnan(values), 0, np.searchsorted(edges, values) + 1)
+    np.testing.assert_array_equal(out[0], [0, 0, *wanted])
+
+
+@pytest.mark.parametrize("n_features", [1, 6, 16, 27])
+@pytest.mark.parametrize("packed", [True, False])
+def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, packed):
+    rng, n_rows = np.random.default_rng(0), 150_001
+    widths = rng.choice([2, 7, 256], n_features + 1)
+    columns = rng.integers(0, widths[:, None], (n_features + 1, n_rows)).astype(np.uint8)
+    columns[0] = np.arange(n_rows) < PACKED_ROWS  # Node 1 has as many rows as packing allows,
+    columns[1, :PACKED_ROWS] = 1  # all in one bin, and with the largest values.
+    g, h = rng.integers(-(2**15), 2**15, n_rows), rng.integers(0, 2**15, n_rows)
+    g[:PACKED_ROWS], h[:PACKED_ROWS] = -(2**15), 2**15
+    rows = RowPartition(columns, pool)
+    rows.reset()
+    goes_left = (np.arange(256) == 1).astype(np.uint8)[None]
+    rows.split(np.array([0]), np.array([0]), goes_left, np.array([1]))
+    assert rows.count(0, 3).tolist() == [n_rows, PACKED_ROWS, n_rows - PACKED_ROWS]
+
+    features, builder = np.arange(1, n_features + 1), HistogramBuilder(columns, pool)
+    builder.use(Layout.make(features, widths, n_ranks=3))
+    words = ((g << 32) + h)[None] if packed else np.stack([g, h])
+    planes = np.array([0, 1, 3] if packed else [0, 2, 4])
+    for _ in range(2):  # The second build finds the first one's leftovers.
+        found = np.concatenate(builder.build(rows, words, np.array([1, 2]), planes), axis=1)
+    if packed:
+        found = [found[0] >> 32, found[0] & 0xFFFFFFFF, *found[1:]]
+    wanted = [
+        np.concatenate([np.bincount(columns[f, node], v[node], widths[f]) for f in features])
+        for node in (columns[0] == 1, columns[0] == 0)
+        for v in (g, h)
+    ]
+    np.testing.assert_array_equal(found, wanted)
+
+
+def test_rounding_has_no_bias_and_follows_the_rows_id(pool):
+    def pack(rows):
+        quantizer = Quantizer(rows, 10**6, None, False, Exchange(LinkedGroup(), 0), pool)
+        g, h = np.full(len(rows), -3.3 / 2**14), np.full(len(rows), 0.01 / 2**14)
+        return quantizer.quantize(g, h, np.ones(2), key=12345)[0][0]
+
+    words = pack(range(200_000))
+    assert set(words >> 32) == {-4, -3}
+    assert np.mean(words >> 32) == pytest.approx(-3.3, abs=0.004)
+    assert np.mean(words & 0xFFFFFFFF) == pytest.approx(0.01, abs=0.001)
+    np.testing.assert_array_equal(pack(range(777, 800)), words[777:800])
