@@ -119,9 +119,8 @@ def train(
     if as_json:
         print(progress.to_json(result))
         return
-    print(
-        f"Saved {out}: {about['rounds']} rounds on {about['rows']:,} rows, {result['seconds']:.1f} s"
-    )
+    size = f"{about['rounds']} rounds on {about['rows']:,} rows"
+    print(f"Saved {out}: {size}, in {result['seconds']:.1f} s")
     print(f"{about['measured_on']}: {progress.describe_metrics(trained.metrics)}")
     print(f"fingerprint: {trained.fingerprint}")
 

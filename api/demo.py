@@ -41,7 +41,7 @@ def read_flights() -> pa.Table:
 
 
 def split_flights() -> tuple[pa.Table, pa.Table]:
-    """Return training and held-out flights, `late` if by over 15 minutes. Each fifth is held out."""
+    """Return the training flights, and every fifth as held out. `late` is by over 15 minutes."""
     flights = read_flights()
     flights = flights.select(_FEATURES).append_column("late", pc.greater(flights["arr_delay"], 15))
     is_held_out = np.arange(len(flights)) % 5 == 0

@@ -128,7 +128,8 @@ other_job = f'''
 import ray, stampflow as sf
 from support import for_label, make_table, SAMPLED
 with sf.Cluster(2, address={address!r}, link="flight") as cluster:
-    print(sf.train(for_label(make_table(2000), "high"), "high", SAMPLED, cluster=cluster).fingerprint)
+    model = sf.train(for_label(make_table(2000), "high"), "high", SAMPLED, cluster=cluster)
+print(model.fingerprint)
 assert not ray.is_initialized()
 '''
 other = subprocess.Popen([sys.executable, "-c", other_job], stdout=subprocess.PIPE, text=True)

@@ -1,4 +1,4 @@
-"""The trainer and the predictor beside a plain NumPy twin, which tries every split on raw values."""
+"""The trainer and the predictor beside a plain NumPy twin, which tries every split."""
 
 import itertools
 

@@ -1,6 +1,5 @@
 """Held-out loss beside the peers, and when 16 bits are too few. The benchmarks have more tables."""
 
-import lightgbm
 import numpy as np
 import pytest
 import xgboost
@@ -25,6 +24,10 @@ LIGHTGBM = {
 @pytest.mark.parametrize("name", ["breast_cancer", "diabetes", "iris", "wine"])
 def test_level_with_the_worse_peer_on_small_tables(name):
     """On a few hundred rows, moving a bin's edge moves the loss by several percent."""
+    try:
+        import lightgbm
+    except OSError as error:
+        pytest.skip(f"LightGBM needs the system's OpenMP library: {error}")
     x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
     kind, losses = "Regressor" if name == "diabetes" else "Classifier", []
     objective = {"diabetes": "squared_error", "breast_cancer": "binary"}.get(name, "multiclass")
