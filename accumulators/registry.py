@@ -30,11 +30,6 @@ class AccumulatorRegistry:
         with self._lock:
             return name in self._accumulators
 
-    def remove(self, name: str) -> None:
-        """Forget the accumulator of this name, if there is one."""
-        with self._lock:
-            self._accumulators.pop(name, None)
-
     def __getitem__(self, name: str) -> StatsAccumulator:
         with self._lock:
             if name not in self._accumulators:

@@ -208,7 +208,7 @@ def main() -> None:
             return f"warning: {message}\n"
         return usual_format(message, category, *place, **more)
 
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
+    warnings.formatwarning = format_warning
     try:
         app(prog_name="stampflow")
     except StampflowError as error:

@@ -77,7 +77,7 @@ def _resolve(keyword: str, listed: Sequence[Any], columns: Sequence[str]) -> set
     names = set()
     for entry in listed:
         if isinstance(entry, int | np.integer) and 0 <= entry < len(columns):
-            entry = columns[entry]
+            entry = columns[int(entry)]
         if entry not in columns:
             hint = list_choices(str(entry), columns)
             raise SettingError(f"{keyword} lists {entry!r}, which is not a column; {hint}")

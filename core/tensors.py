@@ -54,7 +54,7 @@ def hash_table(table: pa.Table) -> str:
 
     def absorb(values: Array) -> None:
         digest.update(len(values).to_bytes(8, "little"))
-        digest.update(np.ascontiguousarray(values, values.dtype.newbyteorder("<")))
+        digest.update(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data)
 
     for column in table.columns:
         array = column.combine_chunks()

@@ -90,6 +90,8 @@ class Batch:
         if kind is Kind.CODE or kind_of_type(distinct.type) is Kind.NUMBER:
             distinct = pa.array(map(_spell_code, distinct.to_pylist()), pa.string())
         text = distinct.cast(pa.string())
+        if self.spelled:
+            text = pc.utf8_trim_whitespace(text)
         # Encode again: two spellings of a code may have become one, and some values nulls.
         again = pc.if_else(pc.equal(text, ""), None, text).dictionary_encode()
         indices = again.indices.take(encoded.indices).fill_null(len(again.dictionary))

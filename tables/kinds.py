@@ -20,6 +20,8 @@ class Kind(enum.StrEnum):
     CODE = "code"
     #: Nested or binary values, which cannot be read.
     OTHER = "other"
+    #: Numbers or dates in a local spelling, such as 1,5 or 01/02/2024. They are never guessed at.
+    LOCAL = "local"
 
     @property
     def is_categorical(self) -> bool:
@@ -62,6 +64,9 @@ class Sighting:
     #: Whether the type is a floating-point one. Class labels are given back as floats if so.
     floats: bool = False
 
+    def locate(self, column: str) -> str:
+        return f"{self.source}, column {column!r}, row {(self.row or 0) + 1}: {self.value!r}"
+
     def describe(self) -> str:
         if self.row is None:
             return f"{self.value} in {self.source}"
@@ -93,19 +98,25 @@ def decide_kind(name: str, sightings: Sequence[Sighting], *, categorical: bool) 
         )
     if categorical and counts.keys() != {Kind.BOOLEAN}:
         return Kind.CODE if counts.keys() <= {Kind.NUMBER, Kind.CODE} else Kind.TEXT
+    remedy = f"correct that, or read it as categories with categorical=[{name!r}] (--categorical)"
+    is_mostly_text = 2 * counts[Kind.TEXT] > counts.total()
+    if Kind.LOCAL in counts and not is_mostly_text:
+        raise DataError(
+            f"{firsts[Kind.LOCAL].locate(name)} looks like a number or a date, but only forms "
+            f"such as 1234.5 and 2024-12-31 can be read; {remedy}"
+        )
     if len(counts) <= 1:
         return next(iter(counts), Kind.NUMBER)
-    remedy = f"correct that, or read it as categories with categorical=[{name!r}] (--categorical)"
     if disagreement := _find_disagreeing_files(sightings):
         one, other = disagreement
         raise DataError(f"column {name!r} is {one.describe()} but {other.describe()}; {remedy}")
-    if 2 * counts[Kind.TEXT] > counts.total():
+    if is_mostly_text:
         return Kind.TEXT  # Codes such as A1, B2 and 33 are all text.
     usual = max((kind for kind in counts if kind is not Kind.TEXT), key=counts.__getitem__)
     stray = next(sighting for kind, sighting in firsts.items() if kind is not usual)
     raise DataError(
-        f"{stray.source}, column {name!r}, row {(stray.row or 0) + 1}: {stray.value!r} is not a "
-        f"{usual}, unlike {counts[usual]:,} of the column's {counts.total():,} values; {remedy}"
+        f"{stray.locate(name)} is not a {usual}, unlike {counts[usual]:,} of the column's "
+        f"{counts.total():,} values; {remedy}"
     )
 
 

@@ -31,9 +31,11 @@ class Feature(Column):
     vocabulary: pa.Array | None = None
 
     @functools.cached_property
-    def _codes(self) -> dict[str, int]:
+    def _codes(self) -> dict[str | None, int]:
         assert self.vocabulary is not None
-        return {value: code for code, value in enumerate(self.vocabulary.to_pylist())}
+        codes = {value: code for code, value in enumerate(self.vocabulary.to_pylist())}
+        # A CSV field has lost its outer spaces, which a value from a typed table may have.
+        return {value.strip(): code for value, code in codes.items()} | codes
 
     def encode(self, batch: Batch) -> tuple[Floats, int]:
         """Return the column as float64 with NaN for missing, and the count of unseen categories."""

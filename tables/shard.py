@@ -1,6 +1,5 @@
 """One rank's rows of a table. They are streamed: only labels and weights are held."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,7 +46,7 @@ class Shard:
 
     @property
     def n_rows(self) -> int:
-        return sum(map(np.count_nonzero, self._counted))
+        return int(sum(map(np.count_nonzero, self._counted)))
 
     def survey(self, roles: Roles) -> Survey:
         """Read and check the labels and weights, and count the categories."""
@@ -86,7 +85,7 @@ class Shard:
             picked = np.concatenate(masks)
             picked[picked] = wanted
             masks = np.split(picked, np.cumsum([len(mask) for mask in masks[:-1]], dtype=int))
-        starts = list(itertools.accumulate(map(np.count_nonzero, masks), initial=0))
+        starts = np.cumsum([0, *map(np.count_nonzero, masks)])
         names = [feature.name for feature in features]
 
         def stream_piece(index: int) -> Counter[str]:

@@ -11,10 +11,19 @@ MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null
 _BLANKS = pa.array(["", "None", *MISSING_WORDS])
 
 _CLOCK = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+_UNIT = r"(\p{Sc}|%|\p{Z}\pL{1,3})?"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_LOCAL_FORMS = (
+    rf"[-+(−]?\p{{Sc}}?\p{{Z}}?\d[\d.,'\p{{Z}}]*{_UNIT}\)?",  # noqa: RUF001 - a real minus sign.
+    r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ]\d.*)?",
+    rf"(\d\d?\W+{_MONTH}|{_MONTH}\W+\d\d?)\W+\d{{2,4}}( \d.*)?",
+)
+#: A value is of the first kind that it matches, or else text.
 _PATTERNS = {
     Kind.NUMBER: r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$",
     Kind.BOOLEAN: r"(?i)^(true|false)$",
     Kind.TIME: rf"^\d{{4}}-\d\d-\d\d({_CLOCK}(Z|[+-]\d\d(:?\d\d)?)?)?$",
+    Kind.LOCAL: f"(?i)^({'|'.join(_LOCAL_FORMS)})$",
 }
 
 
@@ -62,7 +71,7 @@ def sight_strings(source: str, strings: pa.Array) -> list[Sighting]:
     sightings = []
     rest = pc.is_valid(encoded.dictionary)
     for kind, pattern in _PATTERNS.items():
-        matches = pc.match_substring_regex(encoded.dictionary, pattern)
+        matches = pc.and_(rest, pc.match_substring_regex(encoded.dictionary, pattern))
         sightings += sight(kind, matches.take(encoded.indices))
         rest = pc.and_not(rest, matches)
     return sightings + sight(Kind.TEXT, rest.take(encoded.indices))

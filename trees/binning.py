@@ -49,7 +49,7 @@ class Bins:
 
 
 def category_edges(n_levels: int) -> Floats:
-    return np.arange(n_levels - 1) + 0.5
+    return np.arange(0.5, n_levels - 1, dtype=np.float64)
 
 
 def fit_bins(

@@ -122,6 +122,11 @@ def _fill_blocks(
                 out[i * _BLOCK] = source[i]
 
 
+@inline
+def _count_rows(begin: Indices2, end: Indices2, node: int, chunk: int) -> int:
+    return int(np.int64(end[node, chunk] - begin[node, chunk]))
+
+
 @kernel
 def _plan_tasks(
     begin: Indices2, end: Indices2, nodes: Ints, threads: int, tasks: Out[Ints2]
@@ -133,15 +138,13 @@ def _plan_tasks(
     n_chunks, total = begin.shape[1], 0
     for node in nodes:
         for chunk in range(n_chunks):
-            total += np.int64(end[node, chunk]) - np.int64(begin[node, chunk])
+            total += _count_rows(begin, end, node, chunk)
     limit = MAX_CHUNK_ROWS if threads == 1 else min(MAX_CHUNK_ROWS, total // (4 * threads))
     n_tasks = 0
     for index in range(len(nodes)):
         first, n_rows = 0, 0
         for chunk in range(n_chunks + 1):
-            more = 0
-            if chunk < n_chunks:
-                more = np.int64(end[nodes[index], chunk]) - np.int64(begin[nodes[index], chunk])
+            more = _count_rows(begin, end, nodes[index], chunk) if chunk < n_chunks else 0
             if chunk == n_chunks or (n_rows and n_rows + more > limit):
                 task = tasks[n_tasks]
                 task[0], task[1], task[2], task[3] = index, first, chunk, n_rows

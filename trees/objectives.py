@@ -26,7 +26,8 @@ def starting_scores(
         return np.array([total / weight])
     totals = exchange.sum_floats([weights[labels == k] for k in range(len(target.classes))])
     scores = logs(totals)
-    return scores[1:] - scores[0] if target.objective == "binary" else scores - scores.max()
+    is_binary = target.objective == "binary"
+    return np.asarray(scores[1:] - scores[0] if is_binary else scores - scores.max())
 
 
 class Gradients:

@@ -130,3 +130,30 @@ def test_the_unnamed_index_column_of_pandas_is_left_out_with_a_warning(tmp_path)
     (tmp_path / "t.csv").write_text(",a,y\n0,1,0\n1,2,1\n")
     with pytest.warns(sf.StampflowWarning, match="column 1 has no name"):
         assert fit(tmp_path / "t.csv", "y").features == ["a"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "1,5",
+        "1.234,50",
+        "1 234",
+        "$12.50",
+        "12 kg",
+        "5%",
+        "31/12/2024",
+        "3 Mar 2024",
+        "May 3, 2024",
+    ],
+)
+def test_local_spellings_never_become_categories_unasked(tmp_path, value):
+    (tmp_path / "t.csv").write_text(f"a;y\n{value};0\n{value};1\n7;1\n")
+    with pytest.raises(sf.DataError, match="'a', row 1: .* looks like a number or a date"):
+        fit(tmp_path / "t.csv", "y")
+    assert fit(tmp_path / "t.csv", "y", categorical="a").inspect()["features"][0]["categories"] == 2
+
+
+def test_spaces_around_values_are_dropped(tmp_path):
+    (tmp_path / "t.csv").write_text("a, k, y\n1, p, no\n 2 ,p , yes \n3, NA,yes\n")
+    clean = {"a": [1, 2, 3], "k": ["p", "p", None], "y": ["no", "yes", "yes"]}
+    assert fit(tmp_path / "t.csv", "y").fingerprint == fit(clean, "y").fingerprint
