@@ -33,6 +33,6 @@ class AccumulatorRegistry:
     def __getitem__(self, name: str) -> StatsAccumulator:
         with self._lock:
             if name not in self._accumulators:
-                hint = list_choices(name, self._accumulators) if self._accumulators else "none has"
+                hint = list_choices(name, self._accumulators)
                 raise SettingError(f"no accumulator named {name!r} has been created; {hint}")
             return self._accumulators[name]

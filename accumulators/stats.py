@@ -173,6 +173,8 @@ def check_rows(
 
 
 def _as_array(name: str, values: Any, kinds: str) -> Array:
+    if np.ma.is_masked(values):
+        raise DataError(f"{name} has masked entries; leave those rows out")
     try:
         array = np.asarray(values)
     except ValueError as error:

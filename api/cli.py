@@ -136,8 +136,9 @@ def predict(
     from .model import load
     from .predictions import write_predictions
 
+    trained = load(model)
     _check_destinations([out], [model, *data])
-    print(f"Wrote {write_predictions(load(model), data, out, threads):,} rows to {out}")
+    print(f"Wrote {write_predictions(trained, data, out, threads):,} rows to {out}")
 
 
 @app.command()
@@ -191,7 +192,9 @@ def demo() -> None:
 
 
 def _check_destinations(outputs: list[Path | None], inputs: list[Any]) -> None:
-    taken = {Path(path).resolve() for path in inputs}
+    from .tables.files import find_files
+
+    taken = {Path(file.path).resolve() for location in inputs for file in find_files(location)}
     for path in filter(None, outputs):
         check_writable(path)
         if path.resolve() in taken:

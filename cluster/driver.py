@@ -85,6 +85,11 @@ class Driver:
                 f"The validation loss was least after round {progress.best_step} of "
                 f"{progress.step}; the model ends there."
             )
+        if ensemble.n_trees and len(ensemble.nodes) == ensemble.n_trees:
+            self._report.warn(
+                "no tree has a split, so the model is a constant; if the rows are few or their "
+                "weights small, lower min_child_weight"
+            )
         metrics = job.all("measure")[0]
         return Outcome(schema, ensemble, survey.n_rows, survey.n_unlabelled, metrics)
 

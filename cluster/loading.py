@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.errors import DataError, SettingError, list_choices
 from ..tables.index import TableIndex, list_columns, open_sources
-from ..tables.kinds import decide_kind
+from ..tables.kinds import Kind, decide_kind
 from ..tables.labelled import Labelled, index_for_schema, index_labelled
 from ..tables.schema import Column, Schema
 from ..tables.survey import Roles, Survey, choose_target, make_feature, merge_surveys
@@ -52,9 +52,14 @@ def load_tables(
         raise DataError("no column is left to be a feature")
 
     label, *features = (
-        Column(name, decide_kind(name, index.sightings[name], categorical=name in categorical))
+        _decide_column(name, index, name in categorical, name == train.label_name, report)
         for name in (train.label_name, *names)
     )
+    if not isinstance(train.label, str) and (source := getattr(train.label, "name", None)) in names:
+        report.warn(
+            f"the labels come from a column called {source!r}, which is also a feature; pass "
+            f"label={source!r}, or ignore=[{source!r}]"
+        )
     counted = tuple(column for column in features if column.kind.is_categorical)
     roles = Roles(label, train.weight_name, inputs.drop_missing_labels, counted)
     survey = _survey(job, "train", index, roles, report)
@@ -72,12 +77,34 @@ def load_tables(
     return schema, survey
 
 
+def _decide_column(
+    name: str, index: TableIndex, categorical: bool, is_label: bool, report: Report
+) -> Column:
+    sightings = index.sightings[name]
+    kind = decide_kind(name, sightings, categorical=categorical, is_label=is_label)
+    numbers = [sighting for sighting in sightings if sighting.kind is Kind.NUMBER]
+    if kind is Kind.TEXT and numbers and not categorical:
+        report.warn(
+            f"column {name!r} is read as categories, since most of its values are words; but "
+            f"{sum(sighting.count for sighting in numbers):,} are numbers, such as the "
+            f"{numbers[0].describe()}. categorical=[{name!r}] confirms this"
+        )
+    return Column(name, kind)
+
+
 def _resolve(keyword: str, listed: Sequence[Any], columns: Sequence[str]) -> set[str]:
     """Return the columns that are listed by name or by position."""
     names = set()
     for entry in listed:
-        if isinstance(entry, int | np.integer) and 0 <= entry < len(columns):
-            entry = columns[int(entry)]
+        if isinstance(entry, bool) or not isinstance(entry, str | int | np.integer):
+            raise SettingError(f"{keyword} must list names or positions of columns, not {entry!r}")
+        if not isinstance(entry, str) and 0 <= entry < len(columns):
+            position, entry = str(entry), columns[int(entry)]
+            if position in columns and position != entry:
+                raise SettingError(
+                    f"{keyword} lists {position}, which is the position of column {entry!r} and "
+                    "the name of another; give the name, as a string"
+                )
         if entry not in columns:
             hint = list_choices(str(entry), columns)
             raise SettingError(f"{keyword} lists {entry!r}, which is not a column; {hint}")

@@ -1,6 +1,7 @@
 """Checks of scalar arguments. Each returns the value as a plain Python number."""
 
 import math
+import sys
 from numbers import Integral, Real
 
 from .errors import SettingError
@@ -18,7 +19,7 @@ def check_integer(name: str, value: object, low: int, high: int | None = None) -
 def check_number(name: str, value: object, *, zero: bool, high: float = math.inf) -> float:
     """Accept a finite number above 0, or also 0 itself if `zero`, that is at most `high`."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
+        number = float(value) if abs(value) <= sys.float_info.max else math.nan  # type: ignore[operator]
         if math.isfinite(number) and (number > 0 or (zero and number == 0)) and number <= high:
             return number
     wanted = "of 0 or more" if zero else "above 0"

@@ -54,5 +54,7 @@ def list_choices(name: str, choices: Iterable[str], limit: int = 12) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     if close := difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.75):
         return f"did you mean {by_folded[close[0]]!r}?"
+    if not choices:
+        return "there are none"
     more = f" and {len(choices) - limit} more" if len(choices) > limit else ""
     return f"the choices are {', '.join(map(repr, choices[:limit]))}{more}"

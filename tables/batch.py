@@ -26,7 +26,7 @@ def to_arrow(values: Any, what: str) -> pa.Array:
     """Return a one-dimensional sequence as an Arrow array. A NaN becomes a null."""
     try:
         array = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+    except (pa.ArrowException, LookupError, TypeError, ValueError, OverflowError) as error:
         raise DataError(f"{what} is not one column of one type: {error}") from error
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
@@ -83,11 +83,17 @@ class Batch:
         A missing value has the index `len(distinct)`. The words of `MISSING_WORDS` are kept.
         """
         column = self._column(name)
-        if kind_of_type(column.type) is Kind.OTHER and column.null_count < len(column):
+        if column.null_count == len(column):
+            return pa.array([], pa.string()), np.zeros(len(column), np.int32)
+        if (found := kind_of_type(column.type)) is Kind.OTHER:
             raise DataError(f"{self.source}, column {name!r}: {column.type} is not a category")
+        if pa.types.is_decimal(column.type):
+            column = column.cast(pa.string())
+        elif pa.types.is_timestamp(column.type):  # One instant has one text in every unit.
+            column = column.cast(pa.timestamp("us"), safe=False)
         encoded = column.dictionary_encode()
         distinct = encoded.dictionary
-        if kind is Kind.CODE or kind_of_type(distinct.type) is Kind.NUMBER:
+        if kind is Kind.CODE or found is Kind.NUMBER:
             distinct = pa.array(map(_spell_code, distinct.to_pylist()), pa.string())
         text = distinct.cast(pa.string())
         if self.spelled:

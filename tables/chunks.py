@@ -1,8 +1,8 @@
 """A chunk is a run of whole rows of one source, which a worker can read by itself."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
@@ -49,6 +49,8 @@ class Source:
     chunks: tuple[Chunk, ...]
     #: What the user should be told about how it was read.
     notes: tuple[str, ...] = ()
+    #: Why some columns cannot be read. That is an error only if they are needed.
+    unreadable: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if repeated := [name for name, count in Counter(self.columns).items() if count > 1]:

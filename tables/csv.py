@@ -1,6 +1,7 @@
 """CSV files. Fields are read as raw text, so that no chunk guesses a type from its own rows."""
 
 import codecs
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..core.errors import DataError
@@ -49,6 +51,7 @@ class CsvChunk:
             for block in self._blocks():
                 self._check_quotes(block)
                 table = self._parse(block, names)
+                _check_no_header(table, names)
                 for name in names:
                     for seen in sight_strings(self.file.name, table[name].combine_chunks()):
                         sightings[name].append(replace(seen, row=n_rows + (seen.row or 0)))
@@ -78,13 +81,14 @@ class CsvChunk:
             if self.stop is not None:
                 if self.stop - self.start > _LONGEST_RECORD_BYTES:
                     raise _BadRecordError(0, "a record here or soon after never ends; check quotes")
-                yield raw.read_at(self.stop - self.start, self.start)
+                data = raw.read_at(self.stop - self.start + 1, self.start - 1)
+                yield data[_skip_line_end(data) :]
                 return
             stream = pa.CompressedInputStream(raw, self.compression)
-            stream.read(self.start)
-            rest = b""
+            before, rest = stream.read(self.start)[-1:], b""
             while more := stream.read(CHUNK_BYTES):
-                data = rest + more
+                data = rest + more if rest else more[_skip_line_end(before + more[:1]) - 1 :]
+                before = more[-1:]
                 length, _ = csv_cuts.whole_records(data, self.delimiter)
                 yield data[:length]
                 rest = data[length:]
@@ -116,18 +120,36 @@ class CsvChunk:
         return table.rename_columns(names) if names else table
 
 
+def _check_no_header(table: pa.Table, names: Sequence[str]) -> None:
+    """Files that were joined with their headers would gain a false class or category."""
+    if len(names) > 1 and pc.index(table[names[0]], names[0]).as_py() >= 0:
+        repeats = functools.reduce(pc.and_, (pc.equal(table[name], name) for name in names))
+        if (row := pc.index(repeats, True).as_py()) >= 0:
+            raise _BadRecordError(row, "it repeats the header")
+
+
+def _skip_line_end(data: bytes) -> int:
+    """Given a record and the byte before it, return its start: a cut may have split a CRLF."""
+    return 2 if data.startswith(b"\r\n") else 1
+
+
 def _read_fields(block: bytes, delimiter: str, n_fields: int, wanted: list[str]) -> pa.Table:
     """Parse records whose columns are called "0", "1" and so on."""
-    if block.startswith(codecs.BOM_UTF8) or not block:
-        block = b"\n" + block  # Arrow refuses no bytes, and would drop a BOM at a chunk's start.
-    return pyarrow.csv.read_csv(
+    # With one column, an empty line is a missing value. Skipping it would shift every later row.
+    skips_empty_lines = n_fields > 1
+    # Arrow refuses an empty block, and would drop a BOM at its start.
+    is_padded = block.startswith(codecs.BOM_UTF8) or not block
+    block = b"\n" + block if is_padded else block
+    table = pyarrow.csv.read_csv(
         pa.BufferReader(block),
         pyarrow.csv.ReadOptions(
             use_threads=False,
             block_size=len(block) + 16,
             column_names=[str(position) for position in range(n_fields)],
         ),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=skips_empty_lines
+        ),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(wanted, pa.string()) or {"0": pa.binary()},
             include_columns=wanted or ["0"],
@@ -135,6 +157,7 @@ def _read_fields(block: bytes, delimiter: str, n_fields: int, wanted: list[str])
             strings_can_be_null=True,
         ),
     )
+    return table[1:] if is_padded and not skips_empty_lines else table
 
 
 def open_csv(file: File, chunk_bytes: int) -> Source:

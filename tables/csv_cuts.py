@@ -62,7 +62,8 @@ def whole_records(
 ) -> tuple[int, int]:
     """For data that starts a record, return the length of its complete records and its end state.
 
-    With `first`, stop after one record.
+    With `first`, stop after one record. Also stop, as still `QUOTED`, at a quoted field that has a
+    line break and goes on after its closing quote: two stray quotes have swallowed rows there.
     """
     return _walk(np.frombuffer(data, np.uint8), _transitions(delimiter), first)
 
@@ -85,9 +86,13 @@ def _scan(data: Bytes, transitions: Bytes2, ends: Out[Ints], firsts: Out[Ints]) 
 
 @kernel
 def _walk(data: Bytes, transitions: Bytes2, first: bool) -> tuple[int, int]:
-    state, length = np.uint8(RECORD_START), 0
+    state, length, has_break = np.uint8(RECORD_START), 0, False
     for i in range(len(data)):
         state = transitions[data[i], state]
+        if state == _UNQUOTED and has_break:
+            return length, QUOTED
+        is_break = (data[i] == 10) | (data[i] == 13)
+        has_break = (has_break | is_break) & (state > _FIELD_START)
         if state == RECORD_START:
             length = i + 1
             if first:

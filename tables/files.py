@@ -63,9 +63,10 @@ def find_files(location: str | os.PathLike[str]) -> list[File]:
 def _find_local(text: str) -> list[File] | None:
     if os.path.exists(text):
         names = [text]
-    elif _WILDCARD.search(text):
+    elif wildcard := _WILDCARD.search(text):
+        n_fixed = text.count("/", 0, wildcard.start())
         matches = glob.glob(text, recursive=True)
-        names = [name for name in matches if not _is_hidden(os.path.basename(name))]
+        names = [name for name in matches if not any(map(_is_hidden, name.split("/")[n_fixed:]))]
     else:
         return None
     filesystem = pyarrow.fs.LocalFileSystem()

@@ -69,8 +69,8 @@ class TableIndex:
 
     def attach(self, name: str, values: Any) -> "TableIndex":
         """Return the index with one more column, given as an array with a value for each row."""
-        if isinstance(values, np.ndarray) and values.shape[1:] == (1,):
-            values = values[:, 0]
+        if tuple(getattr(values, "shape", ())[1:]) == (1,):
+            values = np.asarray(values)[:, 0]
         array = to_arrow(values, f"the {name} array")
         if len(array) != self.n_rows:
             raise DataError(
@@ -146,8 +146,12 @@ def _open(file: File, chunk_bytes: int) -> Source:
 
 def list_columns(sources: Sequence[Source]) -> list[str]:
     """Return every column that a source with rows has, in the order of first appearance."""
-    with_rows = [source for source in sources if source.chunks] or sources
-    return list(dict.fromkeys(name for source in with_rows for name in source.columns))
+    return list(dict.fromkeys(name for source in _with_rows(sources) for name in source.columns))
+
+
+def _with_rows(sources: Sequence[Source]) -> Sequence[Source]:
+    """An empty file's columns do not matter, unless all the files are empty."""
+    return [source for source in sources if source.chunks] or sources
 
 
 def index_table(
@@ -186,10 +190,12 @@ def _inspect(chunk: Chunk, names: Sequence[str]) -> Facts:
 
 
 def _check_columns(sources: Sequence[Source], names: Sequence[str]) -> None:
-    for source in sources:
+    for source in _with_rows(sources):
+        if name := next((name for name in names if name in source.unreadable), None):
+            raise DataError(f"{source.unreadable[name]}; correct it, or use ignore=[{name!r}]")
         present = set(source.columns)
         absent = [name for name in names if name not in present]
-        if not source.chunks or not absent:
+        if not absent:
             continue
         problem = f"{source.name} has no column {', '.join(map(repr, absent[:10]))}"
         if other := next((other for other in sources if absent[0] in other.columns), None):

@@ -81,7 +81,9 @@ def sight_type(source: str, arrow_type: pa.DataType, count: int) -> list[Sightin
     return [Sighting(kind_of_type(arrow_type), count, source, str(arrow_type), floats=floats)]
 
 
-def decide_kind(name: str, sightings: Sequence[Sighting], *, categorical: bool) -> Kind:
+def decide_kind(
+    name: str, sightings: Sequence[Sighting], *, categorical: bool, is_label: bool = False
+) -> Kind:
     """Return the column's kind, or raise an error that shows the values that disagree.
 
     `categorical` says that the user declared it so. A column with no values holds numbers.
@@ -97,7 +99,10 @@ def decide_kind(name: str, sightings: Sequence[Sighting], *, categorical: bool) 
             f"leave it out with ignore=[{name!r}] (--ignore)"
         )
     if categorical and counts.keys() != {Kind.BOOLEAN}:
-        return Kind.CODE if counts.keys() <= {Kind.NUMBER, Kind.CODE} else Kind.TEXT
+        # Codes in CSV keep their spelling, since 250.1 and 250.10 may be two diagnoses.
+        is_spelled = not is_label and all(sighting.row is not None for sighting in sightings)
+        is_numeric = counts.keys() <= {Kind.NUMBER, Kind.CODE}
+        return Kind.CODE if is_numeric and not is_spelled else Kind.TEXT
     remedy = f"correct that, or read it as categories with categorical=[{name!r}] (--categorical)"
     is_mostly_text = 2 * counts[Kind.TEXT] > counts.total()
     if Kind.LOCAL in counts and not is_mostly_text:

@@ -1,6 +1,6 @@
 """Tables with labels, and the reading of any later table by a model's schema."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,8 +27,18 @@ class Labelled:
 
     def __post_init__(self) -> None:
         for keyword, value in (("label", self.label), ("weight", self.weight)):
-            if value is not None and not hasattr(value, "__len__"):
-                raise SettingError(f"{keyword} must be a column's name or an array, not {value!r}")
+            if value is None or isinstance(value, str):
+                continue
+            if isinstance(value, Set | Mapping) or not hasattr(value, "__len__"):
+                raise SettingError(
+                    f"{keyword} must be a column's name or an array, not a {type(value).__name__}"
+                )
+            ours, theirs = (getattr(part, "index", None) for part in (self.data, value))
+            if _is_reordered(ours, theirs):
+                raise DataError(
+                    f"the pandas index of {keyword} is in another order than the table's; reindex "
+                    "it, or pass its .to_numpy() to pair them by position"
+                )
         if len(set(self.stored_columns)) < len(self.stored_columns):
             raise SettingError(f"the column {self.label!r} cannot be both label and weight")
 
@@ -47,6 +57,14 @@ class Labelled:
     @property
     def has_arrays(self) -> bool:
         return any(not isinstance(value, str | None) for value in (self.label, self.weight))
+
+
+def _is_reordered(ours: Any, theirs: Any) -> bool:
+    """Whether two pandas indexes name the same rows in different orders."""
+    are_indexes = hasattr(ours, "equals") and hasattr(theirs, "equals")
+    if not are_indexes or len(ours) != len(theirs) or ours.equals(theirs):
+        return False
+    return bool(ours.isin(theirs).all())
 
 
 def index_labelled(

@@ -62,37 +62,43 @@ def _one_array(column: pa.ChunkedArray) -> pa.Array:
 
 def open_memory(data: Any, name: str, matrix_columns: Sequence[str] | None = None) -> Source:
     """Wrap an object. An array's columns are `matrix_columns`, or else f0, f1 and so on."""
-    values: Parcel | Array
-    if isinstance(data, np.ndarray):
-        if data.ndim != 2:
-            raise DataError(f"an array of data needs two axes, but its shape is {data.shape}")
-        columns = tuple(matrix_columns or map(matrix_column_name, range(data.shape[1])))
-        values = _from_matrix(data, columns)
-    else:
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(data, pandas.DataFrame):
+        # Its Arrow stream would turn the row index into a feature.
+        return _open_columns(name, [(str(label), column) for label, column in data.items()])
+    if not isinstance(data, np.ndarray):
         table = _to_table(data, name)
-        columns, values = data_columns(table.schema), Parcel(table)
-    return Source(name, columns, (MemoryChunk(name, columns, values),))
+        columns = data_columns(table.schema)
+        return Source(name, columns, (MemoryChunk(name, columns, Parcel(table)),))
+    if data.ndim != 2:
+        raise DataError(f"an array of data needs two axes, but its shape is {data.shape}")
+    columns = tuple(matrix_columns or map(matrix_column_name, range(data.shape[1])))
+    if data.dtype.kind not in "biuf" or np.ma.is_masked(data):
+        return _open_columns(name, list(zip(columns, data.T, strict=True)))
+    matrix = np.asarray(data, np.float64 if data.itemsize > 8 else data.dtype.newbyteorder("="))
+    return Source(name, columns, (MemoryChunk(name, columns, matrix),))
 
 
-def _from_matrix(matrix: Array, columns: Sequence[str]) -> Parcel | Array:
-    if matrix.dtype.kind in "biuf" and not np.ma.is_masked(matrix):
-        dtype = np.float64 if matrix.itemsize > 8 else matrix.dtype.newbyteorder("=")
-        return np.asarray(matrix, dtype)
-    arrays = {name: to_arrow(matrix[:, j], f"column {name!r}") for j, name in enumerate(columns)}
-    return Parcel(pa.table(arrays))
+def _open_columns(name: str, columns: Sequence[tuple[str, Any]]) -> Source:
+    arrays, unreadable = {}, {}
+    for label, values in columns:
+        try:
+            arrays[label] = to_arrow(values, f"column {label!r} of {name}")
+        except DataError as error:
+            arrays[label], unreadable[label] = pa.nulls(len(values)), str(error)
+    names = tuple(label for label, _ in columns)
+    return Source(
+        name, names, (MemoryChunk(name, names, Parcel(pa.table(arrays))),), (), unreadable
+    )
 
 
 def _to_table(data: Any, name: str) -> pa.Table:
-    pandas = sys.modules.get("pandas")
     if not hasattr(data, "__arrow_c_stream__") and not isinstance(data, dict):
         raise DataError(
             "data must be a path, a folder, a glob, a URI, a list of those, a 2-D NumPy array or "
             f"a table with the Arrow stream interface, not a {type(data).__name__}"
         )
     try:
-        if pandas is not None and isinstance(data, pandas.DataFrame):
-            # Its stream would turn the row index into a feature.
-            return pa.Table.from_pandas(data.rename(columns=str), preserve_index=False, nthreads=1)
         return data if isinstance(data, pa.Table) else pa.table(data)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise DataError(f"cannot read {name}: {error}") from error

@@ -34,8 +34,8 @@ class Feature(Column):
     def _codes(self) -> dict[str | None, int]:
         assert self.vocabulary is not None
         codes = {value: code for code, value in enumerate(self.vocabulary.to_pylist())}
-        # A CSV field has lost its outer spaces, which a value from a typed table may have.
-        return {value.strip(): code for value, code in codes.items()} | codes
+        # A typed " a" arrives from CSV as "a", and a CSV's "3.0" from a typed table as "3".
+        return {value.strip().removesuffix(".0"): code for value, code in codes.items()} | codes
 
     def encode(self, batch: Batch) -> tuple[Floats, int]:
         """Return the column as float64 with NaN for missing, and the count of unseen categories."""

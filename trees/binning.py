@@ -129,10 +129,17 @@ def _find_edges(ordered: Floats, max_bins: int, counts: Out[Ints], edges: Out[Fl
         if n_found == n_heavy:
             break
         size, n_heavy = light_rows / (max_bins - n_found), n_found
+    # If such values are few, each ends the bin before it early, so that it has its own to itself.
+    isolates = 0 < 4 * n_heavy <= max_bins
+    heavy_size = size
+    if isolates:
+        size *= (max_bins - n_heavy) / (max_bins - 2 * n_heavy)
     # A value belongs to the bin in which the middle of its share falls.
     filled, position, last_bin, n_edges = 0.0, 0, 0, 0
     for j in range(n_distinct):
         share = min(counts[j] / size, 1.0) if n_distinct > max_bins else 1.0
+        if isolates and counts[j] > heavy_size:
+            filled, share = np.ceil(filled), 1.0
         own_bin = min(int(filled + 0.5 * share), max_bins - 1)
         if own_bin > last_bin:
             edges[n_edges] = _between(ordered[position - 1], ordered[position])

@@ -99,6 +99,7 @@ def test_every_keyword_is_a_flag_with_the_same_default():
         ("train u.csv --label grade --out m", 1, "no file or folder u.csv"),
         ("train t.csv --label grade --out nowhere/m", 2, "there is no folder nowhere"),
         ("train t.csv --label grade --out t.csv", 2, "also uses it for something else"),
+        ("train . --label grade --out t.csv", 2, "also uses it for something else"),
         (f"{TRAIN} --subsample 2", 2, "subsample must be"),
         (f"{TRAIN} --model forest", 2, "no model 'forest'"),
         (f"{TRAIN} --address 127.0.0.1:1", 2, "--address needs --workers"),

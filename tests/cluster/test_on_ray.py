@@ -132,6 +132,15 @@ def test_a_slow_worker_is_not_lost():
         assert job.map(time.sleep, [5]) == [None]
 
 
+def test_named_accumulators_live_on_one_worker(cluster):
+    call = cluster._crew.workers.call
+    call("create_accumulator", {1: ("sums", 4)})
+    call("create_accumulator", {1: ("sums", 9)})
+    assert call("is_initialized", {0: ("sums",), 1: ("sums",)}) == [False, True]
+    assert call("use_accumulator", {1: ("sums", "add", 4, *ONES)}) == [True]
+    assert call("use_accumulator", {1: ("sums", "flush", 4, 5)})[0].gradients.sum() == 40
+
+
 def test_tasks_add_straight_to_a_sharded_accumulator(cluster):
     @ray.remote
     def add(accumulator, rows, sender):

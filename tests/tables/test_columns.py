@@ -156,11 +156,26 @@ def test_types_widen_across_files_or_both_files_are_named(tmp_path):
         fit(tmp_path, "y")
 
 
-def test_codes_are_one_category_however_they_are_spelled(tmp_path):
-    (tmp_path / "t.csv").write_text("k,y\n3,1\n3.0,1\n12,5\nNA,9\n")
+def test_codes_keep_their_spelling_in_csv_and_still_match_typed_numbers(tmp_path):
+    (tmp_path / "t.csv").write_text("k,y\n3.0,1\n250.1,5\n250.10,7\nNA,9\n")
     model = fit(tmp_path / "t.csv", "y", MEMORIZE, categorical=["k"])
-    assert model.inspect()["features"][0]["categories"] == 2
-    np.testing.assert_allclose(model.predict(np.array([[3.0], [12.0], [np.nan]])), [1, 5, 9])
+    np.testing.assert_allclose(model.predict(tmp_path / "t.csv"), [1, 5, 7, 9])
+    np.testing.assert_allclose(model.predict(np.array([[3.0], [250.1], [np.nan]])), [1, 5, 9])
+    typed = fit({"k": [3, 12], "y": [1, 5]}, "y", MEMORIZE, categorical=["k"])
+    (tmp_path / "t.csv").write_text("k\n3.0\n012\n")
+    np.testing.assert_allclose(typed.predict(tmp_path / "t.csv"), [1, 5])
+
+
+def test_numbers_among_mostly_words_are_pointed_out(tmp_path):
+    (tmp_path / "t.csv").write_text("k,y\n?,0\n?,1\n17,1\n")
+    with pytest.warns(sf.StampflowWarning, match="'k' is read as categories.*row 3: '17'"):
+        fit(tmp_path / "t.csv", "y")
+
+
+def test_a_constant_model_is_pointed_out():
+    x = np.arange(100.0)[:, None]
+    with pytest.warns(sf.StampflowWarning, match="no tree has a split"):
+        fit(x, x[:, 0], weight=np.full(100, 0.01))
 
 
 def test_times_decimals_and_booleans_agree_between_csv_and_parquet(tmp_path):

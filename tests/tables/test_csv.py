@@ -106,6 +106,8 @@ GOOD = b"a,y\n" + b"1,0\n\n2,1\n" * 20
         (GOOD + b"3,1,9\n", "row 41: it has 3 fields, but the header has 2: '3,1,9'"),
         (GOOD + b"3\n", "row 41: it has 1 fields"),
         (GOOD + b'3,"1\n4,0\n5,1\n', "row 41: a quote opens here and is never closed"),
+        (GOOD + b'"3,1\n4,0\n"5,1\n6,0\n', "row 41: a quote opens here"),
+        (GOOD + GOOD, "row 41: it repeats the header"),
         (GOOD + b"caf\xe9,1\n", "row 41: it is not UTF-8"),
         (GOOD + b"oops,1\n", "column 'a', row 41: 'oops' is not a number"),
         (gzip.compress(GOOD)[:-12], "cannot read"),
@@ -157,3 +159,13 @@ def test_spaces_around_values_are_dropped(tmp_path):
     (tmp_path / "t.csv").write_text("a, k, y\n1, p, no\n 2 ,p , yes \n3, NA,yes\n")
     clean = {"a": [1, 2, 3], "k": ["p", "p", None], "y": ["no", "yes", "yes"]}
     assert fit(tmp_path / "t.csv", "y").fingerprint == fit(clean, "y").fingerprint
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress], ids=["plain", "gzip"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_an_empty_line_is_a_row_in_a_file_of_one_column(tmp_path, monkeypatch, compress, end):
+    values = ["", "1", "", "", "\ufeff2", "", "3"]
+    (tmp_path / "t.csv").write_bytes(compress(end.join(["x", *values, ""]).encode()))
+    for chunk_bytes in range(1, 24):
+        monkeypatch.setattr(csv, "CHUNK_BYTES", chunk_bytes)
+        assert read_rows(tmp_path / "t.csv", 2) == (["x"], list(enumerate([v] for v in values)))

@@ -46,6 +46,7 @@ def test_paths_folders_globs_uris_and_lists(model, tmp_path, suffix):
     paths = [write(TABLE[i * 125 :][:125], tmp_path / f"part-{i}.{suffix}") for i in range(12)]
     (tmp_path / "_SUCCESS").write_text("not data")
     (tmp_path / ".hidden").write_text("not data")
+    write(TABLE, tmp_path / "_temporary" / f"part-0.{suffix}")
     globs = f"{tmp_path}/part-*", f"{tmp_path}/**", f"{tmp_path.as_uri()}/*.{suffix}"
     for data in (tmp_path, *globs, tmp_path.as_uri(), sorted(map(str, paths))):
         assert fit(data, "high", workers=2).fingerprint == model.fingerprint
@@ -110,7 +111,7 @@ def test_each_worker_reads_only_its_own_rows(tmp_path, monkeypatch):
         (lambda folder: [], "list of data files is empty"),
         (lambda folder: [[1, 2], [3, 4]], "not a list"),
         (lambda folder: np.zeros(3), "two axes"),
-        (lambda folder: pd.DataFrame({"a": [1, "x"], "high": [0, 1]}), "cannot read the table"),
+        (lambda folder: pd.DataFrame({"a": [1, "x"], "high": [0, 1]}), "column 'a' of the table"),
         (lambda folder: pa.table({"high": [0, 1]}), "no column is left"),
         (lambda folder: TABLE.rename_columns({"high": "High"}), "did you mean 'High'"),
     ],
@@ -127,3 +128,26 @@ def test_a_column_that_one_file_lacks_names_both(tmp_path, short):
         write(TABLE.drop_columns("b") if name == short else TABLE, tmp_path / name)
     with pytest.raises(sf.DataError, match=f"{short} has no column 'b', unlike .*csv"):
         fit(tmp_path, "high")
+
+
+def test_the_traps_of_pandas(model):
+    frame = TABLE.to_pandas()
+    labels, features = frame["high"], frame.drop(columns="high")
+    assert fit(features, frame[["high"]]).fingerprint == model.fingerprint
+    with pytest.warns(sf.StampflowWarning, match="'high', which is also a feature"):
+        fit(frame, labels)
+    with pytest.raises(sf.DataError, match="index of label is in another order"):
+        fit(features[::-1], labels)
+    mixed = frame.assign(mixed=[1, "a"] * 750)
+    assert fit(mixed, "high", ignore="mixed").fingerprint == model.fingerprint
+    np.testing.assert_array_equal(model.predict(mixed), model.predict(frame))
+    with pytest.raises(sf.SettingError, match="names or positions"):
+        fit(features, labels, ignore=[False, True])
+    with pytest.raises(sf.SettingError, match="position of column '2' and the name of another"):
+        fit(features.set_axis(range(1, 7), axis=1), labels, ignore=[1])
+
+
+def test_a_file_with_one_row_and_no_header_is_not_an_empty_table(model, tmp_path):
+    (tmp_path / "t.csv").write_text("1,2,3,4,true,town\n")
+    with pytest.raises(sf.DataError, match="has no column 'a'"):
+        model.predict(tmp_path / "t.csv")

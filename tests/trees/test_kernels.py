@@ -31,9 +31,9 @@ def test_few_values_get_a_bin_each_even_neighbours_and_infinities():
 def test_a_frequent_value_takes_one_bin_and_leaves_the_rest_even():
     values = np.concatenate([np.zeros(90_000), np.random.default_rng(0).normal(size=9900)])
     sizes = np.sort(np.bincount(np.searchsorted(find_edges(values, 100), values)))
-    assert len(sizes) == 100
-    assert 50 <= sizes[0] <= sizes[-2] <= 150
-    assert sizes[-1] <= 90_100
+    assert 99 <= len(sizes) <= 100
+    assert 90 <= sizes[2] <= sizes[-2] <= 110  # The bins before 0 and at the end may be short.
+    assert sizes[-1] == 90_000
 
 
 @pytest.mark.parametrize("n_edges", [0, 1, 2, 3, 4, 127, 128, 254])

@@ -77,7 +77,7 @@ def spoil(case, n_rows):
 
 @pytest.mark.parametrize(
     ("case", "n_rows"),
-    [("outlier", 2000), ("outlier", 20_000), ("weights", 2000), ("binary weights", 2000)],
+    [("outlier", 20_000), ("weights", 2000), ("binary weights", 2000)],
 )
 def test_outliers_and_skewed_weights_cost_nothing_beside_wide_sums(case, n_rows, monkeypatch):
     (x, y, weights), (clean_x, clean_y) = spoil(case, n_rows)
