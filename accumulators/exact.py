@@ -76,7 +76,7 @@ class ExactSums:
         if n_slots <= capacity and stop - first == n_limbs:
             return
         rows = capacity if n_slots <= capacity else max(n_slots, 2 * capacity)
-        grown = np.zeros((rows, width, stop - first), np.int64)
+        grown = _zeros_on_cache_lines((rows, width, stop - first))
         if n_limbs:
             start = self._first_limb - first
             grown[:capacity, :, start : start + n_limbs] = self._limbs
@@ -90,6 +90,14 @@ class ExactSums:
             _carry(self._limbs)
             self._uncarried = 1
         self._uncarried += n_values
+
+
+def _zeros_on_cache_lines(shape: tuple[int, int, int]) -> Ints3:
+    """Two scalar sums of four limbs fill one line, so a row then costs one miss and not two."""
+    size = math.prod(shape)
+    spare = np.zeros(size + 7, np.int64)
+    start = -spare.ctypes.data % 64 // 8
+    return spare[start : start + size].reshape(shape)
 
 
 def sum_to_limbs(values: Floats) -> Ints:

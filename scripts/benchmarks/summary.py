@@ -7,12 +7,12 @@ from harness import describe_machine, interleave, report
 import stampflow as sf
 
 
-def main():
-    describe_machine("pyarrow")
+def measure(title, rename):
     rng = np.random.default_rng(0)
     slots = rng.integers(0, 100_000, 10_000_000)
     partitions, rest = np.divmod(slots, 1000)
     features, dimensions = np.divmod(rest, 4)
+    features = rename[features]
     feature_ids = np.column_stack([features, dimensions])
     gradients, hessians = rng.standard_normal(len(slots)), rng.random(len(slots))
     table = pa.table(
@@ -30,7 +30,13 @@ def main():
     times, results = interleave(contenders, 11)
     theirs = results["PyArrow group_by"].sort_by([(key, "ascending") for key in "pdf"])
     np.testing.assert_allclose(results["Stampflow"].gradients, theirs["g_sum"], atol=1e-9)
-    report("10M rows over 100k slots, all cores", times)
+    report(f"10M rows over 100k slots, all cores, {title}", times)
+
+
+def main():
+    describe_machine("pyarrow")
+    measure("features numbered from 0", np.arange(250))
+    measure("features with hashed ids", np.random.default_rng(1).integers(0, 2**62, 250))
 
 
 if __name__ == "__main__":

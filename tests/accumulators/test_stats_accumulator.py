@@ -75,9 +75,11 @@ def test_carries_keep_sums_exact(monkeypatch):
     assert_sums(accumulator.flush(0, 1), *rows)
 
 
-def test_make_summary_on_many_rows_and_slots_matches_arrow():
+@pytest.mark.parametrize("spacing", [1, 50_000_000], ids=["dense", "sparse"])
+def test_make_summary_on_many_rows_and_slots_matches_arrow(spacing):
     rng = np.random.default_rng(0)
-    keys = rng.integers(0, 40, (700_000, 3)).astype(np.int32) * 50_000_000
+    keys = rng.integers(-5, 35, (700_000, 3)).astype(np.int32) * spacing
+    keys[-3000:] += rng.integers(-9, 9, (3000, 3), np.int32)  # Late keys, outside the usual ranges.
     values = rng.integers(-1000, 1000, (2, len(keys))).astype(np.float32)  # Their sums are exact.
     stats = make_summary(keys[:, 0], keys[:, 1:], *values)
     table = pa.table([*keys.T.copy(), *values], list("pfdgh"))
