@@ -15,6 +15,18 @@ from pathlib import Path
 #: Ray puts Unix sockets under its folder, and their whole path is limited to about 100 bytes.
 _LONGEST_TEMP_PATH = 16
 
+#: Waits for the end of a pipe, and so for the death of the process that holds it. Most of Ray ends
+#: by itself then, but the raylet's agents go on for a minute. They are known by their open logs,
+#: since their process titles overwrite a random part of their environment.
+_JANITOR = """
+read -r _
+sleep 3
+for pid in $(find /proc/[0-9]*/fd -lname "$0/*" | cut -d/ -f3 | uniq); do
+    grep -q ^ray:: "/proc/$pid/comm" && kill -9 "$pid"
+done
+rm -rf -- "$0"
+"""
+
 
 class PrivateHome:
     """Stands in for `HOME` while Ray starts, and holds Ray's token, logs and sockets."""
@@ -26,9 +38,8 @@ class PrivateHome:
         # Without this file a Ray head asks three cloud metadata services where it is running.
         (self.path / "ray_bootstrap_config.yaml").write_text("{}\n")
         (self.path / "token").write_text(secrets.token_hex(32))
-        # If this process is killed, Ray's own end with it, and the pipe's end wakes the janitor.
         self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _; sleep 3; rm -rf -- "$0"', self.path],
+            ["/bin/sh", "-c", _JANITOR, self.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

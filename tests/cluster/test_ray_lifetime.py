@@ -51,6 +51,12 @@ def list_marked(mark):
     return list(filter(is_alive, pids))
 
 
+def list_open_files(folder):
+    """Return the files under `folder` that any process holds, even if they have been deleted."""
+    command = ["find", *Path("/proc").glob("[0-9]*/fd"), "-lname", f"{folder}/*"]
+    return subprocess.run(command, capture_output=True, timeout=60).stdout.split()
+
+
 def test_a_private_ray_contacts_only_loopback_and_leaves_the_home_alone(job, tmp_path):
     if not all(map(shutil.which, ("unshare", "ip", "strace"))):
         pytest.skip("needs unshare, ip and strace")
@@ -98,6 +104,8 @@ def test_nothing_is_left_behind(job, tmp_path, ending, status):
             assert folder.is_dir()
             if ending != "Ctrl-C at start":
                 wait_until(lambda: log.exists() and "committed" in log.read_text(), 200)
+            if ending == "SIGKILL":
+                assert list_open_files(folder)
             if ending.startswith("Ctrl-C"):
                 os.killpg(driver.pid, signal.SIGINT)  # A terminal signals the whole group.
             elif ending != "finish":
@@ -107,7 +115,9 @@ def test_nothing_is_left_behind(job, tmp_path, ending, status):
             driver.kill()
     assert driver.returncode == status, errors
     assert "Traceback" not in errors
-    wait_until(lambda: not list_marked(tmp_path) and not folder.exists())
+    wait_until(
+        lambda: not (list_marked(tmp_path) or list_open_files(folder) or folder.exists()), 30
+    )
     assert set(os.listdir("/dev/shm")) <= shared_memory
     assert os.listdir(tmp_path / "home") == []
     assert (tmp_path / "model").exists() == (ending == "finish")
