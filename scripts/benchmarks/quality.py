@@ -41,6 +41,7 @@ TABLES = {
     "flights-delay": (lambda: flights(lambda delay: delay.astype(float)), 0, DEFAULTS),
     "flights-3-classes": (lambda: flights(lambda delay: np.digitize(delay, [0, 30])), 3, DEFAULTS),
     "generated-binary": (lambda: make_binary(100_000, 28), 2, DEFAULTS),
+    "generated-wide": (lambda: make_binary(200_000, 200), 2, sf.BoostedTrees(max_depth=8)),
     "generated-regression": (generated_regression, 0, DEFAULTS),
     "generated-5-classes": (generated_classes, 5, DEFAULTS),
     "breast-cancer": (lambda: datasets.load_breast_cancer(return_X_y=True), 2, DEFAULTS),
