@@ -16,7 +16,7 @@ from .core.errors import (
 )
 
 if TYPE_CHECKING:
-    from . import accumulators
+    from . import accumulators, graph
     from .cluster import Cluster
     from .model import Model, load
     from .training import train
@@ -39,6 +39,7 @@ __all__ = [
     "WorkerLostError",
     "__version__",
     "accumulators",
+    "graph",
     "load",
     "train",
 ]
@@ -54,8 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "accumulators":
-        return importlib.import_module(".accumulators", __name__)
+    if name in ("accumulators", "graph"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

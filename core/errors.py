@@ -20,6 +20,18 @@ class ArchiveError(StampflowError):
     """A saved file is absent, damaged, of another kind, or cannot be written."""
 
 
+class GraphError(StampflowError, ValueError):
+    """A graph cannot be built, read, bound or run as it is."""
+
+
+class ShapeError(GraphError):
+    """Shapes do not fit together, or cannot be inferred."""
+
+
+class GraphIndexError(GraphError, IndexError):
+    """A node or a symbol has no such input or output."""
+
+
 class StampError(StampflowError):
     """A flush named a stamp other than the accumulator's, or came before a contribution."""
 

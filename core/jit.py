@@ -36,7 +36,7 @@ Bytes3: TypeAlias = Annotated[NDArray[np.uint8], "uint8", 3]
 Out: TypeAlias = Annotated[_Array, "out"]
 
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 # Numba notices a change to a kernel's own file only. These files are inlined into kernels of
 # other files, so their digest is made part of each kernel's name in the cache.
@@ -47,7 +47,7 @@ _compile_lock = threading.RLock()
 
 def inline(function: _Function) -> _Function:
     """Declare a helper for the kernels of its own file, or of all if in `_INLINED_FILES`."""
-    return cast(_Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+    return cast(_Function, numba.njit(forceinline=True, **OPTIONS)(function))
 
 
 def kernel(function: _Function) -> _Function:
@@ -68,12 +68,12 @@ def kernel(function: _Function) -> _Function:
 def _compile(function: Callable[..., Any]) -> Any:
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
-    function.__qualname__ = f"{function.__name__}_{_inlined_digest()}"
+    function.__qualname__ = f"{function.__name__}_{digest_inlined_files()}"
     try:
-        return numba.njit([signature], cache=True, **_OPTIONS)(function)
+        return numba.njit([signature], cache=True, **OPTIONS)(function)
     except (OSError, RuntimeError):
         # No folder can be written, or the disk is full. Every process must then compile.
-        return numba.njit([signature], **_OPTIONS)(function)
+        return numba.njit([signature], **OPTIONS)(function)
 
 
 def _numba_type(hint: Any) -> Any:
@@ -84,7 +84,7 @@ def _numba_type(hint: Any) -> Any:
 
 
 @functools.cache
-def _inlined_digest() -> str:
+def digest_inlined_files() -> str:
     sources = b"".join(Path(__file__).with_name(name).read_bytes() for name in _INLINED_FILES)
     return hashlib.sha256(sources).hexdigest()[:8]
 

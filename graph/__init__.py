@@ -1,0 +1,144 @@
+"""Dataflow graphs on NumPy arrays: symbols, shape inference, autodiff and a compiled executor."""
+
+from ..core.errors import GraphError, ShapeError
+from .autodiff import grad
+from .build import attr_scope, constant, control_dependencies, create, group, variable
+from .eager import run_model
+from .loading import from_json, load
+from .node import Operation, Output
+from .op import Op, list_ops, register_op
+from .ops.accumulators import (
+    AccumulatorHandle,
+    accumulator_add,
+    accumulator_create,
+    accumulator_deserialize,
+    accumulator_flush,
+    accumulator_is_initialized,
+    accumulator_serialize,
+    make_summary,
+)
+from .ops.arithmetic import (
+    add,
+    clip,
+    divide,
+    maximum,
+    minimum,
+    mod,
+    multiply,
+    negative,
+    power,
+    subtract,
+)
+from .ops.auc import auc
+from .ops.broadcasting import broadcast_tensors, broadcast_to, sum_like
+from .ops.convolution import conv2d
+from .ops.dropout import dropout
+from .ops.elementwise import ElementwiseOp
+from .ops.functions import abs, exp, gelu, log, log1p, relu, sigmoid, softplus, sqrt, tanh
+from .ops.indexing import embedding, gather, one_hot
+from .ops.joining import concat, slice, split, stack
+from .ops.linear import bilinear, dense, matmul
+from .ops.logic import cast, where
+from .ops.normalization import batch_norm, layer_norm
+from .ops.optimizers import adadelta_update, adam_update, adamax_update, sgd_update
+from .ops.pooling import avg_pool, max_pool
+from .ops.reduction import logsumexp, max, mean, sum
+from .ops.shaping import expand_dims, flatten, identity, reshape, squeeze, stop_gradient, transpose
+from .ops.softmax import log_softmax, sigmoid_cross_entropy, softmax, softmax_cross_entropy
+from .runtime.executor import Executor
+from .symbol import Symbol, apply
+from .weights import update_weights
+
+__all__ = [
+    "AccumulatorHandle",
+    "ElementwiseOp",
+    "Executor",
+    "GraphError",
+    "Op",
+    "Operation",
+    "Output",
+    "ShapeError",
+    "Symbol",
+    "abs",
+    "accumulator_add",
+    "accumulator_create",
+    "accumulator_deserialize",
+    "accumulator_flush",
+    "accumulator_is_initialized",
+    "accumulator_serialize",
+    "adadelta_update",
+    "adam_update",
+    "adamax_update",
+    "add",
+    "apply",
+    "attr_scope",
+    "auc",
+    "avg_pool",
+    "batch_norm",
+    "bilinear",
+    "broadcast_tensors",
+    "broadcast_to",
+    "cast",
+    "clip",
+    "concat",
+    "constant",
+    "control_dependencies",
+    "conv2d",
+    "create",
+    "dense",
+    "divide",
+    "dropout",
+    "embedding",
+    "exp",
+    "expand_dims",
+    "flatten",
+    "from_json",
+    "gather",
+    "gelu",
+    "grad",
+    "group",
+    "identity",
+    "layer_norm",
+    "list_ops",
+    "load",
+    "log",
+    "log1p",
+    "log_softmax",
+    "logsumexp",
+    "make_summary",
+    "matmul",
+    "max",
+    "max_pool",
+    "maximum",
+    "mean",
+    "minimum",
+    "mod",
+    "multiply",
+    "negative",
+    "one_hot",
+    "power",
+    "register_op",
+    "relu",
+    "reshape",
+    "run_model",
+    "sgd_update",
+    "sigmoid",
+    "sigmoid_cross_entropy",
+    "slice",
+    "softmax",
+    "softmax_cross_entropy",
+    "softplus",
+    "split",
+    "sqrt",
+    "squeeze",
+    "stack",
+    "stop_gradient",
+    "subtract",
+    "sum",
+    "sum_like",
+    "tanh",
+    "transpose",
+    "update_weights",
+    "variable",
+    "where",
+]

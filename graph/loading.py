@@ -1,0 +1,33 @@
+"""Reading a graph from JSON: Stampflow's own, or MXNet's."""
+
+import json
+import os
+from pathlib import Path
+
+from ..core.errors import ArchiveError, GraphError
+from . import saving
+from .symbol import Symbol
+
+
+def load(path: str | os.PathLike[str]) -> Symbol:
+    """Read a file from `Symbol.save`, or an MXNet `-symbol.json`. No code in it is run."""
+    try:
+        text = Path(path).read_bytes()
+    except OSError as error:
+        raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
+    return _parse(text, os.fspath(path))
+
+
+def from_json(text: str | bytes) -> Symbol:
+    """Undo `Symbol.to_json`, or read MXNet's JSON."""
+    return _parse(text, "the JSON")
+
+
+def _parse(text: str | bytes, source: str) -> Symbol:
+    try:
+        document = json.loads(text)
+    except (RecursionError, TypeError, ValueError) as error:
+        raise GraphError(f"{source} is not a graph, or is truncated: {error}") from None
+    if isinstance(document, dict) and document.get("format") == saving.FORMAT:
+        return Symbol(*saving.decode(document, source))
+    raise GraphError(f"{source} is not a graph of Stampflow's or MXNet's")

@@ -1,0 +1,124 @@
+"""Generating one loop for a chain of elementwise ops.
+
+The source is made of the templates of registered op classes, names of dtypes from a fixed table,
+and numbers. No name, attribute, parameter or constant of a graph goes into it. Sizes and strides
+are arguments, so one compiled loop serves every batch size.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.jit import Array
+from ..types import name_dtype
+from . import scalars
+from .compiler import compile_task
+from .intrinsics import select
+from .tasks import BASE_NAMES, SCALAR_CLASSES, Batch, cut, point_to
+
+_FUNCTIONS = "exp", "log", "log1p", "tanh", "sigmoid", "softplus", "normal_cdf"
+_NAMES = {
+    **BASE_NAMES,
+    **{name: getattr(scalars, name) for name in _FUNCTIONS},
+    **{"math": math, "np": np, "select": select},
+}
+
+
+class Formula(NamedTuple):
+    """One value of a loop. Values are numbered: first the inputs, then the formulas."""
+
+    template: str
+    operands: tuple[int, ...]
+    dtype: str
+
+
+def plan_loop(
+    formulas: Sequence[Formula],
+    results: Sequence[int],
+    outputs: Sequence[Array],
+    inputs: Sequence[Array],
+) -> Batch:
+    """Return tasks that write the values `results` to `outputs`, which have one shape.
+
+    An output may be one of the inputs.
+    """
+    arrays, addresses = list(inputs), [array.ctypes.data for array in inputs]
+    targets = []
+    for output in outputs:  # One pointer for both, or the compiler's overlap test would fail.
+        address = output.ctypes.data
+        targets.append(addresses.index(address) if address in addresses else len(arrays))
+        if targets[-1] == len(arrays):
+            arrays.append(output)
+    sizes, strides = _collapse(outputs[0].shape, arrays)
+    moves = [own[-1] != 0 or i in targets for i, own in enumerate(strides)]
+    body = _write_body(formulas, results, targets, len(inputs))
+    lines = _write_loops(
+        [name_dtype(a.dtype) for a in arrays], moves, len(inputs), len(sizes), body
+    )
+    address = compile_task("\n".join(lines) + "\n", _NAMES)
+
+    words = list(sizes)
+    for array, own in zip(arrays, strides, strict=True):
+        words += [array.ctypes.data, *own[:-1]]
+    slow = sum(f"{name}(" in formula.template for formula in formulas for name in _FUNCTIONS)
+    work = outputs[0].size * (len(arrays) + len(formulas) // 4 + 8 * slow) // 2
+    ranges = cut(sizes[0], work, 16) if len(sizes) == 1 else cut(math.prod(sizes[:-1]), work)
+    return Batch(address, ranges, words, work, arrays)
+
+
+def _collapse(shape: Sequence[int], arrays: Sequence[Array]) -> tuple[list[int], list[list[int]]]:
+    """Merge the axes that all arrays step through alike. Return sizes, and strides in elements."""
+    full = [np.array(np.broadcast_to(a, shape).strides, int) // a.itemsize for a in arrays]
+    sizes: list[int] = []
+    steps: list[Array] = []
+    for size, step in zip(shape, np.transpose(full), strict=True):
+        if size == 1:
+            continue
+        if sizes and np.array_equal(steps[-1], step * size):
+            sizes[-1], steps[-1] = sizes[-1] * size, step
+        else:
+            sizes.append(size)
+            steps.append(step)
+    return (sizes, np.transpose(steps).tolist()) if sizes else ([1], [[1]] * len(arrays))
+
+
+def _write_body(
+    formulas: Sequence[Formula], results: Sequence[int], targets: Sequence[int], n_inputs: int
+) -> Iterator[str]:
+    for number, (template, operands, dtype) in enumerate(formulas, n_inputs):
+        assert dtype in SCALAR_CLASSES
+        expression = template.format(*(f"v{operand:d}" for operand in operands), T=dtype)
+        yield f"v{number} = {dtype}({expression})"
+    for result, target in zip(results, targets, strict=True):
+        yield f"p{target:d}[i] = v{result:d}"
+
+
+def _write_loops(
+    dtypes: Sequence[str], moves: Sequence[bool], n_inputs: int, rank: int, body: Iterator[str]
+) -> Iterator[str]:
+    """The words are the range, the sizes, and for each array its address and outer strides."""
+    yield "def run(words, scratch):"
+    outer = range(rank - 1)
+    for axis in range(rank):
+        yield f"    n{axis} = words[{2 + axis}]"
+    for k, dtype in enumerate(dtypes):
+        first = 2 + rank * (k + 1)
+        yield f"    {'base' if outer else 'p'}{k} = {point_to(f'words[{first}]', dtype)}"
+        for axis in outer:
+            yield f"    s{k}_{axis} = words[{first + 1 + axis}]"
+    pad = "    "
+    if outer:
+        yield "    for row in range(words[0], words[1]):"
+        pad = "        "
+        yield f"{pad}i0 = row"
+        for axis in reversed(outer[1:]):
+            yield f"{pad}i0, i{axis} = divmod(i0, n{axis})"
+        for k in range(len(dtypes)):
+            yield f"{pad}p{k} = pointer(base{k}, {' + '.join(f'i{a} * s{k}_{a}' for a in outer)})"
+    yield from (f"{pad}v{k} = {dtypes[k]}(p{k}[0])" for k in range(n_inputs) if not moves[k])
+    yield f"{pad}for i in range({f'n{rank - 1}' if outer else 'words[0], words[1]'}):"
+    yield from (f"{pad}    v{k} = {dtypes[k]}(p{k}[i])" for k in range(n_inputs) if moves[k])
+    yield from (f"{pad}    {line}" for line in body)
+    yield "    return 0"

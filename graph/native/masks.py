@@ -1,0 +1,20 @@
+"""The task that draws a dropout mask."""
+
+import numpy as np
+
+from ...core.hashing import uniform
+from ...core.intrinsics import Pointer
+from ...core.jit import Array
+from .tasks import Batch, Routine
+
+
+def plan_mask(out: Array, key: Array, rate: float) -> Batch:
+    return _draw_mask.batch(out.size, 4 * out.size, out, key, np.array(rate))
+
+
+@Routine
+def _draw_mask(start: int, stop: int, out: Pointer, key: Pointer, rate: Pointer) -> int:
+    stream, least = key[0], rate[0]
+    for i in range(start, stop):
+        out[i] = uniform(stream, i) >= least
+    return 0

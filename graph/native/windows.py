@@ -1,0 +1,263 @@
+"""Tasks for convolution and pooling, on images laid out as (batch, channels, height, width).
+
+A convolution unfolds one image at a time into a matrix with a column per output pixel. That
+matrix stays in the cache for its product, which one for the whole batch would not.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ...core.intrinsics import Pointer, pointer
+from ...core.jit import Array, inline
+from .blas import PRODUCTS_PER_WORK, find_gemm
+from .intrinsics import call_gemm, select
+from .reductions import plan_reduction
+from .tasks import Batch, Routine, Scratch, is_native
+
+#: The weight's gradient is summed over this many parts of the batch, and then over those.
+_WEIGHT_PARTS = 8
+
+
+class Axis(NamedTuple):
+    """How windows lie along one axis. Tap `t` of window `o` is at `o*stride + t*dilation - padding`."""
+
+    size: int
+    n_windows: int
+    n_taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+
+def plan_convolution(
+    result: Literal["output", "input", "weight"], x: Array, w: Array, y: Array, axes: list[Axis]
+) -> list[Batch] | None:
+    """Return tasks that compute one of the three from the others. The last two are gradients."""
+    gemm = find_gemm(x.dtype)
+    if gemm is None:
+        return None
+    n_groups, depth, n_pixels = x.shape[1] // w.shape[1], w[0].size, y[0, 0].size
+    sizes = n_groups, w.shape[1], len(w) // n_groups
+    shared = np.array(axes).ravel(), Scratch(x.dtype, depth * n_pixels), *sizes
+    work = y.size * depth // PRODUCTS_PER_WORK + len(x) * n_groups * depth * n_pixels
+    if result != "weight":
+        is_forward = result == "output"
+        return [_convolve.batch(len(x) * n_groups, work, gemm, x, w, y, *shared, is_forward)]
+    parts = np.empty((min(len(x), _WEIGHT_PARTS), w.size), w.dtype)
+    total = plan_reduction(w, parts, 0, 0, is_max=False)
+    assert total is not None
+    return [
+        _correlate.batch(len(parts), work, gemm, x, parts, y, *shared, len(x), len(parts)),
+        total,
+    ]
+
+
+def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> list[Batch] | None:
+    if not is_native(x):
+        return None
+    return [_pool_argmax.batch(math.prod(x.shape[:2]), 8 * x.size, out, x, np.array(axes).ravel())]
+
+
+def plan_pool_pick(x: Array, y: Array, places: Array, is_forward: bool) -> list[Batch] | None:
+    """Copy each plane's values at `places` into `y`, or add those of `y` into a zeroed `x`."""
+    if not is_native(x) or places.dtype != np.int32:
+        return None
+    sizes = x[0, 0].size, y[0, 0].size, is_forward
+    return [_pool_pick.batch(math.prod(x.shape[:2]), x.size + 2 * y.size, x, y, places, *sizes)]
+
+
+def plan_pool_mean(
+    x: Array, y: Array, counts: Array, axes: list[Axis], is_forward: bool
+) -> list[Batch] | None:
+    if not is_native(x):
+        return None
+    rest = counts.astype(np.float64), np.array(axes).ravel(), is_forward
+    return [_pool_mean.batch(math.prod(x.shape[:2]), 8 * x.size, x, y, *rest)]
+
+
+@inline
+def _read_axis(axes: Pointer, which: int) -> tuple[int, int, int, int, int, int]:
+    a = pointer(axes, 6 * which)
+    return a[0], a[1], a[2], a[3], a[4], a[5]
+
+
+@inline
+def _find_inside(size: int, n_windows: int, stride: int, offset: int) -> tuple[int, int]:
+    """Return the range of windows whose tap, at `window * stride + offset`, is in the image."""
+    first = min(n_windows, max(0, (stride - 1 - offset) // stride))
+    return first, max(first, min(n_windows, (size - offset + stride - 1) // stride))
+
+
+@inline
+def _move_taps(
+    image: Pointer, columns: Pointer, n_channels: int, axes: Pointer, unfold: int
+) -> None:
+    """Copy an image into its matrix of taps, or add the matrix back into the image."""
+    height, out_height, n_rows, stride_y, pad_y, dilation_y = _read_axis(axes, 0)
+    width, out_width, n_columns, stride_x, pad_x, dilation_x = _read_axis(axes, 1)
+    n_pixels = out_height * out_width
+    for i in range(n_rows):
+        top, bottom = _find_inside(height, out_height, stride_y, i * dilation_y - pad_y)
+        for j in range(n_columns):
+            left, right = _find_inside(width, out_width, stride_x, j * dilation_x - pad_x)
+            corner = (i * dilation_y - pad_y) * width + j * dilation_x - pad_x + left * stride_x
+            for channel in range(n_channels):
+                taps = pointer(columns, ((channel * n_rows + i) * n_columns + j) * n_pixels)
+                plane = pointer(image, channel * height * width + corner)
+                if unfold and (bottom - top) * (right - left) < n_pixels:
+                    for p in range(n_pixels):
+                        taps[p] = 0
+                for row in range(top, bottom):
+                    pixels = pointer(plane, row * stride_y * width)
+                    own = pointer(taps, row * out_width + left)
+                    for p in range(right - left):
+                        if unfold:
+                            own[p] = pixels[p * stride_x]
+                        else:
+                            pixels[p * stride_x] += own[p]
+
+
+@Routine
+def _convolve(
+    start: int,
+    stop: int,
+    gemm: int,
+    x: Pointer,
+    w: Pointer,
+    y: Pointer,
+    axes: Pointer,
+    columns: Pointer,
+    n_groups: int,
+    n_channels: int,
+    n_filters: int,
+    is_forward: int,
+) -> int:
+    """Channels and filters are those of one group."""
+    n_pixels, depth = axes[1] * axes[7], n_channels * axes[2] * axes[8]
+    image_size = n_channels * axes[0] * axes[6]
+    for unit in range(start, stop):
+        image, maps = pointer(x, unit * image_size), pointer(y, unit * n_filters * n_pixels)
+        filters = pointer(w, unit % n_groups * n_filters * depth)
+        if is_forward:
+            _move_taps(image, columns, n_channels, axes, 1)
+            sizes = 0, 0, n_filters, n_pixels, depth, depth, n_pixels, n_pixels
+            call_gemm(gemm, sizes, filters, columns, maps, 0.0)
+        else:
+            sizes = 1, 0, depth, n_pixels, n_filters, depth, n_pixels, n_pixels
+            call_gemm(gemm, sizes, filters, maps, columns, 0.0)
+            for p in range(image_size):
+                image[p] = 0
+            _move_taps(image, columns, n_channels, axes, 0)
+    return 0
+
+
+@Routine
+def _correlate(
+    start: int,
+    stop: int,
+    gemm: int,
+    x: Pointer,
+    parts: Pointer,
+    y: Pointer,
+    axes: Pointer,
+    columns: Pointer,
+    n_groups: int,
+    n_channels: int,
+    n_filters: int,
+    n_images: int,
+    n_parts: int,
+) -> int:
+    n_pixels, depth = axes[1] * axes[7], n_channels * axes[2] * axes[8]
+    sizes = 0, 1, n_filters, depth, n_pixels, n_pixels, n_pixels, depth
+    for part in range(start, stop):
+        first = n_images * part // n_parts * n_groups
+        for unit in range(first, n_images * (part + 1) // n_parts * n_groups):
+            image = pointer(x, unit * n_channels * axes[0] * axes[6])
+            _move_taps(image, columns, n_channels, axes, 1)
+            maps = pointer(y, unit * n_filters * n_pixels)
+            total = pointer(parts, (part * n_groups + unit % n_groups) * n_filters * depth)
+            call_gemm(gemm, sizes, maps, columns, total, 1.0 if unit >= first + n_groups else 0.0)
+    return 0
+
+
+@inline
+def _span(axes: Pointer, which: int, window: int) -> tuple[int, int]:
+    size, _, n_taps, stride, padding, _ = _read_axis(axes, which)
+    first = window * stride - padding
+    return max(first, 0), min(first + n_taps, size)
+
+
+@Routine
+def _pool_argmax(start: int, stop: int, out: Pointer, x: Pointer, axes: Pointer) -> int:
+    height, out_height, width, out_width = axes[0], axes[1], axes[6], axes[7]
+    for plane in range(start, stop):
+        pixels = pointer(x, plane * height * width)
+        for row in range(out_height):
+            top, bottom = _span(axes, 0, row)
+            places = pointer(out, (plane * out_height + row) * out_width)
+            for column in range(out_width):
+                left, right = _span(axes, 1, column)
+                place = top * width + left
+                best = pixels[place]
+                for i in range(top, bottom):
+                    for p in range(i * width + left, i * width + right):
+                        wins = (not pixels[p] <= best) & (best == best)  # The first NaN wins.
+                        place, best = select(wins, p, place), select(wins, pixels[p], best)
+                places[column] = place
+    return 0
+
+
+@Routine
+def _pool_pick(
+    start: int,
+    stop: int,
+    x: Pointer,
+    y: Pointer,
+    places: Pointer,
+    size: int,
+    out_size: int,
+    is_forward: int,
+) -> int:
+    for plane in range(start, stop):
+        pixels = pointer(x, plane * size)
+        for p in range(0 if is_forward else size):
+            pixels[p] = 0
+        for i in range(plane * out_size, (plane + 1) * out_size):
+            if not 0 <= places[i] < size:
+                return 1
+            if is_forward:
+                y[i] = pixels[places[i]]
+            else:
+                pixels[places[i]] += y[i]
+    return 0
+
+
+@Routine
+def _pool_mean(
+    start: int, stop: int, x: Pointer, y: Pointer, counts: Pointer, axes: Pointer, is_forward: int
+) -> int:
+    height, out_height, width, out_width = axes[0], axes[1], axes[6], axes[7]
+    for plane in range(start, stop):
+        pixels, means = (
+            pointer(x, plane * height * width),
+            pointer(y, plane * out_height * out_width),
+        )
+        for p in range(0 if is_forward else height * width):
+            pixels[p] = 0
+        for row in range(out_height):
+            top, bottom = _span(axes, 0, row)
+            for column in range(out_width):
+                left, right = _span(axes, 1, column)
+                window = row * out_width + column
+                total = 0.0 if is_forward else means[window] / counts[window]
+                for i in range(top, bottom):
+                    for p in range(i * width + left, i * width + right):
+                        if is_forward:
+                            total += pixels[p]
+                        else:
+                            pixels[p] += total
+                if is_forward:
+                    means[window] = total / counts[window]
+    return 0

@@ -1,0 +1,1 @@
+"""The built-in ops. Importing a module registers its ops."""

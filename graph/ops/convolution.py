@@ -1,0 +1,173 @@
+"""Two-dimensional convolution, on images laid out as (batch, channels, height, width).
+
+The output is linear in the input and in the weight. So it and its two gradients are three ways to
+contract one form, and each one's gradients are the other two.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from ...core.errors import ShapeError
+from ...core.jit import Array
+from ..native.tasks import Batch
+from ..native.windows import Axis, plan_convolution
+from ..op import Op, Uniform, register_op
+from ..symbol import Operand, Symbol, apply
+from ..types import PartialShape, Shape, check_rank, merge_shapes
+from .composite import CompositeOp
+from .indexing import check_sizes
+from .shaping import reshape
+from .windows import Pair, as_pair, check_pairs, count_windows, pad_image, unpad_image, view_taps
+
+
+class _Geometry(Op):
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    operands = "floats"
+
+    def check(self) -> None:
+        check_pairs(1, stride=self.stride, dilation=self.dilation)
+        check_pairs(0, padding=self.padding)
+        check_sizes(groups=self.groups)
+
+    def output_shape(self, x: Shape, weight: Shape) -> Shape:
+        check_rank("x", x, 4)
+        check_rank("weight", weight, 4)
+        if (x[1] or 0) % self.groups or (weight[0] or 0) % self.groups:
+            raise ShapeError(f"the channels and the filters must divide into {self.groups} groups")
+        if x[1] is not None:
+            merge_shapes(weight[1:2], (x[1] // self.groups,))
+        sizes = map(count_windows, x[2:], weight[2:], self.stride, self.padding, self.dilation)
+        return x[0], weight[0], *sizes
+
+    def lay_windows(self, x: Array, weight: Array) -> list[Axis]:
+        counts = self.output_shape(x.shape, weight.shape)[2:]
+        steps = self.stride, self.padding, self.dilation
+        return list(map(Axis, x.shape[2:], counts, weight.shape[2:], *steps))  # type: ignore[arg-type]
+
+    def contraction(self, result: Literal["output", "input", "weight"]) -> "Convolve":
+        return Convolve(self.stride, self.padding, self.dilation, self.groups, result)
+
+
+@register_op("convolve")
+class Convolve(_Geometry):
+    """The output from (x, weight), or a gradient from (g, the other one, and this one's type)."""
+
+    result: Literal["output", "input", "weight"] = "output"
+
+    def input_names(self, count: int) -> tuple[str, ...]:
+        names = {"input": ("g", "weight", "x"), "weight": ("g", "x", "weight")}
+        return names.get(self.result, ("x", "weight"))
+
+    def count_read(self, count: int) -> int:
+        return 2
+
+    def shape(self, *shapes: Shape) -> Shape:
+        named = self._name(shapes)
+        y = self.output_shape(named["x"], named["weight"])
+        merge_shapes(y, named.get("g"))
+        return y if self.result == "output" else shapes[2]
+
+    def kernel(self, *arrays: Array) -> Array:
+        named = self._name(arrays)
+        x, weight = named["x"], named["weight"]
+        axes, n, groups = self.lay_windows(x, weight), len(x), self.groups
+        sizes = axes[0].n_windows, axes[1].n_windows
+        filters = weight.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:]))
+        if self.result != "output":
+            g = named["g"].reshape(n, *filters.shape[:2], math.prod(sizes))
+        if self.result == "input":
+            columns = (filters.mT @ g).reshape(n, x.shape[1], math.prod(weight.shape[2:]), *sizes)
+            padded = pad_image(np.zeros(x.shape, g.dtype), axes, 0)
+            for i, tap in enumerate(view_taps(padded, axes)):
+                tap += columns[:, :, i]
+            return unpad_image(padded, axes)
+        taps = np.stack(list(view_taps(pad_image(x, axes, 0), axes)), 2)
+        columns = taps.reshape(n, groups, filters.shape[2], math.prod(sizes))
+        if self.result == "weight":
+            return (g @ columns.mT).sum(0).reshape(weight.shape)
+        return (filters @ columns).reshape(n, len(weight), *sizes)
+
+    def gradient(self, g: Symbol, y: Symbol, *inputs: Symbol) -> list[Symbol]:
+        # The incoming gradient takes the place of whichever of the three this op computed.
+        named = self._name(inputs) | {{"output": "g", "input": "x"}.get(self.result, "weight"): g}
+        results: dict[str, Any] = {"g": "output", "x": "input", "weight": "weight"}
+        ops = [self.contraction(results[name]) for name in self.input_names(3)[:2]]
+        return [apply(op, *map(named.get, op.input_names(3))) for op in ops]
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        named = self._name([*inputs[:2], *outputs])
+        x, weight = named["x"], named["weight"]
+        y = named.get("g", outputs[0])
+        return plan_convolution(self.result, x, weight, y, self.lay_windows(x, weight))
+
+    def _name(self, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self.input_names(3), values, strict=False))
+
+
+@register_op("conv2d")
+class Conv2d(_Geometry, CompositeOp):
+    filters: int | None = None
+    kernel_size: Pair | None = None
+    use_bias: bool = True
+
+    def check(self) -> None:
+        super().check()
+        check_pairs(1, kernel_size=self.kernel_size)
+        check_sizes(filters=self.filters)
+
+    def input_names(self, count: int) -> tuple[str, ...]:
+        return ("x", "weight", "bias") if self.use_bias else ("x", "weight")
+
+    def input_shapes(
+        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
+    ) -> Mapping[str, PartialShape]:
+        x, weight = inputs[0] or (None,) * 4, inputs[1]
+        check_rank("x", x, 4)
+        filters = self.filters or (weight[0] if weight else None)
+        channels = None if x[1] is None or x[1] % self.groups else x[1] // self.groups
+        wanted = {"x": x, "weight": (filters, channels, *(self.kernel_size or (None, None)))}
+        return wanted | ({"bias": (filters,)} if self.use_bias else {})
+
+    def shape(self, x: Shape, weight: Shape, *_: Shape) -> Shape:
+        return self.output_shape(x, weight)
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> Any:
+        if name == "weight":
+            return Uniform.for_fans(
+                math.prod(shape[1:]), shape[0] * shape[2] * shape[3] // self.groups
+            )
+        return super().initial_value(name, shape)
+
+    def kernel(self, x: Array, weight: Array, *bias: Array) -> Array:
+        y = self.contraction("output").kernel(x, weight)
+        return y + bias[0][:, None, None] if bias else y
+
+    def compose(self, x: Symbol, weight: Symbol, *bias: Symbol) -> Symbol:
+        y = apply(self.contraction("output"), x, weight)
+        return y + reshape(bias[0], (-1, 1, 1)) if bias else y
+
+
+def conv2d(
+    x: Operand,
+    filters: int | None = None,
+    kernel_size: int | Pair | None = None,
+    *,
+    stride: int | Pair = 1,
+    padding: int | Pair = 0,
+    dilation: int | Pair = 1,
+    groups: int = 1,
+    weight: Operand = None,
+    bias: Operand = None,
+    use_bias: bool = True,
+    name: str | None = None,
+) -> Symbol:
+    """Cross-correlate (batch, channels, h, w) with a weight of (filters, channels / groups, kh, kw)."""
+    steps = as_pair(stride), as_pair(padding), as_pair(dilation)
+    op = Conv2d(*steps, groups, filters, as_pair(kernel_size), use_bias)
+    return apply(op, x, weight, *([bias] if use_bias or bias is not None else []), name=name)

@@ -1,0 +1,105 @@
+"""Dropout. A mask is a hash of a key and of each element's position, so nothing has state."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...core.errors import GraphError
+from ...core.hashing import uniforms
+from ...core.jit import Array
+from ..native.masks import plan_mask
+from ..native.tasks import Batch
+from ..op import Op, register_op
+from ..sources import RandomKey
+from ..symbol import Operand, Symbol, apply
+from ..types import PartialShape, Shape, TensorType
+from .logic import where
+
+
+class _Random(Op):
+    rate: float
+
+    def check(self) -> None:
+        if not 0 <= self.rate < 1:
+            raise GraphError(f"the rate must be at least 0 and below 1, not {self.rate}")
+
+    def input_shapes(
+        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
+    ) -> Mapping[str, PartialShape]:
+        return {"key": (), "x": outputs[0]}
+
+    def check_key(self, dtype: str) -> None:
+        if dtype != "int64":
+            raise GraphError("the key must be an int64")
+
+    def variable_dtype(self, name: str) -> str | None:
+        return "int64" if name == "key" else None
+
+
+@register_op("keep_mask")
+class KeepMask(_Random):
+    inputs = ("key", "x")
+    differentiable = False
+
+    def count_read(self, count: int) -> int:
+        return 1
+
+    def shape(self, key: Shape, x: Shape) -> Shape:
+        return x
+
+    def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
+        return tuple(kind.dtype for kind in types)
+
+    def dtype(self, key: str, x: str) -> str:
+        self.check_key(key)
+        return "bool"
+
+    def kernel(self, key: Array, x: Array) -> Array:
+        return uniforms(int(key), 0, x.size).reshape(x.shape) >= self.rate
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch]:
+        return [plan_mask(outputs[0], inputs[0], self.rate)]
+
+
+@register_op("dropout")
+class Dropout(_Random):
+    training: bool | None = None
+    inputs = ("x", "key")
+    operands, unconverted = "floats", ("key",)
+
+    def shape(self, x: Shape, key: Shape) -> Shape:
+        return x
+
+    def dtype(self, x: str, key: str) -> str:
+        self.check_key(key)
+        return x
+
+    def kernel(self, x: Array, key: Array) -> Array:
+        if not self.training:
+            return x
+        return np.where(KeepMask(self.rate).kernel(key, x), x * (1 / (1 - self.rate)), 0)
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol, key: Symbol) -> list[Symbol | None]:
+        return [apply(self, g, key), None]
+
+    def expand(self, x: Symbol, key: Symbol) -> Symbol:
+        if not self.training or not self.rate:
+            return x
+        return where(apply(KeepMask(self.rate), key, x), x * (1 / (1 - self.rate)), 0)
+
+
+def dropout(
+    x: Operand,
+    rate: float = 0.5,
+    *,
+    key: Operand = None,
+    training: bool | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """In training, zero each element with chance `rate` and scale the rest to keep the mean.
+
+    The mask follows from `key`, an int64 scalar, which by default is new at each training pass.
+    `training` overrides the pass's `is_train`.
+    """
+    key = apply(RandomKey()) if key is None else key
+    return apply(Dropout(rate, training), x, key, name=name)

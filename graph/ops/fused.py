@@ -1,0 +1,90 @@
+"""A chain of elementwise ops as one node, which becomes one generated loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...core.errors import GraphError
+from ...core.jit import Array
+from ..evaluation import convert_operands, run_kernel
+from ..inference import apply_rules
+from ..native.loops import plan_loop
+from ..native.tasks import Batch
+from ..op import Op, numbered, register_op
+from ..sources import Constant
+from ..symbol import Symbol, apply
+from ..types import Shape, TensorType, name_dtype
+from .composite import CompositeOp
+from .elementwise import ElementwiseOp
+
+
+@register_op("fused")
+class Fused(CompositeOp):
+    """Values are numbered: the inputs, and then the steps. A step is an op and the values it takes."""
+
+    arity: int
+    steps: tuple[tuple[Op, tuple[int, ...]], ...]
+    results: tuple[int, ...]
+
+    def check(self) -> None:
+        count = self.arity + len(self.steps)
+        if (
+            not 1 <= self.arity <= 1024
+            or not self.results
+            or not all(0 <= r < count for r in self.results)
+        ):
+            raise GraphError("it needs inputs, and results that are among its values")
+        for number, (op, operands) in enumerate(self.steps, self.arity):
+            if not isinstance(op, ElementwiseOp | Constant) or op.stateful or op.states:
+                raise GraphError(f"{op.name} is not an elementwise op")
+            if len(operands) != len(op.inputs) or not all(0 <= i < number for i in operands):
+                raise GraphError(f"{op.name} cannot take the values {operands}")
+
+    def input_names(self, count: int) -> tuple[str, ...]:
+        return numbered("x", self.arity)
+
+    def output_names(self, count: int) -> tuple[str, ...]:
+        return numbered("output", len(self.results)) if len(self.results) > 1 else ("output",)
+
+    def _trace(self, inputs: Sequence[Any], step: Callable[[Op, list[Any]], Any]) -> list[Any]:
+        values = list(inputs)
+        for op, operands in self.steps:
+            values.append(step(op, [values[i] for i in operands]))
+        return values
+
+    def _pick(self, values: Sequence[Any]) -> list[Any]:
+        return [values[i] for i in self.results]
+
+    def shape(self, *shapes: Shape) -> Any:
+        found = self._pick(self._trace(shapes, lambda op, own: op.shape(*own)))
+        return found if len(found) > 1 else found[0]
+
+    def dtype(self, *dtypes: str) -> list[str]:
+        types = self._trace([TensorType(None, dtype) for dtype in dtypes], _infer_step)
+        return [kind.dtype for kind in self._pick(types)]
+
+    def kernel(self, *arrays: Array) -> list[Array]:
+        def run(op: Op, own: list[tuple[TensorType, Array]]) -> tuple[TensorType, Array]:
+            types, values = [kind for kind, _ in own], [value for _, value in own]
+            kind = _infer_step(op, types)
+            return kind, run_kernel(op, convert_operands(op, types, values), [kind], None)[0]
+
+        pairs = self._trace([(TensorType.of(array), array) for array in arrays], run)
+        return [value for _, value in self._pick(pairs)]
+
+    def compose(self, *inputs: Symbol) -> list[Symbol]:
+        return self._pick(self._trace(inputs, lambda op, own: apply(op, *own)))
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch]:
+        """Only the pass that runs on static types gets here: the others' nodes are expanded first."""
+        dtypes, formulas = [name_dtype(x.dtype) for x in inputs], []
+        for op, operands in self.steps:
+            assert isinstance(op, ElementwiseOp)
+            formula = op.find_formula(operands, [dtypes[i] for i in operands])
+            assert formula is not None
+            formulas.append(formula)
+            dtypes.append(formula.dtype)
+        return [plan_loop(formulas, self.results, outputs, inputs)]
+
+
+def _infer_step(op: Op, types: Sequence[TensorType]) -> TensorType:
+    return op.type if isinstance(op, Constant) else apply_rules(op, tuple(types), None)[1][0]

@@ -1,0 +1,199 @@
+"""Ops that select by index. Indices may be floats, if they are whole; one out of range raises."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...core.errors import GraphError, ShapeError
+from ...core.jit import Array
+from ..native.indexing import plan_gather, plan_one_hot, plan_scatter
+from ..native.tasks import Batch
+from ..op import Op, Uniform, register_op
+from ..symbol import Operand, Symbol, apply
+from ..types import DTYPES, PartialShape, Shape, check_axis, check_rank, merge_shapes, name_dtype
+from .composite import CompositeOp
+
+
+def check_indices(indices: Array, length: int, *, wrap: bool, what: str = "index") -> Array:
+    """Return the indices as integers. With `wrap`, negative ones count from the end."""
+    if indices.dtype.kind not in "biuf":
+        raise GraphError(f"each {what} must be a number")
+    low = -length if wrap else 0
+    is_valid = (indices >= low) & (indices < length) & (indices % 1 == 0)
+    if not is_valid.all():
+        place = np.argwhere(~is_valid)[0].tolist()
+        raise GraphError(
+            f"the {what} at {place} is {indices[tuple(place)]}, but must be a whole number from "
+            f"{low} to {length - 1}"
+        )
+    return indices.astype(np.intp, copy=False)
+
+
+@register_op("gather")
+class Gather(Op):
+    axis: int = 0
+    wrap: bool = True
+    inputs = ("x", "indices")
+    operands, unconverted = "alike", ("indices",)
+
+    def shape(self, x: Shape, indices: Shape) -> Shape:
+        axis = check_axis(self.axis, len(x))
+        return x[:axis] + indices + x[axis + 1 :]
+
+    def kernel(self, x: Array, indices: Array) -> Array:
+        return x.take(check_indices(indices, x.shape[self.axis], wrap=self.wrap), self.axis)
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol, indices: Symbol) -> list[Symbol | None]:
+        return [apply(ScatterAdd(self.axis, self.wrap), g, indices, x), None]
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        x, indices = inputs
+        return plan_gather(outputs[0], x, indices, self.axis % x.ndim, self.wrap)
+
+
+@register_op("scatter_add")
+class ScatterAdd(Op):
+    """Zeros in the shape of `like`, plus each part of `x` where `gather` would take it from."""
+
+    axis: int = 0
+    wrap: bool = True
+    inputs = ("x", "indices", "like")
+    operands, unconverted = "numbers", ("indices",)
+
+    def count_read(self, count: int) -> int:
+        return 2
+
+    def shape(self, x: Shape, indices: Shape, like: Shape) -> Shape:
+        merge_shapes(x, Gather(self.axis).shape(like, indices))
+        return like
+
+    def kernel(self, x: Array, indices: Array, like: Array) -> Array:
+        out = np.zeros(like.shape, x.dtype)
+        places = check_indices(indices, like.shape[self.axis], wrap=self.wrap)
+        np.add.at(out, (*[slice(None)] * (self.axis % like.ndim), places), x)
+        return out
+
+    def gradient(
+        self, g: Symbol, y: Symbol, x: Symbol, indices: Symbol, _: Symbol
+    ) -> list[Symbol | None]:
+        return [apply(Gather(self.axis, self.wrap), g, indices), None]
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        x, indices, like = inputs
+        return plan_scatter(outputs[0], x, indices, self.axis % like.ndim, self.wrap)
+
+
+@register_op("embedding")
+class Embedding(CompositeOp):
+    vocabulary: int | None = None
+    width: int | None = None
+    inputs = ("ids", "weight")
+
+    def check(self) -> None:
+        check_sizes(vocabulary=self.vocabulary, width=self.width)
+
+    def input_shapes(
+        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
+    ) -> Mapping[str, PartialShape]:
+        return {"weight": (self.vocabulary, self.width)}
+
+    def shape(self, ids: Shape, weight: Shape) -> Shape:
+        return (*ids, weight[1])
+
+    def dtype(self, ids: str, weight: str) -> str:
+        return weight
+
+    def variable_dtype(self, name: str) -> str | None:
+        return "int64" if name == "ids" else "float32"
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> Uniform | float:
+        return Uniform((3 / max(shape[1], 1)) ** 0.5) if name == "weight" else 0.0
+
+    def kernel(self, ids: Array, weight: Array) -> Array:
+        return weight[check_indices(ids, len(weight), wrap=False, what="id")]
+
+    def compose(self, ids: Symbol, weight: Symbol) -> Symbol:
+        return apply(Gather(0, wrap=False), weight, ids)
+
+
+@register_op("one_hot")
+class OneHot(Op):
+    depth: int
+    type: str = "float32"
+    inputs = ("indices",)
+    differentiable = False
+
+    def check(self) -> None:
+        check_sizes(depth=self.depth)
+        object.__setattr__(self, "type", name_dtype(self.type))
+        if self.type == "str":
+            raise GraphError("the dtype must be one of numbers")
+
+    def shape(self, indices: Shape) -> Shape:
+        return (*indices, self.depth)
+
+    def dtype(self, indices: str) -> str:
+        return self.type
+
+    def kernel(self, indices: Array) -> Array:
+        places = check_indices(indices, self.depth, wrap=False)
+        return (places[..., None] == np.arange(self.depth)).astype(DTYPES[self.type])
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        return plan_one_hot(outputs[0], inputs[0])
+
+
+@register_op("one_hot_like")
+class OneHotLike(Op):
+    """A mask in the shape of `like`, true at each index along the last axis."""
+
+    inputs = ("indices", "like")
+    differentiable = False
+
+    def count_read(self, count: int) -> int:
+        return 1
+
+    def shape(self, indices: Shape, like: Shape) -> Shape:
+        check_rank("like", like, 1, or_more=True)
+        if like[-1] == 0:
+            raise ShapeError("there are no classes")
+        merge_shapes(indices, like[:-1])
+        return like
+
+    def dtype(self, indices: str, like: str) -> str:
+        return "bool"
+
+    def kernel(self, indices: Array, like: Array) -> Array:
+        return OneHot(like.shape[-1], "bool").kernel(indices)
+
+    def expand(self, indices: Symbol, like: Symbol) -> Symbol:
+        return one_hot(indices, like.type.sizes[-1], "bool")
+
+
+def check_sizes(**sizes: int | None) -> None:
+    for name, size in sizes.items():
+        if size is not None and size < 1:
+            raise GraphError(f"{name} must be 1 or more, not {size}")
+
+
+def gather(x: Operand, indices: Operand, axis: int = 0, *, name: str | None = None) -> Symbol:
+    """NumPy's `take`. Negative indices count from the end."""
+    return apply(Gather(axis), x, indices, name=name)
+
+
+def one_hot(
+    indices: Operand, depth: int, dtype: object = "float32", *, name: str | None = None
+) -> Symbol:
+    return apply(OneHot(depth, name_dtype(dtype)), indices, name=name)
+
+
+def embedding(
+    ids: Operand,
+    vocabulary: int | None = None,
+    width: int | None = None,
+    *,
+    weight: Operand = None,
+    name: str | None = None,
+) -> Symbol:
+    """Look up rows of `weight`, which is (vocabulary, width). A negative id is an error."""
+    return apply(Embedding(vocabulary, width), ids, weight, name=name)

@@ -1,0 +1,161 @@
+"""Comparisons, masks, `where` and `cast`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...core.errors import GraphError
+from ...core.jit import Array
+from ..op import Op, register_op
+from ..symbol import Operand, Symbol, apply
+from ..types import DTYPES, FLOATS, INTEGERS, Shape, TensorType, name_dtype
+from .elementwise import ElementwiseOp
+
+
+class _Test(ElementwiseOp):
+    inputs: ClassVar[tuple[str, ...]] = ("a", "b")
+    operands = "alike"
+    differentiable = False
+    function: ClassVar[Callable[..., Any]]
+
+    def dtype(self, *dtypes: str) -> str:
+        return "bool"
+
+    def kernel(self, *arrays: Array) -> Any:
+        return type(self).function(*arrays)
+
+
+@register_op("equal")
+class Equal(_Test):
+    function, source = operator.eq, "{0} == {1}"
+
+
+@register_op("not_equal")
+class NotEqual(_Test):
+    function, source = operator.ne, "{0} != {1}"
+
+
+@register_op("less")
+class Less(_Test):
+    function, source = operator.lt, "{0} < {1}"
+
+
+@register_op("less_equal")
+class LessEqual(_Test):
+    function, source = operator.le, "{0} <= {1}"
+
+
+@register_op("greater")
+class Greater(_Test):
+    function, source = operator.gt, "{0} > {1}"
+
+
+@register_op("greater_equal")
+class GreaterEqual(_Test):
+    function, source = operator.ge, "{0} >= {1}"
+
+
+class _Logical(_Test):
+    def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
+        """On integers, NumPy's `&`, `|` and `~` mean something else."""
+        if any(kind.dtype != "bool" for kind in types):
+            raise GraphError("it takes bool; compare the values with 0 first")
+        return ("bool",) * len(types)
+
+
+@register_op("logical_and")
+class LogicalAnd(_Logical):
+    function, source = operator.and_, "{0} & {1}"
+
+
+@register_op("logical_or")
+class LogicalOr(_Logical):
+    function, source = operator.or_, "{0} | {1}"
+
+
+@register_op("logical_not")
+class LogicalNot(_Logical):
+    inputs = ("x",)
+    function, source = operator.invert, "not {0}"
+
+
+@register_op("where")
+class Where(ElementwiseOp):
+    inputs = ("condition", "a", "b")
+    operands, unconverted = "alike", ("condition",)
+    source = "select({0} != 0, {1}, {2})"
+
+    def dtype(self, condition: str, a: str, b: str) -> str:
+        return a
+
+    def kernel(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)
+
+    def partials(self, g: Symbol, y: Symbol, condition: Symbol, *_: Symbol) -> list[Symbol | None]:
+        return [None, where(condition, g, 0), where(condition, 0, g)]
+
+
+@register_op("cast")
+class Cast(ElementwiseOp):
+    to: str
+    operands = "alike"
+
+    def check(self) -> None:
+        object.__setattr__(self, "to", name_dtype(self.to))
+
+    def dtype(self, x: str) -> str:
+        return self.to
+
+    def choose_source(self, *dtypes: str) -> str | None:
+        return None if self._truncates(dtypes[0]) else "{0}"
+
+    def kernel(self, x: Array) -> Array:
+        if self._truncates(name_dtype(x.dtype)):
+            limits, whole = np.iinfo(self.to), np.trunc(x, dtype=np.float64)
+            if (outside := ~((whole >= limits.min) & (whole < limits.max + 1))).any():
+                raise GraphError(f"{self.to} cannot hold the value {x[outside].flat[0]}")
+        return x.astype(DTYPES[self.to])
+
+    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol | None:
+        return apply("sum_like", g, x) if self.to in FLOATS else None
+
+    def expand(self, x: Symbol) -> Symbol | None:
+        return x if x.type.dtype == self.to else None
+
+    def _truncates(self, source: str) -> bool:
+        return source in FLOATS and self.to in INTEGERS
+
+
+@register_op("cast_like")
+class CastLike(Op):
+    inputs = ("x", "like")
+
+    def count_read(self, count: int) -> int:
+        return 1
+
+    def shape(self, x: Shape, like: Shape) -> Shape:
+        return x
+
+    def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
+        return types[1].dtype, types[1].dtype
+
+    def kernel(self, x: Array, like: Array) -> Array:
+        return x
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol, like: Symbol) -> Symbol:
+        return g
+
+    def expand(self, x: Symbol, like: Symbol) -> Symbol:
+        return x
+
+
+def where(condition: Operand, a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
+    """Take `a` where the condition is true or not 0, and `b` elsewhere. All three broadcast."""
+    return apply(Where(), condition, a, b, name=name)
+
+
+def cast(x: Operand, dtype: Any, *, name: str | None = None) -> Symbol:
+    """Convert as `astype` does, except that a float which an integer dtype cannot hold raises."""
+    return apply(Cast(name_dtype(dtype)), x, name=name)

@@ -1,0 +1,212 @@
+"""Batch and layer normalisation."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...core.errors import GraphError
+from ...core.jit import Array
+from ..op import Op, register_op
+from ..symbol import Operand, Symbol, apply
+from ..types import PartialShape, Shape, check_axis, merge_shapes
+from .broadcasting import sum_like
+from .composite import CompositeOp
+from .functions import sqrt
+from .logic import cast
+from .reduction import count, mean
+from .shaping import View, reshape_like
+
+
+@register_op("by_mode")
+class ByMode(Op):
+    """One input in training and the other in inference. The one not chosen is never computed."""
+
+    training: bool | None = None
+    inputs = ("in_training", "in_inference")
+    operands = "alike"
+
+    def shape(self, in_training: Shape, in_inference: Shape) -> PartialShape:
+        return merge_shapes(in_training, in_inference)
+
+    def kernel(self, in_training: Array, in_inference: Array) -> Array:
+        return in_training if self.training else in_inference
+
+    def gradient(self, g: Symbol, y: Symbol, *_: Symbol) -> list[Symbol]:
+        zeros = apply("broadcast_like", 0, g)
+        return [apply(self, g, zeros), apply(self, zeros, g)]
+
+    def expand(self, in_training: Symbol, in_inference: Symbol) -> Symbol:
+        return in_training if self.training else in_inference
+
+
+@register_op("along_axis")
+class AlongAxis(View):
+    """A vector shaped so that it broadcasts along one axis of `like`."""
+
+    axis: int
+    inputs = ("x", "like")
+
+    def shape(self, x: Shape, like: Shape) -> Shape:
+        axis = check_axis(self.axis, len(like))
+        merge_shapes(x, (like[axis],))
+        return (*x, *(1,) * (len(like) - axis - 1))
+
+
+class _Normalization(Op):
+    operands = "floats"
+    axis: int
+    epsilon: float
+
+    def check(self) -> None:
+        if self.epsilon < 0:
+            raise GraphError(f"epsilon must be 0 or more, not {self.epsilon}")
+
+    def input_shapes(
+        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
+    ) -> Mapping[str, PartialShape]:
+        x = merge_shapes(inputs[0], outputs[0])
+        size = None if x is None else x[check_axis(self.axis, len(x))]
+        return {"x": x, **dict.fromkeys(self.inputs[1:], (size,))}
+
+    def shape(self, x: Shape, *_: Shape) -> Shape:
+        return x
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> float | None:
+        return None if name == "x" else float(name in ("gamma", "moving_var"))
+
+    def spread(self, x: Array, *vectors: Array) -> list[Array]:
+        shape = AlongAxis(self.axis).shape(vectors[0].shape, x.shape)
+        return [vector.reshape(shape) for vector in vectors]  # type: ignore[arg-type]
+
+    def along(self, vector: Symbol, x: Symbol) -> Symbol:
+        return apply(AlongAxis(self.axis), vector, x)
+
+
+@register_op("layer_norm")
+class LayerNorm(_Normalization, CompositeOp):
+    axis: int = -1
+    epsilon: float = 1e-5
+    inputs = ("x", "gamma", "beta")
+
+    def kernel(self, x: Array, gamma: Array, beta: Array) -> Array:
+        gamma, beta = self.spread(x, gamma, beta)
+        centred = x - _mean(x, (self.axis,))
+        return centred / np.sqrt(_mean(centred**2, (self.axis,)) + self.epsilon) * gamma + beta
+
+    def compose(self, x: Symbol, gamma: Symbol, beta: Symbol) -> Symbol:
+        centred = x - mean(x, self.axis, keepdims=True)
+        scale = 1 / sqrt(mean(centred * centred, self.axis, keepdims=True) + self.epsilon)
+        return centred * scale * self.along(gamma, x) + self.along(beta, x)
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+    total = x.sum(axes, np.float64, keepdims=True)
+    return (total / math.prod(x.shape[i] for i in axes)).astype(x.dtype)
+
+
+@register_op("batch_norm")
+class BatchNorm(_Normalization):
+    axis: int = 1
+    epsilon: float = 1e-5
+    momentum: float = 0.9
+    training: bool | None = None
+    inputs = ("x", "gamma", "beta", "moving_mean", "moving_var")
+    states = ("moving_mean", "moving_var")
+
+    def check(self) -> None:
+        super().check()
+        if not 0 <= self.momentum <= 1:
+            raise GraphError(f"momentum must be from 0 to 1, not {self.momentum}")
+
+    def updates_states(self) -> bool:
+        return self.training is not False
+
+    def kernel(self, x: Array, *vectors: Array) -> list[Array]:
+        gamma, beta, *moving = self.spread(x, *vectors)
+        centre, variance = (value.astype(x.dtype) for value in moving)
+        if self.training:
+            self._check_batch(x.size)
+            others = tuple(i for i in range(x.ndim) if i != self.axis % x.ndim)
+            centre = _mean(x, others)
+            variance = _mean((x - centre) ** 2, others)
+            pairs = zip(moving, (centre, variance), strict=True)
+            moving = [self.momentum * old + (1 - self.momentum) * new for old, new in pairs]
+        y = (x - centre) / np.sqrt(variance + self.epsilon) * gamma + beta
+        return [y, *(value.ravel() for value in moving)]
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol, *vectors: Symbol) -> list[Symbol | None]:
+        gamma, _, moving_mean, moving_var = (self.along(vector, x) for vector in vectors)
+        by_mode = ByMode(self.training)
+        batch_mean, batch_var = self._measure(x, gamma)
+        scale = 1 / sqrt(apply(by_mode, batch_var, moving_var) + self.epsilon)
+        normal = (x - apply(by_mode, batch_mean, moving_mean)) * scale
+        by_gamma, by_beta = sum_like(g * normal, gamma), sum_like(g, gamma)
+        share = count(gamma, None) / count(x, None)
+        # In training the statistics move with x, which takes their part out of its gradient.
+        moved = g - by_beta * share - normal * (by_gamma * share)
+        by_x = apply(by_mode, moved, g) * (gamma * scale)
+        return [
+            by_x,
+            reshape_like(by_gamma, vectors[0]),
+            reshape_like(by_beta, vectors[1]),
+            None,
+            None,
+        ]
+
+    def expand(self, x: Symbol, *vectors: Symbol) -> list[Symbol]:
+        gamma, beta, centre, variance = (self.along(cast(v, x.dtype), x) for v in vectors)
+        moving = list(vectors[2:])
+        if self.training:
+            self._check_batch(x.type.size)
+            centre, variance = self._measure(x, gamma)
+            moving = [
+                cast(self.momentum * old + (1 - self.momentum) * reshape_like(new, old), old.dtype)
+                for old, new in zip(moving, (centre, variance), strict=True)
+            ]
+        return [(x - centre) * (1 / sqrt(variance + self.epsilon)) * gamma + beta, *moving]
+
+    def _measure(self, x: Symbol, like: Symbol) -> tuple[Symbol, Symbol]:
+        """Return the batch's mean and biased variance."""
+        like = apply("cast_like", like, x * 1.0)
+        n = count(x, None) / count(like, None)
+        centre = sum_like(x, like) / n
+        return centre, sum_like((x - centre) * (x - centre), like) / n
+
+    def _check_batch(self, size: int) -> None:
+        if not size:
+            raise GraphError("an empty batch has no statistics to train on")
+
+
+def batch_norm(
+    x: Operand,
+    gamma: Operand = None,
+    beta: Operand = None,
+    moving_mean: Operand = None,
+    moving_var: Operand = None,
+    *,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training: bool | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """Normalise each channel along `axis`: by the batch in training, else by the moving statistics.
+
+    Training sets `moving = momentum * moving + (1 - momentum) * batch`, with the biased variance.
+    `training` overrides the pass's `is_train`.
+    """
+    op = BatchNorm(axis, epsilon, momentum, training)
+    return apply(op, x, gamma, beta, moving_mean, moving_var, name=name)
+
+
+def layer_norm(
+    x: Operand,
+    gamma: Operand = None,
+    beta: Operand = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    name: str | None = None,
+) -> Symbol:
+    return apply(LayerNorm(axis, epsilon), x, gamma, beta, name=name)

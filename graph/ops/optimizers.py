@@ -1,0 +1,267 @@
+"""Optimizer updates. Each updates a variable and its own state, and returns the new weight."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...core.errors import GraphError
+from ...core.jit import Array
+from ..op import Op, register_op
+from ..scopes import next_name
+from ..symbol import Operand, Symbol, apply
+from ..types import FLOATS, PartialShape, Shape, TensorType
+from .arithmetic import maximum
+from .elementwise import share_shape
+from .functions import sqrt
+from .logic import cast
+
+
+class _Symbols:
+    """The functions that an update needs beyond the operators, under NumPy's names."""
+
+    sqrt, maximum, astype = staticmethod(sqrt), staticmethod(maximum), staticmethod(cast)
+
+
+class _Update(Op):
+    """`step(np, ...)` is the kernel, and `step(_Symbols, ...)` the same equations as a graph."""
+
+    differentiable = False
+    #: Scalar inputs that stay in float64, since `1 - beta ** t` cancels.
+    powers: ClassVar[tuple[str, ...]] = ()
+    step: ClassVar[Callable[..., list[Any]]]
+
+    def check(self) -> None:
+        for name, value in vars(self).items():
+            if name in ("beta1", "beta2", "rho", "momentum") and not 0 <= value < 1:
+                raise GraphError(f"{name} must be at least 0 and below 1, not {value}")
+            if value < 0:
+                raise GraphError(f"{name} must be 0 or more, not {value}")
+
+    def input_shapes(
+        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
+    ) -> Mapping[str, PartialShape]:
+        named = dict(zip(self.inputs, inputs, strict=True))
+        alike = ("gradient", *self.states)
+        return dict.fromkeys(self.inputs, ()) | share_shape(alike, [named[name] for name in alike])
+
+    def shape(self, weight: Shape, *_: Shape) -> Shape:
+        return weight
+
+    def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
+        named = {name: kind.dtype for name, kind in zip(self.inputs, types, strict=True)}
+        if named["weight"] not in FLOATS or any(named[s] != named["weight"] for s in self.states):
+            raise GraphError("the weight and its state must be floats of one dtype")
+        return tuple("float64" if name in self.powers else named["weight"] for name in self.inputs)
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> float | None:
+        return 0.0 if name in self.states[1:] else None
+
+    def kernel(self, *arrays: Array) -> list[Array]:
+        states = self.step(np, *arrays)
+        return [states[0], *states]
+
+    def expand(self, *inputs: Symbol) -> list[Symbol]:
+        states = self.step(_Symbols, *inputs)
+        return [states[0], *states]
+
+
+@register_op("sgd_update")
+class SgdUpdate(_Update):
+    weight_decay: float = 0.0
+    inputs = ("weight", "gradient", "learning_rate")
+    states = ("weight",)
+
+    def step(self, _: Any, w: Any, g: Any, rate: Any) -> list[Any]:
+        return [w - rate * (g + self.weight_decay * w if self.weight_decay else g)]
+
+
+@register_op("momentum_update")
+class MomentumUpdate(_Update):
+    momentum: float = 0.9
+    nesterov: bool = False
+    weight_decay: float = 0.0
+    inputs = ("weight", "gradient", "learning_rate", "velocity")
+    states = ("weight", "velocity")
+
+    def step(self, _: Any, w: Any, g: Any, rate: Any, velocity: Any) -> list[Any]:
+        g = g + self.weight_decay * w if self.weight_decay else g
+        velocity = self.momentum * velocity + g
+        return [w - rate * (g + self.momentum * velocity if self.nesterov else velocity), velocity]
+
+
+@register_op("adam_update")
+class AdamUpdate(_Update):
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    inputs = (
+        "weight",
+        "gradient",
+        "learning_rate",
+        "mean",
+        "variance",
+        "beta1_power",
+        "beta2_power",
+    )
+    states = ("weight", "mean", "variance")
+    powers = ("beta1_power", "beta2_power")
+
+    def step(self, xp: Any, w: Any, g: Any, rate: Any, m: Any, v: Any, *powers: Any) -> list[Any]:
+        m = self.beta1 * m + (1 - self.beta1) * g
+        v = self.beta2 * v + (1 - self.beta2) * g * g
+        size = xp.astype(rate / (1 - powers[0]), w.dtype)
+        correction = xp.astype(1 / xp.sqrt(1 - powers[1]), w.dtype)
+        w = w * (1 - rate * self.weight_decay) if self.weight_decay else w
+        return [w - size * m / (xp.sqrt(v) * correction + self.epsilon), m, v]
+
+
+@register_op("adamax_update")
+class AdamaxUpdate(_Update):
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    inputs = ("weight", "gradient", "learning_rate", "mean", "norm", "beta1_power")
+    states = ("weight", "mean", "norm")
+    powers = ("beta1_power",)
+
+    def step(self, xp: Any, w: Any, g: Any, rate: Any, m: Any, u: Any, power: Any) -> list[Any]:
+        m = self.beta1 * m + (1 - self.beta1) * g
+        u = xp.maximum(abs(g), self.beta2 * u + self.epsilon)
+        return [w - xp.astype(rate / (1 - power), w.dtype) * m / u, m, u]
+
+
+@register_op("adadelta_update")
+class AdadeltaUpdate(_Update):
+    rho: float = 0.9
+    epsilon: float = 1e-6
+    inputs = ("weight", "gradient", "learning_rate", "gradient_squares", "update_squares")
+    states = ("weight", "gradient_squares", "update_squares")
+
+    def step(self, xp: Any, w: Any, g: Any, rate: Any, a: Any, b: Any) -> list[Any]:
+        a = self.rho * a + (1 - self.rho) * g * g
+        d = -g * xp.sqrt((b + self.epsilon) / (a + self.epsilon))
+        return [w + rate * d, a, self.rho * b + (1 - self.rho) * d * d]
+
+
+@register_op("next_power")
+class NextPower(Op):
+    """Gives `beta ** t` at step t, from 1. Its state is the power that the next step will get."""
+
+    beta: float
+    inputs = states = ("power",)
+    differentiable = False
+
+    def input_shapes(
+        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
+    ) -> Mapping[str, PartialShape]:
+        return {"power": ()}
+
+    def shape(self, power: Shape) -> Shape:
+        return ()
+
+    def variable_dtype(self, name: str) -> str:
+        return "float64"
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> float:
+        return self.beta
+
+    def kernel(self, power: Any) -> list[Any]:
+        return [power, power * self.beta]
+
+    def expand(self, power: Symbol) -> list[Symbol]:
+        return self.kernel(power)
+
+
+def _power(given: Operand, beta: float, name: str) -> Operand:
+    return apply(NextPower(beta), name=name) if given is None else given
+
+
+def sgd_update(
+    weight: Symbol,
+    gradient: Operand,
+    learning_rate: Operand,
+    *,
+    momentum: float = 0.0,
+    nesterov: bool = False,
+    weight_decay: float = 0.0,
+    velocity: Symbol | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """`g += weight_decay * w; v = momentum * v + g; w -= rate * v`.
+
+    With `nesterov`, the step is `g + momentum * v`. Without momentum there is no state.
+    """
+    if not momentum and not nesterov and velocity is None:
+        return apply(SgdUpdate(weight_decay), weight, gradient, learning_rate, name=name)
+    op = MomentumUpdate(momentum, nesterov, weight_decay)
+    return apply(op, weight, gradient, learning_rate, velocity, name=name)
+
+
+def adam_update(
+    weight: Symbol,
+    gradient: Operand,
+    learning_rate: Operand = 1e-3,
+    *,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.0,
+    mean: Symbol | None = None,
+    variance: Symbol | None = None,
+    beta1_power: Operand = None,
+    beta2_power: Operand = None,
+    name: str | None = None,
+) -> Symbol:
+    """Adam, with the decoupled weight decay of AdamW.
+
+    A power, `beta ** t`, that is given is the caller's to advance. One left out advances itself.
+    """
+    op, name = AdamUpdate(beta1, beta2, epsilon, weight_decay), name or next_name("adam_update")
+    powers = (
+        _power(beta1_power, beta1, f"{name}_beta1"),
+        _power(beta2_power, beta2, f"{name}_beta2"),
+    )
+    return apply(op, weight, gradient, learning_rate, mean, variance, *powers, name=name)
+
+
+def adamax_update(
+    weight: Symbol,
+    gradient: Operand,
+    learning_rate: Operand = 1e-3,
+    *,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    mean: Symbol | None = None,
+    norm: Symbol | None = None,
+    beta1_power: Operand = None,
+    name: str | None = None,
+) -> Symbol:
+    """`m = b1*m + (1 - b1)*g; u = max(|g|, b2*u + epsilon); w -= rate / (1 - b1**t) * m / u`.
+
+    PyTorch adds epsilon to `|g|` instead. `beta1_power` is as in `adam_update`.
+    """
+    op, name = AdamaxUpdate(beta1, beta2, epsilon), name or next_name("adamax_update")
+    power = _power(beta1_power, beta1, f"{name}_beta1")
+    return apply(op, weight, gradient, learning_rate, mean, norm, power, name=name)
+
+
+def adadelta_update(
+    weight: Symbol,
+    gradient: Operand,
+    learning_rate: Operand = 1.0,
+    *,
+    rho: float = 0.9,
+    epsilon: float = 1e-6,
+    gradient_squares: Symbol | None = None,
+    update_squares: Symbol | None = None,
+    name: str | None = None,
+) -> Symbol:
+    """`a = rho*a + (1-rho)*g*g; d = -g*sqrt((b + eps)/(a + eps)); b = rho*b + (1-rho)*d*d`.
+
+    Then `w += rate * d`.
+    """
+    inputs = weight, gradient, learning_rate, gradient_squares, update_squares
+    return apply(AdadeltaUpdate(rho, epsilon), *inputs, name=name)

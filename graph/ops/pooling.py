@@ -1,0 +1,225 @@
+"""Maximum and average pooling, on images laid out as (batch, channels, height, width)."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ...core.errors import GraphError, ShapeError
+from ...core.jit import Array
+from ..native.tasks import Batch
+from ..native.windows import Axis, plan_pool_argmax, plan_pool_mean, plan_pool_pick
+from ..op import Op, register_op
+from ..symbol import Operand, Symbol, apply
+from ..types import Shape, check_rank, merge_shapes
+from .indexing import check_indices
+from .windows import Pair, as_pair, check_pairs, count_windows, pad_image, unpad_image, view_taps
+
+_Kind = TypeVar("_Kind", bound="_Pool")
+
+
+class _Pool(Op):
+    kernel_size: Pair
+    stride: Pair | None = None
+    padding: Pair = (0, 0)
+    ceil_mode: bool = False
+    operands = "floats"
+
+    def check(self) -> None:
+        check_pairs(1, kernel_size=self.kernel_size, stride=self.stride)
+        check_pairs(0, padding=self.padding)
+        if any(pad >= taps for pad, taps in zip(self.padding, self.kernel_size, strict=True)):
+            raise GraphError(f"padding by {self.padding} would make windows with no pixel in them")
+
+    def shape(self, x: Shape, *_: Shape) -> Shape:
+        check_rank("x", x, 4)
+        steps = self.kernel_size, self.stride or self.kernel_size, self.padding
+        return *x[:2], *map(count_windows, x[2:], *steps, (1, 1), [self.ceil_mode] * 2)
+
+    def lay_windows(self, x: Array) -> list[Axis]:
+        steps = self.kernel_size, self.stride or self.kernel_size, self.padding, (1, 1)
+        return list(map(Axis, x.shape[2:], _Pool.shape(self, x.shape)[2:], *steps))  # type: ignore[arg-type]
+
+
+@register_op("max_pool")
+class MaxPool(_Pool):
+    """A window's gradient goes to the first of its maxima."""
+
+    def kernel(self, x: Array) -> Array:
+        axes = self.lay_windows(x)
+        return np.max(list(view_taps(pad_image(x, axes, -np.inf), axes)), 0)
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return apply(PoolUnpick(), g, self._argmax(x), x)
+
+    def expand(self, x: Symbol) -> Symbol:
+        return apply(PoolPick(), x, self._argmax(x))
+
+    def _argmax(self, x: Symbol) -> Symbol:
+        return apply(PoolArgmax(self.kernel_size, self.stride, self.padding, self.ceil_mode), x)
+
+
+@register_op("pool_argmax")
+class PoolArgmax(_Pool):
+    """The position of each window's first maximum in its flattened plane."""
+
+    differentiable = False
+
+    def shape(self, x: Shape, *_: Shape) -> Shape:
+        if math.prod(n or 1 for n in x[2:]) >= 2**31:
+            raise ShapeError("a plane must have fewer than 2**31 pixels")
+        return super().shape(x)
+
+    def dtype(self, x: str) -> str:
+        return "int32"
+
+    def kernel(self, x: Array) -> Array:
+        axes = self.lay_windows(x)
+        positions = np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
+        places = np.stack(list(view_taps(pad_image(positions, axes, -1), axes)))
+        taps = np.stack(list(view_taps(pad_image(x, axes, -np.inf), axes)))
+        is_top = ((taps == taps.max(0)) | np.isnan(taps)) & (places >= 0)
+        return np.take_along_axis(places, is_top.argmax(0)[None], 0)[0]
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        return plan_pool_argmax(outputs[0], inputs[0], self.lay_windows(inputs[0]))
+
+
+def _locate(places: Array, x: Array) -> tuple[Array, ...]:
+    flat = check_indices(places, math.prod(x.shape[2:]), wrap=False)
+    return *np.indices(places.shape, sparse=True)[:2], *np.divmod(flat, x.shape[3])
+
+
+@register_op("pool_pick")
+class PoolPick(Op):
+    inputs = ("x", "places")
+
+    def shape(self, x: Shape, places: Shape) -> Shape:
+        check_rank("x", x, 4)
+        return merge_shapes(places, (*x[:2], None, None)) or ()
+
+    def kernel(self, x: Array, places: Array) -> Array:
+        return x[_locate(places, x)]
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol, places: Symbol) -> list[Symbol | None]:
+        return [apply(PoolUnpick(), g, places, x), None]
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        return plan_pool_pick(inputs[0], outputs[0], inputs[1], is_forward=True)
+
+
+@register_op("pool_unpick")
+class PoolUnpick(Op):
+    inputs = ("g", "places", "like")
+    operands, unconverted = "floats", ("places",)
+
+    def count_read(self, count: int) -> int:
+        return 2
+
+    def shape(self, g: Shape, places: Shape, like: Shape) -> Shape:
+        merge_shapes(g, PoolPick().shape(like, places))
+        return like
+
+    def kernel(self, g: Array, places: Array, like: Array) -> Array:
+        out = np.zeros(like.shape, g.dtype)
+        np.add.at(out, _locate(places, like), g)
+        return out
+
+    def gradient(
+        self, h: Symbol, y: Symbol, g: Symbol, places: Symbol, _: Symbol
+    ) -> list[Symbol | None]:
+        return [apply(PoolPick(), h, places), None]
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        return plan_pool_pick(outputs[0], inputs[0], inputs[1], is_forward=False)
+
+
+class _Averaging(_Pool):
+    count_include_pad: bool = True
+
+    def count_pixels(self, axes: Sequence[Axis]) -> Array:
+        """Return each window's divisor. What hangs over the padding never counts."""
+        counts = []
+        for a in axes:
+            margin = a.padding if self.count_include_pad else 0
+            starts = np.arange(a.n_windows) * a.stride - a.padding
+            counts.append(
+                np.minimum(starts + a.n_taps, a.size + margin) - np.maximum(starts, -margin)
+            )
+        return np.outer(*counts)
+
+    def as_kind(self, kind: type[_Kind]) -> _Kind:
+        return kind(**self.params())
+
+
+@register_op("avg_pool")
+class AvgPool(_Averaging):
+    def kernel(self, x: Array) -> Array:
+        axes = self.lay_windows(x)
+        taps = list(view_taps(pad_image(x, axes, 0), axes))
+        return np.sum(taps, 0, np.float64) / self.count_pixels(axes)
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return apply(self.as_kind(AvgUnpool), g, x)
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        axes = self.lay_windows(inputs[0])
+        return plan_pool_mean(inputs[0], outputs[0], self.count_pixels(axes), axes, is_forward=True)
+
+
+@register_op("avg_unpool")
+class AvgUnpool(_Averaging):
+    inputs = ("g", "like")
+
+    def count_read(self, count: int) -> int:
+        return 1
+
+    def shape(self, x: Shape, *like: Shape) -> Shape:
+        merge_shapes(x, super().shape(like[0]))
+        return like[0]
+
+    def kernel(self, g: Array, like: Array) -> Array:
+        axes = self.lay_windows(like)
+        padded = pad_image(np.zeros(like.shape), axes, 0)
+        for tap in view_taps(padded, axes):
+            tap += g / self.count_pixels(axes)
+        return unpad_image(padded, axes)
+
+    def gradient(self, h: Symbol, y: Symbol, g: Symbol, like: Symbol) -> Symbol:
+        return apply(self.as_kind(AvgPool), h)
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        axes = self.lay_windows(outputs[0])
+        return plan_pool_mean(
+            outputs[0], inputs[0], self.count_pixels(axes), axes, is_forward=False
+        )
+
+
+def max_pool(
+    x: Operand,
+    kernel_size: int | Pair,
+    stride: int | Pair | None = None,
+    padding: int | Pair = 0,
+    *,
+    ceil_mode: bool = False,
+    name: str | None = None,
+) -> Symbol:
+    """The stride defaults to the window's size. With `ceil_mode`, a last window may be cut short."""
+    op = MaxPool(as_pair(kernel_size), as_pair(stride), as_pair(padding), ceil_mode)
+    return apply(op, x, name=name)
+
+
+def avg_pool(
+    x: Operand,
+    kernel_size: int | Pair,
+    stride: int | Pair | None = None,
+    padding: int | Pair = 0,
+    *,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    name: str | None = None,
+) -> Symbol:
+    """As `max_pool`. Padding counts as zeros, unless `count_include_pad` is False."""
+    steps = as_pair(kernel_size), as_pair(stride), as_pair(padding)
+    return apply(AvgPool(*steps, ceil_mode, count_include_pad), x, name=name)

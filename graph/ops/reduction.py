@@ -1,0 +1,193 @@
+"""Reductions over axes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from ...core.errors import ShapeError
+from ...core.jit import Array
+from ..native.reductions import plan_reduction
+from ..native.tasks import Batch
+from ..op import Op, register_op
+from ..symbol import Operand, Symbol, apply
+from ..types import FLOATS, Shape, check_axes, float_for
+from .broadcasting import broadcast_like
+from .functions import abs, exp, log
+from .logic import where
+from .shaping import expand_dims, reshape, stop_gradient
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+
+
+class _Reduction(Op):
+    axis: Axes = None
+    keepdims: bool = False
+    operands = "floats"
+
+    def shape(self, x: Shape) -> Shape:
+        axes = check_axes(self.axis, len(x))
+        if self.keepdims:
+            return tuple(1 if i in axes else n for i, n in enumerate(x))
+        return tuple(n for i, n in enumerate(x) if i not in axes)
+
+    def restore_axes(self, y: Symbol) -> Symbol:
+        """Return a value shaped like the output so that it broadcasts against the input."""
+        return y if self.keepdims or self.axis is None else expand_dims(y, self.axis)
+
+
+class _Folding(_Reduction):
+    """A reduction that can be done in stages, each over adjacent axes."""
+
+    def expand(self, x: Symbol) -> Symbol | None:
+        sizes = x.type.sizes
+        if x.type.dtype not in FLOATS:
+            return None
+        stages = _find_runs([i for i in sorted(check_axes(self.axis, len(sizes))) if sizes[i] != 1])
+        if self.keepdims and stages == [self.axis]:
+            return None
+        for axes in reversed(stages):
+            x = apply(replace(self, axis=axes, keepdims=True), x)  # type: ignore[type-var]
+        return reshape(x, self.shape(sizes))
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+        stages = _find_runs(check_axes(self.axis, inputs[0].ndim))
+        if len(stages) != 1:
+            return None
+        batch = plan_reduction(
+            *outputs, *inputs, stages[0][0], stages[0][-1], isinstance(self, Max)
+        )  # type: ignore[call-arg]
+        return [batch] if batch else None
+
+
+def _find_runs(axes: Sequence[int]) -> list[tuple[int, ...]]:
+    runs = itertools.groupby(enumerate(axes), lambda pair: pair[1] - pair[0])
+    return [tuple(axis for _, axis in run) for _, run in runs]
+
+
+@register_op("sum")
+class Sum(_Folding):
+    operands = "numbers"
+
+    def dtype(self, x: str) -> str:
+        return x if x in FLOATS or x == "uint64" else "int64"
+
+    def kernel(self, x: Array) -> Array:
+        wide = np.float64 if x.dtype.kind == "f" else self.dtype(x.dtype.name)
+        return x.sum(self.axis, wide, keepdims=self.keepdims)
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return broadcast_like(self.restore_axes(g), x)
+
+
+@register_op("max")
+class Max(_Folding):
+    """NaN wins. Equal maxima share the gradient evenly."""
+
+    operands = "numbers"
+
+    def shape(self, x: Shape) -> Shape:
+        if any(x[i] == 0 for i in check_axes(self.axis, len(x))):
+            raise ShapeError("an empty axis has no maximum")
+        return super().shape(x)
+
+    def kernel(self, x: Array) -> Array:
+        return x.max(self.axis, keepdims=self.keepdims)
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        is_top = apply("cast_like", x == self.restore_axes(y), g)
+        return is_top * (self.restore_axes(g) / sum(is_top, self.axis, keepdims=True))
+
+
+@register_op("mean")
+class Mean(_Reduction):
+    def kernel(self, x: Array) -> Array:
+        count = Count(self.axis).kernel(x)
+        return x.sum(self.axis, np.float64, keepdims=self.keepdims) / count
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return broadcast_like(self.restore_axes(g) / count(x, self.axis), x)
+
+    def expand(self, x: Symbol) -> Symbol | None:
+        if x.type.dtype == "float16":  # Its sum could overflow.
+            return None
+        return sum(x, self.axis, self.keepdims) / count(x, self.axis)
+
+
+@register_op("count")
+class Count(Op):
+    """How many elements of `x` go into each of a reduction's, as a float."""
+
+    axis: Axes = None
+    differentiable = False
+
+    def count_read(self, count: int) -> int:
+        return 0
+
+    def shape(self, x: Shape) -> Shape:
+        check_axes(self.axis, len(x))
+        return ()
+
+    def dtype(self, x: str) -> str:
+        return "float32" if x == "float16" else float_for(x)
+
+    def kernel(self, x: Array) -> float:
+        return float(math.prod(x.shape[i] for i in check_axes(self.axis, x.ndim)))
+
+
+@register_op("logsumexp")
+class LogSumExp(_Reduction):
+    def shape(self, x: Shape) -> Shape:
+        return Max(self.axis, self.keepdims).shape(x)
+
+    def kernel(self, x: Array) -> Array:
+        top = x.max(self.axis, keepdims=True)
+        top = np.where(np.isfinite(top), top, 0)
+        total = np.log(np.exp(x - top).sum(self.axis, keepdims=True)) + top
+        return total.reshape(self.shape(x.shape))
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        powers = exp(x - find_shift(x, self.axis))
+        return self.restore_axes(g) * (powers / sum(powers, self.axis, keepdims=True))
+
+    def expand(self, x: Symbol) -> Symbol:
+        top = find_shift(x, self.axis)
+        total = log(sum(exp(x - top), self.axis, keepdims=True)) + top
+        return reshape(total, self.shape(x.type.sizes))
+
+
+def find_shift(x: Symbol, axis: Axes) -> Symbol:
+    """Return what to subtract so that `exp` cannot overflow. The result does not depend on it."""
+    top = stop_gradient(max(x, axis, keepdims=True))
+    return where(abs(top) < math.inf, top, 0)
+
+
+def count(x: Operand, axis: Axes) -> Symbol:
+    return apply(Count(axis), x)
+
+
+def sum(
+    x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
+) -> Symbol:
+    return apply(Sum(axis, keepdims), x, name=name)
+
+
+def mean(
+    x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
+) -> Symbol:
+    return apply(Mean(axis, keepdims), x, name=name)
+
+
+def max(
+    x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
+) -> Symbol:
+    return apply(Max(axis, keepdims), x, name=name)
+
+
+def logsumexp(
+    x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
+) -> Symbol:
+    return apply(LogSumExp(axis, keepdims), x, name=name)

@@ -1,0 +1,55 @@
+"""Where the windows of a convolution or a pooling lie."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ...core.errors import GraphError, ShapeError
+from ...core.jit import Array
+from ..native.windows import Axis
+
+Pair: TypeAlias = tuple[int, int]
+
+
+def as_pair(value: Any) -> Any:
+    return value if value is None or isinstance(value, Sequence) else (value, value)
+
+
+def check_pairs(least: int, **pairs: Pair | None) -> None:
+    for name, pair in pairs.items():
+        if pair is not None and min(pair) < least:
+            raise GraphError(f"{name} must be {least} or more, not {pair}")
+
+
+def count_windows(
+    size: int | None, taps: int | None, stride: int, padding: int, dilation: int, ceil: bool = False
+) -> int | None:
+    """With `ceil`, a last window may hang over the padding, if it starts before that."""
+    if size is None or taps is None:
+        return None
+    room = size + 2 * padding - (taps - 1) * dilation - 1
+    if room < 0 or not size or not taps:
+        raise ShapeError(f"a window of {taps} does not fit the size {size}, padded by {padding}")
+    count = room // stride + 1
+    return count + (ceil and room % stride != 0 and count * stride < size + padding)
+
+
+def pad_image(x: Array, axes: Sequence[Axis], fill: Any) -> Array:
+    """Return the image with room for every tap of every window."""
+    reaches = [(a.n_windows - 1) * a.stride + (a.n_taps - 1) * a.dilation + 1 for a in axes]
+    pairs = zip(axes, reaches, strict=True)
+    margins = [(a.padding, max(0, reach - a.size - a.padding)) for a, reach in pairs]
+    return np.pad(x, [(0, 0)] * (x.ndim - 2) + margins, constant_values=fill)
+
+
+def unpad_image(padded: Array, axes: Sequence[Axis]) -> Array:
+    return padded[(..., *(slice(a.padding, a.padding + a.size) for a in axes))]
+
+
+def view_taps(padded: Array, axes: Sequence[Axis]) -> Iterator[Array]:
+    """Yield, for each tap in row order, a view of what it sees in every window."""
+    for taps in itertools.product(*(range(a.n_taps) for a in axes)):
+        cuts = (slice(tap * a.dilation, None, a.stride) for tap, a in zip(taps, axes, strict=True))
+        yield padded[(..., *cuts)][..., : axes[0].n_windows, : axes[1].n_windows]

@@ -1,0 +1,1 @@
+"""Passes: functions from a symbol to one that computes the same. None changes its input."""

@@ -1,0 +1,1 @@
+"""From a symbol and its arrays to something that runs."""

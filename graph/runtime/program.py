@@ -1,0 +1,163 @@
+"""A schedule bound to buffers: for each pass, a flat list of calls."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...accumulators import AccumulatorRegistry
+from ...core.jit import Array
+from ..evaluation import evaluate, read_only
+from ..native.runner import TaskList
+from ..native.tasks import Batch
+from ..node import Operation, Output
+from ..ops.shaping import copying
+from ..sources import Source
+from ..types import DTYPES
+from .memory import plan_memory
+from .schedule import Phase, Schedule
+from .workspace import Workspace
+
+#: How many earlier batches a batch may overtake, if they touch none of its memory.
+_WINDOW = 8
+
+
+class _Step(NamedTuple):
+    action: Batch | Callable[[], object]
+    node: Operation | None = None
+    #: Whether it must wait for all before it to succeed.
+    is_fence: bool = False
+
+
+class Program:
+    """`arrays` has the variables and the written arrays by name.
+
+    One whose shape is not static is replaced in `arrays`, where the others are written in place.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        arrays: MutableMapping[str, Array],
+        workspace: Workspace,
+        threads: int,
+        registry: AccumulatorRegistry,
+    ) -> None:
+        self.schedule, self.memory = schedule, plan_memory(schedule)
+        self._arrays, self._workspace = arrays, workspace
+        self._threads, self._registry = threads, registry
+        self._arena = workspace.reserve("arena", self.memory.arena_bytes)
+        #: Writable buffers of the fixed values, and read-only views of all values that are alive.
+        self._buffers: dict[Output, Array] = {}
+        self._values: dict[Output, Array] = {}
+        self.forward = self._compile(schedule.forward)
+
+    @functools.cached_property
+    def backward(self) -> list[Callable[[], object]]:
+        return self._compile(self.schedule.backward)
+
+    def _compile(self, phase: Phase) -> list[Callable[[], object]]:
+        steps = [step for node in phase.body for step in self._plan_node(node)]
+        updates = [step for node in phase.updates for step in self._plan_node(node)]
+        steps += [step._replace(is_fence=i == 0) for i, step in enumerate(updates)]
+        steps += [_Step(action) for action in self._plan_writes(phase)]
+        calls: list[Any] = []
+        for is_native, run in itertools.groupby(steps, lambda step: isinstance(step.action, Batch)):
+            calls += [self._join(list(run))] if is_native else [step.action for step in run]
+        return calls
+
+    def _plan_node(self, node: Operation) -> list[_Step]:
+        schedule, outputs = self.schedule, node.outputs
+        if isinstance(node.op, Source):
+            if not outputs[0].type.is_static:
+                return [_Step(functools.partial(self._read_variable, node))]
+            array = self._arrays[node.name] if node.is_variable else node.op.kernel()
+            self._values[outputs[0]] = read_only(array)
+            return []
+        if outputs[0] in schedule.roots:
+            self._values[outputs[0]] = self._values[node.inputs[0]].reshape(outputs[0].type.sizes)
+            return []
+        for value in filter(schedule.is_fixed, outputs):
+            self._buffers[value] = self._locate(value)
+            self._values[value] = read_only(self._buffers[value])
+        values = (*node.inputs, *outputs)
+        if all(schedule.is_fixed(value) and value.type.size for value in values):
+            inputs = [self._values[value] for value in node.inputs]
+            actions = node.op.plan([self._buffers[value] for value in outputs], inputs)
+            if actions is not None:
+                return [_Step(action, node) for action in actions]
+        expiring = self.memory.expiring.get(node, ())
+        freed = [value for value in expiring if not schedule.is_fixed(value)]
+        return [_Step(functools.partial(self._run_kernel, node, freed))]
+
+    def _locate(self, value: Output) -> Array:
+        kind = value.type
+        if value in self.memory.targets:
+            return self._arrays[self.memory.targets[value]].reshape(kind.sizes)
+        return np.ndarray(kind.sizes, DTYPES[kind.dtype], self._arena, self.memory.offsets[value])
+
+    def _plan_writes(self, phase: Phase) -> Iterator[Callable[[], object]]:
+        for name, value in phase.writes.items():
+            if not self.schedule.is_fixed(value):
+                yield functools.partial(self._write, name, value)
+            elif self.memory.targets.get(self.schedule.find_root(value)) != name:
+                yield copying(self._arrays[name], self._values[value])
+
+    def _read_variable(self, node: Operation) -> None:
+        self._values[node.outputs[0]] = read_only(self._arrays[node.name])
+
+    def _run_kernel(self, node: Operation, freed: Sequence[Output]) -> None:
+        inputs = [self._values[value] for value in node.inputs]
+        results = evaluate(node, inputs, self._registry, converted=True)
+        for value, result in zip(node.outputs, results, strict=True):
+            if value in self._buffers:
+                np.copyto(self._buffers[value], result)
+            else:
+                self._values[value] = result
+        for value in freed:
+            del self._values[value]
+
+    def _write(self, name: str, value: Output) -> None:
+        if value.type.is_static:
+            np.copyto(self._arrays[name], self._values[value])
+        else:
+            self._arrays[name] = self._values[value]
+
+    def _join(self, steps: Sequence[_Step]) -> Callable[[], None]:
+        """Make consecutive batches one call, in which each waits only for those that it must."""
+        batches = [step.action for step in steps if isinstance(step.action, Batch)]
+        nodes = [step.node for step in steps if step.node is not None]
+        reads = [
+            self._list_spans(node.inputs[: node.op.count_read(node.num_inputs)]) for node in nodes
+        ]
+        writes = [self._list_spans(node.outputs) for node in nodes]
+        waits, fence = [], 0
+        for i, step in enumerate(steps):
+            fence = i if step.is_fence else fence
+            wait = i
+            while wait > max(fence, i - _WINDOW) and not (
+                _overlap(writes[wait - 1], reads[i] + writes[i])
+                or _overlap(reads[wait - 1], writes[i])
+            ):
+                wait -= 1
+            waits.append(wait)
+        nbytes = max(batch.scratch_bytes for batch in batches)
+        scratch = [self._workspace.reserve(thread, nbytes) for thread in range(self._threads)]
+        tasks = TaskList(batches, waits, scratch)
+        values = self._values
+
+        def run() -> None:
+            if (failed := tasks.run()) is not None:
+                evaluate(nodes[failed], [values[value] for value in nodes[failed].inputs])
+                raise AssertionError(f"the task of {nodes[failed]} refused what its kernel takes")
+
+        return run
+
+    def _list_spans(self, values: Sequence[Output]) -> list[tuple[int, int]]:
+        return [np.lib.array_utils.byte_bounds(self._values[value]) for value in values]
+
+
+def _overlap(first: Sequence[tuple[int, int]], second: Sequence[tuple[int, int]]) -> bool:
+    return any(a < d and c < b for a, b in first for c, d in second)
