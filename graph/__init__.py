@@ -3,7 +3,8 @@
 from ..core.errors import GraphError, ShapeError
 from .autodiff import grad
 from .build import attr_scope, constant, control_dependencies, create, group, variable
-from .eager import run_model
+from .eager.run import run_model
+from .eager.weights import update_weights
 from .loading import from_json, load
 from .node import Operation, Output
 from .op import Op, list_ops, register_op
@@ -47,7 +48,6 @@ from .ops.shaping import expand_dims, flatten, identity, reshape, squeeze, stop_
 from .ops.softmax import log_softmax, sigmoid_cross_entropy, softmax, softmax_cross_entropy
 from .runtime.executor import Executor
 from .symbol import Symbol, apply
-from .weights import update_weights
 
 __all__ = [
     "AccumulatorHandle",

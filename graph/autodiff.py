@@ -15,7 +15,7 @@ GradientRule: TypeAlias = Callable[..., Any]
 
 
 @overload
-def grad(y: Symbol, xs: Symbol | str, out_grads: Any = None) -> Symbol: ...
+def grad(y: Symbol, xs: Symbol | str, out_grads: Any = None) -> Symbol: ...  # type: ignore[overload-overlap]
 @overload
 def grad(y: Symbol, xs: Sequence[Symbol | str], out_grads: Any = None) -> list[Symbol]: ...
 def grad(y: Symbol, xs: Any, out_grads: Any = None) -> Symbol | list[Symbol]:

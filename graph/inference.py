@@ -1,4 +1,4 @@
-"""Shape and dtype inference. Knowledge flows both ways along edges, until nothing new is learned."""
+"""Shape and dtype inference. Knowledge flows both ways along edges, until none is new."""
 
 import collections
 import functools

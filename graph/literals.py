@@ -74,3 +74,11 @@ def convert(array: Array, dtype: str) -> Array:
     if changed.any():
         raise GraphError(f"{dtype} cannot hold the value {array[changed].flat[0]}")
     return result
+
+
+def read_value(name: str, value: Any, dtype: str | None) -> Array:
+    """`to_array` for the value of a variable, which its errors name."""
+    try:
+        return to_array(value, dtype)
+    except GraphError as error:
+        raise type(error)(f"the value of {name!r}: {error}") from None

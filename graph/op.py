@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from ..core.errors import GraphError, list_choices
 from ..core.jit import Array
@@ -11,6 +11,7 @@ from .params import check_param, is_savable, list_params
 from .types import PartialShape, TensorType, float_for, promote
 
 _OpClass = TypeVar("_OpClass", bound="type[Op]")
+_OPERANDS = ("as given", "alike", "numbers", "floats")
 _REGISTRY: dict[str, "type[Op]"] = {}
 
 
@@ -33,8 +34,8 @@ class Op:
     stateful: ClassVar[bool] = False
     #: False declares that no gradient flows through the op, so it needs no `gradient`.
     differentiable: ClassVar[bool] = True
-    #: What inputs are converted to first: nothing, or one common dtype of the kind named.
-    operands: ClassVar[Literal["as given", "alike", "numbers", "floats"]] = "as given"
+    #: The inputs' dtypes: "as given", or one common dtype of "alike", "numbers" or "floats".
+    operands: ClassVar[str] = "as given"
     #: Inputs, such as indices, that keep their dtype whatever `operands` says.
     unconverted: ClassVar[tuple[str, ...]] = ()
     #: Whether the output is the first input's data, unmoved, so that they can share memory.
@@ -178,6 +179,8 @@ def register_op(name: str) -> Callable[[_OpClass], _OpClass]:
         for rule in ("shape", "kernel"):
             if getattr(op_class, rule) is getattr(Op, rule):
                 raise GraphError(f"op {name!r} needs a `{rule}` method")
+        if op_class.operands not in _OPERANDS:
+            raise GraphError(f"the `operands` of op {name!r} must be one of {_OPERANDS}")
         for param, hint in list_params(op_class).items():
             if hasattr(Op, param) or param == "name":
                 raise GraphError(f"op {name!r} cannot have a parameter named {param!r}")

@@ -26,15 +26,19 @@ class _MismatchError(Exception):
     pass
 
 
-@functools.cache
-def list_params(op_class: type) -> Mapping[str, Any]:
+def list_params(op_class: Any) -> Mapping[str, Any]:
     """Return the annotation of each parameter."""
+    return _read_hints(op_class)
+
+
+@functools.cache
+def _read_hints(op_class: type) -> Mapping[str, Any]:
     hints = typing.get_type_hints(op_class)
     return {field.name: hints[field.name] for field in fields(op_class)}
 
 
 def check_param(name: str, value: Any, hint: Any) -> Any:
-    """Return the value in its plain, hashable form: lists as tuples, NumPy's scalars as Python's."""
+    """Return the value in its hashable form: lists as tuples, NumPy's scalars as Python's."""
     try:
         return _coerce(value, hint)
     except _MismatchError:

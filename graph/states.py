@@ -15,7 +15,7 @@ class StateTracker:
         self.latest: dict[Operation, Output] = {}
 
     def resolve_inputs(self, node: Operation) -> tuple[Output, ...]:
-        """Return the values that the node reads, and note what it writes. Call it once, in order."""
+        """Return what the node reads, and note what it writes. Call it once per node, in order."""
         if not node.op.states and not node.control_inputs:
             return node.inputs
         updated: dict[Operation, Output] = {}

@@ -1,7 +1,7 @@
 """`Symbol`: a list of outputs, and the graph behind them."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -39,7 +39,10 @@ Arrays: TypeAlias = Mapping[str, Array] | Sequence[Array]
 _Shapes: TypeAlias = tuple[list[PartialShape], list[PartialShape], list[PartialShape]]
 
 
-def _binary(op_name: str) -> tuple[Any, Any]:
+_Operator: TypeAlias = Callable[["Symbol", Operand], "Symbol"]
+
+
+def _binary(op_name: str) -> tuple[_Operator, _Operator]:
     def direct(self: "Symbol", other: Operand) -> "Symbol":
         return apply(op_name, self, other) if _is_operand(other) else NotImplemented
 
@@ -82,7 +85,7 @@ class Symbol:
     __or__, __ror__ = _binary("logical_or")
     __lt__, __gt__ = _binary("less")[0], _binary("greater")[0]
     __le__, __ge__ = _binary("less_equal")[0], _binary("greater_equal")[0]
-    __eq__, __ne__ = _binary("equal")[0], _binary("not_equal")[0]
+    __eq__, __ne__ = _binary("equal")[0], _binary("not_equal")[0]  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     def __neg__(self) -> "Symbol":
@@ -104,7 +107,7 @@ class Symbol:
         return isinstance(name, str) and name in self.list_outputs()
 
     def __getitem__(self, key: int | str | slice) -> "Symbol":
-        """Select outputs by position, or by a name from `list_outputs`. To cut data, use `slice`."""
+        """Select outputs by position, or by a name from `list_outputs`."""
         if isinstance(key, str):
             names = self.list_outputs()
             found = {head for head, name in zip(self.heads, names, strict=True) if name == key}
@@ -168,7 +171,8 @@ class Symbol:
                 f"{self!r} has no value here ({locate_caller()}), since nothing has run; use "
                 "`where` in place of `if`, or `run_model` with use_function=False"
             )
-        return read(self.as_output)
+        value: Array = read(self.as_output)
+        return value
 
     def __bool__(self) -> bool:
         return bool(self.numpy())
@@ -276,7 +280,7 @@ class Symbol:
     # The passes and the executor build symbols themselves, so what follows imports them late.
 
     def get_backend_symbol(self, name: str) -> "Symbol":
-        """Return a copy with those of a backend's rewrites that need no shapes, to be bound on it."""
+        """Return a copy that binds on this backend, with its rewrites that need no shapes."""
         from .passes.backends import find_backend
 
         return find_backend(name).run_passes(self.copy())

@@ -66,7 +66,7 @@ def name_dtype(dtype: Any) -> str:
         if name := _NAMES.get(found) or ("str" if found.kind in "UT" else None):
             return name
         if found.name in DTYPES:  # In the other byte order.
-            return found.name
+            return str(found.name)
     raise GraphError(f"{dtype!r} is not a supported dtype; {list_choices(str(dtype), DTYPES, 13)}")
 
 
@@ -86,7 +86,7 @@ def check_shape(name: str, shape: Any) -> Shape:
 def promote(types: Sequence[TensorType]) -> str:
     """Return the dtype in which these values are combined.
 
-    This is NumPy's rule, except that integers do not widen a float: a mask times float32 is float32.
+    This is NumPy's rule, except that integers do not widen a float, so a mask keeps float32.
     """
     strong = {kind.dtype for kind in types if not kind.weak}
     weak = {kind.dtype for kind in types if kind.weak}

@@ -1,6 +1,6 @@
 """Matrix products by NumPy's own BLAS, called on one thread per tile.
 
-BLAS gives other bits on another number of threads. Tiles depend on the shapes alone, so ours do not.
+BLAS gives other bits on another number of threads. Ours do not: the shapes alone decide the tiles.
 """
 
 import ctypes

@@ -25,7 +25,7 @@ def plan_gather(out: Array, x: Array, indices: Array, axis: int, wrap: bool) -> 
 
 
 def plan_scatter(out: Array, x: Array, indices: Array, axis: int, wrap: bool) -> list[Batch] | None:
-    """A task owns a range of rows and goes through all the indices, so the sums keep their order."""
+    """A task owns a range of rows and goes through all the indices, so sums keep their order."""
     if not is_native(out, indices):
         return None
     outer, width = math.prod(out.shape[:axis]), math.prod(out.shape[axis + 1 :])

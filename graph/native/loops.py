@@ -22,7 +22,9 @@ _FUNCTIONS = "exp", "log", "log1p", "tanh", "sigmoid", "softplus", "normal_cdf"
 _NAMES = {
     **BASE_NAMES,
     **{name: getattr(scalars, name) for name in _FUNCTIONS},
-    **{"math": math, "np": np, "select": select},
+    "math": math,
+    "np": np,
+    "select": select,
 }
 
 

@@ -67,7 +67,7 @@ def _find_helpers(_pid: int) -> ThreadPoolExecutor:
 
 @kernel
 def _work(is_caller: bool, scratch: int, starts: Ints, words: Ints, state: Out[Ints]) -> int:
-    """Run tasks until none is left. The caller also waits for all, and returns a failed one plus 1."""
+    """Run tasks while there are any. The caller waits for all, and returns a failed one plus 1."""
     n_tasks, flags, failed = len(starts), pointer(state, _FLAGS), pointer(state, _FAILED)
     if is_caller:
         state[_RUN] = state[_RUN] % (1 << 30) + 1

@@ -21,7 +21,7 @@ _WEIGHT_PARTS = 8
 
 
 class Axis(NamedTuple):
-    """How windows lie along one axis. Tap `t` of window `o` is at `o*stride + t*dilation - padding`."""
+    """Windows along one axis. Tap `t` of window `o` is at `o*stride + t*dilation - padding`."""
 
     size: int
     n_windows: int

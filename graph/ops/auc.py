@@ -14,7 +14,7 @@ from ..types import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
 
 @register_op("auc")
 class Auc(Op):
-    """A state is one histogram, or a ring of a histogram per step, their total, and a step count."""
+    """A state is one histogram, or a ring of one per step, their total, and a step count."""
 
     curve: Literal["ROC", "PR"] = "ROC"
     num_thresholds: int = 4095

@@ -48,7 +48,7 @@ class _Geometry(Op):
     def lay_windows(self, x: Array, weight: Array) -> list[Axis]:
         counts = self.output_shape(x.shape, weight.shape)[2:]
         steps = self.stride, self.padding, self.dilation
-        return list(map(Axis, x.shape[2:], counts, weight.shape[2:], *steps))  # type: ignore[arg-type]
+        return list(map(Axis, x.shape[2:], counts, weight.shape[2:], *steps))
 
     def contraction(self, result: Literal["output", "input", "weight"]) -> "Convolve":
         return Convolve(self.stride, self.padding, self.dilation, self.groups, result)
@@ -73,7 +73,7 @@ class Convolve(_Geometry):
         merge_shapes(y, named.get("g"))
         return y if self.result == "output" else shapes[2]
 
-    def kernel(self, *arrays: Array) -> Array:
+    def kernel(self, *arrays: Array) -> Any:
         named = self._name(arrays)
         x, weight = named["x"], named["weight"]
         axes, n, groups = self.lay_windows(x, weight), len(x), self.groups
@@ -144,7 +144,7 @@ class Conv2d(_Geometry, CompositeOp):
             )
         return super().initial_value(name, shape)
 
-    def kernel(self, x: Array, weight: Array, *bias: Array) -> Array:
+    def kernel(self, x: Array, weight: Array, *bias: Array) -> Any:
         y = self.contraction("output").kernel(x, weight)
         return y + bias[0][:, None, None] if bias else y
 
@@ -167,7 +167,7 @@ def conv2d(
     use_bias: bool = True,
     name: str | None = None,
 ) -> Symbol:
-    """Cross-correlate (batch, channels, h, w) with a weight of (filters, channels / groups, kh, kw)."""
+    """Cross-correlate (batch, channels, h, w) with (filters, channels / groups, kh, kw)."""
     steps = as_pair(stride), as_pair(padding), as_pair(dilation)
     op = Conv2d(*steps, groups, filters, as_pair(kernel_size), use_bias)
     return apply(op, x, weight, *([bias] if use_bias or bias is not None else []), name=name)

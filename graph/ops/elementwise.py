@@ -13,7 +13,7 @@ from ..types import PartialShape, Shape, broadcast_shapes, merge_shapes, name_dt
 
 
 class ElementwiseOp(Op):
-    """An op that broadcasts its inputs. It defines `kernel`, `partials` and, to be fused, `source`."""
+    """A broadcasting op. It defines `kernel`, `partials` and, to be fused, `source`."""
 
     operands = "numbers"
     #: A Numba expression for one element. `{0}`, `{1}`, ... are the inputs, and `{T}` makes a

@@ -1,6 +1,7 @@
 """Functions of one number, and the activations."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -85,7 +86,7 @@ class Tanh(_OfFloat):
 class Sigmoid(_OfFloat):
     source = "sigmoid(float64({0}))"
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         tail = np.exp(-np.abs(x))
         return np.where(x >= 0, 1, tail) / (1 + tail)
 
@@ -132,7 +133,7 @@ class Gelu(_OfFloat):
 
     approximate: bool = False
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         if self.approximate:
             return 0.5 * x * (1 + np.tanh(_SLOPE / 2 * (x + _CUBIC * x**3)))
         return x * _normal_cdf(x)

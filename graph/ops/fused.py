@@ -19,7 +19,7 @@ from .elementwise import ElementwiseOp
 
 @register_op("fused")
 class Fused(CompositeOp):
-    """Values are numbered: the inputs, and then the steps. A step is an op and the values it takes."""
+    """A step is an op and the values that it takes. The inputs are numbered before the steps."""
 
     arity: int
     steps: tuple[tuple[Op, tuple[int, ...]], ...]
@@ -75,7 +75,7 @@ class Fused(CompositeOp):
         return self._pick(self._trace(inputs, lambda op, own: apply(op, *own)))
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch]:
-        """Only the pass that runs on static types gets here: the others' nodes are expanded first."""
+        """Every step has a formula: a node that was fused without types is expanded before this."""
         dtypes, formulas = [name_dtype(x.dtype) for x in inputs], []
         for op, operands in self.steps:
             assert isinstance(op, ElementwiseOp)

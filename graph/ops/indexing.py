@@ -1,6 +1,7 @@
 """Ops that select by index. Indices may be floats, if they are whole; one out of range raises."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -70,7 +71,8 @@ class ScatterAdd(Op):
     def kernel(self, x: Array, indices: Array, like: Array) -> Array:
         out = np.zeros(like.shape, x.dtype)
         places = check_indices(indices, like.shape[self.axis], wrap=self.wrap)
-        np.add.at(out, (*[slice(None)] * (self.axis % like.ndim), places), x)
+        before: list[Any] = [slice(None)] * (self.axis % like.ndim)
+        np.add.at(out, (*before, places), x)
         return out
 
     def gradient(
@@ -135,7 +137,7 @@ class OneHot(Op):
     def dtype(self, indices: str) -> str:
         return self.type
 
-    def kernel(self, indices: Array) -> Array:
+    def kernel(self, indices: Array) -> Any:
         places = check_indices(indices, self.depth, wrap=False)
         return (places[..., None] == np.arange(self.depth)).astype(DTYPES[self.type])
 
@@ -163,7 +165,7 @@ class OneHotLike(Op):
     def dtype(self, indices: str, like: str) -> str:
         return "bool"
 
-    def kernel(self, indices: Array, like: Array) -> Array:
+    def kernel(self, indices: Array, like: Array) -> Any:
         return OneHot(like.shape[-1], "bool").kernel(indices)
 
     def expand(self, indices: Symbol, like: Symbol) -> Symbol:

@@ -212,7 +212,7 @@ class Slice(Op):
         pairs = zip(x, self.locate(len(x)), strict=False)
         return tuple(None if n is None else len(range(n)[cut]) for n, cut in pairs)
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         return x[self.locate(x.ndim)]
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
@@ -265,7 +265,7 @@ def stack(tensors: Sequence[Operand] | Symbol, axis: int = 0, *, name: str | Non
 def split(
     x: Operand, sections: int | Sequence[int], axis: int = 0, *, name: str | None = None
 ) -> Symbol:
-    """Return an output per part: that many equal ones, or those between the cuts at these indices."""
+    """Return an output per part: that many equal ones, or those between cuts at these indices."""
     return apply(
         Split(tuple(sections) if isinstance(sections, Sequence) else sections, axis), x, name=name
     )

@@ -87,7 +87,7 @@ class MatMul(Op):
         ]
 
     def expand(self, a: Symbol, b: Symbol) -> Symbol | None:
-        """Leaves products of matrices, or of stacks that need to be, with no transpose as a node."""
+        """Leaves products of matrices, or of true stacks, and absorbs transposes."""
         flip_a, flip_b = self.transpose_a, self.transpose_b
         if _swaps_last_axes(a):
             return apply(MatMul(not flip_a, flip_b), a.operation.input(0), b)
@@ -241,7 +241,7 @@ class Bilinear(CompositeOp):
             return Uniform.for_fans(shape[1] * shape[2], shape[0])
         return super().initial_value(name, shape)
 
-    def kernel(self, x: Array, y: Array, weight: Array, *bias: Array) -> Array:
+    def kernel(self, x: Array, y: Array, weight: Array, *bias: Array) -> Any:
         out = np.einsum("bm,kmn,bn->bk", x, weight, y, optimize=True)
         return out + bias[0] if bias else out
 

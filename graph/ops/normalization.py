@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -89,7 +90,7 @@ class LayerNorm(_Normalization, CompositeOp):
     epsilon: float = 1e-5
     inputs = ("x", "gamma", "beta")
 
-    def kernel(self, x: Array, gamma: Array, beta: Array) -> Array:
+    def kernel(self, x: Array, gamma: Array, beta: Array) -> Any:
         gamma, beta = self.spread(x, gamma, beta)
         centred = x - _mean(x, (self.axis,))
         return centred / np.sqrt(_mean(centred**2, (self.axis,)) + self.epsilon) * gamma + beta
@@ -100,7 +101,7 @@ class LayerNorm(_Normalization, CompositeOp):
         return centred * scale * self.along(gamma, x) + self.along(beta, x)
 
 
-def _mean(x: Array, axes: tuple[int, ...]) -> Array:
+def _mean(x: Array, axes: tuple[int, ...]) -> Any:
     total = x.sum(axes, np.float64, keepdims=True)
     return (total / math.prod(x.shape[i] for i in axes)).astype(x.dtype)
 

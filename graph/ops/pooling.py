@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -39,14 +39,14 @@ class _Pool(Op):
 
     def lay_windows(self, x: Array) -> list[Axis]:
         steps = self.kernel_size, self.stride or self.kernel_size, self.padding, (1, 1)
-        return list(map(Axis, x.shape[2:], _Pool.shape(self, x.shape)[2:], *steps))  # type: ignore[arg-type]
+        return list(map(Axis, x.shape[2:], _Pool.shape(self, x.shape)[2:], *steps))
 
 
 @register_op("max_pool")
 class MaxPool(_Pool):
     """A window's gradient goes to the first of its maxima."""
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         axes = self.lay_windows(x)
         return np.max(list(view_taps(pad_image(x, axes, -np.inf), axes)), 0)
 
@@ -74,7 +74,7 @@ class PoolArgmax(_Pool):
     def dtype(self, x: str) -> str:
         return "int32"
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         axes = self.lay_windows(x)
         positions = np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
         places = np.stack(list(view_taps(pad_image(positions, axes, -1), axes)))
@@ -205,7 +205,7 @@ def max_pool(
     ceil_mode: bool = False,
     name: str | None = None,
 ) -> Symbol:
-    """The stride defaults to the window's size. With `ceil_mode`, a last window may be cut short."""
+    """The stride defaults to the window's size. With `ceil_mode`, the last may be cut short."""
     op = MaxPool(as_pair(kernel_size), as_pair(stride), as_pair(padding), ceil_mode)
     return apply(op, x, name=name)
 

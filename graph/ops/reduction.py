@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -50,16 +50,15 @@ class _Folding(_Reduction):
         if self.keepdims and stages == [self.axis]:
             return None
         for axes in reversed(stages):
-            x = apply(replace(self, axis=axes, keepdims=True), x)  # type: ignore[type-var]
+            x = apply(replace(self, axis=axes, keepdims=True), x)
         return reshape(x, self.shape(sizes))
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
         stages = _find_runs(check_axes(self.axis, inputs[0].ndim))
         if len(stages) != 1:
             return None
-        batch = plan_reduction(
-            *outputs, *inputs, stages[0][0], stages[0][-1], isinstance(self, Max)
-        )  # type: ignore[call-arg]
+        first, last = stages[0][0], stages[0][-1]
+        batch = plan_reduction(outputs[0], inputs[0], first, last, isinstance(self, Max))
         return [batch] if batch else None
 
 
@@ -75,7 +74,7 @@ class Sum(_Folding):
     def dtype(self, x: str) -> str:
         return x if x in FLOATS or x == "uint64" else "int64"
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         wide = np.float64 if x.dtype.kind == "f" else self.dtype(x.dtype.name)
         return x.sum(self.axis, wide, keepdims=self.keepdims)
 
@@ -94,7 +93,7 @@ class Max(_Folding):
             raise ShapeError("an empty axis has no maximum")
         return super().shape(x)
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         return x.max(self.axis, keepdims=self.keepdims)
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
@@ -104,7 +103,7 @@ class Max(_Folding):
 
 @register_op("mean")
 class Mean(_Reduction):
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         count = Count(self.axis).kernel(x)
         return x.sum(self.axis, np.float64, keepdims=self.keepdims) / count
 
@@ -143,7 +142,7 @@ class LogSumExp(_Reduction):
     def shape(self, x: Shape) -> Shape:
         return Max(self.axis, self.keepdims).shape(x)
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         top = x.max(self.axis, keepdims=True)
         top = np.where(np.isfinite(top), top, 0)
         total = np.log(np.exp(x - top).sum(self.axis, keepdims=True)) + top

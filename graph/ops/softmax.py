@@ -1,6 +1,7 @@
 """Softmax and the cross-entropies, in forms that cannot overflow."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +37,7 @@ class _AlongAxis(Op):
 
 @register_op("softmax")
 class Softmax(_AlongAxis):
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         powers = np.exp(self.shift(x))
         return powers / powers.sum(self.axis, keepdims=True)
 
@@ -50,7 +51,7 @@ class Softmax(_AlongAxis):
 
 @register_op("log_softmax")
 class LogSoftmax(_AlongAxis):
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         shifted = self.shift(x)
         return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
 
@@ -90,7 +91,7 @@ class SoftmaxCrossEntropy(Op):
     def initial_value(self, name: str, shape: tuple[int, ...]) -> float | None:
         return 0.0 if name == "labels" else None
 
-    def kernel(self, logits: Array, labels: Array) -> Array:
+    def kernel(self, logits: Array, labels: Array) -> Any:
         logs = LogSoftmax().kernel(logits)
         if self.soft_labels:
             return -np.where(labels == 0, 0, labels * logs).sum(-1)

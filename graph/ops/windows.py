@@ -45,11 +45,13 @@ def pad_image(x: Array, axes: Sequence[Axis], fill: Any) -> Array:
 
 
 def unpad_image(padded: Array, axes: Sequence[Axis]) -> Array:
-    return padded[(..., *(slice(a.padding, a.padding + a.size) for a in axes))]
+    rows, columns = (slice(a.padding, a.padding + a.size) for a in axes)
+    return padded[..., rows, columns]
 
 
 def view_taps(padded: Array, axes: Sequence[Axis]) -> Iterator[Array]:
     """Yield, for each tap in row order, a view of what it sees in every window."""
     for taps in itertools.product(*(range(a.n_taps) for a in axes)):
-        cuts = (slice(tap * a.dilation, None, a.stride) for tap, a in zip(taps, axes, strict=True))
-        yield padded[(..., *cuts)][..., : axes[0].n_windows, : axes[1].n_windows]
+        pairs = zip(taps, axes, strict=True)
+        rows, columns = (slice(tap * a.dilation, None, a.stride) for tap, a in pairs)
+        yield padded[..., rows, columns][..., : axes[0].n_windows, : axes[1].n_windows]

@@ -27,7 +27,7 @@ _Made: TypeAlias = dict[tuple[object, ...], Output]
 
 @dataclass(frozen=True)
 class Specialized:
-    """A graph of typed nodes, with no control edge, weak number, implicit cast or update in place."""
+    """Typed nodes, with no control edge, weak number, implicit cast or update in place."""
 
     values: Mapping[Operation, Sequence[Output]]
     #: An output of each stateful node, in the order in which they must run.

@@ -1,22 +1,19 @@
 """The arrays of an executor: checking those that are given, and making those that are not."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ...core.checks import check_integer
 from ...core.errors import GraphError, ShapeError, list_choices
-from ...core.hashing import derive_key
 from ...core.jit import Array
 from ..inference import Types, infer_types
-from ..literals import to_array
+from ..literals import read_value
 from ..node import Operation, index_variables, split_variables, walk_from
-from ..op import Uniform
 from ..sources import Variable
 from ..symbol import Arrays, GradReq, Symbol
 from ..types import DTYPES, FLOATS, PartialShape, TensorType, check_shape, name_dtype
+from .initial import initialize_missing
 from .workspace import allocate
 
 if TYPE_CHECKING:
@@ -32,13 +29,6 @@ class ExecutorArrays(NamedTuple):
     args_grad: dict[str, Array]
     grad_req: dict[str, str]
     aux_states: dict[str, Array]
-
-
-def read_value(name: str, value: Any, dtype: str | None) -> Array:
-    try:
-        return to_array(value, dtype)
-    except GraphError as error:
-        raise type(error)(f"the value of {name!r}: {error}") from None
 
 
 def _declared_dtype(node: Operation) -> str | None:
@@ -73,38 +63,29 @@ def make_arrays(
     types = infer_types(nodes, shapes, dtypes)
 
     shared = {**shared_exec.arg_dict, **shared_exec.aux_dict} if shared_exec else {}
-    shared = {
-        name: array for name, array in shared.items() if name in variables and name not in arrays
-    }
-    if shared:
-        open_shapes = {
-            n: a.shape for n, a in shared.items() if not types[variables[n]][0].is_static
-        }
-        dtypes |= {
-            n: name_dtype(a.dtype) for n, a in shared.items() if not _declared_dtype(variables[n])
-        }
-        types = infer_types(nodes, open_shapes | shapes, dtypes)
+    if shared := {n: shared[n] for n in variables if n in shared and n not in arrays}:
+        for name, array in shared.items():
+            if not types[variables[name]][0].is_static:
+                shapes[name] = array.shape
+            if _declared_dtype(variables[name]) is None:
+                dtypes[name] = name_dtype(array.dtype)
+        types = infer_types(nodes, shapes, dtypes)
     for name, array in shared.items():
-        kind = types[variables[name]][0]
-        if TensorType.of(array) == kind:
+        theirs, kind = TensorType.of(array), types[variables[name]][0]
+        if theirs == kind:
             arrays[name] = array
-        elif name not in known and (
-            array.shape[1:] != (kind.shape or ())[1:] or array.dtype != DTYPES[kind.dtype]
-        ):
+        elif name not in known and (theirs.sizes[1:], theirs.dtype) != (kind.sizes[1:], kind.dtype):
+            # Only the batch may differ. Otherwise a trained weight would become a random one.
             raise ShapeError(
-                f"{name!r} is {TensorType.of(array)} in shared_exec, but must be {kind} here; "
-                "give its shape or value to have an array of its own"
+                f"{name!r} is {theirs} in shared_exec, but must be {kind} here; give its shape or "
+                "value to have an array of its own"
             )
 
-    arguments, states = split_variables(nodes)
-    arrays |= _initialize(
-        [v for v in variables.values() if v.name not in arrays], nodes, types, seed
-    )
-    args = {node.name: arrays[node.name] for node in arguments}
+    arrays |= initialize_missing(arrays, nodes, types, seed)
+    args, aux = ({node.name: arrays[node.name] for node in part} for part in split_variables(nodes))
     requests = _read_requests(grad_req, args)
     inherited = shared_exec.grad_dict if shared_exec else {}
     grads = {n: g for n, g in inherited.items() if n in args and args[n] is shared.get(n)}
-    aux = {node.name: arrays[node.name] for node in states}
     return ExecutorArrays(args, _complete_gradients(grads, args, requests), requests, aux)
 
 
@@ -122,14 +103,11 @@ def adopt_arrays(
     given = _by_name("args", args, arguments)
     if missing := [name for name in arguments if name not in given]:
         raise GraphError(f"args lacks {missing[:8]}; simple_bind would make them")
-    grads, aux = (
-        _by_name("args_grad", args_grad, arguments),
-        _by_name("aux_states", aux_states, states),
-    )
-    for name, node in (arguments | states).items():
-        array, dtype = aux.get(name, given.get(name)), _declared_dtype(node)
-        if array is not None:
-            _check_array(repr(name), array, dtype, is_written=name in aux)
+    grads = _by_name("args_grad", args_grad, arguments)
+    aux = _by_name("aux_states", aux_states, states)
+    values, variables = given | aux, arguments | states
+    for name, array in values.items():
+        _check_array(repr(name), array, _declared_dtype(variables[name]), is_written=name in aux)
     for name, array in grads.items():
         _check_array(
             f"the gradient of {name!r}", array, name_dtype(given[name].dtype), is_written=True
@@ -140,13 +118,10 @@ def adopt_arrays(
             )
     _refuse_overlap(given, {**aux, **{f"the gradient of {n}": g for n, g in grads.items()}})
 
-    values = given | aux
     dtypes = {name: name_dtype(array.dtype) for name, array in values.items()}
     types = infer_types(nodes, {name: array.shape for name, array in values.items()}, dtypes)
-    aux |= _initialize(
-        [node for name, node in states.items() if name not in aux], nodes, types, seed
-    )
-    given, aux = {name: given[name] for name in arguments}, {name: aux[name] for name in states}
+    values |= initialize_missing(values, nodes, types, seed)
+    given, aux = ({name: values[name] for name in part} for part in (arguments, states))
     requests = _read_requests(grad_req, given)
     return ExecutorArrays(given, _complete_gradients(grads, given, requests), requests, aux), types
 
@@ -203,18 +178,17 @@ def _refuse_overlap(read: Mapping[str, Array], written: Mapping[str, Array]) -> 
 
 def _read_requests(grad_req: GradReq, args: Mapping[str, Array]) -> dict[str, str]:
     """One request for all skips the integers. A dict leaves out the arguments that need none."""
-    has_gradient = {name: array.dtype.name in FLOATS for name, array in args.items()}
-    is_one = isinstance(grad_req, str)
-    given = dict.fromkeys(args, grad_req) if is_one else _by_name("grad_req", grad_req, args)
-    for request in [grad_req] if is_one else given.values():
+    if isinstance(grad_req, str):
+        asked = [grad_req]
+        given = {name: grad_req for name, array in args.items() if array.dtype.name in FLOATS}
+    else:
+        given = _by_name("grad_req", grad_req, args)
+        asked = list(given.values())
+    for request in asked:
         if request not in _REQUESTS:
-            raise GraphError(
-                f"grad_req cannot be {request!r}; {list_choices(str(request), _REQUESTS)}"
-            )
-    return {
-        name: given.get(name, "null") if has_gradient[name] or not is_one else "null"
-        for name in args
-    }
+            choices = list_choices(str(request), _REQUESTS)
+            raise GraphError(f"grad_req cannot be {request!r}; {choices}")
+    return {name: given.get(name, "null") for name in args}
 
 
 def _complete_gradients(
@@ -225,37 +199,3 @@ def _complete_gradients(
         for name, array in args.items()
         if requests[name] != "null"
     }
-
-
-def _initialize(
-    wanted: Sequence[Operation],
-    nodes: Sequence[Operation],
-    types: Mapping[Operation, Types],
-    seed: int,
-) -> dict[str, Array]:
-    """The first op that has a view decides how a variable starts. Other floats are N(0, 1).
-
-    Draws depend on a variable's position, since generated names depend on what was built before.
-    """
-    if unknown := [f"{v.name} is {types[v][0]}" for v in wanted if not types[v][0].is_static]:
-        raise ShapeError(f"some shapes are not known; give them: {', '.join(unknown[:8])}")
-    seed = check_integer("seed", seed, 0)
-    starts: dict[Operation, float | Uniform | None] = dict.fromkeys(wanted)
-    for node in nodes if wanted else ():
-        for i, (source, _) in enumerate(node.inputs):
-            if source in starts and starts[source] is None:
-                starts[source] = node.op.initial_value(node.input_names[i], types[source][0].sizes)
-    positions = dict(zip((node for node in nodes if node.is_variable), itertools.count()))
-    arrays = {}
-    for node, start in starts.items():
-        kind = types[node][0]
-        arrays[node.name] = array = allocate(kind.sizes, kind.dtype)
-        rng = np.random.default_rng(derive_key(seed, "initial value", positions[node]))
-        if isinstance(start, int | float):
-            array[...] = start
-        elif kind.dtype in FLOATS:
-            limit = start and start.limit
-            array[...] = (
-                rng.uniform(-limit, limit, kind.sizes) if limit else rng.normal(size=kind.sizes)
-            )
-    return arrays

@@ -14,6 +14,7 @@ from ...core.threads import resolve_threads
 from ..autodiff import differentiate
 from ..evaluation import read_only
 from ..inference import Types, infer_types
+from ..literals import read_value
 from ..node import Operation, Output, index_variables, walk
 from ..passes.backends import find_backend
 from ..passes.specialize import HIDDEN
@@ -21,14 +22,14 @@ from ..scopes import isolated
 from ..sources import Variable
 from ..symbol import Symbol
 from ..types import FLOATS, TensorType, name_dtype
-from .arrays import ExecutorArrays, read_value
+from .arrays import ExecutorArrays
 from .program import Program
 from .schedule import make_schedule
 from .workspace import Workspace, allocate
 
 
 class BoundArrays(MutableMapping[str, Array]):
-    """Arrays by name. Assigning to a name copies into its array, which the executor goes on using."""
+    """Arrays by name. Assigning to a name copies into its array, which stays in use."""
 
     def __init__(self, what: str, arrays: Mapping[str, Array]) -> None:
         self._what, self._arrays = what, arrays
@@ -139,6 +140,7 @@ class Executor:
             for name, stream in program.schedule.keys.items():
                 counters = is_train, workspace.passes[is_train], stream
                 self._arrays[name][...] = derive_key(self._seed, "random key", *counters)
+            program.accumulators = self.accumulators
             _run(program.forward)
             workspace.passes[is_train] += 1
             self._last = workspace.holder = program
@@ -223,7 +225,7 @@ class Executor:
         )
         for name in schedule.keys:
             self._arrays.setdefault(name, np.zeros((), np.int64))
-        return Program(schedule, self._arrays, self._workspace, self._threads, self.accumulators)
+        return Program(schedule, self._arrays, self._workspace, self._threads)
 
     def _differentiate(self) -> dict[str, Output]:
         if not self.grad_dict:

@@ -56,9 +56,9 @@ def _choose_targets(
     own = set(phase.nodes)
     last_readers = {}
     for node in phase.updates:
-        for root, _ in map(schedule.find_root, node.inputs):
-            if root.is_variable:
-                last_readers[root.name] = node
+        for source, _ in map(schedule.find_root, node.inputs):
+            if source.is_variable:
+                last_readers[source.name] = node
     order = {node: i for i, node in enumerate(phase.updates)}
     for name, value in phase.writes.items():
         root = schedule.find_root(value)

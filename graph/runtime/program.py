@@ -43,11 +43,11 @@ class Program:
         arrays: MutableMapping[str, Array],
         workspace: Workspace,
         threads: int,
-        registry: AccumulatorRegistry,
     ) -> None:
         self.schedule, self.memory = schedule, plan_memory(schedule)
         self._arrays, self._workspace = arrays, workspace
-        self._threads, self._registry = threads, registry
+        self._threads = threads
+        self.accumulators: AccumulatorRegistry | None = None
         self._arena = workspace.reserve("arena", self.memory.arena_bytes)
         #: Writable buffers of the fixed values, and read-only views of all values that are alive.
         self._buffers: dict[Output, Array] = {}
@@ -65,7 +65,8 @@ class Program:
         steps += [_Step(action) for action in self._plan_writes(phase)]
         calls: list[Any] = []
         for is_native, run in itertools.groupby(steps, lambda step: isinstance(step.action, Batch)):
-            calls += [self._join(list(run))] if is_native else [step.action for step in run]
+            own = list(run)
+            calls += [self._join(own)] if is_native else [step.action for step in own]
         return calls
 
     def _plan_node(self, node: Operation) -> list[_Step]:
@@ -110,7 +111,7 @@ class Program:
 
     def _run_kernel(self, node: Operation, freed: Sequence[Output]) -> None:
         inputs = [self._values[value] for value in node.inputs]
-        results = evaluate(node, inputs, self._registry, converted=True)
+        results = evaluate(node, inputs, self.accumulators, converted=True)
         for value, result in zip(node.outputs, results, strict=True):
             if value in self._buffers:
                 np.copyto(self._buffers[value], result)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import GraphError, ShapeError
-from .symbol import Symbol
+from ...core.errors import GraphError, ShapeError
+from ..symbol import Symbol
 
 
 def update_weights(grads: Any, weights: Any, learning_rate: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Running one Python function either op by op, or traced and compiled."""
