@@ -13,7 +13,7 @@ from ...core.jit import Array
 from ..op import Op, register_op
 from ..scopes import check_name
 from ..symbol import Operand, Symbol, apply, list_tensors
-from ..types import INTEGERS, PartialShape, Shape, check_rank, merge_sizes
+from ..types import INTEGERS, PartialShape, Shape, TensorType, check_rank, merge_sizes
 
 _Sizes: TypeAlias = tuple[int, ...]
 _Handle: TypeAlias = tuple[str, _Sizes, _Sizes]
@@ -61,6 +61,9 @@ class _OnRows(Op):
 
     differentiable = False
     output_dtypes: ClassVar[tuple[str, ...]] = ("bool",)
+
+    def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
+        return tuple(kind.dtype for kind in types)
 
     def dtype(self, *dtypes: str) -> tuple[str, ...]:
         for name, dtype in zip(self.input_names(len(dtypes)), dtypes, strict=True):

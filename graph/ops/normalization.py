@@ -21,7 +21,7 @@ from .shaping import View, reshape_like
 
 @register_op("by_mode")
 class ByMode(Op):
-    """One input in training and the other in inference. The one not chosen is never computed."""
+    """One input in training and the other in inference. The "fused" backend prunes the other."""
 
     training: bool | None = None
     inputs = ("in_training", "in_inference")
