@@ -6,6 +6,7 @@ from .build import attr_scope, constant, control_dependencies, create, group, va
 from .eager.run import run_model
 from .eager.weights import update_weights
 from .loading import from_json, load
+from .mxnet.params import load_params
 from .node import Operation, Output
 from .op import Op, list_ops, register_op
 from .ops.accumulators import (
@@ -101,6 +102,7 @@ __all__ = [
     "layer_norm",
     "list_ops",
     "load",
+    "load_params",
     "log",
     "log1p",
     "log_softmax",

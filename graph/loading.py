@@ -6,6 +6,8 @@ from pathlib import Path
 
 from ..core.errors import ArchiveError, GraphError
 from . import saving
+from .mxnet.document import is_mxnet
+from .mxnet.symbols import read_symbol
 from .symbol import Symbol
 
 
@@ -30,4 +32,6 @@ def _parse(text: str | bytes, source: str) -> Symbol:
         raise GraphError(f"{source} is not a graph, or is truncated: {error}") from None
     if isinstance(document, dict) and document.get("format") == saving.FORMAT:
         return Symbol(*saving.decode(document, source))
+    if is_mxnet(document):
+        return read_symbol(document, source)
     raise GraphError(f"{source} is not a graph of Stampflow's or MXNet's")

@@ -1,0 +1,1 @@
+"""Reading MXNet's symbols and parameters, without MXNet."""
