@@ -238,7 +238,7 @@ def export_legacy(mx, folder, only):
     """Rewrite a classifier in the forms of MXNet 0.8, which MXNet 1.9 still reads."""
     if not re.search(only, "legacy"):
         return
-    net = mx.sym.Convolution(mx.sym.var("data"), kernel=(3, 3), num_filter=4, name="conv")
+    net = mx.sym.Convolution(mx.sym.var("data"), kernel=(3, 3), num_filter=4, no_bias=True)
     net = mx.sym.Activation(mx.sym.BatchNorm(net, name="bn"), act_type="tanh")
     net = mx.sym.Pooling(net * 2 + net, kernel=(2, 2), stride=(2, 2), pool_type="avg")
     net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(net, num_hidden=3), name="softmax")

@@ -114,7 +114,7 @@ class Attributes:
         return self.read(key, parse_integers, ())
 
     def pair(self, key: str, default: int | None = None) -> tuple[int, int]:
-        values = self.read(key, parse_integers, None if default is None else ())
+        values = self.read(key, parse_integers) if default is None else self.integers(key)
         if not values and default is not None:
             return default, default
         if len(values) != 2:

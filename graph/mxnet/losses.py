@@ -240,5 +240,6 @@ def _make_loss(call: Call) -> Symbol:
 @translates("softmax_cross_entropy")
 def _softmax_cross_entropy(call: Call) -> Symbol:
     """The limit on each row's loss does not show in the gradient."""
-    losses = softmax_cross_entropy(*call.inputs("data", "label"))
+    logits, labels = call.inputs("data", "label")
+    losses = softmax_cross_entropy(logits, labels)
     return at_least_vector(reduction.sum(losses - stop_gradient(relu(losses - _LARGEST_ENTROPY))))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from ...core.errors import GraphError, ShapeError
 from ...core.jit import Array
@@ -116,7 +117,7 @@ class PlaneArgmax(Op):
     def dtype(self, x: str) -> str:
         return "int32"
 
-    def kernel(self, x: Array) -> Array:
+    def kernel(self, x: Array) -> Any:
         return x.reshape(*x.shape[:2], 1, math.prod(x.shape[2:])).argmax(-1, keepdims=True)
 
     def expand(self, x: Symbol) -> Symbol:

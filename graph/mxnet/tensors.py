@@ -132,7 +132,8 @@ def _broadcast_like(call: Call) -> Symbol:
 @translates("slice", "crop")
 def _slice(call: Call) -> Symbol:
     starts, stops = call.read("begin", parse_bounds), call.read("end", parse_bounds)
-    return joining.slice(call.input(), starts, stops, call.read("step", parse_bounds, ()) or None)
+    steps = call.read("step", parse_bounds) if call.has("step") else ()
+    return joining.slice(call.input(), starts, stops, steps or None)
 
 
 @translates("slice_axis")
