@@ -177,6 +177,15 @@ for _handle in (SCALARS, TENSORS):
     add("accumulator_deserialize", 9, 2, *_rows(*_handle[1:]), handle=_handle)
     add("make_summary", *_rows(*_handle[1:]))
 
+add("mxnet.reshape", real(2, 3, 4), codes=(-3, -4, 2, -1))
+add("mxnet.squeeze", real(2, 1, 3))
+add("mxnet.pad_rank", real(3), real(3, 2))
+add("mxnet.unfold_product", real(6, 2), real(2, 3, 4), real(4, 2))
+add("mxnet.max mxnet.plane_argmax", real(2, 1, 3, 2))
+add("mxnet.softmax_output mxnet.softmax_output_slope", real(3, 4), ints(4, 3))
+add("mxnet.regression_output", real(3, 2), real(3, 2), kind="logistic")
+add("mxnet.make_loss", real(3), normalization="batch")
+
 
 def run(symbol, values, backend="numpy", is_train=True):
     """Return copies of the outputs, for the values that the symbol has a use for."""

@@ -16,7 +16,7 @@ from ..types import name_dtype
 from . import scalars
 from .compiler import compile_task
 from .intrinsics import select
-from .tasks import BASE_NAMES, SCALAR_CLASSES, Batch, cut, point_to
+from .tasks import BASE_NAMES, SCALAR_CLASSES, Batch, point_to
 
 _FUNCTIONS = "exp", "log", "log1p", "tanh", "sigmoid", "softplus", "normal_cdf"
 _NAMES = {
@@ -66,8 +66,8 @@ def plan_loop(
         words += [array.ctypes.data, *own[:-1]]
     slow = sum(f"{name}(" in formula.template for formula in formulas for name in _FUNCTIONS)
     work = outputs[0].size * (len(arrays) + len(formulas) // 4 + 8 * slow) // 2
-    ranges = cut(sizes[0], work, 16) if len(sizes) == 1 else cut(math.prod(sizes[:-1]), work)
-    return Batch(address, ranges, words, work, arrays)
+    count, align = (sizes[0], 16) if len(sizes) == 1 else (math.prod(sizes[:-1]), 1)
+    return Batch(address, count, words, work, arrays, align=align)
 
 
 def _collapse(shape: Sequence[int], arrays: Sequence[Array]) -> tuple[list[int], list[list[int]]]:

@@ -7,19 +7,19 @@ that wakes late, or never, just leaves more to the caller.
 
 import functools
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from ...core.intrinsics import pointer
-from ...core.jit import Array, Ints, Out, kernel
-from .blas import ONE_BLAS_THREAD
+from ...core.jit import Ints, Out, kernel
 from .intrinsics import call_task, fetch_increment, load_acquire, store_release, yield_cpu
 from .tasks import Batch
 
 #: Less work than this is over before a helper has woken.
-_WORK_PER_THREAD = 1 << 19
+_WORK_PER_THREAD = 1 << 20
 _SPINS_BEFORE_YIELD = 2000
 # The shared state, with the busy counter on a cache line of its own. The ticket has the number of
 # the run in its high half. A task's flag is the last run in which it was done.
@@ -29,34 +29,49 @@ _TICKET, _RUN, _FAILED, _FLAGS = 0, 8, 9, 16
 class TaskList:
     """`batches[i]` may start once the first `waits[i]` batches are done."""
 
-    def __init__(
-        self, batches: Sequence[Batch], waits: Sequence[int], scratch: Sequence[Array]
-    ) -> None:
-        """`scratch` has memory for each thread that may be used."""
+    def __init__(self, batches: Sequence[Batch], waits: Sequence[int], threads: int) -> None:
         words: list[int] = []
         starts: list[int] = []
-        self._firsts = np.cumsum([0, *(len(batch.ranges) for batch in batches)])
-        for batch, wait in zip(batches, waits, strict=True):
-            for ends in batch.ranges:
+        threads = min(threads, 1 + sum(batch.work for batch in batches) // _WORK_PER_THREAD)
+        cuts = [batch.cut(threads) for batch in batches]
+        self._firsts = np.cumsum([0, *map(len, cuts)])
+        for batch, ranges, wait in zip(batches, cuts, waits, strict=True):
+            for ends in ranges:
                 starts.append(len(words))
                 words += [batch.address, int(self._firsts[wait]), *ends, *batch.words]
         state = np.zeros(_FLAGS + len(starts), np.int64)
         self._tables = np.array(starts, np.int64), np.array(words, np.int64), state
-        threads = 1 + sum(batch.work for batch in batches) // _WORK_PER_THREAD
-        self._scratch = [memory.ctypes.data for memory in scratch[: min(threads, len(starts))]]
-        self._kept = batches, scratch
+        self._n_helpers = min(threads, len(starts)) - 1
+        self._scratch_bytes = max(batch.scratch_bytes for batch in batches)
+        self._kept = batches
 
     def run(self) -> int | None:
         """Return None, or the number of a batch that refused its input. Later ones are skipped."""
-        own, *others = self._scratch
-        with ONE_BLAS_THREAD:
-            for scratch in others:
-                try:
-                    _find_helpers(os.getpid()).submit(_work, False, scratch, *self._tables)
-                except RuntimeError:  # Python is shutting down, or there can be no more threads.
-                    break
-            failed = _work(True, own, *self._tables)
+        for _ in range(self._n_helpers):
+            try:
+                _find_helpers(os.getpid()).submit(self._take_part, False)
+            except RuntimeError:  # Python is shutting down, or there can be no more threads.
+                break
+        failed = self._take_part(True)
         return int(np.searchsorted(self._firsts, failed)) - 1 if failed else None
+
+    def _take_part(self, is_caller: bool) -> int:
+        return _work(is_caller, _SCRATCH.reserve(self._scratch_bytes), *self._tables)
+
+
+class _Scratch(threading.local):
+    """It belongs to a thread and not to a call, since a late helper can meet its successor."""
+
+    _size = _address = 0
+
+    def reserve(self, nbytes: int) -> int:
+        if nbytes > self._size:
+            self._memory = np.zeros(nbytes + 64, np.uint8)
+            self._size, self._address = nbytes, -(-self._memory.ctypes.data // 64) * 64
+        return self._address
+
+
+_SCRATCH = _Scratch()
 
 
 @functools.cache

@@ -35,6 +35,40 @@ def tanh(x: float) -> float:
     return result
 
 
+#: `erfc(z) * exp(z * z) * (z + 3)` as a polynomial in `(z - 3) / (z + 3)`, highest power first: its
+#: interpolant at 21 Chebyshev points.
+_ERFC = (
+    -4.962166221627641e-09,
+    1.867581142545636e-08,
+    5.685862945238804e-08,
+    -1.71077538320308e-07,
+    -4.2602120102344086e-07,
+    9.268174568903869e-07,
+    2.7841339079583217e-06,
+    -4.697055878849702e-06,
+    -1.748282367677243e-05,
+    3.0374038150146414e-05,
+    0.00010756652238166652,
+    -0.00027677080413342946,
+    -0.0005483109554187843,
+    0.003034060759462458,
+    -0.0012124164454608802,
+    -0.026827234503671037,
+    0.1195277612740674,
+    -0.31046726190596163,
+    0.5902283571044714,
+    -0.8833944531698137,
+    1.0740069070883385,
+)
+
+
 @inline
 def normal_cdf(x: float) -> float:
-    return 0.5 * math.erfc(x * -0.7071067811865476)
+    z = select(abs(x) > 40.0, 40.0, abs(x)) * 0.7071067811865476
+    inverse = 1.0 / (z + 3.0)
+    t, series = (z - 3.0) * inverse, 0.0
+    for coefficient in _ERFC:
+        series = series * t + coefficient
+    tail = 0.5 * series * inverse * portable.exp(-0.5 * x * x)
+    result: float = select(x < 0.0, tail, 1.0 - tail)
+    return result

@@ -1,14 +1,15 @@
-"""Tasks: compiled calls on fixed buffers. The shapes alone decide how work is cut into them."""
+"""Tasks: compiled calls on fixed buffers. No result depends on how work is cut into them."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
 from ...core.intrinsics import pointer
-from ...core.jit import Array, inline
+from ...core.jit import OPTIONS, Array
 from ..types import DTYPES, name_dtype
 from .compiler import compile_task
 from .intrinsics import address_to
@@ -19,24 +20,35 @@ BASE_NAMES = {**SCALAR_CLASSES, "address_to": address_to, "pointer": pointer}
 
 #: Work is counted in simple operations on one element, of about a quarter of a nanosecond each.
 _TASK_WORK = 1 << 16
-_MAX_TASKS = 32
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Calls of one function that are independent of each other, each on a range of the work.
+    """Calls of one function that are independent of each other, each on a part of `range(count)`.
 
     The function's arguments are a range's two ends and then `words`. It returns 0, or 1 if its
     input is invalid. The NumPy kernel is then asked to say why.
     """
 
     address: int
-    ranges: Sequence[tuple[int, int]]
+    count: int
     words: Sequence[int]
     work: int
     #: The arrays whose addresses are among the words.
     arrays: Sequence[Array]
     scratch_bytes: int = 0
+    #: Parts begin at multiples of this.
+    align: int = 1
+    #: Several parts even out the threads' loads, but some work has a cost per part.
+    parts_per_thread: int = 4
+
+    def cut(self, threads: int) -> list[tuple[int, int]]:
+        """Return even parts that are worth a task each."""
+        worth = min(self.work // _TASK_WORK, self.count // self.align)
+        parts = max(1, min(worth, threads * self.parts_per_thread if threads > 1 else 1))
+        parts -= parts % threads if parts > threads else 0
+        ends = [self.count * i // parts // self.align * self.align for i in range(parts)]
+        return list(itertools.pairwise([*ends, self.count]))
 
 
 class Scratch(NamedTuple):
@@ -44,14 +56,6 @@ class Scratch(NamedTuple):
 
     dtype: Any
     size: int
-
-
-def cut(count: int, work: int, align: int = 1) -> list[tuple[int, int]]:
-    """Cut `range(count)` into even parts that are worth a task each."""
-    most = max(1, min(work // _TASK_WORK, _MAX_TASKS, count // align))
-    parts = 1 << (most.bit_length() - 1)
-    ends = [count * i // parts // align * align for i in range(parts)] + [count]
-    return list(itertools.pairwise(ends))
 
 
 def point_to(address: str, dtype: str) -> str:
@@ -72,7 +76,7 @@ class Routine:
 
     def __init__(self, body: Callable[..., int]) -> None:
         self._title = f"{body.__module__}.{body.__name__}"
-        self._names = {**BASE_NAMES, "body": inline(body)}
+        self._names = {**BASE_NAMES, "body": numba.njit(inline="always", **OPTIONS)(body)}
 
     def batch(self, count: int, work: int, *arguments: Array | Scratch | int) -> Batch:
         """Return tasks that cover `range(count)`, given the `work` of it all."""
@@ -81,8 +85,9 @@ class Routine:
         for argument in arguments:
             word = f"words[{len(words) + 2}]"
             if isinstance(argument, Scratch):
-                terms.append(point_to("scratch", name_dtype(argument.dtype)))
-                scratch_bytes = argument.size * np.dtype(argument.dtype).itemsize
+                terms.append(point_to(f"scratch + {word}", name_dtype(argument.dtype)))
+                words.append(scratch_bytes)
+                scratch_bytes += -(-argument.size * np.dtype(argument.dtype).itemsize // 64) * 64
             elif isinstance(argument, np.ndarray):
                 assert argument.flags.c_contiguous
                 terms.append(point_to(word, name_dtype(argument.dtype)))
@@ -93,4 +98,4 @@ class Routine:
         source = f"# {self._title}\ndef run(words, scratch):\n    return body({', '.join(terms)})\n"
         arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
         address = compile_task(source, self._names)
-        return Batch(address, cut(count, work), words, work, arrays, scratch_bytes)
+        return Batch(address, count, words, work, arrays, scratch_bytes)

@@ -11,8 +11,8 @@ import numpy as np
 
 from ...core.intrinsics import Pointer, pointer
 from ...core.jit import Array, inline
-from .blas import PRODUCTS_PER_WORK, find_gemm
-from .intrinsics import call_gemm, select
+from .intrinsics import select
+from .products import PRODUCTS_PER_WORK, call_product, find_product
 from .reductions import plan_reduction
 from .tasks import Batch, Routine, Scratch, is_native
 
@@ -35,21 +35,25 @@ def plan_convolution(
     result: Literal["output", "input", "weight"], x: Array, w: Array, y: Array, axes: list[Axis]
 ) -> list[Batch] | None:
     """Return tasks that compute one of the three from the others. The last two are gradients."""
-    gemm = find_gemm(x.dtype)
-    if gemm is None:
+    if x.dtype not in (np.float32, np.float64):
         return None
     n_groups, depth, n_pixels = x.shape[1] // w.shape[1], w[0].size, y[0, 0].size
     sizes = n_groups, w.shape[1], len(w) // n_groups
-    shared = np.array(axes).ravel(), Scratch(x.dtype, depth * n_pixels), *sizes
+    shared = (
+        *find_product(x.dtype),
+        np.array(axes).ravel(),
+        Scratch(x.dtype, depth * n_pixels),
+        *sizes,
+    )
     work = y.size * depth // PRODUCTS_PER_WORK + len(x) * n_groups * depth * n_pixels
     if result != "weight":
         is_forward = result == "output"
-        return [_convolve.batch(len(x) * n_groups, work, gemm, x, w, y, *shared, is_forward)]
+        return [_convolve.batch(len(x) * n_groups, work, x, w, y, *shared, is_forward)]
     parts = np.empty((min(len(x), _WEIGHT_PARTS), w.size), w.dtype)
     total = plan_reduction(w, parts, 0, 0, is_max=False)
     assert total is not None
     return [
-        _correlate.batch(len(parts), work, gemm, x, parts, y, *shared, len(x), len(parts)),
+        _correlate.batch(len(parts), work, x, parts, y, *shared, len(x), len(parts)),
         total,
     ]
 
@@ -123,10 +127,11 @@ def _move_taps(
 def _convolve(
     start: int,
     stop: int,
-    gemm: int,
     x: Pointer,
     w: Pointer,
     y: Pointer,
+    product: int,
+    panels: Pointer,
     axes: Pointer,
     columns: Pointer,
     n_groups: int,
@@ -142,11 +147,11 @@ def _convolve(
         filters = pointer(w, unit % n_groups * n_filters * depth)
         if is_forward:
             _move_taps(image, columns, n_channels, axes, 1)
-            sizes = 0, 0, n_filters, n_pixels, depth, depth, n_pixels, n_pixels
-            call_gemm(gemm, sizes, filters, columns, maps, 0.0)
+            sizes = 0, 0, n_filters, n_pixels, depth, 0
+            call_product(product, panels, maps, filters, columns, sizes)
         else:
-            sizes = 1, 0, depth, n_pixels, n_filters, depth, n_pixels, n_pixels
-            call_gemm(gemm, sizes, filters, maps, columns, 0.0)
+            sizes = 1, 0, depth, n_pixels, n_filters, 0
+            call_product(product, panels, columns, filters, maps, sizes)
             for p in range(image_size):
                 image[p] = 0
             _move_taps(image, columns, n_channels, axes, 0)
@@ -157,10 +162,11 @@ def _convolve(
 def _correlate(
     start: int,
     stop: int,
-    gemm: int,
     x: Pointer,
     parts: Pointer,
     y: Pointer,
+    product: int,
+    panels: Pointer,
     axes: Pointer,
     columns: Pointer,
     n_groups: int,
@@ -170,7 +176,6 @@ def _correlate(
     n_parts: int,
 ) -> int:
     n_pixels, depth = axes[1] * axes[7], n_channels * axes[2] * axes[8]
-    sizes = 0, 1, n_filters, depth, n_pixels, n_pixels, n_pixels, depth
     for part in range(start, stop):
         first = n_images * part // n_parts * n_groups
         for unit in range(first, n_images * (part + 1) // n_parts * n_groups):
@@ -178,7 +183,8 @@ def _correlate(
             _move_taps(image, columns, n_channels, axes, 1)
             maps = pointer(y, unit * n_filters * n_pixels)
             total = pointer(parts, (part * n_groups + unit % n_groups) * n_filters * depth)
-            call_gemm(gemm, sizes, maps, columns, total, 1.0 if unit >= first + n_groups else 0.0)
+            sizes = 0, 1, n_filters, depth, n_pixels, 1 if unit >= first + n_groups else 0
+            call_product(product, panels, total, maps, columns, sizes)
     return 0
 
 

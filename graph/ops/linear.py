@@ -7,7 +7,7 @@ import numpy as np
 
 from ...core.errors import ShapeError
 from ...core.jit import Array
-from ..native.blas import plan_product
+from ..native.products import plan_product
 from ..native.tasks import Batch
 from ..op import Op, Uniform, register_op
 from ..symbol import Operand, Symbol, apply

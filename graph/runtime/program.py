@@ -48,7 +48,7 @@ class Program:
         self._arrays, self._workspace = arrays, workspace
         self._threads = threads
         self.accumulators: AccumulatorRegistry | None = None
-        self._arena = workspace.reserve("arena", self.memory.arena_bytes)
+        self._arena = workspace.reserve(self.memory.arena_bytes)
         #: Writable buffers of the fixed values, and read-only views of all values that are alive.
         self._buffers: dict[Output, Array] = {}
         self._values: dict[Output, Array] = {}
@@ -144,9 +144,7 @@ class Program:
             ):
                 wait -= 1
             waits.append(wait)
-        nbytes = max(batch.scratch_bytes for batch in batches)
-        scratch = [self._workspace.reserve(thread, nbytes) for thread in range(self._threads)]
-        tasks = TaskList(batches, waits, scratch)
+        tasks = TaskList(batches, waits, self._threads)
         values = self._values
 
         def run() -> None:

@@ -29,10 +29,10 @@ class Workspace:
         self.holder: object = None
         #: Passes so far, by mode. Random keys follow from it.
         self.passes: collections.Counter[bool] = collections.Counter()
-        self._blocks: dict[object, Array] = {}
+        self._arena = allocate((0,), "uint8")
 
-    def reserve(self, purpose: object, nbytes: int) -> Array:
-        """Return a block of bytes. If it must grow, those who have the old one keep using that."""
-        if purpose not in self._blocks or len(self._blocks[purpose]) < nbytes:
-            self._blocks[purpose] = allocate((nbytes,), "uint8")
-        return self._blocks[purpose]
+    def reserve(self, nbytes: int) -> Array:
+        """Return the arena. If it must grow, those who have the old one keep using that."""
+        if len(self._arena) < nbytes:
+            self._arena = allocate((nbytes,), "uint8")
+        return self._arena

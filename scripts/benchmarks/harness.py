@@ -44,7 +44,24 @@ def interleave(contenders, repeats):
     return times, results
 
 
-def report(title, times, notes=None):
+def interleave_steps(contenders, repeats=31, turn_s=0.25):
+    """Return each contender's mean milliseconds per call, in each of its turns.
+
+    A turn begins with calls that are not timed, while the threads of the one before stop spinning.
+    """
+    times = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, step in contenders.items():
+            for duration_s in (0.15, turn_s):
+                began, count = time.perf_counter(), 0
+                while (taken := time.perf_counter() - began) < duration_s:
+                    step()
+                    count += 1
+            times[name].append(1e3 * taken / count)
+    return times
+
+
+def report(title, times, notes=None, unit="s"):
     """Print each median, and its ratio to the first contender's."""
     print(f"\n{title}")
     medians = {name: statistics.median(own) for name, own in times.items()}
@@ -52,9 +69,8 @@ def report(title, times, notes=None):
     for name, own in times.items():
         spread = f"({min(own):.2f}-{max(own):.2f})"
         note = (notes or {}).get(name, "")
-        print(
-            f"  {name:<22}{medians[name]:7.2f} s {spread:<15}{medians[name] / ours:5.2f}x  {note}"
-        )
+        ratio = medians[name] / ours
+        print(f"  {name:<22}{medians[name]:7.2f} {unit} {spread:<17}{ratio:5.2f}x  {note}")
 
 
 def describe_machine(*packages):

@@ -130,22 +130,6 @@ def test_bilinear_and_layer_norm(backend):
     np.testing.assert_allclose(run(symbol, backend, x=x)[0], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("flips", [(False, False), (True, False), (False, True), (True, True)])
-def test_products_of_awkward_sizes_are_tiled_right(flips):
-    symbol = sg.create("matmul", None, None, transpose_a=flips[0], transpose_b=flips[1], name="m")
-    for m, n, k in [
-        (1, 1, 1),
-        (7, 33, 5),
-        (1030, 70, 65),
-        (35, 1100, 130),
-        (2, 3, 5000),
-        (97, 1, 9),
-    ]:
-        a, b = normal(m, k), normal(k, n)
-        (found,) = run(symbol, "fused", m_a=a.T if flips[0] else a, m_b=b.T if flips[1] else b)
-        np.testing.assert_allclose(found, a.astype("float64") @ b, atol=2e-6 * k)
-
-
 def test_long_reductions_keep_their_precision():
     x, values = sg.variable("x"), normal(3, 40_000, 5) + 1000
     axes = [None, 1, (1, 2), (0, 2), 0]

@@ -1,0 +1,234 @@
+"""Matrix products whose bits depend on the numbers alone.
+
+Each element is summed in one way: by fused multiply-adds, in order, over runs of `DEPTH` terms, and
+then over those runs. So it does not depend on the other rows and columns, on the threads, or on the
+width of the CPU's vectors. BLAS promises none of that.
+
+For each run, a strip of the right matrix is packed into panels two vectors wide, which stay in the
+second cache. A few rows of the left one at a time are packed into the first, and sweep over them.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...core.intrinsics import Pointer, pointer
+from ...core.jit import Array, inline
+from .intrinsics import address_of, call_task
+from .tasks import Batch, Routine, Scratch
+from .vectors import (
+    SQUARE,
+    TILE_ROWS,
+    VECTOR_BYTES,
+    copy,
+    count_lanes,
+    define_tile,
+    set_flushing,
+    transpose_square,
+)
+
+#: Multiply-adds that take as long as one unit of a task's work.
+PRODUCTS_PER_WORK = VECTOR_BYTES // 4
+#: Changing this changes results. Every other size here changes only the speed.
+DEPTH = 256
+#: Columns in a strip. CPUs with the widest vectors have the cache for wide strips.
+_STRIP, _WIDE_STRIP = 256, 512 if VECTOR_BYTES == 64 else 256
+#: A transposed left matrix is packed this many rows at a time, so that whole cache lines are read.
+_BLOCK = 48
+#: The spare room keeps packed rows out of each other's cache sets.
+_ROW_STEP = DEPTH + 16
+_PANELS = DEPTH * _WIDE_STRIP + _BLOCK * _ROW_STEP + TILE_ROWS * 32
+
+_wide, _narrow = (define_tile(n, _ROW_STEP, 1) for n in (2, 1))
+_wide_flipped, _narrow_flipped = (define_tile(n, 1, TILE_ROWS) for n in (2, 1))
+
+
+def plan_product(out: Array, a: Array, b: Array, flip_a: bool, flip_b: bool) -> Batch | None:
+    """Return tasks for `out = a @ b`, on matrices or on stacks of them that broadcast."""
+    if out.dtype not in (np.float32, np.float64):
+        return None
+    *stack, m, n = out.shape
+    k = a.shape[-2 if flip_a else -1]
+
+    def locate_matrices(x: Array) -> Array:
+        starts = np.arange(0, x.size, x.shape[-2] * x.shape[-1]).reshape(x.shape[:-2])
+        return np.broadcast_to(starts, stack).flatten()
+
+    starts = np.column_stack([locate_matrices(a), locate_matrices(b)])
+    n_strips = -(-n // (_WIDE_STRIP if m >= 1024 and out.itemsize == 4 else _STRIP))
+    width = -(-n // (32 * n_strips)) * 32
+    count = len(starts) * -(-m // TILE_ROWS) * -(-n // width)
+    work = (out.size * k // PRODUCTS_PER_WORK + out.size + a.size) * out.itemsize // 4
+    sizes = flip_a, flip_b, m, n, k, False
+    panels = Scratch(out.dtype, _PANELS)
+    batch = _multiply.batch(count, work, panels, out, a, b, starts, width, *sizes)
+    return replace(batch, parts_per_thread=1)
+
+
+@functools.cache
+def find_product(dtype: np.dtype[Any]) -> tuple[int, Scratch]:
+    """Return the first two arguments of `call_product`, for another task to be given."""
+    one = np.zeros((1, 1), dtype)
+    batch = plan_product(one, one, one, False, False)
+    assert batch is not None
+    return batch.address, Scratch(dtype, _PANELS)
+
+
+@inline
+def call_product(
+    address: int,
+    panels: Pointer,
+    out: Pointer,
+    a: Pointer,
+    b: Pointer,
+    sizes: tuple[int, int, int, int, int, int],
+) -> None:
+    """Multiply two whole matrices. The sizes are (flip_a, flip_b, m, n, k, add)."""
+    flip_a, flip_b, m, n, k, add = sizes
+    count = (m + TILE_ROWS - 1) // TILE_ROWS * ((n + _STRIP - 1) // _STRIP)
+    x, y, z = address_of(out), address_of(a), address_of(b)
+    call_task(
+        address, (0, count, 0, x, y, z, 0, _STRIP, flip_a, flip_b, m, n, k, add), address_of(panels)
+    )
+
+
+@Routine
+def _multiply(
+    start: int,
+    stop: int,
+    panels: Pointer,
+    out: Pointer,
+    a: Pointer,
+    b: Pointer,
+    starts: Pointer,
+    width: int,
+    flip_a: int,
+    flip_b: int,
+    m: int,
+    n: int,
+    k: int,
+    add: int,
+) -> int:
+    """A unit of the range is a tile's rows across one strip. Units go down each strip in turn."""
+    down, across = (m + TILE_ROWS - 1) // TILE_ROWS, (n + width - 1) // width
+    flushing = set_flushing(-1)
+    while start < stop:
+        strip, first = start // down, start % down
+        count = min(down - first, stop - start)
+        matrix, i, j = strip // across, first * TILE_ROWS, strip % across * width
+        left = pointer(a, (starts[2 * matrix] if matrix else 0) + (i if flip_a else i * k))
+        right = pointer(b, (starts[2 * matrix + 1] if matrix else 0) + (j * k if flip_b else j))
+        n_rows, n_columns = min(count * TILE_ROWS, m - i), min(width, n - j)
+        for p in range(0, k, DEPTH):
+            depth = min(DEPTH, k - p)
+            if flip_b:
+                _pack_flipped_right(panels, pointer(right, p), k, depth, n_columns)
+            else:
+                _pack_right(panels, pointer(right, p * n), n, depth, n_columns)
+            rows, step = (pointer(left, p * m), m) if flip_a else (pointer(left, p), k)
+            corner, adds = pointer(out, (matrix * m + i) * n + j), 1 if p else add
+            _sweep(corner, n, rows, step, flip_a, panels, n_rows, n_columns, depth, adds)
+        start += count
+    set_flushing(flushing)
+    return 0
+
+
+@inline
+def _pack_right(panels: Pointer, b: Pointer, step: int, depth: int, n_columns: int) -> None:
+    """What lies beyond the last column is multiplied too, but never used."""
+    width = 2 * count_lanes(b)
+    whole = n_columns // width * width
+    for p in range(depth):
+        for j in range(0, whole, width):
+            copy(pointer(panels, j * depth + p * width), pointer(b, p * step + j), width)
+        if whole < n_columns:
+            rest = pointer(b, p * step + whole)
+            copy(pointer(panels, whole * depth + p * width), rest, n_columns - whole)
+
+
+@inline
+def _pack_flipped_right(panels: Pointer, b: Pointer, step: int, depth: int, n_columns: int) -> None:
+    width = 2 * count_lanes(b)
+    for j in range(0, n_columns, min(SQUARE, width)):
+        target = pointer(panels, j // width * width * depth + j % width)
+        source = pointer(b, j * step)
+        turned = depth // SQUARE * SQUARE if j + SQUARE <= n_columns and width >= SQUARE else 0
+        for p in range(0, turned, SQUARE):
+            transpose_square(pointer(target, p * width), width, pointer(source, p), step)
+        for i in range(min(SQUARE, width, n_columns - j)):
+            for p in range(turned, depth):
+                target[p * width + i] = source[i * step + p]
+
+
+@inline
+def _pack_left(packed: Pointer, a: Pointer, step: int, depth: int, n_rows: int) -> None:
+    whole = depth // 32 * 32
+    for i in range(n_rows):
+        target, source = pointer(packed, i * _ROW_STEP), pointer(a, i * step)
+        for p in range(0, whole, 32):
+            copy(pointer(target, p), pointer(source, p), 32)
+        if whole < depth:
+            copy(pointer(target, whole), pointer(source, whole), depth - whole)
+
+
+@inline
+def _pack_flipped_left(packed: Pointer, a: Pointer, step: int, depth: int, n_rows: int) -> None:
+    whole = n_rows // TILE_ROWS * TILE_ROWS
+    for p in range(depth):
+        target, source = pointer(packed, p * TILE_ROWS), pointer(a, p * step)
+        for i in range(0, whole, TILE_ROWS):
+            copy(pointer(target, i * _ROW_STEP), pointer(source, i), TILE_ROWS)
+        if whole < n_rows:
+            copy(pointer(target, whole * _ROW_STEP), pointer(source, whole), n_rows - whole)
+
+
+@inline
+def _sweep(
+    out: Pointer,
+    out_step: int,
+    a: Pointer,
+    step: int,
+    flip_a: int,
+    panels: Pointer,
+    m: int,
+    n: int,
+    depth: int,
+    add: int,
+) -> None:
+    """Multiply the rows of `a` by the packed panels. Tiles prefetch the rows to be packed next."""
+    packed, lanes = pointer(panels, DEPTH * _WIDE_STRIP), count_lanes(out)
+    spare = pointer(packed, _BLOCK * _ROW_STEP)
+    # A tile prefetches 64 cache lines: 16 short rows of a transposed matrix, or 4 long ones.
+    shift, per_tile, wanted, fetched = (2, 16, depth, 0) if flip_a else (4, 4, TILE_ROWS, 0)
+    for i in range(0, m, TILE_ROWS):
+        n_rows, place = min(TILE_ROWS, m - i), i % _BLOCK if flip_a else 0
+        if not flip_a:
+            _pack_left(packed, pointer(a, i * step), step, depth, n_rows)
+        elif not place:
+            _pack_flipped_left(packed, pointer(a, i), step, depth, min(_BLOCK, m - i))
+        rows, fetched = pointer(packed, place * _ROW_STEP), fetched if place else 0
+        later = pointer(a, i - place + _BLOCK if flip_a else (i + TILE_ROWS) * step)
+        for j in range(0, n, 2 * lanes):
+            columns, n_columns = pointer(panels, j * depth), min(2 * lanes, n - j)
+            corner = pointer(out, i * out_step + j)
+            is_whole = n_rows == TILE_ROWS and n_columns % lanes == 0
+            target, adds, target_step = (corner, add, out_step) if is_whole else (spare, 0, 32)
+            coming, coming_step = (
+                (pointer(later, fetched * step), step) if fetched < wanted else (rows, 0)
+            )
+            fetched += per_tile
+            sizes = depth, adds, target_step, coming_step, shift
+            if flip_a and n_columns > lanes:
+                _wide_flipped(target, rows, columns, coming, sizes)
+            elif flip_a:
+                _narrow_flipped(target, rows, columns, coming, sizes)
+            elif n_columns > lanes:
+                _wide(target, rows, columns, coming, sizes)
+            else:
+                _narrow(target, rows, columns, coming, sizes)
+            for r in range(0 if is_whole else n_rows):
+                found, row = pointer(spare, r * 32), pointer(corner, r * out_step)
+                for c in range(n_columns):
+                    row[c] = row[c] + found[c] if add else found[c]

@@ -1,0 +1,199 @@
+"""The vector code of matrix products, written in LLVM's IR for the CPU at hand.
+
+A tile of the result is `TILE_ROWS` rows by two vectors, which fills the CPU's vector registers.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+from .intrinsics import call_by_name, intrinsic
+
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
+_IS_X86 = _TRIPLE.startswith("x86_64")
+#: Without it each product is rounded before it is added, which gives other bits.
+HAS_FMA = "fma" in _HAS or not _IS_X86
+VECTOR_BYTES = 64 if "avx512f" in _HAS else 32 if "avx" in _HAS else 16
+TILE_ROWS = 12 if "avx512f" in _HAS or not _IS_X86 else 6
+#: The side of the squares that `transpose_square` turns.
+SQUARE = 8
+_LINE_BYTES = 64
+
+
+@intrinsic
+def count_lanes(_typing: Any, pointer: Any) -> Any:
+    """How many of the numbers that `pointer` points to make one vector."""
+    lanes = VECTOR_BYTES * 8 // pointer.dtype.bitwidth
+    return types.int64(pointer), lambda *_: _INT64(lanes)
+
+
+@intrinsic
+def copy(_typing: Any, target: Any, source: Any, _count: Any) -> Any:
+    """`copy(target, source, count)`. With a constant count it becomes a few vector moves."""
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        cgutils.raw_memcpy(builder, *args, itemsize=target.dtype.bitwidth // 8)
+        return context.get_dummy_value()
+
+    return types.void(target, source, types.int64), emit
+
+
+@intrinsic
+def set_flushing(_typing: Any, _mode: Any) -> Any:
+    """`before = set_flushing(-1)` makes this thread treat subnormal numbers as 0, on x86.
+
+    `set_flushing(before)` undoes it. Some CPUs take a hundred times as long over such a number.
+    """
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if not _IS_X86:
+            return _INT64(0)
+        slot, both_bits = cgutils.alloca_once(builder, _INT32), _INT32(0x8040)
+        address = builder.bitcast(slot, cgutils.voidptr_t)
+        call_by_name(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [address])
+        before, wanted = builder.load(slot), builder.and_(builder.trunc(args[0], _INT32), both_bits)
+        builder.store(builder.or_(builder.and_(before, builder.not_(both_bits)), wanted), slot)
+        call_by_name(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [address])
+        return builder.zext(before, _INT64)
+
+    return types.int64(types.int64), emit
+
+
+class _Vectors:
+    """Emits operations on vectors of `lanes` numbers."""
+
+    def __init__(self, context: Any, builder: Any, dtype: Any, lanes: int) -> None:
+        self.builder, self.lanes, self._bits = builder, lanes, dtype.bitwidth
+        self.type = ir.VectorType(context.get_value_type(dtype), lanes)
+
+    def at(self, base: Any, index: Any, step: Any = 1, offset: int = 0) -> Any:
+        """Return the address of `base[index * step + offset]`."""
+        index, step = (_INT64(n) if isinstance(n, int) else n for n in (index, step))
+        return self.builder.gep(
+            base, [self.builder.add(self.builder.mul(index, step), _INT64(offset))]
+        )
+
+    def load(self, address: Any) -> Any:
+        return self.builder.load(self.builder.bitcast(address, self.type.as_pointer()), align=1)
+
+    def store(self, value: Any, address: Any) -> None:
+        self.builder.store(value, self.builder.bitcast(address, self.type.as_pointer()), align=1)
+
+    def shuffle(self, first: Any, second: Any, order: list[int]) -> Any:
+        mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
+        return self.builder.shuffle_vector(first, second, mask)
+
+    def spread(self, address: Any) -> Any:
+        one = self.builder.insert_element(self.type(None), self.builder.load(address), _INT32(0))
+        return self.shuffle(one, one, [0] * self.lanes)
+
+    def multiply_add(self, a: Any, b: Any, total: Any) -> Any:
+        if not HAS_FMA:
+            return self.builder.fadd(self.builder.fmul(a, b), total)
+        name = f"llvm.fma.v{self.lanes}f{self._bits}"
+        return call_by_name(self.builder, name, self.type, [a, b, total])
+
+    def prefetch(self, address: Any) -> None:
+        read, second_level, data = _INT32(0), _INT32(2), _INT32(1)
+        args = [self.builder.bitcast(address, cgutils.voidptr_t), read, second_level, data]
+        call_by_name(self.builder, "llvm.prefetch.p0", ir.VoidType(), args)
+
+    @contextlib.contextmanager
+    def repeat(self, start: Any, stop: Any) -> Iterator[Any]:
+        with cgutils.for_range_slice(self.builder, start, stop, _INT64(1)) as (index, _):
+            yield index
+
+
+@intrinsic
+def transpose_square(_typing: Any, target: Any, _target_step: Any, source: Any, _step: Any) -> Any:
+    """`transpose_square(target, its_row_step, source, its_row_step)`, in registers."""
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        vectors = _Vectors(context, builder, source.dtype, SQUARE)
+        rows = [vectors.load(vectors.at(args[2], i, args[3])) for i in range(SQUARE)]
+        for width in (4, 2, 1):  # Swap the corners of squares of this width.
+            for i in (i for i in range(SQUARE) if not i & width):
+                pair = rows[i], rows[i + width]
+                low = [SQUARE + j - width if j & width else j for j in range(SQUARE)]
+                rows[i] = vectors.shuffle(*pair, low)
+                rows[i + width] = vectors.shuffle(*pair, [j + width for j in low])
+        for i, row in enumerate(rows):
+            vectors.store(row, vectors.at(args[0], i, args[1]))
+        return context.get_dummy_value()
+
+    return types.void(target, types.int64, source, types.int64), emit
+
+
+def define_tile(n_vectors: int, row_step: int, depth_step: int) -> Callable[..., None]:
+    """Return `tile(out, a, b, coming, (depth, add, out_step, coming_step, shift))`.
+
+    It sets a tile of `out` to `a @ b`, or adds that. `a[i, p]` lies at `i * row_step + p *
+    depth_step`, and a row of `b` takes two vectors' room. Meanwhile it prefetches `depth / 4` cache
+    lines at `coming`, from rows of `2 ** shift` lines.
+    """
+
+    def tile(_typing: Any, out: Any, a: Any, b: Any, coming: Any, _sizes: Any) -> Any:
+        def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+            v = _Vectors(context, builder, out.dtype, VECTOR_BYTES * 8 // out.dtype.bitwidth)
+            sizes = cgutils.unpack_tuple(builder, args[4])
+            _emit_tile(v, n_vectors, (row_step, depth_step), *args[:4], *sizes)
+            return context.get_dummy_value()
+
+        return types.void(out, a, b, coming, types.UniTuple(types.int64, 5)), emit
+
+    return intrinsic(tile)
+
+
+def _emit_tile(v: _Vectors, n_vectors: int, a_steps: tuple[int, int], *args: Any) -> None:
+    out, a, b, coming, depth, add, out_step, coming_step, shift = args
+    builder, columns = v.builder, range(0, n_vectors * v.lanes, v.lanes)
+    totals = {
+        (i, j): cgutils.alloca_once_value(builder, v.type(None))
+        for i in range(TILE_ROWS)
+        for j in columns
+    }
+
+    def accumulate(left: Any, right: Any) -> None:
+        factors = {j: v.load(v.at(right, j)) for j in columns}
+        for i in range(TILE_ROWS):
+            number = v.spread(v.at(left, i, a_steps[0]))
+            for j, factor in factors.items():
+                total = v.multiply_add(number, factor, builder.load(totals[i, j]))
+                builder.store(total, totals[i, j])
+
+    def take_turn(turn: Any) -> None:
+        row = builder.lshr(turn, shift)
+        line = builder.sub(turn, builder.shl(row, shift))
+        v.prefetch(
+            v.at(v.at(coming, row, coming_step), line, v.lanes * _LINE_BYTES // VECTOR_BYTES)
+        )
+        for p in range(4):
+            accumulate(
+                v.at(a, turn, 4 * a_steps[1], p * a_steps[1]),
+                v.at(b, turn, 8 * v.lanes, 2 * p * v.lanes),
+            )
+
+    turns, last = builder.lshr(depth, _INT64(2)), _INT64(TILE_ROWS - 1)
+    with v.repeat(_INT64(0), turns) as turn:
+        # The tile's own rows are prefetched one per turn. All at once, they would stall the CPU.
+        row = builder.select(builder.icmp_signed("<", turn, last), turn, last)
+        for j in columns:
+            v.prefetch(v.at(out, row, out_step, j))
+        take_turn(turn)
+    with v.repeat(builder.shl(turns, _INT64(2)), depth) as p:
+        accumulate(v.at(a, p, a_steps[1]), v.at(b, p, 2 * v.lanes))
+
+    with builder.if_else(builder.trunc(add, ir.IntType(1))) as branches:
+        for branch, is_added in zip(branches, (True, False), strict=True):
+            with branch:
+                for (i, j), total in totals.items():
+                    place, value = v.at(out, i, out_step, j), builder.load(total)
+                    v.store(builder.fadd(v.load(place), value) if is_added else value, place)
