@@ -1,5 +1,6 @@
 """The machine operations that tasks and their runner need. They can be called from kernels only."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +66,38 @@ def yield_cpu(_typing: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(), emit
+
+
+@intrinsic
+def set_flushing(_typing: Any, _mode: Any) -> Any:
+    """`before = set_flushing(-1)` makes this thread treat subnormal numbers as 0, on x86.
+
+    `set_flushing(before)` undoes it. Some CPUs take a hundred times as long over such a number.
+    """
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if not context.codegen().magic_tuple()[0].startswith("x86_64"):
+            return _INT64(0)
+        slot, both_bits = cgutils.alloca_once(builder, _INT32), _INT32(0x8040)
+        address = builder.bitcast(slot, cgutils.voidptr_t)
+        call_by_name(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [address])
+        before, wanted = builder.load(slot), builder.and_(builder.trunc(args[0], _INT32), both_bits)
+        builder.store(builder.or_(builder.and_(before, builder.not_(both_bits)), wanted), slot)
+        call_by_name(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [address])
+        return builder.zext(before, _INT64)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def read_clock_ns(_typing: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        slot = cgutils.alloca_once(builder, _INT64, size=2)
+        call_by_name(builder, "clock_gettime", _INT32, [_INT32(time.CLOCK_MONOTONIC), slot])
+        seconds, rest = (builder.load(builder.gep(slot, [_INT64(i)])) for i in range(2))
+        return builder.add(builder.mul(seconds, _INT64(10**9)), rest)
+
+    return types.int64(), emit
 
 
 @intrinsic

@@ -25,7 +25,6 @@ from .vectors import (
     copy,
     count_lanes,
     define_tile,
-    set_flushing,
     transpose_square,
 )
 
@@ -61,10 +60,10 @@ def plan_product(out: Array, a: Array, b: Array, flip_a: bool, flip_b: bool) -> 
     width = -(-n // (32 * n_strips)) * 32
     count = len(starts) * -(-m // TILE_ROWS) * -(-n // width)
     work = (out.size * k // PRODUCTS_PER_WORK + out.size + a.size) * out.itemsize // 4
-    sizes = flip_a, flip_b, m, n, k, False
+    sizes = int(flip_a), int(flip_b), m, n, k, 0
     panels = Scratch(out.dtype, _PANELS)
     batch = _multiply.batch(count, work, panels, out, a, b, starts, width, *sizes)
-    return replace(batch, parts_per_thread=1)
+    return replace(batch, parts_per_thread=1, flushes=True)
 
 
 @functools.cache
@@ -113,7 +112,6 @@ def _multiply(
 ) -> int:
     """A unit of the range is a tile's rows across one strip. Units go down each strip in turn."""
     down, across = (m + TILE_ROWS - 1) // TILE_ROWS, (n + width - 1) // width
-    flushing = set_flushing(-1)
     while start < stop:
         strip, first = start // down, start % down
         count = min(down - first, stop - start)
@@ -131,7 +129,6 @@ def _multiply(
             corner, adds = pointer(out, (matrix * m + i) * n + j), 1 if p else add
             _sweep(corner, n, rows, step, flip_a, panels, n_rows, n_columns, depth, adds)
         start += count
-    set_flushing(flushing)
     return 0
 
 

@@ -5,7 +5,6 @@ conflicts with are done, and those are in the hands of running threads, so every
 that wakes late, or never, just leaves more to the caller.
 """
 
-import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -13,100 +12,148 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ...core.intrinsics import pointer
-from ...core.jit import Ints, Out, kernel
-from .intrinsics import call_task, fetch_increment, load_acquire, store_release, yield_cpu
+from ...core.intrinsics import Pointer, pointer
+from ...core.jit import Array, Ints, Out, inline, kernel
+from .intrinsics import (
+    address_of,
+    address_to,
+    call_task,
+    fetch_increment,
+    load_acquire,
+    read_clock_ns,
+    set_flushing,
+    store_release,
+    yield_cpu,
+)
 from .tasks import Batch
 
-#: Less work than this is over before a helper has woken.
-_WORK_PER_THREAD = 1 << 20
+_MAX_THREADS = 1024
+#: Less work than this is not worth moving its data to another core.
+_WORK_PER_THREAD = 1 << 18
 _SPINS_BEFORE_YIELD = 2000
-# The shared state, with the busy counter on a cache line of its own. The ticket has the number of
-# the run in its high half. A task's flag is the last run in which it was done.
-_TICKET, _RUN, _FAILED, _FLAGS = 0, 8, 9, 16
+#: A helper waits this long for the next run. Once asleep, it may be woken on its caller's own core.
+_LINGER_NS = 2_000_000
+# A team's board. The ticket counts up to 0 through the run's tasks, on a cache line of its own. The
+# rest describes the run, and holds for as long as any of its tasks is not done.
+_TICKET, _RUN, _N_HELPERS, _FAILED, _N_TASKS, _TABLE, _SCRATCH, _SCRATCH_STEP = 0, *range(8, 15)
+_IS_AWAKE = 16
 
 
 class TaskList:
     """`batches[i]` may start once the first `waits[i]` batches are done."""
 
     def __init__(self, batches: Sequence[Batch], waits: Sequence[int], threads: int) -> None:
-        words: list[int] = []
-        starts: list[int] = []
         threads = min(threads, 1 + sum(batch.work for batch in batches) // _WORK_PER_THREAD)
         cuts = [batch.cut(threads) for batch in batches]
         self._firsts = np.cumsum([0, *map(len, cuts)])
+        self._n_tasks = n_tasks = int(self._firsts[-1])
+        # For each task whether it is done, then for each where its record is, then the records.
+        table = [0] * n_tasks
+        records: list[int] = []
         for batch, ranges, wait in zip(batches, cuts, waits, strict=True):
             for ends in ranges:
-                starts.append(len(words))
-                words += [batch.address, int(self._firsts[wait]), *ends, *batch.words]
-        state = np.zeros(_FLAGS + len(starts), np.int64)
-        self._tables = np.array(starts, np.int64), np.array(words, np.int64), state
-        self._n_helpers = min(threads, len(starts)) - 1
+                table.append(2 * n_tasks + len(records))
+                records += [batch.address, self._firsts[wait], batch.flushes, *ends, *batch.words]
+        self._table = np.array(table + records, np.int64)
+        self._n_helpers = min(threads, n_tasks) - 1
         self._scratch_bytes = max(batch.scratch_bytes for batch in batches)
         self._kept = batches
 
     def run(self) -> int | None:
         """Return None, or the number of a batch that refused its input. Later ones are skipped."""
-        for _ in range(self._n_helpers):
-            try:
-                _find_helpers(os.getpid()).submit(self._take_part, False)
-            except RuntimeError:  # Python is shutting down, or there can be no more threads.
-                break
-        failed = self._take_part(True)
+        board = _TEAM.prepare(self._n_helpers, self._scratch_bytes)
+        failed = _lead(board, self._table, self._n_tasks)
         return int(np.searchsorted(self._firsts, failed)) - 1 if failed else None
 
-    def _take_part(self, is_caller: bool) -> int:
-        return _work(is_caller, _SCRATCH.reserve(self._scratch_bytes), *self._tables)
+
+class _Team(threading.local):
+    """The calling thread's helpers, and scratch memory for it and for each of them."""
+
+    def __init__(self) -> None:
+        self._board = np.zeros(_IS_AWAKE + _MAX_THREADS, np.int64)
+        self._helpers = ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="stampflow-graph")
+        self._n_helpers = self._scratch_bytes = 0
+
+    def prepare(self, n_helpers: int, scratch_bytes: int) -> Array:
+        board = self._board
+        if n_helpers > self._n_helpers or scratch_bytes > self._scratch_bytes:
+            most, step = max(n_helpers, self._n_helpers), max(scratch_bytes, self._scratch_bytes)
+            self._scratch = np.zeros((most + 1) * step + 64, np.uint8)
+            board[_SCRATCH], board[_SCRATCH_STEP] = -(-self._scratch.ctypes.data // 64) * 64, step
+            self._n_helpers, self._scratch_bytes = most, step
+        board[_N_HELPERS] = n_helpers
+        board[_RUN] += 1
+        for helper in range(1, n_helpers + 1):
+            if not board[_IS_AWAKE + helper]:
+                board[_IS_AWAKE + helper] = 1
+                try:
+                    self._helpers.submit(_help, board, helper)
+                except RuntimeError:  # Python is shutting down, or there can be no more threads.
+                    break
+        return board
 
 
-class _Scratch(threading.local):
-    """It belongs to a thread and not to a call, since a late helper can meet its successor."""
-
-    _size = _address = 0
-
-    def reserve(self, nbytes: int) -> int:
-        if nbytes > self._size:
-            self._memory = np.zeros(nbytes + 64, np.uint8)
-            self._size, self._address = nbytes, -(-self._memory.ctypes.data // 64) * 64
-        return self._address
-
-
-_SCRATCH = _Scratch()
-
-
-@functools.cache
-def _find_helpers(_pid: int) -> ThreadPoolExecutor:
-    """A forked child has none of its parent's threads, so it gets a pool of its own."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="stampflow-graph")
+_TEAM = _Team()
+os.register_at_fork(after_in_child=_TEAM.__init__)  # type: ignore[misc]
 
 
 @kernel
-def _work(is_caller: bool, scratch: int, starts: Ints, words: Ints, state: Out[Ints]) -> int:
-    """Run tasks while there are any. The caller waits for all, and returns a failed one plus 1."""
-    n_tasks, flags, failed = len(starts), pointer(state, _FLAGS), pointer(state, _FAILED)
-    if is_caller:
-        state[_RUN] = state[_RUN] % (1 << 30) + 1
-        failed[0] = 0
-        store_release(pointer(state, _TICKET), state[_RUN] << 32)
-    run, n_done = 0, 0
+def _lead(board: Out[Ints], table: Out[Ints], n_tasks: int) -> int:
+    """Start a run, take part in it and wait for its end. Return a failed task plus 1, or 0."""
+    table[:n_tasks] = 0
+    board[_FAILED], board[_N_TASKS], board[_TABLE] = 0, n_tasks, address_of(pointer(table, 0))
+    store_release(pointer(board, _TICKET), -n_tasks)
+    _wait(pointer(table, 0), _take_tasks(pointer(board, 0), 0), n_tasks)
+    return int(board[_FAILED])
+
+
+@kernel
+def _help(board: Out[Ints], helper: int) -> None:
+    run, deadline = 0, 0
     while True:
-        ticket = fetch_increment(pointer(state, _TICKET))
-        task = ticket & 0xFFFFFFFF
-        if ticket >> 32 != run:  # A helper can find itself in a later run than it was called for.
-            run, n_done = ticket >> 32, 0
-        if not run or (task >= n_tasks and not is_caller):
-            return 0
-        spins = 0
-        while n_done < (words[starts[task] + 1] if task < n_tasks else n_tasks):
-            if load_acquire(pointer(flags, n_done)) == run:
-                n_done += 1
-            elif spins < _SPINS_BEFORE_YIELD:
-                spins += 1
-            else:
-                yield_cpu()
-        if task >= n_tasks:
-            return int(failed[0])
-        record = pointer(words, starts[task])
-        if not load_acquire(failed) and call_task(record[0], pointer(record, 2), scratch):
-            store_release(failed, task + 1)
-        store_release(pointer(flags, task), run)
+        latest = load_acquire(pointer(board, _RUN))
+        if helper <= load_acquire(pointer(board, _N_HELPERS)):
+            has_tasks = load_acquire(pointer(board, _TICKET)) < 0
+            if has_tasks:
+                _take_tasks(pointer(board, 0), helper)
+            if has_tasks or latest != run:
+                run, deadline = latest, read_clock_ns() + _LINGER_NS
+        if read_clock_ns() > deadline:
+            break
+        yield_cpu()
+    store_release(pointer(board, _IS_AWAKE + helper), 0)
+
+
+@inline
+def _take_tasks(board: Pointer, thread: int) -> int:
+    """Run tasks while there are any. Return how many of the first are known to be done."""
+    run = n_done = 0
+    while True:
+        ticket = fetch_increment(pointer(board, _TICKET))
+        if ticket >= 0:
+            return n_done
+        if board[_RUN] != run:  # A helper can find itself in a later run.
+            run, n_done = board[_RUN], 0
+        table, task = address_to(board[_TABLE], np.int64), board[_N_TASKS] + ticket
+        record = pointer(table, table[board[_N_TASKS] + task])
+        n_done = _wait(table, n_done, record[1])
+        if not load_acquire(pointer(board, _FAILED)):
+            before = set_flushing(-record[2])
+            scratch = board[_SCRATCH] + thread * board[_SCRATCH_STEP]
+            if call_task(record[0], pointer(record, 3), scratch):
+                store_release(pointer(board, _FAILED), task + 1)
+            set_flushing(before)
+        store_release(pointer(table, task), 1)
+
+
+@inline
+def _wait(is_done: Pointer, n_done: int, n_needed: int) -> int:
+    spins = 0
+    while n_done < n_needed:
+        if load_acquire(pointer(is_done, n_done)):
+            n_done += 1
+        elif spins < _SPINS_BEFORE_YIELD:
+            spins += 1
+        else:
+            yield_cpu()
+    return n_done

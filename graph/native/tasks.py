@@ -19,7 +19,7 @@ SCALAR_CLASSES = {n: dtype.type for n, dtype in DTYPES.items() if n not in ("flo
 BASE_NAMES = {**SCALAR_CLASSES, "address_to": address_to, "pointer": pointer}
 
 #: Work is counted in simple operations on one element, of about a quarter of a nanosecond each.
-_TASK_WORK = 1 << 16
+_TASK_WORK = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Batch:
     align: int = 1
     #: Several parts even out the threads' loads, but some work has a cost per part.
     parts_per_thread: int = 4
+    #: Whether subnormal numbers count as 0.
+    flushes: bool = False
 
     def cut(self, threads: int) -> list[tuple[int, int]]:
         """Return even parts that are worth a task each."""
@@ -71,7 +73,8 @@ def is_native(*arrays: Array) -> bool:
 class Routine:
     """Wraps `body(start, stop, *arguments) -> status`, which is compiled for each set of dtypes.
 
-    Arrays reach it as pointers, so nothing checks its indices.
+    Arrays reach it as pointers, so nothing checks its indices. It is also compiled for each value
+    of a bool argument.
     """
 
     def __init__(self, body: Callable[..., int]) -> None:
@@ -92,6 +95,8 @@ class Routine:
                 assert argument.flags.c_contiguous
                 terms.append(point_to(word, name_dtype(argument.dtype)))
                 words.append(argument.ctypes.data)
+            elif isinstance(argument, bool):
+                terms.append(str(int(argument)))
             else:
                 terms.append(word)
                 words.append(int(argument))

@@ -46,27 +46,6 @@ def copy(_typing: Any, target: Any, source: Any, _count: Any) -> Any:
     return types.void(target, source, types.int64), emit
 
 
-@intrinsic
-def set_flushing(_typing: Any, _mode: Any) -> Any:
-    """`before = set_flushing(-1)` makes this thread treat subnormal numbers as 0, on x86.
-
-    `set_flushing(before)` undoes it. Some CPUs take a hundred times as long over such a number.
-    """
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        if not _IS_X86:
-            return _INT64(0)
-        slot, both_bits = cgutils.alloca_once(builder, _INT32), _INT32(0x8040)
-        address = builder.bitcast(slot, cgutils.voidptr_t)
-        call_by_name(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [address])
-        before, wanted = builder.load(slot), builder.and_(builder.trunc(args[0], _INT32), both_bits)
-        builder.store(builder.or_(builder.and_(before, builder.not_(both_bits)), wanted), slot)
-        call_by_name(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [address])
-        return builder.zext(before, _INT64)
-
-    return types.int64(types.int64), emit
-
-
 class _Vectors:
     """Emits operations on vectors of `lanes` numbers."""
 

@@ -5,6 +5,7 @@ matrix stays in the cache for its product, which one for the whole batch would n
 """
 
 import math
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from .intrinsics import select
 from .products import PRODUCTS_PER_WORK, call_product, find_product
 from .reductions import plan_reduction
 from .tasks import Batch, Routine, Scratch, is_native
+from .vectors import copy
 
 #: The weight's gradient is summed over this many parts of the batch, and then over those.
 _WEIGHT_PARTS = 8
@@ -47,21 +49,32 @@ def plan_convolution(
     )
     work = y.size * depth // PRODUCTS_PER_WORK + len(x) * n_groups * depth * n_pixels
     if result != "weight":
-        is_forward = result == "output"
-        return [_convolve.batch(len(x) * n_groups, work, x, w, y, *shared, is_forward)]
+        batch = _convolve.batch(len(x) * n_groups, work, x, w, y, *shared, result == "output")
+        return [replace(batch, flushes=True)]
     parts = np.empty((min(len(x), _WEIGHT_PARTS), w.size), w.dtype)
     total = plan_reduction(w, parts, 0, 0, is_max=False)
     assert total is not None
-    return [
-        _correlate.batch(len(parts), work, x, parts, y, *shared, len(x), len(parts)),
-        total,
-    ]
+    batch = _correlate.batch(len(parts), work, x, parts, y, *shared, len(x), len(parts))
+    return [replace(batch, flushes=True), total]
 
 
 def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> list[Batch] | None:
+    """A tap in the padding is moved to the nearest pixel, which is in its window too."""
     if not is_native(x):
         return None
-    return [_pool_argmax.batch(math.prod(x.shape[:2]), 8 * x.size, out, x, np.array(axes).ravel())]
+    rows, columns = (
+        np.clip(
+            np.add.outer(range(a.n_taps), np.arange(a.n_windows) * a.stride) - a.padding,
+            0,
+            a.size - 1,
+        )
+        for a in axes
+    )
+    taps = (rows[:, None, :, None] * axes[1].size + columns[:, None]).astype(np.int32).ravel()
+    n_planes, n_windows = math.prod(x.shape[:2]), out[0, 0].size
+    sizes = x[0, 0].size, n_windows, len(taps) // n_windows
+    spare = Scratch(x.dtype, 2 * n_windows)
+    return [_pool_argmax.batch(n_planes, 3 * n_planes * len(taps), out, x, taps, spare, *sizes)]
 
 
 def plan_pool_pick(x: Array, y: Array, places: Array, is_forward: bool) -> list[Batch] | None:
@@ -110,6 +123,23 @@ def _move_taps(
             for channel in range(n_channels):
                 taps = pointer(columns, ((channel * n_rows + i) * n_columns + j) * n_pixels)
                 plane = pointer(image, channel * height * width + corner)
+                if (
+                    stride_y == stride_x == 1
+                    and out_width == width
+                    and top < bottom
+                    and left < right
+                ):
+                    inside = pointer(taps, top * width + left)
+                    count = (bottom - top - 1) * width + right - left
+                    if unfold:
+                        for p in range(top * width + left):
+                            taps[p] = 0
+                        for p in range(top * width + left + count, n_pixels):
+                            taps[p] = 0
+                    _move_run(
+                        pointer(plane, top * width), inside, count, right - left, width, unfold
+                    )
+                    continue
                 if unfold and (bottom - top) * (right - left) < n_pixels:
                     for p in range(n_pixels):
                         taps[p] = 0
@@ -121,6 +151,22 @@ def _move_taps(
                             own[p] = pixels[p * stride_x]
                         else:
                             pixels[p * stride_x] += own[p]
+
+
+@inline
+def _move_run(
+    pixels: Pointer, taps: Pointer, count: int, n_inside: int, width: int, unfold: int
+) -> None:
+    """Rows of one width move as one run, in which the columns that wrap around are zeroed."""
+    if unfold:
+        copy(taps, pixels, count)
+    for column in range(n_inside, width):
+        p = column
+        while p < count:
+            taps[p] = 0
+            p += width
+    for p in range(0 if unfold else count):
+        pixels[p] += taps[p]
 
 
 @Routine
@@ -196,22 +242,30 @@ def _span(axes: Pointer, which: int, window: int) -> tuple[int, int]:
 
 
 @Routine
-def _pool_argmax(start: int, stop: int, out: Pointer, x: Pointer, axes: Pointer) -> int:
-    height, out_height, width, out_width = axes[0], axes[1], axes[6], axes[7]
+def _pool_argmax(
+    start: int,
+    stop: int,
+    out: Pointer,
+    x: Pointer,
+    taps: Pointer,
+    best: Pointer,
+    size: int,
+    n_windows: int,
+    n_taps: int,
+) -> int:
+    """Each tap's pixels are gathered first, so that comparing them vectorises."""
+    seen = pointer(best, n_windows)
     for plane in range(start, stop):
-        pixels = pointer(x, plane * height * width)
-        for row in range(out_height):
-            top, bottom = _span(axes, 0, row)
-            places = pointer(out, (plane * out_height + row) * out_width)
-            for column in range(out_width):
-                left, right = _span(axes, 1, column)
-                place = top * width + left
-                best = pixels[place]
-                for i in range(top, bottom):
-                    for p in range(i * width + left, i * width + right):
-                        wins = (not pixels[p] <= best) & (best == best)  # The first NaN wins.
-                        place, best = select(wins, p, place), select(wins, pixels[p], best)
-                places[column] = place
+        pixels, places = pointer(x, plane * size), pointer(out, plane * n_windows)
+        for i in range(n_windows):
+            places[i], best[i] = taps[i], pixels[taps[i]]
+        for tap in range(1, n_taps):
+            own = pointer(taps, tap * n_windows)
+            for i in range(n_windows):
+                seen[i] = pixels[own[i]]
+            for i in range(n_windows):
+                wins = (not seen[i] <= best[i]) & (best[i] == best[i])  # The first NaN wins.
+                places[i], best[i] = select(wins, own[i], places[i]), select(wins, seen[i], best[i])
     return 0
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +62,10 @@ class Program:
     def _compile(self, phase: Phase) -> list[Callable[[], object]]:
         steps = [step for node in phase.body for step in self._plan_node(node)]
         updates = [step for node in phase.updates for step in self._plan_node(node)]
-        steps += [step._replace(is_fence=i == 0) for i, step in enumerate(updates)]
+        for i, (action, node, _) in enumerate(updates):
+            # The state of a unit that gets no gradient decays until it is subnormal, and stays so.
+            flushing = replace(action, flushes=True) if isinstance(action, Batch) else action
+            steps.append(_Step(flushing, node, is_fence=i == 0))
         steps += [_Step(action) for action in self._plan_writes(phase)]
         calls: list[Any] = []
         for is_native, run in itertools.groupby(steps, lambda step: isinstance(step.action, Batch)):

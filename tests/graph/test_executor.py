@@ -171,8 +171,8 @@ def test_backward_sees_the_weight_that_forward_used(backend):
 
 
 def test_training_learns_and_gives_the_same_bits_on_any_number_of_threads(monkeypatch):
-    helped, work = [], runner._work
-    monkeypatch.setattr(runner, "_work", lambda *a: helped.append(not a[0]) or work(*a))
+    helped, work = [], runner._help
+    monkeypatch.setattr(runner, "_help", lambda *a: helped.append(True) or work(*a))
     batch, results = make_batch(512, 100), []
     for threads in (1, 2, 5):
         executor = make_step([300, 200, 2]).simple_bind("null", threads=threads, **batch)

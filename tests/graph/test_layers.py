@@ -30,6 +30,20 @@ def test_convolution_is_a_correlation(backend):
         np.testing.assert_allclose(found[image, k], full[::2, ::3] + bias[k], atol=1e-5)
 
 
+@pytest.mark.parametrize(("size", "dilation"), [(3, 1), (5, 2)])
+def test_a_convolution_that_keeps_the_width_has_the_same_gradients_compiled(size, dilation):
+    padding = size // 2 * dilation
+    symbol = sg.conv2d(sg.variable("x"), 4, size, padding=padding, dilation=dilation)
+    results = []
+    for backend in ("numpy", "fused"):
+        executor = symbol.simple_bind(backend=backend, x=normal(19, 3, 6, 4))
+        outputs = executor.forward()
+        executor.backward(normal(19, 4, 6, 4))
+        results.append([*outputs, *executor.grad_dict.values()])
+    for expected, found in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
+
+
 @both_backends
 def test_pooling_with_padding_and_a_short_last_window(backend):
     x, image = sg.variable("x"), normal(2, 3, 6, 5)
