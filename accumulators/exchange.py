@@ -19,8 +19,14 @@ class Exchange:
 
     def __init__(self, group: Group, stamp: int) -> None:
         self.rank, self.size = group.rank, group.size
-        self._group = group
+        self.group = group
         self._accumulator = HistogramAccumulator(stamp)
+
+    def take_stamp(self) -> int:
+        """Give this round's stamp to a caller that uses the group itself."""
+        stamp = self._accumulator.stamp
+        self._accumulator.flush(stamp, stamp + 1)
+        return stamp
 
     def sum_to_owners(self, parts: Sequence[Array]) -> Array:
         """Send int64 `parts[r]` to the accumulator of rank `r`, and return this rank's flush.
@@ -28,7 +34,7 @@ class Exchange:
         The sums are kept in `parts[rank]` if that is writeable.
         """
         stamp = self._accumulator.stamp
-        received = self._group.all_to_all(stamp, parts)
+        received = self.group.all_to_all(stamp, parts)
         self._accumulator.add(stamp, parts[self.rank], self.rank, donate=True)
         for sender, part in enumerate(received):
             if sender != self.rank:
@@ -56,7 +62,4 @@ class Exchange:
 
     def deal(self, parts: Sequence[Array]) -> list[Array]:
         """Send `parts[r]` to rank `r`, and return what each rank sent here."""
-        stamp = self._accumulator.stamp
-        received = self._group.all_to_all(stamp, parts)
-        self._accumulator.flush(stamp, stamp + 1)
-        return received
+        return self.group.all_to_all(self.take_stamp(), parts)

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..core.errors import LinkError
+from ..core.group import QUEUE_MESSAGES
 from ..core.jit import Array
 from ..core.stamps import describe_stamp
 from ..core.threads import STEP_DEADLINE_S
-from .links.channel import QUEUE_MESSAGES, Channel, Message
+from .links.channel import Channel, Message
 
-_DEAL, _GATHER_SUMS = -1, -2
+_DEAL = -1
+#: An all-reduce goes in chunks that stay in the cache, of which a few are under way at a time.
+_CHUNK_BYTES, _CHUNKS_AHEAD = 1 << 19, 2
 
 
 class LinkedGroup:
@@ -55,19 +58,9 @@ class LinkedGroup:
         except OSError as error:
             raise self._failure("receive from", peer, stamp, error) from None
 
-    def all_to_all(self, stamp: int, parts: Sequence[Array], tag: int = _DEAL) -> list[Array]:
-        if self._is_closed:  # This is also how a rank with no peers learns that its job has ended.
-            raise LinkError(f"the job of worker {self.rank} has ended")
-        assert len(parts) == self.size
-        received = list(parts)
-        # Each rank begins with a different peer, so that none is everyone's first.
-        for step in range(1, self.size):
-            peer = (self.rank + step) % self.size
-            self.send(peer, stamp, parts[peer], tag)
-        for step in range(1, self.size):
-            peer = (self.rank - step) % self.size
-            received[peer] = self.receive(peer, stamp, tag)
-        return received
+    def all_to_all(self, stamp: int, parts: Sequence[Array]) -> list[Array]:
+        self._send_each(stamp, parts, _DEAL)
+        return self._receive_each(stamp, parts[self.rank], _DEAL)
 
     def all_gather(self, stamp: int, array: Array) -> list[Array]:
         return self.all_to_all(stamp, [array] * self.size)
@@ -77,21 +70,34 @@ class LinkedGroup:
         return self.all_gather(stamp, array if self.rank == root else np.empty(0))[root]
 
     def reduce_scatter(self, stamp: int, parts: Sequence[Array]) -> Array:
-        first, *others = self.all_to_all(stamp, parts)
-        total = first.copy()
-        for rank, part in enumerate(others, start=1):
-            if (part.shape, part.dtype) != (total.shape, total.dtype):
-                raise LinkError(
-                    f"cannot sum worker 0's {total.dtype}{list(total.shape)} and worker {rank}'s "
-                    f"{part.dtype}{list(part.shape)} in {describe_stamp(stamp)}"
-                )
-            total += part
-        return total
+        return self._add_up(stamp, self.all_to_all(stamp, parts), np.empty_like(parts[self.rank]))
 
-    def all_reduce(self, stamp: int, array: Array) -> Array:
-        own = self.reduce_scatter(stamp, np.array_split(array.reshape(-1), self.size))
-        sums = self.all_to_all(stamp, [own] * self.size, _GATHER_SUMS)
-        return np.concatenate(sums).reshape(array.shape)
+    def all_reduce(self, stamp: int, array: Array, out: Array | None = None) -> Array:
+        out = np.empty(array.shape, array.dtype) if out is None else out
+        assert out.flags.c_contiguous
+        # Two ranks that swap whole chunks send no more, and need no second round.
+        n_shares = 1 if self.size == 2 else self.size
+        step = n_shares * _CHUNK_BYTES // array.itemsize
+        given, sums = (
+            [
+                _share_out(flat[at : at + step], n_shares, self.size)
+                for at in range(0, len(flat) or 1, step)
+            ]
+            for flat in (array.reshape(-1), out.reshape(-1))
+        )
+        for turn in range(len(given) + _CHUNKS_AHEAD):
+            if turn < len(given):
+                self._send_each(stamp, given[turn], -2 - 2 * turn)
+            if 0 <= (chunk := turn - _CHUNKS_AHEAD // 2) < len(given):
+                terms = self._receive_each(stamp, given[chunk][self.rank], -2 - 2 * chunk)
+                total = self._add_up(stamp, terms, sums[chunk][self.rank])
+                if n_shares > 1:
+                    self._send_each(stamp, [total] * self.size, -3 - 2 * chunk)
+            if n_shares > 1 and (chunk := turn - _CHUNKS_AHEAD) >= 0:
+                shares = self._receive_each(stamp, sums[chunk][self.rank], -3 - 2 * chunk)
+                for peer in self._channels:
+                    sums[chunk][peer][:] = shares[peer]
+        return out
 
     def barrier(self, stamp: int) -> None:
         self.all_gather(stamp, np.empty(0))
@@ -102,6 +108,36 @@ class LinkedGroup:
         for channel in self._channels.values():
             channel.close()
 
+    def _send_each(self, stamp: int, parts: Sequence[Array], tag: int) -> None:
+        """Each rank begins with a different peer, so that none is everyone's first."""
+        if self._is_closed:  # This is also how a rank with no peers learns that its job has ended.
+            raise LinkError(f"the job of worker {self.rank} has ended")
+        assert len(parts) == self.size
+        for step in range(1, self.size):
+            peer = (self.rank + step) % self.size
+            self.send(peer, stamp, parts[peer], tag)
+
+    def _receive_each(self, stamp: int, own: Array, tag: int) -> list[Array]:
+        received = [own] * self.size
+        for step in range(1, self.size):
+            peer = (self.rank - step) % self.size
+            received[peer] = self.receive(peer, stamp, tag)
+        return received
+
+    def _add_up(self, stamp: int, terms: Sequence[Array], out: Array) -> Array:
+        """Sum in rank order. `out` may be this rank's own term."""
+        total = terms[0]
+        for rank, term in enumerate(terms[1:], start=1):
+            if (term.shape, term.dtype) != (total.shape, total.dtype):
+                raise LinkError(
+                    f"cannot sum worker 0's {total.dtype}{list(total.shape)} and worker {rank}'s "
+                    f"{term.dtype}{list(term.shape)} in {describe_stamp(stamp)}"
+                )
+            total = np.add(total, term, out=out if rank >= self.rank else None)
+        if total is not out:
+            np.copyto(out, total)
+        return out
+
     def _failure(self, action: str, peer: int, stamp: int, error: OSError) -> LinkError:
         is_late = isinstance(error, TimeoutError)
         reason = f"nothing happened for {self._timeout_s:g} s" if is_late else error
@@ -109,3 +145,7 @@ class LinkedGroup:
             f"worker {self.rank} could not {action} worker {peer} in {describe_stamp(stamp)}: "
             f"{reason}"
         )
+
+
+def _share_out(chunk: Array, n_shares: int, size: int) -> list[Array]:
+    return [chunk] * size if n_shares == 1 else np.array_split(chunk, n_shares)

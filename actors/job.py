@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from ..accumulators.exchange import Exchange
+from ..accumulators.registry import AccumulatorRegistry
 from ..core.schedule import Commit, Learner, Window
 from ..core.stamps import first_stamp
 from ..core.tensors import Parcel
@@ -17,11 +19,28 @@ from ..trees.booster import Booster
 from ..trees.settings import BoostedTrees
 from .mesh import Mesh, Wiring
 
+# Trees do not need the graph library, so it is loaded by the first call that does.
+if TYPE_CHECKING:
+    from ..graph.partition.hosting import Arrays, HostedPart
+    from ..nets.plan import Plan
+    from ..nets.scaling import Moments
+
+
+@dataclass(frozen=True)
+class Residents:
+    """What a worker keeps from one job to the next."""
+
+    accumulators: AccumulatorRegistry = field(default_factory=AccumulatorRegistry)
+    parts: "dict[str, HostedPart]" = field(default_factory=dict)
+
 
 class Job:
     _learner: Learner
 
-    def __init__(self, generation: int, rank: int, threads: int, wiring: Wiring) -> None:
+    def __init__(
+        self, generation: int, rank: int, threads: int, wiring: Wiring, residents: Residents
+    ) -> None:
+        self._residents = residents
         self.generation = generation
         self.mesh = Mesh(rank, wiring)
         self._pool = ThreadPool(threads)
@@ -39,18 +58,44 @@ class Job:
         self._shards[part] = Shard(pieces, self._pool)
         return self._shards[part].survey(roles)
 
-    def start(self, settings: BoostedTrees, schema: Schema) -> tuple[Parcel, Counter[str]]:
+    def measure_columns(self, schema: Schema) -> "Moments":
+        """For a network: sum the training shard's columns, from which the driver scales them."""
+        from ..nets.scaling import measure_moments
+
+        shard = self._shards["train"]
+        return measure_moments(schema, shard, *shard.read_targets(schema.target))
+
+    def start(self, recipe: "BoostedTrees | Plan", schema: Schema) -> Counter[str]:
         """Stream the shards into the form that the model family trains on."""
         exchange = Exchange(self.mesh.group, first_stamp(self.generation))
         train, valid = self._shards.pop("train"), self._shards.pop("valid", None)
-        self._learner = Booster(settings, schema, train, valid, exchange, self._pool)
-        return self._learner.describe_start()
+        if isinstance(recipe, BoostedTrees):
+            self._learner = Booster(recipe, schema, train, valid, exchange, self._pool)
+        else:
+            from ..nets.trainer import Trainer
+
+            self._learner = Trainer(recipe, train, valid, exchange, self._pool)
+        return self._learner.unseen
 
     def run(self, window: Window) -> Commit:
         return self._learner.run(window)
 
     def measure(self) -> dict[str, float]:
         return self._learner.measure()
+
+    def collect(self) -> Parcel | None:
+        return self._learner.collect()
+
+    def run_part(self, key: str, is_backward: bool, given: "Arrays | None") -> "Arrays":
+        """In a job of another kind: run one pass of a graph, if this rank has a part of it."""
+        from ..graph.runtime.signals import GroupPort
+
+        if given is None:
+            return {}
+        port = GroupPort(self.mesh.group, first_stamp(self.generation))
+        return self._residents.parts[key].run(
+            is_backward, given, port, self._residents.accumulators
+        )
 
     def close(self) -> None:
         self.mesh.close()

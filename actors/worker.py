@@ -2,30 +2,33 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..accumulators.registry import AccumulatorRegistry
 from ..accumulators.sharded import Owner
 from ..core.errors import LinkError
-from .job import Job
+from .job import Job, Residents
 from .mesh import Wiring
+
+if TYPE_CHECKING:
+    from ..graph.runtime.lowered import Lowered
 
 
 class Worker:
-    """Hosts one job at a time, and accumulators, which outlive jobs. Calls may overlap."""
+    """Hosts one job at a time, and accumulators and graphs, which outlive jobs. Calls overlap."""
 
     def __init__(self, rank: int, threads: int) -> None:
         self._rank, self._threads = rank, threads
         self._lock = threading.Lock()
         self._job: Job | None = None
-        self._accumulators = AccumulatorRegistry()
+        self._residents = Residents()
+        self._accumulators = self._residents.accumulators
         self.owner = Owner()
 
     def begin_job(self, generation: int, wiring: Wiring) -> dict[str, Any]:
         """Open this rank's ports, and return their addresses."""
         self.end_job(generation)
         with self._lock:
-            self._job = Job(generation, self._rank, self._threads, wiring)
+            self._job = Job(generation, self._rank, self._threads, wiring, self._residents)
             return self._job.mesh.addresses
 
     def work(self, generation: int, method: str, *arguments: Any) -> Any:
@@ -47,6 +50,15 @@ class Worker:
                 return
             self._job = None
         job.close()
+
+    def host_part(self, key: str, part: "Lowered | None") -> None:
+        """Keep a part of a graph, or with None, let it go."""
+        from ..graph.partition.hosting import HostedPart
+
+        if part is None:
+            self._residents.parts.pop(key, None)
+        else:
+            self._residents.parts[key] = HostedPart(part, self._threads)
 
     def create_accumulator(
         self,

@@ -16,21 +16,24 @@ from .core.errors import (
 )
 
 if TYPE_CHECKING:
-    from . import accumulators, graph
+    from . import accumulators, graph, nets
     from .cluster import Cluster
     from .model import Model, load
+    from .nets import MLP, Network
     from .training import train
     from .trees import BoostedTrees
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "MLP",
     "ArchiveError",
     "BoostedTrees",
     "Cluster",
     "ClusterError",
     "DataError",
     "Model",
+    "Network",
     "SettingError",
     "StampError",
     "StampflowError",
@@ -41,6 +44,7 @@ __all__ = [
     "accumulators",
     "graph",
     "load",
+    "nets",
     "train",
 ]
 
@@ -48,14 +52,16 @@ __all__ = [
 _HOMES = {
     "BoostedTrees": "trees",
     "Cluster": "cluster",
+    "MLP": "nets",
     "Model": "model",
+    "Network": "nets",
     "load": "model",
     "train": "training",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("accumulators", "graph"):
+    if name in ("accumulators", "graph", "nets"):
         return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

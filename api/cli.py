@@ -8,13 +8,16 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from . import __version__
 from .core.errors import ClusterError, SettingError, StampflowError, StampflowWarning
 from .core.files import check_writable
+
+if TYPE_CHECKING:
+    from .model import Model
 
 app = typer.Typer(
     help="Train models on tables, with the same result on any number of workers.",
@@ -32,6 +35,7 @@ Data = Annotated[list[str], typer.Argument(help="CSV or Parquet files, folders, 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that train wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Threads = Annotated[int | None, _option("Threads per process. By default, the CPUs granted.")]
+Ops = Annotated[list[Path] | None, _option("A file that registers custom ops.", metavar="FILE.py")]
 DropMissing = Annotated[
     bool, typer.Option("--drop-missing-labels", help="Leave out and count rows with no label.")
 ]
@@ -52,12 +56,31 @@ def _options(
     pass
 
 
+#: The flags of `train` that are not a model's settings.
+_OF_TABLES = "valid", "weight", "ignore", "categorical", "drop_missing_labels"
+_OF_RUNS = "workers", "address", "link", "timeout_s", "threads", "log", "quiet", "as_json"
+_OF_NEITHER = "context", "data", "label", "out", "model"
+
+
+def _setting(text: str, default: object, panel: str, flag: str | None = None) -> Any:
+    """A flag that is None unless given, so that the settings keep their own default."""
+    shown = str(default) if default is not None else False
+    return typer.Option(*filter(None, [flag]), help=text, rich_help_panel=panel, show_default=shown)
+
+
+_ANY, _TREES, _NETS = "Any model", "Trees", "Networks"
+
+
+@app.command(
+    "plan", help="Show how train would cut and schedule a network. It takes train's flags."
+)
 @app.command()
 def train(
+    context: typer.Context,
     data: Data,
     label: Annotated[str, _option("The column to predict.", metavar="COL")],
-    out: Annotated[Path, _option("Where to save the model.", metavar="FILE")],
-    model: Annotated[str, _option("The kind of model.")] = "trees",
+    out: Annotated[Path | None, _option("Where to save the model.", metavar="FILE")] = None,
+    model: Annotated[str, _option("trees, mlp, or FILE.py:NAME for your own.")] = "trees",
     valid: Annotated[list[str] | None, _option("A table to measure on.", "Data", "DATA")] = None,
     weight: Annotated[str | None, _option("The column of row weights.", "Data", "COL")] = None,
     ignore: Annotated[list[str] | None, _option("A column to leave out.", "Data", "COL")] = None,
@@ -65,21 +88,62 @@ def train(
         list[str] | None, _option("A column to read as categories.", "Data", "COL")
     ] = None,
     drop_missing_labels: DropMissing = False,
-    objective: Annotated[str, _option("binary, multiclass or squared_error.", "Trees")] = "auto",
-    rounds: Annotated[int, _option("Boosting rounds.", "Trees")] = 100,
-    learning_rate: Annotated[float, _option("Scales each tree.", "Trees")] = 0.1,
-    max_depth: Annotated[int, _option("The most splits from root to leaf.", "Trees")] = 6,
-    max_bins: Annotated[int, _option("The most bins for one feature.", "Trees")] = 255,
-    l2: Annotated[float, _option("L2 penalty on leaf values.", "Trees")] = 1.0,
-    l1: Annotated[float, _option("L1 penalty on leaf values.", "Trees")] = 0.0,
-    min_child_weight: Annotated[float, _option("A child's least hessian sum.", "Trees")] = 1.0,
-    min_split_gain: Annotated[float, _option("A split must gain more.", "Trees")] = 0.0,
-    subsample: Annotated[float, _option("Share of rows per round.", "Trees")] = 1.0,
-    colsample: Annotated[float, _option("Share of features per tree.", "Trees")] = 1.0,
-    seed: Annotated[int, _option("Seeds every random choice.", "Trees")] = 0,
-    early_stopping: Annotated[
-        int | None, _option("Stop after this many rounds with no better --valid loss.", "Trees")
+    objective: Annotated[
+        str | None, _setting("binary, multiclass or squared_error.", "auto", _ANY)
     ] = None,
+    learning_rate: Annotated[
+        float | None, _setting("Scales each step.", "0.1; Adam's 0.001", _ANY)
+    ] = None,
+    seed: Annotated[int | None, _setting("Seeds every random choice.", 0, _ANY)] = None,
+    early_stopping: Annotated[
+        int | None, _setting("Rounds or epochs to wait for a better --valid loss.", None, _ANY)
+    ] = None,
+    rounds: Annotated[int | None, _setting("Boosting rounds.", 100, _TREES)] = None,
+    max_depth: Annotated[int | None, _setting("The most splits to a leaf.", 6, _TREES)] = None,
+    max_bins: Annotated[int | None, _setting("The most bins for one feature.", 255, _TREES)] = None,
+    l2: Annotated[float | None, _setting("L2 penalty on leaf values.", 1.0, _TREES)] = None,
+    l1: Annotated[float | None, _setting("L1 penalty on leaf values.", 0.0, _TREES)] = None,
+    min_child_weight: Annotated[
+        float | None, _setting("A child's least hessian sum.", 1.0, _TREES)
+    ] = None,
+    min_split_gain: Annotated[
+        float | None, _setting("A split must gain more.", 0.0, _TREES)
+    ] = None,
+    subsample: Annotated[float | None, _setting("Share of rows per round.", 1.0, _TREES)] = None,
+    colsample: Annotated[float | None, _setting("Share of features per tree.", 1.0, _TREES)] = None,
+    hidden: Annotated[list[str] | None, _setting("An MLP's widths.", "256,128", _NETS)] = None,
+    activation: Annotated[str | None, _setting("An MLP's activation.", "relu", _NETS)] = None,
+    dropout: Annotated[float | None, _setting("An MLP's rate of dropout.", 0.0, _NETS)] = None,
+    batch_norm: Annotated[
+        bool | None, _setting("Normalise an MLP's layers.", None, _NETS, "--batch-norm")
+    ] = None,
+    embedding_width: Annotated[
+        int | None, _setting("For an MLP's categories.", None, _NETS)
+    ] = None,
+    epochs: Annotated[int | None, _setting("Passes over the rows.", 10, _NETS)] = None,
+    batch_size: Annotated[int | None, _setting("Rows per step.", "by the table", _NETS)] = None,
+    micro_batches: Annotated[
+        int | None, _setting("Parts of a batch.", "by its size", _NETS)
+    ] = None,
+    stages: Annotated[int | None, _setting("Workers to cut the graph over.", 1, _NETS)] = None,
+    schedule: Annotated[str | None, _setting("1f1b or gpipe.", "1f1b", _NETS)] = None,
+    optimizer: Annotated[
+        str | None, _setting("sgd, adam, adamw, adamax or adadelta.", "adam", _NETS)
+    ] = None,
+    momentum: Annotated[float | None, _setting("For sgd.", 0.0, _NETS)] = None,
+    nesterov: Annotated[bool | None, _setting("For sgd.", None, _NETS, "--nesterov")] = None,
+    weight_decay: Annotated[
+        float | None, _setting("Shrinks weights.", "0; adamw's 0.01", _NETS)
+    ] = None,
+    clip_norm: Annotated[float | None, _setting("The largest gradient norm.", None, _NETS)] = None,
+    warmup_steps: Annotated[
+        int | None, _setting("Steps over which the rate rises.", 0, _NETS)
+    ] = None,
+    decay: Annotated[
+        str | None, _setting("How the rate falls: cosine or step.", None, _NETS)
+    ] = None,
+    decay_epochs: Annotated[int | None, _setting("Epochs between falls.", None, _NETS)] = None,
+    decay_factor: Annotated[float | None, _setting("The factor of a fall.", 0.1, _NETS)] = None,
     workers: Annotated[int | None, _option("Train on this many Ray actors.", "Cluster")] = None,
     address: Annotated[str | None, _option("Join the Ray at host:port.", "Cluster")] = None,
     link: Annotated[str, _option("auto, shared_memory or flight.", "Cluster")] = "auto",
@@ -90,14 +154,25 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Train a model and save it. Repeat --valid, --ignore and --categorical to give several."""
-    flags, began = locals(), time.monotonic()
-    from . import BoostedTrees, Cluster, progress, training
+    flags, began = dict(locals()), time.monotonic()
+    from . import Cluster, progress, training
+    from .flags import choose_settings
 
-    if model != "trees":
-        raise SettingError(f"there is no model {model!r}; the choice is 'trees'")
+    others = *_OF_TABLES, *_OF_RUNS, *_OF_NEITHER
+    settings = choose_settings(
+        model, {n: v for n, v in flags.items() if n not in others and v is not None}
+    )
+    of_tables = {name: flags[name] for name in _OF_TABLES}
+    if context.info_name == "plan":
+        inputs = training.gather_inputs(data, label, **of_tables)
+        _print_plan(
+            training.plan(inputs, settings, 1 if workers is None else workers, threads), as_json
+        )
+        return
+    if out is None:
+        raise SettingError("--out is needed: the file to save the model in")
     if address is not None and workers is None:
         raise SettingError("--address needs --workers, the number of workers to start there")
-    settings = BoostedTrees(**{name: flags[name] for name in BoostedTrees.__dataclass_fields__})
     _check_destinations([out, log], [*data, *(valid or ())])
     with contextlib.ExitStack() as stack:
         cluster = None
@@ -106,23 +181,46 @@ def train(
                 progress.say(f"Starting {workers} worker(s) on {address or 'a private Ray'}.")
             cluster = Cluster(workers, threads, address, link=link, timeout_s=timeout_s)
             stack.enter_context(cluster)
-        keywords = "valid", "weight", "ignore", "categorical", "drop_missing_labels", "threads"
-        given = {name: flags[name] for name in keywords}
         trained = training.train(
-            data, label, settings, cluster=cluster, log=log, quiet=quiet, **given
+            data,
+            label,
+            settings,
+            cluster=cluster,
+            threads=threads,
+            log=log,
+            quiet=quiet,
+            **of_tables,
         )
         trained.save(out)
     about = trained.inspect()
-    shown = "fingerprint", "objective", "rounds", "rows", "rows_without_label", "metrics"
-    result = {name: about[name] for name in (*shown, "measured_on")}
+    unit = "rounds" if "rounds" in about else "steps"
+    shown = "fingerprint", "objective", unit, "rows", "rows_without_label", "metrics", "measured_on"
+    result = {name: about[name] for name in shown}
     result |= {"workers": workers or 1, "recoveries": 0, "seconds": time.monotonic() - began}
     if as_json:
         print(progress.to_json(result))
         return
-    size = f"{about['rounds']} rounds on {about['rows']:,} rows"
-    print(f"Saved {out}: {size}, in {result['seconds']:.1f} s")
+    print(
+        f"Saved {out}: {about[unit]} {unit} on {about['rows']:,} rows, in {result['seconds']:.1f} s"
+    )
     print(f"{about['measured_on']}: {progress.describe_metrics(trained.metrics)}")
     print(f"fingerprint: {trained.fingerprint}")
+
+
+def _print_plan(about: dict[str, Any], as_json: bool) -> None:
+    from .nets.describing import format_plan
+    from .progress import to_json
+
+    print(to_json(about) if as_json else "\n".join(format_plan(about)))
+
+
+def _load(model: Path, ops: list[Path] | None) -> "Model":
+    from .flags import run_file
+    from .model import load
+
+    for path in ops or ():
+        run_file(path)
+    return load(model)
 
 
 @app.command()
@@ -130,13 +228,13 @@ def predict(
     model: ModelFile,
     data: Data,
     out: Annotated[Path, _option("A .parquet file, or else CSV.", metavar="FILE")],
+    ops: Ops = None,
     threads: Threads = None,
 ) -> None:
     """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
-    from .model import load
     from .predictions import write_predictions
 
-    trained = load(model)
+    trained = _load(model, ops)
     _check_destinations([out], [model, *data])
     print(f"Wrote {write_predictions(trained, data, out, threads):,} rows to {out}")
 
@@ -148,26 +246,25 @@ def evaluate(
     label: Annotated[str | None, _option("If not the one trained on.", metavar="COL")] = None,
     weight: Annotated[str | None, _option("If not the one trained with.", metavar="COL")] = None,
     drop_missing_labels: DropMissing = False,
+    ops: Ops = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model on a table with labels."""
-    from .model import load
     from .progress import describe_metrics, to_json
 
-    metrics = load(model).evaluate(
+    metrics = _load(model, ops).evaluate(
         data, label, weight=weight, drop_missing_labels=drop_missing_labels, threads=threads
     )
     print(to_json(metrics) if as_json else describe_metrics(metrics))
 
 
 @app.command()
-def inspect(model: ModelFile, as_json: AsJson = False) -> None:
+def inspect(model: ModelFile, ops: Ops = None, as_json: AsJson = False) -> None:
     """Show what a model is, and how it was trained."""
-    from .model import load
     from .progress import to_json
 
-    about = load(model).inspect()
+    about = _load(model, ops).inspect()
     if as_json:
         print(to_json(about))
         return
@@ -176,11 +273,16 @@ def inspect(model: ModelFile, as_json: AsJson = False) -> None:
         if isinstance(value, dict):
             value = ", ".join(f"{key}={item}" for key, item in value.items())
         print(f"{name:<19}{value}")
-    width = max(len("feature"), *(len(feature["name"]) for feature in features))
-    print(f"\n{'feature':<{width}}  {'kind':<8}{'splits':>8}  categories")
-    for f in features:
-        line = f"{f['name']:<{width}}  {f['kind']:<8}{f['splits']:>8}  {f.get('categories', '')}"
-        print(line.rstrip())
+    keys = list(dict.fromkeys(key for feature in features for key in feature))
+    rows = [["feature", *keys[1:]], *([_show(f.get(key, "")) for key in keys] for f in features)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print()
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _show(value: object) -> str:
+    return format(value, ".6g") if isinstance(value, float) else str(value)
 
 
 @app.command()

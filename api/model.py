@@ -15,8 +15,9 @@ import numpy as np
 from .accumulators.exchange import Exchange
 from .accumulators.metrics import Metrics
 from .actors.group import LinkedGroup
+from .cluster.courses import Settings
 from .core.archive import Archive, read_archive, write_archive
-from .core.errors import ArchiveError, SettingError
+from .core.errors import ArchiveError, SettingError, UnknownOpError
 from .core.jit import Array, Floats2, announcing_compiles
 from .core.portable import to_probabilities
 from .core.tensors import hash_table
@@ -24,6 +25,7 @@ from .core.threads import ThreadPool, resolve_threads
 from .progress import say, to_json, warn
 from .tables.index import index_table
 from .tables.labelled import Labelled, index_for_schema, open_for_schema
+from .tables.learned import Learned
 from .tables.schema import ClassLabel, Schema, describe_unseen
 from .tables.shard import Shard
 from .tables.stored import restore_schema, store_schema
@@ -39,9 +41,9 @@ class Model:
     """
 
     def __init__(
-        self, schema: Schema, ensemble: Ensemble, settings: BoostedTrees, run: Mapping[str, Any]
+        self, schema: Schema, learned: Learned, settings: Settings, run: Mapping[str, Any]
     ) -> None:
-        self._schema, self._ensemble, self._settings, self._run = schema, ensemble, settings, run
+        self._schema, self._learned, self._settings, self._run = schema, learned, settings, run
 
     @property
     def objective(self) -> str:
@@ -57,8 +59,15 @@ class Model:
         return [feature.name for feature in self._schema.features]
 
     @property
-    def settings(self) -> BoostedTrees:
+    def settings(self) -> Settings:
         return self._settings
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """A network's parameters and states by name, as read-only arrays."""
+        if (weights := getattr(self._learned, "weights", None)) is None:
+            raise SettingError("only a network has weights")
+        return dict(weights)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -72,7 +81,7 @@ class Model:
         info, tables = store_schema(self._schema)
         # The class 1 is one class, whether the table had it as 1, 1.0 or true.
         classes = [c if isinstance(c, str) else float(c) for c in self._schema.target.classes]
-        learned = self._ensemble.start, self._ensemble.nodes, tables["vocabularies"]
+        learned = *self._learned.list_learned(), tables["vocabularies"]
         parts = [info["objective"], classes, *map(hash_table, learned)]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
@@ -117,21 +126,23 @@ class Model:
 
     def inspect(self) -> dict[str, Any]:
         """Return what the model is and how it was trained, as plain JSON values."""
-        summary = self._ensemble.summarize()
         features = [
-            {"name": feature.name, "kind": str(feature.kind), "splits": splits}
+            {"name": feature.name, "kind": str(feature.kind), **more}
             | ({} if feature.vocabulary is None else {"categories": len(feature.vocabulary)})
-            for feature, splits in zip(self._schema.features, summary.pop("splits"), strict=True)
+            | ({"shape": list(feature.shape)} if feature.shape else {})
+            for feature, more in zip(
+                self._schema.features, self._learned.describe_features(), strict=True
+            )
         ]
         return {
-            "model": "trees",
+            "model": self._learned.family,
             "fingerprint": self.fingerprint,
             "objective": self.objective,
             "label": self._schema.target.label.name,
             "classes": self.classes,
-            **summary,
+            **self._learned.summarize(),
             **json.loads(to_json(self._run)),
-            "settings": dataclasses.asdict(self._settings),
+            "settings": _store_settings(self._settings),
             "features": features,
         }
 
@@ -142,14 +153,13 @@ class Model:
     def _to_archive(self) -> Archive:
         schema, tables = store_schema(self._schema)
         info = {
-            "family": "trees",
+            "family": self._learned.family,
             "fingerprint": self.fingerprint,
             "schema": schema,
-            "settings": dataclasses.asdict(self._settings),
+            "settings": _store_settings(self._settings),
             "run": json.loads(to_json(self._run)),
         }
-        trees = {"start": self._ensemble.start, "nodes": self._ensemble.nodes.combine_chunks()}
-        return Archive("model", info, tables | trees)
+        return Archive("model", info, tables | self._learned.store())
 
     def _score_table(self, data: Any, threads: int | None) -> Floats2:
         with _working(threads) as pool:
@@ -161,9 +171,10 @@ class Model:
         scores = np.empty((self._schema.target.n_outputs, shard.n_rows))
 
         def score_block(start: int, values: Floats2) -> None:
-            scores[:, start : start + values.shape[1]] = self._ensemble.score(values)
+            scores[:, start : start + values.shape[1]] = self._learned.score(values)
 
-        if unseen := shard.stream(self._schema.features, score_block):
+        finite = self._learned.needs_finite
+        if unseen := shard.stream(self._schema.features, score_block, finite=finite):
             warn(describe_unseen(unseen))
         return scores
 
@@ -172,7 +183,7 @@ class Model:
 
     def __repr__(self) -> str:
         return (
-            f"<stampflow.Model: {self.objective}, {self._ensemble.n_trees} trees, "
+            f"<stampflow.Model: {self.objective}, {self._learned.describe()}, "
             f"{len(self.features)} features, fingerprint {self.fingerprint[:16]}>"
         )
 
@@ -188,21 +199,36 @@ def load(path: str | os.PathLike[str]) -> Model:
     archive = read_archive(path, "model")
     try:
         return _from_archive(archive)
+    except UnknownOpError as error:
+        raise ArchiveError(
+            f"{path} needs a custom op: {error}; on the command line, pass --ops FILE.py"
+        ) from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ArchiveError(f"{path} is not a sound model: {error}") from error
 
 
+def _store_settings(settings: Settings) -> dict[str, Any]:
+    if isinstance(settings, BoostedTrees):
+        return dataclasses.asdict(settings)
+    from .nets.settings import store_settings
+
+    return dict(json.loads(json.dumps(store_settings(settings))))
+
+
 def _from_archive(archive: Archive) -> Model:
     info, tables = archive.info, archive.tables
-    if info["family"] != "trees":
-        raise ValueError(f"this Stampflow has no model family {info['family']!r}")
     schema = restore_schema(info["schema"], tables)
-    ensemble = Ensemble(tables["start"], tables["nodes"])
-    ensemble.validate()
-    shape = len(schema.features), schema.target.n_outputs
-    if (len(ensemble.levels), len(ensemble.base_scores)) != shape:
-        raise ValueError("its trees do not fit its features and classes")
-    model = Model(schema, ensemble, BoostedTrees(**info["settings"]), dict(info["run"]))
+    parts: tuple[Learned, Settings]
+    if info["family"] == "trees":
+        parts = Ensemble.restore(schema, tables), BoostedTrees(**info["settings"])
+    elif info["family"] == "network":
+        from .nets.fitted import Fitted
+        from .nets.settings import restore_settings
+
+        parts = Fitted.restore(schema, tables), restore_settings(info["settings"])
+    else:
+        raise ValueError(f"this Stampflow has no model family {info['family']!r}")
+    model = Model(schema, parts[0], parts[1], dict(info["run"]))
     if model.fingerprint != info["fingerprint"]:
         raise ValueError("its contents do not have its fingerprint")
     return model

@@ -52,7 +52,7 @@ class Reporter:
         self._said: set[str] = set()
         self._bar: progress.Progress | None = None
         self._log: TextIO | None = None
-        self._n_steps = 0
+        self._n_steps, self._first_step, self._unit = 0, 0, ""
         self._began = self._last_line = time.monotonic()
         if log is not None:
             try:
@@ -65,7 +65,7 @@ class Reporter:
         if self._quiet:
             return
         if name == "loaded":
-            self._start(fields["steps"])
+            self._start(fields["steps"], fields["unit"])
         elif name == "committed":
             self._advance(fields.pop("step"), fields)
 
@@ -89,13 +89,12 @@ class Reporter:
             self._close_log()
             warn(f"the log ends here, because it cannot be written: {error.strerror}")
 
-    def _start(self, n_steps: int) -> None:
-        self._n_steps = n_steps
-        self._began = self._last_line = time.monotonic()
+    def _start(self, n_steps: int, unit: str) -> None:
+        self._n_steps, self._unit = n_steps, unit
         console = Console(stderr=True)
         if console.is_terminal:
             self._bar = progress.Progress(
-                progress.TextColumn("round"),
+                progress.TextColumn(unit),
                 progress.MofNCompleteColumn(),
                 progress.BarColumn(),
                 progress.TextColumn("{task.description}"),
@@ -108,12 +107,15 @@ class Reporter:
             self._bar.start()
 
     def _advance(self, step: int, loss: dict[str, float]) -> None:
-        figures, now = f"{self._measured_on} {describe_metrics(loss)}", time.monotonic()
+        named = {n if n == "batch_loss" else f"{self._measured_on} {n}": x for n, x in loss.items()}
+        figures, now = describe_metrics(named), time.monotonic()
+        if not self._first_step:  # Its time says little, since kernels compile in it.
+            self._first_step, self._began, self._last_line = step, now, now
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=step, description=figures)
         elif step == self._n_steps or now - self._last_line >= _LINE_INTERVAL_S:
-            left_s = (now - self._began) * (self._n_steps - step) / step
-            say(f"round {step}/{self._n_steps}: {figures}, {left_s:.0f} s left")
+            left_s = (now - self._began) * (self._n_steps - step) / max(step - self._first_step, 1)
+            say(f"{self._unit} {step}/{self._n_steps}: {figures}, {left_s:.0f} s left")
             self._last_line = now
 
     def _close_log(self) -> None:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from .cluster import Cluster
+from .cluster.courses import Settings
 from .cluster.crew import Crew
 from .cluster.driver import Driver
 from .cluster.loading import Inputs
+from .core.checks import check_integer
 from .core.errors import SettingError
 from .core.jit import announcing_compiles
 from .core.threads import limit_library_threads, resolve_threads
@@ -24,7 +26,7 @@ from .trees import BoostedTrees
 def train(
     data: Any,
     label: Any,
-    model: BoostedTrees | None = None,
+    model: "Settings | None" = None,
     *,
     cluster: Cluster | None = None,
     valid: Any = None,
@@ -43,7 +45,7 @@ def train(
         data: A path, folder, glob or URI of CSV or Parquet, or a list of those; anything with the
             Arrow stream interface; or a 2-D NumPy array, whose columns are called f0, f1 and so on.
         label: A column's name, or an array with a value for each row.
-        model: The model's settings; by default `BoostedTrees()`.
+        model: `BoostedTrees`, `MLP` or `Network` settings; by default `BoostedTrees()`.
         cluster: The workers to train on; by default, this process.
         valid: A table to measure the model on, or a tuple `(data, label)` or
             `(data, label, weight)`.
@@ -58,17 +60,9 @@ def train(
     """
     began = time.monotonic()
     settings = _settle(model, early_stopping)
-    if label is None:
-        raise SettingError("label must be a column's name or an array, not None")
     if settings.early_stopping is not None and valid is None:
         raise SettingError("early_stopping needs a validation table: pass valid (--valid)")
-    inputs = Inputs(
-        Labelled(data, label, weight),
-        _as_labelled(valid),
-        _as_list("ignore", ignore),
-        _as_list("categorical", categorical),
-        drop_missing_labels,
-    )
+    inputs = gather_inputs(data, label, valid, weight, ignore, categorical, drop_missing_labels)
     measured_on = "train" if valid is None else "valid"
     with Reporter(log, measured_on, quiet) as report, contextlib.ExitStack() as stack:
         stack.enter_context(announcing_compiles(report.say))
@@ -84,20 +78,51 @@ def train(
         outcome = Driver(crew, report).train(inputs, settings)
         run = {
             "rows": outcome.n_rows,
+            "steps": outcome.n_steps,
             "rows_without_label": outcome.n_unlabelled,
             "metrics": outcome.metrics,
             "measured_on": measured_on,
         }
-        trained = Model(outcome.schema, outcome.ensemble, settings, run)
+        trained = Model(outcome.schema, outcome.learned, settings, run)
         seconds = time.monotonic() - began
         report.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **run)
     return trained
 
 
-def _settle(model: BoostedTrees | None, early_stopping: int | None) -> BoostedTrees:
+def gather_inputs(
+    data: Any,
+    label: Any,
+    valid: Any,
+    weight: Any,
+    ignore: Any,
+    categorical: Any,
+    drop_missing_labels: bool,
+) -> Inputs:
+    if label is None:
+        raise SettingError("label must be a column's name or an array, not None")
+    lists = _as_list("ignore", ignore), _as_list("categorical", categorical)
+    return Inputs(Labelled(data, label, weight), _as_labelled(valid), *lists, drop_missing_labels)
+
+
+def plan(inputs: Inputs, settings: Settings, n_workers: int, threads: int | None) -> dict[str, Any]:
+    """Describe how a network would be trained. The tables are read in this process."""
+    if isinstance(settings, BoostedTrees):
+        raise SettingError("only a network has a plan; pass --model mlp or --model FILE.py:NAME")
+    n_workers = check_integer("workers", n_workers, 1, 10_000)
+    with Reporter(None, "train", quiet=True) as report:
+        crew = Crew.in_process(threads=resolve_threads(threads))
+        return Driver(crew, report).plan(inputs, settings, n_workers)
+
+
+def _settle(model: "Settings | None", early_stopping: int | None) -> Settings:
     settings = BoostedTrees() if model is None else model
     if not isinstance(settings, BoostedTrees):
-        raise SettingError(f"model must be settings such as BoostedTrees(), not {model!r}")
+        from .nets import MLP, Network
+
+        if not isinstance(settings, MLP | Network):
+            raise SettingError(
+                f"model must be settings such as BoostedTrees() or MLP(), not {model!r}"
+            )
     if early_stopping is None:
         return settings
     if settings.early_stopping not in (None, early_stopping):

@@ -2,12 +2,13 @@
 
 import atexit
 import contextlib
+import functools
 import secrets
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from ..accumulators.accumulator import Accumulator, StatsAccumulator
 from ..accumulators.sharded import Callees, ShardedAccumulator
@@ -15,6 +16,10 @@ from ..core.checks import check_integer, check_number
 from ..core.errors import ClusterError, SettingError, StampflowWarning, list_choices
 from ..core.threads import available_cpus
 from .crew import Crew
+
+if TYPE_CHECKING:
+    from ..graph.partition.hosting import Context
+    from .placing import ClusterHost
 
 _LINKS = ("auto", "shared_memory", "flight")
 
@@ -109,6 +114,18 @@ class Cluster:
         accumulator = ShardedAccumulator(secrets.token_hex(8), shapes, self._coordinator, owners)
         accumulator.deserialize(empty.serialize())
         return accumulator
+
+    def context(self, rank: int) -> "Context":
+        """Return a worker as a place for `group2ctx`. Ops there use its own accumulators."""
+        from ..graph.partition.hosting import Context
+
+        return Context(self._host, check_integer("rank", rank, 0, self.workers - 1))
+
+    @functools.cached_property
+    def _host(self) -> "ClusterHost":
+        from .placing import ClusterHost
+
+        return ClusterHost(lambda: self._lend_crew(lambda _: None))
 
     def close(self) -> None:
         """End the workers, and the Ray if it is private. A second call does nothing."""

@@ -4,18 +4,19 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import pyarrow as pa
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import ClusterError, WorkerLostError
 from ..core.schedule import Commit, Progress, Window
+from ..tables.learned import Learned
 from ..tables.schema import Schema, describe_unseen
-from ..trees.ensemble import Ensemble
-from ..trees.nodes import NODE_SCHEMA
-from ..trees.settings import BoostedTrees
+from .courses import Settings, begin_course
 from .crew import Crew, JobCalls
 from .loading import Inputs, load_tables
 from .report import Report
+
+if TYPE_CHECKING:
+    from ..nets.settings import Training
 
 #: Long enough that a call to the workers costs nothing, short enough to show progress.
 _WINDOW_S = 1.0
@@ -26,7 +27,8 @@ _WINDOW_GROWTH = 8
 @dataclass(frozen=True)
 class Outcome:
     schema: Schema
-    ensemble: Ensemble
+    learned: Learned
+    n_steps: int
     n_rows: int
     n_unlabelled: int
     metrics: dict[str, float]
@@ -47,7 +49,7 @@ class Driver:
     ) -> None:
         self._crew, self._report, self._clock = crew, report, clock
 
-    def train(self, inputs: Inputs, settings: BoostedTrees) -> Outcome:
+    def train(self, inputs: Inputs, settings: Settings) -> Outcome:
         try:
             with self._crew.job() as job:
                 for rank, place in enumerate(self._crew.places):
@@ -57,58 +59,49 @@ class Driver:
             self._report.event("worker_lost", rank=error.rank, reason=str(error))
             raise
 
-    def _train(self, job: JobCalls, inputs: Inputs, settings: BoostedTrees) -> Outcome:
+    def _train(self, job: JobCalls, inputs: Inputs, settings: Settings) -> Outcome:
         schema, survey = load_tables(job, inputs, settings.objective, self._report)
         self._describe(schema, survey.n_rows, settings)
-        starts = job.all("start", settings, schema)
-        if unseen := sum((counts for _, counts in starts), Counter[str]()):
+        course = begin_course(settings, schema, survey.n_rows, job, self._report)
+        counts = job.each("start", [(recipe, schema) for recipe in course.list_recipes()])
+        if unseen := sum(counts, Counter[str]()):
             self._report.warn(f"in the validation table, {describe_unseen(unseen)}")
-        self._report.event("loaded", rows=survey.n_rows, steps=settings.rounds)
+        self._report.event("loaded", rows=survey.n_rows, steps=course.n_steps, unit=course.unit)
 
-        learned, progress = [NODE_SCHEMA.empty_table()], Progress()
-        window = Window(0, min(1, settings.rounds))
+        progress, window = Progress(), Window(0, min(1, course.n_steps))
         while window.start < window.stop:
             began = self._clock()
             commit = _agree(job.all("run", window), window)
-            assert commit.learned is not None
-            learned.append(commit.learned.detach())
+            course.absorb(commit)
             progress = commit.progress
             self._report.event("committed", step=progress.step, **commit.loss)
             if commit.stopped:
                 break
-            window = next_window(window, self._clock() - began, settings.rounds)
+            window = next_window(window, self._clock() - began, course.n_steps)
 
-        ensemble = Ensemble(starts[0][0].detach(), pa.concat_tables(learned))
-        if settings.early_stopping is not None:
-            ensemble = ensemble.keep_rounds(progress.best_step)
-            self._report.say(
-                f"The validation loss was least after round {progress.best_step} of "
-                f"{progress.step}; the model ends there."
-            )
-        if ensemble.n_trees and len(ensemble.nodes) == ensemble.n_trees:
-            self._report.warn(
-                "no tree has a split, so the model is a constant; if the rows are few or their "
-                "weights small, lower min_child_weight"
-            )
         metrics = job.all("measure")[0]
-        return Outcome(schema, ensemble, survey.n_rows, survey.n_unlabelled, metrics)
+        learned = course.finish(progress, list(filter(None, job.all("collect"))))
+        return Outcome(schema, learned, progress.step, survey.n_rows, survey.n_unlabelled, metrics)
 
-    def _describe(self, schema: Schema, n_rows: int, settings: BoostedTrees) -> None:
+    def plan(self, inputs: Inputs, settings: "Training", n_workers: int) -> dict[str, Any]:
+        """Read the tables, and describe how a network would train on `n_workers`."""
+        from .network_course import NetworkCourse
+
+        with self._crew.job() as job:
+            schema, survey = load_tables(job, inputs, settings.objective, self._report)
+            course = NetworkCourse(settings, schema, survey.n_rows, job, n_workers, self._report)
+        return course.describe()
+
+    def _describe(self, schema: Schema, n_rows: int, settings: Settings) -> None:
         target = schema.target
         choice = " (chosen from the label)" if settings.objective == "auto" else ""
         classes = f", {len(target.classes)} classes" if target.classes else ""
-        sizes = {f.name: len(f.vocabulary) for f in schema.features if f.vocabulary is not None}
+        n_categorical = sum(feature.kind.is_categorical for feature in schema.features)
         self._report.say(
             f"Objective {target.objective}{choice}: {n_rows:,} rows, {len(schema.features):,} "
-            f"features ({len(sizes):,} categorical){classes}; {len(self._crew.places)} worker(s) "
-            f"of {self._crew.threads} thread(s)."
+            f"features ({n_categorical:,} categorical){classes}; {len(self._crew.places)} "
+            f"worker(s) of {self._crew.threads} thread(s)."
         )
-        for name, size in sizes.items():
-            if size > settings.max_bins:
-                self._report.warn(
-                    f"column {name!r} has {size:,} categories; the {settings.max_bins - 1} most "
-                    "frequent are told apart, and the others are treated as one"
-                )
 
 
 def _agree(commits: list[Commit], window: Window) -> Commit:

@@ -65,7 +65,7 @@ def load_tables(
     survey = _survey(job, "train", index, roles, report)
     floats = any(sighting.floats for sighting in index.sightings[label.name])
     schema = Schema(
-        tuple(make_feature(column, survey) for column in features),
+        tuple(make_feature(column, survey, index.sightings[column.name]) for column in features),
         choose_target(label, objective, survey, floats=floats),
         train.weight if isinstance(train.weight, str) else None,
         len(columns) if isinstance(train.data, np.ndarray) else None,

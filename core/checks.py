@@ -2,7 +2,9 @@
 
 import math
 import sys
+from collections.abc import Callable
 from numbers import Integral, Real
+from typing import Any
 
 from .errors import SettingError
 
@@ -25,3 +27,18 @@ def check_number(name: str, value: object, *, zero: bool, high: float = math.inf
     wanted = "of 0 or more" if zero else "above 0"
     limit = f" and at most {high:g}" if math.isfinite(high) else ""
     raise SettingError(f"{name} must be a finite number {wanted}{limit}, not {value!r}")
+
+
+def check_flag(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise SettingError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_fields(
+    settings: object, check: Callable[..., Any], *names: str, or_none: bool = False, **limits: Any
+) -> None:
+    """Put fields of a frozen dataclass through one of the checks above."""
+    for name in names:
+        if (value := getattr(settings, name)) is not None or not or_none:
+            object.__setattr__(settings, name, check(name, value, **limits))

@@ -28,6 +28,10 @@ class ShapeError(GraphError):
     """Shapes do not fit together, or cannot be inferred."""
 
 
+class UnknownOpError(GraphError):
+    """No op of that name is registered."""
+
+
 class GraphIndexError(GraphError, IndexError):
     """A node or a symbol has no such input or output."""
 

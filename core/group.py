@@ -5,6 +5,9 @@ from typing import Protocol
 
 from .jit import Array
 
+#: How far a rank may run ahead of a peer before its sends wait.
+QUEUE_MESSAGES = 64
+
 
 class Group(Protocol):
     """One rank's view of the ranks of a job. One thread uses it at a time.
@@ -47,8 +50,8 @@ class Group(Protocol):
     def reduce_scatter(self, stamp: int, parts: Sequence[Array]) -> Array:
         """Return the sum of every rank's `parts[rank]`, added in rank order."""
 
-    def all_reduce(self, stamp: int, array: Array) -> Array:
-        """Return the sum of every rank's array, added in rank order."""
+    def all_reduce(self, stamp: int, array: Array, out: Array | None = None) -> Array:
+        """Return the sum of every rank's array, added in rank order. `out` may be `array`."""
 
     def barrier(self, stamp: int) -> None:
         """Return once every rank has called this."""

@@ -40,7 +40,7 @@ class Commit:
     progress: Progress
     #: Whether early stopping has ended the job.
     stopped: bool
-    #: The loss at the window's end, by name: on the validation set if there is one.
+    #: The latest losses, by name: a metric's is on the validation set if there is one.
     loss: Mapping[str, float]
     #: A hash of `learned` as this rank has it.
     digest: str
@@ -51,10 +51,13 @@ class Commit:
 class Learner(Protocol):
     """A model family's side of a job, on one rank. All ranks make the same calls."""
 
-    def describe_start(self) -> tuple[Parcel, Counter[str]]:
-        """Return what was learned before the first step, and the shard's unseen categories."""
+    #: The categories of this rank's validation shard that training did not see.
+    unseen: Counter[str]
 
     def run(self, window: Window) -> Commit: ...
 
     def measure(self) -> dict[str, float]:
         """Return the kept model's metrics: on the validation set if there is one."""
+
+    def collect(self) -> Parcel | None:
+        """Return this rank's part of what the kept model needs beyond the commits."""

@@ -149,6 +149,22 @@ class Operation:
         copy.num_outputs, copy.types, copy._is_used = self.num_outputs, self.types, True
         return copy
 
+    @staticmethod
+    def assemble(
+        op: Op,
+        inputs: tuple[Output, ...],
+        types: tuple[TensorType, ...],
+        name: str,
+        location: str,
+        attrs: Mapping[str, str],
+    ) -> "Operation":
+        """Return a node of a compiled graph, without the checks that its parts have passed."""
+        node = object.__new__(Operation)
+        node.op, node._inputs, node.control_inputs, node.types = op, inputs, (), types
+        node.name, node.location, node.attrs = name, location, attrs
+        node.num_outputs, node._is_used = len(types), True
+        return node
+
     def list_states(self) -> list["Operation"]:
         """Return the variables that this node updates."""
         names = self.input_names if self.op.states else ()

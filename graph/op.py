@@ -1,11 +1,12 @@
 """What an op is, and the registry of them."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from ..core.errors import GraphError, list_choices
+from ..core.errors import GraphError, UnknownOpError, list_choices
 from ..core.jit import Array
 from .params import check_param, is_savable, list_params
 from .types import PartialShape, TensorType, float_for, promote
@@ -145,6 +146,15 @@ class Op:
         """
         return None
 
+    def estimate_work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
+        """Return the cost in simple operations on one element, by which stages are balanced."""
+        read = inputs[: self.count_read(len(inputs))]
+        return 0 if self.is_view or not inputs else sum(t.size for t in (*read, *outputs)) // 2
+
+    def list_accumulators(self) -> list[str]:
+        """Return the names of the accumulators that the kernel uses."""
+        return []
+
     def params(self) -> dict[str, Any]:
         """Return the parameters that differ from their defaults."""
         pairs = ((field, getattr(self, field.name)) for field in fields(self))  # type: ignore[arg-type]
@@ -160,7 +170,7 @@ class Uniform:
     @classmethod
     def for_fans(cls, fan_in: int, fan_out: int) -> "Uniform":
         """Glorot's limit, which keeps the variance of values and of gradients about level."""
-        return cls((6 / max(fan_in + fan_out, 1)) ** 0.5)
+        return cls(math.sqrt(6 / max(fan_in + fan_out, 1)))
 
 
 def register_op(name: str) -> Callable[[_OpClass], _OpClass]:
@@ -207,7 +217,7 @@ def list_ops() -> list[str]:
 
 def find_op(name: str) -> type[Op]:
     if not isinstance(name, str) or name not in _REGISTRY:
-        raise GraphError(
+        raise UnknownOpError(
             f"no op named {name!r} is registered; {list_choices(str(name), list_ops(), 6)} "
             "(a custom op must be registered before it is used or loaded)"
         )

@@ -23,6 +23,8 @@ class Scope(NamedTuple):
     location: str | None = None
     #: Is shown each new node, and returns the outputs to use for it.
     recorder: Callable[[Any], Any] | None = None
+    #: Numbers the nodes that have no name, by op.
+    counters: Mapping[str, "itertools.count[int]"] = _counters
 
 
 SCOPE: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039 - it is immutable.
@@ -48,6 +50,11 @@ class Within:
 def isolated(**changes: Any) -> Within:
     """Return a block that takes nothing from the blocks around it."""
     return Within(**Scope(**changes)._asdict())
+
+
+def numbering_afresh() -> Within:
+    """Return an isolated block in which names do not depend on what was built before."""
+    return isolated(counters=collections.defaultdict(itertools.count))
 
 
 class Adding(Within):
@@ -86,7 +93,7 @@ def check_name(name: object) -> str:
 
 
 def next_name(op_name: str) -> str:
-    return f"{op_name}{next(_counters[op_name])}"
+    return f"{op_name}{next(SCOPE.get().counters[op_name])}"
 
 
 def locate_caller() -> str:

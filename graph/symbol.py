@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from ..core.checks import check_integer
 from ..core.errors import GraphError, GraphIndexError, ShapeError, list_choices
 from ..core.jit import Array
 from . import saving, text
@@ -285,6 +286,19 @@ class Symbol:
 
         return find_backend(name).run_passes(self.copy())
 
+    def partition(self, n_stages: int, /, **shapes: Sequence[int]) -> "Symbol":
+        """Return a copy in the groups "stage0", "stage1" and so on, of about equal cost to train.
+
+        `shapes` are those of the data. The other arguments count as weights.
+        """
+        from .partition.balance import balance
+        from .partition.placement import regroup
+
+        given = {name: check_shape(name, shape) for name, shape in shapes.items()}
+        weights = [name for name in self.list_arguments() if name not in shapes]
+        stages = balance(self, check_integer("n_stages", n_stages, 1), given, weights)
+        return regroup(self, [f"stage{stage}" for stage in stages])
+
     def infer_args_map(self, known: Mapping[str, Any], *, seed: int = 0) -> dict[str, Array]:
         """Return an array for each argument. `known` has arrays, which are kept, and shapes."""
         return self.infer_executor_arrays(known, "null", seed=seed).args
@@ -307,6 +321,7 @@ class Symbol:
         seed: int = 0,
         threads: int | None = None,
         accumulators: "AccumulatorRegistry | None" = None,
+        group2ctx: Mapping[str, Any] | None = None,
         **shapes_or_arrays: Any,
     ) -> "Executor":
         """Return an executor with arrays of its own. A tuple is a shape; anything else is copied.
@@ -324,6 +339,7 @@ class Symbol:
             seed=seed,
             threads=threads,
             accumulators=accumulators,
+            group2ctx=group2ctx,
         )
 
     def bind(
@@ -338,17 +354,21 @@ class Symbol:
         seed: int = 0,
         threads: int | None = None,
         accumulators: "AccumulatorRegistry | None" = None,
+        group2ctx: Mapping[str, Any] | None = None,
     ) -> "Executor":
         """Return an executor that works in the caller's arrays, given by name or in listed order.
 
-        Gradients and auxiliary states that are not given are made.
+        Gradients and auxiliary states that are not given are made. `group2ctx` gives each placement
+        group a place: a `Cluster.context`, or any other value for a thread of this process.
         """
         from .runtime.arrays import adopt_arrays
         from .runtime.executor import Executor
 
         arrays, types = adopt_arrays(self, args, args_grad, grad_req, aux_states, seed)
         backend = self.backend if backend is None else backend
-        return Executor(self, arrays, types, backend, seed, threads, accumulators, shared_exec)
+        return Executor(
+            self, arrays, types, backend, seed, threads, accumulators, shared_exec, group2ctx
+        )
 
     def to_json(self) -> str:
         return saving.encode(self.heads, self.backend)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from ..core.errors import DataError
 from ..core.jit import Array, Floats
 from . import spellings
-from .kinds import Kind, is_text, kind_of_type
+from .kinds import Kind, find_shape, is_text, kind_of_type
 
 _EXACT_INTEGERS = 2.0**53
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -66,7 +66,7 @@ class Batch:
             return np.full(len(column), np.nan)
         typed = self._parse(name, column, kind) if is_text(column.type) else column
         found = kind_of_type(typed.type)
-        if found is Kind.OTHER or (found is Kind.TIME) != (kind is Kind.TIME):
+        if found in (Kind.OTHER, Kind.TENSOR) or (found is Kind.TIME) != (kind is Kind.TIME):
             raise DataError(f"{self.source}, column {name!r}: it holds {typed.type}, not a {kind}")
         if found is Kind.TIME:
             return _to_seconds(typed)
@@ -77,6 +77,23 @@ class Batch:
             self._refuse_merged_integers(name, column, values)
         return values
 
+    def tensors(self, name: str, shape: tuple[int, ...]) -> Array:
+        """Return a tensor column as float64 of shape (rows, elements), with NaN for missing."""
+        column, out = self._column(name), np.full((len(self), math.prod(shape)), np.nan)
+        if column.null_count == len(column):
+            return out
+        if find_shape(column.type) != shape:
+            raise DataError(
+                f"{self.source}, column {name!r}: it holds {column.type}, not tensors of {shape}"
+            )
+        values, is_present = getattr(column, "storage", column), np.ones(len(self), bool)
+        while pa.types.is_fixed_size_list(values.type):
+            is_present[is_present] = values.is_valid().to_numpy(zero_copy_only=False)
+            is_present, values = np.repeat(is_present, values.type.list_size), values.flatten()
+        numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        out.reshape(-1)[is_present] = numbers
+        return out
+
     def categories(self, name: str, kind: Kind) -> tuple[pa.Array, Array]:
         """Return a column's distinct values as text, and each row's index into them.
 
@@ -85,7 +102,7 @@ class Batch:
         column = self._column(name)
         if column.null_count == len(column):
             return pa.array([], pa.string()), np.zeros(len(column), np.int32)
-        if (found := kind_of_type(column.type)) is Kind.OTHER:
+        if (found := kind_of_type(column.type)) in (Kind.OTHER, Kind.TENSOR):
             raise DataError(f"{self.source}, column {name!r}: {column.type} is not a category")
         if pa.types.is_decimal(column.type):
             column = column.cast(pa.string())

@@ -18,7 +18,9 @@ class Kind(enum.StrEnum):
     TEXT = "text"
     #: Numbers that name categories.
     CODE = "code"
-    #: Nested or binary values, which cannot be read.
+    #: Numbers in one shape for all rows: fixed-size lists, or Arrow's fixed-shape tensors.
+    TENSOR = "tensor"
+    #: Other nested or binary values, which cannot be read.
     OTHER = "other"
     #: Numbers or dates in a local spelling, such as 1,5 or 01/02/2024. They are never guessed at.
     LOCAL = "local"
@@ -45,7 +47,24 @@ def kind_of_type(arrow_type: pa.DataType) -> Kind:
         return Kind.BOOLEAN
     if types.is_temporal(arrow_type) and not types.is_interval(arrow_type):
         return Kind.TIME
-    return Kind.TEXT if is_text(arrow_type) else Kind.OTHER
+    if is_text(arrow_type):
+        return Kind.TEXT
+    return Kind.TENSOR if find_shape(arrow_type) else Kind.OTHER
+
+
+def find_shape(arrow_type: pa.DataType) -> tuple[int, ...]:
+    """Return the shape of a tensor column's values, or () for any other type."""
+    shape: list[int] = []
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        order = arrow_type.permutation or []
+        shape, arrow_type = (
+            arrow_type.shape if order == sorted(order) else [],
+            arrow_type.value_type,
+        )
+    while pa.types.is_fixed_size_list(arrow_type):
+        shape, arrow_type = [*shape, arrow_type.list_size], arrow_type.value_type
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+    return tuple(shape) if all(shape) and any(test(arrow_type) for test in tests) else ()
 
 
 @dataclass(frozen=True)
@@ -63,6 +82,7 @@ class Sighting:
     row: int | None = None
     #: Whether the type is a floating-point one. Class labels are given back as floats if so.
     floats: bool = False
+    shape: tuple[int, ...] = ()
 
     def locate(self, column: str) -> str:
         return f"{self.source}, column {column!r}, row {(self.row or 0) + 1}: {self.value!r}"
@@ -78,7 +98,8 @@ def sight_type(source: str, arrow_type: pa.DataType, count: int) -> list[Sightin
     if count == 0 or pa.types.is_null(arrow_type):
         return []
     floats = pa.types.is_floating(getattr(arrow_type, "value_type", arrow_type))
-    return [Sighting(kind_of_type(arrow_type), count, source, str(arrow_type), floats=floats)]
+    kind, shape = kind_of_type(arrow_type), find_shape(arrow_type)
+    return [Sighting(kind, count, source, str(arrow_type), floats=floats, shape=shape)]
 
 
 def decide_kind(
@@ -94,10 +115,19 @@ def decide_kind(
         counts[sighting.kind] += sighting.count
         firsts.setdefault(sighting.kind, sighting)
     if Kind.OTHER in counts:
+        is_list = "list" in firsts[Kind.OTHER].value
         raise DataError(
             f"column {name!r} is {firsts[Kind.OTHER].describe()}, which cannot be read; "
             f"leave it out with ignore=[{name!r}] (--ignore)"
+            + ", or for a network make it a fixed-size list of numbers"
+            * is_list
         )
+    if tensor := firsts.get(Kind.TENSOR):
+        if other := next((s for s in sightings if s.shape != tensor.shape), None):
+            raise DataError(f"column {name!r} is {tensor.describe()} but {other.describe()}")
+        if categorical or is_label:
+            role = "the label" if is_label else "categorical"
+            raise DataError(f"column {name!r} is {tensor.describe()}, so it cannot be {role}")
     if categorical and counts.keys() != {Kind.BOOLEAN}:
         # Codes in CSV keep their spelling, since 250.1 and 250.10 may be two diagnoses.
         is_spelled = not is_label and all(sighting.row is not None for sighting in sightings)

@@ -1,6 +1,7 @@
 """The schema that a model is trained with, and reads every later table by."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..core.errors import SettingError, list_choices
 from ..core.jit import Array, Floats, Floats2
 from .batch import Batch
 from .kinds import Kind
@@ -17,6 +19,12 @@ from .kinds import Kind
 ClassLabel: TypeAlias = str | bool | int | float
 
 OBJECTIVES = ("binary", "multiclass", "squared_error")
+
+
+def check_objective(name: str) -> str:
+    if name not in (choices := ("auto", *OBJECTIVES)):
+        raise SettingError(f"there is no objective {name!r}; {list_choices(str(name), choices)}")
+    return name
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,12 @@ class Column:
 class Feature(Column):
     #: A categorical column's values as text, the most frequent first. Codes are positions in it.
     vocabulary: pa.Array | None = None
+    #: A tensor column's shape.
+    shape: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @functools.cached_property
     def _codes(self) -> dict[str | None, int]:
@@ -39,6 +53,8 @@ class Feature(Column):
 
     def encode(self, batch: Batch) -> tuple[Floats, int]:
         """Return the column as float64 with NaN for missing, and the count of unseen categories."""
+        if self.shape:
+            return batch.tensors(self.name, self.shape).T, 0
         if self.vocabulary is None:
             return batch.numbers(self.name, self.kind), 0
         distinct, indices = batch.categories(self.name, self.kind)
@@ -80,16 +96,21 @@ class Schema:
 
 
 def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2, Counter[str]]:
-    """Return a (features, rows) matrix, and the count of unseen categories in each column."""
-    out = np.empty((len(features), len(batch)))
+    """Return a (features, rows) matrix, and the count of unseen categories in each column.
+
+    A tensor counts as a feature per element.
+    """
+    out = np.empty((sum(feature.size for feature in features), len(batch)))
     unseen: Counter[str] = Counter()
     matrix = batch.matrix
     is_plain = all(feature.kind is Kind.NUMBER for feature in features)
     if matrix is not None and matrix.dtype.kind == "f" and is_plain:
         _transpose(matrix, [batch.positions[feature.name] for feature in features], out)
         return out, unseen
-    for row, feature in zip(out, features, strict=True):
-        row[:], unseen[feature.name] = feature.encode(batch)
+    start = 0
+    for feature in features:
+        out[start : start + feature.size], unseen[feature.name] = feature.encode(batch)
+        start += feature.size
     return out, +unseen
 
 

@@ -19,6 +19,8 @@ from .survey import MAX_CLASSES, Roles, Survey, merge_surveys
 
 #: With labels and weights in this range, a weighted squared error stays inside float64's.
 _LARGEST = 1e100
+#: The most elements of one tensor column that are decoded at a time.
+_BLOCK_CELLS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,13 @@ class Shard:
         return merge_surveys(held.survey for held in self._held)
 
     def take_targets(self, target: Target) -> tuple[Floats, Floats | None]:
-        """Hand over the surveyed labels, as values or class numbers, and the weights."""
-        held, self._held = self._held, []
+        """Return `read_targets`, and hold them no longer."""
+        targets, self._held = self.read_targets(target), []
+        return targets
+
+    def read_targets(self, target: Target) -> tuple[Floats, Floats | None]:
+        """Return the surveyed labels, as values or class numbers, and the weights."""
+        held = self._held
         labels = np.concatenate([np.empty(0), *(target.encode(part.labels) for part in held)])
         weights = [part.weights for part in held if part.weights is not None]
         return labels, np.concatenate([np.empty(0), *weights]) if self._is_weighted else None
@@ -74,11 +81,14 @@ class Shard:
         features: Sequence[Feature],
         visit: Callable[[int, Floats2], None],
         wanted: Array | None = None,
+        *,
+        finite: bool = False,
     ) -> Counter[str]:
         """Call `visit(start, values)` from the pool's threads, for (features, rows) blocks.
 
         `wanted` is a mask that picks rows, and `start` counts the picked rows before the block.
-        Returns the count of unseen categories in each column.
+        With `finite`, an infinite or enormous value is refused. Returns the count of unseen
+        categories in each column.
         """
         masks = self._counted
         if wanted is not None and masks:
@@ -87,16 +97,20 @@ class Shard:
             masks = np.split(picked, np.cumsum([len(mask) for mask in masks[:-1]], dtype=int))
         starts = np.cumsum([0, *map(np.count_nonzero, masks)])
         names = [feature.name for feature in features]
+        step = max(1, _BLOCK_CELLS // max(feature.size for feature in features))
 
         def stream_piece(index: int) -> Counter[str]:
             start, mask = int(starts[index]), masks[index]
             unseen: Counter[str] = Counter()
             for batch in self._pieces[index].read(names):
                 keep, mask = mask[: len(batch)], mask[len(batch) :]
-                values, counts = encode_features(features, _filter(batch, keep))
-                visit(start, values)
-                start += values.shape[1]
-                unseen += counts
+                for block in _cut(_filter(batch, keep), step):
+                    values, counts = encode_features(features, block)
+                    if finite:
+                        _check_finite(features, block, values)
+                    visit(start, values)
+                    start += values.shape[1]
+                    unseen += counts
             return unseen
 
         return sum(self._pool.map(stream_piece, range(len(masks))), Counter())
@@ -104,6 +118,19 @@ class Shard:
 
 def _filter(batch: Batch, keep: Array) -> Batch:
     return batch if keep.all() else batch.select(np.flatnonzero(keep))
+
+
+def _cut(batch: Batch, step: int) -> list[Batch]:
+    starts = range(0, len(batch), step)
+    return [batch.select(slice(at, at + step)) for at in starts] if len(starts) > 1 else [batch]
+
+
+def _check_finite(features: Sequence[Feature], batch: Batch, values: Floats2) -> None:
+    if (is_bad := np.abs(values) > _LARGEST).any():
+        index, row = np.argwhere(is_bad.T)[0]
+        name = [feature.name for feature in features for _ in range(feature.size)][row]
+        reason = f"a network cannot take the value {values[row, index]}; make it missing, or finite"
+        batch.refuse(name, int(index), reason)
 
 
 def _survey_batch(batch: Batch, roles: Roles) -> _Held:

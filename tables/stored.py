@@ -1,5 +1,6 @@
 """A schema as an archive holds it: JSON values, and a table of vocabularies."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,10 @@ _VOCABULARIES = pa.schema(
 def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
     target = schema.target
     info = {
-        "features": [{"name": f.name, "kind": str(f.kind)} for f in schema.features],
+        "features": [
+            {"name": f.name, "kind": str(f.kind)} | ({"shape": f.shape} if f.shape else {})
+            for f in schema.features
+        ],
         "label": {"name": target.label.name, "kind": str(target.label.kind)},
         "objective": target.objective,
         "classes": list(target.classes),
@@ -42,7 +46,10 @@ def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> S
     for position, column in enumerate(map(_restore_column, info["features"])):
         start, stop = owners.searchsorted([position, position + 1])
         vocabulary = values[start:stop] if column.kind.is_categorical else None
-        features.append(Feature(column.name, column.kind, vocabulary))
+        shape = tuple(map(operator.index, info["features"][position].get("shape", ())))
+        if bool(shape) != (column.kind is Kind.TENSOR) or min(shape, default=1) < 1:
+            raise ValueError(f"the shape of {column.name!r} is not valid")
+        features.append(Feature(column.name, column.kind, vocabulary, shape))
     objective, classes = info["objective"], tuple(info["classes"])
     fits = {"binary": len(classes) == 2, "multiclass": len(classes) >= 2}.get(
         objective, not classes

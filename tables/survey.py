@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ..core.errors import DataError
 from ..core.tensors import Parcel
-from .kinds import Kind
+from .kinds import Kind, Sighting
 from .schema import ClassLabel, Column, Feature, Target
 
 MAX_CLASSES = 1000
@@ -69,9 +69,9 @@ def _total(parcels: Sequence[Parcel]) -> Parcel:
     return Parcel(pa.table({"value": sums["value"], "count": sums["count_sum"]}))
 
 
-def make_feature(column: Column, survey: Survey) -> Feature:
+def make_feature(column: Column, survey: Survey, sightings: Sequence[Sighting]) -> Feature:
     if not column.kind.is_categorical:
-        return Feature(column.name, column.kind)
+        return Feature(column.name, column.kind, shape=sightings[0].shape if sightings else ())
     (counts,) = survey.counts[column.name]
     ordered = counts.table.sort_by([("count", "descending"), ("value", "ascending")])
     return Feature(column.name, column.kind, ordered["value"].combine_chunks())

@@ -22,6 +22,16 @@ LINKS = ["in_process", "shared_memory", "flight"]
 REPOSITORY = Path(__file__).parent.parent
 #: Settings that bring every random choice into play.
 SAMPLED = sf.BoostedTrees(rounds=8, max_depth=5, subsample=0.7, colsample=0.7, seed=3)
+BUSY_MLP = sf.MLP(
+    hidden=(16, 8),
+    dropout=0.1,
+    batch_norm=True,
+    clip_norm=0.5,
+    epochs=2,
+    batch_size=100,
+    micro_batches=5,
+    optimizer=sf.nets.AdamW(sf.nets.Cosine(0.01, warmup_steps=3)),
+)
 
 
 def make_table(n_rows=6000, seed=0):
@@ -67,6 +77,7 @@ class InProcessCluster(sf.Cluster):
     """A cluster whose workers are threads. It runs the same driver and workers, without Ray."""
 
     def __init__(self, workers, threads=1, link="in_process"):
+        self._n_workers = workers
         self._threads, self._crew = threads, Crew.in_process(workers, threads, link)
 
     def _lend_crew(self, announce):

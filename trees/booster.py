@@ -75,9 +75,7 @@ class Booster:
         self._grower = Grower(rows.columns, bins, settings, exchange, pool)
         self._left_out = RowPartition(rows.columns, pool) if settings.subsample < 1 else None
         self._progress = Progress()
-
-    def describe_start(self) -> tuple[Parcel, Counter[str]]:
-        return Parcel(describe_start(self._base_scores, self._bins)), self._watched.unseen
+        self.unseen: Counter[str] = self._watched.unseen
 
     def run(self, window: Window) -> Commit:
         assert window.start == self._progress.step
@@ -102,6 +100,10 @@ class Booster:
 
     def measure(self) -> dict[str, float]:
         return self._watched.metrics.measure(self._kept_scores)
+
+    def collect(self) -> Parcel | None:
+        is_first = self._exchange.rank == 0
+        return Parcel(describe_start(self._base_scores, self._bins)) if is_first else None
 
     def _boost(self, round_index: int) -> list[pa.RecordBatch]:
         peaks = self._exchange.max(self._gradients.update(self._train.scores))

@@ -1,13 +1,15 @@
 """A trained ensemble, and the checks that stand between a saved one and the predictor's kernel."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from ..core.jit import Array, Floats, Floats2, Ints
+from ..tables.schema import Schema
 from .binning import Bins
 from .nodes import NODE_SCHEMA
 from .predictor import Predictor
@@ -35,6 +37,25 @@ class Ensemble:
     start: pa.Table
     nodes: pa.Table
 
+    family = "trees"
+    needs_finite = False
+
+    @classmethod
+    def restore(cls, schema: Schema, tables: Mapping[str, pa.Table]) -> Self:
+        """Undo `store`. Raises `ValueError` unless the parts fit together."""
+        ensemble = cls(tables["start"], tables["nodes"])
+        ensemble.validate()
+        shape = sum(feature.size for feature in schema.features), schema.target.n_outputs
+        if (len(ensemble.levels), len(ensemble.base_scores)) != shape:
+            raise ValueError("its trees do not fit its features and classes")
+        return ensemble
+
+    def store(self) -> dict[str, pa.Table]:
+        return {"start": self.start, "nodes": self.nodes.combine_chunks()}
+
+    def list_learned(self) -> list[pa.Table]:
+        return [self.start, self.nodes]
+
     @functools.cached_property
     def base_scores(self) -> Floats:
         return np.array(self.start["base_scores"][0].as_py(), np.float64)
@@ -59,17 +80,22 @@ class Ensemble:
     def _predictor(self) -> Predictor:
         return Predictor(self.base_scores, self.levels, self.nodes, self._depths)
 
+    def describe(self) -> str:
+        return f"{self.n_trees} trees"
+
     def summarize(self) -> dict[str, Any]:
-        features = self._column("feature")
-        is_split, n_features = features >= 0, len(self.levels)
         return {
             "trees": self.n_trees,
             "rounds": self.n_trees // len(self.base_scores),
-            "leaves": int((~is_split).sum()),
+            "leaves": int((self._column("feature") < 0).sum()),
             "depth": int(self._depths.max(initial=0)),
             "base_scores": self.base_scores.tolist(),
-            "splits": np.bincount(features[is_split], minlength=n_features).tolist(),
         }
+
+    def describe_features(self) -> list[dict[str, Any]]:
+        features = self._column("feature")
+        counts = np.bincount(features[features >= 0], minlength=len(self.levels))
+        return [{"splits": count} for count in counts.tolist()]
 
     def validate(self) -> None:
         """Raise `ValueError` unless every walk from a root ends in a leaf, within all bounds."""

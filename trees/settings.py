@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..core.checks import check_integer, check_number
-from ..core.errors import SettingError, list_choices
-from ..tables.schema import OBJECTIVES
+from ..core.checks import check_fields, check_integer, check_number
+from ..tables.schema import check_objective
 
 MAX_BINS = 255
 MAX_DEPTH = 64
@@ -47,21 +46,13 @@ class BoostedTrees:
     early_stopping: int | None = None
 
     def __post_init__(self) -> None:
-        if self.objective not in (choices := ("auto", *OBJECTIVES)):
-            hint = list_choices(str(self.objective), choices)
-            raise SettingError(f"there is no objective {self.objective!r}; {hint}")
-        checked = {
-            "rounds": check_integer("rounds", self.rounds, 0),
-            "learning_rate": check_number("learning_rate", self.learning_rate, zero=False),
-            "max_depth": check_integer("max_depth", self.max_depth, 1, MAX_DEPTH),
-            "max_bins": check_integer("max_bins", self.max_bins, 2, MAX_BINS),
-            "seed": check_integer("seed", self.seed, 0),
-        }
-        for name in ("l2", "l1", "min_child_weight", "min_split_gain"):
-            checked[name] = check_number(name, getattr(self, name), zero=True)
-        for name in ("subsample", "colsample"):
-            checked[name] = check_number(name, getattr(self, name), zero=False, high=1)
-        if self.early_stopping is not None:
-            checked["early_stopping"] = check_integer("early_stopping", self.early_stopping, 1)
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        check_objective(self.objective)
+        check_fields(self, check_integer, "rounds", "seed", low=0)
+        check_fields(self, check_integer, "max_depth", low=1, high=MAX_DEPTH)
+        check_fields(self, check_integer, "max_bins", low=2, high=MAX_BINS)
+        check_fields(self, check_integer, "early_stopping", or_none=True, low=1)
+        check_fields(self, check_number, "learning_rate", zero=False)
+        check_fields(
+            self, check_number, "l2", "l1", "min_child_weight", "min_split_gain", zero=True
+        )
+        check_fields(self, check_number, "subsample", "colsample", zero=False, high=1)

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
+from ...core.group import QUEUE_MESSAGES
 from ...core.jit import Array
 from ...core.tensors import split_tensor, view_tensor
-
-#: How far a rank may run ahead of a peer before its sends wait.
-QUEUE_MESSAGES = 64
 
 _HEAD = struct.Struct("<qq")
 

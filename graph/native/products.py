@@ -29,7 +29,7 @@ from .vectors import (
 )
 
 #: Multiply-adds that take as long as one unit of a task's work.
-PRODUCTS_PER_WORK = VECTOR_BYTES // 4
+PRODUCTS_PER_WORK = 12
 #: Changing this changes results. Every other size here changes only the speed.
 DEPTH = 256
 #: Columns in a strip. CPUs with the widest vectors have the cache for wide strips.

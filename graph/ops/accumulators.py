@@ -99,6 +99,9 @@ class _Stateful(_OnRows):
 class _OnOne(_Stateful):
     handle: _Handle
 
+    def list_accumulators(self) -> list[str]:
+        return [self.handle[0]]
+
 
 @register_op("accumulator_create")
 class Create(_OnOne):
@@ -121,6 +124,9 @@ class IsInitialized(_OnOne):
 class Add(_Stateful):
     handles: tuple[_Handle, ...]
     has_sender: bool = False
+
+    def list_accumulators(self) -> list[str]:
+        return [name for name, *_ in self.handles]
 
     def input_names(self, count: int) -> tuple[str, ...]:
         rows = (f"{name}{i}" for i in range(len(self.handles)) for name in _ROWS)

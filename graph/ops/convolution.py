@@ -12,11 +12,12 @@ import numpy as np
 
 from ...core.errors import ShapeError
 from ...core.jit import Array
+from ..native.products import PRODUCTS_PER_WORK
 from ..native.tasks import Batch
 from ..native.windows import Axis, plan_convolution
 from ..op import Op, Uniform, register_op
 from ..symbol import Operand, Symbol, apply
-from ..types import PartialShape, Shape, check_rank, merge_shapes
+from ..types import PartialShape, Shape, TensorType, check_rank, merge_shapes
 from .composite import CompositeOp
 from .indexing import check_sizes
 from .shaping import reshape
@@ -99,6 +100,12 @@ class Convolve(_Geometry):
         results: dict[str, Any] = {"g": "output", "x": "input", "weight": "weight"}
         ops = [self.contraction(results[name]) for name in self.input_names(3)[:2]]
         return [apply(op, *map(named.get, op.input_names(3))) for op in ops]
+
+    def estimate_work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
+        named = self._name(inputs)
+        y, (n_filters, *window) = named.get("g", outputs[0]), named["weight"].sizes
+        taps: int = y.size * math.prod(window)
+        return taps // PRODUCTS_PER_WORK + taps * self.groups // max(int(n_filters), 1)
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
         named = self._name([*inputs[:2], *outputs])

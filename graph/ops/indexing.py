@@ -1,5 +1,6 @@
 """Ops that select by index. Indices may be floats, if they are whole; one out of range raises."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -109,7 +110,7 @@ class Embedding(CompositeOp):
         return "int64" if name == "ids" else "float32"
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> Uniform | float:
-        return Uniform((3 / max(shape[1], 1)) ** 0.5) if name == "weight" else 0.0
+        return Uniform(math.sqrt(3 / max(shape[1], 1))) if name == "weight" else 0.0
 
     def kernel(self, ids: Array, weight: Array) -> Array:
         return weight[check_indices(ids, len(weight), wrap=False, what="id")]

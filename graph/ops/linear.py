@@ -7,13 +7,14 @@ import numpy as np
 
 from ...core.errors import ShapeError
 from ...core.jit import Array
-from ..native.products import plan_product
+from ..native.products import PRODUCTS_PER_WORK, plan_product
 from ..native.tasks import Batch
 from ..op import Op, Uniform, register_op
 from ..symbol import Operand, Symbol, apply
 from ..types import (
     PartialShape,
     Shape,
+    TensorType,
     broadcast_shapes,
     check_rank,
     merge_sizes,
@@ -100,6 +101,10 @@ class MatMul(Op):
             return None
         product = apply(self, apply(AsMatrix(False), a), apply(AsMatrix(True), b))
         return reshape(product, self.shape(*shapes))
+
+    def estimate_work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
+        depth = inputs[0].sizes[-2 if self.transpose_a else -1]
+        return outputs[0].size * depth // PRODUCTS_PER_WORK + super().estimate_work(inputs, outputs)
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
         a, b = inputs

@@ -1,7 +1,8 @@
 """Backends: which passes run, and how the result is executed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from ...core.errors import GraphError, list_choices
 from ..scopes import isolated
@@ -9,25 +10,33 @@ from ..symbol import Symbol
 from .fuse import fuse
 from .simplify import simplify
 
+Transform: TypeAlias = Callable[[Symbol], Symbol]
+
 
 @dataclass(frozen=True)
 class Backend:
     name: str
-    passes: tuple[Callable[[Symbol], Symbol], ...]
+    #: These can change a result's last bit, so they see a graph whole, before it is cut into parts.
+    whole_passes: tuple[Transform, ...]
+    part_passes: tuple[Transform, ...]
     #: Whether values get planned buffers and native tasks, or come fresh from NumPy's kernels.
     is_planned: bool
 
     def run_passes(self, symbol: Symbol) -> Symbol:
-        with isolated():
-            for transform in self.passes:
-                symbol = transform(symbol)
-        return Symbol(symbol.heads, self.name)
+        return Symbol(run_transforms(symbol, self.whole_passes + self.part_passes).heads, self.name)
+
+
+def run_transforms(symbol: Symbol, transforms: Sequence[Transform]) -> Symbol:
+    with isolated():
+        for transform in transforms:
+            symbol = transform(symbol)
+    return symbol
 
 
 _BACKENDS = {
-    "numpy": Backend("numpy", (), is_planned=False),
+    "numpy": Backend("numpy", (), (), is_planned=False),
     # Fusion comes last: the other rules cannot see inside a fused node.
-    "fused": Backend("fused", (simplify, fuse), is_planned=True),
+    "fused": Backend("fused", (simplify,), (fuse,), is_planned=True),
 }
 
 

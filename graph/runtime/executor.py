@@ -16,6 +16,8 @@ from ..evaluation import read_only
 from ..inference import Types, infer_types
 from ..literals import read_value
 from ..node import Operation, Output, index_variables, walk
+from ..partition.hosting import PlacedProgram, read_contexts
+from ..partition.placement import place
 from ..passes.backends import find_backend
 from ..passes.specialize import HIDDEN
 from ..scopes import isolated
@@ -23,8 +25,8 @@ from ..sources import Variable
 from ..symbol import Symbol
 from ..types import FLOATS, TensorType, name_dtype
 from .arrays import ExecutorArrays
+from .lowered import lower
 from .program import Program
-from .schedule import make_schedule
 from .workspace import Workspace, allocate
 
 
@@ -88,6 +90,7 @@ class Executor:
         threads: int | None,
         accumulators: AccumulatorRegistry | None,
         shared_exec: "Executor | None",
+        group2ctx: Mapping[str, Any] | None,
     ) -> None:
         self.symbol = symbol
         self.arg_dict = BoundArrays("argument", arrays.args)
@@ -107,10 +110,12 @@ class Executor:
             shape = tuple(n or 0 for n in kind.shape or ())
             self._arrays[f"{_OUTPUT}{i}"] = allocate(shape, kind.dtype)
         self._views = [read_only(self._arrays[f"{_OUTPUT}{i}"]) for i in range(len(symbol))]
-        self._nodes = walk(head.operation for head in symbol.heads)
+        self._host, self._parts = read_contexts(group2ctx) if group2ctx else (None, {})
+        self._heads = (place(symbol, self._parts) if self._parts else symbol).heads
+        self._nodes = walk(head.operation for head in self._heads)
         self._has_modes = any(node.op.in_mode(True) is not node.op for node in self._nodes)
-        self._programs: dict[bool, Program] = {}
-        self._last: Program | None = None
+        self._programs: dict[bool, Program | PlacedProgram] = {}
+        self._last: Program | PlacedProgram | None = None
         self._seeds_are_ones = False
         self._no_gradient: GraphError | None = None
 
@@ -137,7 +142,7 @@ class Executor:
             self._last = workspace.holder = None
             for target, value in given:
                 np.copyto(target, value)
-            for name, stream in program.schedule.keys.items():
+            for name, stream in program.keys.items():
                 counters = is_train, workspace.passes[is_train], stream
                 self._arrays[name][...] = derive_key(self._seed, "random key", *counters)
             program.accumulators = self.accumulators
@@ -198,15 +203,15 @@ class Executor:
                     np.copyto(seed, _fit(f"out_grads[{i}]", given[i], seed))
         self._seeds_are_ones = out_grads is None and all(t.is_static for t in self._output_types)
 
-    def _find_program(self, is_train: bool) -> Program:
+    def _find_program(self, is_train: bool) -> Program | PlacedProgram:
         mode = is_train and self._has_modes
         if mode not in self._programs:
             with isolated():
                 self._programs[mode] = self._compile(mode)
         return self._programs[mode]
 
-    def _compile(self, is_train: bool) -> Program:
-        forward = {f"{_OUTPUT}{i}": head for i, head in enumerate(self.symbol.heads)}
+    def _compile(self, is_train: bool) -> Program | PlacedProgram:
+        forward = {f"{_OUTPUT}{i}": head for i, head in enumerate(self._heads)}
         known = {name: TensorType.of(array) for name, array in self._inputs.items()}
         shapes, dtypes = (
             {n: t.shape for n, t in known.items()},
@@ -220,12 +225,12 @@ class Executor:
             self._no_gradient, backward, later = error, {}, []
             types = infer_types(self._nodes, shapes, dtypes)
         nodes, n_forward = self._nodes + later, len(self._nodes)
-        schedule = make_schedule(
-            forward, backward, nodes, n_forward, types, is_train, self._backend
-        )
-        for name in schedule.keys:
+        graph = lower(forward, backward, nodes, n_forward, types, is_train, self._backend)
+        for name in graph.keys:
             self._arrays.setdefault(name, np.zeros((), np.int64))
-        return Program(schedule, self._arrays, self._workspace, self._threads)
+        if self._parts:
+            return PlacedProgram(graph, self._arrays, self._host, self._threads)
+        return Program(graph, self._arrays, self._workspace, self._threads)
 
     def _differentiate(self) -> dict[str, Output]:
         if not self.grad_dict:
@@ -238,7 +243,7 @@ class Executor:
                     self._arrays.setdefault(f"{_SEED}{i}", allocate(kind.sizes, kind.dtype))
         variables = index_variables(self._nodes)
         targets = [variables[name].output(0) for name in self.grad_dict]
-        gradients = differentiate(self.symbol.heads, seeds, targets, {})
+        gradients = differentiate(self._heads, seeds, targets, {})
         writes = {}
         for (name, array), gradient in zip(self.grad_dict.items(), gradients, strict=True):
             if self._requests[name] == "add":

@@ -11,7 +11,7 @@ from ...core.jit import Array
 from ..inference import Types
 from ..node import Operation
 from ..op import Uniform
-from ..types import FLOATS
+from ..types import FLOATS, TensorType
 from .workspace import allocate
 
 
@@ -21,7 +21,7 @@ def initialize_missing(
     types: Mapping[Operation, Types],
     seed: int,
 ) -> dict[str, Array]:
-    """The first op that has a view decides how a variable starts. Other floats are N(0, 1).
+    """Floats on which no op has a view are N(0, 1).
 
     Draws depend on a variable's position, since generated names depend on what was built before.
     """
@@ -30,11 +30,7 @@ def initialize_missing(
     kinds = {node: types[node][0] for node in variables if node.name not in given}
     if unknown := [f"{node.name} is {kind}" for node, kind in kinds.items() if not kind.is_static]:
         raise ShapeError(f"some shapes are not known; give them: {', '.join(unknown[:8])}")
-    starts: dict[Operation, float | Uniform | None] = dict.fromkeys(kinds)
-    for node in nodes if starts else ():
-        for i, (source, _) in enumerate(node.inputs):
-            if source in starts and starts[source] is None:
-                starts[source] = node.op.initial_value(node.input_names[i], kinds[source].sizes)
+    starts = find_starts(nodes, kinds)
     arrays = {}
     for position, node in enumerate(variables):
         if node in kinds:
@@ -48,3 +44,15 @@ def initialize_missing(
             else:
                 array[...] = rng.normal(size=array.shape) if start is None else start
     return arrays
+
+
+def find_starts(
+    nodes: Sequence[Operation], kinds: Mapping[Operation, TensorType]
+) -> dict[Operation, float | Uniform | None]:
+    """Return how each of these variables starts. The first op that has a view decides."""
+    starts: dict[Operation, float | Uniform | None] = dict.fromkeys(kinds)
+    for node in nodes if starts else ():
+        for i, (source, _) in enumerate(node.inputs):
+            if source in starts and starts[source] is None:
+                starts[source] = node.op.initial_value(node.input_names[i], kinds[source].sizes)
+    return starts

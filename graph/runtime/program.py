@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,8 +17,10 @@ from ..node import Operation, Output
 from ..ops.shaping import copying
 from ..sources import Source
 from ..types import DTYPES
+from .lowered import Lowered
 from .memory import plan_memory
-from .schedule import Phase, Schedule
+from .schedule import Phase, make_schedule
+from .signals import Mark, Port, Receive, Send, Signal
 from .workspace import Workspace
 
 #: How many earlier batches a batch may overtake, if they touch none of its memory.
@@ -40,20 +42,23 @@ class Program:
 
     def __init__(
         self,
-        schedule: Schedule,
+        graph: Lowered,
         arrays: MutableMapping[str, Array],
         workspace: Workspace,
         threads: int,
     ) -> None:
-        self.schedule, self.memory = schedule, plan_memory(schedule)
+        self.keys, self.schedule = graph.keys, make_schedule(graph)
+        self.memory = plan_memory(self.schedule)
         self._arrays, self._workspace = arrays, workspace
         self._threads = threads
         self.accumulators: AccumulatorRegistry | None = None
+        self.port: Port | None = None
+        self.on_mark: Callable[[int], None] = lambda _: None
         self._arena = workspace.reserve(self.memory.arena_bytes)
         #: Writable buffers of the fixed values, and read-only views of all values that are alive.
         self._buffers: dict[Output, Array] = {}
         self._values: dict[Output, Array] = {}
-        self.forward = self._compile(schedule.forward)
+        self.forward = self._compile(self.schedule.forward)
 
     @functools.cached_property
     def backward(self) -> list[Callable[[], object]]:
@@ -66,7 +71,8 @@ class Program:
             # The state of a unit that gets no gradient decays until it is subnormal, and stays so.
             flushing = replace(action, flushes=True) if isinstance(action, Batch) else action
             steps.append(_Step(flushing, node, is_fence=i == 0))
-        steps += [_Step(action) for action in self._plan_writes(phase)]
+        marked = {name for n in phase.body if isinstance(n.op, Mark) for name in n.op.names}
+        steps += self._plan_writes({n: v for n, v in phase.writes.items() if n not in marked})
         calls: list[Any] = []
         for is_native, run in itertools.groupby(steps, lambda step: isinstance(step.action, Batch)):
             own = list(run)
@@ -87,6 +93,13 @@ class Program:
         for value in filter(schedule.is_fixed, outputs):
             self._buffers[value] = self._locate(value)
             self._values[value] = read_only(self._buffers[value])
+        if isinstance(node.op, Signal):
+            written = (
+                dict(zip(node.op.names, node.inputs, strict=True))
+                if isinstance(node.op, Mark)
+                else {}
+            )
+            return [*self._plan_writes(written), _Step(functools.partial(self._signal, node))]
         values = (*node.inputs, *outputs)
         if all(schedule.is_fixed(value) and value.type.size for value in values):
             inputs = [self._values[value] for value in node.inputs]
@@ -103,12 +116,30 @@ class Program:
             return self._arrays[self.memory.targets[value]].reshape(kind.sizes)
         return np.ndarray(kind.sizes, DTYPES[kind.dtype], self._arena, self.memory.offsets[value])
 
-    def _plan_writes(self, phase: Phase) -> Iterator[Callable[[], object]]:
-        for name, value in phase.writes.items():
+    def _plan_writes(self, writes: Mapping[str, Output]) -> Iterator[_Step]:
+        for name, value in writes.items():
             if not self.schedule.is_fixed(value):
-                yield functools.partial(self._write, name, value)
+                yield _Step(functools.partial(self._write, name, value))
             elif self.memory.targets.get(self.schedule.find_root(value)) != name:
-                yield copying(self._arrays[name], self._values[value])
+                yield _Step(copying(self._arrays[name], self._values[value]))
+
+    def _signal(self, node: Operation) -> None:
+        op = node.op
+        if isinstance(op, Mark):
+            self.on_mark(op.number)
+            return
+        assert self.port is not None
+        assert isinstance(op, Send | Receive)
+        if isinstance(op, Send):
+            self.port.send(op.part, op.number, self._values[node.inputs[0]])
+        else:
+            self._store(Output(node, 0), self.port.receive(op.part, op.number))
+
+    def _store(self, value: Output, result: Array) -> None:
+        if value in self._buffers:
+            np.copyto(self._buffers[value], result)
+        else:
+            self._values[value] = result
 
     def _read_variable(self, node: Operation) -> None:
         self._values[node.outputs[0]] = read_only(self._arrays[node.name])
@@ -117,10 +148,7 @@ class Program:
         inputs = [self._values[value] for value in node.inputs]
         results = evaluate(node, inputs, self.accumulators, converted=True)
         for value, result in zip(node.outputs, results, strict=True):
-            if value in self._buffers:
-                np.copyto(self._buffers[value], result)
-            else:
-                self._values[value] = result
+            self._store(value, result)
         for value in freed:
             del self._values[value]
 

@@ -1,16 +1,13 @@
 """The order of a compiled graph's nodes, and what is written where. It is plain data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..inference import Types
-from ..node import Operation, Output, walk, walk_from
+from ..node import Operation, Output
 from ..ops.elementwise import ElementwiseOp
 from ..ops.fused import Fused
 from ..ops.shaping import Copy
-from ..passes.backends import Backend
-from ..passes.specialize import specialize
-from ..symbol import Symbol
+from .lowered import Lowered
 
 
 @dataclass
@@ -35,8 +32,6 @@ class Phase:
 class Schedule:
     forward: Phase
     backward: Phase
-    #: The variables that stand for random keys, and their streams.
-    keys: dict[str, int]
     is_planned: bool
     #: For each view, the value whose memory it is.
     roots: dict[Output, Output] = field(default_factory=dict)
@@ -53,31 +48,11 @@ def is_loop(node: Operation) -> bool:
     return isinstance(node.op, ElementwiseOp | Fused) and not node.op.stateful
 
 
-def make_schedule(
-    forward: Mapping[str, Output],
-    backward: Mapping[str, Output],
-    nodes: Sequence[Operation],
-    n_forward: int,
-    types: Mapping[Operation, Types],
-    is_train: bool,
-    backend: Backend,
-) -> Schedule:
-    """Compile the writes of the two passes. `nodes` are all that they depend on, in order."""
-    graph = specialize(nodes, n_forward, types, is_train)
-    first = {name: graph.find(value) for name, value in forward.items()} | graph.states
-    second = {name: graph.find(value) for name, value in backward.items()}
-    first, second = _order_by_depth(first), _order_by_depth(second)
-    heads = backend.run_passes(Symbol([*graph.effects, *first.values(), *second.values()])).heads
-
-    n_first = len(heads) - len(second)
-    early = walk_from(heads[:n_first])
-    late = walk((head.operation for head in heads[n_first:]), skip=set(early))
-    schedule = Schedule(
-        Phase(early, dict(zip(first, heads[len(graph.effects) : n_first], strict=True))),
-        Phase(late, dict(zip(second, heads[n_first:], strict=True))),
-        graph.keys,
-        backend.is_planned,
-    )
+def make_schedule(graph: Lowered) -> Schedule:
+    graph = graph.transform(graph.backend.part_passes)
+    early, late = graph.list_nodes()
+    phases = Phase(early, graph.forward.writes), Phase(late, graph.backward.writes)
+    schedule = Schedule(*phases, graph.backend.is_planned)
     _find_views(schedule, early)
     _save_overwritten(schedule)
     variables = {node.name for node in early + late if node.is_variable}
@@ -85,14 +60,6 @@ def make_schedule(
     for phase in (schedule.forward, schedule.backward):
         _defer_updates(schedule, phase, variables, used)
     return schedule
-
-
-def _order_by_depth(writes: Mapping[str, Output]) -> dict[str, Output]:
-    """A weight's gradient is then computed as soon as it can be, which frees what it reads."""
-    depths: dict[Operation, int] = {}
-    for node in walk_from(writes.values()) if len(writes) > 1 else ():
-        depths[node] = 1 + max([depths[source] for source, _ in node.inputs], default=0)
-    return dict(sorted(writes.items(), key=lambda write: depths.get(write[1].operation, 0)))
 
 
 def _find_views(schedule: Schedule, nodes: Sequence[Operation]) -> None:

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from stampflow.actors.links.channel import QUEUE_MESSAGES
 from stampflow.core.errors import LinkError
+from stampflow.core.group import QUEUE_MESSAGES
 from support import LINKS, run_ranks, wait_until
 
 pytestmark = pytest.mark.parametrize("link", LINKS)
@@ -153,3 +153,11 @@ def test_a_closed_mesh_leaves_no_descriptor_or_thread(link):
     for _ in range(3):
         run_ranks(3, talk, link)
     assert wait_until(lambda: count() <= before, 20)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_a_large_all_reduce_in_place_keeps_the_order_of_ranks(size):
+    values = np.random.default_rng(0).standard_normal((size, 1_700_001), "float32")
+    expected = sum(values[1:], values[0].copy())
+    run_ranks(size, lambda group: group.all_reduce(0, *[values[group.rank]] * 2), "shared_memory")
+    assert (values == expected).all()

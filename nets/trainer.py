@@ -1,0 +1,106 @@
+"""One rank's side of training a network."""
+
+import zlib
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from ..accumulators.exchange import Exchange
+from ..accumulators.metrics import Metrics
+from ..core.errors import ClusterError
+from ..core.jit import Array, Floats2
+from ..core.schedule import Commit, Progress, Window
+from ..core.tensors import Parcel
+from ..core.threads import ThreadPool
+from ..tables.shard import Shard
+from .dealing import MASS, TRUTH, deal_in_order, deal_into_lanes
+from .fitted import to_table
+from .plan import Plan
+from .stepping import Stepper
+
+
+class Trainer:
+    """A `Learner` whose steps are optimizer steps. A rank beyond the grid only keeps count."""
+
+    def __init__(
+        self, plan: Plan, train: Shard, valid: Shard | None, exchange: Exchange, pool: ThreadPool
+    ) -> None:
+        self._plan, self._exchange, self._has_valid = plan, exchange, valid is not None
+        rows = deal_into_lanes(plan, train, exchange)
+        self._watched = rows if valid is None else deal_in_order(plan, valid, exchange)
+        self.unseen: Counter[str] = self._watched.unseen
+        fields, classifies = self._watched.fields, bool(plan.scaling.schema.target.classes)
+        self._metrics = Metrics(
+            classifies, fields.get(TRUTH, np.empty(0)), fields.get(MASS), exchange, pool
+        )
+        is_busy = exchange.rank < plan.grid.size
+        self._stepper = Stepper(plan, rows, exchange.group, pool.threads) if is_busy else None
+        self._parameters = self._stepper.parameters if self._stepper else {}
+        self._best: dict[str, Array] = {}
+        self._progress, self._valid_loss = Progress(), dict[str, float]()
+
+    def run(self, window: Window) -> Commit:
+        assert window.start == self._progress.step
+        batching, losses, n_rows = self._plan.batching, [], 0
+        with np.errstate(all="ignore"):  # What is not finite is reported by step.
+            for step in range(window.start, window.stop):
+                stamp = self._exchange.take_stamp()
+                losses += self._stepper.step(step, stamp) if self._stepper else []
+                n_rows += batching.count_batch(step % batching.steps_per_epoch)
+                self._progress = replace(self._progress, step=step + 1)
+                if (step + 1) % batching.steps_per_epoch == 0 and self._end_epoch():
+                    break
+        (total,) = self._exchange.sum_floats([np.array(losses)])
+        loss = {"batch_loss": float(total) / n_rows, **self._valid_loss}
+        return Commit(self._progress, self._is_exhausted(), loss, self._compare_replicas(), None)
+
+    def measure(self) -> dict[str, float]:
+        """Go back to the best epoch's weights, if training could stop early, and measure those."""
+        for name, array in self._best.items():
+            np.copyto(self._parameters[name], array)
+        return self._metrics.measure(self._score())
+
+    def collect(self) -> Parcel | None:
+        is_first_replica = self._exchange.rank < self._plan.grid.n_stages
+        return Parcel(to_table(self._parameters)) if is_first_replica else None
+
+    def _end_epoch(self) -> bool:
+        """Validate, and return whether to stop."""
+        step = self._progress.step
+        if self._stepper and (self._has_valid or step == self._plan.n_steps):
+            self._stepper.check_weights(step - 1)
+        if self._has_valid:
+            loss = self._metrics.loss(self._score())
+            self._valid_loss = {self._metrics.loss_name: loss}
+            if self._plan.early_stopping is not None and loss < self._progress.best_loss:
+                self._progress = Progress(step, step, loss)
+                self._best = {name: array.copy() for name, array in self._parameters.items()}
+        return self._is_exhausted()
+
+    def _is_exhausted(self) -> bool:
+        patience = self._plan.early_stopping
+        return self._progress.is_exhausted(
+            patience and patience * self._plan.batching.steps_per_epoch
+        )
+
+    def _score(self) -> Floats2:
+        stamp = self._exchange.take_stamp()
+        if self._stepper is None:
+            return np.empty((self._plan.scaling.schema.target.n_outputs, 0))
+        return self._stepper.score(self._watched, stamp)
+
+    def _compare_replicas(self) -> str:
+        """Return a digest of the whole model, once each stage's replicas are seen to agree."""
+        checksum, grid = 0, self._plan.grid
+        for array in self._parameters.values() if grid.n_replicas > 1 else ():
+            checksum = zlib.crc32(array.data, checksum)
+        found = np.concatenate(self._exchange.gather(np.array([checksum]))).tolist()
+        for rank in range(grid.size):
+            if found[rank] != found[rank % grid.n_stages]:
+                raise ClusterError(
+                    f"workers {rank % grid.n_stages} and {rank} have different weights after step "
+                    f"{self._progress.step}; check that they run the same Stampflow on "
+                    "sound hardware"
+                )
+        return str(found[: grid.n_stages])
