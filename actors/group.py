@@ -9,12 +9,16 @@ from ..core.errors import LinkError
 from ..core.group import QUEUE_MESSAGES
 from ..core.jit import Array
 from ..core.stamps import describe_stamp
+from ..core.tensors import allocate
 from ..core.threads import STEP_DEADLINE_S
 from .links.channel import Channel, Message
+from .links.shared_memory import Region, SharedMemoryChannel
 
-_DEAL = -1
-#: An all-reduce goes in chunks that stay in the cache, of which a few are under way at a time.
-_CHUNK_BYTES, _CHUNKS_AHEAD = 1 << 19, 2
+_DEAL, _DONE, _FIRST_CHUNK = -1, -2, -3
+#: Up to this size, every rank sums the whole of an all-reduce, which takes one round of messages.
+_SMALL_BYTES = 1 << 17
+#: A larger one goes in chunks, so that sending one overlaps with summing the one before.
+_CHUNK_BYTES = 1 << 23
 
 
 class LinkedGroup:
@@ -32,9 +36,16 @@ class LinkedGroup:
         self._early: dict[int, list[tuple[int, int, Array]]] = {peer: [] for peer in self._channels}
         self._is_closed = False
 
-    def send(self, peer: int, stamp: int, array: Array, tag: int = 0) -> None:
+    def allocate(self, size: int, dtype: str) -> Array:
+        if any(isinstance(channel, SharedMemoryChannel) for channel in self._channels.values()):
+            return Region.allocate(size, dtype)
+        return allocate((size,), dtype)
+
+    def send(
+        self, peer: int, stamp: int, array: Array, tag: int = 0, *, lend: bool = False
+    ) -> None:
         try:
-            self._channels[peer].send(Message.wrap(stamp, tag, array), self._timeout_s)
+            self._channels[peer].send(Message.wrap(stamp, tag, array, lend), self._timeout_s)
         except OSError as error:
             raise self._failure("send to", peer, stamp, error) from None
 
@@ -75,28 +86,28 @@ class LinkedGroup:
     def all_reduce(self, stamp: int, array: Array, out: Array | None = None) -> Array:
         out = np.empty(array.shape, array.dtype) if out is None else out
         assert out.flags.c_contiguous
-        # Two ranks that swap whole chunks send no more, and need no second round.
-        n_shares = 1 if self.size == 2 else self.size
-        step = n_shares * _CHUNK_BYTES // array.itemsize
+        if array.nbytes * (self.size - 1) <= _SMALL_BYTES:
+            return self._add_up(stamp, self.all_gather(stamp, array), out)
+        step = self.size * _CHUNK_BYTES // array.itemsize
         given, sums = (
-            [
-                _share_out(flat[at : at + step], n_shares, self.size)
-                for at in range(0, len(flat) or 1, step)
-            ]
+            [np.array_split(flat[at : at + step], self.size) for at in range(0, len(flat), step)]
             for flat in (array.reshape(-1), out.reshape(-1))
         )
-        for turn in range(len(given) + _CHUNKS_AHEAD):
+        # A share that was lent is overwritten only by its sum, which shows that it has been read.
+        for turn in range(len(given) + 2):
             if turn < len(given):
-                self._send_each(stamp, given[turn], -2 - 2 * turn)
-            if 0 <= (chunk := turn - _CHUNKS_AHEAD // 2) < len(given):
-                terms = self._receive_each(stamp, given[chunk][self.rank], -2 - 2 * chunk)
+                self._send_each(stamp, given[turn], _FIRST_CHUNK - 2 * turn, lend=True)
+            if 0 <= (chunk := turn - 1) < len(given):
+                terms = self._receive_each(stamp, given[chunk][self.rank], _FIRST_CHUNK - 2 * chunk)
                 total = self._add_up(stamp, terms, sums[chunk][self.rank])
-                if n_shares > 1:
-                    self._send_each(stamp, [total] * self.size, -3 - 2 * chunk)
-            if n_shares > 1 and (chunk := turn - _CHUNKS_AHEAD) >= 0:
-                shares = self._receive_each(stamp, sums[chunk][self.rank], -3 - 2 * chunk)
+                self._send_each(stamp, [total] * self.size, _FIRST_CHUNK - 2 * chunk - 1, lend=True)
+            if (chunk := turn - 2) >= 0:
+                own = sums[chunk][self.rank]
+                shares = self._receive_each(stamp, own, _FIRST_CHUNK - 2 * chunk - 1)
                 for peer in self._channels:
                     sums[chunk][peer][:] = shares[peer]
+        self._send_each(stamp, [np.empty(0)] * self.size, _DONE)
+        self._receive_each(stamp, np.empty(0), _DONE)
         return out
 
     def barrier(self, stamp: int) -> None:
@@ -108,14 +119,14 @@ class LinkedGroup:
         for channel in self._channels.values():
             channel.close()
 
-    def _send_each(self, stamp: int, parts: Sequence[Array], tag: int) -> None:
+    def _send_each(self, stamp: int, parts: Sequence[Array], tag: int, lend: bool = False) -> None:
         """Each rank begins with a different peer, so that none is everyone's first."""
         if self._is_closed:  # This is also how a rank with no peers learns that its job has ended.
             raise LinkError(f"the job of worker {self.rank} has ended")
         assert len(parts) == self.size
         for step in range(1, self.size):
             peer = (self.rank + step) % self.size
-            self.send(peer, stamp, parts[peer], tag)
+            self.send(peer, stamp, parts[peer], tag, lend=lend)
 
     def _receive_each(self, stamp: int, own: Array, tag: int) -> list[Array]:
         received = [own] * self.size
@@ -145,7 +156,3 @@ class LinkedGroup:
             f"worker {self.rank} could not {action} worker {peer} in {describe_stamp(stamp)}: "
             f"{reason}"
         )
-
-
-def _share_out(chunk: Array, n_shares: int, size: int) -> list[Array]:
-    return [chunk] * size if n_shares == 1 else np.array_split(chunk, n_shares)

@@ -26,10 +26,16 @@ class Group(Protocol):
     @property
     def size(self) -> int: ...
 
-    def send(self, peer: int, stamp: int, array: Array, tag: int = 0) -> None:
+    def allocate(self, size: int, dtype: str) -> Array:
+        """Return zeros that peers on this host can read in place, if they are lent."""
+
+    def send(
+        self, peer: int, stamp: int, array: Array, tag: int = 0, *, lend: bool = False
+    ) -> None:
         """Send without waiting for the peer to receive, unless its queue is full.
 
-        Tags of 0 or more tell apart the messages of one stamp. Negative ones are reserved.
+        Tags of 0 or more tell apart the messages of one stamp. Negative ones are reserved. An array
+        that is lent may not be copied, so it must stay as it is until the peer is done with it.
         """
 
     def receive(self, peer: int, stamp: int, tag: int = 0) -> Array:

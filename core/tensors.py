@@ -13,6 +13,15 @@ import pyarrow as pa
 from .jit import Array
 
 _HEAD = struct.Struct("<cBB")  # The kind of number, its size in bytes, the number of axes.
+ALIGNMENT = 64
+
+
+def allocate(shape: tuple[int, ...], dtype: str) -> Array:
+    """Return zeros that start on a cache line."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    start = -spare.ctypes.data % ALIGNMENT
+    return spare[start : start + nbytes].view(dtype).reshape(shape)
 
 
 def split_tensor(array: Array) -> tuple[bytes, pa.Buffer]:

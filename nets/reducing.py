@@ -3,6 +3,9 @@
 Each replica owns a share of every bucket. It is sent the others' sums for that share, as whole
 subtrees of lanes (the reduce-scatter). It updates the share, whose optimizer state it alone holds,
 and sends the new weights back (the all-gather). So it sends about twice the gradient's size.
+
+Both are lent. A peer is done with our sums before it sends its weights, and with our weights before
+it sends its next sums; and we wait for those before we write either again.
 """
 
 from collections.abc import Callable
@@ -41,7 +44,7 @@ class Reducer:
         self._shares = [bucket.find_share(replica, grid.n_replicas) for bucket in layout.buckets]
         # A lane writes its gradients behind the sums of the subtrees that are waiting for it.
         depths = [count_waiting(lanes, lane, grid.n_lanes) for lane in lanes]
-        self._buffers = [allocate(weights.shape, "float32") for _ in range(max(depths) + 1)]
+        self._buffers = [group.allocate(len(weights), "float32") for _ in range(max(depths) + 1)]
         self.targets = {
             lane: self._buffers[depth] for lane, depth in zip(lanes, depths, strict=True)
         }
@@ -78,7 +81,9 @@ class Reducer:
         for rank, _, shares in self._peers if lane == self._lanes[-1] else ():
             for lanes, sums in accumulator.sums.items():
                 part = _within(sums, bucket, shares[number])
-                self._group.send(rank, self._stamp, part, tag_gradients(number, lanes.start))
+                self._group.send(
+                    rank, self._stamp, part, tag_gradients(number, lanes.start), lend=True
+                )
 
     def skip(self, lane: int) -> None:
         """Count a lane that has no rows in this step."""
@@ -108,7 +113,7 @@ class Reducer:
         self._updates[number]()
         for rank, _, _ in self._peers:
             weights = self._weights[self._shares[number]]
-            self._group.send(rank, self._stamp, weights, tag_weights(number))
+            self._group.send(rank, self._stamp, weights, tag_weights(number), lend=True)
 
     def gather(self) -> None:
         """Take the new weights of the other replicas' shares."""

@@ -24,10 +24,11 @@ class Bound(NamedTuple):
 
 
 class Stage:
-    def __init__(self, plan: Plan, own: StagePlan, port: GroupPort, threads: int) -> None:
+    def __init__(
+        self, plan: Plan, own: StagePlan, flat: Array, port: GroupPort, threads: int
+    ) -> None:
         self._plan, self._own, self._port, self._threads = plan, own, port, threads
-        self.flat = allocate((own.layout.size,), "float32")
-        self.parameters = own.layout.view(self.flat)
+        self.parameters = own.layout.view(flat)
         for parameter in own.layout.parameters:
             if parameter.name not in self.parameters:
                 self.parameters[parameter.name] = allocate(parameter.shape, "float32")

@@ -11,6 +11,7 @@ from ..core.group import Group
 from ..core.hashing import derive_key
 from ..core.jit import Floats2, Ints
 from ..core.pipeline import count_in_flight
+from ..core.tensors import allocate
 from ..graph.runtime.signals import GroupPort
 from .dealing import Rows
 from .plan import Plan
@@ -34,10 +35,15 @@ class Stepper:
             range(len(own.layout.buckets)),
         )
         self._port = GroupPort(group, first_rank=group.rank - stage)
-        self._stage = Stage(plan, own, self._port, threads)
+        flat = (
+            group.allocate(own.layout.size, "float32")
+            if grid.n_replicas > 1
+            else allocate((own.layout.size,), "float32")
+        )
+        self._stage = Stage(plan, own, flat, self._port, threads)
         self.parameters = self._stage.parameters
         self._updater = updater = Updater(plan, threads)
-        self._reducer = Reducer(own.layout, self._stage.flat, grid, group, updater)
+        self._reducer = Reducer(own.layout, flat, grid, group, updater)
         tables = [self.parameters[table.name] for table in own.layout.tables]
         copies = grid.list_copies(stage)
         self._sparse = SparseTables(tables, own.lookups, copies, group, updater) if tables else None

@@ -22,11 +22,13 @@ class Message(NamedTuple):
 
     head: bytes
     data: pa.Buffer
+    #: Whether the data stays as it is for as long as the receiver needs it.
+    is_lent: bool = False
 
     @classmethod
-    def wrap(cls, stamp: int, tag: int, array: Array) -> "Message":
+    def wrap(cls, stamp: int, tag: int, array: Array, is_lent: bool = False) -> "Message":
         description, data = split_tensor(array)
-        return cls(_HEAD.pack(stamp, tag) + description, data)
+        return cls(_HEAD.pack(stamp, tag) + description, data, is_lent)
 
     def unwrap(self) -> tuple[int, int, Array]:
         stamp, tag = _HEAD.unpack_from(self.head)
@@ -40,7 +42,7 @@ class Channel(Protocol):
     """
 
     def send(self, message: Message, timeout_s: float) -> None:
-        """The message's data is no longer used once this returns."""
+        """Unless it is lent, the message's data is no longer used once this returns."""
 
     def receive(self, timeout_s: float) -> Message: ...
 
@@ -110,9 +112,11 @@ class MailboxChannel:
     inbox: Mailbox
 
     def send(self, message: Message, timeout_s: float) -> None:
-        copy = pa.allocate_buffer(message.data.size)
-        np.frombuffer(copy, np.uint8)[:] = np.frombuffer(message.data, np.uint8)
-        self.outbox.put(Message(message.head, copy), timeout_s)
+        if not message.is_lent:
+            copy = pa.allocate_buffer(message.data.size)
+            np.frombuffer(copy, np.uint8)[:] = np.frombuffer(message.data, np.uint8)
+            message = Message(message.head, copy)
+        self.outbox.put(message, timeout_s)
 
     def receive(self, timeout_s: float) -> Message:
         return self.inbox.take(timeout_s)

@@ -98,7 +98,7 @@ class _Sender(threading.Thread):
     def _pump(self, writer: Any) -> None:
         while True:
             try:
-                head, data = self.outbox.take(STEP_DEADLINE_S)
+                head, data, _ = self.outbox.take(STEP_DEADLINE_S)
             except OSError:
                 return
             for start in range(0, max(data.size, 1), _FRAGMENT_BYTES):

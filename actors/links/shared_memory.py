@@ -3,30 +3,71 @@
 A sender copies a tensor into a segment of anonymous shared memory, and names the segment in a
 packet on a Unix socket. The receiver views it in place as an Arrow buffer. The segment's first
 byte says that it is in use, until the receiver lets go of its last view. Small tensors travel in
-the packet itself. Neither segments nor sockets have a file, so they end with the processes.
+the packet itself, and a lent one that lies in a `Region` is not copied at all.
+
+Neither segments nor sockets have a file, so they end with the processes.
 """
 
 import contextlib
 import hmac
+import itertools
 import mmap
 import os
 import secrets
 import socket
 import struct
+import threading
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from ...core.jit import Array
 from .channel import Channel, Identity, Message
 
 _INLINE_BYTES = 2048
 _LEAST_SEGMENT_BYTES = 1 << 16
 #: A segment's data starts one cache line after its flag.
 _DATA_OFFSET = 64
-_PACKET = struct.Struct("<qq")  # The segment's number or -1, and the size of the data.
+#: The segment's number, the data's size, and its offset in a region or 0.
+_PACKET = struct.Struct("<qqq")
+#: In place of a segment's number. Regions count down from below it.
+_INLINE = -1
 _HELLO = struct.Struct("<q")
+
+
+class Region(mmap.mmap):
+    """Shared memory that a rank works in. A peer maps it for the rest of the job."""
+
+    _all: "weakref.WeakSet[Region]" = weakref.WeakSet()
+    _lock = threading.Lock()
+    _numbers = itertools.count(_INLINE - 1, -1)
+    descriptor: int
+    number: int
+    address: int
+
+    @classmethod
+    def allocate(cls, size: int, dtype: str) -> Array:
+        descriptor, n_bytes = os.memfd_create("stampflow"), max(1, size * np.dtype(dtype).itemsize)
+        try:
+            os.ftruncate(descriptor, n_bytes)
+            region = cls(descriptor, n_bytes)
+        except OSError:
+            os.close(descriptor)
+            raise
+        weakref.finalize(region, os.close, descriptor)
+        region.descriptor, region.address = descriptor, pa.py_buffer(region).address
+        with cls._lock:
+            region.number = next(cls._numbers)
+            cls._all.add(region)
+        return np.frombuffer(region, dtype, size)
+
+    @classmethod
+    def find(cls, address: int) -> "Region | None":
+        with cls._lock:
+            return next((r for r in cls._all if 0 <= address - r.address < len(r)), None)
 
 
 class _Lease:
@@ -44,12 +85,19 @@ class SharedMemoryChannel:
         self._socket = connection
         self._outgoing: list[mmap.mmap] = []
         self._incoming: dict[int, mmap.mmap] = {}
+        self._shown: set[int] = set()
 
     def send(self, message: Message, timeout_s: float) -> None:
         size = message.data.size
         self._socket.settimeout(timeout_s)
         if size <= _INLINE_BYTES:
-            self._socket.sendmsg([_PACKET.pack(-1, size), message.data, message.head])
+            self._socket.sendmsg([_PACKET.pack(_INLINE, size, 0), message.data, message.head])
+            return
+        if message.is_lent and (region := Region.find(message.data.address)) is not None:
+            packet = _PACKET.pack(region.number, size, message.data.address - region.address)
+            shown = [] if region.number in self._shown else [region.descriptor]
+            socket.send_fds(self._socket, [packet, message.head], shown)
+            self._shown.add(region.number)
             return
         number, descriptors = self._reserve(_DATA_OFFSET + size)
         try:
@@ -57,7 +105,9 @@ class SharedMemoryChannel:
             segment[0] = 1
             source = np.frombuffer(message.data, np.uint8)
             np.frombuffer(segment, np.uint8, size, _DATA_OFFSET)[:] = source
-            socket.send_fds(self._socket, [_PACKET.pack(number, size), message.head], descriptors)
+            socket.send_fds(
+                self._socket, [_PACKET.pack(number, size, 0), message.head], descriptors
+            )
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -83,14 +133,16 @@ class SharedMemoryChannel:
             raise ConnectionError("the link is closed")
         if flags & socket.MSG_CTRUNC:
             raise OSError("this process has too many open files to map a segment")
-        number, size = _PACKET.unpack_from(packet)
-        if number < 0:
+        number, size, offset = _PACKET.unpack_from(packet)
+        if number == _INLINE:
             data = pa.py_buffer(packet).slice(_PACKET.size, size)
             return Message(packet[_PACKET.size + size :], data)
         for descriptor in descriptors:
             self._incoming[number] = mmap.mmap(descriptor, 0)
             os.close(descriptor)
         segment = self._incoming[number]
+        if number < _INLINE:
+            return Message(packet[_PACKET.size :], pa.py_buffer(segment).slice(offset, size))
         address = pa.py_buffer(segment).address + _DATA_OFFSET
         return Message(packet[_PACKET.size :], pa.foreign_buffer(address, size, _Lease(segment)))
 

@@ -38,6 +38,8 @@ _STRIP, _WIDE_STRIP = 256, 512 if VECTOR_BYTES == 64 else 256
 _BLOCK = 48
 #: The spare room keeps packed rows out of each other's cache sets.
 _ROW_STEP = DEPTH + 16
+#: Sooner than this many rows before its use, a prefetched block would be evicted again.
+_LAST_ROWS = 192
 _PANELS = DEPTH * _WIDE_STRIP + _BLOCK * _ROW_STEP + TILE_ROWS * 32
 
 _wide, _narrow = (define_tile(n, _ROW_STEP, 1) for n in (2, 1))
@@ -127,7 +129,13 @@ def _multiply(
                 _pack_right(panels, pointer(right, p * n), n, depth, n_columns)
             rows, step = (pointer(left, p * m), m) if flip_a else (pointer(left, p), k)
             corner, adds = pointer(out, (matrix * m + i) * n + j), 1 if p else add
-            _sweep(corner, n, rows, step, flip_a, panels, n_rows, n_columns, depth, adds)
+            # The next run of this strip, or else the first of the next strip.
+            q, r = (p + DEPTH, 0) if p + DEPTH < k else (0, width)
+            if flip_b:
+                ahead = pointer(right, r * k + q), k, min(width, n - j - r)
+            else:
+                ahead = pointer(right, q * n + r), n, min(DEPTH, k - q) if j + r < n else 0
+            _sweep(corner, n, rows, step, flip_a, panels, n_rows, n_columns, depth, adds, ahead)
         start += count
     return 0
 
@@ -193,8 +201,14 @@ def _sweep(
     n: int,
     depth: int,
     add: int,
+    ahead: tuple[Pointer, int, int],
 ) -> None:
-    """Multiply the rows of `a` by the packed panels. Tiles prefetch the rows to be packed next."""
+    """Multiply the rows of `a` by the packed panels.
+
+    Tiles prefetch the rows of `a` that are packed next. Those of the last rows then prefetch what
+    the next panels are packed from, which `ahead` gives as a corner, a step and a count of rows.
+    """
+    next_b, b_step, b_rows = ahead
     packed, lanes = pointer(panels, DEPTH * _WIDE_STRIP), count_lanes(out)
     spare = pointer(packed, _BLOCK * _ROW_STEP)
     # A tile prefetches 64 cache lines: 16 short rows of a transposed matrix, or 4 long ones.
@@ -212,11 +226,14 @@ def _sweep(
             corner = pointer(out, i * out_step + j)
             is_whole = n_rows == TILE_ROWS and n_columns % lanes == 0
             target, adds, target_step = (corner, add, out_step) if is_whole else (spare, 0, 32)
-            coming, coming_step = (
-                (pointer(later, fetched * step), step) if fetched < wanted else (rows, 0)
-            )
-            fetched += per_tile
-            sizes = depth, adds, target_step, coming_step, shift
+            coming, coming_step, lines = rows, 0, shift
+            if fetched < wanted:
+                coming, coming_step = pointer(later, fetched * step), step
+                fetched += per_tile
+            elif b_rows > 0 and m - i <= _LAST_ROWS:
+                coming, coming_step, lines = next_b, b_step, 4
+                next_b, b_rows = pointer(next_b, 4 * b_step), b_rows - 4
+            sizes = depth, adds, target_step, coming_step, lines
             if flip_a and n_columns > lanes:
                 _wide_flipped(target, rows, columns, coming, sizes)
             elif flip_a:

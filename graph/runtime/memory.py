@@ -5,12 +5,11 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from ...core.tensors import ALIGNMENT
 from ..node import Operation, Output
 from ..sources import Source
 from ..types import DTYPES
 from .schedule import Phase, Schedule, is_loop
-
-ALIGNMENT = 64
 
 
 @dataclass(frozen=True)

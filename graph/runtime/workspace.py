@@ -1,24 +1,17 @@
 """The scratch memory of an executor, which others may share."""
 
 import collections
-import math
 import threading
 
 import numpy as np
 
+from ...core import tensors
 from ...core.jit import Array
 from ..types import DTYPES
-from .memory import ALIGNMENT
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> Array:
-    """Return zeros that start on a cache line."""
-    if dtype == "str":
-        return np.zeros(shape, DTYPES[dtype])
-    nbytes = math.prod(shape) * DTYPES[dtype].itemsize
-    spare = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    start = -spare.ctypes.data % ALIGNMENT
-    return spare[start : start + nbytes].view(dtype).reshape(shape)
+    return np.zeros(shape, DTYPES[dtype]) if dtype == "str" else tensors.allocate(shape, dtype)
 
 
 class Workspace:

@@ -31,7 +31,11 @@ def time_calls(rank, kept, link, kib):
     """Return the median milliseconds of a call."""
     import torch.distributed
 
-    array, times = np.full(kib * 256, rank + 1.0, "float32"), []
+    allocate = np.empty if link == "gloo" else kept[link].group.allocate
+    if (link, kib) not in kept:
+        kept[link, kib] = allocate(kib * 256, "float32")
+    array, times = kept[link, kib], []
+    array[:] = rank + 1
     if link == "gloo":
         reduce = functools.partial(torch.distributed.all_reduce, torch.from_numpy(array))
     else:

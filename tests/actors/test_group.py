@@ -38,7 +38,7 @@ def test_arrays_arrive_whole_and_stay_valid_while_later_ones_do(link):
             assert not found.flags.writeable
 
 
-@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("size", [1, 2, 3])
 def test_collectives_match_numpy(link, size):
     rng = np.random.default_rng(0)
     values = (
@@ -155,9 +155,17 @@ def test_a_closed_mesh_leaves_no_descriptor_or_thread(link):
     assert wait_until(lambda: count() <= before, 20)
 
 
-@pytest.mark.parametrize("size", [1, 2, 4])
-def test_a_large_all_reduce_in_place_keeps_the_order_of_ranks(size):
-    values = np.random.default_rng(0).standard_normal((size, 1_700_001), "float32")
-    expected = sum(values[1:], values[0].copy())
-    run_ranks(size, lambda group: group.all_reduce(0, *[values[group.rank]] * 2), "shared_memory")
-    assert (values == expected).all()
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_large_all_reduce_in_place_keeps_the_order_of_ranks(link, size, monkeypatch):
+    monkeypatch.setattr("stampflow.actors.group._CHUNK_BYTES", 1 << 14)
+    values = np.random.default_rng(0).standard_normal((size, 100_001), "float32")
+
+    def reduce(group):
+        array = group.allocate(values.shape[1], "float32")
+        array[:] = values[group.rank]
+        found = group.all_reduce(0, array, array).copy()
+        array[:] = 0  # No peer may still be reading it.
+        return found
+
+    for found in run_ranks(size, reduce, link):
+        assert np.array_equal(found, sum(values[1:], values[0]))

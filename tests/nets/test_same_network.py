@@ -145,10 +145,10 @@ def test_buckets_leave_before_the_backward_pass_ends_and_tables_travel_as_rows(m
     events, send = [], sf.actors.group.LinkedGroup.send
     backward = sf.nets.stage.Stage.backward
 
-    def spy_on_send(group, peer, stamp, array, tag=0):
+    def spy_on_send(group, peer, stamp, array, tag=0, **keywords):
         if group.rank == 0 and tag > 0:
             events.append(array.nbytes)
-        send(group, peer, stamp, array, tag)
+        send(group, peer, stamp, array, tag, **keywords)
 
     def spy_on_backward(stage, bound, lane, *rest):
         backward(stage, bound, lane, *rest)
