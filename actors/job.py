@@ -58,6 +58,11 @@ class Job:
         self._shards[part] = Shard(pieces, self._pool)
         return self._shards[part].survey(roles)
 
+    def describe_arithmetic(self) -> str:
+        from ..graph.native import vectors
+
+        return vectors.ARITHMETIC
+
     def measure_columns(self, schema: Schema) -> "Moments":
         """For a network: sum the training shard's columns, from which the driver scales them."""
         from ..nets.scaling import measure_moments

@@ -7,13 +7,15 @@ import traceback
 import types
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .core.errors import SettingError, StampflowError, list_choices
 
 if TYPE_CHECKING:
     from .cluster.courses import Settings
+    from .nets import Optimizer
 
+_Fields = TypeVar("_Fields", bound="Settings | Optimizer")
 _RATE_FLAGS = "learning_rate", "warmup_steps", "decay", "decay_epochs", "decay_factor"
 _OPTIMIZER_FLAGS = "optimizer", "momentum", "nesterov", "weight_decay"
 
@@ -29,15 +31,14 @@ def choose_settings(model: str, flags: Mapping[str, Any]) -> "Settings":
         given["optimizer"] = _choose_optimizer(settings.optimizer, own)
         if "hidden" in given:
             given["hidden"] = _read_widths(given["hidden"])
-    settings = _override(settings, given)
-    return settings
+    return _override(settings, given)
 
 
 def _spell(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _override(settings: Any, flags: Mapping[str, Any]) -> Any:
+def _override(settings: _Fields, flags: Mapping[str, Any]) -> _Fields:
     known = {field.name for field in dataclasses.fields(settings)}
     if unknown := [_spell(name) for name in flags if name not in known]:
         raise SettingError(f"{type(settings).__name__} has no use for {', '.join(unknown)}")

@@ -31,6 +31,11 @@ class NetworkCourse:
         report: Report,
     ) -> None:
         self._n_workers, self._report = n_workers, report
+        if len(kinds := sorted(set(job.all("describe_arithmetic")))) > 1:
+            report.warn(
+                f"the workers' CPUs round differently ({'; '.join(kinds)}), so this model may not "
+                "be the one that other workers would give"
+            )
         moments = job.all("measure_columns", schema)
         # A loss of the user's own may need the labels as they are, as one for counts does.
         scales_label = not schema.target.classes and not callable(getattr(settings, "loss", None))

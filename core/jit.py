@@ -8,6 +8,7 @@ nothing and never use `fastmath`, so their results do not depend on the CPU's ve
 import contextlib
 import functools
 import hashlib
+import pickle
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,6 +44,9 @@ OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapp
 # other files, so their digest is made part of each kernel's name in the cache.
 _INLINED_FILES = ("jit.py", "intrinsics.py", "hashing.py", "portable.py")
 
+#: No folder can be written, the disk is full, or an entry is damaged. Every process then compiles.
+CACHE_ERRORS = (OSError, RuntimeError, EOFError, pickle.UnpicklingError)
+
 _compile_lock = threading.RLock()
 
 
@@ -72,8 +76,7 @@ def _compile(function: Callable[..., Any]) -> Any:
     function.__qualname__ = f"{function.__name__}_{digest_inlined_files()}"
     try:
         return numba.njit([signature], cache=True, **OPTIONS)(function)
-    except (OSError, RuntimeError):
-        # No folder can be written, or the disk is full. Every process must then compile.
+    except CACHE_ERRORS:
         return numba.njit([signature], **OPTIONS)(function)
 
 

@@ -1,12 +1,13 @@
 """Reverse-mode differentiation. Gradients are ordinary nodes, so they can be differentiated too."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
 from ..core.errors import GraphError, list_choices
 from .inference import blame
 from .node import Operation, Output, data_edges, index_variables, walk, walk_from
 from .op import as_tuple
+from .params import check_kind
 from .scopes import SCOPE, Within
 from .symbol import Operand, Symbol, apply, as_symbol
 
@@ -26,6 +27,7 @@ def grad(y: Symbol, xs: Any, out_grads: Any = None) -> Symbol | list[Symbol]:
     """
     if not isinstance(y, Symbol):
         raise GraphError(f"grad differentiates a Symbol, not {y!r:.80}")
+    check_kind("xs", xs, Iterable, "a symbol, a name, or a list of those")
     is_one = isinstance(xs, Symbol | str)
     items = list(xs) if isinstance(xs, Symbol) or not is_one else [xs]
     variables = index_variables(walk_from(y.heads))

@@ -1,7 +1,9 @@
 """The functions that start a graph, and the scopes in which it is built."""
 
+import inspect
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -57,7 +59,9 @@ def _flatten(items: Sequence[Any]) -> list[Any]:
 
 
 def create(op_name: str, /, *inputs: Operand, name: str | None = None, **keywords: Any) -> Symbol:
-    """Add a node by its op's name. Keywords are the op's parameters, or its inputs by name."""
+    """Add a node by its op's name. Keywords are those of its function, its parameters or inputs."""
+    if function := _find_function(op_name, inputs, keywords):
+        return function(*inputs, name=name, **keywords)
     known = list_params(find_op(op_name))
     op = make_op(op_name, {key: value for key, value in keywords.items() if key in known})
     names = op.input_names(len(inputs))
@@ -66,6 +70,23 @@ def create(op_name: str, /, *inputs: Operand, name: str | None = None, **keyword
             choices = list_choices(key, [*known, *names[len(inputs) :]])
             raise GraphError(f"{op_name} has no parameter or open input {key!r}; {choices}")
     return apply(op, *inputs, *map(keywords.get, names[len(inputs) :]), name=name)
+
+
+def _find_function(
+    op_name: str, inputs: Sequence[Operand], keywords: Mapping[str, Any]
+) -> Callable[..., Symbol] | None:
+    """Return a built-in op's function, if that takes these inputs by position, and the keywords."""
+    module = find_op(op_name).__module__
+    function = getattr(sys.modules.get(module), op_name, None)
+    if not module.startswith(f"{__package__}.ops.") or not inspect.isfunction(function):
+        return None
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*inputs, name=None, **keywords)
+    except TypeError:
+        return None
+    leading = list(signature.parameters.values())[: len(inputs)]
+    return function if all(p.annotation in (Operand, Symbol) for p in leading) else None
 
 
 def attr_scope(**attrs: str) -> AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from .params import check_param, is_savable, list_params
 from .types import PartialShape, TensorType, float_for, promote
 
 _OpClass = TypeVar("_OpClass", bound="type[Op]")
-_OPERANDS = ("as given", "alike", "numbers", "floats")
+_OPERANDS = ("as given", "alike", "numbers", "floats", "wide floats")
 _REGISTRY: dict[str, "type[Op]"] = {}
 
 
@@ -35,7 +35,8 @@ class Op:
     stateful: ClassVar[bool] = False
     #: False declares that no gradient flows through the op, so it needs no `gradient`.
     differentiable: ClassVar[bool] = True
-    #: The inputs' dtypes: "as given", or one common dtype of "alike", "numbers" or "floats".
+    #: The inputs' dtypes: "as given", or one common dtype of "alike", "numbers", "floats" or
+    #: "wide floats", which are float32 at least.
     operands: ClassVar[str] = "as given"
     #: Inputs, such as indices, that keep their dtype whatever `operands` says.
     unconverted: ClassVar[tuple[str, ...]] = ()
@@ -97,7 +98,8 @@ class Op:
             if common == "str":
                 raise GraphError("it takes numbers, not strings")
             number = "int64" if common == "bool" else common
-            common = float_for(common) if self.operands == "floats" else number
+            common = float_for(common) if self.operands.endswith("floats") else number
+            common = max(common, "float32") if self.operands == "wide floats" else common
         return tuple(common if i in free else kind.dtype for i, kind in enumerate(types))
 
     def dtype(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,6 +116,10 @@ class Op:
         `y` is the output and `g` its gradient. If there are several outputs, both are lists.
         """
         raise GraphError("it has no gradient rule; define one, or set `differentiable = False`")
+
+    def default_input(self, name: str) -> "Op | None":
+        """Return the op that makes an omitted input. By default that is a new variable."""
+        return None
 
     def variable_dtype(self, name: str) -> str | None:
         """Return the dtype of the variable made for an omitted input. None follows the data."""

@@ -4,7 +4,7 @@ import functools
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
@@ -43,6 +43,17 @@ def check_param(name: str, value: Any, hint: Any) -> Any:
         return _coerce(value, hint)
     except _MismatchError:
         raise GraphError(f"{name} must be {describe_hint(hint)}, not {value!r:.80}") from None
+
+
+def check_kind(name: str, value: object, kind: Any, words: str) -> None:
+    if not isinstance(value, kind):
+        raise GraphError(f"{name} must be {words}, not {value!r:.80}")
+
+
+def as_sizes(value: Any) -> Any:
+    """Return a sequence or an array of numbers as a tuple, and anything else as it is."""
+    is_many = isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return tuple(value) if is_many else value
 
 
 def _is_union(hint: Any) -> bool:

@@ -13,18 +13,20 @@ class StateTracker:
         self._is_train = is_train
         #: Each updated variable's newest value. It is an extra output of the node that made it.
         self.latest: dict[Operation, Output] = {}
+        self._turns: dict[Operation, int] = {}
 
     def resolve_inputs(self, node: Operation) -> tuple[Output, ...]:
         """Return what the node reads, and note what it writes. Call it once per node, in order."""
         if not node.op.states and not node.control_inputs:
             return node.inputs
         updated: dict[Operation, Output] = {}
-        for earlier in node.control_inputs:
+        for earlier in sorted(node.control_inputs, key=lambda own: self._turns.get(own, -1)):
             updated |= self._list_updates(earlier)
         inputs = tuple(
             (self.latest if name in node.op.states else updated).get(source.operation, source)
             for name, source in zip(node.input_names, node.inputs, strict=True)
         )
+        self._turns[node] = len(self._turns)
         self.latest |= self._list_updates(node)
         return inputs
 

@@ -92,6 +92,9 @@ class Symbol:
     def __neg__(self) -> "Symbol":
         return apply("negative", self)
 
+    def __pos__(self) -> "Symbol":
+        return self
+
     def __abs__(self) -> "Symbol":
         return apply("abs", self)
 
@@ -177,6 +180,9 @@ class Symbol:
 
     def __bool__(self) -> bool:
         return bool(self.numpy())
+
+    def __int__(self) -> int:
+        return int(self.numpy())
 
     def __float__(self) -> float:
         return float(self.numpy())
@@ -413,7 +419,9 @@ def apply(op: Op | str, /, *inputs: Operand, name: str | None = None) -> Symbol:
     sources = [None if value is None else _as_input(value) for value in inputs]
     sources += [None] * (len(names) - len(inputs))
     for i, input_name in enumerate(names):
-        if sources[i] is None:
+        if sources[i] is None and (default := op.default_input(input_name)) is not None:
+            sources[i] = apply(default, name=f"{name}_{input_name}").as_output
+        elif sources[i] is None:
             declared = Variable(type=op.variable_dtype(input_name))
             sources[i] = Operation(declared, name=f"{name}_{input_name}").output(0)
     node = Operation(op, sources, name=name)
@@ -438,7 +446,7 @@ def as_symbol(value: Operand) -> Symbol:
 
 def list_tensors(tensors: Iterable[Operand]) -> list[Operand]:
     """Return the inputs of an op that takes any number of them, but none that is left open."""
-    listed = list(tensors)
+    listed = list(tensors) if isinstance(tensors, Iterable) else []
     if not listed or any(tensor is None for tensor in listed):
-        raise GraphError(f"expected one or more tensors ({locate_caller()}), not {listed!r:.80}")
+        raise GraphError(f"expected one or more tensors ({locate_caller()}), not {tensors!r:.80}")
     return listed

@@ -40,6 +40,7 @@ class Stepper:
             if grid.n_replicas > 1
             else allocate((own.layout.size,), "float32")
         )
+        self.flat = flat
         self._stage = Stage(plan, own, flat, self._port, threads)
         self.parameters = self._stage.parameters
         self._updater = updater = Updater(plan, threads)

@@ -93,8 +93,8 @@ class Trainer:
     def _compare_replicas(self) -> str:
         """Return a digest of the whole model, once each stage's replicas are seen to agree."""
         checksum, grid = 0, self._plan.grid
-        for array in self._parameters.values() if grid.n_replicas > 1 else ():
-            checksum = zlib.crc32(array.data, checksum)
+        if self._stepper and grid.n_replicas > 1:
+            checksum = zlib.crc32(self._stepper.flat.data)
         found = np.concatenate(self._exchange.gather(np.array([checksum]))).tolist()
         for rank in range(grid.size):
             if found[rank] != found[rank % grid.n_stages]:

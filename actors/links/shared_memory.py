@@ -20,6 +20,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -41,7 +42,7 @@ _HELLO = struct.Struct("<q")
 class Region(mmap.mmap):
     """Shared memory that a rank works in. A peer maps it for the rest of the job."""
 
-    _all: "weakref.WeakSet[Region]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[Region]"] = weakref.WeakSet()
     _lock = threading.Lock()
     _numbers = itertools.count(_INLINE - 1, -1)
     descriptor: int
@@ -65,7 +66,7 @@ class Region(mmap.mmap):
         return np.frombuffer(region, dtype, size)
 
     @classmethod
-    def find(cls, address: int) -> "Region | None":
+    def holding(cls, address: int) -> "Region | None":
         with cls._lock:
             return next((r for r in cls._all if 0 <= address - r.address < len(r)), None)
 
@@ -93,7 +94,7 @@ class SharedMemoryChannel:
         if size <= _INLINE_BYTES:
             self._socket.sendmsg([_PACKET.pack(_INLINE, size, 0), message.data, message.head])
             return
-        if message.is_lent and (region := Region.find(message.data.address)) is not None:
+        if message.is_lent and (region := Region.holding(message.data.address)) is not None:
             packet = _PACKET.pack(region.number, size, message.data.address - region.address)
             shown = [] if region.number in self._shown else [region.descriptor]
             socket.send_fds(self._socket, [packet, message.head], shown)

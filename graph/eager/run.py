@@ -13,6 +13,7 @@ from ...core.jit import Array
 from ..autodiff import GradientRule
 from ..literals import read_value
 from ..op import find_op
+from ..params import check_kind
 from ..types import TensorType
 from .recording import name_input
 from .tape import Tape
@@ -40,6 +41,9 @@ def run_model(
     """
     if not isinstance(inputs, list | tuple):
         raise GraphError(f"inputs must be a list with an entry per argument, not {inputs!r:.80}")
+    check_kind("registry", registry, Mapping | None, "a dict of gradient rules")
+    for function in (fn, *(registry or {}).values()):
+        check_kind("fn, and each rule,", function, Callable, "a function")
     rules = {find_op(name).name: rule for name, rule in (registry or {}).items()}
     seed = None if seed is None else check_integer("seed", seed, 0)
     named = {name_input(i): value for i, value in enumerate(inputs)}

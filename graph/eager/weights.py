@@ -1,7 +1,7 @@
 """One step of plain gradient descent, outside a graph."""
 
 import math
-from collections.abc import Mapping, MutableMapping, MutableSequence
+from collections.abc import Mapping, MutableMapping, MutableSequence, Sized
 from numbers import Real
 from typing import Any
 
@@ -20,12 +20,13 @@ def update_weights(grads: Any, weights: Any, learning_rate: Any) -> Any:
     """
     rate = (
         learning_rate.item()
-        if isinstance(learning_rate, np.ndarray | np.generic)
+        if isinstance(learning_rate, np.ndarray | np.generic) and learning_rate.size == 1
         else learning_rate
     )
     if not isinstance(rate, Symbol) and not (isinstance(rate, Real) and math.isfinite(rate)):
         raise GraphError(f"learning_rate must be a finite number, not {learning_rate!r}")
-    if isinstance(grads, Mapping) != isinstance(weights, Mapping):
+    are_sized = isinstance(grads, Sized) and isinstance(weights, Sized)
+    if not are_sized or isinstance(grads, Mapping) != isinstance(weights, Mapping):
         raise GraphError("grads and weights must be both lists or both dicts")
     if not isinstance(grads, Mapping):
         if len(grads) != len(weights):

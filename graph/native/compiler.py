@@ -13,12 +13,16 @@ from typing import Any
 import numba
 
 from ...core.files import write_atomically
-from ...core.jit import OPTIONS, digest_inlined_files
+from ...core.jit import CACHE_ERRORS, OPTIONS, digest_inlined_files
 
 #: `status = run(arguments, scratch_address)`.
 _SIGNATURE = numba.int64(numba.types.CPointer(numba.int64), numba.int64)
 _lock = threading.Lock()
 _compiled: dict[str, Any] = {}
+# A child that was forked during a compile would find the lock held for good.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def compile_task(source: str, names: Mapping[str, Any]) -> int:
@@ -64,6 +68,5 @@ def _compile(source: str, names: Mapping[str, Any]) -> Any:
             with write_atomically(path) as file:
                 file.write(source.encode())
         return numba.cfunc(_SIGNATURE, cache=True, **options)(define(str(path)))
-    except (OSError, RuntimeError):
-        # No folder can be written, or the disk is full. Every process must then compile.
+    except CACHE_ERRORS:
         return numba.cfunc(_SIGNATURE, **options)(define(f"<{name}>"))

@@ -21,6 +21,8 @@ _HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+
 _IS_X86 = _TRIPLE.startswith("x86_64")
 #: Without it each product is rounded before it is added, which gives other bits.
 HAS_FMA = "fma" in _HAS or not _IS_X86
+#: Machines that agree on this compute the same bits.
+ARITHMETIC: str = _TRIPLE.partition("-")[0] + ("" if HAS_FMA else " without fused multiply-add")
 VECTOR_BYTES = 64 if "avx512f" in _HAS else 32 if "avx" in _HAS else 16
 TILE_ROWS = 12 if "avx512f" in _HAS or not _IS_X86 else 6
 #: The side of the squares that `transpose_square` turns.

@@ -11,7 +11,7 @@ from ..symbol import Operand, Symbol, apply, list_tensors
 from ..types import FLOATS, PartialShape, Shape, TensorType, broadcast_shapes, check_shape, promote
 from .elementwise import ElementwiseOp
 from .logic import cast
-from .shaping import reshape
+from .shaping import as_axes, reshape
 
 
 def _check_fits(small: Shape, large: Shape) -> None:
@@ -146,7 +146,7 @@ class BroadcastTensors(Op):
 
 
 def broadcast_to(x: Operand, shape: Sequence[int], *, name: str | None = None) -> Symbol:
-    return apply(BroadcastTo(tuple(shape)), x, name=name)
+    return apply(BroadcastTo(as_axes(shape)), x, name=name)
 
 
 def broadcast_like(x: Operand, like: Operand) -> Symbol:

@@ -32,8 +32,8 @@ class _Random(Op):
         if dtype != "int64":
             raise GraphError("the key must be an int64")
 
-    def variable_dtype(self, name: str) -> str | None:
-        return "int64" if name == "key" else None
+    def default_input(self, name: str) -> Op | None:
+        return RandomKey() if name == "key" else None
 
 
 @register_op("keep_mask")
@@ -101,5 +101,4 @@ def dropout(
     The mask follows from `key`, an int64 scalar, which by default is new at each training pass.
     `training` overrides the pass's `is_train`.
     """
-    key = apply(RandomKey()) if key is None else key
     return apply(Dropout(rate, training), x, key, name=name)

@@ -42,6 +42,11 @@ class Gather(Op):
         axis = check_axis(self.axis, len(x))
         return x[:axis] + indices + x[axis + 1 :]
 
+    def dtype(self, x: str, indices: str) -> str:
+        if indices == "bool":
+            raise GraphError("indices cannot be a mask; use `where`, or cast them")
+        return x
+
     def kernel(self, x: Array, indices: Array) -> Array:
         return x.take(check_indices(indices, x.shape[self.axis], wrap=self.wrap), self.axis)
 

@@ -11,6 +11,7 @@ import numpy as np
 from ...core.errors import GraphError, ShapeError
 from ...core.jit import Array
 from ..op import Op, numbered, register_op
+from ..params import as_sizes
 from ..symbol import Operand, Symbol, apply, list_tensors
 from ..types import INTEGERS, PartialShape, Shape, check_axes, check_axis, merge_shapes, merge_sizes
 from .elementwise import share_shape
@@ -266,9 +267,7 @@ def split(
     x: Operand, sections: int | Sequence[int], axis: int = 0, *, name: str | None = None
 ) -> Symbol:
     """Return an output per part: that many equal ones, or those between cuts at these indices."""
-    return apply(
-        Split(tuple(sections) if isinstance(sections, Sequence) else sections, axis), x, name=name
-    )
+    return apply(Split(as_sizes(sections), axis), x, name=name)
 
 
 def slice(

@@ -55,7 +55,7 @@ class AlongAxis(View):
 
 
 class _Normalization(Op):
-    operands = "floats"
+    operands = "wide floats"
     axis: int
     epsilon: float
 
@@ -94,6 +94,9 @@ class LayerNorm(_Normalization, CompositeOp):
         gamma, beta = self.spread(x, gamma, beta)
         centred = x - _mean(x, (self.axis,))
         return centred / np.sqrt(_mean(centred**2, (self.axis,)) + self.epsilon) * gamma + beta
+
+    def gradient(self, g: Any, y: Any, *inputs: Symbol) -> list[Symbol | None]:
+        return super().gradient(g, y, *(apply("cast_like", x, y) for x in inputs))
 
     def compose(self, x: Symbol, gamma: Symbol, beta: Symbol) -> Symbol:
         centred = x - mean(x, self.axis, keepdims=True)
@@ -137,7 +140,8 @@ class BatchNorm(_Normalization):
         return [y, *(value.ravel() for value in moving)]
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol, *vectors: Symbol) -> list[Symbol | None]:
-        gamma, _, moving_mean, moving_var = (self.along(vector, x) for vector in vectors)
+        x, *wide = (apply("cast_like", value, y) for value in (x, *vectors))
+        gamma, _, moving_mean, moving_var = (self.along(vector, x) for vector in wide)
         by_mode = ByMode(self.training)
         batch_mean, batch_var = self._measure(x, gamma)
         scale = 1 / sqrt(apply(by_mode, batch_var, moving_var) + self.epsilon)

@@ -8,9 +8,8 @@ import numpy as np
 from ...core.errors import GraphError
 from ...core.jit import Array
 from ..op import Op, register_op
-from ..scopes import next_name
 from ..symbol import Operand, Symbol, apply
-from ..types import FLOATS, PartialShape, Shape, TensorType
+from ..types import PartialShape, Shape, TensorType
 from .arithmetic import maximum
 from .elementwise import share_shape
 from .functions import sqrt
@@ -50,9 +49,15 @@ class _Update(Op):
 
     def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
         named = {name: kind.dtype for name, kind in zip(self.inputs, types, strict=True)}
-        if named["weight"] not in FLOATS or any(named[s] != named["weight"] for s in self.states):
-            raise GraphError("the weight and its state must be floats of one dtype")
+        is_wide = named["weight"] in ("float32", "float64")  # In float16, epsilon would be 0.
+        if not is_wide or any(named[s] != named["weight"] for s in self.states):
+            raise GraphError("the weight and its state must be all float32, or all float64")
         return tuple("float64" if name in self.powers else named["weight"] for name in self.inputs)
+
+    def default_input(self, name: str) -> Op | None:
+        return (
+            NextPower(getattr(self, name.removesuffix("_power"))) if name in self.powers else None
+        )
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> float | None:
         return 0.0 if name in self.states[1:] else None
@@ -150,13 +155,13 @@ class NextPower(Op):
     """Gives `beta ** t` at step t, from 1. Its state is the power that the next step will get."""
 
     beta: float
-    inputs = states = ("power",)
+    inputs = states = ("value",)
     differentiable = False
 
     def input_shapes(
         self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
     ) -> Mapping[str, PartialShape]:
-        return {"power": ()}
+        return {"value": ()}
 
     def shape(self, power: Shape) -> Shape:
         return ()
@@ -174,8 +179,11 @@ class NextPower(Op):
         return self.kernel(power)
 
 
-def _power(given: Operand, beta: float, name: str) -> Operand:
-    return apply(NextPower(beta), name=name) if given is None else given
+def _update(op: _Update, weight: Symbol, *rest: Operand, name: str | None) -> Symbol:
+    """The state is named after its weight, so a graph that is built again can share it."""
+    if name is None and isinstance(weight, Symbol) and len(op.states) > 1:
+        name = f"{weight.name}_{op.name.removesuffix('_update')}"
+    return apply(op, weight, *rest, name=name)
 
 
 def sgd_update(
@@ -196,7 +204,7 @@ def sgd_update(
     if not momentum and not nesterov and velocity is None:
         return apply(SgdUpdate(weight_decay), weight, gradient, learning_rate, name=name)
     op = MomentumUpdate(momentum, nesterov, weight_decay)
-    return apply(op, weight, gradient, learning_rate, velocity, name=name)
+    return _update(op, weight, gradient, learning_rate, velocity, name=name)
 
 
 def adam_update(
@@ -218,12 +226,8 @@ def adam_update(
 
     A power, `beta ** t`, that is given is the caller's to advance. One left out advances itself.
     """
-    op, name = AdamUpdate(beta1, beta2, epsilon, weight_decay), name or next_name("adam_update")
-    powers = (
-        _power(beta1_power, beta1, f"{name}_beta1"),
-        _power(beta2_power, beta2, f"{name}_beta2"),
-    )
-    return apply(op, weight, gradient, learning_rate, mean, variance, *powers, name=name)
+    op, powers = AdamUpdate(beta1, beta2, epsilon, weight_decay), (beta1_power, beta2_power)
+    return _update(op, weight, gradient, learning_rate, mean, variance, *powers, name=name)
 
 
 def adamax_update(
@@ -243,9 +247,8 @@ def adamax_update(
 
     PyTorch adds epsilon to `|g|` instead. `beta1_power` is as in `adam_update`.
     """
-    op, name = AdamaxUpdate(beta1, beta2, epsilon), name or next_name("adamax_update")
-    power = _power(beta1_power, beta1, f"{name}_beta1")
-    return apply(op, weight, gradient, learning_rate, mean, norm, power, name=name)
+    op = AdamaxUpdate(beta1, beta2, epsilon)
+    return _update(op, weight, gradient, learning_rate, mean, norm, beta1_power, name=name)
 
 
 def adadelta_update(
@@ -264,4 +267,4 @@ def adadelta_update(
     Then `w += rate * d`.
     """
     inputs = weight, gradient, learning_rate, gradient_squares, update_squares
-    return apply(AdadeltaUpdate(rho, epsilon), *inputs, name=name)
+    return _update(AdadeltaUpdate(rho, epsilon), *inputs, name=name)

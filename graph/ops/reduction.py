@@ -139,6 +139,8 @@ class Count(Op):
 
 @register_op("logsumexp")
 class LogSumExp(_Reduction):
+    operands = "wide floats"
+
     def shape(self, x: Shape) -> Shape:
         return Max(self.axis, self.keepdims).shape(x)
 
@@ -149,6 +151,7 @@ class LogSumExp(_Reduction):
         return total.reshape(self.shape(x.shape))
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        x = apply("cast_like", x, y)
         powers = exp(x - find_shift(x, self.axis))
         return self.restore_axes(g) * (powers / sum(powers, self.axis, keepdims=True))
 

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ...core.errors import GraphError, ShapeError
 from ...core.jit import Array
 from ..op import Op, register_op
+from ..params import as_sizes
 from ..symbol import Operand, Symbol, apply
 from ..types import PartialShape, Shape, check_axes, check_rank, merge_sizes, multiply_sizes
 
@@ -170,8 +172,9 @@ class Transpose(Op):
         return Transpose(tuple(np.argsort(self.order(len(self.axes))).tolist()))
 
 
-def as_axes(axis: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(axis) if isinstance(axis, Sequence) else (axis,)
+def as_axes(axis: int | Sequence[int | None]) -> tuple[Any, ...]:
+    axes = as_sizes(axis)
+    return axes if isinstance(axes, tuple) else (axes,)
 
 
 def identity(x: Operand, *, name: str | None = None) -> Symbol:
@@ -185,7 +188,7 @@ def stop_gradient(x: Operand, *, name: str | None = None) -> Symbol:
 
 def reshape(x: Operand, shape: int | Sequence[int | None], *, name: str | None = None) -> Symbol:
     """One size may be -1, for what is left. None keeps the size that `x` has on that axis."""
-    return apply(Reshape(tuple(shape) if isinstance(shape, Sequence) else (shape,)), x, name=name)
+    return apply(Reshape(as_axes(shape)), x, name=name)
 
 
 def reshape_like(x: Operand, like: Operand) -> Symbol:

@@ -19,7 +19,7 @@ from .shaping import expand_dims
 
 class _AlongAxis(Op):
     axis: int = -1
-    operands = "floats"
+    operands = "wide floats"
 
     def shape(self, x: Shape) -> Shape:
         Max(self.axis).shape(x)
@@ -69,7 +69,7 @@ class SoftmaxCrossEntropy(Op):
 
     soft_labels: bool = False
     inputs = ("logits", "labels")
-    operands = "floats"
+    operands = "wide floats"
 
     def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
         if self.soft_labels:

@@ -9,12 +9,14 @@ import numpy as np
 from ...core.errors import GraphError, ShapeError
 from ...core.jit import Array
 from ..native.windows import Axis
+from ..params import as_sizes
 
 Pair: TypeAlias = tuple[int, int]
 
 
 def as_pair(value: Any) -> Any:
-    return value if value is None or isinstance(value, Sequence) else (value, value)
+    value = as_sizes(value)
+    return value if value is None or isinstance(value, tuple) else (value, value)
 
 
 def check_pairs(least: int, **pairs: Pair | None) -> None:
@@ -30,7 +32,7 @@ def count_windows(
     if size is None or taps is None:
         return None
     room = size + 2 * padding - (taps - 1) * dilation - 1
-    if room < 0 or not size or not taps:
+    if room <= (-stride if ceil else -1) or not size or not taps:
         raise ShapeError(f"a window of {taps} does not fit the size {size}, padded by {padding}")
     count = room // stride + 1
     return count + (ceil and room % stride != 0 and count * stride < size + padding)

@@ -10,10 +10,12 @@ from ...core.jit import Array
 from ..inference import Types, infer_types
 from ..literals import read_value
 from ..node import Operation, index_variables, split_variables, walk_from
+from ..op import Uniform
+from ..params import check_kind
 from ..sources import Variable
 from ..symbol import Arrays, GradReq, Symbol
 from ..types import DTYPES, FLOATS, PartialShape, TensorType, check_shape, name_dtype
-from .initial import initialize_missing
+from .initial import find_starts, initialize_missing
 from .workspace import allocate
 
 if TYPE_CHECKING:
@@ -46,6 +48,9 @@ def make_arrays(
     copy: bool,
 ) -> ExecutorArrays:
     """In `known`, a tuple is a shape, and anything else is a value."""
+    check_kind("the known arrays", known, Mapping, "a dict of arrays and shapes")
+    if shared_exec is not None and not hasattr(shared_exec, "aux_dict"):
+        raise GraphError(f"shared_exec must be an Executor, not {shared_exec!r:.80}")
     nodes = walk_from(symbol.heads)
     variables = index_variables(nodes)
     shapes: dict[str, PartialShape] = {}
@@ -74,7 +79,10 @@ def make_arrays(
         theirs, kind = TensorType.of(array), types[variables[name]][0]
         if theirs == kind:
             arrays[name] = array
-        elif name not in known and (theirs.sizes[1:], theirs.dtype) != (kind.sizes[1:], kind.dtype):
+        elif name not in known and (
+            (theirs.sizes[1:], theirs.dtype) != (kind.sizes[1:], kind.dtype)
+            or isinstance(find_starts(nodes, {variables[name]: kind})[variables[name]], Uniform)
+        ):
             # Only the batch may differ. Otherwise a trained weight would become a random one.
             raise ShapeError(
                 f"{name!r} is {theirs} in shared_exec, but must be {kind} here; give its shape or "

@@ -1,7 +1,7 @@
 """`Executor`: a symbol bound to arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from ..evaluation import read_only
 from ..inference import Types, infer_types
 from ..literals import read_value
 from ..node import Operation, Output, index_variables, walk
+from ..params import check_kind
 from ..partition.hosting import PlacedProgram, read_contexts
 from ..partition.placement import place
 from ..passes.backends import find_backend
@@ -92,6 +93,10 @@ class Executor:
         shared_exec: "Executor | None",
         group2ctx: Mapping[str, Any] | None,
     ) -> None:
+        check_kind("shared_exec", shared_exec, Executor | None, "an Executor")
+        check_kind(
+            "accumulators", accumulators, AccumulatorRegistry | None, "an AccumulatorRegistry"
+        )
         self.symbol = symbol
         self.arg_dict = BoundArrays("argument", arrays.args)
         self.grad_dict = BoundArrays("gradient for", arrays.args_grad)
@@ -136,6 +141,16 @@ class Executor:
             if name not in self._inputs:
                 raise GraphError(f"there is no input {name!r}; {list_choices(name, self._inputs)}")
             given.append((self._inputs[name], _fit(name, value, self._inputs[name])))
+        if len(given) > 1:  # A value may be the array of another input, which is overwritten first.
+            given = [
+                (
+                    target,
+                    value.copy()
+                    if any(np.may_share_memory(value, t) for t, _ in given[:i])
+                    else value,
+                )
+                for i, (target, value) in enumerate(given)
+            ]
         program, workspace = self._find_program(is_train), self._workspace
         self._acquire()
         try:
@@ -179,6 +194,9 @@ class Executor:
             _run(self._last.backward)
         finally:
             self._workspace.lock.release()
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphError("an executor cannot be copied; copy its symbol and its arrays, and bind")
 
     def _acquire(self) -> None:
         if not self._workspace.lock.acquire(blocking=False):

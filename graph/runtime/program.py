@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba.core.errors import NumbaError
 
 from ...accumulators import AccumulatorRegistry
+from ...core.errors import GraphError
 from ...core.jit import Array
 from ..evaluation import evaluate, read_only
 from ..native.runner import TaskList
@@ -69,8 +71,9 @@ class Program:
         updates = [step for node in phase.updates for step in self._plan_node(node)]
         for i, (action, node, _) in enumerate(updates):
             # The state of a unit that gets no gradient decays until it is subnormal, and stays so.
-            flushing = replace(action, flushes=True) if isinstance(action, Batch) else action
-            steps.append(_Step(flushing, node, is_fence=i == 0))
+            if isinstance(action, Batch) and phase is self.schedule.forward:
+                action = replace(action, flushes=True)
+            steps.append(_Step(action, node, is_fence=i == 0))
         marked = {name for n in phase.body if isinstance(n.op, Mark) for name in n.op.names}
         steps += self._plan_writes({n: v for n, v in phase.writes.items() if n not in marked})
         calls: list[Any] = []
@@ -103,7 +106,13 @@ class Program:
         values = (*node.inputs, *outputs)
         if all(schedule.is_fixed(value) and value.type.size for value in values):
             inputs = [self._values[value] for value in node.inputs]
-            actions = node.op.plan([self._buffers[value] for value in outputs], inputs)
+            try:
+                actions = node.op.plan([self._buffers[value] for value in outputs], inputs)
+            except (LookupError, NumbaError, SyntaxError, ValueError) as error:
+                raise GraphError(
+                    f"{node} cannot be compiled; check the `source` of any custom op in it or just "
+                    f"before it: {type(error).__name__}: {error}"
+                ) from error
             if actions is not None:
                 return [_Step(action, node) for action in actions]
         expiring = self.memory.expiring.get(node, ())

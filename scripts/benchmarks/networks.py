@@ -21,7 +21,7 @@ MLPS = {
     "large": ((1024, 1024, 1024, 10), 1024, 64),
     "deep": ((1024,) * 7 + (10,), 1024, 32),
 }
-STEPS_PER_EPOCH, REPEATS = 16, 5
+STEPS_PER_EPOCH, REPEATS = 16, 7
 
 
 def make_rows(widths, batch_size):

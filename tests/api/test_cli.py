@@ -11,7 +11,7 @@ import pytest
 
 import stampflow as sf
 from stampflow import cli
-from support import SAMPLED, fit, for_label, make_table, run_python, write
+from support import BUSY_MLP, REPOSITORY, SAMPLED, fit, for_label, make_table, run_python, write
 
 TABLE, VALID = (for_label(make_table(900, seed), "grade", weighted=True) for seed in (0, 1))
 TRAIN = "train t.csv --label grade --out m --rounds 8 --max-depth 5"
@@ -120,3 +120,61 @@ def test_the_demo_trains_the_same_model_twice():
     alone, on_ray = (next(x for x in lines if x.startswith(n)).split() for n in ("one", "2 Ray"))
     assert alone[-1] == on_ray[-1]
     assert float(alone[-3]) == float(on_ray[-3]) > 0.788
+
+
+def test_flags_make_a_network_and_plan_shows_it(run):
+    flags = (
+        "t.csv --label grade --weight w --model mlp --hidden 16,8 --dropout 0.1 --batch-norm "
+        "--clip-norm 0.5 --epochs 2 --batch-size 100 --micro-batches 5 --optimizer adamw "
+        "--learning-rate 0.01 --decay cosine --warmup-steps 3 --out m"
+    )
+    result = json.loads(run(f"train {flags} --json").out)
+    assert sf.load("m").settings == BUSY_MLP
+    assert result["fingerprint"] == fit(TABLE, "grade", BUSY_MLP, weight="w").fingerprint
+    assert result["steps"] == 18
+    assert "hidden1_weight=[8, 16]" in run("inspect m").out
+
+    plan = json.loads(run(f"plan {flags} --workers 4 --stages 2 --json").out)
+    assert (
+        sum(stage["parameters"] for stage in plan["stages"]) == sf.load("m").inspect()["parameters"]
+    )
+    assert [worker["schedule"] for worker in plan["workers"]][2] == "F2 F3 B2 F4 B3 B4"
+    printed = run(f"plan {flags} --workers 2 --stages 2 --schedule gpipe").out
+    for part in ("stage 1: ", "Memory", "Sent per step", "F3 F4 B0 B1"):
+        assert part in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model mlp --max-depth 3", "MLP has no use for --max-depth"),
+        ("--epochs 3", "BoostedTrees has no use for --epochs"),
+        ("--model mlp --momentum 0.9", "Adam has no use for --momentum"),
+        ("--model mlp --decay step", "needs --decay-epochs"),
+        ("--model mlp --hidden 8x8", "as in 256,128"),
+        ("--model absent.py:net", "cannot read absent.py"),
+        ("--model mine.py:nett", "did you mean 'net'"),
+        ("--model mine.py:net", "must be settings"),
+        ("--model broken.py:net", 'broken.py", line 1'),
+    ],
+)
+def test_flags_that_do_not_fit_the_model(run, tmp_path, flags, message):
+    (tmp_path / "mine.py").write_text("net = 3")
+    (tmp_path / "broken.py").write_text("1 / 0")
+    assert message in run(f"train t.csv --label grade --out m {flags}", 2).err
+
+
+def test_a_model_with_a_custom_op_trains_on_workers_and_needs_its_file_later(run, tmp_path):
+    def command(line, **options):
+        return run_python("-m", "stampflow", *line.split(), cwd=tmp_path, **options)
+
+    example = REPOSITORY / "examples" / "custom_op.py"
+    train = f"train t.csv --label grade --model {example}:network --epochs 2 --out m --json"
+    on_workers = json.loads(command(f"{train} --workers 2").stdout)
+    refused = command("inspect m", check=False).stderr
+    assert "no op named 'softsign'" in refused
+    assert "--ops FILE.py" in refused
+    assert (
+        json.loads(command(f"evaluate m t.csv --json --ops {example}").stdout)
+        == on_workers["metrics"]
+    )

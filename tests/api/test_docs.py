@@ -1,9 +1,14 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
+from dataclasses import replace
 
-from support import REPOSITORY, for_label, make_table, run_python, write
+import pytest
 
+from support import REPOSITORY, fit, for_label, make_table, run_python, write
+
+EXAMPLES = REPOSITORY / "examples"
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
@@ -12,7 +17,7 @@ def test_the_examples_run(tmp_path):
         table = for_label(make_table(500, seed), "high").rename_columns({"high": "late"})
         write(table, tmp_path / path)
     examples = re.findall(r"(?s)```python\n(.*?)```", "".join(p.read_text() for p in PAGES))
-    examples += [path.read_text() for path in (REPOSITORY / "examples").glob("*.py")]
+    examples += [(EXAMPLES / name).read_text() for name in ("flights.py", "custom_op.py")]
     assert len(examples) >= 6
     # An outer cluster keeps one private Ray alive for them all, which saves starting each its own.
     program = f"""
@@ -31,3 +36,19 @@ def test_links_lead_to_pages_and_headings():
             text = (page.parent / target).read_text() if target else page.read_text()
             headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
             assert not anchor or anchor in headings, f"{page.name}: {target}#{anchor}"
+
+
+@pytest.mark.filterwarnings("ignore:in the validation table")
+def test_the_wide_and_deep_example_learns():
+    metrics = runpy.run_path(EXAMPLES / "wide_and_deep.py", run_name="__main__")["model"].metrics
+    assert metrics["auc"] > 0.78
+
+
+@pytest.mark.parametrize(("name", "accuracy"), [("mlp", 0.82), ("cnn", 0.82)])
+def test_the_fashion_mnist_examples_learn_from_a_part_of_the_data(name, accuracy):
+    example = runpy.run_path(EXAMPLES / "fashion_mnist.py")
+    if not example["FOLDER"].exists():
+        pytest.skip("needs Debian's dataset-fashion-mnist")
+    training, test = example["read"]("train")[:10_000], example["read"]("t10k")[:2000]
+    model = fit(training, "label", replace(example[name], epochs=2), valid=test)
+    assert model.metrics["accuracy"] > accuracy

@@ -5,13 +5,26 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import ray
 
 import stampflow as sf
-from support import SAMPLED, fit, for_label, is_alive, make_rows, make_table, wait_until, write
+import stampflow.graph as sg
+from support import (
+    BUSY_MLP,
+    SAMPLED,
+    fit,
+    for_label,
+    is_alive,
+    make_rows,
+    make_table,
+    wait_until,
+    write,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*so they share them")
 
@@ -50,6 +63,58 @@ def test_files_and_memory_give_the_model_of_one_process(cluster, wanted, tmp_pat
     x = np.random.default_rng(0).normal(size=(50_000, 3))
     on_ray = sf.train(x, x[:, 0] > x[:, 1], SAMPLED, cluster=cluster, quiet=True)
     assert on_ray.fingerprint == fit(x, x[:, 0] > x[:, 1]).fingerprint
+
+
+def test_a_network_on_replicas_and_stages(cluster):
+    table = TABLE[:900]
+    wanted = fit(table, "grade", BUSY_MLP, weight="w", valid=VALID)
+    with sf.Cluster(3, 1, link="flight") as three, sf.Cluster(4, 1) as four:
+        grids = [(cluster, 1, "1f1b"), (three, 1, "1f1b"), (four, 2, "1f1b")]
+        for workers, stages, schedule in [*grids, (cluster, 2, "1f1b"), (cluster, 2, "gpipe")]:
+            model = train_on(workers, table, replace(BUSY_MLP, stages=stages, schedule=schedule))
+            assert (model.fingerprint, model.metrics) == (wanted.fingerprint, wanted.metrics)
+
+
+def test_a_custom_op_with_only_a_kernel_runs_on_the_workers(cluster, tmp_path):
+    @sg.register_op("test.signed")
+    class Signed(sg.ElementwiseOp):
+        folder: str
+
+        def kernel(self, x):
+            (Path(self.folder) / str(os.getpid())).touch()
+            return 2 * x
+
+        def partials(self, g, y, x):
+            return 2 * g
+
+    def build(inputs):
+        return sg.apply(Signed(str(tmp_path)), sf.nets.dense(inputs.numbers, 3))
+
+    settings = sf.Network(build, epochs=1, batch_size=2000)
+    fingerprint = train_on(cluster, settings=settings).fingerprint
+    assert len({path.name for path in tmp_path.iterdir()} - {str(os.getpid())}) == 2
+    assert fingerprint == train_on(None, settings=settings).fingerprint
+
+
+def test_an_accumulator_on_one_actor_takes_adds_from_parts_on_another(cluster):
+    sums, x = sg.AccumulatorHandle("from parts"), sg.variable("x", (2,))
+    with sg.attr_scope(ctx_group="server"):
+        created = sg.accumulator_create(sums, 1)
+    adds = []
+    for scale, group in enumerate(["server", "other"], 1):
+        with sg.attr_scope(ctx_group=group), sg.control_dependencies(created):
+            adds.append(sg.accumulator_add(sums, 1, [0, 0], [[5, 0]] * 2, x * scale, x, scale))
+    places = {"server": cluster.context(1), "other": cluster.context(0)}
+    keywords = {"grad_req": "null", "backend": "numpy", "group2ctx": places}
+    executor = sg.group(adds).simple_bind(x=[1, 2], **keywords)
+    assert [np.concatenate(executor.forward()).tolist() for _ in "12"] == [[1, 1], [0, 0]]
+    assert sorted(executor._last.parts) == [0, 1]
+
+    with sg.attr_scope(ctx_group="other"):
+        assert sg.accumulator_is_initialized(sums).simple_bind(**keywords).forward() == [False]
+    with sg.attr_scope(ctx_group="server"):
+        flushed = sg.accumulator_flush(sums, 1, 2).simple_bind(**keywords).forward()
+    assert [part.tolist() for part in flushed] == [2, [0], [[5, 0]], [9], [6]]
 
 
 @pytest.mark.parametrize(

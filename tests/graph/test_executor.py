@@ -237,3 +237,37 @@ def test_a_long_chain_needs_no_recursion():
         "null", backend="numpy", x=2.0
     )
     np.testing.assert_allclose(executor.forward(), [2 * 1.001**2500, 1.001**2500])
+
+
+def test_inputs_can_be_swapped_through_their_own_arrays():
+    executor = (sg.variable("a") - sg.variable("b")).simple_bind(backend="numpy", a=1.0, b=2.0)
+    assert executor.forward(a=executor.arg_dict["b"], b=executor.arg_dict["a"]) == [1]
+
+
+def test_a_node_that_waits_for_two_updates_reads_the_later():
+    w = sg.variable("w", ())
+    first, second = (sg.sgd_update(w, 1.0, 1.0) for _ in range(2))
+    with sg.control_dependencies(second, first):
+        after = sg.identity(w)
+    assert sg.group(first, after).simple_bind(backend="numpy", w=0.0).forward() == [-1, -2]
+
+
+def test_sharing_never_swaps_a_weight_for_a_new_one():
+    product = sg.variable("x") @ sg.variable("w", (None, 4))
+    with pytest.raises(sg.ShapeError, match="'w' is float32"):
+        product.simple_bind(x=(2, 5), shared_exec=product.simple_bind(x=(2, 3)))
+    first = make_step([2]).simple_bind("null", data=(4, 3))
+    again = make_step([2]).simple_bind("null", data=(9, 3), shared_exec=first)
+    assert all(again.aux_dict[name] is array for name, array in first.aux_dict.items())
+
+
+def test_a_source_that_cannot_be_compiled_names_the_node():
+    @sg.register_op("test.misspelt")
+    class Misspelt(sg.ElementwiseOp):
+        source = "sine({0})"
+
+        def kernel(self, x):
+            return np.sin(x)
+
+    with pytest.raises(sg.GraphError, match="test.misspelt 'mine' .* check the `source`"):
+        sg.apply(Misspelt(), sg.variable("x"), name="mine").simple_bind("null", x=(2,)).forward()

@@ -164,3 +164,22 @@ def test_an_id_out_of_range_is_named(backend, bad):
 def test_a_float_that_an_integer_cannot_hold_is_not_cast():
     with pytest.raises(sg.GraphError, match="int32 cannot hold the value nan"):
         run(sg.cast(sg.variable("x"), "int32"), "fused", x=[1.5, np.nan])
+
+
+@pytest.mark.parametrize("layer", [sg.batch_norm, sg.layer_norm, sg.softmax, sg.logsumexp])
+def test_float16_does_not_overflow_in_long_sums(layer):
+    values, results = normal(1, 1, 70_000).astype("float16") / 64, []
+    values *= 1 if layer in (sg.softmax, sg.logsumexp) else 16_000
+    for dtype in ("float16", "float32"):
+        executor = layer(sg.variable("x", dtype=dtype)).simple_bind(backend="numpy", x=values)
+        (output,) = executor.forward(True)
+        executor.backward(1000 * normal(*output.shape) if output.ndim else 1000.0)
+        results.append([output, executor.grad_dict["x"]])
+    for found, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, 2e-3, 1e-6)
+
+
+@both_backends
+def test_with_ceil_mode_the_only_window_may_be_short(backend):
+    symbol = sg.max_pool(sg.variable("x"), 3, 2, ceil_mode=True)
+    assert run(symbol, backend, x=[[[[1, 4], [3, 2]]]])[0].tolist() == [[[[4]]]]

@@ -255,3 +255,39 @@ def test_registering_an_op_is_checked():
             sg.register_op(name)(op_class)
     with pytest.raises(sg.GraphError, match="must be registered"):
         sg.apply(NoKernel(), 1.0)
+
+
+def test_creation_by_name_takes_the_keywords_and_the_defaults_of_the_function():
+    x = sg.variable("x")
+    assert sg.create("conv2d", x, filters=2, kernel_size=3).infer_shape(x=(1, 1, 4, 4))[1] == [
+        (1, 2, 2, 2)
+    ]
+    assert sg.create("reshape", x, shape=np.array([2, 3])).infer_shape(x=(6,))[1] == [(2, 3)]
+    for update in (sg.create("adam_update", x, 1.0, 0.1), sg.apply("adam_update", x, 1.0, 0.1)):
+        executor = update.simple_bind(backend="numpy", x=1.0)
+        np.testing.assert_allclose(
+            [float(executor.forward()[0]) for _ in range(3)], [0.9, 0.8, 0.7], 1e-5
+        )
+    assert sg.create("dropout", x, rate=0.5).list_arguments() == ["x"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.simple_bind(x=(1,), shared_exec=3),
+        lambda x: x.simple_bind(x=(1,), accumulators=3),
+        lambda x: x.infer_args_map([1]),
+        lambda x: pickle.dumps(x.simple_bind(x=(1,))),
+        lambda x: sg.grad(x, None),
+        lambda x: sg.concat(3),
+        lambda x: sg.gather(x, [True]).infer_type(),
+        lambda x: sg.adam_update(x, x).infer_type(x="float16"),
+        lambda x: sg.run_model(3, []),
+        lambda x: sg.run_model(print, [], registry={"relu": 3}),
+        lambda x: sg.update_weights(None, None, 0.1),
+        lambda x: sg.update_weights([], [], np.ones(2)),
+    ],
+)
+def test_wrong_arguments_get_our_error(call):
+    with pytest.raises(sg.GraphError):
+        call(sg.variable("x"))
