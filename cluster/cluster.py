@@ -56,7 +56,7 @@ class Cluster:
             raise SettingError(f"there is no link {link!r}; {list_choices(str(link), _LINKS)}")
         if not isinstance(address, str | None):
             raise SettingError(f'address must be "host:port" or "auto", not {address!r}')
-        from . import ray_adapter  # Only now: one process must work without loading Ray.
+        from . import ray_adapter, ray_seats  # Only now: one process must work without loading Ray.
 
         self._lock = threading.Lock()
         self._coordinator: Callees | None = None
@@ -65,7 +65,7 @@ class Cluster:
             stack.enter_context(ray_adapter.CONNECTION.use(address))
             is_private = ray_adapter.CONNECTION.is_private
             self._threads = self._share_cores(threads) if is_private else threads or 1
-            self._placement = ray_adapter.Placement(self._n_workers, self._threads, timeout_s)
+            self._placement = ray_seats.Placement(self._n_workers, self._threads, timeout_s)
             stack.callback(self._placement.close)
             self._workers, places = self._placement.start_workers()
             if link == "shared_memory" and len({place.node for place in places}) > 1:

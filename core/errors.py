@@ -59,6 +59,11 @@ class WorkerLostError(ClusterError):
 class LinkError(ClusterError):
     """A link to a peer broke or timed out. The cause usually lies with that peer."""
 
+    def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        #: The rank that noticed, and then the peers that it could not reach.
+        self.ranks = ranks
+
 
 class StampflowWarning(UserWarning):
     """Something was handled in a way that the user should know about."""
