@@ -32,6 +32,8 @@ class Wiring:
     secret: bytes = field(repr=False)
     connect_timeout_s: float
     message_timeout_s: float = STEP_DEADLINE_S
+    #: A folder on every node with `ca.pem`, `cert.pem` and `key.pem`, to encrypt Flight links.
+    tls_dir: str | None = None
 
     def link_between(self, a: int, b: int) -> str:
         if self.link != "auto":
