@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from . import __version__
+from .cluster_commands import add_commands
 from .core.errors import ClusterError, SettingError, StampflowError, StampflowWarning
 from .core.files import check_writable
 
@@ -291,6 +292,9 @@ def demo() -> None:
     from .demo import run_demo
 
     run_demo()
+
+
+add_commands(app)
 
 
 def _check_destinations(outputs: list[Path | None], inputs: list[Any]) -> None:

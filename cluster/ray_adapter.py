@@ -4,21 +4,23 @@ import contextlib
 import logging
 import os
 import signal
-import socket
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-from ray.exceptions import RayError
+from ray._raylet import AuthenticationTokenLoader, GcsClient  # type: ignore[attr-defined]
+from ray.exceptions import AuthenticationError, RayError
 
 from ..core.errors import ClusterError
 from ..core.threads import available_cpus
+from .addresses import dial, is_loopback, resolve
+from .node_state import NodeRecord, NodeState, token_environment
 from .private_home import PrivateHome, deferring_interrupts, environment
 
-_DIAL_DEADLINE_S = 5.0
+_ASK_DEADLINE_S = 10.0
 #: A private Ray's workers share the cores anyway, so they claim none and leave them to tasks.
 SEAT = "stampflow_worker"
 
@@ -86,18 +88,69 @@ class Connection:
             )
 
     def _join(self, address: str) -> None:
-        if "://" in address:
-            raise ValueError("give the head's host:port; Ray Client addresses are not supported")
-        if address != "auto":  # Ray would retry a wrong address for minutes.
-            host, _, port = address.rpartition(":")
-            if not host or not port.isdecimal() or int(port) > 65535:
-                raise ValueError('an address is host:port, or "auto"')
-            socket.create_connection((host.strip("[]"), int(port)), _DIAL_DEADLINE_S).close()
+        if address == "auto":
+            address = os.environ.get("RAY_ADDRESS") or address
+        state = NodeState()
+        node = state.read_running()
+        if node is not None and _means_head(address, node):
+            dial(node.address)
+            self._ending.callback(_forget_token)
+            self._ending.callback(ray.shutdown)
+            outward = not is_loopback(node.node_ip)
+            with _using_token(state.token_file), _constants(ENABLE_RAY_CLUSTER=outward):
+                _init(node.address, _node_ip_address=node.node_ip, _temp_dir=node.ray_folder)
+            return
+        if address != "auto":
+            dial(address)
         self._ending.callback(ray.shutdown)
-        _init(address)
+        try:
+            _init(address)
+        except AuthenticationError as error:
+            _forget_token()
+            raise ClusterError(
+                f"cannot join the Ray at {address}: the token is missing or wrong. Make this "
+                "machine a node with `stampflow cluster start --address ADDR --token-file FILE`, "
+                "or name the cluster's token file in RAY_AUTH_TOKEN_PATH; if the cluster has no "
+                "token, set RAY_AUTH_MODE=disabled"
+            ) from error
 
 
 CONNECTION = Connection()
+
+
+def list_nodes(address: str, token_file: Path) -> list[dict[str, Any]]:
+    """Ask a head for its nodes, without joining it. The head comes first."""
+    try:
+        with _using_token(token_file):
+            found = GcsClient(address=address).get_all_node_info(timeout=_ASK_DEADLINE_S)
+    except (OSError, RayError, RuntimeError) as error:
+        raise ClusterError(f"the head at {address} did not list its nodes: {error}") from error
+    return [
+        {
+            "ip": node.node_manager_address,
+            "cpus": int(node.resources_total.get("CPU", 0)),
+            "alive": node.state == node.ALIVE,
+            "head": node.is_head_node,
+        }
+        for node in sorted(found.values(), key=lambda n: (not n.is_head_node, n.start_time_ms))
+    ]
+
+
+def _means_head(address: str, node: NodeRecord) -> bool:
+    """Return whether `address` names the head of the cluster to which `node` belongs."""
+    if address in ("auto", node.address):
+        return True
+    meant, head = resolve(address), resolve(node.address)
+    if node.is_head:
+        meant |= {(node.node_ip, port) for ip, port in meant if is_loopback(ip)}
+    return bool(meant & head)
+
+
+@contextlib.contextmanager
+def _using_token(token_file: Path) -> Iterator[None]:
+    with environment(token_environment(token_file)):
+        _forget_token()
+        yield
 
 
 def _init(address: str, **options: Any) -> None:
