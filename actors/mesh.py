@@ -8,9 +8,10 @@ from typing import Any
 from ..core.errors import LinkError
 from ..core.threads import STEP_DEADLINE_S
 from .group import LinkedGroup
-from .links.channel import Channel, Identity, Port
+from .links.channel import Channel, Identity, Port, UnreachableError
 from .links.in_process import InProcessPort
 from .links.shared_memory import SharedMemoryPort
+from .links.tls import read_credentials
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Wiring:
     #: "auto", "in_process", "shared_memory" or "flight".
     link: str
     secret: bytes = field(repr=False)
+    #: How long a peer may take to connect, and how long it may then be silent on a Flight link.
     connect_timeout_s: float
     message_timeout_s: float = STEP_DEADLINE_S
     #: A folder on every node with `ca.pem`, `cert.pem` and `key.pem`, to encrypt Flight links.
@@ -48,6 +50,7 @@ def _open_flight_port(identity: Identity, peers: Sequence[int]) -> Port:
     return FlightPort(identity, peers)
 
 
+#: In the order of connecting: a rank that waits for a far peer must not keep a near one waiting.
 _PORTS: dict[str, Callable[[Identity, Sequence[int]], Port]] = {
     "in_process": InProcessPort,
     "shared_memory": SharedMemoryPort,
@@ -64,13 +67,18 @@ class Mesh:
         for peer in range(len(wiring.places)):
             if peer != rank:
                 self._peers.setdefault(wiring.link_between(rank, peer), []).append(peer)
-        identity = Identity(rank, wiring.places[rank].host, wiring.secret)
+        host = wiring.places[rank].host
+        credentials = None if wiring.tls_dir is None else read_credentials(wiring.tls_dir, host)
+        identity = Identity(rank, host, wiring.secret, credentials)
+        self._ports: dict[str, Port] = {}
         try:
-            self._ports = {
-                link: _PORTS[link](identity, peers) for link, peers in self._peers.items()
-            }
+            for link in sorted(self._peers, key=list(_PORTS).index):
+                self._ports[link] = _PORTS[link](identity, self._peers[link])
         except OSError as error:
-            raise LinkError(f"worker {rank} could not open a port: {error}") from error
+            for port in self._ports.values():
+                port.close()
+            message = f"worker {rank} on {host} could not open a port: {error}"
+            raise LinkError(message, ranks=(rank,)) from error
         self.addresses = {link: port.address for link, port in self._ports.items()}
         self.group = LinkedGroup()
 
@@ -82,11 +90,29 @@ class Mesh:
             try:
                 channels |= port.connect(theirs, self._wiring.connect_timeout_s)
             except OSError as error:
-                raise LinkError(
-                    f"worker {self._rank} could not link to workers {list(theirs)} by {link}: "
-                    f"{str(error) or 'they did not answer in time'}"
-                ) from error
+                for channel in channels.values():
+                    channel.close()
+                reasons = dict.fromkeys(theirs, str(error))
+                if isinstance(error, UnreachableError):
+                    reasons = error.reasons
+                raise self._failure(link, reasons) from error
         self.group = LinkedGroup(self._rank, channels, self._wiring.message_timeout_s)
+
+    def _failure(self, link: str, reasons: dict[int, str]) -> LinkError:
+        places = self._wiring.places
+        peers = " or ".join(
+            f"worker {peer} on {places[peer].host} ({reason})" for peer, reason in reasons.items()
+        )
+        remedy = "Nodes must be able to reach each other on any TCP port"
+        if link != "flight":
+            remedy = 'The two must share a host, a user and a network namespace, or use "flight"'
+        elif self._wiring.tls_dir is not None:
+            remedy += f", and have certificates from the same CA in {self._wiring.tls_dir}"
+        return LinkError(
+            f"worker {self._rank} on {places[self._rank].host} could not link by {link} to "
+            f"{peers}. {remedy}",
+            ranks=(self._rank, *reasons),
+        )
 
     def close(self) -> None:
         self.group.close()

@@ -3,9 +3,9 @@
 import struct
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow as pa
 from ...core.group import QUEUE_MESSAGES
 from ...core.jit import Array
 from ...core.tensors import split_tensor, view_tensor
+from .tls import Credentials
 
 _HEAD = struct.Struct("<qq")
 
@@ -38,7 +39,8 @@ class Message(NamedTuple):
 class Channel(Protocol):
     """Messages to and from one peer, in order.
 
-    Both calls raise `TimeoutError` at the deadline, and `OSError` once either end has closed.
+    Both calls raise `TimeoutError` at the deadline, and `OSError` once either end has closed. A
+    link that has heartbeats also raises `OSError` in place of waiting for a silent peer.
     """
 
     def send(self, message: Message, timeout_s: float) -> None:
@@ -58,6 +60,15 @@ class Identity:
     #: The address at which other hosts reach this one. It is Ray's, never looked up by name.
     host: str
     secret: bytes
+    credentials: Credentials | None = None
+
+
+class UnreachableError(ConnectionError):
+    """A port could not connect to some of its peers."""
+
+    def __init__(self, reasons: Mapping[int, str]) -> None:
+        super().__init__("; ".join(f"cannot reach worker {p}: {r}" for p, r in reasons.items()))
+        self.reasons = dict(reasons)
 
 
 class Port(Protocol):
@@ -67,7 +78,10 @@ class Port(Protocol):
     def address(self) -> Any: ...
 
     def connect(self, addresses: Mapping[int, Any], timeout_s: float) -> dict[int, Channel]:
-        """Open a channel to each of these peers, which are all making the same call."""
+        """Open a channel to each of these peers, which are all making the same call.
+
+        Raise `UnreachableError` if any of them refuses, or has not answered in `timeout_s`.
+        """
 
     def close(self) -> None: ...
 
@@ -79,13 +93,12 @@ class Mailbox:
         self._messages: deque[Message] = deque()
         self._changed = threading.Condition()
         self._is_closed = False
+        self._refusals: dict[str, str | None] = {"put": None, "take": None}
 
     def put(self, message: Message, timeout_s: float) -> None:
         with self._changed:
-            if not self._changed.wait_for(
-                lambda: self._is_closed or len(self._messages) < QUEUE_MESSAGES, timeout_s
-            ):
-                raise TimeoutError
+            if len(self._messages) >= QUEUE_MESSAGES:
+                self._wait("put", lambda: len(self._messages) < QUEUE_MESSAGES, timeout_s)
             if self._is_closed:
                 raise ConnectionError("the link is closed")
             self._messages.append(message)
@@ -93,12 +106,27 @@ class Mailbox:
 
     def take(self, timeout_s: float) -> Message:
         with self._changed:
-            if not self._changed.wait_for(lambda: self._is_closed or self._messages, timeout_s):
-                raise TimeoutError
+            if not self._messages:
+                self._wait("take", lambda: bool(self._messages), timeout_s)
             if not self._messages:
                 raise ConnectionError("the link is closed")
             self._changed.notify_all()
             return self._messages.popleft()
+
+    def refuse_waits(self, call: Literal["put", "take"], reason: str | None) -> None:
+        """Make this call raise `ConnectionError` in place of waiting. None lets it wait again."""
+        with self._changed:
+            if reason != self._refusals[call]:
+                self._refusals[call] = reason
+                self._changed.notify_all()
+
+    def _wait(self, call: str, is_ready: Callable[[], bool], timeout_s: float) -> None:
+        if not self._changed.wait_for(
+            lambda: self._is_closed or self._refusals[call] or is_ready(), timeout_s
+        ):
+            raise TimeoutError
+        if not (self._is_closed or is_ready()):
+            raise ConnectionError(self._refusals[call])
 
     def close(self) -> None:
         with self._changed:

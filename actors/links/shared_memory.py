@@ -5,7 +5,8 @@ packet on a Unix socket. The receiver views it in place as an Arrow buffer. The 
 byte says that it is in use, until the receiver lets go of its last view. Small tensors travel in
 the packet itself, and a lent one that lies in a `Region` is not copied at all.
 
-Neither segments nor sockets have a file, so they end with the processes.
+Neither segments nor sockets have a file, so they end with the processes. Such a socket has no
+permissions either, so each end checks that the other belongs to the same user.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ import itertools
 import mmap
 import os
 import secrets
+import selectors
 import socket
 import struct
 import threading
@@ -26,7 +28,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.jit import Array
-from .channel import Channel, Identity, Message
+from .channel import Channel, Identity, Message, UnreachableError
 
 _INLINE_BYTES = 2048
 _LEAST_SEGMENT_BYTES = 1 << 16
@@ -37,10 +39,12 @@ _PACKET = struct.Struct("<qqq")
 #: In place of a segment's number. Regions count down from below it.
 _INLINE = -1
 _HELLO = struct.Struct("<q")
+#: The pid, uid and gid of `SO_PEERCRED`.
+_PEER_CREDENTIALS = struct.Struct("iII")
 
 
 class Region(mmap.mmap):
-    """Shared memory that a rank works in. A peer maps it for the rest of the job."""
+    """Shared memory that a rank works in. A peer maps it, read-only, for the rest of the job."""
 
     _all: ClassVar["weakref.WeakSet[Region]"] = weakref.WeakSet()
     _lock = threading.Lock()
@@ -139,8 +143,12 @@ class SharedMemoryChannel:
             data = pa.py_buffer(packet).slice(_PACKET.size, size)
             return Message(packet[_PACKET.size + size :], data)
         for descriptor in descriptors:
-            self._incoming[number] = mmap.mmap(descriptor, 0)
-            os.close(descriptor)
+            # A segment's flag is the receiver's to clear, but a region is the sender's alone.
+            access = mmap.ACCESS_READ if number < _INLINE else mmap.ACCESS_WRITE
+            try:
+                self._incoming[number] = mmap.mmap(descriptor, 0, access=access)
+            finally:
+                os.close(descriptor)
         segment = self._incoming[number]
         if number < _INLINE:
             return Message(packet[_PACKET.size :], pa.py_buffer(segment).slice(offset, size))
@@ -156,36 +164,91 @@ class SharedMemoryChannel:
         self._socket.close()
 
 
+def _is_own_user(connection: socket.socket) -> bool:
+    found = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+    uid: int = _PEER_CREDENTIALS.unpack(found)[1]
+    return uid == os.geteuid()
+
+
 class SharedMemoryPort:
     def __init__(self, identity: Identity, peers: Sequence[int]) -> None:
         self._identity = identity
         self.address = f"\0stampflow-{secrets.token_hex(16)}"
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(self.address)
-        self._listener.listen(len(peers) + 16)
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
 
     def connect(self, addresses: Mapping[int, str], timeout_s: float) -> dict[int, Channel]:
-        """Dial the lower ranks, then accept the higher ones."""
-        rank, secret = self._identity.rank, self._identity.secret
+        """Dial the lower ranks, accept the higher ones, and then stop listening."""
         deadline = time.monotonic() + timeout_s
+        lower = [peer for peer in addresses if peer < self._identity.rank]
         channels: dict[int, Channel] = {}
-        for peer in (peer for peer in addresses if peer < rank):
-            connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            channels[peer] = SharedMemoryChannel(connection)
-            connection.settimeout(timeout_s)
-            connection.connect(addresses[peer])
-            connection.sendall(secret + _HELLO.pack(rank))
-        while len(channels) < len(addresses):
-            if (remaining := deadline - time.monotonic()) <= 0:
-                raise TimeoutError
-            self._listener.settimeout(remaining)
-            connection, _ = self._listener.accept()
-            channel = SharedMemoryChannel(connection)
-            connection.settimeout(remaining)
-            hello = connection.recv(len(secret) + _HELLO.size)
-            if hmac.compare_digest(hello[: -_HELLO.size], secret):
-                channels[_HELLO.unpack(hello[-_HELLO.size :])[0]] = channel
+        reasons = {}
+        for peer in lower:
+            try:
+                channels[peer] = self._dial(addresses[peer], timeout_s)
+            except OSError as error:
+                reasons[peer] = str(error)
+        if not reasons:
+            channels |= self._accept(set(addresses) - set(lower), deadline)
+            reasons = {p: f"no answer in {timeout_s:g} s" for p in addresses if p not in channels}
+        self.close()
+        if reasons:
+            for channel in channels.values():
+                channel.close()
+            raise UnreachableError(reasons)
         return channels
+
+    def _dial(self, address: str, timeout_s: float) -> Channel:
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        channel = SharedMemoryChannel(connection)
+        connection.settimeout(timeout_s)
+        connection.connect(address)
+        if not _is_own_user(connection):
+            channel.close()
+            raise PermissionError("its socket belongs to another user")
+        connection.sendall(self._identity.secret + _HELLO.pack(self._identity.rank))
+        return channel
+
+    def _accept(self, peers: set[int], deadline: float) -> dict[int, Channel]:
+        """Return those of `peers` that call in time. A stray caller holds up no one."""
+        channels: dict[int, Channel] = {}
+        callers: dict[int, socket.socket] = {}
+        if self._listener.fileno() < 0:
+            raise ConnectionError("the link is closed")
+        with selectors.PollSelector() as selector, contextlib.ExitStack() as cleanup:
+            selector.register(self._listener, selectors.EVENT_READ)
+            while len(channels) < len(peers) and (remaining := deadline - time.monotonic()) > 0:
+                for key, _ in selector.select(remaining):
+                    if key.fileobj is not self._listener:
+                        selector.unregister(key.fd)
+                        with callers.pop(key.fd) as caller:
+                            if (peer := self._read_hello(caller)) in peers - set(channels):
+                                channels[peer] = SharedMemoryChannel(caller.dup())
+                    elif admitted := self._admit():
+                        callers[admitted.fileno()] = cleanup.enter_context(admitted)
+                        selector.register(admitted, selectors.EVENT_READ)
+        return channels
+
+    def _admit(self) -> socket.socket | None:
+        try:
+            caller, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return None
+        if _is_own_user(caller):
+            return caller
+        caller.close()
+        return None
+
+    def _read_hello(self, caller: socket.socket) -> int:
+        """Return the caller's rank, or -1 unless it has the secret."""
+        secret = self._identity.secret
+        with contextlib.suppress(OSError):
+            hello = caller.recv(len(secret) + _HELLO.size, socket.MSG_DONTWAIT)
+            if hmac.compare_digest(hello[: -_HELLO.size], secret):
+                return int(_HELLO.unpack(hello[-_HELLO.size :])[0])
+        return -1
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -22,11 +22,13 @@ def test_flight_refuses_a_call_without_the_secret_before_reading_its_data(offere
     headers = [(flight.SECRET_HEADER.encode(), offered.hex().encode())] if offered else []
 
     def call(client):
-        descriptor = pyarrow.flight.FlightDescriptor.for_command("1")
+        descriptor = pyarrow.flight.FlightDescriptor.for_command("data 1")
         options = pyarrow.flight.FlightCallOptions(headers=headers, timeout=30)
         writer, reader = client.do_exchange(descriptor, options)
         with writer:
             writer.begin(pa.schema([("data", pa.uint8())]))
+            batch = pa.record_batch({"data": pa.array([7], pa.uint8())})
+            writer.write_with_metadata(batch, b"\x01")
             reader.read_chunk()
 
     try:
@@ -36,7 +38,7 @@ def test_flight_refuses_a_call_without_the_secret_before_reading_its_data(offere
         ):
             call(client)
         with pytest.raises(TimeoutError):  # Still open, and empty.
-            port._inboxes[1].take(0.01)
+            port._peers[1].inbox.take(0.01)
     finally:
         port.close()
 
@@ -54,7 +56,7 @@ def test_a_port_of_another_job_cannot_be_joined():
 def test_shared_memory_admits_no_peer_without_the_secret():
     ours, theirs = (SharedMemoryPort(Identity(r, "", b"%d" % r * 32), [1 - r]) for r in (0, 1))
     theirs.connect({0: ours.address}, 5)
-    with pytest.raises(TimeoutError):
+    with pytest.raises(ConnectionError, match="worker 1: no answer"):
         ours.connect({1: theirs.address}, 0.3)
     ours.close()
     theirs.close()

@@ -1,0 +1,84 @@
+"""Reading a node's TLS files, and checking them before gRPC does, whose errors name no cause."""
+
+import contextlib
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import ClusterError
+
+_REMEDY = (
+    "Every node needs ca.pem, cert.pem and key.pem in that folder; docs/security.md has the "
+    "commands that make them"
+)
+_HANDSHAKE_TURNS = 4
+
+
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    authority: bytes
+    certificate: bytes
+    key: bytes
+    #: A name that the certificate is valid for. Peers ask for this and not for the node's address,
+    #: so that a certificate serves wherever its node comes up.
+    name: str
+
+
+def read_credentials(folder: str, node: str) -> Credentials:
+    """Raise `ClusterError` unless the files would let this node talk to itself."""
+    paths = ca, cert, key = [Path(folder, name) for name in ("ca.pem", "cert.pem", "key.pem")]
+
+    def fault(path: Path, problem: str) -> ClusterError:
+        return ClusterError(f"node {node} cannot use TLS: {path} {problem}. {_REMEDY}")
+
+    contents = []
+    for path in paths:
+        try:
+            contents.append(path.read_bytes())
+        except OSError as error:
+            raise fault(path, f"cannot be read ({error.strerror})") from None
+    for path in (ca, cert):
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        except OSError:
+            raise fault(path, "is not a PEM certificate") from None
+    client, server = (
+        ssl.SSLContext(protocol) for protocol in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)
+    )
+    for context in (client, server):
+        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+        context.load_verify_locations(ca)
+        try:
+            # With no password at all, OpenSSL would ask the terminal for one.
+            context.load_cert_chain(cert, key, password="")
+        except OSError:
+            raise fault(key, "is not the key of cert.pem, in PEM with no passphrase") from None
+    try:
+        name = _find_name(_shake_hands(client, server))
+    except ssl.SSLError as error:
+        reason = getattr(error, "verify_message", None) or error.reason
+        problem = f"is not valid under ca.pem for both a server and a client ({reason})"
+        raise fault(cert, problem) from None
+    if name is None:
+        raise fault(cert, "has no DNS name or IP address in its subjectAltName")
+    return Credentials(contents[0], contents[1], contents[2], name)
+
+
+def _shake_hands(client: ssl.SSLContext, server: ssl.SSLContext) -> dict[str, Any]:
+    """Connect the two in memory, and return the fields of the server's certificate."""
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)
+    for end in ends * _HANDSHAKE_TURNS:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            end.do_handshake()
+    return ends[0].getpeercert() or {}
+
+
+def _find_name(certificate: dict[str, Any]) -> str | None:
+    """As in gRPC, the common name counts only if there are no alternative names."""
+    subject = [pair for part in certificate.get("subject", ()) for pair in part]
+    for kind, name in certificate.get("subjectAltName") or subject:
+        if kind in ("DNS", "IP Address", "commonName"):
+            return str(name).replace("*", "stampflow")
+    return None
