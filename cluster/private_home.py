@@ -55,6 +55,7 @@ class PrivateHome:
             "RAY_AUTH_TOKEN": None,
             "RAY_AUTH_TOKEN_PATH": str(self.path / "token"),
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "",  # Or a lasting head reports that they are off.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this means loopback only.
             "RAY_enable_worker_prestart": "0",  # Workers have their own environment, so none fits.
             "RAY_worker_niceness": "0",  # Or any other busy process would starve them.
