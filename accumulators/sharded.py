@@ -15,7 +15,7 @@ These are plain classes. They reach each other through `Callees`, which the clus
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -66,6 +66,9 @@ class Owner:
         self._lock = threading.Lock()
         self._holdings: dict[str, _Holding] = {}
 
+    def ping(self) -> None:
+        """Answer, to show that it is alive."""
+
     def restore(self, name: str, shapes: Shapes, epoch: int, part: Parcel) -> None:
         summary = _unpack(part, shapes)
         with self._lock:
@@ -112,6 +115,9 @@ class Coordinator:
         self._lock = threading.Lock()
         self._epochs = 0
         self._rounds: dict[str, _Round] = {}
+
+    def ping(self) -> None:
+        """Answer, to show that it is alive."""
 
     def stamp(self, name: str) -> int:
         with self._lock:
@@ -182,11 +188,22 @@ class ShardedAccumulator(Accumulator):
     lands whole or not at all, even if it races a flush or its sender dies.
     """
 
-    def __init__(self, name: str, shapes: Shapes, coordinator: Callees, owners: Callees) -> None:
+    def __init__(
+        self,
+        name: str,
+        shapes: Shapes,
+        coordinator: Callees,
+        owners: Callees,
+        find_keepers: Callable[[], tuple[Callees, Callees]] | None = None,
+    ) -> None:
         super().__init__(*shapes)
         self._name = name
-        self._coordinator = coordinator
-        self._owners = owners
+        self._coordinator, self._owners = coordinator, owners
+        self._find_keepers = find_keepers
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the cluster's own process can find new keepers."""
+        return vars(self) | {"_find_keepers": None}
 
     @property
     def stamp(self) -> int:
@@ -211,6 +228,8 @@ class ShardedAccumulator(Accumulator):
         return counts
 
     def _restore(self, gate: Gate, summary: Summary) -> None:
+        if self._find_keepers is not None:
+            self._coordinator, self._owners = self._find_keepers()
         self._ask("restore", self._shapes, gate, self._split(summary))
 
     def _ask(self, method: str, *arguments: Any) -> Any:

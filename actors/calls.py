@@ -31,7 +31,10 @@ def raise_root_cause(outcomes: list[Any]) -> list[Any]:
     """
     errors = [outcome.error for outcome in outcomes if isinstance(outcome, Failure)]
     if errors:
-        raise min(errors, key=lambda error: isinstance(error, LinkError))
+        cause = min(errors, key=lambda error: isinstance(error, LinkError))
+        if isinstance(cause, LinkError):
+            cause.ranks = tuple(rank for error in errors for rank in getattr(error, "ranks", ()))
+        raise cause
     return outcomes
 
 

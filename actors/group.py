@@ -154,5 +154,6 @@ class LinkedGroup:
         reason = f"nothing happened for {self._timeout_s:g} s" if is_late else error
         return LinkError(
             f"worker {self.rank} could not {action} worker {peer} in {describe_stamp(stamp)}: "
-            f"{reason}"
+            f"{reason}",
+            (self.rank, peer),
         )

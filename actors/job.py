@@ -1,19 +1,25 @@
 """One rank's part in one job. The driver calls these methods, in the order in which they stand."""
 
+import functools
+import hashlib
+import importlib.util
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..accumulators.exchange import Exchange
 from ..accumulators.registry import AccumulatorRegistry
-from ..core.schedule import Commit, Learner, Window
+from ..core.jit import Ints
+from ..core.schedule import Commit, Learner, Resume, Window
 from ..core.stamps import first_stamp
 from ..core.tensors import Parcel
-from ..core.threads import ThreadPool
+from ..tables.digests import digest_shard
+from ..tables.files import File, find_sizes
 from ..tables.index import Piece
 from ..tables.schema import Schema
-from ..tables.shard import Shard
+from ..tables.shard import Holding, Shard
 from ..tables.survey import Roles, Survey
 from ..trees.booster import Booster
 from ..trees.settings import BoostedTrees
@@ -38,25 +44,34 @@ class Job:
     _learner: Learner
 
     def __init__(
-        self, generation: int, rank: int, threads: int, wiring: Wiring, residents: Residents
+        self, generation: int, rank: int, wiring: Wiring, held: Holding, residents: Residents
     ) -> None:
-        self._residents = residents
-        self.generation = generation
-        self.mesh = Mesh(rank, wiring)
-        self._pool = ThreadPool(threads)
-        self._shards: dict[str, Shard] = {}
+        self.generation, self.mesh = generation, Mesh(rank, wiring)
+        self._held, self._residents = held, residents
 
     def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
         self.mesh.connect(addresses)
 
+    def look_around(self, files: Sequence[File]) -> tuple[str, list[int | None]]:
+        return describe_version(), find_sizes(files)
+
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Do this rank's share of an indexing pass."""
-        return self._pool.map(function, items)
+        return self._held.pool.map(function, items)
 
-    def survey(self, part: str, pieces: Sequence[Piece], roles: Roles) -> Survey:
-        """Take on a shard of the "train" or the "valid" table."""
-        self._shards[part] = Shard(pieces, self._pool)
-        return self._shards[part].survey(roles)
+    def survey(self, part: str, pieces: Sequence[Piece] | None, roles: Roles) -> Survey | None:
+        """Take on a shard of the "train" or the "valid" table. With None, keep the one held."""
+        if pieces is None:
+            return None
+        shard = Shard(pieces, self._held.pool)
+        survey, self._held.shards[part] = shard.survey(roles), shard
+        return survey
+
+    def count_rows(self, part: str) -> int | None:
+        return self._held.shards[part].n_rows if part in self._held.shards else None
+
+    def digest(self, part: str, schema: Schema, first_id: int) -> Ints:
+        return digest_shard(self._held.shards[part], schema, first_id)
 
     def describe_arithmetic(self) -> str:
         from ..graph.native import vectors
@@ -67,19 +82,18 @@ class Job:
         """For a network: sum the training shard's columns, from which the driver scales them."""
         from ..nets.scaling import measure_moments
 
-        shard = self._shards["train"]
+        shard = self._held.shards["train"]
         return measure_moments(schema, shard, *shard.read_targets(schema.target))
 
-    def start(self, recipe: "BoostedTrees | Plan", schema: Schema) -> Counter[str]:
-        """Stream the shards into the form that the model family trains on."""
+    def start(self, recipe: "BoostedTrees | Plan", schema: Schema, resume: Resume) -> Counter[str]:
+        """Put the shards in the form that the family trains on, and go to the last commit."""
         exchange = Exchange(self.mesh.group, first_stamp(self.generation))
-        train, valid = self._shards.pop("train"), self._shards.pop("valid", None)
         if isinstance(recipe, BoostedTrees):
-            self._learner = Booster(recipe, schema, train, valid, exchange, self._pool)
+            self._learner = Booster(recipe, schema, self._held, exchange, resume)
         else:
             from ..nets.trainer import Trainer
 
-            self._learner = Trainer(recipe, train, valid, exchange, self._pool)
+            self._learner = Trainer(recipe, self._held, exchange, resume)
         return self._learner.unseen
 
     def run(self, window: Window) -> Commit:
@@ -104,4 +118,16 @@ class Job:
 
     def close(self) -> None:
         self.mesh.close()
-        self._pool.close()
+
+
+@functools.cache
+def describe_version() -> str:
+    """Return the release, and a hash of the source, since two checkouts can share a release."""
+    package = importlib.import_module(__name__.partition(".")[0])
+    digest = hashlib.sha256()
+    for layer in ("accumulators", "actors", "core", "graph", "nets", "tables", "trees"):
+        spec = importlib.util.find_spec(f"{package.__name__}.{layer}")
+        assert spec is not None
+        for path in sorted(Path(str(spec.origin)).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return f"{package.__version__} (source {digest.hexdigest()[:8]})"

@@ -9,7 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import (
+    GetTimeoutError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+)
 
 from ..core.errors import ClusterError, StampflowError, WorkerLostError
 from ..core.jit import announcing_compiles
@@ -127,7 +133,7 @@ class RayCallees:
     def _fetch(self, index: int, reference: Any) -> Any:
         try:
             return ray.get(reference, timeout=self.timeout_s)
-        except RayActorError as error:
+        except (RayActorError, OutOfMemoryError, ObjectLostError, GetTimeoutError) as error:
             message = f"{self.names[index]} died: it crashed, was killed, or ran out of memory"
             raise WorkerLostError(message, index) from error
         except RayError as error:

@@ -1,11 +1,14 @@
 """The worker: a plain class, which runs as a thread or behind a Ray actor."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..accumulators.sharded import Owner
-from ..core.errors import LinkError
+from ..core.errors import ClusterError, LinkError
+from ..core.threads import STEP_DEADLINE_S, ThreadPool
+from ..tables.shard import Holding
 from .job import Job, Residents
 from .mesh import Wiring
 
@@ -16,31 +19,60 @@ if TYPE_CHECKING:
 class Worker:
     """Hosts one job at a time, and accumulators and graphs, which outlive jobs. Calls overlap."""
 
-    def __init__(self, rank: int, threads: int) -> None:
-        self._rank, self._threads = rank, threads
+    def __init__(self, threads: int) -> None:
+        self._threads, self._pool = threads, ThreadPool(threads)
         self._lock = threading.Lock()
+        #: Held during a job's call, so that a new generation waits for the old one to let go.
+        self._working = threading.Lock()
         self._job: Job | None = None
+        self._generation = 0
+        #: The job's name, this rank and the number of ranks, and the data that is held for that.
+        self._holding: tuple[tuple[str | None, int, int], Holding] | None = None
         self._residents = Residents()
         self._accumulators = self._residents.accumulators
         self.owner = Owner()
 
-    def begin_job(self, generation: int, wiring: Wiring) -> dict[str, Any]:
+    def begin_job(
+        self, generation: int, rank: int, wiring: Wiring, name: str | None
+    ) -> dict[str, Any]:
         """Open this rank's ports, and return their addresses."""
         self.end_job(generation)
         with self._lock:
-            self._job = Job(generation, self._rank, self._threads, wiring, self._residents)
+            if generation < self._generation:  # The call was held up, and has been given up on.
+                raise LinkError(f"the job of worker {rank} has ended")
+            share, self._generation = (name, rank, len(wiring.places)), generation
+            if self._holding is None or self._holding[0] != share:
+                self._holding = share, Holding(self._pool)
+            self._job = Job(generation, rank, wiring, self._holding[1], self._residents)
             return self._job.mesh.addresses
 
     def work(self, generation: int, method: str, *arguments: Any) -> Any:
         """Call a method of the job. If it fails, so do the peers that are waiting for this rank."""
-        job = self._job
-        if job is None or job.generation != generation:
-            raise LinkError(f"the job of worker {self._rank} has ended")
+        # Links are made at once, since the peers would not wait for a step of the job before.
+        with contextlib.nullcontext() if method == "connect" else self._take_turn():
+            job = self._job
+            if job is None or job.generation != generation:
+                raise LinkError("the worker's job has ended")
+            try:
+                return getattr(job, method)(*arguments)
+            except BaseException:
+                job.mesh.group.close()
+                raise
+
+    @contextlib.contextmanager
+    def _take_turn(self) -> Iterator[None]:
+        if not self._working.acquire(timeout=STEP_DEADLINE_S):
+            raise ClusterError("a worker is still in a step of the job before")
         try:
-            return getattr(job, method)(*arguments)
-        except BaseException:
-            job.mesh.group.close()
-            raise
+            yield
+        finally:
+            self._working.release()
+
+    def let_go(self, name: str) -> None:
+        """Free the data of the job of this name."""
+        with self._lock:
+            if self._holding is not None and self._holding[0][0] == name:
+                self._holding = None
 
     def end_job(self, generation: int) -> None:
         """Free the job unless it is of a later generation. A call still running in it fails."""

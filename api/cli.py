@@ -59,8 +59,18 @@ def _options(
 
 #: The flags of `train` that are not a model's settings.
 _OF_TABLES = "valid", "weight", "ignore", "categorical", "drop_missing_labels"
-_OF_RUNS = "workers", "address", "link", "timeout_s", "threads", "log", "quiet", "as_json"
-_OF_NEITHER = "context", "data", "label", "out", "model"
+_OF_RUNS = "threads", "checkpoint_dir", "checkpoint_every", "log", "quiet"
+_OF_CLUSTERS = (
+    "workers",
+    "threads",
+    "address",
+    "link",
+    "timeout_s",
+    "min_workers",
+    "max_retries",
+    "tls_dir",
+)
+_OF_COMMANDS = "context", "data", "label", "out", "model", "as_json"
 
 
 def _setting(text: str, default: object, panel: str, flag: str | None = None) -> Any:
@@ -149,7 +159,18 @@ def train(
     address: Annotated[str | None, _option("Join the Ray at host:port.", "Cluster")] = None,
     link: Annotated[str, _option("auto, shared_memory or flight.", "Cluster")] = "auto",
     timeout_s: Annotated[float, _option("Seconds until a silent worker is lost.", "Cluster")] = 30,
+    min_workers: Annotated[int, _option("Go on with as few as this.", "Cluster")] = 1,
+    max_retries: Annotated[int, _option("Failures in a row to recover from.", "Cluster")] = 5,
+    tls_dir: Annotated[
+        Path | None, _option("Certificates for Flight links.", "Cluster", "DIR")
+    ] = None,
     threads: Threads = None,
+    checkpoint_dir: Annotated[
+        str | None, _option("Save the state here, and resume from it.", metavar="DIR")
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None, _option("Rounds or steps between checkpoints. By default, a minute.")
+    ] = None,
     log: Annotated[Path | None, _option("Append events as JSON Lines.", metavar="FILE")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
     as_json: AsJson = False,
@@ -159,7 +180,7 @@ def train(
     from . import Cluster, progress, training
     from .flags import choose_settings
 
-    others = *_OF_TABLES, *_OF_RUNS, *_OF_NEITHER
+    others = *_OF_TABLES, *_OF_RUNS, *_OF_CLUSTERS, *_OF_COMMANDS
     settings = choose_settings(
         model, {n: v for n, v in flags.items() if n not in others and v is not None}
     )
@@ -180,24 +201,20 @@ def train(
         if workers is not None:
             if not quiet:
                 progress.say(f"Starting {workers} worker(s) on {address or 'a private Ray'}.")
-            cluster = Cluster(workers, threads, address, link=link, timeout_s=timeout_s)
+            cluster = Cluster(**{name: flags[name] for name in _OF_CLUSTERS})
             stack.enter_context(cluster)
-        trained = training.train(
-            data,
-            label,
-            settings,
-            cluster=cluster,
-            threads=threads,
-            log=log,
-            quiet=quiet,
-            **of_tables,
-        )
+        of_runs = {name: flags[name] for name in _OF_RUNS}
+        trained = training.train(data, label, settings, cluster=cluster, **of_tables, **of_runs)
         trained.save(out)
     about = trained.inspect()
     unit = "rounds" if "rounds" in about else "steps"
     shown = "fingerprint", "objective", unit, "rows", "rows_without_label", "metrics", "measured_on"
     result = {name: about[name] for name in shown}
-    result |= {"workers": workers or 1, "recoveries": 0, "seconds": time.monotonic() - began}
+    result |= {
+        "workers": workers or 1,
+        "recoveries": trained.recoveries,
+        "seconds": time.monotonic() - began,
+    }
     if as_json:
         print(progress.to_json(result))
         return

@@ -41,8 +41,15 @@ class Model:
     """
 
     def __init__(
-        self, schema: Schema, learned: Learned, settings: Settings, run: Mapping[str, Any]
+        self,
+        schema: Schema,
+        learned: Learned,
+        settings: Settings,
+        run: Mapping[str, Any],
+        recoveries: int = 0,
     ) -> None:
+        #: How often the job that made it went back to a commit. It is not saved.
+        self.recoveries = recoveries
         self._schema, self._learned, self._settings, self._run = schema, learned, settings, run
 
     @property
@@ -119,7 +126,7 @@ class Model:
             roles = dataclasses.replace(roles, drop_missing_labels=drop_missing_labels)
             for warning in shard.survey(roles).review("the table"):
                 warn(warning)
-            labels, weights = shard.take_targets(schema.target)
+            labels, weights = shard.read_targets(schema.target)
             alone = Exchange(LinkedGroup(), 0)
             metrics = Metrics(self.classes is not None, labels, weights, alone, pool)
             return metrics.measure(self._score_shard(shard))

@@ -75,8 +75,10 @@ class Reporter:
             say(message)
 
     def warn(self, message: str) -> None:
-        self._write("warning", {"message": message})
-        warn(message)
+        if message not in self._said:  # A recovery may do some work again.
+            self._said.add(message)
+            self._write("warning", {"message": message})
+            warn(message)
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:
         if self._log is None:

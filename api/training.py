@@ -3,15 +3,19 @@
 import contextlib
 import dataclasses
 import os
+import signal
+import sys
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .cluster import Cluster
+from .cluster.checkpoints import Checkpoints
 from .cluster.courses import Settings
 from .cluster.crew import Crew
 from .cluster.driver import Driver
-from .cluster.loading import Inputs
+from .cluster.loading import Inputs, load_tables
 from .core.checks import check_integer
 from .core.errors import SettingError
 from .core.jit import announcing_compiles
@@ -36,6 +40,8 @@ def train(
     drop_missing_labels: bool = False,
     early_stopping: int | None = None,
     threads: int | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
     log: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Model:
@@ -55,6 +61,8 @@ def train(
         drop_missing_labels: Leave out and count the rows with no label, rather than refuse them.
         early_stopping: Sets the model's setting of this name.
         threads: For training in this process; by default, all the CPUs that it was granted.
+        checkpoint_dir: A folder or URI to save the job's state in, and to resume it from.
+        checkpoint_every: Rounds or optimizer steps between checkpoints; by default, a minute.
         log: A file to append JSON Lines to as things happen.
         quiet: Write no notices and no progress to standard error.
     """
@@ -63,6 +71,12 @@ def train(
     if settings.early_stopping is not None and valid is None:
         raise SettingError("early_stopping needs a validation table: pass valid (--valid)")
     inputs = gather_inputs(data, label, valid, weight, ignore, categorical, drop_missing_labels)
+    if checkpoint_every is not None:
+        checkpoint_every = check_integer("checkpoint_every", checkpoint_every, 1)
+        if checkpoint_dir is None:
+            raise SettingError("checkpoint_every needs a checkpoint_dir (--checkpoint-dir)")
+    if not isinstance(checkpoint_dir, str | os.PathLike | None):
+        raise SettingError(f"checkpoint_dir must be a path or a URI, not {checkpoint_dir!r}")
     measured_on = "train" if valid is None else "valid"
     with Reporter(log, measured_on, quiet) as report, contextlib.ExitStack() as stack:
         stack.enter_context(announcing_compiles(report.say))
@@ -75,7 +89,13 @@ def train(
             raise SettingError(f"the workers have {cluster.threads} thread(s): set that on Cluster")
         else:
             crew = cluster._lend_crew(report.say)
-        outcome = Driver(crew, report).train(inputs, settings)
+        checkpoints = None
+        if checkpoint_dir is not None:
+            checkpoints = stack.enter_context(
+                contextlib.closing(Checkpoints(checkpoint_dir, report))
+            )
+            stack.enter_context(_exiting_on_sigterm())
+        outcome = Driver(crew, report, checkpoints, checkpoint_every).train(inputs, settings)
         run = {
             "rows": outcome.n_rows,
             "steps": outcome.n_steps,
@@ -83,10 +103,24 @@ def train(
             "metrics": outcome.metrics,
             "measured_on": measured_on,
         }
-        trained = Model(outcome.schema, outcome.learned, settings, run)
+        trained = Model(outcome.schema, outcome.learned, settings, run, outcome.recoveries)
         seconds = time.monotonic() - began
         report.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **run)
     return trained
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """By default it would end the process at once, with no time for a checkpoint."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def gather_inputs(
@@ -109,9 +143,13 @@ def plan(inputs: Inputs, settings: Settings, n_workers: int, threads: int | None
     if isinstance(settings, BoostedTrees):
         raise SettingError("only a network has a plan; pass --model mlp or --model FILE.py:NAME")
     n_workers = check_integer("workers", n_workers, 1, 10_000)
-    with Reporter(None, "train", quiet=True) as report:
-        crew = Crew.in_process(threads=resolve_threads(threads))
-        return Driver(crew, report).plan(inputs, settings, n_workers)
+    from .cluster.network_course import NetworkCourse
+
+    crew = Crew.in_process(threads=resolve_threads(threads))
+    with Reporter(None, "train", quiet=True) as report, crew.job() as job:
+        tables = load_tables(job, inputs, settings.objective, report)
+        course = NetworkCourse(settings, tables.schema, tables.survey.n_rows, job, report)
+        return course.describe(n_workers)
 
 
 def _settle(model: "Settings | None", early_stopping: int | None) -> Settings:

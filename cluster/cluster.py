@@ -3,19 +3,26 @@
 import atexit
 import contextlib
 import functools
+import os
 import secrets
 import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ..accumulators.accumulator import Accumulator, StatsAccumulator
 from ..accumulators.sharded import Callees, ShardedAccumulator
 from ..core.checks import check_integer, check_number
-from ..core.errors import ClusterError, SettingError, StampflowWarning, list_choices
+from ..core.errors import (
+    ClusterError,
+    SettingError,
+    StampflowWarning,
+    WorkerLostError,
+    list_choices,
+)
 from ..core.threads import available_cpus
-from .crew import Crew
+from .crew import Crew, Links
 
 if TYPE_CHECKING:
     from ..graph.partition.hosting import Context
@@ -38,6 +45,9 @@ class Cluster:
             host and "flight" between hosts.
         timeout_s: How long a worker may be silent before it counts as lost, and how long to wait
             for free CPUs. A worker that is only slow is not silent.
+        min_workers: A job whose lost workers cannot be replaced goes on with as few as this.
+        max_retries: How many times in a row a job goes back to one commit before it gives up.
+        tls_dir: A folder on every node with ca.pem, cert.pem and key.pem, to encrypt Flight links.
     """
 
     def __init__(
@@ -48,10 +58,15 @@ class Cluster:
         *,
         link: str = "auto",
         timeout_s: float = 30.0,
+        min_workers: int = 1,
+        max_retries: int = 5,
+        tls_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._n_workers = check_integer("workers", workers, 1, 10_000)
         threads = None if threads is None else check_integer("threads", threads, 1, 1024)
         timeout_s = check_number("timeout_s", timeout_s, zero=False)
+        min_workers = check_integer("min_workers", min_workers, 1, self._n_workers)
+        max_retries = check_integer("max_retries", max_retries, 0)
         if link not in _LINKS:
             raise SettingError(f"there is no link {link!r}; {list_choices(str(link), _LINKS)}")
         if not isinstance(address, str | None):
@@ -59,20 +74,21 @@ class Cluster:
         from . import ray_adapter, ray_seats  # Only now: one process must work without loading Ray.
 
         self._lock = threading.Lock()
-        self._coordinator: Callees | None = None
+        self._keepers: tuple[Callees, Callees] | None = None
         self._is_closed = False
         with contextlib.ExitStack() as stack:
             stack.enter_context(ray_adapter.CONNECTION.use(address))
             is_private = ray_adapter.CONNECTION.is_private
             self._threads = self._share_cores(threads) if is_private else threads or 1
-            self._placement = ray_seats.Placement(self._n_workers, self._threads, timeout_s)
-            stack.callback(self._placement.close)
-            self._workers, places = self._placement.start_workers()
-            if link == "shared_memory" and len({place.node for place in places}) > 1:
+            self._seats = ray_seats.RaySeats(self._n_workers, min_workers, self._threads, timeout_s)
+            stack.callback(self._seats.close)
+            self._seats.fill()
+            links = Links(link, timeout_s, None if tls_dir is None else os.path.abspath(tls_dir))
+            self._crew = Crew(self._seats, self._threads, links, max_retries)
+            if link == "shared_memory" and len({place.node for place in self._crew.places}) > 1:
                 raise SettingError(
                     'the workers are on several nodes, so link cannot be "shared_memory"'
                 )
-            self._crew = Crew(self._workers, places, self._threads, link, timeout_s)
             self._ending = stack.pop_all()
         atexit.register(self.close)
 
@@ -103,17 +119,38 @@ class Cluster:
 
         It has the methods of `StatsAccumulator`, and lasts as long as the cluster. It can be passed
         to Ray tasks and actors, whose adds go straight to the owners, and land whole or not at all.
+        Once a worker is lost, it raises until `deserialize` has been called on this very object.
         """
         empty = StatsAccumulator(stamp, gradient_shape, hessian_shape)
-        owners = replace(self._workers, prefix="owner.")
-        with self._lock:
-            self._check_open()
-            if self._coordinator is None:
-                self._coordinator = self._placement.start_coordinator(owners)
         shapes = empty.gradient_shape, empty.hessian_shape
-        accumulator = ShardedAccumulator(secrets.token_hex(8), shapes, self._coordinator, owners)
+        name, keepers = secrets.token_hex(8), self._find_keepers()
+        accumulator = ShardedAccumulator(name, shapes, *keepers, find_keepers=self._find_keepers)
         accumulator.deserialize(empty.serialize())
         return accumulator
+
+    def _find_keepers(self) -> tuple[Callees, Callees]:
+        """Return a coordinator and the owners, all of them alive."""
+        with self._lock:
+            self._check_open()
+            if self._keepers is None or not self._are_alive(*self._keepers):
+                if not self._are_alive(owners := self._list_owners()):
+                    self._crew.mend()
+                    owners = self._list_owners()
+                self._keepers = self._seats.start_coordinator(owners), owners
+            return self._keepers
+
+    def _list_owners(self) -> Any:
+        workers: Any = self._crew.workers
+        return replace(workers, prefix="owner.", announce=None)
+
+    @staticmethod
+    def _are_alive(*groups: Callees) -> bool:
+        try:
+            for group in groups:
+                group.call("ping", dict.fromkeys(range(len(group)), ()))
+        except WorkerLostError:
+            return False
+        return True
 
     def context(self, rank: int) -> "Context":
         """Return a worker as a place for `group2ctx`. Ops there use its own accumulators."""
@@ -136,7 +173,7 @@ class Cluster:
     def _lend_crew(self, announce: Callable[[str], None]) -> Crew:
         """Return the workers for a job, whose notices go to `announce`."""
         self._check_open()
-        self._crew.workers = replace(self._workers, announce=announce)
+        self._crew.announce = announce
         return self._crew
 
     def _check_open(self) -> None:

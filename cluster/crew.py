@@ -2,62 +2,115 @@
 
 import contextlib
 import itertools
-import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..accumulators.sharded import Callees
-from ..actors.calls import LocalCallees
-from ..actors.mesh import Place, Wiring
-from ..actors.worker import Worker
+from ..actors.mesh import Wiring
 from ..core.errors import ClusterError
 from ..core.threads import STEP_DEADLINE_S
+from .seats import LocalSeats, Seats
+
+
+@dataclass(frozen=True)
+class Links:
+    kind: str = "in_process"
+    timeout_s: float = 30.0
+    tls_dir: str | None = None
 
 
 class Crew:
-    def __init__(
-        self, workers: Callees, places: Sequence[Place], threads: int, link: str, timeout_s: float
-    ) -> None:
-        self.workers, self.places, self.threads = workers, places, threads
-        self._link, self._timeout_s = link, timeout_s
-        self._generations = itertools.count(1)
-        self._turn = threading.Lock()
+    def __init__(self, seats: Seats, threads: int, links: Links, max_retries: int) -> None:
+        self.seats, self.threads, self.max_retries = seats, threads, max_retries
+        self._links, self._generation = links, 0
+        self._turn = threading.RLock()
+        self.announce: Callable[[str], None] | None = None
+        self.muster()
 
     @classmethod
     def in_process(cls, size: int = 1, threads: int = 1, link: str = "in_process") -> "Crew":
         """Return workers that are objects in this process. They can use any link."""
-        workers = LocalCallees([Worker(rank, threads) for rank in range(size)])
-        return cls(workers, [Place("127.0.0.1", "local", os.getpid())] * size, threads, link, 30.0)
+        return cls(LocalSeats(size, threads), threads, Links(link), max_retries=0)
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether a job may have to go back to a commit, or move to other workers."""
+        return self.max_retries > 0 or not isinstance(self.seats, LocalSeats)
+
+    @property
+    def workers(self) -> Callees:
+        workers: Any = self._workers
+        return (
+            replace(workers, announce=self.announce)
+            if hasattr(workers, "announce")
+            else self._workers
+        )
+
+    def muster(self) -> None:
+        """Number the workers that there are now."""
+        self._workers, self.places = self.seats.muster()
+
+    def refill(self) -> None:
+        self.seats.wait_for_replacements()
+        self.muster()
+
+    def mend(self) -> None:
+        """Replace the workers that have been lost while there was no job."""
+        with self.turn(None):
+            for rank in self.seats.find_lost([]):
+                self.seats.vacate(rank)
+            self.refill()
 
     @contextlib.contextmanager
-    def job(self) -> Iterator["JobCalls"]:
-        """Link the workers under a new generation and a new secret. Jobs take turns."""
+    def turn(self, name: str | None) -> Iterator[None]:
+        """Have the workers to oneself. Afterwards they let go of what they held under `name`."""
         if not self._turn.acquire(timeout=STEP_DEADLINE_S):
             raise ClusterError("the cluster is still busy with another job")
-        generation, ranks = next(self._generations), range(len(self.places))
-        wiring = Wiring(self.places, self._link, secrets.token_bytes(32), self._timeout_s)
         try:
-            addresses = self.workers.call("begin_job", dict.fromkeys(ranks, (generation, wiring)))
-            calls = JobCalls(self.workers, generation)
-            calls.all("connect", addresses)
-            yield calls
+            if name is not None:
+                self.refill()
+            yield
         finally:
+            if name is not None:
+                self._post("let_go", name)
             self._turn.release()
-            with contextlib.suppress(ClusterError):
-                self.workers.post("end_job", dict.fromkeys(ranks, (generation,)))
+
+    @contextlib.contextmanager
+    def job(self, name: str | None = None, after: int = 0) -> Iterator["JobCalls"]:
+        """Link the workers under a new secret, and a generation later than `after` and any before.
+
+        A worker keeps its data from the last job of this `name`, if it has the same share in it.
+        """
+        with self.turn(None):
+            self._generation = generation = max(self._generation, after) + 1
+            kind, timeout_s, tls_dir = self._links.kind, self._links.timeout_s, self._links.tls_dir
+            wiring = Wiring(self.places, kind, secrets.token_bytes(32), timeout_s, tls_dir=tls_dir)
+            begins = {rank: (generation, rank, wiring, name) for rank in range(len(self.places))}
+            try:
+                addresses = self.workers.call("begin_job", begins)
+                calls = JobCalls(self.workers, generation)
+                calls.all("connect", addresses)
+                yield calls
+            finally:
+                self._post("end_job", generation)
+
+    def _post(self, method: str, argument: Any) -> None:
+        with contextlib.suppress(ClusterError):
+            self.workers.post(method, dict.fromkeys(range(len(self.places)), (argument,)))
 
 
 class JobCalls:
     """Calls the methods of `actors.job.Job` on every rank."""
 
     def __init__(self, workers: Callees, generation: int) -> None:
-        self._workers, self._generation = workers, generation
+        self._workers, self.generation = workers, generation
         self.size = len(workers)
 
     def each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        by_rank = {rank: (self._generation, method, *own) for rank, own in enumerate(arguments)}
+        by_rank = {rank: (self.generation, method, *own) for rank, own in enumerate(arguments)}
         return self._workers.call("work", by_rank)
 
     def all(self, method: str, *arguments: Any) -> list[Any]:

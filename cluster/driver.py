@@ -1,27 +1,31 @@
-"""The driver: a plain class that schedules a job in windows, and commits each one."""
+"""The driver: a plain class that schedules a job in windows, commits each, and recovers."""
 
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
 
-from ..core.errors import ClusterError, WorkerLostError
-from ..core.schedule import Commit, Progress, Window
+from ..actors.mesh import Place
+from ..core.errors import ClusterError, LinkError, SettingError, WorkerLostError
+from ..core.schedule import Commit, Resume, State, Window
 from ..tables.learned import Learned
 from ..tables.schema import Schema, describe_unseen
-from .courses import Settings, begin_course
+from .checkpoints import CheckpointFolderError, Checkpoints
+from .courses import Course, Settings, begin_course
 from .crew import Crew, JobCalls
-from .loading import Inputs, load_tables
+from .loading import Inputs, Tables, load_tables
+from .preflight import check_nodes
+from .recovery import Recovery
 from .report import Report
-
-if TYPE_CHECKING:
-    from ..nets.settings import Training
 
 #: Long enough that a call to the workers costs nothing, short enough to show progress.
 _WINDOW_S = 1.0
 #: The first window's time says little, since kernels load in it. So windows grow by steps.
 _WINDOW_GROWTH = 8
+#: A window lasts a second for each this many bytes that its commit moves, which keeps that cheap.
+_COMMIT_BYTES_PER_S = 8 << 20
+_CHECKPOINT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -32,75 +36,184 @@ class Outcome:
     n_rows: int
     n_unlabelled: int
     metrics: dict[str, float]
+    recoveries: int
 
 
-def next_window(last: Window, seconds: float, n_steps: int) -> Window:
+def next_window(last: Window, seconds: float, n_steps: int, commit_bytes: int = 0) -> Window:
     """Return the window that follows one which took `seconds`."""
-    length = last.stop - last.start
-    fitting = int(length * _WINDOW_S / max(seconds, 1e-9))
-    return Window(
-        last.stop, min(n_steps, last.stop + max(1, min(fitting, _WINDOW_GROWTH * length)))
-    )
+    length, wanted_s = last.stop - last.start, max(_WINDOW_S, commit_bytes / _COMMIT_BYTES_PER_S)
+    fitting = max(1, min(int(length * wanted_s / max(seconds, 1e-9)), _WINDOW_GROWTH * length))
+    return replace(last, start=last.stop, stop=min(n_steps, last.stop + fitting))
 
 
 class Driver:
+    """Runs one job as a series of attempts, each a generation that starts from the last commit."""
+
     def __init__(
-        self, crew: Crew, report: Report, clock: Callable[[], float] = time.monotonic
+        self,
+        crew: Crew,
+        report: Report,
+        checkpoints: Checkpoints | None = None,
+        checkpoint_every: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._crew, self._report, self._clock = crew, report, clock
+        self._checkpoints, self._checkpoint_every = checkpoints, checkpoint_every
+        self._recovery = Recovery(crew, report)
+        self._tables: Tables | None = None
+        self._course: Course | None = None
+        #: The last commit. It is replaced whole, so an interrupt never finds half of one.
+        self._state: State | None = None
+        self._announced: list[Place] = []
+        self._saved_at = clock()
+        self._failed_at: float | None = None
+        self._recoveries, self._has_started = 0, False
 
     def train(self, inputs: Inputs, settings: Settings) -> Outcome:
+        name = secrets.token_hex(8)
+        with self._crew.turn(name):
+            try:
+                while True:
+                    if outcome := self._try(name, inputs, settings):
+                        return outcome
+            except (KeyboardInterrupt, SystemExit, ClusterError):
+                self._save()
+                raise
+
+    def _try(self, name: str, inputs: Inputs, settings: Settings) -> Outcome | None:
+        """Return None if the job should go on with other workers."""
         try:
-            with self._crew.job() as job:
-                for rank, place in enumerate(self._crew.places):
-                    self._report.event("worker_started", rank=rank, host=place.host, pid=place.pid)
-                return self._train(job, inputs, settings)
-        except WorkerLostError as error:
-            self._report.event("worker_lost", rank=error.rank, reason=str(error))
-            raise
+            self._announce_workers()
+            with self._crew.job(name, self._state.generation if self._state else 0) as job:
+                self._recovery.has_linked = True
+                outcome = self._attempt(job, inputs, settings)
+            self._crew.muster()
+            return outcome
+        except (WorkerLostError, LinkError) as error:
+            self._failed_at = self._failed_at or self._clock()
+            self._recovery.mend(error)
+            return None
 
-    def _train(self, job: JobCalls, inputs: Inputs, settings: Settings) -> Outcome:
-        schema, survey = load_tables(job, inputs, settings.objective, self._report)
-        self._describe(schema, survey.n_rows, settings)
-        course = begin_course(settings, schema, survey.n_rows, job, self._report)
-        counts = job.each("start", [(recipe, schema) for recipe in course.list_recipes()])
-        if unseen := sum(counts, Counter[str]()):
-            self._report.warn(f"in the validation table, {describe_unseen(unseen)}")
-        self._report.event("loaded", rows=survey.n_rows, steps=course.n_steps, unit=course.unit)
+    def _announce_workers(self) -> None:
+        places = list(self._crew.places)
+        for rank, place in enumerate(places):
+            if self._announced[rank : rank + 1] != [place]:
+                self._report.event("worker_started", rank=rank, host=place.host, pid=place.pid)
+        if self._announced and len(places) != len(self._announced):
+            self._report.say(f"Going on with {len(places)} worker(s). The model will be the same.")
+        self._announced = places
 
-        progress, window = Progress(), Window(0, min(1, course.n_steps))
-        while window.start < window.stop:
+    def _attempt(self, job: JobCalls, inputs: Inputs, settings: Settings) -> Outcome | None:
+        check_nodes(job, self._crew.places, None if self._tables else inputs)
+        if self._tables is None:
+            self._tables = load_tables(job, inputs, settings.objective, self._report)
+            self._describe(self._tables, settings)
+        else:
+            self._tables.hand_out(job)
+        tables, n_rows = self._tables, self._tables.survey.n_rows
+        course = self._course = self._course or begin_course(
+            settings, tables.schema, n_rows, job, self._report
+        )
+        state = self._state = self._state or self._find_first_state(job, tables, course)
+        if job.generation < state.generation:  # A checkpoint's stamps were greater than ours.
+            return None
+        self._start(job, tables, course, state)
+        if not self._run_windows(job, course, state):
+            return None
+        self._save()
+        metrics, state = job.all("measure")[0], self._state
+        learned = course.finish(state, list(filter(None, job.all("collect"))))
+        counts = state.progress.step, n_rows, tables.survey.n_unlabelled
+        return Outcome(tables.schema, learned, *counts, metrics, self._recoveries)
+
+    def _find_first_state(self, job: JobCalls, tables: Tables, course: Course) -> State:
+        fresh = State(course.nothing, horizon=course.n_steps)
+        if self._checkpoints is None:
+            return fresh
+        state = self._checkpoints.open(tables.identify(job) | course.identify())
+        if state is None:
+            self._checkpoints.save(fresh)  # This claims the folder, and shows that it is writable.
+            return fresh
+        step = state.progress.step
+        if step > course.n_steps:
+            raise SettingError(
+                f"the checkpoint has {step} {course.unit}s, and this job has only "
+                f"{course.n_steps}; ask for as many or more, or use another checkpoint_dir"
+            )
+        self._report.event("resumed", step=step)
+        self._report.say(f"Resuming from the checkpoint after {course.unit} {step}.")
+        return state if step else fresh
+
+    def _start(self, job: JobCalls, tables: Tables, course: Course, state: State) -> None:
+        starts = course.list_starts(job.size, state)
+        counts = job.each(
+            "start", [(r, tables.schema, Resume(state.progress, own)) for r, own in starts]
+        )
+        if not self._has_started:
+            self._has_started = True
+            if unseen := sum(counts, Counter[str]()):
+                self._report.warn(f"in the validation table, {describe_unseen(unseen)}")
+            self._report.event(
+                "loaded", rows=tables.survey.n_rows, steps=course.n_steps, unit=course.unit
+            )
+        if self._failed_at is not None:
+            seconds, self._failed_at = self._clock() - self._failed_at, None
+            self._recoveries += 1
+            self._report.event(
+                "recovered", step=state.progress.step, workers=job.size, seconds=seconds
+            )
+
+    def _run_windows(self, job: JobCalls, course: Course, state: State) -> bool:
+        """Return False if more workers have come."""
+        step, every = state.progress.step, self._checkpoint_every
+        saves = self._checkpoints is not None or self._crew.can_fail
+        window = Window(step, min(step + 1, course.n_steps), saves)
+        while window.start < window.stop and not state.stopped:
             began = self._clock()
-            commit = _agree(job.all("run", window), window)
-            course.absorb(commit)
-            progress = commit.progress
-            self._report.event("committed", step=progress.step, **commit.loss)
-            if commit.stopped:
-                break
-            window = next_window(window, self._clock() - began, course.n_steps)
+            commits = job.all("run", window)
+            commit, seconds = _agree(commits, window), self._clock() - began
+            learned = course.merge(state, commits)
+            self._state = state = State(
+                learned, commit.progress, commit.stopped, state.horizon, job.generation
+            )
+            self._recovery.note_progress()
+            self._report.event("committed", step=state.progress.step, **commit.loss)
+            if self._is_checkpoint_due(window.stop):
+                self._save()
+            due = (window.stop // every + 1) * every if every else course.n_steps
+            moved = sum(own.learned.table.nbytes for own in commits if own.learned)
+            window = next_window(window, seconds, min(due, course.n_steps), moved)
+            goes_on = window.start < window.stop and not state.stopped
+            if goes_on and self._crew.seats.has_newcomers():
+                return False
+        return True
 
-        metrics = job.all("measure")[0]
-        learned = course.finish(progress, list(filter(None, job.all("collect"))))
-        return Outcome(schema, learned, progress.step, survey.n_rows, survey.n_unlabelled, metrics)
+    def _is_checkpoint_due(self, step: int) -> bool:
+        if self._checkpoint_every:
+            return step % self._checkpoint_every == 0
+        return self._clock() - self._saved_at >= _CHECKPOINT_S
 
-    def plan(self, inputs: Inputs, settings: "Training", n_workers: int) -> dict[str, Any]:
-        """Read the tables, and describe how a network would train on `n_workers`."""
-        from .network_course import NetworkCourse
+    def _save(self) -> None:
+        """The model matters more than its checkpoints, so a failure here is only a warning."""
+        state, checkpoints = self._state, self._checkpoints
+        if state and checkpoints and checkpoints.saved_step != state.progress.step:
+            self._saved_at = self._clock()
+            try:
+                checkpoints.save(state)
+            except CheckpointFolderError as error:
+                self._report.warn(
+                    f"{error}; the last checkpoint is still that of step {checkpoints.saved_step}"
+                )
 
-        with self._crew.job() as job:
-            schema, survey = load_tables(job, inputs, settings.objective, self._report)
-            course = NetworkCourse(settings, schema, survey.n_rows, job, n_workers, self._report)
-        return course.describe()
-
-    def _describe(self, schema: Schema, n_rows: int, settings: Settings) -> None:
-        target = schema.target
+    def _describe(self, tables: Tables, settings: Settings) -> None:
+        target, features = tables.schema.target, tables.schema.features
         choice = " (chosen from the label)" if settings.objective == "auto" else ""
         classes = f", {len(target.classes)} classes" if target.classes else ""
-        n_categorical = sum(feature.kind.is_categorical for feature in schema.features)
+        n_categorical = sum(feature.kind.is_categorical for feature in features)
         self._report.say(
-            f"Objective {target.objective}{choice}: {n_rows:,} rows, {len(schema.features):,} "
-            f"features ({n_categorical:,} categorical){classes}; {len(self._crew.places)} "
-            f"worker(s) of {self._crew.threads} thread(s)."
+            f"Objective {target.objective}{choice}: {tables.survey.n_rows:,} rows, "
+            f"{len(features):,} features ({n_categorical:,} categorical){classes}; "
+            f"{len(self._crew.places)} worker(s) of {self._crew.threads} thread(s)."
         )
 
 

@@ -3,13 +3,15 @@
 The driver sees headers, row counts, vocabularies and classes. It never sees a file's rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ..core.errors import DataError, SettingError, list_choices
+from ..core.tensors import hash_table
 from ..tables.index import TableIndex, list_columns, open_sources
 from ..tables.kinds import Kind, decide_kind
 from ..tables.labelled import Labelled, index_for_schema, index_labelled
@@ -30,10 +32,50 @@ class Inputs:
     drop_missing_labels: bool = False
 
 
-def load_tables(
-    job: JobCalls, inputs: Inputs, objective: str, report: Report
-) -> tuple[Schema, Survey]:
-    """Leave a surveyed shard of each table on each rank. Return the training table's survey."""
+@dataclass(frozen=True)
+class Tables:
+    """All that the driver knows of the data, which is enough to give any workers their shards."""
+
+    schema: Schema
+    #: The training table's.
+    survey: Survey
+    #: For "train" and any "valid": the index, the roles, and the number of rows that count.
+    parts: Mapping[str, tuple[TableIndex, Roles, int]]
+
+    def hand_out(self, job: JobCalls) -> None:
+        """Give a shard to each rank that does not hold its own from an earlier attempt."""
+        for part, (index, roles, n_rows) in self.parts.items():
+            held, lighter = job.all("count_rows", part), replace(roles, categorical=())
+            pieces = [index.shard(r, job.size) if n is None else None for r, n in enumerate(held)]
+            job.each("survey", [(part, own, lighter) for own in pieces])
+            if (found := sum(job.all("count_rows", part))) != n_rows:
+                raise DataError(
+                    f"{_TABLE_NAMES[part]} has changed while the job ran: it had {n_rows:,} rows, "
+                    f"and has {found:,}"
+                )
+
+    def identify(self, job: JobCalls) -> dict[str, Any]:
+        """Return what a checkpoint compares. It takes one more pass over the data."""
+        schema, target = self.schema, self.schema.target
+        identity: dict[str, Any] = {
+            "the objective": target.objective,
+            "the classes": target.classes,
+        }
+        names = [*(f"column {f.name!r}" for f in schema.features), "the label", "the weight"]
+        words = [
+            f.vocabulary and hash_table(pa.table([f.vocabulary], [""])) for f in schema.features
+        ]
+        for part, (_, _, n_rows) in self.parts.items():
+            firsts = np.cumsum([0, *job.all("count_rows", part)])[:-1].tolist()
+            sums = np.sum(job.each("digest", [(part, schema, first) for first in firsts]), axis=0)
+            identity[f"the number of rows of {_TABLE_NAMES[part]}"] = n_rows
+            for name, total, own in zip(names, sums.tolist(), [*words, None, None], strict=True):
+                identity[f"{name} of {_TABLE_NAMES[part]}"] = {"hash": [total, own or None]}
+        return identity | {"the order of the features": {"hash": names}}
+
+
+def load_tables(job: JobCalls, inputs: Inputs, objective: str, report: Report) -> Tables:
+    """Leave a surveyed shard of each table on each rank."""
     train = inputs.train
     sources = open_sources(train.data, job.map, keep_order=train.has_arrays)
     for note in dict.fromkeys(note for source in sources for note in source.notes):
@@ -70,11 +112,12 @@ def load_tables(
         train.weight if isinstance(train.weight, str) else None,
         len(columns) if isinstance(train.data, np.ndarray) else None,
     )
+    parts = {"train": (index, roles, survey.n_rows)}
     if inputs.valid is not None:
         index, roles = index_for_schema(inputs.valid, schema, job.map, _TABLE_NAMES["valid"])
         roles = replace(roles, drop_missing_labels=inputs.drop_missing_labels)
-        _survey(job, "valid", index, roles, report)
-    return schema, survey
+        parts["valid"] = index, roles, _survey(job, "valid", index, roles, report).n_rows
+    return Tables(schema, survey, parts)
 
 
 def _decide_column(

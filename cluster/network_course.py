@@ -1,36 +1,42 @@
 """The driver's side of a network. It calls the user's function, and workers get only the plan."""
 
+import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from ..core.schedule import Commit, Progress
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..core.schedule import Commit, State
 from ..core.tensors import Parcel
+from ..graph import Symbol
+from ..graph.node import walk_from
+from ..graph.partition.placement import regroup
 from ..nets.blueprint import draft
 from ..nets.describing import describe_plan
 from ..nets.fitted import Fitted, from_table
-from ..nets.plan import make_plan
+from ..nets.grid import Batching, Grid
+from ..nets.plan import Plan, make_plan
 from ..nets.scaling import Scaling, find_mean_weight
-from ..nets.settings import Training
+from ..nets.settings import Training, store_settings
+from ..nets.snapshots import BEST, PIECE_SCHEMA
 from ..tables.schema import Schema
 from .crew import JobCalls
 from .report import Report
 
 
 class NetworkCourse:
-    """A `Course`. It can be planned for any number of workers, but runs only on the job's."""
+    """A `Course`. It plans anew whenever the number of workers changes."""
 
     unit = "step"
+    nothing = PIECE_SCHEMA.empty_table()
 
     def __init__(
-        self,
-        settings: Training,
-        schema: Schema,
-        n_rows: int,
-        job: JobCalls,
-        n_workers: int,
-        report: Report,
+        self, settings: Training, schema: Schema, n_rows: int, job: JobCalls, report: Report
     ) -> None:
-        self._n_workers, self._report = n_workers, report
+        self._settings, self._report = settings, report
         if len(kinds := sorted(set(job.all("describe_arithmetic")))) > 1:
             report.warn(
                 f"the workers' CPUs round differently ({'; '.join(kinds)}), so this model may not "
@@ -40,27 +46,51 @@ class NetworkCourse:
         # A loss of the user's own may need the labels as they are, as one for counts does.
         scales_label = not schema.target.classes and not callable(getattr(settings, "loss", None))
         scaling, mean_weight = Scaling.fit(schema, moments, scales_label), find_mean_weight(moments)
-        self._blueprint = blueprint = draft(settings, scaling, mean_weight is not None)
-        self._plan, self._placed = make_plan(
-            settings, blueprint, scaling, mean_weight, n_rows, n_workers
-        )
-        self.n_steps = self._plan.n_steps
-        self._announce(settings)
+        self._scaling, self._mean_weight = scaling, mean_weight
+        self._blueprint = draft(settings, scaling, mean_weight is not None)
+        self._batching = Batching.choose(n_rows, settings.batch_size, settings.micro_batches)
+        self.n_steps = settings.epochs * self._batching.steps_per_epoch
+        self._plans: dict[int, tuple[Plan, Symbol]] = {}
 
-    def describe(self) -> dict[str, Any]:
-        return describe_plan(self._plan, self._placed, self._n_workers)
+    def describe(self, n_workers: int) -> dict[str, Any]:
+        return describe_plan(*self._plan_for(n_workers), n_workers)
 
-    def list_recipes(self) -> list[Any]:
-        return list(map(self._plan.for_rank, range(self._n_workers)))
+    def identify(self) -> dict[str, Any]:
+        settings, symbol = store_settings(self._settings), self._blueprint.symbol
+        untagged = regroup(symbol, [""] * len(walk_from(symbol.heads)))
+        digest = hashlib.sha256(untagged.to_json().encode())
+        for parameter in self._blueprint.parameters:
+            digest.update(
+                parameter.start.tobytes() if isinstance(parameter.start, np.ndarray) else b""
+            )
+        settings |= {
+            "batch_size": self._batching.batch_size,
+            "micro_batches": self._batching.n_lanes,
+        }
+        for name in ("objective", "epochs", "stages", "schedule", "fn", "loss"):
+            settings.pop(name, None)
+        return settings | {"the network or its first weights": {"hash": digest.hexdigest()}}
 
-    def absorb(self, commit: Commit) -> None:
-        """The weights stay with the workers until the end."""
+    def list_starts(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
+        whole, starts = replace(self._plan_for(n_workers)[0], horizon=state.horizon), []
+        for plan in map(whole.for_rank, range(n_workers)):
+            names = [p.name for own in plan.stages.values() for p in own.layout.parameters]
+            is_own = pc.is_in(state.learned["name"], pa.array(names, pa.string()))
+            starts.append((plan, Parcel(state.learned.filter(is_own))))
+        return starts
 
-    def finish(self, progress: Progress, collected: Sequence[Parcel]) -> Fitted:
-        plan, blueprint = self._plan, self._blueprint
-        if plan.early_stopping is not None:
+    def merge(self, state: State, commits: Sequence[Commit]) -> pa.Table:
+        """The best weights are sent only by the window that found them."""
+        tables = [commit.learned.detach() for commit in commits if commit.learned]
+        if commits[0].progress.best_step == state.progress.best_step:
+            tables.append(state.learned.filter(pc.equal(state.learned["slot"], BEST)))
+        return pa.concat_tables([self.nothing, *tables])
+
+    def finish(self, state: State, collected: Sequence[Parcel]) -> Fitted:
+        progress, blueprint = state.progress, self._blueprint
+        if self._settings.early_stopping is not None:
             best, last = (
-                n // plan.batching.steps_per_epoch for n in (progress.best_step, progress.step)
+                n // self._batching.steps_per_epoch for n in (progress.best_step, progress.step)
             )
             self._report.say(
                 f"The validation loss was least after epoch {best} of {last}; the model has those "
@@ -70,10 +100,23 @@ class NetworkCourse:
             name: array for part in collected for name, array in from_table(part.table).items()
         }
         weights = {parameter.name: found[parameter.name] for parameter in blueprint.parameters}
-        return Fitted(blueprint.symbol[1], weights, plan.scaling)
+        return Fitted(blueprint.symbol[1], weights, self._scaling)
 
-    def _announce(self, settings: Training) -> None:
-        batching, grid, n_workers = self._plan.batching, self._plan.grid, self._n_workers
+    def _plan_for(self, n_workers: int) -> tuple[Plan, Symbol]:
+        if n_workers not in self._plans:
+            known = (
+                self._settings,
+                self._blueprint,
+                self._scaling,
+                self._mean_weight,
+                self._batching,
+            )
+            self._plans[n_workers] = make_plan(*known, n_workers)
+            self._announce(self._plans[n_workers][0].grid, n_workers)
+        return self._plans[n_workers]
+
+    def _announce(self, grid: Grid, n_workers: int) -> None:
+        batching, settings = self._batching, self._settings
         self._report.say(
             f"{sum(p.size for p in self._blueprint.parameters):,} parameters; batches of "
             f"{batching.batch_size} rows in {batching.n_lanes} micro-batch(es); "

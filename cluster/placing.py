@@ -22,7 +22,11 @@ class ClusterHost:
         crew, key, ranks = self._find_crew(), secrets.token_hex(8), list(parts)
         crew.workers.call("host_part", {rank: (key, part) for rank, part in parts.items()})
 
+        places = crew.places
+
         def run(is_backward: bool, given: Mapping[int, Arrays], _accumulators: Any) -> list[Arrays]:
+            if crew.places != places:
+                raise ClusterError("the workers have changed since the graph was bound; bind again")
             with self._find_crew().job() as job:
                 calls = [(key, is_backward, given.get(rank)) for rank in range(job.size)]
                 return job.each("run_part", calls)

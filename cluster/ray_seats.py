@@ -1,12 +1,13 @@
-"""Placing actors on Ray."""
+"""Workers as Ray actors: placing them, and replacing those that are lost."""
 
 import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
-from ray.util.placement_group import placement_group, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..accumulators.sharded import Coordinator
 from ..actors.mesh import Place
@@ -16,81 +17,201 @@ from ..core.errors import ClusterError
 from .ray_adapter import CONNECTION, SEAT
 
 _START_DEADLINE_S = 180.0
+_POLL_S = 0.05
 #: Calls that one worker serves at once: a job's step, the end of that job, and accumulator adds.
 _WORKER_CALLS = 8
+_NODE_LABEL = "ray.io/node-id"
+
+
+@dataclass
+class _Seat:
+    actor: Any = None
+    place: Place | None = None
+    #: Actors that may fill the seat, by their answer to `locate`. The first to answer does.
+    candidates: dict[Any, Any] = field(default_factory=dict)
+    #: Nodes that the other workers could not reach.
+    avoided: set[str] = field(default_factory=set)
 
 
 def free_cpus() -> int:
     return int(ray.available_resources().get("CPU", 0))
 
 
-class Placement:
-    """One actor for each worker, in a placement group, and later one for the coordinator."""
+class RaySeats:
+    """`Seats` on Ray. An empty seat has an actor waiting for room, which an autoscaler sees."""
 
-    def __init__(self, n_workers: int, threads: int, timeout_s: float) -> None:
-        self._n_workers, self._threads, self._timeout_s = n_workers, threads, timeout_s
-        self._group: Any = None
-        self._actors: list[Any] = []
+    def __init__(self, n_workers: int, min_workers: int, threads: int, timeout_s: float) -> None:
+        self._min_workers, self._threads, self._timeout_s = min_workers, threads, timeout_s
+        self._seats = [_Seat() for _ in range(n_workers)]
+        self._ranks: list[_Seat] = []
+        self._others: list[Any] = []
+        self._is_closed = False
 
-    def start_workers(self) -> tuple[RayCallees, list[Place]]:
-        is_private = CONNECTION.is_private
-        claim = {"resources": {SEAT: 1}} if is_private else {}
-        if not is_private:
+    def fill(self) -> None:
+        """Start all the workers."""
+        if not CONNECTION.is_private:
             self._check_capacity()
-        bundle = {SEAT: 1.0} if is_private else {"CPU": float(self._threads)}
-        self._group = placement_group([bundle] * self._n_workers, strategy="SPREAD")
-        if not self._group.wait(self._timeout_s):
+        free = len(self._seats) * self._threads if CONNECTION.is_private else free_cpus()
+        for seat in self._seats:
+            self._advertise(seat, seat.avoided)
+        self._wait(self._is_full, self._timeout_s)
+        if not self._is_full() and free < len(self._seats) * self._threads:
             raise ClusterError(
-                f"{self._describe_need()}, but only {free_cpus()} were free in the cluster for "
+                f"{self._describe_need()}, but only {free} were free in the cluster for "
                 f"{self._timeout_s:g} s"
             )
-        options = {**claim, "num_cpus": bundle.get("CPU", 0), "max_concurrency": _WORKER_CALLS}
-        actors = [
-            self._start(rank, options, self._threads, Worker, rank, self._threads)
-            for rank in range(self._n_workers)
-        ]
-        places = _locate(actors)
+        if not self._wait(self._is_full, _START_DEADLINE_S):
+            raise ClusterError(f"the workers did not start within {_START_DEADLINE_S:g} s")
+
+    def muster(self) -> tuple[RayCallees, Sequence[Place]]:
+        self._poll()
+        self._ranks = [seat for seat in self._seats if seat.actor is not None]
+        places = [seat.place for seat in self._ranks if seat.place]
         names = [f"worker {rank} (pid {at.pid} on {at.host})" for rank, at in enumerate(places)]
-        return RayCallees(actors, names, self._timeout_s), places
+        return RayCallees([seat.actor for seat in self._ranks], names, self._timeout_s), places
+
+    def has_newcomers(self) -> bool:
+        return self._poll() > len(self._ranks)
+
+    def find_lost(self, known: Sequence[int]) -> Mapping[int, str]:
+        self._check_open()
+        pulses = {
+            rank: (seat.place, seat.actor.locate.options(concurrency_group="pulse").remote())
+            for rank, seat in enumerate(self._ranks)
+            if rank not in known and seat.actor is not None
+        }
+        lost, deadline = {}, time.monotonic() + self._timeout_s
+        for rank, (place, pulse) in pulses.items():
+            try:
+                ray.get(pulse, timeout=max(_POLL_S, deadline - time.monotonic()))
+            except RayError as error:
+                how = "does not answer" if isinstance(error, GetTimeoutError) else "died"
+                lost[rank] = (
+                    f"worker {rank} (pid {place and place.pid} on {place and place.host}) {how}"
+                )
+        return lost
+
+    def vacate(self, rank: int, *, avoid_node: bool = False) -> None:
+        """Its node may be cut off, which Ray takes a minute to notice. So others are asked too."""
+        self._check_open()
+        seat = self._ranks[rank]
+        if seat.place is None:
+            return
+        node = seat.place.node
+        _kill([seat.actor])
+        seat.actor = seat.place = None
+        has_others = any(n["Alive"] and n["NodeID"] != node for n in ray.nodes())
+        if avoid_node and has_others:
+            seat.avoided.add(node)
+        elif has_others:
+            self._advertise(seat, seat.avoided | {node})
+        self._advertise(seat, seat.avoided)
+
+    def wait_for_replacements(self) -> None:
+        self._wait(
+            lambda: self._poll() >= min(len(self._seats), self._count_room()), self._timeout_s
+        )
+        if not self._wait(lambda: self._poll() >= self._min_workers, _START_DEADLINE_S):
+            raise ClusterError(
+                f"only {self._poll()} worker(s) are left, min_workers is {self._min_workers}, and "
+                f"there has been no room for more in {_START_DEADLINE_S:g} s"
+            )
 
     def start_coordinator(self, owners: RayCallees) -> RayCallees:
-        actor = self._start(0, {"num_cpus": 0}, 1, Coordinator, owners)
-        (place,) = _locate([actor])
+        """It shares the first worker's node, so it fails only with something that it needs."""
+        _kill(self._others)
+        first = self._ranks[0].place
+        options = {"num_cpus": 0, "label_selector": {_NODE_LABEL: first and first.node}}
+        self._others = [start_host(options, 1, Coordinator, owners)]
+        try:
+            place = ray.get(self._others[0].locate.remote(), timeout=_START_DEADLINE_S)
+        except RayError as error:
+            raise ClusterError(f"the accumulators' coordinator could not start: {error}") from error
         name = f"the accumulators' coordinator (pid {place.pid} on {place.host})"
-        return RayCallees([actor], [name], self._timeout_s)
+        return RayCallees(self._others, [name], self._timeout_s)
 
     def close(self) -> None:
+        self._is_closed = True
         if ray.is_initialized():
-            with contextlib.suppress(RayError):
-                for actor in self._actors:
-                    ray.kill(actor)
-                if self._group is not None:
-                    remove_placement_group(self._group)
+            for seat in self._seats:
+                _kill([seat.actor, *seat.candidates.values()])
+            _kill(self._others)
 
-    def _start(self, bundle: int, options: dict[str, Any], *hosted: Any) -> Any:
-        strategy = PlacementGroupSchedulingStrategy(self._group, bundle)
-        self._actors.append(start_host({**options, "scheduling_strategy": strategy}, *hosted))
-        return self._actors[-1]
+    def _advertise(self, seat: _Seat, avoided: set[str]) -> None:
+        claim = (
+            {"num_cpus": 0, "resources": {SEAT: 1}}
+            if CONNECTION.is_private
+            else {"num_cpus": self._threads}
+        )
+        options: dict[str, Any] = {
+            **claim,
+            "max_concurrency": _WORKER_CALLS,
+            "scheduling_strategy": "SPREAD",
+        }
+        if avoided:
+            options["label_selector"] = {_NODE_LABEL: f"!in({','.join(sorted(avoided))})"}
+        actor = start_host(options, self._threads, Worker, self._threads)
+        seat.candidates[actor.locate.remote()] = actor
+
+    def _poll(self) -> int:
+        """Seat the candidates that have answered, and return the number of workers."""
+        self._check_open()
+        for seat in self._seats:
+            for answer in ray.wait(list(seat.candidates), timeout=0)[0] if seat.candidates else ():
+                actor = seat.candidates.pop(answer)
+                try:
+                    seat.actor, seat.place = actor, ray.get(answer, timeout=self._timeout_s)
+                except RayError as error:
+                    if not self._ranks:
+                        raise ClusterError(
+                            "a worker could not start; is the same Stampflow installed on every "
+                            f"node? Ray says: {error}"
+                        ) from error
+                    self._advertise(seat, seat.avoided)
+                else:
+                    _kill(list(seat.candidates.values()))
+                    seat.candidates.clear()
+        return sum(seat.actor is not None for seat in self._seats)
+
+    def _is_full(self) -> bool:
+        return self._poll() == len(self._seats)
+
+    def _wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while not (holds := condition()) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        return holds
+
+    def _check_open(self) -> None:
+        if self._is_closed or not ray.is_initialized():
+            raise ClusterError("the cluster has been closed")
 
     def _check_capacity(self) -> None:
-        nodes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        if sum(cpus // self._threads for cpus in nodes) < self._n_workers:
+        if self._count_room() < len(self._seats):
+            nodes = _list_cpus()
             raise ClusterError(
                 f"{self._describe_need()}, but the cluster has {sum(nodes):g} (at most "
                 f"{max(nodes):g} on one node); ask for fewer workers or threads"
             )
 
+    def _count_room(self) -> int:
+        """Return how many workers the nodes that are alive could hold."""
+        return (
+            len(self._seats)
+            if CONNECTION.is_private
+            else int(sum(n // self._threads for n in _list_cpus()))
+        )
+
     def _describe_need(self) -> str:
-        workers, threads = self._n_workers, self._threads
+        workers, threads = len(self._seats), self._threads
         return f"{workers} worker(s) of {threads} thread(s) need {workers * threads} CPUs"
 
 
-def _locate(actors: list[Any]) -> list[Place]:
-    try:
-        return ray.get([actor.locate.remote() for actor in actors], timeout=_START_DEADLINE_S)
-    except GetTimeoutError:
-        raise ClusterError(f"the workers did not start within {_START_DEADLINE_S:g} s") from None
-    except RayError as error:
-        raise ClusterError(
-            f"a worker could not start; is Stampflow installed on every node? Ray says: {error}"
-        ) from error
+def _list_cpus() -> list[float]:
+    return [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+
+
+def _kill(actors: Sequence[Any]) -> None:
+    for actor in filter(None, actors):
+        with contextlib.suppress(RayError):
+            ray.kill(actor)

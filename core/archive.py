@@ -4,12 +4,13 @@ Equal contents give equal bytes. Reading an archive runs no code from it.
 """
 
 import hashlib
+import io
 import json
 import os
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -31,6 +32,14 @@ class Archive:
 
 
 def write_archive(path: str | os.PathLike[str], archive: Archive) -> None:
+    try:
+        with write_atomically(path) as file:
+            encode_archive(file, archive)
+    except OSError as error:
+        raise ArchiveError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def encode_archive(file: BinaryIO, archive: Archive) -> None:
     streams = {name: table_to_buffer(table) for name, table in archive.tables.items()}
     manifest = {
         "format": "stampflow",
@@ -41,12 +50,11 @@ def write_archive(path: str | os.PathLike[str], archive: Archive) -> None:
     }
     members = {_MANIFEST: json.dumps(manifest, indent=1, allow_nan=False).encode()}
     members |= {f"{name}.arrows": data.to_pybytes() for name, data in streams.items()}
-    try:
-        with write_atomically(path) as file, zipfile.ZipFile(file, "w") as bundle:
-            for name, data in members.items():
-                bundle.writestr(zipfile.ZipInfo(name), data)
-    except OSError as error:
-        raise ArchiveError(f"cannot write {path}: {error.strerror or error}") from error
+    buffer = io.BytesIO()  # A ZIP that is written to a stream has other bytes.
+    with zipfile.ZipFile(buffer, "w") as bundle:
+        for name, data in members.items():
+            bundle.writestr(zipfile.ZipInfo(name), data)
+    file.write(buffer.getbuffer())
 
 
 def read_archive(path: str | os.PathLike[str], kind: str) -> Archive:
@@ -54,10 +62,15 @@ def read_archive(path: str | os.PathLike[str], kind: str) -> Archive:
         file = open(path, "rb")  # noqa: SIM115 - only this step's errors are not damage.
     except OSError as error:
         raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
+    with file:
+        return decode_archive(file, str(path), kind)
+
+
+def decode_archive(file: BinaryIO, path: str, kind: str) -> Archive:
     damage = (zipfile.BadZipFile, pa.ArrowException, LookupError, ValueError, TypeError)
     try:
-        with file, zipfile.ZipFile(file) as bundle:
-            return _read_bundle(bundle, str(path), kind)
+        with zipfile.ZipFile(file) as bundle:
+            return _read_bundle(bundle, path, kind)
     except (*damage, AttributeError, EOFError, OSError, RuntimeError) as error:
         raise ArchiveError(f"{path} is not a Stampflow {kind}, or is damaged: {error}") from error
 

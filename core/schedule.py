@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
 
 from .tensors import Parcel
 
@@ -14,6 +16,8 @@ class Window:
 
     start: int
     stop: int
+    #: Whether the commit must hold all that it takes to go on from there.
+    saves: bool = True
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,28 @@ class Commit:
     loss: Mapping[str, float]
     #: A hash of `learned` as this rank has it.
     digest: str
-    #: What the window added to the model. Only rank 0 sends it.
+    #: This rank's part of what the window changed: new trees, or a network's state.
     learned: Parcel | None
+
+
+@dataclass(frozen=True)
+class State:
+    """What has been committed. It outlives every worker, and does not depend on their number."""
+
+    learned: pa.Table
+    progress: Progress = Progress()
+    stopped: bool = False
+    #: The steps that the job was first asked for, over which a learning rate falls.
+    horizon: int = 0
+    #: The generation that made the commit. Stamps after it are greater.
+    generation: int = 0
+
+
+class Resume(NamedTuple):
+    """A rank's part of the `State` that it starts from."""
+
+    progress: Progress
+    learned: Parcel
 
 
 class Learner(Protocol):

@@ -33,7 +33,7 @@ class Rows:
     unseen: Counter[str]
 
 
-def deal_into_lanes(plan: Plan, shard: Shard, exchange: Exchange) -> Rows:
+def deal_into_lanes(plan: Plan, shard: Shard, exchange: Exchange, held: Rows | None) -> Rows:
     """A replica's lanes lie one after the other."""
     batching, grid = plan.batching, plan.grid
     n_rows, n_lanes = batching.n_rows, batching.n_lanes
@@ -46,15 +46,17 @@ def deal_into_lanes(plan: Plan, shard: Shard, exchange: Exchange) -> Rows:
         return places
 
     firsts = [starts[grid.find_lanes(replica).start] for replica in range(grid.n_replicas)]
-    return _deal(plan, shard, exchange, find_places, lambda _: np.array([*firsts, n_rows]))
+    return _deal(plan, shard, exchange, held, find_places, lambda _: np.array([*firsts, n_rows]))
 
 
-def deal_in_order(plan: Plan, shard: Shard, exchange: Exchange) -> Rows:
+def deal_in_order(plan: Plan, shard: Shard, exchange: Exchange, held: Rows | None) -> Rows:
     def find_bounds(n_rows: int) -> Ints:
         count = plan.grid.n_replicas
         return np.array([0, *(share(n_rows, replica, count).stop for replica in range(count))])
 
-    return _deal(plan, shard, exchange, lambda ids: np.arange(ids.start, ids.stop), find_bounds)
+    return _deal(
+        plan, shard, exchange, held, lambda ids: np.arange(ids.start, ids.stop), find_bounds
+    )
 
 
 def _list_fields(plan: Plan, stage: int, is_weighted: bool) -> dict[str, TensorType]:
@@ -68,16 +70,24 @@ def _deal(
     plan: Plan,
     shard: Shard,
     exchange: Exchange,
+    held: Rows | None,
     find_places: Callable[[range], Ints],
     find_bounds: Callable[[int], Ints],
 ) -> Rows:
-    """Each row has a place, and replica `r` gets the places from `bounds[r]` to `bounds[r + 1]`."""
+    """Each row has a place, and replica `r` gets the places from `bounds[r]` to `bounds[r + 1]`.
+
+    A rank that still has its rows, `held`, only reads its shard for those that have not.
+    """
     grid, rank = plan.grid, exchange.rank
-    sizes = np.concatenate(exchange.gather(np.array([shard.n_rows])))
+    sizes, is_needy = np.transpose(exchange.gather(np.array([shard.n_rows, held is None])))
+    if held is not None and not is_needy.any():
+        return held
     first_id, bounds = int(sizes[:rank].sum()), find_bounds(int(sizes.sum()))
-    labels, weights = shard.take_targets(plan.scaling.schema.target)
+    labels, weights = shard.read_targets(plan.scaling.schema.target)
     wanted = [
-        _list_fields(plan, other % grid.n_stages, weights is not None) if other < grid.size else {}
+        _list_fields(plan, other % grid.n_stages, weights is not None)
+        if other < grid.size and is_needy[other]
+        else {}
         for other in range(exchange.size)
     ]
     count = int(np.diff(bounds)[rank // grid.n_stages]) if rank < grid.size else 0
@@ -97,7 +107,7 @@ def _deal(
         fields |= {MASS: mass, WEIGHT: mass / (plan.mean_weight or 1.0)}
         places = find_places(range(first_id + rows.start, first_id + rows.stop))
         replicas = np.searchsorted(bounds, places, "right") - 1
-        for other in range(grid.size):
+        for other in np.flatnonzero(is_needy[: grid.size]).tolist():
             replica = other // grid.n_stages
             chosen = slice(None) if grid.n_replicas == 1 else np.flatnonzero(replicas == replica)
             with np.errstate(over="ignore"):
@@ -118,7 +128,7 @@ def _deal(
         for arrays in zip(*arrived, strict=True):
             if len(arrays[0]):
                 keep(dict(zip(names, arrays, strict=True)))
-    return Rows(count, own, unseen)
+    return held or Rows(count, own, unseen)
 
 
 def _take_message(outbox: list[dict[str, Array]]) -> dict[str, Array]:

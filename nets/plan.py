@@ -64,6 +64,8 @@ class Plan:
     clip_norm: float | None
     early_stopping: int | None
     seed: int
+    #: The steps over which the learning rate falls.
+    horizon: int = 0
 
     @property
     def n_steps(self) -> int:
@@ -79,11 +81,10 @@ def make_plan(
     blueprint: Blueprint,
     scaling: Scaling,
     mean_weight: float | None,
-    n_rows: int,
+    batching: Batching,
     n_workers: int,
 ) -> tuple[Plan, Symbol]:
     """Return the plan, and the graph with each node's stage for its group."""
-    batching = Batching.choose(n_rows, settings.batch_size, settings.micro_batches)
     grid, sizes = Grid.choose(n_workers, settings.stages, batching.n_lanes), batching.list_sizes()
     placed = _place(blueprint, settings.stages, grid.n_stages, sizes[0])
     compiler = _Compiler(blueprint, placed, grid.n_stages)

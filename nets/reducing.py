@@ -18,6 +18,7 @@ from ..core.jit import Array, Ints
 from ..graph.runtime.workspace import allocate
 from .grid import Grid
 from .layout import BLOCK, Bucket, Layout
+from .snapshots import Piece
 from .tags import tag_gradients, tag_weights
 from .updating import Updater, sum_squares
 
@@ -49,19 +50,22 @@ class Reducer:
             lane: self._buffers[depth] for lane, depth in zip(lanes, depths, strict=True)
         }
         self._sums = [self._buffers[0][share] for share in self._shares]
-        self._updates = [
-            self._bind_update(bucket, weights[share], sums, updater)
-            for bucket, share, sums in zip(layout.buckets, self._shares, self._sums, strict=True)
-        ]
+        #: The optimizer's states of this replica's shares.
+        self.states: list[Piece] = []
+        self._updates = [self._bind_update(layout, i, updater) for i in range(len(self._buckets))]
         self._stamp, self._accumulators = 0, list[TreeAccumulator]()
 
-    @staticmethod
-    def _bind_update(
-        bucket: Bucket, weights: Array, sums: Array, updater: Updater
-    ) -> Callable[[], object]:
+    def _bind_update(self, layout: Layout, number: int, updater: Updater) -> Callable[[], object]:
+        bucket, share, sums = self._buckets[number], self._shares[number], self._sums[number]
+        weights = self._weights[share]
         if bucket.is_state or not len(sums):
             return lambda: np.copyto(weights, sums)
         states = [allocate(sums.shape, "float32") for _ in range(updater.n_states)]
+        for parameter in (p for p in layout.parameters if p.name in bucket.names):
+            first = layout.offsets[parameter.name] - share.start
+            start, stop = max(first, 0), min(first + parameter.size, len(sums))
+            for slot, state in enumerate(states if start < stop else (), 1):
+                self.states.append(Piece(parameter.name, slot, start - first, state[start:stop]))
         return updater.bind(weights, sums, states)
 
     def begin(self, stamp: int) -> None:

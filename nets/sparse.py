@@ -47,6 +47,10 @@ class SparseTables:
         self._compact = [np.empty(0, np.float32)]
         self._update: Callable[[], object] = lambda: None
 
+    def list_states(self) -> list[list[Array]]:
+        """Return the optimizer's states of each table."""
+        return [table.arrays[1:] for table in self._tables]
+
     def add(self, arrays: Mapping[str, Array]) -> None:
         """Take the rows that a lane's backward pass has written."""
         for table in self._tables:

@@ -17,6 +17,7 @@ from .dealing import Rows
 from .plan import Plan
 from .reducing import Reducer
 from .shuffling import permute
+from .snapshots import WEIGHTS, Piece
 from .sparse import SparseTables
 from .stage import Bound, Stage
 from .tags import NORM
@@ -48,6 +49,7 @@ class Stepper:
         tables = [self.parameters[table.name] for table in own.layout.tables]
         copies = grid.list_copies(stage)
         self._sparse = SparseTables(tables, own.lookups, copies, group, updater) if tables else None
+        self._own, self._is_first_replica = own, replica == 0
         self._epoch, self._orders = -1, dict[int, Ints]()
 
     def step(self, step: int, stamp: int) -> list[float]:
@@ -81,6 +83,14 @@ class Stepper:
     def score(self, rows: Rows, stamp: int) -> Floats2:
         self._port.stamp = stamp
         return self._stage.score(rows)
+
+    def list_pieces(self, *, to_save: bool) -> list[Piece]:
+        """Return all the state that this worker holds, or that part which no other one saves."""
+        copied = [Piece(name, WEIGHTS, 0, a.reshape(-1)) for name, a in self.parameters.items()]
+        states = self._sparse.list_states() if self._sparse else []
+        for table, own in zip(self._own.layout.tables, states, strict=True):
+            copied += [Piece(table.name, slot, 0, a.reshape(-1)) for slot, a in enumerate(own, 1)]
+        return self._reducer.states + (copied if self._is_first_replica or not to_save else [])
 
     def check_weights(self, step: int) -> None:
         """A loss shows bad weights only in the step after the one that made them."""

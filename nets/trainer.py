@@ -9,26 +9,28 @@ import numpy as np
 from ..accumulators.exchange import Exchange
 from ..accumulators.metrics import Metrics
 from ..core.errors import ClusterError
-from ..core.jit import Array, Floats2
-from ..core.schedule import Commit, Progress, Window
+from ..core.jit import Floats2
+from ..core.schedule import Commit, Progress, Resume, Window
 from ..core.tensors import Parcel
-from ..core.threads import ThreadPool
-from ..tables.shard import Shard
-from .dealing import MASS, TRUTH, deal_in_order, deal_into_lanes
+from ..tables.shard import Holding
+from .dealing import MASS, TRUTH, Rows, deal_in_order, deal_into_lanes
 from .fitted import to_table
 from .plan import Plan
+from .snapshots import BEST, Piece, load_pieces, save_pieces
 from .stepping import Stepper
 
 
 class Trainer:
     """A `Learner` whose steps are optimizer steps. A rank beyond the grid only keeps count."""
 
-    def __init__(
-        self, plan: Plan, train: Shard, valid: Shard | None, exchange: Exchange, pool: ThreadPool
-    ) -> None:
-        self._plan, self._exchange, self._has_valid = plan, exchange, valid is not None
-        rows = deal_into_lanes(plan, train, exchange)
-        self._watched = rows if valid is None else deal_in_order(plan, valid, exchange)
+    def __init__(self, plan: Plan, held: Holding, exchange: Exchange, resume: Resume) -> None:
+        self._plan, self._exchange, self._has_valid = plan, exchange, "valid" in held.shards
+        pool = held.pool
+        for part, deal in (("train", deal_into_lanes), ("valid", deal_in_order)):
+            if part in held.shards:
+                held.kept[part] = deal(plan, held.shards[part], exchange, held.kept.get(part))
+        rows: Rows = held.kept["train"]
+        self._watched: Rows = held.kept.get("valid", rows)
         self.unseen: Counter[str] = self._watched.unseen
         fields, classifies = self._watched.fields, bool(plan.scaling.schema.target.classes)
         self._metrics = Metrics(
@@ -37,8 +39,13 @@ class Trainer:
         is_busy = exchange.rank < plan.grid.size
         self._stepper = Stepper(plan, rows, exchange.group, pool.threads) if is_busy else None
         self._parameters = self._stepper.parameters if self._stepper else {}
-        self._best: dict[str, Array] = {}
-        self._progress, self._valid_loss = Progress(), dict[str, float]()
+        self._progress, self._valid_loss = resume.progress, dict[str, float]()
+        has_best = resume.progress.best_step > 0
+        self._best = {name: np.empty_like(a) for name, a in self._parameters.items() if has_best}
+        if self._stepper:
+            load_pieces(
+                resume.learned.table, self._stepper.list_pieces(to_save=False) + self._list_best()
+            )
 
     def run(self, window: Window) -> Commit:
         assert window.start == self._progress.step
@@ -53,7 +60,9 @@ class Trainer:
                     break
         (total,) = self._exchange.sum_floats([np.array(losses)])
         loss = {"batch_loss": float(total) / n_rows, **self._valid_loss}
-        return Commit(self._progress, self._is_exhausted(), loss, self._compare_replicas(), None)
+        return Commit(
+            self._progress, self._is_exhausted(), loss, self._compare_replicas(), self._save(window)
+        )
 
     def measure(self) -> dict[str, float]:
         """Go back to the best epoch's weights, if training could stop early, and measure those."""
@@ -64,6 +73,20 @@ class Trainer:
     def collect(self) -> Parcel | None:
         is_first_replica = self._exchange.rank < self._plan.grid.n_stages
         return Parcel(to_table(self._parameters)) if is_first_replica else None
+
+    def _save(self, window: Window) -> Parcel | None:
+        if not window.saves or self._stepper is None:
+            return None
+        is_new = (
+            self._progress.best_step > window.start
+            and self._exchange.rank < self._plan.grid.n_stages
+        )
+        return Parcel(
+            save_pieces(self._stepper.list_pieces(to_save=True) + self._list_best() * is_new)
+        )
+
+    def _list_best(self) -> list[Piece]:
+        return [Piece(name, BEST, 0, array.reshape(-1)) for name, array in self._best.items()]
 
     def _end_epoch(self) -> bool:
         """Validate, and return whether to stop."""

@@ -37,7 +37,7 @@ class Updater:
     def begin_step(self, step: int) -> None:
         plan = self._plan
         self._scalars["rate"][...] = plan.optimizer.rate.at(
-            step, plan.batching.steps_per_epoch, plan.n_steps
+            step, plan.batching.steps_per_epoch, plan.horizon
         )
         for beta in plan.optimizer.betas:
             self._scalars[beta][...] = power(getattr(plan.optimizer, beta), step + 1)

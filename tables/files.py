@@ -5,7 +5,7 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -34,6 +34,19 @@ class File:
             raise
         except (OSError, pa.ArrowException) as error:
             raise DataError(f"cannot read {self.name}: {error}") from error
+
+
+def find_sizes(files: Sequence[File]) -> list[int | None]:
+    """Return each file's size as this machine sees it, or None if it cannot be opened."""
+
+    def find_size(file: File) -> int | None:
+        try:
+            with file.filesystem.open_input_file(file.path) as stream:
+                return int(stream.size())
+        except (OSError, pa.ArrowException):
+            return None
+
+    return list(map(find_size, files))
 
 
 def natural_key(file: File) -> tuple[list[str | int], str]:

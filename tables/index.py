@@ -107,6 +107,12 @@ def is_location(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def list_locations(data: Any) -> list[Any]:
+    """Return the paths, globs and URIs that `data` is made of, or none if it is in memory."""
+    items = list(data) if isinstance(data, list | tuple) else [data]
+    return items if all(map(is_location, items)) else []
+
+
 def open_sources(
     data: Any,
     mapper: Mapper,
@@ -120,10 +126,9 @@ def open_sources(
     The files of a folder or a glob are in natural order. So are those of a list, unless
     `keep_order`, which is needed wherever rows are paired with an array.
     """
-    locations = list(data) if isinstance(data, list | tuple) else [data]
-    if not locations:
+    if isinstance(data, list | tuple) and not data:
         raise DataError("the list of data files is empty")
-    if not all(map(is_location, locations)):
+    if not (locations := list_locations(data)):
         return [open_memory(data, name, matrix_columns)]
     files = [file for location in locations for file in find_files(location)]
     path, count = Counter(file.path for file in files).most_common(1)[0]

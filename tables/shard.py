@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -64,11 +65,6 @@ class Shard:
         self._is_weighted = roles.weight is not None
         return merge_surveys(held.survey for held in self._held)
 
-    def take_targets(self, target: Target) -> tuple[Floats, Floats | None]:
-        """Return `read_targets`, and hold them no longer."""
-        targets, self._held = self.read_targets(target), []
-        return targets
-
     def read_targets(self, target: Target) -> tuple[Floats, Floats | None]:
         """Return the surveyed labels, as values or class numbers, and the weights."""
         held = self._held
@@ -114,6 +110,17 @@ class Shard:
             return unseen
 
         return sum(self._pool.map(stream_piece, range(len(masks))), Counter())
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A rank's data for one job. It outlasts a recovery that leaves the rank its share."""
+
+    pool: ThreadPool
+    #: Of the "train" table, and of any "valid" one.
+    shards: dict[str, Shard] = field(default_factory=dict)
+    #: What the model's family has made of them.
+    kept: dict[str, Any] = field(default_factory=dict)
 
 
 def _filter(batch: Batch, keep: Array) -> Batch:

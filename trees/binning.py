@@ -94,6 +94,16 @@ def fit_bins(
     return Bins.from_edges(edges, np.array([f.vocabulary is not None for f in features]))
 
 
+def borrow_bins(own: Bins | None, exchange: Exchange) -> Bins | None:
+    """Return the bins that any rank still has from before a recovery."""
+    holders = np.flatnonzero(np.concatenate(exchange.gather(np.array([own is not None]))))
+    if not len(holders):
+        return None
+    is_lender = own is not None and exchange.rank == holders[0]
+    arrays = vars(own).values() if is_lender else [np.empty(0)] * 3
+    return Bins(*(exchange.gather(array)[holders[0]].copy() for array in arrays))
+
+
 def bin_shard(features: Sequence[Feature], shard: Shard, bins: Bins) -> tuple[Bytes2, Counter[str]]:
     """Return a shard's bins as (features, rows), and its counts of unseen categories."""
     columns = np.empty((len(features), shard.n_rows), np.uint8)

@@ -10,38 +10,23 @@ from ..accumulators.metrics import Metrics
 from ..core.errors import TrainingError
 from ..core.hashing import derive_key, uniforms
 from ..core.jit import Floats, Ints, Ints2
-from ..core.schedule import Commit, Progress, Window
+from ..core.schedule import Commit, Resume, Window
 from ..core.tensors import Parcel, hash_table
-from ..core.threads import ThreadPool
 from ..tables.schema import Schema
-from ..tables.shard import Shard
-from .binning import Bins, bin_shard, fit_bins
-from .ensemble import describe_start
+from ..tables.shard import Holding
+from .binning import borrow_bins, fit_bins
+from .ensemble import Ensemble, describe_start
 from .grower import Grower, Shape
 from .nodes import NODE_SCHEMA, list_levels, to_batch
 from .objectives import Gradients, starting_scores
 from .partition import RowPartition
 from .quantize import Quantizer, Scale
+from .rows import BinnedRows
 from .settings import BoostedTrees
 from .splits import GAIN
 
 #: Beyond this a squared error would overflow. Only a diverging job gets there.
 _LARGEST_STEP = 1e102
-
-
-class _Rows:
-    """A shard in bins, with its current scores and their metrics."""
-
-    def __init__(
-        self, shard: Shard, schema: Schema, bins: Bins, exchange: Exchange, pool: ThreadPool
-    ) -> None:
-        self.labels, self.weights = shard.take_targets(schema.target)
-        self.columns, self.unseen = bin_shard(schema.features, shard, bins)
-        self.partition = RowPartition(self.columns, pool)
-        self.metrics = Metrics(
-            bool(schema.target.classes), self.labels, self.weights, exchange, pool
-        )
-        self.scores = np.zeros((schema.target.n_outputs, len(self.labels)))
 
 
 class Booster:
@@ -51,35 +36,42 @@ class Booster:
         self,
         settings: BoostedTrees,
         schema: Schema,
-        train: Shard,
-        valid: Shard | None,
+        held: Holding,
         exchange: Exchange,
-        pool: ThreadPool,
+        resume: Resume,
     ) -> None:
-        self._settings, self._exchange = settings, exchange
+        self._settings, self._exchange, self._progress = settings, exchange, resume.progress
+        train, pool, target = held.shards["train"], held.pool, schema.target
         sizes = np.concatenate(exchange.gather(np.array([train.n_rows])))
         self._first_id, n_rows = int(sizes[: exchange.rank].sum()), int(sizes.sum())
         ids = range(self._first_id, self._first_id + train.n_rows)
-        self._bins = bins = fit_bins(schema.features, train, ids, n_rows, settings, exchange, pool)
-        self._train = rows = _Rows(train, schema, bins, exchange, pool)
-        self._valid = None if valid is None else _Rows(valid, schema, bins, exchange, pool)
-        self._watched = self._valid or rows
+        self._bins = bins = held.kept["bins"] = borrow_bins(
+            held.kept.get("bins"), exchange
+        ) or fit_bins(schema.features, train, ids, n_rows, settings, exchange, pool)
+        for part, shard in held.shards.items():
+            held.kept[part] = held.kept.get(part) or BinnedRows(shard, schema, bins, pool)
+        rows: BinnedRows = held.kept["train"]
+        self._train, self._valid = rows, held.kept.get("valid")
+        self._watched: BinnedRows = self._valid or rows
+        self.unseen: Counter[str] = self._watched.unseen
+        watched = self._watched.labels, self._watched.weights
+        self._metrics = Metrics(bool(target.classes), *watched, exchange, pool)
 
-        target = schema.target
         self._base_scores = starting_scores(target, rows.labels, rows.weights, exchange)
-        rows.scores[:] = self._watched.scores[:] = self._base_scores[:, None]
-        is_stoppable = settings.early_stopping is not None
-        self._kept_scores = self._watched.scores.copy() if is_stoppable else self._watched.scores
+        ensemble = Ensemble(describe_start(self._base_scores, bins), resume.learned.table)
+        for own in dict.fromkeys([rows, self._watched]):
+            own.go_to(resume.progress.step, ensemble)
+        self._kept_scores = self._watched.scores
+        if settings.early_stopping is not None:
+            self._kept_scores = self._watched.find_scores(resume.progress.best_step, ensemble)
         self._gradients = Gradients(target, rows.labels, rows.weights, pool)
         self._quantizer = Quantizer(ids, n_rows, rows.weights, not target.classes, exchange, pool)
         self._grower = Grower(rows.columns, bins, settings, exchange, pool)
         self._left_out = RowPartition(rows.columns, pool) if settings.subsample < 1 else None
-        self._progress = Progress()
-        self.unseen: Counter[str] = self._watched.unseen
 
     def run(self, window: Window) -> Commit:
         assert window.start == self._progress.step
-        patience, metrics = self._settings.early_stopping, self._watched.metrics
+        patience, metrics = self._settings.early_stopping, self._metrics
         trees = []
         for round_index in range(window.start, window.stop):
             trees += self._boost(round_index)
@@ -89,6 +81,8 @@ class Booster:
                 self._kept_scores[:] = self._watched.scores
             if self._progress.is_exhausted(patience):
                 break
+        for rows in dict.fromkeys([self._train, self._watched] if window.saves else []):
+            rows.remember(window.start, self._progress.step)
         nodes = pa.Table.from_batches(trees, NODE_SCHEMA).combine_chunks()
         return Commit(
             self._progress,
@@ -99,7 +93,7 @@ class Booster:
         )
 
     def measure(self) -> dict[str, float]:
-        return self._watched.metrics.measure(self._kept_scores)
+        return self._metrics.measure(self._kept_scores)
 
     def collect(self) -> Parcel | None:
         is_first = self._exchange.rank == 0

@@ -86,8 +86,11 @@ def test_a_terminal_gets_a_bar_with_the_metric_and_quiet_gets_nothing(run, monke
 
 def test_every_keyword_is_a_flag_with_the_same_default():
     flags = inspect.signature(cli.train).parameters
-    for field in dataclasses.fields(sf.BoostedTrees):
-        assert flags[field.name].default == field.default
+    for field in (*dataclasses.fields(sf.BoostedTrees), *dataclasses.fields(sf.MLP)):
+        shown = flags[field.name].annotation.__metadata__[0].show_default
+        is_plain = isinstance(field.default, int | float | str) and field.default is not False
+        assert flags[field.name].default is None
+        assert not is_plain or shown.startswith(str(field.default))
     assert inspect.signature(sf.train).parameters.keys() - flags.keys() == {"cluster"}
     assert inspect.signature(sf.Cluster).parameters.keys() <= flags.keys()
 

@@ -14,6 +14,7 @@ import ray
 
 import stampflow as sf
 import stampflow.graph as sg
+from stampflow.progress import Reporter
 from support import (
     BUSY_MLP,
     SAMPLED,
@@ -179,7 +180,7 @@ def test_a_lost_worker_is_named(tmp_path, link, blow, message):
         struck.append(read_log(log, "worker_started")[1]["pid"])
         os.kill(struck[0], blow)
 
-    with sf.Cluster(2, 1, link=link, timeout_s=4) as doomed:
+    with sf.Cluster(2, 1, link=link, timeout_s=4, max_retries=0) as doomed:
         threading.Thread(target=strike).start()
         try:
             with pytest.raises(sf.WorkerLostError, match=message) as caught:
@@ -190,6 +191,39 @@ def test_a_lost_worker_is_named(tmp_path, link, blow, message):
             os.kill(struck[0], signal.SIGCONT)
             raise
     wait_until(lambda: not is_alive(struck[0]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "link", "blow"),
+    [
+        (replace(SAMPLED, rounds=150), "shared_memory", signal.SIGKILL),
+        (replace(SAMPLED, rounds=150), "flight", signal.SIGSTOP),
+        (replace(BUSY_MLP, epochs=4, stages=2), "shared_memory", signal.SIGKILL),
+    ],
+)
+def test_a_lost_worker_is_replaced_and_the_model_is_the_same(monkeypatch, settings, link, blow):
+    events, write_event = [], Reporter.event
+
+    def strike(reporter, name, **fields):
+        events.append({"event": name, **fields})
+        if name == "committed" and [e["event"] for e in events].count(name) == 2:
+            os.kill(events[1]["pid"], blow)
+        write_event(reporter, name, **fields)
+
+    wanted = train_on(None, settings=settings)
+    monkeypatch.setattr(Reporter, "event", strike)
+    with sf.Cluster(2, 1, link=link, timeout_s=4, min_workers=2) as mortal:
+        model = train_on(mortal, settings=settings)
+        wait_until(lambda: not is_alive(events[1]["pid"]))
+    assert (model.fingerprint, model.metrics) == (wanted.fingerprint, wanted.metrics)
+    story = [(e["event"], e.get("rank")) for e in events if e["event"] != "committed"][3:]
+    assert story == [
+        ("worker_lost", 1),
+        ("worker_started", 1),
+        ("recovered", None),
+        ("finished", None),
+    ]
+    assert model.recoveries == 1
 
 
 def test_a_slow_worker_is_not_lost():
@@ -257,10 +291,17 @@ def test_tasks_that_race_flushes_or_die_between_owners(cluster):
         assert stats.gradients.tolist() == [stats.num_updates] * (40 if stats.num_updates else 0)
 
 
-def test_an_accumulator_that_lost_an_owner_raises():
+def test_an_accumulator_that_lost_an_owner_raises_until_it_is_restored():
     with sf.Cluster(2, 1) as doomed:
         accumulator = doomed.accumulator(0)
         accumulator.add(0, *ONES)
+        saved = accumulator.serialize()
         os.kill(doomed._crew.places[0].pid, signal.SIGKILL)
         with pytest.raises(sf.WorkerLostError, match="worker 0"):
             accumulator.flush(0, 1)
+        assert train_on(doomed).recoveries == 1
+        with pytest.raises(sf.ClusterError):
+            accumulator.serialize()
+        accumulator.deserialize(saved)
+        accumulator.add(0, *ONES)
+        assert accumulator.flush(0, 1).gradients.tolist() == [2] * 40

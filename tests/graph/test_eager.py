@@ -55,7 +55,7 @@ def test_a_registry_overrides_gradients_for_one_call(use_function):
     assert sg.run_model(model, [-1.0], use_function, straight_through) == [1]
     assert sg.run_model(model, [-1.0], use_function) == [0]
     with pytest.raises(sg.GraphError, match="no op named 'Relu'"):
-        sg.run_model(model, [-1.0], use_function, {"Relu": None})
+        sg.run_model(model, [-1.0], use_function, {"Relu": print})
 
 
 def test_dropout_needs_a_seed_and_is_the_same_in_both_modes():

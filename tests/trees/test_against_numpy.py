@@ -96,7 +96,7 @@ def test_a_categorical_split_is_the_best_of_all_subsets():
 
 def walk(model, row):
     """Follow the stored nodes one by one, as the file format describes them."""
-    ensemble = model._ensemble
+    ensemble = model._learned
     scores, nodes = ensemble.base_scores.copy(), ensemble.nodes.to_pylist()
     for _, group in itertools.groupby(nodes, lambda node: node["tree"]):
         tree = list(group)
@@ -120,7 +120,7 @@ def test_the_predictor_follows_the_stored_trees_on_and_beside_each_threshold():
     table = for_label(make_table(1000), "value")
     model = fit(table, "value", sf.BoostedTrees(rounds=3, max_depth=4))
     rows = table.drop_columns("value").to_pylist()[:60]
-    for index, node in enumerate(model._ensemble.nodes.to_pylist()):
+    for index, node in enumerate(model._learned.nodes.to_pylist()):
         if node["feature"] in (0, 1, 2):
             edge = node["threshold"]
             for value in (np.nextafter(edge, -np.inf), edge, np.nextafter(edge, np.inf)):
@@ -133,6 +133,6 @@ def test_the_predictor_follows_the_stored_trees_on_and_beside_each_threshold():
 def test_covers_and_gains_are_in_the_losss_own_units():
     x, y = np.arange(6.0)[:, None], np.array([0, 0, 0, 0, 6, 6.0]) * 1e3
     model = fit(x, y, sf.BoostedTrees(objective="squared_error", rounds=1, max_depth=1, l2=0))
-    nodes = model._ensemble.nodes.to_pydict()
+    nodes = model._learned.nodes.to_pydict()
     assert (nodes["cover"], nodes["threshold"][0]) == ([6, 4, 2], 3.5)
     assert nodes["gain"][0] == pytest.approx(48e6, rel=1e-3)

@@ -112,7 +112,7 @@ def test_the_labels_scale_does_not_matter(factor):
 def test_sampling_takes_the_stated_shares():
     x = np.random.default_rng(0).normal(size=(20_000, 10))
     settings = sf.BoostedTrees(rounds=6, subsample=0.25, colsample=0.3)
-    nodes = fit(x, x.sum(axis=1), settings)._ensemble.nodes.to_pandas().groupby("tree")
+    nodes = fit(x, x.sum(axis=1), settings)._learned.nodes.to_pandas().groupby("tree")
     assert nodes["cover"].first().between(4700, 5300).all()
     assert nodes["cover"].first().nunique() > 1
     used = [frozenset(features) - {-1} for _, features in nodes["feature"]]

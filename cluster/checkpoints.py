@@ -1,0 +1,184 @@
+"""A job's commits in a folder on any file system, from which the same job can go on."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs
+
+from ..core.archive import Archive, decode_archive, encode_archive
+from ..core.errors import ArchiveError, SettingError
+from ..core.files import write_atomically
+from ..core.schedule import Progress, State
+from .report import Report
+
+_NAME = re.compile(r"step-(\d+)-[0-9a-f]{8}\.checkpoint")
+#: The newest, and one to fall back on.
+_KEPT = 2
+
+
+class Checkpoints:
+    """`identity` is all that decides the model, as JSON values under words for each.
+
+    A local folder is locked while a job uses it. Other file systems have no locks, but there a
+    second job is either refused for its identity, or writes the very same states.
+    """
+
+    def __init__(self, location: str | os.PathLike[str], report: Report) -> None:
+        self._report, self._identity = report, dict[str, Any]()
+        self._damaged: set[str] = set()
+        self._lock: int | None = None
+        self.saved_step: int | None = None
+        text = os.fspath(location)
+        self._name = text.partition("://")[0] if "://" in text else text
+        with self._explaining("use"):
+            if "://" in text:
+                self._filesystem, self._folder = pyarrow.fs.FileSystem.from_uri(text)
+                self._name += f"://{self._folder}"  # A URI's other parts may hold credentials.
+            else:
+                self._filesystem = pyarrow.fs.LocalFileSystem()
+                self._folder = os.path.abspath(os.path.expanduser(text))
+            self._is_local = isinstance(self._filesystem, pyarrow.fs.LocalFileSystem)
+            self._filesystem.create_dir(self._folder)
+            if self._is_local:
+                self._take_lock()
+
+    def open(self, identity: Mapping[str, Any]) -> State | None:
+        """Return the newest sound state, or None if the folder has no checkpoint."""
+        self._identity = json.loads(json.dumps(identity))
+        with self._explaining("read"):
+            names = self._list_names()
+        problems = []
+        for name in reversed(names):
+            try:
+                archive = self._read(name)
+            except ArchiveError as error:
+                if "upgrade Stampflow" in str(error):
+                    raise
+                problems.append(str(error))
+                self._damaged.add(name)
+                continue
+            self._compare(archive.info["identity"])
+            for problem in problems:
+                self._report.warn(f"{problem}; going back to {name}")
+            state = _to_state(archive)
+            self.saved_step = state.progress.step
+            return state
+        if problems:
+            raise ArchiveError(
+                f"{problems[0]}, and no other is sound; empty the folder to start anew"
+            )
+        return None
+
+    def save(self, state: State) -> None:
+        """Write the state, and only then delete old ones. Raises `CheckpointFolderError`."""
+        step, digest = state.progress.step, hashlib.sha256(json.dumps(self._identity).encode())
+        suffix = f"-{digest.hexdigest()[:8]}.checkpoint"
+        name, archive = f"step-{step:012}{suffix}", _to_archive(state, self._identity)
+        path = f"{self._folder}/{name}"
+        with self._explaining("write to"):
+            if self._is_local:
+                with write_atomically(path) as file:
+                    encode_archive(file, archive)
+            else:  # An object store shows a file only once it is whole.
+                with self._filesystem.open_output_stream(path, compression=None) as stream:
+                    encode_archive(stream, archive)
+            self.saved_step = step
+            self._damaged.discard(name)
+            own = [n for n in self._list_names() if n.endswith(suffix) and n not in self._damaged]
+            for old in (*self._damaged, *own[:-_KEPT]):
+                with contextlib.suppress(FileNotFoundError):
+                    self._filesystem.delete_file(f"{self._folder}/{old}")
+            self._damaged.clear()
+        self._report.event("checkpointed", step=step)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _take_lock(self) -> None:
+        """The system lets it go when this process dies. Whoever held it may have left a draft."""
+        import fcntl
+
+        self._lock = os.open(self._folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise SettingError(f"another job is using the checkpoints in {self._name}") from None
+        except OSError:  # Some network file systems have no locks.
+            return
+        for draft in Path(self._folder).glob(".stampflow-*.tmp"):
+            draft.unlink(missing_ok=True)
+
+    def _list_names(self) -> list[str]:
+        selector = pyarrow.fs.FileSelector(self._folder, allow_not_found=True)
+        names = (entry.base_name for entry in self._filesystem.get_file_info(selector))
+        return sorted(filter(_NAME.fullmatch, names))
+
+    def _read(self, name: str) -> Archive:
+        with (
+            self._explaining("read"),
+            self._filesystem.open_input_file(f"{self._folder}/{name}") as file,
+        ):
+            data = file.read_buffer()
+        return decode_archive(pa.BufferReader(data), f"{self._name}/{name}", "checkpoint")
+
+    def _compare(self, theirs: Mapping[str, Any]) -> None:
+        ours = self._identity
+        changed = [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]
+        if changed:
+            found = [_describe_change(key, theirs.get(key), ours.get(key)) for key in changed]
+            more = f"; and {len(found) - 4} more" if len(found) > 4 else ""
+            raise SettingError(
+                f"the checkpoints in {self._name} are of another job: "
+                f"{'; '.join(found[:4])}{more}. "
+                "Undo that, or use another checkpoint_dir"
+            )
+
+    @contextlib.contextmanager
+    def _explaining(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise CheckpointFolderError(f"cannot {action} {self._name}: {reason}") from error
+
+
+class CheckpointFolderError(SettingError):
+    """The folder cannot be reached, which says nothing about the files in it."""
+
+
+def _describe_change(key: str, before: Any, now: Any) -> str:
+    if not any(isinstance(value, dict) and "hash" in value for value in (before, now)):
+        return f"{key} was {before!r:.200}, and is {now!r:.200}"
+    return f"{key} {'is new' if before is None else 'is gone' if now is None else 'has changed'}"
+
+
+def _to_archive(state: State, identity: Mapping[str, Any]) -> Archive:
+    progress = asdict(state.progress)
+    progress["best_loss"] = progress["best_loss"] if math.isfinite(progress["best_loss"]) else None
+    info = {
+        "identity": identity,
+        "progress": progress,
+        "stopped": state.stopped,
+        "horizon": state.horizon,
+        "generation": state.generation,
+    }
+    return Archive("checkpoint", info, {"learned": state.learned})
+
+
+def _to_state(archive: Archive) -> State:
+    info, progress = archive.info, dict(archive.info["progress"])
+    progress["best_loss"] = math.inf if progress["best_loss"] is None else progress["best_loss"]
+    rest = info["stopped"], info["horizon"], info["generation"]
+    return State(archive.tables["learned"], Progress(**progress), *rest)

@@ -1,0 +1,39 @@
+"""The checks that every node is fit for a job. A failure names the node and the remedy."""
+
+from collections.abc import Sequence
+
+from ..actors.job import describe_version
+from ..actors.mesh import Place
+from ..core.errors import ClusterError, DataError
+from ..tables.files import File, find_files, find_sizes
+from ..tables.index import list_locations
+from .crew import JobCalls
+from .loading import Inputs
+
+
+def check_nodes(job: JobCalls, places: Sequence[Place], inputs: Inputs | None) -> None:
+    """That the nodes reach each other was shown when the job linked them."""
+    if all(place.node == "local" for place in places):
+        return
+    tables = [table.data for table in (inputs.train, inputs.valid) if table] if inputs else []
+    files: list[File] = [
+        f for data in tables for at in list_locations(data) for f in find_files(at)
+    ]
+    firsts = {place.node: rank for rank, place in reversed(list(enumerate(places)))}
+    asked = [(files if rank in firsts.values() else [],) for rank in range(job.size)]
+    ours = find_sizes(files)
+    for place, (version, sizes) in zip(places, job.each("look_around", asked), strict=True):
+        if version != describe_version():
+            raise ClusterError(
+                f"node {place.host} has Stampflow {version}, and this one has "
+                f"{describe_version()}; install the same on every node"
+            )
+        for file, size, theirs in zip(files, ours, sizes, strict=False):
+            if theirs != size and size is not None:
+                problem = (
+                    "cannot read" if theirs is None else f"has {theirs:,} bytes, not {size:,}, in"
+                )
+                raise DataError(
+                    f"node {place.host} {problem} {file.name}; put the same files at the same path "
+                    "on every node, or on storage that they share"
+                )

@@ -1,0 +1,203 @@
+"""Stopping a job, and going on with it somewhere else."""
+
+import errno
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pyarrow as pa
+import pytest
+
+import stampflow as sf
+from stampflow.progress import Reporter
+from support import BUSY_MLP, REPOSITORY, SAMPLED, fit, for_label, make_table, wait_until, write
+
+TABLE, VALID = (for_label(make_table(600, seed), "grade", weighted=True) for seed in (0, 1))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "checkpoints"
+
+
+@pytest.fixture
+def train(folder, tmp_path):
+    def train(settings, data=TABLE, **keywords):
+        (tmp_path / "log").unlink(missing_ok=True)
+        keywords = {"weight": "w", "valid": VALID, "checkpoint_dir": folder, **keywords}
+        return fit(data, "grade", settings, log=tmp_path / "log", **keywords)
+
+    train.steps = lambda name: [
+        event["step"]
+        for event in map(json.loads, (tmp_path / "log").read_text().splitlines())
+        if event["event"] == name
+    ]
+    return train
+
+
+def list_steps(folder):
+    return sorted(int(path.name.split("-")[1]) for path in folder.iterdir())
+
+
+def interrupt_at(monkeypatch, step):
+    event = Reporter.event
+
+    def interrupt(reporter, name, **fields):
+        event(reporter, name, **fields)
+        if name == "committed" and fields["step"] == step:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Reporter, "event", interrupt)
+
+
+@pytest.mark.parametrize("learning_rate", [0.1, 1.5])
+def test_4_rounds_and_then_6_on_other_workers_are_10(train, learning_rate):
+    settings = replace(SAMPLED, rounds=10, early_stopping=3, learning_rate=learning_rate)
+    wanted = train(settings, checkpoint_dir=None)
+    assert (wanted.inspect()["steps"] < 10) == (learning_rate > 1)
+    train(replace(settings, rounds=4), workers=2)
+    for resumed in ([4], [wanted.inspect()["steps"]]):
+        model = train(settings, workers=3)
+        assert train.steps("resumed") == resumed
+        assert (model.fingerprint, model.metrics) == (wanted.fingerprint, wanted.metrics)
+
+
+def test_a_network_moves_between_grids_in_mid_epoch(train, monkeypatch):
+    settings = replace(
+        BUSY_MLP, epochs=6, early_stopping=2, optimizer=sf.nets.Adam(sf.nets.Cosine(0.3))
+    )
+    wanted = train(settings, checkpoint_dir=None)
+    for step, workers, stages in [(9, 4, 2), (18, 3, 1)]:
+        with monkeypatch.context() as patch:
+            interrupt_at(patch, step)
+            with pytest.raises(KeyboardInterrupt):
+                train(replace(settings, stages=stages), workers=workers, checkpoint_every=3)
+    model = train(settings)
+    assert train.steps("resumed") == [18]
+    assert (model.fingerprint, model.metrics) == (wanted.fingerprint, wanted.metrics)
+
+
+def test_more_epochs_keep_the_first_horizon_of_the_rate(train):
+    first = train(BUSY_MLP)
+    longer = train(replace(BUSY_MLP, epochs=3))
+    assert train.steps("committed")[-1] == 18
+    assert (
+        longer.weights["output_weight"] == first.weights["output_weight"]
+    ).all()  # The rate is 0.
+
+
+def test_checkpoints_come_as_asked_and_a_damaged_one_is_passed_over(train, folder):
+    wanted = train(SAMPLED, checkpoint_every=3)
+    assert (train.steps("checkpointed"), list_steps(folder)) == ([0, 3, 6, 8], [6, 8])
+    newest = max(folder.iterdir())
+    newest.write_bytes(newest.read_bytes()[:-200])
+    with pytest.warns(sf.StampflowWarning, match=f"{newest.name} .* going back to step-0+6"):
+        assert train(SAMPLED).fingerprint == wanted.fingerprint
+    assert (train.steps("resumed"), list_steps(folder)) == ([6], [6, 8])
+    for path in folder.iterdir():
+        path.write_bytes(b"")
+    with pytest.raises(sf.ArchiveError, match="no other is sound"):
+        train(SAMPLED)
+
+
+def change(name, row, value):
+    values = TABLE[name].to_pylist()
+    values[row] = value
+    return TABLE.set_column(TABLE.column_names.index(name), name, pa.array(values))
+
+
+@pytest.mark.parametrize(
+    ("settings", "keywords", "message"),
+    [
+        (replace(SAMPLED, max_depth=4), {}, "max_depth was 5, and is 4"),
+        (replace(SAMPLED, rounds=7), {}, "has 8 rounds, and this job has only 7"),
+        (
+            SAMPLED,
+            {"data": change("b", 17, 0.5)},
+            "job: column 'b' of the training table has changed. Undo",
+        ),
+        (
+            SAMPLED,
+            {"data": change("w", 0, 2.0)},
+            "job: the weight of the training table has changed",
+        ),
+        (SAMPLED, {"data": TABLE[::-1]}, "column 'a' of the training table has changed"),
+        (SAMPLED, {"valid": VALID[1:]}, "rows of the validation table was 600, and is 599"),
+        (SAMPLED, {"ignore": ["c"]}, "column 'c' of the training table is gone"),
+        (BUSY_MLP, {}, "learning_rate was 0.1"),
+    ],
+)
+def test_another_job_is_refused_by_its_difference(train, folder, settings, keywords, message):
+    train(SAMPLED)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(sf.SettingError, match=message):
+        train(settings, **keywords)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_the_same_rows_in_other_files_are_the_same_data(train, tmp_path):
+    train(SAMPLED)
+    write(TABLE[:100], tmp_path / "data" / "1.csv")
+    write(TABLE[100:], tmp_path / "data" / "2.parquet")
+    train(SAMPLED, tmp_path / "data", workers=2)
+    assert train.steps("resumed") == [8]
+
+
+def test_a_full_disk_costs_neither_the_model_nor_the_last_checkpoint(train, folder, monkeypatch):
+    train(replace(SAMPLED, rounds=4))
+
+    def fill_up(file, archive):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("stampflow.cluster.checkpoints.encode_archive", fill_up)
+        with pytest.warns(sf.StampflowWarning, match="No space.* step 4"):
+            model = train(SAMPLED)
+    assert list_steps(folder) == [0, 4]
+    assert train(SAMPLED).fingerprint == model.fingerprint
+
+
+@pytest.mark.parametrize(("blow", "status"), [("SIGTERM", 143), ("SIGINT", 130), ("SIGKILL", -9)])
+def test_the_same_command_goes_on_after_a_signal(tmp_path, folder, blow, status):
+    data, log = write(TABLE, tmp_path / "t.csv"), tmp_path / "log"
+    flags = ["--label", "grade", "--out", tmp_path / "m", "--checkpoint-dir", folder, "--log", log]
+    flags += ["--rounds", "1000000", "--max-depth", "1"] + ["--checkpoint-every", "9"] * (
+        status < 0
+    )
+    with subprocess.Popen([sys.executable, "-m", "stampflow", "train", data, *flags]) as job:
+        try:
+            wait_until(lambda: log.exists() and log.read_text().count("committed") > 2, 200)
+            with pytest.raises(sf.SettingError, match="another job is using"):
+                fit(data, "grade", checkpoint_dir=folder)
+            job.send_signal(getattr(signal, blow))
+            assert job.wait(60) == status
+        finally:
+            job.kill()
+    step = max(int(path.name.split("-")[1]) for path in folder.glob("step-*"))
+    events = list(map(json.loads, log.read_text().split("\n")[:-1]))
+    assert (
+        step >= max(e["step"] for e in events if e["event"] == "committed") - 9 * (status < 0) > -1
+    )
+    settings = sf.BoostedTrees(rounds=step + 2, max_depth=1)
+    assert (
+        fit(data, "grade", settings, checkpoint_dir=folder).fingerprint
+        == fit(data, "grade", settings).fingerprint
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("trees", replace(SAMPLED, max_depth=2)),
+        ("network", replace(BUSY_MLP, hidden=(4,), epochs=3, optimizer=sf.nets.Adam())),
+    ],
+)
+def test_a_checkpoint_of_format_1_resumes(train, folder, name, settings):
+    shutil.copytree(REPOSITORY / "tests" / "saved" / f"{name}-checkpoint-v1", folder)
+    model = train(settings)
+    assert train.steps("resumed") == [{"trees": 3, "network": 6}[name]]
+    assert model.metrics == pytest.approx(train(settings, checkpoint_dir=None).metrics, 1e-4)

@@ -1,0 +1,145 @@
+"""Ranks in this process whose links and calls go wrong by a seeded schedule."""
+
+import collections
+import random
+import threading
+
+import pyarrow as pa
+
+import stampflow as sf
+from stampflow.actors.calls import LocalCallees
+from stampflow.actors.mesh import Place
+from stampflow.actors.worker import Worker
+from stampflow.cluster.crew import Crew, Links
+
+LINK_FAULTS = ("drop", "repeat", "delay", "stale", "cut", "crash")
+CALL_FAULTS = ("crash before", "crash after")
+
+
+class Schedule:
+    """Each fault strikes at the n-th message or the n-th call of one seat."""
+
+    def __init__(self, seed, counts, n_faults):
+        self.rng, self.seen, self.fired = random.Random(seed), collections.Counter(), []
+        self._faults = {}
+        for _ in range(n_faults):
+            point = self.rng.choice(sorted(counts))
+            kinds = LINK_FAULTS if point[0] == "send" else CALL_FAULTS
+            self._faults[point, self.rng.randint(1, counts[point])] = self.rng.choice(kinds)
+
+    def pass_point(self, *point):
+        self.seen[point] += 1
+        if fault := self._faults.pop((point, self.seen[point]), None):
+            self.fired.append(fault)
+        return fault
+
+
+class CrashError(Exception):
+    pass
+
+
+class FaultyChannel:
+    def __init__(self, channel, worker, peer):
+        self._channel, self._worker, self._peer = channel, worker, peer
+        self.close = channel.close
+
+    def send(self, message, timeout_s):
+        worker = self._worker
+        message = message._replace(data=pa.py_buffer(message.data.to_pybytes()), is_lent=False)
+        fault, history = worker.schedule.pass_point("send", worker.seat), worker.history[self._peer]
+        if fault == "crash":
+            raise CrashError
+        if fault == "cut":
+            self.close()
+        if fault == "drop":  # The peer's deadline passes, without the wait.
+            threading.Timer(0.01, self.close).start()
+        elif fault == "delay":  # Later messages overtake it.
+            threading.Timer(0.005, self._send_late, [message]).start()
+        else:
+            extra = {"repeat": [message], "stale": history[-40:][:1]}.get(fault, [])
+            for one in (*extra, message):
+                self._channel.send(one, timeout_s)
+        history.append(message)
+
+    def _send_late(self, message):
+        try:
+            self._channel.send(message, 30)
+        except OSError:
+            return
+
+    def receive(self, timeout_s):
+        return self._channel.receive(30)
+
+
+class FaultyWorker(Worker):
+    def __init__(self, seats, seat):
+        super().__init__(1)
+        self.schedule, self.history, self.seat = seats.schedule, seats.histories[seat], seat
+        self.is_dead, self._rank = False, None
+
+    def begin_job(self, generation, rank, *rest):
+        self._rank = rank
+        return self._risk(super().begin_job, generation, rank, *rest)
+
+    def work(self, generation, method, *arguments):
+        result = self._risk(super().work, generation, method, *arguments)
+        if method == "connect":
+            channels = self._job.mesh.group._channels
+            channels |= {peer: FaultyChannel(own, self, peer) for peer, own in channels.items()}
+        return result
+
+    def _risk(self, call, *arguments):
+        fault = self.schedule.pass_point("call", self.seat)
+        try:
+            if self.is_dead or fault == "crash before":
+                raise CrashError
+            result = call(*arguments)
+            if fault:
+                raise CrashError
+            return result
+        except CrashError:
+            self.is_dead = True
+            self.end_job(2**62)
+            raise sf.WorkerLostError(f"worker {self._rank} died", self._rank) from None
+
+
+class FaultySeats:
+    """A seat that is vacated may stay empty for a few commits, or for good."""
+
+    def __init__(self, size, schedule, waits=(0, 0, 1, 99)):
+        self.schedule, self._waits = schedule, waits
+        self.histories = [collections.defaultdict(list) for _ in range(size)]
+        self._seats = [FaultyWorker(self, seat) for seat in range(size)]
+
+    def muster(self):
+        self._seats = [FaultyWorker(self, i) if w == 0 else w for i, w in enumerate(self._seats)]
+        self._ranks = [worker for worker in self._seats if isinstance(worker, Worker)]
+        places = [Place("127.0.0.1", "local", id(worker)) for worker in self._ranks]
+        return LocalCallees(self._ranks), places
+
+    def has_newcomers(self):
+        self._seats = [w - 1 if isinstance(w, int) else w for w in self._seats]
+        return 0 in self._seats
+
+    def find_lost(self, known):
+        return {
+            r: "it died"
+            for r, worker in enumerate(self._ranks)
+            if worker.is_dead and r not in known
+        }
+
+    def vacate(self, rank, avoid_node=False):
+        self._seats[self._ranks[rank].seat] = self.schedule.rng.choice(self._waits)
+
+    def wait_for_replacements(self):
+        if all(isinstance(worker, int) and worker for worker in self._seats):
+            raise sf.ClusterError("no worker is left")
+
+
+class SimulatedCluster(sf.Cluster):
+    def __init__(self, size, schedule, max_retries=3, **keywords):
+        seats = FaultySeats(size, schedule, **keywords)
+        self._threads, self._crew = 1, Crew(seats, 1, Links(timeout_s=5), max_retries)
+
+    def _lend_crew(self, announce):
+        return self._crew
