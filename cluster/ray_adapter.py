@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +34,7 @@ class Connection:
         self._users = 0
         self._address: str | None = None
         self._ending = contextlib.ExitStack()
+        self._exit_status: int | None = None
         self.is_private = False
 
     @contextlib.contextmanager
@@ -49,10 +51,13 @@ class Connection:
                     )
             yield
         finally:
+            # An exit that interrupts a call into Ray comes out of it with the status 1.
+            if self._exit_status and isinstance(leaving := sys.exception(), SystemExit):
+                leaving.code = self._exit_status
             with self._lock, deferring_interrupts():
                 self._users -= 1
                 if not self._users:
-                    self.is_private, self._address = False, None
+                    self.is_private, self._address, self._exit_status = False, None, None
                     self._ending.close()
 
     def _open(self, address: str | None) -> None:
@@ -69,7 +74,11 @@ class Connection:
             action = "start a local Ray" if address is None else f"join the Ray at {address}"
             raise ClusterError(f"cannot {action}: {error}") from error
         # Ray has put in a handler that prints a crash report, in place of the program's own.
-        _handle_sigterm(_exit_cleanly if usual is signal.SIG_DFL else usual)
+        _handle_sigterm(self._exit_cleanly if usual is signal.SIG_DFL else usual)
+
+    def _exit_cleanly(self, number: int, _frame: object) -> None:
+        self._exit_status = 128 + number
+        raise SystemExit(self._exit_status)
 
     def _start_private(self) -> None:
         home, real_home = PrivateHome(), os.path.expanduser("~")
@@ -173,10 +182,6 @@ def _constants(**values: bool) -> Iterator[None]:
 def _forget_token() -> None:
     """Ray keeps the first token that it reads, which would shut it out of the next cluster."""
     AuthenticationTokenLoader.instance().reset_cache()
-
-
-def _exit_cleanly(number: int, _frame: object) -> None:
-    raise SystemExit(128 + number)
 
 
 def _handle_sigterm(handler: Any) -> None:
