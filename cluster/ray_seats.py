@@ -1,12 +1,14 @@
 """Workers as Ray actors: placing them, and replacing those that are lost."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from ray._private import worker as ray_worker
 from ray.exceptions import GetTimeoutError, RayError
 
 from ..accumulators.sharded import Coordinator
@@ -33,6 +35,39 @@ class _Seat:
     avoided: set[str] = field(default_factory=set)
 
 
+class _Notices:
+    """Ray prints the death of a worker or a node on standard output, which is for results.
+
+    While there are seats, such notices go to standard error. Those of our own workers are dropped,
+    since the job tells of them in its own words.
+    """
+
+    def __init__(self) -> None:
+        self._print = ray_worker.print_to_stdstream
+        #: The pids that each open `RaySeats` has had.
+        self._pids: dict[object, set[int]] = {}
+
+    def divert(self, seats: object, pids: set[int]) -> None:
+        self._pids[seats] = pids
+        vars(ray_worker)["print_to_stdstream"] = self._relay
+
+    def restore(self, seats: object) -> None:
+        self._pids.pop(seats, None)
+        if not self._pids:
+            ray_worker.print_to_stdstream = self._print
+
+    def _relay(self, data: dict[str, Any], ignore_prefix: bool) -> None:
+        if data.get("pid") == "raylet":
+            named = re.search(r"Worker PID: (\d+)", "".join(data["lines"]))
+            if named and any(int(named[1]) in pids for pids in list(self._pids.values())):
+                return
+            data = data | {"is_err": True}
+        self._print(data, ignore_prefix)
+
+
+_NOTICES = _Notices()
+
+
 def free_cpus() -> int:
     return int(ray.available_resources().get("CPU", 0))
 
@@ -45,7 +80,9 @@ class RaySeats:
         self._seats = [_Seat() for _ in range(n_workers)]
         self._ranks: list[_Seat] = []
         self._others: list[Any] = []
+        self._pids: set[int] = set()
         self._is_closed = False
+        _NOTICES.divert(self, self._pids)
 
     def fill(self) -> None:
         """Start all the workers."""
@@ -67,6 +104,7 @@ class RaySeats:
         self._poll()
         self._ranks = [seat for seat in self._seats if seat.actor is not None]
         places = [seat.place for seat in self._ranks if seat.place]
+        self._pids.update(place.pid for place in places)
         names = [f"worker {rank} (pid {at.pid} on {at.host})" for rank, at in enumerate(places)]
         return RayCallees([seat.actor for seat in self._ranks], names, self._timeout_s), places
 
@@ -132,6 +170,7 @@ class RaySeats:
 
     def close(self) -> None:
         self._is_closed = True
+        _NOTICES.restore(self)
         if ray.is_initialized():
             for seat in self._seats:
                 _kill([seat.actor, *seat.candidates.values()])
