@@ -118,8 +118,12 @@ def test_a_mistake_gets_a_message_and_writes_nothing(run, tmp_path, line, status
     assert sorted(path.name for path in tmp_path.iterdir()) == ["t.csv", "v.parquet"]
 
 
-def test_the_demo_trains_the_same_model_twice():
-    lines = run_python("-m", "stampflow", "demo").stdout.splitlines()
+def test_the_demo_trains_the_same_model_twice_though_it_kills_a_worker():
+    done = run_python("-m", "stampflow", "demo")
+    pid = done.stderr.partition("Killed worker 1 (pid ")[2].partition(")")[0]
+    assert f"Going back to the last commit, since worker 1 (pid {pid} on" in done.stderr
+    assert "raylet" not in done.stdout + done.stderr
+    lines = done.stdout.splitlines()
     alone, on_ray = (next(x for x in lines if x.startswith(n)).split() for n in ("one", "2 Ray"))
     assert alone[-1] == on_ray[-1]
     assert float(alone[-3]) == float(on_ray[-3]) > 0.788
