@@ -34,10 +34,13 @@ class Checkpoints:
 
     def __init__(self, location: str | os.PathLike[str], report: Report) -> None:
         self._report, self._identity = report, dict[str, Any]()
-        self._damaged: set[str] = set()
+        #: Files that are damaged or of no use. They go once a sound one has been written.
+        self._useless: set[str] = set()
         self._lock: int | None = None
         self.saved_step: int | None = None
-        text = os.fspath(location)
+        self._location = text = os.fspath(location)
+        if not text:
+            raise SettingError("checkpoint_dir is empty; name a folder, or leave it out")
         self._name = text.partition("://")[0] if "://" in text else text
         with self._explaining("use"):
             if "://" in text:
@@ -52,7 +55,7 @@ class Checkpoints:
                 self._take_lock()
 
     def open(self, identity: Mapping[str, Any]) -> State | None:
-        """Return the newest sound state, or None if the folder has no checkpoint."""
+        """Return the newest sound state, or None if the folder has nothing to go on from."""
         self._identity = json.loads(json.dumps(identity))
         with self._explaining("read"):
             names = self._list_names()
@@ -64,12 +67,15 @@ class Checkpoints:
                 if "upgrade Stampflow" in str(error):
                     raise
                 problems.append(str(error))
-                self._damaged.add(name)
+                self._useless.add(name)
                 continue
+            state = _to_state(archive)
+            if self._lock is not None and names == [name] and not state.progress.step:
+                self._useless.add(name)  # Its job has ended, and learned nothing.
+                return None
             self._compare(archive.info["identity"])
             for problem in problems:
                 self._report.warn(f"{problem}; going back to {name}")
-            state = _to_state(archive)
             self.saved_step = state.progress.step
             return state
         if problems:
@@ -88,16 +94,17 @@ class Checkpoints:
             if self._is_local:
                 with write_atomically(path) as file:
                     encode_archive(file, archive)
-            else:  # An object store shows a file only once it is whole.
+            else:  # An object store shows a file only once it is closed, which an error does too.
+                self._useless.add(name)
                 with self._filesystem.open_output_stream(path, compression=None) as stream:
                     encode_archive(stream, archive)
             self.saved_step = step
-            self._damaged.discard(name)
-            own = [n for n in self._list_names() if n.endswith(suffix) and n not in self._damaged]
-            for old in (*self._damaged, *own[:-_KEPT]):
+            self._useless.discard(name)
+            own = [n for n in self._list_names() if n.endswith(suffix) and n not in self._useless]
+            for old in (*self._useless, *own[:-_KEPT]):
                 with contextlib.suppress(FileNotFoundError):
                     self._filesystem.delete_file(f"{self._folder}/{old}")
-            self._damaged.clear()
+            self._useless.clear()
         self._report.event("checkpointed", step=step)
 
     def close(self) -> None:
@@ -116,6 +123,7 @@ class Checkpoints:
             self.close()
             raise SettingError(f"another job is using the checkpoints in {self._name}") from None
         except OSError:  # Some network file systems have no locks.
+            self.close()
             return
         for draft in Path(self._folder).glob(".stampflow-*.tmp"):
             draft.unlink(missing_ok=True)
@@ -150,8 +158,10 @@ class Checkpoints:
         try:
             yield
         except (OSError, pa.ArrowException) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise CheckpointFolderError(f"cannot {action} {self._name}: {reason}") from error
+            reason = str(getattr(error, "strerror", None) or error)
+            reason = reason.replace(self._location, self._name)
+            # With no cause, since Arrow's own message may quote a URI's credentials.
+            raise CheckpointFolderError(f"cannot {action} {self._name}: {reason}") from None
 
 
 class CheckpointFolderError(SettingError):

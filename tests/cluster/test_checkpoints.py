@@ -138,6 +138,24 @@ def test_another_job_is_refused_by_its_difference(train, folder, settings, keywo
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+def test_a_job_that_learned_nothing_leaves_the_folder_to_its_correction(train, folder):
+    with pytest.raises(sf.TrainingError, match="lower learning_rate"):
+        train(replace(SAMPLED, learning_rate=1e200))
+    assert list_steps(folder) == [0]
+    assert train(SAMPLED).fingerprint == train(SAMPLED, checkpoint_dir=None).fingerprint
+    assert list_steps(folder) == [0, 8]
+
+
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [("", "is empty"), ("s4://key:hush@bucket/a", "use s4"), ("s4://key:hush@a b/c", "use s4")],
+)
+def test_a_wrong_folder_is_refused_without_its_credentials(train, location, message):
+    with pytest.raises(sf.SettingError, match=message) as caught:
+        train(SAMPLED, checkpoint_dir=location)
+    assert "hush" not in str(caught.value)
+
+
 def test_the_same_rows_in_other_files_are_the_same_data(train, tmp_path):
     train(SAMPLED)
     write(TABLE[:100], tmp_path / "data" / "1.csv")
