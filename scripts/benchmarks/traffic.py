@@ -1,0 +1,130 @@
+"""Count the bytes that a worker sends, on 2 to 64 ranks that are threads of this process.
+
+Bytes are those of the arrays given to `LinkedGroup.send` during the steps, so loading is left out.
+For trees, a round of `Exchange.sum_to_owners` carries histograms, unless it is part of a small
+`Exchange.sum`, and a round of `Exchange.gather` carries splits.
+"""
+
+import argparse
+import collections
+import contextlib
+import functools
+import threading
+from unittest import mock
+
+from harness import make_binary
+
+import stampflow as sf
+from stampflow.accumulators.exchange import Exchange
+from stampflow.actors.group import LinkedGroup
+from stampflow.actors.job import Job
+from stampflow.cluster.crew import Crew
+
+RANKS = 2, 4, 8, 16, 32, 64
+
+
+class Threads(sf.Cluster):
+    """A cluster whose workers are threads."""
+
+    def __init__(self, size):
+        self._threads, self._crew = 1, Crew.in_process(size)
+
+    def _lend_crew(self, announce):
+        return self._crew
+
+
+def count_bytes(size, x, y, settings):
+    """Train, and return the model and each kind of traffic's bytes by rank.
+
+    The kind "built" is not sent: it is the whole of the histograms of which a rank sent parts.
+    """
+    counts, thread = collections.defaultdict(lambda: [0] * size), threading.local()
+    lock = threading.Lock()
+
+    def count(kind, rank, *arrays):
+        with lock:
+            counts[kind][rank] += sum(array.nbytes for array in arrays)
+
+    def marking(owner, name, kind, within):
+        """Count what a method sends as `kind`, if it is called while the kind is `within`."""
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        def marked(self, *arguments, **keywords):
+            outer = getattr(thread, "kind", None)
+            thread.kind = kind if outer == within else outer
+            if thread.kind == "histograms":
+                count("built", self.rank, *arguments[0])
+            try:
+                return method(self, *arguments, **keywords)
+            finally:
+                thread.kind = outer
+
+        return mock.patch.object(owner, name, marked)
+
+    send, is_stepping = LinkedGroup.send, [False] * size
+    run = Job.run
+
+    def run_counted(job, window):
+        is_stepping[job.mesh.group.rank], thread.kind = True, "other"
+        try:
+            return run(job, window)
+        finally:
+            is_stepping[job.mesh.group.rank], thread.kind = False, None
+
+    def send_counted(group, peer, stamp, array, *arguments, **keywords):
+        if is_stepping[group.rank]:  # A helper thread of the rank has no kind.
+            count(getattr(thread, "kind", None) or "other", group.rank, array)
+        send(group, peer, stamp, array, *arguments, **keywords)
+
+    with contextlib.ExitStack() as patches:
+        for patch in (
+            mock.patch.object(Job, "run", run_counted),
+            mock.patch.object(LinkedGroup, "send", send_counted),
+            marking(Exchange, "sum", "small sums", "other"),
+            marking(Exchange, "max", "small sums", "other"),
+            marking(Exchange, "sum_to_owners", "histograms", "other"),
+            marking(Exchange, "gather", "splits", "other"),
+        ):
+            patches.enter_context(patch)
+        return sf.train(x, y, settings, cluster=Threads(size), quiet=True), counts
+
+
+def measure_trees(size, x, y, settings):
+    """Return the busiest rank's traffic of each kind in histograms per node built, and in bytes."""
+    _, counts = count_bytes(size, x, y, settings)
+    built = counts.pop("built")
+    counts["all"] = [sum(own) for own in zip(*counts.values(), strict=True)]
+    shares = {kind: max(own) / built[0] for kind, own in counts.items()}
+    return shares | {"bytes per tree": max(counts["all"]) / settings.rounds}
+
+
+def measure_network(size, x, y, settings):
+    """Return the busiest rank's bytes per step, over the size of the gradient."""
+    model, counts = count_bytes(size, x, y, settings)
+    about = model.inspect()
+    counts.pop("built", None)
+    sent = max(sum(own) for own in zip(*counts.values(), strict=True))
+    return sent / about["steps"] / (4 * about["parameters"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", nargs="+", type=int, default=RANKS)
+    options = parser.parse_args()
+    x, y = make_binary(1_000_000, 28)
+    trees = sf.BoostedTrees(rounds=3, max_depth=8)
+    network = sf.MLP(hidden=(512, 512), epochs=1, batch_size=4096, micro_batches=64)
+    print("| Workers | Histograms | Splits | Small sums | MB per tree | Network step |")
+    print("|---" * 6 + "|")
+    for size in options.ranks:
+        tree = measure_trees(size, x, y, trees)
+        step = measure_network(size, x[: 4 * 4096], y[: 4 * 4096], network)
+        shares = " | ".join(f"{tree[kind]:.3f}" for kind in ("histograms", "splits", "small sums"))
+        print(
+            f"| {size} | {shares} | {tree['bytes per tree'] / 1e6:.1f} | {step:.2f} |", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()
