@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from ..accumulators.sharded import Owner
@@ -10,6 +11,7 @@ from ..core.errors import ClusterError, LinkError
 from ..core.threads import STEP_DEADLINE_S, ThreadPool
 from ..tables.shard import Holding
 from .job import Job, Residents
+from .memory import release_memory
 from .mesh import Wiring
 
 if TYPE_CHECKING:
@@ -19,13 +21,15 @@ if TYPE_CHECKING:
 class Worker:
     """Hosts one job at a time, and accumulators and graphs, which outlive jobs. Calls overlap."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, owns_process: bool = False) -> None:
         self._threads, self._pool = threads, ThreadPool(threads)
+        #: An actor's calls come on any of its threads, and each would grow a heap of a job's size.
+        self._stepping = ThreadPoolExecutor(1, "stampflow-job") if owns_process else None
         self._lock = threading.Lock()
         #: Held during a job's call, so that a new generation waits for the old one to let go.
         self._working = threading.Lock()
         self._job: Job | None = None
-        self._generation = 0
+        self._generation, self._trains = 0, False
         #: The job's name, this rank and the number of ranks, and the data that is held for that.
         self._holding: tuple[tuple[str | None, int, int], Holding] | None = None
         self._residents = Residents()
@@ -36,11 +40,12 @@ class Worker:
         self, generation: int, rank: int, wiring: Wiring, name: str | None
     ) -> dict[str, Any]:
         """Open this rank's ports, and return their addresses."""
-        self.end_job(generation)
+        self._close_job(generation)
         with self._lock:
             if generation < self._generation:  # The call was held up, and has been given up on.
                 raise LinkError(f"the job of worker {rank} has ended")
             share, self._generation = (name, rank, len(wiring.places)), generation
+            self._trains = name is not None
             if self._holding is None or self._holding[0] != share:
                 self._holding = share, Holding(self._pool)
             self._job = Job(generation, rank, wiring, self._holding[1], self._residents)
@@ -49,12 +54,16 @@ class Worker:
     def work(self, generation: int, method: str, *arguments: Any) -> Any:
         """Call a method of the job. If it fails, so do the peers that are waiting for this rank."""
         # Links are made at once, since the peers would not wait for a step of the job before.
-        with contextlib.nullcontext() if method == "connect" else self._take_turn():
+        is_urgent = method == "connect"
+        with contextlib.nullcontext() if is_urgent else self._take_turn():
             job = self._job
             if job is None or job.generation != generation:
                 raise LinkError("the worker's job has ended")
             try:
-                return getattr(job, method)(*arguments)
+                if is_urgent or self._stepping is None:
+                    return getattr(job, method)(*arguments)
+                call = self._stepping.submit(getattr(job, method), *arguments)
+                return call.result(STEP_DEADLINE_S)
             except BaseException:
                 job.mesh.group.close()
                 raise
@@ -73,9 +82,20 @@ class Worker:
         with self._lock:
             if self._holding is not None and self._holding[0][0] == name:
                 self._holding = None
+        self._release_memory()
 
     def end_job(self, generation: int) -> None:
         """Free the job unless it is of a later generation. A call still running in it fails."""
+        self._close_job(generation)
+        if self._trains:  # A graph's passes are too short for this.
+            self._release_memory()
+
+    def _release_memory(self) -> None:
+        """It waits its turn behind any call that is still running."""
+        if self._stepping is not None:
+            self._stepping.submit(release_memory)
+
+    def _close_job(self, generation: int) -> None:
         with self._lock:
             job = self._job
             if job is None or job.generation > generation:

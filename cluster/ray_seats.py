@@ -189,7 +189,7 @@ class RaySeats:
         }
         if avoided:
             options["label_selector"] = {_NODE_LABEL: f"!in({','.join(sorted(avoided))})"}
-        actor = start_host(options, self._threads, Worker, self._threads)
+        actor = start_host(options, self._threads, Worker, self._threads, True)
         seat.candidates[actor.locate.remote()] = actor
 
     def _poll(self) -> int:

@@ -18,7 +18,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -29,7 +29,9 @@ from harness import SHAPES, describe_machine, make_binary
 import stampflow as sf
 
 TREES = sf.BoostedTrees(rounds=100, max_depth=8, subsample=0.9)
-NETWORK = sf.MLP(hidden=(64, 32), epochs=3, dropout=0.1)
+NETWORK = sf.MLP(hidden=(64, 32), epochs=2, dropout=0.1)
+#: A trial's first job has one fault, after which all that is loaded on demand is there.
+FIRST_JOBS = {TREES: replace(TREES, rounds=12), NETWORK: NETWORK}
 FREEZE_EVERY = 8
 DEADLINE_S = 120
 #: How much a process may gain over a trial. Allocators and Ray's connection pools keep a little.
@@ -169,16 +171,17 @@ def wait_for_none(find_problems):
     return problems
 
 
-def run_trial(trial, data, kinds, wanted, calm_s, options):
+def run_trial(trial, data, kinds, references, options):
     """Return the faults, and what went wrong."""
     rng, faults, problems = random.Random(options.seed), [], []
     with sf.Cluster(2, 1, link=trial.link, timeout_s=options.timeout_s, min_workers=2) as cluster:
         before, n_recoveries = None, 0
         while len(faults) < len(kinds):
-            # The first job has one fault, after which all that is loaded on demand is there.
+            settings = trial.settings if before else FIRST_JOBS[trial.settings]
+            wanted, calm_s = references[settings]
             blows = kinds[len(faults) :] if before else kinds[:1]
             model, dealt, pids = train_under_fire(
-                cluster, data, trial.settings, trial.victim, blows, min(0.3, calm_s / 30), rng
+                cluster, data, settings, trial.victim, blows, min(0.3, calm_s / 30), rng
             )
             if not dealt:
                 sys.exit("the job ended before a blow could fall; give it more rows")
@@ -238,20 +241,18 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "table.parquet"
         pyarrow.parquet.write_table(table, path, row_group_size=1 << 16, use_dictionary=False)
-        for settings in (TREES, NETWORK):
-            sf.train(table[:1000], "y", settings, quiet=True)  # Compile the kernels.
+        for settings in FIRST_JOBS.values():  # Compile the kernels.
+            sf.train(table[:1000], "y", settings, quiet=True)
+        for settings in {*FIRST_JOBS, *FIRST_JOBS.values()}:
             started = time.monotonic()
             fingerprint = sf.train(path, "y", settings, quiet=True).fingerprint
-            references[type(settings)] = fingerprint, time.monotonic() - started
+            references[settings] = fingerprint, time.monotonic() - started
         for name, trial in TRIALS.items():
             print(f"\n{name}", flush=True)
             count = max(2, round(options.faults * trial.share_of_faults))
             kinds = ["freeze" if i % FREEZE_EVERY == 1 else "kill" for i in range(count)]
-            data, reference = (
-                table if trial.is_in_memory else path,
-                references[type(trial.settings)],
-            )
-            faults, found = run_trial(trial, data, kinds, *reference, options)
+            data = table if trial.is_in_memory else path
+            faults, found = run_trial(trial, data, kinds, references, options)
             on_trees += faults if trial.settings is TREES else []
             problems += [f"{name}: {problem}" for problem in found]
     print(f"\nAll trees, on {options.rows:,} x {n_features}, with timeout_s={options.timeout_s:g}")

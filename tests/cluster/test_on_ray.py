@@ -158,6 +158,12 @@ def test_a_worker_has_one_thread_in_each_library_and_the_users_home(cluster):
         assert job.map(look, [0, 1]) == [(1, 1, {1}, os.path.expanduser("~"))] * 2
 
 
+def test_a_worker_keeps_no_buffer_of_a_finished_job(cluster):
+    train_on(cluster, TABLE[:900], BUSY_MLP)
+    maps = [Path(f"/proc/{place.pid}/maps") for place in cluster._crew.places]
+    wait_until(lambda: not any("memfd:stampflow" in path.read_text() for path in maps), 10)
+
+
 def test_a_private_ray_shares_the_cores_and_says_so(monkeypatch):
     monkeypatch.setattr("stampflow.cluster.cluster.available_cpus", lambda: 2)
     with pytest.warns(sf.StampflowWarning, match="ask for 5 CPUs and this machine has 2"):
