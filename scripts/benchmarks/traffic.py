@@ -12,7 +12,7 @@ import functools
 import threading
 from unittest import mock
 
-from harness import make_binary
+from harness import SHAPES, make_binary
 
 import stampflow as sf
 from stampflow.accumulators.exchange import Exchange
@@ -112,18 +112,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", nargs="+", type=int, default=RANKS)
     options = parser.parse_args()
-    x, y = make_binary(1_000_000, 28)
     trees = sf.BoostedTrees(rounds=3, max_depth=8)
+    for name, shape in SHAPES.items():
+        x, y = make_binary(*shape)
+        print(f"\nTrees on {name}: workers, histograms, splits, small sums, MB per tree")
+        for size in options.ranks:
+            tree = measure_trees(size, x, y, trees)
+            shares = "".join(
+                f"{tree[kind]:8.3f}" for kind in ("histograms", "splits", "small sums")
+            )
+            print(f"{size:4}{shares}{tree['bytes per tree'] / 1e6:8.1f}", flush=True)
+    x, y = make_binary(4 * 4096, 28)
     network = sf.MLP(hidden=(512, 512), epochs=1, batch_size=4096, micro_batches=64)
-    print("| Workers | Histograms | Splits | Small sums | MB per tree | Network step |")
-    print("|---" * 6 + "|")
+    print("\nA network: workers, gradients per step")
     for size in options.ranks:
-        tree = measure_trees(size, x, y, trees)
-        step = measure_network(size, x[: 4 * 4096], y[: 4 * 4096], network)
-        shares = " | ".join(f"{tree[kind]:.3f}" for kind in ("histograms", "splits", "small sums"))
-        print(
-            f"| {size} | {shares} | {tree['bytes per tree'] / 1e6:.1f} | {step:.2f} |", flush=True
-        )
+        print(f"{size:4}{measure_network(size, x, y, network):8.2f}", flush=True)
 
 
 if __name__ == "__main__":
