@@ -22,7 +22,7 @@ from ..tables.schema import Schema
 from ..tables.shard import Holding, Shard
 from ..tables.survey import Roles, Survey
 from ..trees.booster import Booster
-from ..trees.settings import BoostedTrees
+from ..trees.plan import TreePlan
 from .mesh import Mesh, Wiring
 
 # Trees do not need the graph library, so it is loaded by the first call that does.
@@ -83,12 +83,13 @@ class Job:
         from ..nets.scaling import measure_moments
 
         shard = self._held.shards["train"]
-        return measure_moments(schema, shard, *shard.read_targets(schema.target))
+        targets = shard.read_targets(schema.target)
+        return measure_moments(schema, shard, targets.labels[0], targets.weights)
 
-    def start(self, recipe: "BoostedTrees | Plan", schema: Schema, resume: Resume) -> Counter[str]:
+    def start(self, recipe: "TreePlan | Plan", schema: Schema, resume: Resume) -> Counter[str]:
         """Put the shards in the form that the family trains on, and go to the last commit."""
         exchange = Exchange(self.mesh.group, first_stamp(self.generation))
-        if isinstance(recipe, BoostedTrees):
+        if isinstance(recipe, TreePlan):
             self._learner = Booster(recipe, schema, self._held, exchange, resume)
         else:
             from ..nets.trainer import Trainer

@@ -8,17 +8,15 @@ import sys
 import time
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from . import __version__
 from .cluster_commands import add_commands
 from .core.errors import ClusterError, SettingError, StampflowError, StampflowWarning
-from .core.files import check_writable
-
-if TYPE_CHECKING:
-    from .model import Model
+from .model_commands import add_model_commands
+from .options import AsJson, Data, DropMissing, Threads, check_destinations, option
 
 app = typer.Typer(
     help="Train models on tables, with the same result on any number of workers.",
@@ -26,20 +24,6 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-
-
-def _option(text: str, panel: str | None = None, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, metavar=metavar)
-
-
-Data = Annotated[list[str], typer.Argument(help="CSV or Parquet files, folders, globs or URIs.")]
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that train wrote.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Threads = Annotated[int | None, _option("Threads per process. By default, the CPUs granted.")]
-Ops = Annotated[list[Path] | None, _option("A file that registers custom ops.", metavar="FILE.py")]
-DropMissing = Annotated[
-    bool, typer.Option("--drop-missing-labels", help="Leave out and count rows with no label.")
-]
 
 
 def _show_version(asked: bool) -> None:
@@ -58,8 +42,9 @@ def _options(
 
 
 #: The flags of `train` that are not a model's settings.
-_OF_TABLES = "valid", "weight", "ignore", "categorical", "drop_missing_labels"
-_OF_RUNS = "threads", "checkpoint_dir", "checkpoint_every", "log", "quiet"
+_ROLES = "weight", "offset", "query"
+_OF_TABLES = "valid", "ignore", "categorical", "drop_missing_labels"
+_OF_RUNS = "init_model", "threads", "checkpoint_dir", "checkpoint_every", "log", "quiet"
 _OF_CLUSTERS = (
     "workers",
     "threads",
@@ -79,7 +64,11 @@ def _setting(text: str, default: object, panel: str, flag: str | None = None) ->
     return typer.Option(*filter(None, [flag]), help=text, rich_help_panel=panel, show_default=shown)
 
 
-_ANY, _TREES, _NETS = "Any model", "Trees", "Networks"
+_ANY, _TREES, _LOSSES, _NETS = "Any model", "Trees", "Losses of trees", "Networks"
+_OBJECTIVES = (
+    "binary, multiclass or squared_error. For trees also absolute_error, huber, quantile, poisson, "
+    "gamma, tweedie, lambdarank, or FILE.py:NAME."
+)
 
 
 @app.command(
@@ -89,19 +78,19 @@ _ANY, _TREES, _NETS = "Any model", "Trees", "Networks"
 def train(
     context: typer.Context,
     data: Data,
-    label: Annotated[str, _option("The column to predict.", metavar="COL")],
-    out: Annotated[Path | None, _option("Where to save the model.", metavar="FILE")] = None,
-    model: Annotated[str, _option("trees, mlp, or FILE.py:NAME for your own.")] = "trees",
-    valid: Annotated[list[str] | None, _option("A table to measure on.", "Data", "DATA")] = None,
-    weight: Annotated[str | None, _option("The column of row weights.", "Data", "COL")] = None,
-    ignore: Annotated[list[str] | None, _option("A column to leave out.", "Data", "COL")] = None,
+    label: Annotated[list[str], option("The column to predict.", metavar="COL")],
+    out: Annotated[Path | None, option("Where to save the model.", metavar="FILE")] = None,
+    model: Annotated[str, option("trees, mlp, or FILE.py:NAME for your own.")] = "trees",
+    valid: Annotated[list[str] | None, option("A table to measure on.", "Data", "DATA")] = None,
+    weight: Annotated[str | None, option("The column of row weights.", "Data", "COL")] = None,
+    offset: Annotated[list[str] | None, option("A column to add to scores.", "Data", "COL")] = None,
+    query: Annotated[str | None, option("Groups the rows of a ranking.", "Data", "COL")] = None,
+    ignore: Annotated[list[str] | None, option("A column to leave out.", "Data", "COL")] = None,
     categorical: Annotated[
-        list[str] | None, _option("A column to read as categories.", "Data", "COL")
+        list[str] | None, option("A column to read as categories.", "Data", "COL")
     ] = None,
     drop_missing_labels: DropMissing = False,
-    objective: Annotated[
-        str | None, _setting("binary, multiclass or squared_error.", "auto", _ANY)
-    ] = None,
+    objective: Annotated[str | None, _setting(_OBJECTIVES, "auto", _ANY)] = None,
     learning_rate: Annotated[
         float | None, _setting("Scales each step.", "0.1; Adam's 0.001", _ANY)
     ] = None,
@@ -111,17 +100,40 @@ def train(
     ] = None,
     rounds: Annotated[int | None, _setting("Boosting rounds.", 100, _TREES)] = None,
     max_depth: Annotated[int | None, _setting("The most splits to a leaf.", 6, _TREES)] = None,
+    max_leaves: Annotated[
+        int | None, _setting("Grow best first, to this many.", None, _TREES)
+    ] = None,
     max_bins: Annotated[int | None, _setting("The most bins for one feature.", 255, _TREES)] = None,
     l2: Annotated[float | None, _setting("L2 penalty on leaf values.", 1.0, _TREES)] = None,
     l1: Annotated[float | None, _setting("L1 penalty on leaf values.", 0.0, _TREES)] = None,
     min_child_weight: Annotated[
         float | None, _setting("A child's least hessian sum.", 1.0, _TREES)
     ] = None,
+    min_leaf_rows: Annotated[int | None, _setting("A child's fewest rows.", 1, _TREES)] = None,
     min_split_gain: Annotated[
         float | None, _setting("A split must gain more.", 0.0, _TREES)
     ] = None,
     subsample: Annotated[float | None, _setting("Share of rows per round.", 1.0, _TREES)] = None,
+    sampling: Annotated[str | None, _setting("uniform or gradient.", "uniform", _TREES)] = None,
     colsample: Annotated[float | None, _setting("Share of features per tree.", 1.0, _TREES)] = None,
+    colsample_level: Annotated[float | None, _setting("The same per depth.", 1.0, _TREES)] = None,
+    colsample_node: Annotated[float | None, _setting("The same per node.", 1.0, _TREES)] = None,
+    monotone: Annotated[list[str] | None, _setting("COL=1 or COL=-1.", None, _TREES)] = None,
+    interactions: Annotated[list[str] | None, _setting("A group: COL,COL.", None, _TREES)] = None,
+    layer_by_layer: Annotated[
+        bool | None, _setting("Boost after each depth.", None, _TREES, "--layer-by-layer")
+    ] = None,
+    init_model: Annotated[Path | None, option("Trees to add rounds to.", _TREES, "FILE")] = None,
+    multiclass: Annotated[
+        str | None, _setting("Or diagonal_hessian, full_hessian.", "tree_per_class", _LOSSES)
+    ] = None,
+    class_weight: Annotated[
+        list[str] | None, _setting("CLASS=FACTOR, or balanced.", None, _LOSSES)
+    ] = None,
+    quantiles: Annotated[list[str] | None, _setting("As in 0.1,0.5,0.9.", 0.5, _LOSSES)] = None,
+    huber_delta: Annotated[float | None, _setting("Where it turns linear.", 1.0, _LOSSES)] = None,
+    tweedie_power: Annotated[float | None, _setting("Between 1 and 2.", 1.5, _LOSSES)] = None,
+    ndcg_at: Annotated[int | None, _setting("The top rows that count.", 10, _LOSSES)] = None,
     hidden: Annotated[list[str] | None, _setting("An MLP's widths.", "256,128", _NETS)] = None,
     activation: Annotated[str | None, _setting("An MLP's activation.", "relu", _NETS)] = None,
     dropout: Annotated[float | None, _setting("An MLP's rate of dropout.", 0.0, _NETS)] = None,
@@ -155,38 +167,44 @@ def train(
     ] = None,
     decay_epochs: Annotated[int | None, _setting("Epochs between falls.", None, _NETS)] = None,
     decay_factor: Annotated[float | None, _setting("The factor of a fall.", 0.1, _NETS)] = None,
-    workers: Annotated[int | None, _option("Train on this many Ray actors.", "Cluster")] = None,
-    address: Annotated[str | None, _option("Join the Ray at host:port.", "Cluster")] = None,
-    link: Annotated[str, _option("auto, shared_memory or flight.", "Cluster")] = "auto",
-    timeout_s: Annotated[float, _option("Seconds until a silent worker is lost.", "Cluster")] = 30,
-    min_workers: Annotated[int, _option("Go on with as few as this.", "Cluster")] = 1,
-    max_retries: Annotated[int, _option("Failures in a row to recover from.", "Cluster")] = 5,
+    workers: Annotated[int | None, option("Train on this many Ray actors.", "Cluster")] = None,
+    address: Annotated[str | None, option("Join the Ray at host:port.", "Cluster")] = None,
+    link: Annotated[str, option("auto, shared_memory or flight.", "Cluster")] = "auto",
+    timeout_s: Annotated[float, option("Seconds until a silent worker is lost.", "Cluster")] = 30,
+    min_workers: Annotated[int, option("Go on with as few as this.", "Cluster")] = 1,
+    max_retries: Annotated[int, option("Failures in a row to recover from.", "Cluster")] = 5,
     tls_dir: Annotated[
-        Path | None, _option("Certificates for Flight links.", "Cluster", "DIR")
+        Path | None, option("Certificates for Flight links.", "Cluster", "DIR")
     ] = None,
     threads: Threads = None,
     checkpoint_dir: Annotated[
-        str | None, _option("Save the state here, and resume from it.", metavar="DIR")
+        str | None, option("Save the state here, and resume from it.", metavar="DIR")
     ] = None,
     checkpoint_every: Annotated[
-        int | None, _option("Rounds or steps between checkpoints. By default, a minute.")
+        int | None, option("Rounds or steps between checkpoints. By default, a minute.")
     ] = None,
-    log: Annotated[Path | None, _option("Append events as JSON Lines.", metavar="FILE")] = None,
+    log: Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a model and save it. Repeat --valid, --ignore and --categorical to give several."""
+    """Train a model and save it. Repeat a flag such as --ignore or --valid to give several."""
     flags, began = dict(locals()), time.monotonic()
     from . import Cluster, progress, training
     from .flags import choose_settings
+    from .tables.labelled import ColumnNames, Labelled
 
-    others = *_OF_TABLES, *_OF_RUNS, *_OF_CLUSTERS, *_OF_COMMANDS
-    settings = choose_settings(
-        model, {n: v for n, v in flags.items() if n not in others and v is not None}
-    )
+    others = *_ROLES, *_OF_TABLES, *_OF_RUNS, *_OF_CLUSTERS, *_OF_COMMANDS
+    given = {n: v for n, v in flags.items() if n not in others and v is not None}
+    settings = choose_settings(model, given, init_model)
+    labels = ColumnNames(label)
+    roles: dict[str, Any] = {
+        "weight": weight,
+        "offset": offset and ColumnNames(offset),
+        "query": query,
+    }
     of_tables = {name: flags[name] for name in _OF_TABLES}
     if context.info_name == "plan":
-        inputs = training.gather_inputs(data, label, **of_tables)
+        inputs = training.gather_inputs(Labelled(data, labels, **roles), **of_tables)
         _print_plan(
             training.plan(inputs, settings, 1 if workers is None else workers, threads), as_json
         )
@@ -195,7 +213,7 @@ def train(
         raise SettingError("--out is needed: the file to save the model in")
     if address is not None and workers is None:
         raise SettingError("--address needs --workers, the number of workers to start there")
-    _check_destinations([out, log], [*data, *(valid or ())])
+    check_destinations([out, log], [*data, *(valid or ())])
     with contextlib.ExitStack() as stack:
         cluster = None
         if workers is not None:
@@ -204,7 +222,9 @@ def train(
             cluster = Cluster(**{name: flags[name] for name in _OF_CLUSTERS})
             stack.enter_context(cluster)
         of_runs = {name: flags[name] for name in _OF_RUNS}
-        trained = training.train(data, label, settings, cluster=cluster, **of_tables, **of_runs)
+        trained = training.train(
+            data, labels, settings, cluster=cluster, **roles, **of_tables, **of_runs
+        )
         trained.save(out)
     about = trained.inspect()
     unit = "rounds" if "rounds" in about else "steps"
@@ -232,75 +252,7 @@ def _print_plan(about: dict[str, Any], as_json: bool) -> None:
     print(to_json(about) if as_json else "\n".join(format_plan(about)))
 
 
-def _load(model: Path, ops: list[Path] | None) -> "Model":
-    from .flags import run_file
-    from .model import load
-
-    for path in ops or ():
-        run_file(path)
-    return load(model)
-
-
-@app.command()
-def predict(
-    model: ModelFile,
-    data: Data,
-    out: Annotated[Path, _option("A .parquet file, or else CSV.", metavar="FILE")],
-    ops: Ops = None,
-    threads: Threads = None,
-) -> None:
-    """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
-    from .predictions import write_predictions
-
-    trained = _load(model, ops)
-    _check_destinations([out], [model, *data])
-    print(f"Wrote {write_predictions(trained, data, out, threads):,} rows to {out}")
-
-
-@app.command()
-def evaluate(
-    model: ModelFile,
-    data: Data,
-    label: Annotated[str | None, _option("If not the one trained on.", metavar="COL")] = None,
-    weight: Annotated[str | None, _option("If not the one trained with.", metavar="COL")] = None,
-    drop_missing_labels: DropMissing = False,
-    ops: Ops = None,
-    threads: Threads = None,
-    as_json: AsJson = False,
-) -> None:
-    """Measure a model on a table with labels."""
-    from .progress import describe_metrics, to_json
-
-    metrics = _load(model, ops).evaluate(
-        data, label, weight=weight, drop_missing_labels=drop_missing_labels, threads=threads
-    )
-    print(to_json(metrics) if as_json else describe_metrics(metrics))
-
-
-@app.command()
-def inspect(model: ModelFile, ops: Ops = None, as_json: AsJson = False) -> None:
-    """Show what a model is, and how it was trained."""
-    from .progress import to_json
-
-    about = _load(model, ops).inspect()
-    if as_json:
-        print(to_json(about))
-        return
-    features = about.pop("features")
-    for name, value in about.items():
-        if isinstance(value, dict):
-            value = ", ".join(f"{key}={item}" for key, item in value.items())
-        print(f"{name:<19}{value}")
-    keys = list(dict.fromkeys(key for feature in features for key in feature))
-    rows = [["feature", *keys[1:]], *([_show(f.get(key, "")) for key in keys] for f in features)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print()
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _show(value: object) -> str:
-    return format(value, ".6g") if isinstance(value, float) else str(value)
+add_model_commands(app)
 
 
 @app.command()
@@ -312,17 +264,6 @@ def demo() -> None:
 
 
 add_commands(app)
-
-
-def _check_destinations(outputs: list[Path | None], inputs: list[Any]) -> None:
-    from .tables.files import find_files
-
-    taken = {Path(file.path).resolve() for location in inputs for file in find_files(location)}
-    for path in filter(None, outputs):
-        check_writable(path)
-        if path.resolve() in taken:
-            raise SettingError(f"cannot write {path}: this command also uses it for something else")
-        taken.add(path.resolve())
 
 
 def main() -> None:

@@ -1,11 +1,12 @@
 """From the command line's flags to a model's settings."""
 
+import csv
 import dataclasses
 import os
 import sys
 import traceback
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,13 +21,18 @@ _RATE_FLAGS = "learning_rate", "warmup_steps", "decay", "decay_epochs", "decay_f
 _OPTIMIZER_FLAGS = "optimizer", "momentum", "nesterov", "weight_decay"
 
 
-def choose_settings(model: str, flags: Mapping[str, Any]) -> "Settings":
+def choose_settings(model: str, flags: Mapping[str, Any], init_model: Path | None) -> "Settings":
     """`flags` has those that were given. They override the settings of a model from a file."""
+    from .model import load
     from .trees import BoostedTrees
 
     settings: Settings = BoostedTrees() if model == "trees" else _find_model(model)
+    if model == "trees" and init_model is not None:
+        settings = load(init_model).settings
     given = dict(flags)
-    if not isinstance(settings, BoostedTrees):
+    if isinstance(settings, BoostedTrees):
+        given |= {name: read(given[name]) for name, read in _TREE_READERS.items() if name in given}
+    else:
         own = {name: given.pop(name) for name in (*_RATE_FLAGS, *_OPTIMIZER_FLAGS) if name in given}
         given["optimizer"] = _choose_optimizer(settings.optimizer, own)
         if "hidden" in given:
@@ -50,6 +56,32 @@ def _read_widths(texts: list[str]) -> list[int]:
         return [int(word) for text in texts for word in text.replace(",", " ").split()]
     except ValueError:
         raise SettingError(f"--hidden lists widths, as in 256,128, not {texts}") from None
+
+
+def _read_pairs(flag: str, texts: list[str], read: Callable[[str], float]) -> dict[str, float]:
+    try:
+        pairs = [text.rsplit("=", 1) for text in texts]
+        return {name: read(number) for name, number in pairs}
+    except ValueError:
+        raise SettingError(f"{flag} takes NAME=NUMBER, once for each name, not {texts}") from None
+
+
+def _read_quantiles(texts: list[str]) -> list[float]:
+    try:
+        return [float(word) for text in texts for word in text.split(",")]
+    except ValueError:
+        raise SettingError(f"--quantiles lists numbers, as in 0.1,0.9, not {texts}") from None
+
+
+_TREE_READERS: dict[str, Callable[[Any], Any]] = {
+    "objective": lambda text: _find_name(text) if ".py:" in text else text,
+    "quantiles": _read_quantiles,
+    "monotone": lambda texts: _read_pairs("--monotone", texts, int),
+    "interactions": lambda texts: list(csv.reader(texts)),
+    "class_weight": lambda texts: (
+        texts[0] if texts == ["balanced"] else _read_pairs("--class-weight", texts, float)
+    ),
+}
 
 
 def _choose_optimizer(optimizer: Any, flags: dict[str, Any]) -> Any:
@@ -90,17 +122,13 @@ def _find_model(model: str) -> "Settings":
     from .nets import MLP, Network
     from .trees import BoostedTrees
 
-    path, _, name = model.rpartition(":")
     if model == "mlp":
         return MLP()
-    if not path.endswith(".py"):
+    if not model.rpartition(":")[0].endswith(".py"):
         raise SettingError(
             f"there is no model {model!r}; the choices are trees, mlp and FILE.py:NAME"
         )
-    names = {key: value for key, value in run_file(Path(path)).items() if not key.startswith("__")}
-    if name not in names:
-        raise SettingError(f"{path} defines no {name!r}; {list_choices(name, names)}")
-    found = names[name]
+    found = _find_name(model)
     if isinstance(found, BoostedTrees | MLP | Network):
         return found
     if not callable(found):
@@ -108,6 +136,15 @@ def _find_model(model: str) -> "Settings":
             f"{model} must be settings such as Network(...), or a function of inputs"
         )
     return Network(found)
+
+
+def _find_name(place: str) -> Any:
+    """Return what FILE.py:NAME stands for."""
+    path, _, name = place.rpartition(":")
+    names = {key: value for key, value in run_file(Path(path)).items() if not key.startswith("__")}
+    if name not in names:
+        raise SettingError(f"{path} defines no {name!r}; {list_choices(name, names)}")
+    return names[name]
 
 
 def run_file(path: Path) -> dict[str, Any]:

@@ -7,30 +7,29 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .accumulators.exchange import Exchange
-from .accumulators.metrics import Metrics
 from .actors.group import LinkedGroup
 from .cluster.courses import Settings
 from .core.archive import Archive, read_archive, write_archive
 from .core.errors import ArchiveError, SettingError, UnknownOpError
 from .core.jit import Array, Floats2, announcing_compiles
-from .core.portable import to_probabilities
 from .core.tensors import hash_table
 from .core.threads import ThreadPool, resolve_threads
 from .progress import say, to_json, warn
-from .tables.index import index_table
-from .tables.labelled import Labelled, index_for_schema, open_for_schema
-from .tables.learned import Learned
+from .tables.labelled import Labelled, index_for_schema, index_for_scoring
+from .tables.learned import Learned, score_shard
 from .tables.schema import ClassLabel, Schema, describe_unseen
 from .tables.shard import Shard
 from .tables.stored import restore_schema, store_schema
 from .trees import BoostedTrees
+from .trees import settings as tree_settings
 from .trees.ensemble import Ensemble
+from .trees.objectives import make_objective
 
 
 class Model:
@@ -90,20 +89,29 @@ class Model:
         classes = [c if isinstance(c, str) else float(c) for c in self._schema.target.classes]
         learned = *self._learned.list_learned(), tables["vocabularies"]
         parts = [info["objective"], classes, *map(hash_table, learned)]
+        parts += self._schema.target.quantiles
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
-    def predict(self, data: Any, *, threads: int | None = None) -> Array:
-        """Return a value for each row, or its likeliest class."""
-        if self.classes is None:
-            return np.asarray(self._score_table(data, threads)[0])
-        classes = np.array(self.classes, object if isinstance(self.classes[0], str) else None)
-        return np.asarray(classes[self.predict_proba(data, threads=threads).argmax(axis=1)])
+    def predict(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
+        """Return each row's likeliest class, or its value; (rows, outputs) if it has several.
 
-    def predict_proba(self, data: Any, *, threads: int | None = None) -> Array:
+        If training had offsets, `offset` is by default the same columns.
+        """
+        found = self._schema.target.respond(self._score_table(data, offset, threads))
+        if self.classes is None:
+            return _by_rows(found)
+        classes = np.array(self.classes, object if isinstance(self.classes[0], str) else None)
+        return np.asarray(classes[found.argmax(axis=0)])
+
+    def predict_proba(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
         """Return probabilities of shape (rows, classes), in the order of `classes`."""
         if self.classes is None:
             raise SettingError(f"a {self.objective} model has no probabilities; use predict")
-        return np.ascontiguousarray(to_probabilities(self._score_table(data, threads)).T)
+        return _by_rows(self._schema.target.respond(self._score_table(data, offset, threads)))
+
+    def predict_raw(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
+        """Return the scores, before any sigmoid, softmax, `exp` or sorting of quantiles."""
+        return _by_rows(self._score_table(data, offset, threads))
 
     def evaluate(
         self,
@@ -111,25 +119,29 @@ class Model:
         label: Any = None,
         *,
         weight: Any = None,
+        offset: Any = None,
+        query: Any = None,
         drop_missing_labels: bool = False,
         threads: int | None = None,
     ) -> dict[str, float]:
-        """Return auc, log_loss and accuracy for a classifier, or else rmse and mae.
+        """Return the objective's metrics, such as auc, log_loss and accuracy, or rmse and mae.
 
-        `label` and `weight` are a column's name or an array. By default they are the columns that
-        training used; without that weight column, the rows count alike.
+        `label`, `weight`, `offset` and `query` are a column's name or an array. By default they are
+        the columns that training used; without that weight column, the rows count alike.
         """
-        schema, table = self._schema, Labelled(data, label, weight)
+        schema, table = self._schema, Labelled(data, label, weight, offset, query)
         with _working(threads) as pool:
             index, roles = index_for_schema(table, schema, pool.map, "the table")
             shard = Shard(index.shard(0, 1), pool)
             roles = dataclasses.replace(roles, drop_missing_labels=drop_missing_labels)
             for warning in shard.survey(roles).review("the table"):
                 warn(warning)
-            labels, weights = shard.read_targets(schema.target)
-            alone = Exchange(LinkedGroup(), 0)
-            metrics = Metrics(self.classes is not None, labels, weights, alone, pool)
-            return metrics.measure(self._score_shard(shard))
+            settings = (
+                self._settings if isinstance(self._settings, BoostedTrees) else BoostedTrees()
+            )
+            rows, alone = shard.read_targets(schema.target), Exchange(LinkedGroup(), 0)
+            objective = make_objective(schema.target, settings, rows, alone, pool)
+            return objective.measure(self._score_shard(shard))
 
     def inspect(self) -> dict[str, Any]:
         """Return what the model is and how it was trained, as plain JSON values."""
@@ -141,11 +153,12 @@ class Model:
                 self._schema.features, self._learned.describe_features(), strict=True
             )
         ]
+        labels = [label.name for label in self._schema.target.labels]
         return {
             "model": self._learned.family,
             "fingerprint": self.fingerprint,
             "objective": self.objective,
-            "label": self._schema.target.label.name,
+            "label": labels if len(labels) > 1 else labels[0],
             "classes": self.classes,
             **self._learned.summarize(),
             **json.loads(to_json(self._run)),
@@ -168,20 +181,16 @@ class Model:
         }
         return Archive("model", info, tables | self._learned.store())
 
-    def _score_table(self, data: Any, threads: int | None) -> Floats2:
+    def _score_table(self, data: Any, offset: Any, threads: int | None) -> Floats2:
         with _working(threads) as pool:
-            sources = open_for_schema(data, self._schema, pool.map, "the table")
-            index = index_table(sources, self.features, pool.map, sight=False)
-            return self._score_shard(Shard(index.shard(0, 1), pool))
+            index, offsets = index_for_scoring(
+                Labelled(data, offset=offset), self._schema, pool.map
+            )
+            return self._score_shard(Shard(index.shard(0, 1), pool), offsets)
 
-    def _score_shard(self, shard: Shard) -> Floats2:
-        scores = np.empty((self._schema.target.n_outputs, shard.n_rows))
-
-        def score_block(start: int, values: Floats2) -> None:
-            scores[:, start : start + values.shape[1]] = self._learned.score(values)
-
-        finite = self._learned.needs_finite
-        if unseen := shard.stream(self._schema.features, score_block, finite=finite):
+    def _score_shard(self, shard: Shard, offsets: Sequence[str] = ()) -> Floats2:
+        scores, unseen = score_shard(self._learned, self._schema, shard, offsets)
+        if unseen:
             warn(describe_unseen(unseen))
         return scores
 
@@ -193,6 +202,10 @@ class Model:
             f"<stampflow.Model: {self.objective}, {self._learned.describe()}, "
             f"{len(self.features)} features, fingerprint {self.fingerprint[:16]}>"
         )
+
+
+def _by_rows(values: Floats2) -> Array:
+    return np.ascontiguousarray(values.T if len(values) > 1 else values[0])
 
 
 @contextlib.contextmanager
@@ -216,10 +229,12 @@ def load(path: str | os.PathLike[str]) -> Model:
 
 def _store_settings(settings: Settings) -> dict[str, Any]:
     if isinstance(settings, BoostedTrees):
-        return dataclasses.asdict(settings)
-    from .nets.settings import store_settings
+        stored = tree_settings.store_settings(settings)
+    else:
+        from .nets.settings import store_settings
 
-    return dict(json.loads(json.dumps(store_settings(settings))))
+        stored = store_settings(settings)
+    return dict(json.loads(json.dumps(stored)))
 
 
 def _from_archive(archive: Archive) -> Model:
@@ -227,7 +242,7 @@ def _from_archive(archive: Archive) -> Model:
     schema = restore_schema(info["schema"], tables)
     parts: tuple[Learned, Settings]
     if info["family"] == "trees":
-        parts = Ensemble.restore(schema, tables), BoostedTrees(**info["settings"])
+        parts = Ensemble.restore(schema, tables), tree_settings.restore_settings(info["settings"])
     elif info["family"] == "network":
         from .nets.fitted import Fitted
         from .nets.settings import restore_settings

@@ -12,19 +12,21 @@ from typing import Any
 
 from .cluster import Cluster
 from .cluster.checkpoints import Checkpoints
-from .cluster.courses import Settings
+from .cluster.courses import Settings, name_objective
 from .cluster.crew import Crew
-from .cluster.driver import Driver
+from .cluster.driver import Callback, Driver, Order
 from .cluster.loading import Inputs, load_tables
 from .core.checks import check_integer
 from .core.errors import SettingError
 from .core.jit import announcing_compiles
 from .core.threads import limit_library_threads, resolve_threads
-from .model import Model
+from .model import Model, load
 from .progress import Reporter
 from .tables.index import is_location
 from .tables.labelled import Labelled
+from .tables.schema import BASIC_OBJECTIVES
 from .trees import BoostedTrees
+from .trees.ensemble import Ensemble
 
 
 def train(
@@ -35,10 +37,14 @@ def train(
     cluster: Cluster | None = None,
     valid: Any = None,
     weight: Any = None,
+    offset: Any = None,
+    query: Any = None,
     ignore: Sequence[str | int] | str = (),
     categorical: Sequence[str | int] | str = (),
     drop_missing_labels: bool = False,
     early_stopping: int | None = None,
+    init_model: Model | str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] | Callback = (),
     threads: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -49,17 +55,25 @@ def train(
 
     Args:
         data: A path, folder, glob or URI of CSV or Parquet, or a list of those; anything with the
-            Arrow stream interface; or a 2-D NumPy array, whose columns are called f0, f1 and so on.
-        label: A column's name, or an array with a value for each row.
+            Arrow stream interface; or a 2-D NumPy array or a SciPy sparse matrix, whose columns
+            are called f0, f1 and so on.
+        label: A column's name, or an array with a value for each row. For a regression of several
+            labels, a list of names or a 2-D array.
         model: `BoostedTrees`, `MLP` or `Network` settings; by default `BoostedTrees()`.
         cluster: The workers to train on; by default, this process.
-        valid: A table to measure the model on, or a tuple `(data, label)` or
-            `(data, label, weight)`.
+        valid: A table to measure the model on, or a tuple `(data, label)`, which may go on with
+            its weight, offset and query.
         weight: Like `label`. A row of weight 0 is left out.
+        offset: Like `label`. For trees, it is added to each row's score, in prediction too.
+        query: Like `label`. For "lambdarank", it says which rows are ranked together.
         ignore: Columns that are not features, by name or by position.
         categorical: Columns to read as categories, whatever they hold. Text always is.
         drop_missing_labels: Leave out and count the rows with no label, rather than refuse them.
         early_stopping: Sets the model's setting of this name.
+        init_model: Trees, or their file, to add `rounds` more to. Its columns, categories and
+            objective are kept, and by default its settings.
+        callbacks: Each is called in this process as `callback(step, losses)`, after each round or
+            epoch. If one returns True, training ends there.
         threads: For training in this process; by default, all the CPUs that it was granted.
         checkpoint_dir: A folder or URI to save the job's state in, and to resume it from.
         checkpoint_every: Rounds or optimizer steps between checkpoints; by default, a minute.
@@ -67,10 +81,19 @@ def train(
         quiet: Write no notices and no progress to standard error.
     """
     began = time.monotonic()
-    settings = _settle(model, early_stopping)
+    first = load(init_model) if isinstance(init_model, str | os.PathLike) else init_model
+    settings = _settle(getattr(first, "settings", None) if model is None else model, early_stopping)
     if settings.early_stopping is not None and valid is None:
         raise SettingError("early_stopping needs a validation table: pass valid (--valid)")
-    inputs = gather_inputs(data, label, valid, weight, ignore, categorical, drop_missing_labels)
+    table = Labelled(data, label, weight, offset, query)
+    inputs = gather_inputs(table, valid, ignore, categorical, drop_missing_labels)
+    order = Order(inputs, settings, callbacks=_check_callbacks(callbacks))
+    if first is not None:
+        order = _go_on_from(first, order)
+    elif (settings.objective == "lambdarank") != (query is not None):
+        raise SettingError('objective="lambdarank" and query (--query) go together')
+    if offset is not None and not isinstance(settings, BoostedTrees):
+        raise SettingError("offset is for trees; a Network can add a column to its own scores")
     if checkpoint_every is not None:
         checkpoint_every = check_integer("checkpoint_every", checkpoint_every, 1)
         if checkpoint_dir is None:
@@ -95,7 +118,7 @@ def train(
                 contextlib.closing(Checkpoints(checkpoint_dir, report))
             )
             stack.enter_context(_exiting_on_sigterm())
-        outcome = Driver(crew, report, checkpoints, checkpoint_every).train(inputs, settings)
+        outcome = Driver(crew, report, checkpoints, checkpoint_every).train(order)
         run = {
             "rows": outcome.n_rows,
             "steps": outcome.n_steps,
@@ -124,18 +147,34 @@ def _exiting_on_sigterm() -> Iterator[None]:
 
 
 def gather_inputs(
-    data: Any,
-    label: Any,
-    valid: Any,
-    weight: Any,
-    ignore: Any,
-    categorical: Any,
-    drop_missing_labels: bool,
+    table: Labelled, valid: Any, ignore: Any, categorical: Any, drop_missing_labels: bool
 ) -> Inputs:
-    if label is None:
+    if table.label is None:
         raise SettingError("label must be a column's name or an array, not None")
     lists = _as_list("ignore", ignore), _as_list("categorical", categorical)
-    return Inputs(Labelled(data, label, weight), _as_labelled(valid), *lists, drop_missing_labels)
+    return Inputs(table, _as_labelled(valid), *lists, drop_missing_labels)
+
+
+def _check_callbacks(given: Any) -> list[Callback]:
+    callbacks = list(given) if isinstance(given, list | tuple) else [given]
+    if not all(map(callable, callbacks)):
+        raise SettingError(f"callbacks must be functions of (step, losses), not {given!r}")
+    return callbacks
+
+
+def _go_on_from(first: Any, order: Order) -> Order:
+    settings, earlier = order.settings, getattr(first, "_learned", None)
+    if not isinstance(earlier, Ensemble) or not isinstance(settings, BoostedTrees):
+        raise SettingError(f"init_model and model must both be trees, unlike {first!r}")
+    before, now = name_objective(first.settings), name_objective(settings)
+    allowed = first.objective, "auto" if first.objective in BASIC_OBJECTIVES else None
+    if now[0] not in allowed or before[1] != now[1]:
+        more = f" and the quantiles {before[1]}" * (first.objective == "quantile")
+        raise SettingError(f"init_model has the objective {first.objective!r}{more}; ask for that")
+    if order.inputs.train.query is not None and first.objective != "lambdarank":
+        raise SettingError('objective="lambdarank" and query (--query) go together')
+    inputs = dataclasses.replace(order.inputs, schema=first._schema)
+    return dataclasses.replace(order, inputs=inputs, earlier=earlier)
 
 
 def plan(inputs: Inputs, settings: Settings, n_workers: int, threads: int | None) -> dict[str, Any]:
@@ -147,7 +186,7 @@ def plan(inputs: Inputs, settings: Settings, n_workers: int, threads: int | None
 
     crew = Crew.in_process(threads=resolve_threads(threads))
     with Reporter(None, "train", quiet=True) as report, crew.job() as job:
-        tables = load_tables(job, inputs, settings.objective, report)
+        tables = load_tables(job, inputs, *name_objective(settings), report)
         course = NetworkCourse(settings, tables.schema, tables.survey.n_rows, job, report)
         return course.describe(n_workers)
 
@@ -172,8 +211,8 @@ def _settle(model: "Settings | None", early_stopping: int | None) -> Settings:
 
 def _as_labelled(valid: Any) -> Labelled | None:
     if isinstance(valid, tuple) and not all(map(is_location, valid)):
-        if len(valid) not in (2, 3):
-            raise SettingError("valid must be a table, (data, label) or (data, label, weight)")
+        if not 2 <= len(valid) <= 5:
+            raise SettingError("valid must be a table, or (data, label[, weight, offset, query])")
         return Labelled(*valid)
     return None if valid is None else Labelled(valid)
 

@@ -1,19 +1,20 @@
 """The driver's side of each model family: what it sets up before the steps, and keeps of them."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
-from ..core.errors import DataError
 from ..core.schedule import Commit, State
-from ..core.tensors import Parcel
+from ..core.tensors import Parcel, hash_table
 from ..tables.learned import Learned
 from ..tables.schema import Schema
 from ..trees.ensemble import Ensemble
 from ..trees.nodes import NODE_SCHEMA
-from ..trees.settings import BoostedTrees
+from ..trees.plan import make_plan
+from ..trees.settings import BoostedTrees, store_settings
 from .crew import JobCalls
 from .report import Report
 
@@ -27,6 +28,8 @@ class Course(Protocol):
     n_steps: int
     #: What a step is called.
     unit: str
+    #: The steps from one call of the callbacks to the next: a round, or an epoch.
+    period: int
     #: What has been learned before the first step.
     nothing: pa.Table
 
@@ -42,52 +45,73 @@ class Course(Protocol):
     def finish(self, state: State, collected: Sequence[Parcel]) -> Learned: ...
 
 
+def name_objective(settings: Settings) -> tuple[str, Sequence[float]]:
+    """Return the objective's name, and the quantiles that it would have."""
+    if isinstance(settings, BoostedTrees):
+        return settings.objective_name, np.ravel(settings.quantiles).tolist()
+    return settings.objective, ()
+
+
 def begin_course(
-    settings: Settings, schema: Schema, n_rows: int, job: JobCalls, report: Report
+    settings: Settings,
+    earlier: Ensemble | None,
+    schema: Schema,
+    n_rows: int,
+    job: JobCalls,
+    report: Report,
 ) -> Course:
     if isinstance(settings, BoostedTrees):
-        return TreeCourse(settings, schema, report)
+        return TreeCourse(settings, earlier, schema, report)
     from .network_course import NetworkCourse  # Only now: trees do not need the graph library.
 
     return NetworkCourse(settings, schema, n_rows, job, report)
 
 
 class TreeCourse:
-    unit = "round"
+    """With an `earlier` model, its steps and its state are those of the new rounds alone."""
 
-    def __init__(self, settings: BoostedTrees, schema: Schema, report: Report) -> None:
-        self._settings, self._report = settings, report
+    unit, period = "round", 1
+
+    def __init__(
+        self, settings: BoostedTrees, earlier: Ensemble | None, schema: Schema, report: Report
+    ) -> None:
+        self._settings, self._earlier, self._report = settings, earlier, report
+        self._plan = make_plan(settings, schema, earlier, report.warn)
         self.n_steps = settings.rounds
         self.nothing = NODE_SCHEMA.empty_table()
-        for feature in schema.features:
-            name, count = feature.name, len(feature.vocabulary or ())
-            if feature.shape:
-                raise DataError(
-                    f"column {name!r} holds tensors, which only a network can read; leave it out "
-                    f"with ignore=[{name!r}] (--ignore)"
-                )
-            if count > settings.max_bins:
-                report.warn(
-                    f"column {name!r} has {count:,} categories; the {settings.max_bins - 1} most "
-                    "frequent are told apart, and the others are treated as one"
+        for feature in schema.features if earlier is None else ():
+            if (count := len(feature.vocabulary or ())) > settings.max_bins:
+                report.say(
+                    f"Column {feature.name!r} has {count:,} categories. The less frequent are "
+                    "grouped by their effect on the label."
                 )
 
     def identify(self) -> dict[str, Any]:
-        return {k: v for k, v in asdict(self._settings).items() if k not in ("rounds", "objective")}
+        stored = store_settings(self._settings)
+        del stored["rounds"]
+        if isinstance(loss := stored.pop("objective"), dict):
+            stored["the loss"] = {"hash": hashlib.sha256(loss["graph"].encode()).hexdigest()}
+        if self._earlier is not None:
+            stored["init_model"] = {"hash": list(map(hash_table, self._earlier.list_learned()))}
+        return stored
 
     def list_starts(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
-        return [(self._settings, Parcel(state.learned))] * n_workers
+        return [(self._plan, Parcel(state.learned))] * n_workers
 
     def merge(self, state: State, commits: Sequence[Commit]) -> pa.Table:
         assert commits[0].learned is not None
         return pa.concat_tables([state.learned, commits[0].learned.detach()])
 
     def finish(self, state: State, collected: Sequence[Parcel]) -> Learned:
-        ensemble, progress = Ensemble(collected[0].detach(), state.learned), state.progress
+        earlier, progress = self._earlier, state.progress
+        nodes = pa.concat_tables([earlier.nodes if earlier else self.nothing, state.learned])
+        ensemble = Ensemble(collected[0].detach(), nodes)
         if self._settings.early_stopping is not None:
-            ensemble = ensemble.keep_rounds(progress.best_step)
+            ensemble = ensemble.keep_rounds(
+                progress.best_step + (earlier.n_rounds if earlier else 0)
+            )
             self._report.say(
-                f"The validation loss was least after round {progress.best_step} of "
+                f"The validation metric was best after round {progress.best_step} of "
                 f"{progress.step}; the model ends there."
             )
         if ensemble.n_trees and len(ensemble.nodes) == ensemble.n_trees:

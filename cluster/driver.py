@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ..actors.mesh import Place
@@ -11,8 +11,9 @@ from ..core.errors import ClusterError, LinkError, SettingError, WorkerLostError
 from ..core.schedule import Commit, Resume, State, Window
 from ..tables.learned import Learned
 from ..tables.schema import Schema, describe_unseen
+from ..trees.ensemble import Ensemble
 from .checkpoints import CheckpointFolderError, Checkpoints
-from .courses import Course, Settings, begin_course
+from .courses import Course, Settings, begin_course, name_objective
 from .crew import Crew, JobCalls
 from .loading import Inputs, Tables, load_tables
 from .preflight import check_nodes
@@ -26,6 +27,21 @@ _WINDOW_GROWTH = 8
 #: A window lasts a second for each this many bytes that its commit moves, which keeps that cheap.
 _COMMIT_BYTES_PER_S = 8 << 20
 _CHECKPOINT_S = 60.0
+
+
+#: Takes the steps so far and the latest losses. If it returns True, the job ends there.
+Callback = Callable[[int, dict[str, float]], bool | None]
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a job is to do."""
+
+    inputs: Inputs
+    settings: Settings
+    #: Trees to go on from.
+    earlier: Ensemble | None = None
+    callbacks: Sequence[Callback] = ()
 
 
 @dataclass(frozen=True)
@@ -69,24 +85,24 @@ class Driver:
         self._failed_at: float | None = None
         self._recoveries, self._has_started = 0, False
 
-    def train(self, inputs: Inputs, settings: Settings) -> Outcome:
-        name = secrets.token_hex(8)
+    def train(self, order: Order) -> Outcome:
+        self._order, name = order, secrets.token_hex(8)
         with self._crew.turn(name):
             try:
                 while True:
-                    if outcome := self._try(name, inputs, settings):
+                    if outcome := self._try(name):
                         return outcome
             except (KeyboardInterrupt, SystemExit, ClusterError):
                 self._save()
                 raise
 
-    def _try(self, name: str, inputs: Inputs, settings: Settings) -> Outcome | None:
+    def _try(self, name: str) -> Outcome | None:
         """Return None if the job should go on with other workers."""
         try:
             self._announce_workers()
             with self._crew.job(name, self._state.generation if self._state else 0) as job:
                 self._recovery.has_linked = True
-                outcome = self._attempt(job, inputs, settings)
+                outcome = self._attempt(job)
             self._crew.muster()
             return outcome
         except (WorkerLostError, LinkError) as error:
@@ -103,16 +119,17 @@ class Driver:
             self._report.say(f"Going on with {len(places)} worker(s). The model will be the same.")
         self._announced = places
 
-    def _attempt(self, job: JobCalls, inputs: Inputs, settings: Settings) -> Outcome | None:
+    def _attempt(self, job: JobCalls) -> Outcome | None:
+        inputs, settings = self._order.inputs, self._order.settings
         check_nodes(job, self._crew.places, None if self._tables else inputs)
         if self._tables is None:
-            self._tables = load_tables(job, inputs, settings.objective, self._report)
+            self._tables = load_tables(job, inputs, *name_objective(settings), self._report)
             self._describe(self._tables, settings)
         else:
             self._tables.hand_out(job)
         tables, n_rows = self._tables, self._tables.survey.n_rows
         course = self._course = self._course or begin_course(
-            settings, tables.schema, n_rows, job, self._report
+            settings, self._order.earlier, tables.schema, n_rows, job, self._report
         )
         state = self._state = self._state or self._find_first_state(job, tables, course)
         if job.generation < state.generation:  # A checkpoint's stamps were greater than ours.
@@ -152,7 +169,8 @@ class Driver:
         if not self._has_started:
             self._has_started = True
             if unseen := sum(counts, Counter[str]()):
-                self._report.warn(f"in the validation table, {describe_unseen(unseen)}")
+                where = "for init_model" if self._order.earlier else "in the validation table"
+                self._report.warn(f"{where}, {describe_unseen(unseen)}")
             self._report.event(
                 "loaded", rows=tables.survey.n_rows, steps=course.n_steps, unit=course.unit
             )
@@ -165,7 +183,8 @@ class Driver:
 
     def _run_windows(self, job: JobCalls, course: Course, state: State) -> bool:
         """Return False if more workers have come."""
-        step, every = state.progress.step, self._checkpoint_every
+        step, callbacks = state.progress.step, self._order.callbacks
+        periods = [n for n in (self._checkpoint_every, course.period * bool(callbacks)) if n]
         saves = self._checkpoints is not None or self._crew.can_fail
         window = Window(step, min(step + 1, course.n_steps), saves)
         while window.start < window.stop and not state.stopped:
@@ -178,9 +197,13 @@ class Driver:
             )
             self._recovery.note_progress()
             self._report.event("committed", step=state.progress.step, **commit.loss)
+            if callbacks and state.progress.step % course.period == 0:
+                answers = [call(state.progress.step, dict(commit.loss)) for call in callbacks]
+                if any(answers):
+                    self._state = state = replace(state, stopped=True)
             if self._is_checkpoint_due(window.stop):
                 self._save()
-            due = (window.stop // every + 1) * every if every else course.n_steps
+            due = min(((window.stop // n + 1) * n for n in periods), default=course.n_steps)
             moved = sum(own.learned.table.nbytes for own in commits if own.learned)
             window = next_window(window, seconds, min(due, course.n_steps), moved)
             goes_on = window.start < window.stop and not state.stopped

@@ -3,6 +3,7 @@
 The driver sees headers, row counts, vocabularies and classes. It never sees a file's rows.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +13,11 @@ import pyarrow as pa
 
 from ..core.errors import DataError, SettingError, list_choices
 from ..core.tensors import hash_table
+from ..tables.digests import ROLES
 from ..tables.index import TableIndex, list_columns, open_sources
 from ..tables.kinds import Kind, decide_kind
-from ..tables.labelled import Labelled, index_for_schema, index_labelled
+from ..tables.labelled import Cast, Labelled, index_for_schema, is_array_name
+from ..tables.memory import is_matrix
 from ..tables.schema import Column, Schema
 from ..tables.survey import Roles, Survey, choose_target, make_feature, merge_surveys
 from .crew import JobCalls
@@ -30,6 +33,8 @@ class Inputs:
     ignore: Sequence[str | int] = ()
     categorical: Sequence[str | int] = ()
     drop_missing_labels: bool = False
+    #: That of a model to go on from. The training table is then read by it too.
+    schema: Schema | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Tables:
             "the objective": target.objective,
             "the classes": target.classes,
         }
-        names = [*(f"column {f.name!r}" for f in schema.features), "the label", "the weight"]
+        names = [*(f"column {f.name!r}" for f in schema.features), *ROLES]
         words = [
             f.vocabulary and hash_table(pa.table([f.vocabulary], [""])) for f in schema.features
         ]
@@ -69,13 +74,39 @@ class Tables:
             firsts = np.cumsum([0, *job.all("count_rows", part)])[:-1].tolist()
             sums = np.sum(job.each("digest", [(part, schema, first) for first in firsts]), axis=0)
             identity[f"the number of rows of {_TABLE_NAMES[part]}"] = n_rows
-            for name, total, own in zip(names, sums.tolist(), [*words, None, None], strict=True):
+            for name, total, own in itertools.zip_longest(names, sums.tolist(), words):
                 identity[f"{name} of {_TABLE_NAMES[part]}"] = {"hash": [total, own or None]}
         return identity | {"the order of the features": {"hash": names}}
 
 
-def load_tables(job: JobCalls, inputs: Inputs, objective: str, report: Report) -> Tables:
+def load_tables(
+    job: JobCalls, inputs: Inputs, objective: str, quantiles: Sequence[float], report: Report
+) -> Tables:
     """Leave a surveyed shard of each table on each rank."""
+    tables = {"train": inputs.train, "valid": inputs.valid}
+    parts, surveys = {}, {}
+    if (schema := inputs.schema) is None:
+        schema, index, roles, surveys["train"] = _learn_schema(job, inputs, objective, report)
+        target = replace(schema.target, quantiles=tuple(quantiles) * (objective == "quantile"))
+        schema = replace(schema, target=target)
+        if len(schema.offsets) not in (0, 1, target.n_outputs):
+            raise SettingError(
+                f"there are {len(schema.offsets)} offsets for {target.n_outputs} output(s); give "
+                "one for all, or one for each"
+            )
+        parts["train"] = index, roles, surveys["train"].n_rows
+    for part, table in tables.items():
+        if table is not None and part not in parts:
+            index, roles = index_for_schema(table, schema, job.map, _TABLE_NAMES[part])
+            roles = replace(roles, drop_missing_labels=inputs.drop_missing_labels)
+            surveys[part] = _survey(job, part, index, roles, report)
+            parts[part] = index, roles, surveys[part].n_rows
+    return Tables(schema, surveys["train"], parts)
+
+
+def _learn_schema(
+    job: JobCalls, inputs: Inputs, objective: str, report: Report
+) -> tuple[Schema, TableIndex, Roles, Survey]:
     train = inputs.train
     sources = open_sources(train.data, job.map, keep_order=train.has_arrays)
     for note in dict.fromkeys(note for source in sources for note in source.notes):
@@ -83,41 +114,48 @@ def load_tables(job: JobCalls, inputs: Inputs, objective: str, report: Report) -
     columns = list_columns(sources)
     if not columns:
         raise DataError(f"{sources[0].name} is empty")
-    ignored = _resolve("ignore", inputs.ignore, columns)
+    cast, ignored = train.cast(columns), _resolve("ignore", inputs.ignore, columns)
     categorical = _resolve("categorical", inputs.categorical, columns)
-    others = {*ignored, *train.stored_columns}
+    others = {*ignored, *cast.stored}
     names = [name for name in columns if name not in others]
-    index = index_labelled(train, sources, names, job.map)
+    index = cast.index(sources, names, job.map, sight=True)
     if not index.n_rows:
         raise DataError(f"{sources[0].name} has no rows")
     if not names:
         raise DataError("no column is left to be a feature")
+    _warn_of_leaks(train, cast, names, report)
 
-    label, *features = (
-        _decide_column(name, index, name in categorical, name == train.label_name, report)
-        for name in (train.label_name, *names)
+    labels, features = (
+        [_decide_column(name, index, name in categorical, is_label, report) for name in listed]
+        for listed, is_label in ((cast.names["label"], True), (names, False))
     )
-    if not isinstance(train.label, str) and (source := getattr(train.label, "name", None)) in names:
-        report.warn(
-            f"the labels come from a column called {source!r}, which is also a feature; pass "
-            f"label={source!r}, or ignore=[{source!r}]"
-        )
-    counted = tuple(column for column in features if column.kind.is_categorical)
-    roles = Roles(label, train.weight_name, inputs.drop_missing_labels, counted)
+    roles = replace(
+        cast.to_roles(labels, objective),
+        drop_missing_labels=inputs.drop_missing_labels,
+        categorical=tuple(column for column in features if column.kind.is_categorical),
+    )
     survey = _survey(job, "train", index, roles, report)
-    floats = any(sighting.floats for sighting in index.sightings[label.name])
+    floats = any(sighting.floats for sighting in index.sightings[labels[0].name])
     schema = Schema(
         tuple(make_feature(column, survey, index.sightings[column.name]) for column in features),
-        choose_target(label, objective, survey, floats=floats),
-        train.weight if isinstance(train.weight, str) else None,
-        len(columns) if isinstance(train.data, np.ndarray) else None,
+        choose_target(labels, objective, survey, floats=floats),
+        None if roles.weight is None or is_array_name(roles.weight) else roles.weight,
+        len(columns) if is_matrix(train.data) else None,
+        roles.offsets,
+        roles.query,
     )
-    parts = {"train": (index, roles, survey.n_rows)}
-    if inputs.valid is not None:
-        index, roles = index_for_schema(inputs.valid, schema, job.map, _TABLE_NAMES["valid"])
-        roles = replace(roles, drop_missing_labels=inputs.drop_missing_labels)
-        parts["valid"] = index, roles, _survey(job, "valid", index, roles, report).n_rows
-    return Tables(schema, survey, parts)
+    return schema, index, roles, survey
+
+
+def _warn_of_leaks(train: Labelled, cast: Cast, features: Sequence[str], report: Report) -> None:
+    """Labels that were cut out of a data frame may still be in it."""
+    sources = getattr(train.label, "columns", [getattr(train.label, "name", None)])
+    for source in sources if cast.arrays else ():
+        if isinstance(source, str) and source in features:
+            report.warn(
+                f"the labels come from a column called {source!r}, which is also a feature; pass "
+                f"label={source!r}, or ignore=[{source!r}]"
+            )
 
 
 def _decide_column(

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..core.errors import SettingError
 from ..core.schedule import Commit, State
 from ..core.tensors import Parcel
 from ..graph import Symbol
@@ -37,6 +38,8 @@ class NetworkCourse:
         self, settings: Training, schema: Schema, n_rows: int, job: JobCalls, report: Report
     ) -> None:
         self._settings, self._report = settings, report
+        if schema.target.more_labels:
+            raise SettingError("a network takes one label; trees take several")
         if len(kinds := sorted(set(job.all("describe_arithmetic")))) > 1:
             report.warn(
                 f"the workers' CPUs round differently ({'; '.join(kinds)}), so this model may not "
@@ -50,6 +53,7 @@ class NetworkCourse:
         self._blueprint = draft(settings, scaling, mean_weight is not None)
         self._batching = Batching.choose(n_rows, settings.batch_size, settings.micro_batches)
         self.n_steps = settings.epochs * self._batching.steps_per_epoch
+        self.period = self._batching.steps_per_epoch
         self._plans: dict[int, tuple[Plan, Symbol]] = {}
 
     def describe(self, n_workers: int) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_type_
 import numba
 import numpy as np
 from numba.core import event
+from numba.extending import is_jitted
 from numpy.typing import NDArray
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -40,8 +41,7 @@ Out: TypeAlias = Annotated[_Array, "out"]
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-# Numba notices a change to a kernel's own file only. These files are inlined into kernels of
-# other files, so their digest is made part of each kernel's name in the cache.
+#: These are inlined into kernels all over.
 _INLINED_FILES = ("jit.py", "intrinsics.py", "hashing.py", "portable.py")
 
 #: No folder can be written, the disk is full, or an entry is damaged. Every process then compiles.
@@ -51,7 +51,7 @@ _compile_lock = threading.RLock()
 
 
 def inline(function: _Function) -> _Function:
-    """Declare a helper for the kernels of its own file, or of all if in `_INLINED_FILES`."""
+    """Declare a helper for kernels. Another file must import it by its own name."""
     return cast(_Function, numba.njit(forceinline=True, **OPTIONS)(function))
 
 
@@ -73,7 +73,7 @@ def kernel(function: _Function) -> _Function:
 def _compile(function: Callable[..., Any]) -> Any:
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
-    function.__qualname__ = f"{function.__name__}_{digest_inlined_files()}"
+    function.__qualname__ = f"{function.__name__}_{_digest_helpers(function)}"
     try:
         return numba.njit([signature], cache=True, **OPTIONS)(function)
     except CACHE_ERRORS:
@@ -85,6 +85,14 @@ def _numba_type(hint: Any) -> Any:
         return _SCALARS[hint]
     _, dtype, ndim, *marks = get_args(hint)
     return numba.types.Array(getattr(numba, dtype), ndim, "C", readonly="out" not in marks)
+
+
+def _digest_helpers(function: Callable[..., Any]) -> str:
+    """Numba notices a change to a kernel's own file only. So this is in its name in the cache."""
+    helpers = [value for value in function.__globals__.values() if is_jitted(value)]
+    paths = sorted({helper.py_func.__code__.co_filename for helper in helpers})
+    sources = (Path(path).read_bytes() for path in paths)
+    return hashlib.sha256(b"".join([digest_inlined_files().encode(), *sources])).hexdigest()[:8]
 
 
 @functools.cache

@@ -136,3 +136,16 @@ def logs(values: Floats) -> Floats:
 def _fill_logs(values: Floats, out: Out[Floats]) -> None:
     for i in range(len(values)):
         out[i] = log(values[i])
+
+
+def exps(values: Floats) -> Floats:
+    """Return the `exp` of each value."""
+    out = np.empty(len(values))
+    _fill_exps(values, out)
+    return out
+
+
+@kernel
+def _fill_exps(values: Floats, out: Out[Floats]) -> None:
+    for i in range(len(values)):
+        out[i] = exp(values[i])

@@ -83,7 +83,8 @@ def _deal(
     if held is not None and not is_needy.any():
         return held
     first_id, bounds = int(sizes[:rank].sum()), find_bounds(int(sizes.sum()))
-    labels, weights = shard.read_targets(plan.scaling.schema.target)
+    targets = shard.read_targets(plan.scaling.schema.target)
+    labels, weights = targets.labels[0], targets.weights
     wanted = [
         _list_fields(plan, other % grid.n_stages, weights is not None)
         if other < grid.size and is_needy[other]

@@ -1,7 +1,7 @@
 """A run of rows from one source, and the reading of its columns as numbers or as categories."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -13,6 +13,7 @@ from ..core.errors import DataError
 from ..core.jit import Array, Floats
 from . import spellings
 from .kinds import Kind, find_shape, is_text, kind_of_type
+from .sparse import SparseRows
 
 _EXACT_INTEGERS = 2.0**53
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -33,13 +34,13 @@ def to_arrow(values: Any, what: str) -> pa.Array:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Rows held as Arrow `columns`, or as a NumPy `matrix` whose columns `positions` names."""
+    """Rows held as Arrow `columns`, or as a `matrix` whose columns `positions` names."""
 
     source: str
     #: Each row's position in its source, counted from 0. Errors count from 1, after any header.
     rows: Array
     columns: Mapping[str, pa.Array] = field(default_factory=dict)
-    matrix: Array | None = None
+    matrix: Array | SparseRows | None = None
     positions: Mapping[str, int] = field(default_factory=dict)
     #: Whether the columns are raw CSV fields, in which words such as NA mean a missing value.
     spelled: bool = False
@@ -53,8 +54,13 @@ class Batch:
             name: column[rows] if isinstance(rows, slice) else column.take(rows)
             for name, column in self.columns.items()
         }
-        matrix = None if self.matrix is None else self.matrix[rows]
+        matrix = self.matrix
+        if matrix is not None:
+            matrix = matrix.select(rows) if isinstance(matrix, SparseRows) else matrix[rows]
         return replace(self, rows=self.rows[rows], columns=columns, matrix=matrix)
+
+    def filter(self, keep: Array) -> "Batch":
+        return self if keep.all() else self.select(np.flatnonzero(keep))
 
     def refuse(self, name: str, index: int, reason: str) -> NoReturn:
         raise DataError(f"{self.source}, column {name!r}, row {self.rows[index] + 1}: {reason}")
@@ -126,8 +132,15 @@ class Batch:
         mask: Array = pc.is_in(distinct, words).to_numpy(zero_copy_only=False)
         return mask
 
+    def sparse(self, names: Sequence[str]) -> SparseRows:
+        """Return these columns of a sparse matrix, numbered from 0."""
+        assert isinstance(self.matrix, SparseRows)
+        return self.matrix.keep_columns([self.positions[n] for n in names], len(self.positions))
+
     def _column(self, name: str) -> pa.Array:
-        if name not in self.columns and self.matrix is not None:
+        if name not in self.columns and isinstance(self.matrix, SparseRows):
+            return to_arrow(self.matrix.take_column(self.positions[name]), f"column {name!r}")
+        if name not in self.columns and isinstance(self.matrix, np.ndarray):
             return to_arrow(self.matrix[:, self.positions[name]], f"column {name!r}")
         column = self.columns[name]
         if pa.types.is_dictionary(column.type):

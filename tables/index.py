@@ -36,7 +36,7 @@ class Piece:
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         attached = self.attached.table if self.attached else pa.table({})
-        extra = [name for name in names if name in attached.column_names]
+        extra = [name for name in attached.column_names if name in names]
         stored = [name for name in names if name not in extra]
         rows = np.arange(self.stop if not stored else 0)
         done = 0

@@ -1,4 +1,4 @@
-"""Tables that are already in memory: anything with the Arrow stream interface, and NumPy arrays."""
+"""Tables that are already in memory: anything with the Arrow stream interface, and matrices."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from ..core.tensors import Parcel
 from .batch import Batch, matrix_column_name, to_arrow
 from .chunks import Facts, Source, data_columns
 from .kinds import sight_type
+from .sparse import SparseRows, is_scipy_sparse
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +23,15 @@ class MemoryChunk:
 
     name: str
     columns: tuple[str, ...]
-    values: Parcel | Array
+    values: Parcel | Array | SparseRows
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.values, SparseRows)
 
     def cut(self, start: int, stop: int) -> "MemoryChunk":
+        if isinstance(self.values, SparseRows):
+            return MemoryChunk(self.name, self.columns, self.values.select(slice(start, stop)))
         if isinstance(self.values, Parcel):
             return MemoryChunk(self.name, self.columns, Parcel(self.values.table[start:stop]))
         return MemoryChunk(self.name, self.columns, self.values[start:stop])
@@ -32,7 +39,8 @@ class MemoryChunk:
     def inspect(self, names: Sequence[str]) -> Facts:
         if not isinstance(self.values, Parcel):
             n_rows = len(self.values)
-            sightings = sight_type(self.name, pa.from_numpy_dtype(self.values.dtype), n_rows)
+            dtype = np.float64 if isinstance(self.values, SparseRows) else self.values.dtype
+            sightings = sight_type(self.name, pa.from_numpy_dtype(dtype), n_rows)
             return Facts(n_rows, dict.fromkeys(names, sightings))
         table = self.values.table
         counts = {name: len(table) - table[name].null_count for name in names}
@@ -60,12 +68,21 @@ def _one_array(column: pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks()
 
 
+def is_matrix(data: Any) -> bool:
+    """Whether its columns have positions, and no names."""
+    return (isinstance(data, np.ndarray) or is_scipy_sparse(data)) and data.ndim == 2
+
+
 def open_memory(data: Any, name: str, matrix_columns: Sequence[str] | None = None) -> Source:
     """Wrap an object. An array's columns are `matrix_columns`, or else f0, f1 and so on."""
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(data, pandas.DataFrame):
         # Its Arrow stream would turn the row index into a feature.
         return _open_columns(name, [(str(label), column) for label, column in data.items()])
+    if is_scipy_sparse(data):
+        rows = SparseRows.from_scipy(data, name)
+        columns = tuple(matrix_columns or map(matrix_column_name, range(data.shape[1])))
+        return Source(name, columns, (MemoryChunk(name, columns, rows),))
     if not isinstance(data, np.ndarray):
         table = _to_table(data, name)
         columns = data_columns(table.schema)
@@ -95,7 +112,8 @@ def _open_columns(name: str, columns: Sequence[tuple[str, Any]]) -> Source:
 def _to_table(data: Any, name: str) -> pa.Table:
     if not hasattr(data, "__arrow_c_stream__") and not isinstance(data, dict):
         raise DataError(
-            "data must be a path, a folder, a glob, a URI, a list of those, a 2-D NumPy array or "
+            "data must be a path, a folder, a glob, a URI, a list of those, a 2-D NumPy array, a "
+            "SciPy sparse matrix or "
             f"a table with the Arrow stream interface, not a {type(data).__name__}"
         )
     try:

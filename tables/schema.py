@@ -13,17 +13,31 @@ import pyarrow.compute as pc
 
 from ..core.errors import SettingError, list_choices
 from ..core.jit import Array, Floats, Floats2
+from ..core.portable import exps, to_probabilities
 from .batch import Batch
 from .kinds import Kind
+from .sparse import SparseRows
 
 ClassLabel: TypeAlias = str | bool | int | float
 
-OBJECTIVES = ("binary", "multiclass", "squared_error")
+#: Those that networks have too.
+BASIC_OBJECTIVES = ("binary", "multiclass", "squared_error")
+#: Their scores are the logarithms of their predictions.
+LOG_OBJECTIVES = ("poisson", "gamma", "tweedie")
+NAMED_OBJECTIVES = (
+    *BASIC_OBJECTIVES,
+    *("absolute_error", "huber", "quantile"),
+    *LOG_OBJECTIVES,
+    "lambdarank",
+)
+#: "custom" stands for a function of the user's.
+OBJECTIVES = (*NAMED_OBJECTIVES, "custom")
 
 
-def check_objective(name: str) -> str:
-    if name not in (choices := ("auto", *OBJECTIVES)):
-        raise SettingError(f"there is no objective {name!r}; {list_choices(str(name), choices)}")
+def check_objective(name: str, known: Sequence[str] = BASIC_OBJECTIVES) -> str:
+    if name not in (choices := ("auto", *known)):
+        problem = "only trees have the" if name in NAMED_OBJECTIVES else "there is no"
+        raise SettingError(f"{problem} objective {name!r}; {list_choices(str(name), choices)}")
     return name
 
 
@@ -72,10 +86,36 @@ class Target:
     label: Column
     objective: str
     classes: tuple[ClassLabel, ...] = ()
+    #: The labels after the first, in a regression of several.
+    more_labels: tuple[Column, ...] = ()
+    #: For the quantile objective, ascending. Each has an output.
+    quantiles: tuple[float, ...] = ()
+
+    @property
+    def labels(self) -> tuple[Column, ...]:
+        return self.label, *self.more_labels
 
     @property
     def n_outputs(self) -> int:
-        return len(self.classes) if self.objective == "multiclass" else 1
+        if self.objective == "multiclass":
+            return len(self.classes)
+        return len(self.quantiles or self.labels)
+
+    @property
+    def output_names(self) -> list[str]:
+        """What each output stands for: a class, a quantile or a label."""
+        if self.objective == "multiclass":
+            return [str(c).lower() if isinstance(c, bool) else str(c) for c in self.classes]
+        return list(map(str, self.quantiles)) or [label.name for label in self.labels]
+
+    def respond(self, scores: Floats2) -> Floats2:
+        """Turn (outputs, rows) scores into predictions, or into (classes, rows) probabilities."""
+        if self.classes:
+            return to_probabilities(scores)
+        if self.objective in LOG_OBJECTIVES:
+            return exps(scores.reshape(-1)).reshape(scores.shape)
+        # Sorting keeps quantiles from crossing, and never raises their summed loss.
+        return np.sort(scores, axis=0) if len(self.quantiles) > 1 else scores
 
     def encode(self, labels: pa.Array) -> Floats:
         """Return the values, or the class numbers with NaN for a class that is not known."""
@@ -93,6 +133,10 @@ class Schema:
     weight: str | None = None
     #: The number of columns of the training table, if that was an array without names.
     matrix_width: int | None = None
+    #: The columns that are added to the scores: none, one for all outputs, or one for each.
+    offsets: tuple[str, ...] = ()
+    #: The column that groups the rows of a ranking.
+    query: str | None = None
 
 
 def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2, Counter[str]]:
@@ -104,7 +148,9 @@ def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2,
     unseen: Counter[str] = Counter()
     matrix = batch.matrix
     is_plain = all(feature.kind is Kind.NUMBER for feature in features)
-    if matrix is not None and matrix.dtype.kind == "f" and is_plain:
+    if isinstance(matrix, SparseRows) and is_plain:
+        return batch.sparse([f.name for f in features]).to_block(len(features)), unseen
+    if isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f" and is_plain:
         _transpose(matrix, [batch.positions[feature.name] for feature in features], out)
         return out, unseen
     start = 0

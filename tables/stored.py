@@ -17,7 +17,7 @@ _VOCABULARIES = pa.schema(
 
 def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
     target = schema.target
-    info = {
+    info: dict[str, Any] = {
         "features": [
             {"name": f.name, "kind": str(f.kind)} | ({"shape": f.shape} if f.shape else {})
             for f in schema.features
@@ -28,6 +28,13 @@ def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
         "weight": schema.weight,
         "matrix_width": schema.matrix_width,
     }
+    optional = {
+        "more_labels": [{"name": c.name, "kind": str(c.kind)} for c in target.more_labels],
+        "quantiles": list(target.quantiles),
+        "offsets": list(schema.offsets),
+        "query": schema.query,
+    }
+    info |= {key: value for key, value in optional.items() if value}
     batches = [
         pa.record_batch([[position] * len(f.vocabulary), f.vocabulary], schema=_VOCABULARIES)
         for position, f in enumerate(schema.features)
@@ -56,8 +63,13 @@ def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> S
     )
     if objective not in OBJECTIVES or not fits or not features:
         raise ValueError("its objective, classes or features are not valid")
-    target = Target(_restore_column(info["label"]), objective, classes)
-    return Schema(tuple(features), target, info["weight"], info["matrix_width"])
+    more_labels = tuple(map(_restore_column, info.get("more_labels", ())))
+    quantiles = tuple(map(float, info.get("quantiles", ())))
+    target = Target(_restore_column(info["label"]), objective, classes, more_labels, quantiles)
+    offsets, query = tuple(map(str, info.get("offsets", ()))), info.get("query")
+    if len(offsets) not in (0, 1, target.n_outputs) or bool(quantiles) != (objective == "quantile"):
+        raise ValueError("its offsets or quantiles are not valid")
+    return Schema(tuple(features), target, info["weight"], info["matrix_width"], offsets, query)
 
 
 def _restore_column(info: Mapping[str, Any]) -> Column:

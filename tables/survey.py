@@ -19,13 +19,21 @@ MAX_CLASSES = 1000
 class Roles:
     """What a survey reads, and how."""
 
-    label: Column
+    labels: tuple[Column, ...]
     weight: str | None = None
+    offsets: tuple[str, ...] = ()
+    query: str | None = None
+    #: It decides which labels are allowed.
+    objective: str = "auto"
     drop_missing_labels: bool = False
     #: The columns whose values are counted for a vocabulary.
     categorical: tuple[Column, ...] = ()
     #: For a table other than the training one: the target that its labels must fit.
     target: Target | None = None
+
+    def list_columns(self) -> list[str]:
+        others = (name for name in (self.weight, *self.offsets, self.query) if name is not None)
+        return [*(column.name for column in (*self.labels, *self.categorical)), *others]
 
 
 @dataclass(frozen=True)
@@ -77,19 +85,24 @@ def make_feature(column: Column, survey: Survey, sightings: Sequence[Sighting]) 
     return Feature(column.name, column.kind, ordered["value"].combine_chunks())
 
 
-def choose_target(label: Column, objective: str, survey: Survey, *, floats: bool) -> Target:
+def choose_target(
+    columns: Sequence[Column], objective: str, survey: Survey, *, floats: bool
+) -> Target:
     """Resolve `objective`, which may be "auto". `floats` says that the label's type is a float."""
+    label, *more = columns
     labels, what = survey.labels, f"the label {label.name!r}"
     if objective == "auto":
         is_two_valued = labels is not None and len(labels) == 2
-        if label.kind in (Kind.NUMBER, Kind.TIME) and not is_two_valued:
+        if more or (label.kind in (Kind.NUMBER, Kind.TIME) and not is_two_valued):
             objective = "squared_error"
         else:
             objective = "binary" if is_two_valued else "multiclass"
-    if objective == "squared_error":
-        if label.kind is Kind.TEXT:
-            raise DataError(f"{what} holds text, and squared_error needs numbers")
-        return Target(label, objective)
+    if more and objective in ("binary", "multiclass", "quantile", "lambdarank"):
+        raise DataError(f"the {objective} objective takes one label, not {len(columns)}")
+    if objective not in ("binary", "multiclass"):
+        if text := next((column for column in columns if column.kind is Kind.TEXT), None):
+            raise DataError(f"the label {text.name!r} holds text, and {objective} needs numbers")
+        return Target(label, objective, more_labels=tuple(more))
     if labels is None:
         raise DataError(f"{what} has more than {MAX_CLASSES:,} values, too many to be classes")
     classes = _as_in_table(labels, label.kind, floats)

@@ -1,11 +1,9 @@
 """Bins: the small integers that stand for feature values while trees grow.
 
 Bin 0 holds missing values. Bin `b` above it holds the values in `(edges[b - 2], edges[b - 1]]`.
-A category's code is binned like a number, by edges at 0.5, 1.5 and so on. So the rarest categories
-share the last bin when there are more of them than bins.
+A category's level is binned like a number, by edges at 0.5, 1.5 and so on.
 """
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +12,7 @@ import numpy as np
 from ..accumulators.exchange import Exchange
 from ..core.hashing import derive_key, uniforms
 from ..core.intrinsics import pointer
-from ..core.jit import Array, Bytes2, Floats, Floats2, Ints, Out, inline, kernel
+from ..core.jit import Array, Bytes, Bytes2, Floats, Floats2, Ints, Out, inline, kernel
 from ..core.threads import ThreadPool
 from ..tables.schema import Feature
 from ..tables.shard import Shard
@@ -43,9 +41,23 @@ class Bins:
             row[: len(own)] = own
         return cls(padded, np.array([len(own) + 2 for own in edges], np.int64), is_categorical)
 
-    def assign(self, values: Floats2, start: int, columns: Bytes2) -> None:
-        """Write the bins of (features, rows) `values` into `columns`, from row `start` on."""
-        _assign_bins(values, self.edges, self.widths, start, columns)
+    def assign(
+        self, values: Floats2, start: int, columns: Bytes2, picks: Ints | None = None
+    ) -> None:
+        """Write the bins of (features, rows) `values` into `columns`, from row `start` on.
+
+        `picks` has the row of `values` for each feature, if that has others too.
+        """
+        picks = np.arange(len(self.widths)) if picks is None else picks
+        _assign_bins(values, picks, self.edges, self.widths, start, columns)
+
+    def assign_entries(self, features: Array, values: Floats) -> Bytes:
+        found = np.empty(len(values), np.uint8)
+        _assign_entries(np.asarray(features, np.int64), values, self.edges, found)
+        return found
+
+    def find_zero_bins(self) -> Bytes:
+        return self.assign_entries(np.arange(len(self.widths)), np.zeros(len(self.widths)))
 
 
 def category_edges(n_levels: int) -> Floats:
@@ -54,6 +66,7 @@ def category_edges(n_levels: int) -> Floats:
 
 def fit_bins(
     features: Sequence[Feature],
+    levels: Ints,
     shard: Shard,
     rows: range,
     n_rows: int,
@@ -66,48 +79,47 @@ def fit_bins(
     n_wanted = max(_LEAST_SAMPLE_ROWS, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(len(numeric), 1)))
     draws = uniforms(derive_key(settings.seed, "bins"), rows.start, len(rows))
     sampled = draws < n_wanted / n_rows
-    sample = np.empty((len(numeric), np.count_nonzero(sampled)))
-
-    def store(start: int, values: Floats2) -> None:
-        sample[:, start : start + values.shape[1]] = values
-
-    if numeric:
-        shard.stream(numeric, store, sampled)
+    values, sizes = _read_sample(numeric, shard, sampled)
     # Each rank receives the whole sample of some features, and shares their edges.
-    parts = exchange.deal(np.array_split(sample, exchange.size))
-    own = np.full((len(parts[0]), N_BINS), np.nan)
+    shares = np.array_split(sizes, exchange.size)
+    cuts = np.cumsum([share.sum() for share in shares[:-1]], dtype=int)
+    parts = [
+        np.split(part, np.cumsum(share))
+        for part, share in zip(
+            exchange.deal(np.split(values, cuts)), exchange.deal(shares), strict=True
+        )
+    ]
+    n_sampled = int(exchange.sum(np.array([sampled.sum()]))[0])
+    own = np.full((len(shares[exchange.rank]), N_BINS), np.nan)
 
     def find(index: int) -> None:
-        values = np.concatenate([part[index] for part in parts])
+        listed = [part[index] for part in parts]
+        values = np.concatenate([*listed, np.zeros(n_sampled - sum(map(len, listed)))])
         values.sort()
         values = values[: np.searchsorted(values, np.nan)]
         _find_edges(values, settings.max_bins, np.empty(len(values), np.int64), own[index])
 
     pool.map(find, range(len(own)))
     found = (row[~np.isnan(row)] for row in np.concatenate(exchange.gather(own)))
-    edges = [
-        next(found)
-        if feature.vocabulary is None
-        else category_edges(min(len(feature.vocabulary), settings.max_bins))
-        for feature in features
-    ]
-    return Bins.from_edges(edges, np.array([f.vocabulary is not None for f in features]))
+    edges = [category_edges(n_levels) if n_levels else next(found) for n_levels in levels]
+    return Bins.from_edges(edges, levels > 0)
 
 
-def borrow_bins(own: Bins | None, exchange: Exchange) -> Bins | None:
-    """Return the bins that any rank still has from before a recovery."""
-    holders = np.flatnonzero(np.concatenate(exchange.gather(np.array([own is not None]))))
-    if not len(holders):
-        return None
-    is_lender = own is not None and exchange.rank == holders[0]
-    arrays = vars(own).values() if is_lender else [np.empty(0)] * 3
-    return Bins(*(exchange.gather(array)[holders[0]].copy() for array in arrays))
+def _read_sample(features: Sequence[Feature], shard: Shard, sampled: Array) -> tuple[Floats, Ints]:
+    """Return the values, feature by feature, and how many each has. Zeros may be left out."""
+    if features and shard.is_sparse(features):
+        batches = shard.stream_sparse(features, lambda _, rows: rows, sampled)
+        columns = np.concatenate([rows.columns for rows in batches])
+        values = np.concatenate([rows.values for rows in batches])
+        return values[np.argsort(columns)], np.bincount(columns, minlength=len(features))
+    sample = np.empty((len(features), np.count_nonzero(sampled)))
 
+    def store(start: int, values: Floats2) -> None:
+        sample[:, start : start + values.shape[1]] = values
 
-def bin_shard(features: Sequence[Feature], shard: Shard, bins: Bins) -> tuple[Bytes2, Counter[str]]:
-    """Return a shard's bins as (features, rows), and its counts of unseen categories."""
-    columns = np.empty((len(features), shard.n_rows), np.uint8)
-    return columns, shard.stream(features, lambda start, block: bins.assign(block, start, columns))
+    if features:
+        shard.stream(features, store, sampled)
+    return sample.reshape(-1), np.full(len(features), sample.shape[1])
 
 
 @inline
@@ -159,12 +171,12 @@ def _find_edges(ordered: Floats, max_bins: int, counts: Out[Ints], edges: Out[Fl
 
 @kernel
 def _assign_bins(
-    values: Floats2, edges: Floats2, widths: Ints, start: int, columns: Out[Bytes2]
+    values: Floats2, picks: Ints, edges: Floats2, widths: Ints, start: int, columns: Out[Bytes2]
 ) -> None:
-    n_features, n_rows = values.shape
-    for feature in range(n_features):
+    n_rows = values.shape[1]
+    for feature in range(len(picks)):
         own = pointer(edges, feature * N_BINS)
-        source = pointer(values, feature * n_rows)
+        source = pointer(values, picks[feature] * n_rows)
         out = pointer(columns, feature * columns.shape[1] + start)
         n_bits = 0
         while (widths[feature] - 2) >> n_bits:
@@ -182,3 +194,12 @@ def _assign_bins(
                 c |= int(middle[c] < y) << bit
                 d |= int(middle[d] < z) << bit
             out[i], out[j], out[k], out[m] = a + (w == w), b + (x == x), c + (y == y), d + (z == z)
+
+
+@kernel
+def _assign_entries(features: Ints, values: Floats, edges: Floats2, found: Out[Bytes]) -> None:
+    for i in range(len(values)):
+        own, below = pointer(edges, features[i] * N_BINS), 0
+        for bit in range(7, -1, -1):
+            below |= int(own[below + (1 << bit) - 1] < values[i]) << bit
+        found[i] = below + (values[i] == values[i])

@@ -1,164 +1,151 @@
-"""One rank's side of boosting."""
+"""One rank's side of boosting: setting up, going back to a commit, and running windows."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
-from ..accumulators.metrics import Metrics
-from ..core.errors import TrainingError
-from ..core.hashing import derive_key, uniforms
-from ..core.jit import Floats, Ints, Ints2
+from ..core.jit import Bytes, Floats
 from ..core.schedule import Commit, Resume, Window
 from ..core.tensors import Parcel, hash_table
 from ..tables.schema import Schema
 from ..tables.shard import Holding
-from .binning import borrow_bins, fit_bins
+from ..tables.targets import Targets
+from .binning import Bins, fit_bins
+from .categories import Groups, assign_folds, count_grouped, fit_groups
 from .ensemble import Ensemble, describe_start
-from .grower import Grower, Shape
-from .nodes import NODE_SCHEMA, list_levels, to_batch
-from .objectives import Gradients, starting_scores
-from .partition import RowPartition
-from .quantize import Quantizer, Scale
+from .nodes import NODE_SCHEMA
+from .objectives import make_objective
+from .plan import TreePlan
+from .quantize import Quantizer
+from .rounds import Ground, Rounds
 from .rows import BinnedRows
-from .settings import BoostedTrees
-from .splits import GAIN
-
-#: Beyond this a squared error would overflow. Only a diverging job gets there.
-_LARGEST_STEP = 1e102
 
 
 class Booster:
     """A `Learner` whose steps are boosting rounds. Making one bins the shards."""
 
     def __init__(
-        self,
-        settings: BoostedTrees,
-        schema: Schema,
-        held: Holding,
-        exchange: Exchange,
-        resume: Resume,
+        self, plan: TreePlan, schema: Schema, held: Holding, exchange: Exchange, resume: Resume
     ) -> None:
-        self._settings, self._exchange, self._progress = settings, exchange, resume.progress
-        train, pool, target = held.shards["train"], held.pool, schema.target
-        sizes = np.concatenate(exchange.gather(np.array([train.n_rows])))
-        self._first_id, n_rows = int(sizes[: exchange.rank].sum()), int(sizes.sum())
-        ids = range(self._first_id, self._first_id + train.n_rows)
-        self._bins = bins = held.kept["bins"] = borrow_bins(
-            held.kept.get("bins"), exchange
-        ) or fit_bins(schema.features, train, ids, n_rows, settings, exchange, pool)
-        for part, shard in held.shards.items():
-            held.kept[part] = held.kept.get(part) or BinnedRows(shard, schema, bins, pool)
-        rows: BinnedRows = held.kept["train"]
-        self._train, self._valid = rows, held.kept.get("valid")
-        self._watched: BinnedRows = self._valid or rows
-        self.unseen: Counter[str] = self._watched.unseen
-        watched = self._watched.labels, self._watched.weights
-        self._metrics = Metrics(bool(target.classes), *watched, exchange, pool)
+        self._plan, self._settings, self._schema, self._held = plan, plan.settings, schema, held
+        self._exchange, self._progress = exchange, resume.progress
+        self._earlier = plan.earlier and Ensemble(*(part.table for part in plan.earlier))
+        self._n_earlier = self._earlier.n_rounds if self._earlier else 0
+        sizes = np.concatenate(exchange.gather(np.array([held.shards["train"].n_rows])))
+        first_id = int(sizes[: exchange.rank].sum())
+        self._ids, self._n_rows = range(first_id, first_id + sizes[exchange.rank]), int(sizes.sum())
 
-        self._base_scores = starting_scores(target, rows.labels, rows.weights, exchange)
-        ensemble = Ensemble(describe_start(self._base_scores, bins), resume.learned.table)
-        for own in dict.fromkeys([rows, self._watched]):
-            own.go_to(resume.progress.step, ensemble)
+        targets = {part: shard.read_targets(schema.target) for part, shard in held.shards.items()}
+        weighed = self._weigh_classes(targets["train"])
+        tools = schema.target, plan.settings
+        self._objective = self._judge = make_objective(*tools, weighed, exchange, held.pool)
+        if (judged := targets.get("valid", targets["train"])) is not weighed:
+            self._judge = make_objective(*tools, judged, exchange, held.pool)
+        base_scores = self._earlier.base_scores if self._earlier else self._objective.find_start()
+
+        ground = self._prepare_ground(base_scores)
+        self._watched = ground.valid or ground.train
+        self._tables = list(dict.fromkeys([ground.train, self._watched]))
+        self.unseen: Counter[str] = sum((rows.unseen for rows in self._tables), Counter())
+        nodes = [self._earlier.nodes] if self._earlier else []
+        ensemble = Ensemble(self._start, pa.concat_tables([*nodes, resume.learned.table]))
+        for rows in self._tables:
+            rows.go_to(self._n_earlier + resume.progress.step, ensemble)
         self._kept_scores = self._watched.scores
-        if settings.early_stopping is not None:
-            self._kept_scores = self._watched.find_scores(resume.progress.best_step, ensemble)
-        self._gradients = Gradients(target, rows.labels, rows.weights, pool)
-        self._quantizer = Quantizer(ids, n_rows, rows.weights, not target.classes, exchange, pool)
-        self._grower = Grower(rows.columns, bins, settings, exchange, pool)
-        self._left_out = RowPartition(rows.columns, pool) if settings.subsample < 1 else None
+        if plan.settings.early_stopping is not None:
+            best = self._n_earlier + resume.progress.best_step
+            self._kept_scores = self._watched.find_scores(best, ensemble)
+        rounding = self._ids, self._n_rows, weighed.weights, self._objective.has_outliers
+        quantizer = Quantizer(*rounding, exchange, held.pool)
+        self._rounds = Rounds(plan, ground, self._objective, quantizer, exchange, held.pool)
 
     def run(self, window: Window) -> Commit:
         assert window.start == self._progress.step
-        patience, metrics = self._settings.early_stopping, self._metrics
+        patience, judge, scores = self._settings.early_stopping, self._judge, self._watched.scores
         trees = []
-        for round_index in range(window.start, window.stop):
-            trees += self._boost(round_index)
-            loss = None if patience is None else metrics.loss(self._watched.scores)
+        for step in range(window.start, window.stop):
+            trees += self._rounds.boost(self._n_earlier + step)
+            loss = None if patience is None else judge.loss_sign * judge.loss(scores)
             self._progress = self._progress.advance(loss)
             if patience is not None and self._progress.best_step == self._progress.step:
-                self._kept_scores[:] = self._watched.scores
+                self._kept_scores[:] = scores
             if self._progress.is_exhausted(patience):
                 break
-        for rows in dict.fromkeys([self._train, self._watched] if window.saves else []):
-            rows.remember(window.start, self._progress.step)
+        for rows in self._tables if window.saves else ():
+            rows.remember(self._n_earlier + window.start, self._n_earlier + self._progress.step)
         nodes = pa.Table.from_batches(trees, NODE_SCHEMA).combine_chunks()
         return Commit(
             self._progress,
             self._progress.is_exhausted(patience),
-            {metrics.loss_name: metrics.loss(self._watched.scores)},
+            {judge.loss_name: judge.loss(scores)},
             hash_table(nodes),
             Parcel(nodes) if self._exchange.rank == 0 else None,
         )
 
     def measure(self) -> dict[str, float]:
-        return self._metrics.measure(self._kept_scores)
+        return self._judge.measure(self._kept_scores)
 
     def collect(self) -> Parcel | None:
-        is_first = self._exchange.rank == 0
-        return Parcel(describe_start(self._base_scores, self._bins)) if is_first else None
+        return Parcel(self._start) if self._exchange.rank == 0 else None
 
-    def _boost(self, round_index: int) -> list[pa.RecordBatch]:
-        peaks = self._exchange.max(self._gradients.update(self._train.scores))
-        return [self._add_tree(round_index, output, own) for output, own in enumerate(peaks)]
-
-    def _add_tree(self, round_index: int, output: int, peaks: Floats) -> pa.RecordBatch:
-        settings, train = self._settings, self._train
-        rounded = self._gradients.gradients[output], self._gradients.hessians[output], peaks
-        key = derive_key(settings.seed, "rounding", round_index, output)
-        words, scale = self._quantizer.quantize(*rounded, key)
-        sample = self._first_id, derive_key(settings.seed, "subsample", round_index)
-        train.partition.reset(*sample, high=settings.subsample)
-        features = self._sample_features(round_index, output)
-        shape = self._grower.grow(train.partition, words, scale, features)
-
-        leaves, levels = np.flatnonzero(shape.lefts == 0), list_levels(shape.lefts)
-        leaf_sums, wide = self._quantizer.sum_leaves(*rounded, train.partition, leaves)
-        covers, values = self._fit_values(_sum_upwards(shape, levels, leaves, leaf_sums), wide)
-        if not np.abs(values).max() < _LARGEST_STEP:
-            raise TrainingError(
-                f"training diverged in round {round_index + 1}; lower learning_rate or raise l2"
+    def _weigh_classes(self, rows: Targets) -> Targets:
+        if self._settings.class_weight is None:
+            return rows
+        classes, factors = rows.labels[0].astype(np.int64), self._plan.class_weights
+        weights = np.ones(rows.n_rows) if rows.weights is None else rows.weights
+        if factors is None:
+            numbers = range(len(self._schema.target.classes))
+            *totals, whole = self._exchange.sum_floats(
+                [*(weights[classes == k] for k in numbers), weights]
             )
+            factors = np.array([whole / (len(totals) * total) if total else 1 for total in totals])
+        return replace(rows, weights=weights * factors[classes])
 
-        train.partition.add_to_scores(leaves, values, train.scores[output])
-        if self._left_out is not None:
-            self._left_out.reset(*sample, low=settings.subsample)
-            shape.route(self._left_out)
-            self._left_out.add_to_scores(leaves, values, train.scores[output])
-        if self._valid is not None:
-            self._valid.partition.reset()
-            shape.route(self._valid.partition)
-            self._valid.partition.add_to_scores(leaves, values, self._valid.scores[output])
+    def _prepare_ground(self, base_scores: Floats) -> Ground:
+        """Bin the shards, unless they are still there from before a recovery."""
+        held, features, settings = self._held, self._schema.features, self._settings
+        earlier_sizes = self._earlier.groups.sizes if self._earlier else None
+        sizes = (
+            count_grouped(features, settings.max_bins) if earlier_sizes is None else earlier_sizes
+        )
+        folds = (
+            assign_folds(settings.seed, self._ids.start, len(self._ids)) if sizes.any() else None
+        )
+        if (coding := self._borrow_coding()) is None:
+            groups = self._find_groups(base_scores, folds)
+            levels = self._earlier.levels if self._earlier else groups.count_levels(features)
+            sample = features, levels, held.shards["train"], self._ids, self._n_rows
+            coding = fit_bins(*sample, settings, self._exchange, held.pool), groups
+        held.kept["coding"], self._start = coding, describe_start(base_scores, *coding)
+        for part, shard in held.shards.items():
+            if part not in held.kept:
+                own_folds = folds if part == "train" else None
+                held.kept[part] = BinnedRows(shard, self._schema, *coding, own_folds, held.pool)
+        return Ground(coding[0], held.kept["train"], held.kept.get("valid"), self._ids.start)
 
-        gains = shape.records[:, GAIN].view(np.float64) / scale.gradient
-        figures = [gains * (scale.hessian / scale.gradient), covers, values]
-        tree = round_index * len(self._base_scores) + output
-        return to_batch(tree, output, shape, self._bins, np.concatenate(levels), figures)
+    def _find_groups(self, base_scores: Floats, folds: Bytes | None) -> Groups:
+        """An earlier model keeps its groups. Their folds come back only with the same table."""
+        features, max_bins = self._schema.features, self._settings.max_bins
+        groups = Groups(np.zeros(len(features), np.int64), np.empty((1, 0), np.uint8))
+        if folds is not None and count_grouped(features, max_bins).any():
+            scores = np.repeat(base_scores[:, None], len(folds), axis=1)
+            start, shard = self._objective.differentiate(scores), self._held.shards["train"]
+            groups = fit_groups(features, shard, folds, start, max_bins, self._exchange)
+        if self._earlier and not np.array_equal(groups.levels[:1], self._earlier.groups.levels):
+            return self._earlier.groups
+        return groups
 
-    def _sample_features(self, round_index: int, output: int) -> Ints:
-        n_features = len(self._bins.widths)
-        if self._settings.colsample == 1:
-            return np.arange(n_features)
-        key = derive_key(self._settings.seed, "colsample", round_index, output)
-        count = max(1, round(self._settings.colsample * n_features))
-        return np.sort(np.argsort(uniforms(key, 0, n_features), kind="stable")[:count])
-
-    def _fit_values(self, sums: Ints2, scale: Scale) -> tuple[Floats, Floats]:
-        """Return each node's cover, and its Newton step times the learning rate."""
-        settings = self._settings
-        gradients, covers = sums[:, 0] / scale.gradient, sums[:, 1] / scale.hessian
-        shrunk = np.clip(gradients, -settings.l1, settings.l1) - gradients
-        weights = covers + settings.l2
-        with np.errstate(over="ignore"):
-            steps = np.divide(shrunk, weights, out=np.zeros(len(sums)), where=weights > 0)
-            return covers, settings.learning_rate * steps + 0.0  # Adding 0 gives zero one sign.
-
-
-def _sum_upwards(shape: Shape, levels: list[Ints], leaves: Ints, leaf_sums: Ints2) -> Ints2:
-    sums = np.zeros((len(shape.lefts), 2), np.int64)
-    sums[leaves] = leaf_sums
-    for level in reversed(levels):
-        parents = level[shape.lefts[level] > 0]
-        sums[parents] = sums[shape.lefts[parents]] + sums[shape.lefts[parents] + 1]
-    return sums
+    def _borrow_coding(self) -> tuple[Bins, Groups] | None:
+        """Return those that any rank still has from before a recovery."""
+        own, exchange = self._held.kept.get("coding"), self._exchange
+        holders = np.flatnonzero(np.concatenate(exchange.gather(np.array([own is not None]))))
+        if not len(holders):
+            return None
+        arrays = [np.empty(0)] * 5
+        if own is not None and exchange.rank == holders[0]:
+            arrays = [array for part in own for array in vars(part).values()]
+        found = [exchange.gather(array)[holders[0]].copy() for array in arrays]
+        return Bins(*found[:3]), Groups(*found[3:])

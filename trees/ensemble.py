@@ -10,24 +10,29 @@ import pyarrow as pa
 
 from ..core.jit import Array, Floats, Floats2, Ints
 from ..tables.schema import Schema
+from ..tables.sparse import SparseRows
 from .binning import Bins
+from .categories import Groups
 from .nodes import NODE_SCHEMA
-from .predictor import Predictor
+from .predictor import Predictor, make_predictors
 from .settings import MAX_BINS, MAX_DEPTH
 
-#: One row. `levels` is 0 for a numeric feature. A categorical feature's codes from `levels - 1`
-#: upwards are all level `levels - 1`.
+#: One row. `levels` is 0 for a numeric feature. A category's level is its code, unless its feature
+#: has a size in `group_sizes`: then it is in that feature's run of `groups`.
 START_SCHEMA = pa.schema(
     [
         pa.field("base_scores", pa.list_(pa.float64()), False),
         pa.field("levels", pa.list_(pa.int32()), False),
+        pa.field("group_sizes", pa.list_(pa.int32()), False),
+        pa.field("groups", pa.list_(pa.uint8()), False),
     ]
 )
 
 
-def describe_start(base_scores: Floats, bins: Bins) -> pa.Table:
+def describe_start(base_scores: Floats, bins: Bins, groups: Groups) -> pa.Table:
     levels = np.where(bins.is_categorical, bins.widths - 1, 0)
-    return pa.table([[base_scores.tolist()], [levels.tolist()]], schema=START_SCHEMA)
+    columns = base_scores, levels, groups.sizes, groups.levels[0]
+    return pa.table([[column.tolist()] for column in columns], schema=START_SCHEMA)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +53,10 @@ class Ensemble:
         shape = sum(feature.size for feature in schema.features), schema.target.n_outputs
         if (len(ensemble.levels), len(ensemble.base_scores)) != shape:
             raise ValueError("its trees do not fit its features and classes")
+        counts = np.array([len(feature.vocabulary or ()) for feature in schema.features])
+        sizes, is_text = ensemble.groups.sizes, [f.kind.is_categorical for f in schema.features]
+        _require((ensemble.levels > 0) == is_text, "category levels")
+        _require(np.where(sizes, sizes == counts, ensemble.levels >= counts), "category levels")
         return ensemble
 
     def store(self) -> dict[str, pa.Table]:
@@ -64,21 +73,57 @@ class Ensemble:
     def levels(self) -> Ints:
         return np.array(self.start["levels"][0].as_py(), np.int64)
 
+    @functools.cached_property
+    def groups(self) -> Groups:
+        sizes, levels = (
+            self.start[name][0].values.to_numpy() for name in ("group_sizes", "groups")
+        )
+        return Groups(sizes.astype(np.int64), levels[None])
+
     @property
     def n_trees(self) -> int:
         return int(self.nodes["tree"][-1].as_py()) + 1 if len(self.nodes) else 0
 
+    @property
+    def tree_width(self) -> int:
+        """The outputs that one tree adds to."""
+        return len(self.nodes["value"][0]) if len(self.nodes) else 1
+
+    @property
+    def n_rounds(self) -> int:
+        return self.n_trees * self.tree_width // len(self.base_scores)
+
     def keep_rounds(self, rounds: int) -> "Ensemble":
-        stop = np.searchsorted(self._column("tree"), rounds * len(self.base_scores))
-        return Ensemble(self.start, self.nodes[: int(stop)])
+        n_trees = rounds * len(self.base_scores) // self.tree_width
+        return Ensemble(
+            self.start, self.nodes[: int(np.searchsorted(self._column("tree"), n_trees))]
+        )
+
+    def to_levels(self, values: Floats2) -> Floats2:
+        """Return (features, rows) values with levels in place of the categories' codes."""
+        if self.groups.sizes.any():
+            self.groups.apply(values := values.copy())
+        return values
 
     def score(self, values: Floats2) -> Floats2:
         """Return (outputs, rows) scores for (features, rows) values."""
-        return self._predictor.score(values)
+        return self.score_levels(self.to_levels(values))
+
+    def score_levels(self, values: Floats2) -> Floats2:
+        scores = np.repeat(self.base_scores[:, None], values.shape[1], axis=1)
+        for predictor in self._predictors:
+            predictor.add_scores(values, scores)
+        return scores
+
+    def score_sparse(self, rows: SparseRows) -> Floats2:
+        scores = np.repeat(self.base_scores[:, None], len(rows), axis=1)
+        for predictor in self._predictors:
+            predictor.add_sparse_scores(rows, scores)
+        return scores
 
     @functools.cached_property
-    def _predictor(self) -> Predictor:
-        return Predictor(self.base_scores, self.levels, self.nodes, self._depths)
+    def _predictors(self) -> list[Predictor]:
+        return make_predictors(self.levels, self.nodes, self._depths)
 
     def describe(self) -> str:
         return f"{self.n_trees} trees"
@@ -86,7 +131,7 @@ class Ensemble:
     def summarize(self) -> dict[str, Any]:
         return {
             "trees": self.n_trees,
-            "rounds": self.n_trees // len(self.base_scores),
+            "rounds": self.n_rounds,
             "leaves": int((self._column("feature") < 0).sum()),
             "depth": int(self._depths.max(initial=0)),
             "base_scores": self.base_scores.tolist(),
@@ -104,6 +149,10 @@ class Ensemble:
         _require(not any(column.null_count for column in self.nodes.columns), "node columns")
         _require(np.isfinite(self.base_scores), "base scores")
         _require((self.levels >= 0) & (self.levels <= MAX_BINS), "category levels")
+        sizes, groups = self.groups.sizes, self.groups.levels[0]
+        _require(len(sizes) == len(self.levels) and sizes.min(initial=0) >= 0, "groups")
+        _require(sizes.sum() == len(groups), "groups")
+        _require(groups < np.repeat(self.levels, sizes), "groups")
         trees, lefts, features = map(self._column, ("tree", "left", "feature"))
         _require(np.isin(np.diff(trees, prepend=-1), (0, 1)) & (trees >= 0), "tree numbers")
         roots, is_split = np.searchsorted(trees, trees), lefts != 0
@@ -122,7 +171,7 @@ class Ensemble:
         _require((widths == widths[:1]) & (widths > 0), "leaf widths")
         _require((outputs >= 0) & (outputs <= len(self.base_scores) - widths), "outputs")
         _require(np.isfinite(values.flatten().to_numpy(zero_copy_only=False)), "leaf values")
-        _ = self._predictor  # It has limits of its own.
+        _ = self._predictors  # They have limits of their own.
 
     @functools.cached_property
     def _depths(self) -> Ints:
@@ -132,11 +181,12 @@ class Ensemble:
         depths, level = np.zeros(self.n_trees, np.int64), roots
         for depth in range(1, MAX_DEPTH + 2):
             parents = level[lefts[level] > 0]
+            if not len(parents):
+                return depths
             depths[trees[parents]] = depth
             firsts = roots[trees[parents]] + lefts[parents]
             level = np.concatenate([firsts, firsts + 1])
-        _require(len(level) == 0, "depths")
-        return depths
+        raise ValueError("its depths are not valid")
 
     def _column(self, name: str) -> Array:
         column: Array = self.nodes[name].to_numpy()

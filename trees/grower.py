@@ -7,140 +7,134 @@ To expand a set of nodes takes three rounds of the exchange:
 3. Each owner subtracts them from their parents' and searches both. The best splits are gathered.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ..accumulators.exchange import Exchange
-from ..core.jit import Bytes2, Ints, Ints2
+from ..core.jit import Bytes2, Ints
 from ..core.threads import ThreadPool
+from .best_first import play_order
 from .binning import Bins
+from .finder import Families, Finder
 from .histograms import HistogramBuilder, Layout
+from .limits import Limits
 from .partition import RowPartition, make_room
-from .quantize import PACKED_ROWS, Scale
-from .settings import BoostedTrees
-from .splits import (
-    BUILT,
-    FAMILY_WORDS,
-    FEATURE,
-    GAIN,
-    KEPT,
-    MASK,
-    PARENT,
-    RECORD_WORDS,
-    SIBLING,
-    SplitFinder,
-    best_of,
-)
+from .plan import TreePlan
+from .quantize import Words
+from .records import GAIN, RECORD_WORDS, best_of
+from .shape import Shape
+from .sparse_bins import SparseBins
+from .splits import ScalarFinder
+from .vector_splits import VectorFinder
 
 #: The histograms built for one exchange. Larger sets of nodes are expanded in parts, deepest
 #: first, which also bounds the histograms that wait. It does not change the tree.
 _EXCHANGE_BYTES = 8 << 20
 
 
-@dataclass(frozen=True, eq=False)
-class Shape:
-    """A tree's nodes, each after its parent. A right child follows its left sibling."""
-
-    #: Each node's left child, or 0 for a leaf.
-    lefts: Ints
-    #: Each node's split, as `splits` lays it out.
-    records: Ints2
-
-    def route(self, rows: RowPartition) -> None:
-        """Move other rows than those it was grown on from the root to the leaves."""
-        _split_rows(rows, np.flatnonzero(self.lefts), self.records, self.lefts)
-
-
-def unpack_masks(records: Ints2) -> Bytes2:
-    """Return 1 or 0 for each record and bin: whether the bin goes left."""
-    masks = np.ascontiguousarray(records[:, MASK:], "<i8").view(np.uint8)
-    return np.unpackbits(masks, axis=1, bitorder="little")
-
-
-def _split_rows(rows: RowPartition, nodes: Ints, records: Ints2, lefts: Ints) -> None:
-    chosen = records[nodes]
-    rows.split(nodes, chosen[:, FEATURE].copy(), unpack_masks(chosen), lefts[nodes])
-
-
 class Grower:
     def __init__(
         self,
-        columns: Bytes2,
+        columns: Bytes2 | SparseBins,
         bins: Bins,
-        settings: BoostedTrees,
+        plan: TreePlan,
         exchange: Exchange,
         pool: ThreadPool,
     ) -> None:
-        self._bins, self._max_depth, self._exchange = bins, settings.max_depth, exchange
-        self._builder = HistogramBuilder(columns, pool)
-        self._finder = SplitFinder(bins, settings, exchange.rank, pool)
+        self._bins, self._plan, self._exchange = bins, plan, exchange
+        self._max_depth = plan.settings.depth_limit
+        self._builder = HistogramBuilder(columns, pool, plan.settings.min_leaf_rows > 1)
+        finder = ScalarFinder if plan.tree_width == 1 else VectorFinder
+        self._finder: Finder = finder(bins, plan, exchange.rank, pool)
         self._features = np.empty(0, np.int64)
 
-    def grow(self, rows: RowPartition, words: Ints2, scale: Scale, features: Ints) -> Shape:
-        """Grow a tree on the rows in the root of `rows`, which end up in its leaves."""
-        if not np.array_equal(features, self._features):
-            self._features = features
-            self._layout = Layout.make(features, self._bins.widths, self._exchange.size)
-            self._builder.use(self._layout)
-        self._finder.use(self._layout, scale)
-        self._rows, self._words = rows, words
-        self._n_nodes = 1
-        self._lefts = np.zeros(64, np.int64)
-        self._depths = np.zeros(64, np.int64)
-        self._records = np.zeros((64, RECORD_WORDS), np.int64)
-        self._planes = np.zeros((64, 2), np.int64)
-
-        n_rows = self._exchange.sum(rows.count(0, 1))
-        pending = self._search(np.array([[0, -1]]), np.array([[n_rows[0], 0]]), None)
-        at_once = max(1, _EXCHANGE_BYTES // (8 * len(words) * int(self._layout.offsets[-1])))
-        while len(pending):
-            pending = np.concatenate([pending[:-at_once], self._expand(pending[-at_once:])])
+    @property
+    def shape(self) -> Shape:
         return Shape(self._lefts[: self._n_nodes], self._records[: self._n_nodes])
 
-    def _expand(self, nodes: Ints) -> Ints:
-        """Split any set of nodes by their best splits. Return the children that have one too."""
+    def plant(self, rows: RowPartition, key: int) -> None:
+        """Begin a tree on the rows in the root of `rows`. `key` decides its samples of features."""
+        self._rows, self._limits = rows, Limits(self._plan, key)
+        if not np.array_equal(self._limits.features, self._features):
+            self._features = self._limits.features
+            self._layout = Layout.make(self._features, self._bins.widths, self._exchange.size)
+            self._builder.use(self._layout)
+        self._n_nodes, self._newest = 1, np.zeros(1, np.int64)
+        self._lefts, self._depths = np.zeros((2, 64), np.int64)
+        self._records = np.zeros((64, RECORD_WORDS), np.int64)
+
+    def grow(self, words: Words) -> None:
+        """Grow the whole tree. The rows end up in its leaves."""
+        self._use(words)
+        pending, max_leaves = self._search_alone(self._newest), self._plan.settings.max_leaves
+        while max_leaves is None and len(pending):
+            waiting, pending = pending[: -self._at_once], pending[-self._at_once :]
+            pending = np.concatenate([waiting, self._expand(pending)])
+        while max_leaves is not None:
+            shape = self.shape
+            order, wanted = play_order(shape.records[:, GAIN], shape.lefts, max_leaves)
+            if not len(wanted):
+                self._lefts[np.setdiff1d(np.arange(self._n_nodes), order)] = 0
+                return
+            self._expand(wanted[: self._at_once])
+
+    def add_layer(self, words: Words) -> Ints:
+        """Split the newest leaves once, by these gradients. Return those that had a split."""
+        self._use(words)
+        parts = np.split(self._newest, range(self._at_once, len(self._newest), self._at_once))
+        nodes, first = np.concatenate([self._search_alone(part) for part in parts]), self._n_nodes
+        if len(nodes):
+            self._split(nodes)
+        self._newest = np.arange(first, self._n_nodes)
+        return nodes
+
+    def _use(self, words: Words) -> None:
+        self._words = words
+        self._finder.use(self._layout, words)
+        node_bytes = 8 * self._finder.count_planes(np.ones(1, int))[0] * self._layout.offsets[-1]
+        self._at_once = max(1, _EXCHANGE_BYTES // int(node_bytes))
+
+    def _split(self, nodes: Ints) -> None:
         first, stop = self._n_nodes, self._n_nodes + 2 * len(nodes)
         self._n_nodes = stop
         self._lefts, self._depths = make_room(self._lefts, stop), make_room(self._depths, stop)
-        self._records, self._planes = make_room(self._records, stop), make_room(self._planes, stop)
+        self._records = make_room(self._records, stop)
         self._lefts[nodes] = np.arange(first, stop, 2)
         self._depths[first:stop] = np.repeat(self._depths[nodes] + 1, 2)
-        _split_rows(self._rows, nodes, self._records, self._lefts)
+        self._limits.inherit(nodes, self._lefts[nodes], self._records[nodes])
+        self.shape.route(self._rows, nodes)
 
-        is_open = self._depths[nodes] + 1 < self._max_depth
-        if not is_open.any():
-            return nodes[:0]
-        counts = self._exchange.sum(self._rows.count(first, stop)).reshape(-1, 2)[is_open]
-        parents = nodes[is_open]
-        sides = np.argsort(counts, axis=1, kind="stable")
-        children = self._lefts[parents, None] + sides
-        return self._search(children, np.sort(counts, axis=1), self._planes[parents])
+    def _expand(self, nodes: Ints) -> Ints:
+        """Split any set of nodes by their best splits. Return the children that have one too."""
+        self._split(nodes)
+        parents = nodes[self._depths[nodes] + 1 < self._max_depth]
+        if not len(parents):
+            return parents
+        children = self._lefts[parents, None] + np.arange(2)
+        counts = self._exchange.sum(self._rows.count(children))
+        children = self._lefts[parents, None] + np.argsort(counts, axis=1, kind="stable")
+        is_kept = self._depths[parents] + 2 < self._max_depth
+        return self._search(Families(children, np.sort(counts, axis=1), parents, is_kept))
 
-    def _search(self, pairs: Ints2, n_rows: Ints2, parent_planes: Ints2 | None) -> Ints:
-        """Find splits for (smaller, larger) siblings, or for the root, which has no sibling."""
-        is_wide = (n_rows > PACKED_ROWS) | (len(self._words) == 2)
-        planes = np.concatenate([[0], np.cumsum(1 + is_wide[:, 0])])
-        parts = self._builder.build(self._rows, self._words, pairs[:, 0].copy(), planes)
+    def _search_alone(self, nodes: Ints) -> Ints:
+        """Search nodes whose parents' histograms are of no use."""
+        pairs = np.stack([nodes, np.full(len(nodes), -1)], axis=1)
+        counts = self._exchange.sum(self._rows.count(nodes))[:, None] * np.array([1, 0])
+        is_kept = self._max_depth > 1 and not self._plan.settings.layer_by_layer
+        return self._search(Families(pairs, counts, None, np.full(len(nodes), is_kept)))
+
+    def _search(self, families: Families) -> Ints:
+        planes = np.concatenate([[0], np.cumsum(self._finder.count_planes(families.n_rows[:, 0]))])
+        smaller = families.nodes[:, 0].copy()
+        parts = self._builder.build(self._rows, self._words.values, smaller, planes)
         built = self._exchange.sum_to_owners(parts)
 
-        families = np.full((len(pairs), FAMILY_WORDS), -1)
-        families[:, BUILT] = planes[:-1]
-        families[:, BUILT + 1] = np.where(is_wide[:, 0], planes[:-1] + 1, -1)
-        # A histogram is kept only if the node's children will need one.
-        is_kept = self._depths[pairs[:, 0]] + 1 < self._max_depth
-        needed = (families[:, BUILT : BUILT + 2] >= 0) & is_kept[:, None]
-        families[:, KEPT : KEPT + 2][needed] = self._finder.allocate(int(needed.sum()))
-        if parent_planes is not None:
-            families[:, PARENT : PARENT + 2] = families[:, SIBLING:] = parent_planes
-            families[~is_wide[:, 1], SIBLING + 1] = -1
-        own = self._finder.search(built, families, n_rows)
+        nodes = families.nodes.reshape(-1)
+        stand_ins = np.maximum(nodes, 0)  # For siblings that there are not.
+        limits = self._limits.describe(stand_ins, self._depths[stand_ins])
+        own = self._finder.search(built, planes, families, limits)
         records = best_of(np.stack(self._exchange.gather(own)))
 
-        held = families[:, [KEPT, KEPT + 1, SIBLING, SIBLING + 1]].reshape(-1, 2)
         can_split = records[:, GAIN] > 0
-        self._finder.release(held[~(can_split & np.repeat(is_kept, 2))])
-        self._finder.release(families[~is_wide[:, 1], PARENT + 1])
-        nodes = pairs.reshape(-1)[can_split]
-        self._records[nodes], self._planes[nodes] = records[can_split], held[can_split]
-        return nodes
+        self._finder.forget(nodes[(nodes >= 0) & ~(can_split & np.repeat(families.is_kept, 2))])
+        self._records[nodes[can_split]] = records[can_split]
+        return np.asarray(nodes[can_split])

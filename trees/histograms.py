@@ -1,8 +1,9 @@
 """Building this rank's histograms for a set of nodes, laid out for their owners.
 
-A *plane* is an int64 for each bin. A node's histogram is one plane of packed sums, or two planes,
-gradients then hessians, if the node has too many rows for that or the tree is wide. Each rank owns
-a run of the features, and its share of all the planes is contiguous, ready to send:
+A *plane* is an int64 for each bin. A node's histogram has a plane for each row of the words, and
+then one of row counts if those are needed. Packed words fill two, gradients then hessians, if the
+node has too many rows for one. Each rank owns a run of the features, and its share of all the
+planes is contiguous, ready to send:
 
     | rank 0: plane 0, plane 1, ... | rank 1: plane 0, plane 1, ... |
 """
@@ -13,8 +14,10 @@ import numpy as np
 
 from ..core.intrinsics import Pointer, atomic_swap, pointer, prefetch, shared_range
 from ..core.jit import (
+    Bytes,
     Bytes2,
     Bytes3,
+    Indices,
     Indices2,
     Ints,
     Ints2,
@@ -26,6 +29,7 @@ from ..core.jit import (
 from ..core.threads import ThreadPool
 from .binning import N_BINS
 from .partition import MAX_CHUNK_ROWS, RowPartition
+from .sparse_bins import SparseBins
 
 #: Features whose bins lie side by side in a row. Their histograms fit the L1 cache together.
 _BLOCK = 16
@@ -54,16 +58,18 @@ class Layout:
 
 
 class HistogramBuilder:
-    def __init__(self, columns: Bytes2, pool: ThreadPool) -> None:
-        self._columns = columns
-        self._pool = pool
+    def __init__(
+        self, columns: Bytes2 | SparseBins, pool: ThreadPool, counts_rows: bool = False
+    ) -> None:
+        self._columns, self._pool, self._counts_rows = columns, pool, counts_rows
         self._features = np.empty(0, np.int64)
         self._blocks = np.empty((0, columns.shape[1], _BLOCK), np.uint8)
         self._out = np.empty(0, np.int64)
         capacity = MAX_CHUNK_ROWS + _PREFETCH_ROWS
         self._rows = np.zeros((pool.threads, capacity), np.int64)
         self._words = np.empty((pool.threads, capacity), np.int64)
-        self._sums = np.zeros((pool.threads, _BLOCK * N_BINS), np.int64)
+        n_sums = columns.offsets[-1] if isinstance(columns, SparseBins) else _BLOCK * N_BINS
+        self._sums = np.zeros((pool.threads, n_sums), np.int64)
 
     def use(self, layout: Layout) -> None:
         """Prepare for a tree: copy its features into row-major blocks, unless they are there."""
@@ -75,7 +81,9 @@ class HistogramBuilder:
         self._places = np.stack(
             [segment_starts, segment_widths, inner_offsets, np.diff(layout.offsets)], axis=1
         )
-        if not np.array_equal(layout.features, self._features):
+        if isinstance(self._columns, SparseBins):
+            self._features = layout.features
+        elif not np.array_equal(layout.features, self._features):
             self._features = layout.features
             n_blocks = -(-len(layout.features) // _BLOCK)
             if n_blocks != len(self._blocks):
@@ -93,13 +101,17 @@ class HistogramBuilder:
         tasks = np.empty((len(nodes) * (len(rows.order) + 1), 4), np.int64)
         tasks = tasks[: _plan_tasks(rows.begin, rows.end, nodes, self._pool.threads, tasks)]
         tasks = tasks[np.argsort(-tasks[:, 3])]  # The largest first, so that threads end together.
-        states = np.zeros((n_planes, len(self._blocks)), np.int64)
-        self._pool.run(
-            _build,
-            *(self._blocks, words, rows.order, rows.begin, rows.end),
+        states = np.zeros((n_planes, -(-len(self._features) // _BLOCK)), np.int64)
+        shared = (
+            *(words, self._counts_rows, rows.order, rows.begin, rows.end),
             *(nodes, planes, tasks, self._places),
             *(self._rows, self._words, self._sums, states, self._out),
         )
+        if isinstance(sparse := self._columns, SparseBins):
+            entries = sparse.row_starts, sparse.cells, sparse.offsets, sparse.zero_bins
+            self._pool.run(_build_sparse, *entries, self._features, *shared)
+        else:
+            self._pool.run(_build, self._blocks, *shared)
         return [
             self._out[start * n_planes : stop * n_planes].reshape(n_planes, stop - start)
             for start, stop in zip(self._cuts[:-1], self._cuts[1:], strict=True)
@@ -193,12 +205,54 @@ def _spill(sums: Pointer, width: int, out: Pointer, stride: int, unpack: bool, k
         sums[b] = 0
 
 
+@inline
+def _gather(
+    words: Ints2,
+    source: int,
+    partition: tuple[Shorts2, Indices2, Indices2],
+    node: int,
+    task: Ints,
+    stride: int,
+    rows: Pointer,
+    gathered: Pointer,
+) -> int:
+    """List a task's rows, times `stride`, and their words. After the last source come ones."""
+    order, begin, end = partition
+    count, last = 0, len(words) - 1
+    for chunk in range(task[1], task[2]):
+        first = chunk * order.shape[1]
+        local, own = pointer(order, first), pointer(words[min(source, last)], first)
+        for i in range(begin[node, chunk], end[node, chunk]):
+            rows[count], gathered[count] = (first + local[i]) * stride, own[local[i]]
+            count += 1
+    for i in range(count if source > last else 0):
+        gathered[i] = 1
+    return count
+
+
+@inline
+def _find_plane(planes: Ints, index: int, source: int, n_sources: int) -> tuple[int, bool]:
+    """Return where a source's sums go, and whether they are unpacked into two planes."""
+    is_unpacked = planes[index + 1] - planes[index] > n_sources
+    return planes[index] + source + (is_unpacked and source > 0), is_unpacked and source == 0
+
+
+@inline
+def _take_turn(states: Ints2, place: int) -> int:
+    """Tasks of one node take turns to spill, for a few microseconds. Return `keep` for `_spill`."""
+    state = _BUSY
+    while state == _BUSY:
+        state = atomic_swap(states, place, _BUSY)
+    return 0 if state == _UNTOUCHED else -1
+
+
 @kernel
 def _build(
     thread: int,
     tickets: Out[Ints],
     blocks: Bytes3,
     words: Ints2,
+    counts_rows: bool,
     order: Shorts2,
     begin: Indices2,
     end: Indices2,
@@ -214,30 +268,19 @@ def _build(
 ) -> None:
     """A task has too few rows for packed sums to overflow. It spills them when a block is done."""
     n_blocks, n_rows, _ = blocks.shape
-    chunk_rows, n_planes = order.shape[1], planes[-1]
+    n_planes, n_sources = planes[-1], len(words) + counts_rows
     rows, gathered = pointer(row_scratch[thread], 0), pointer(word_scratch[thread], 0)
-    sums = pointer(sum_scratch[thread], 0)
-    for task in shared_range(tickets, len(tasks), 1):
-        index, node = tasks[task, 0], nodes[tasks[task, 0]]
-        unpack = planes[index + 1] - planes[index] > len(words)
-        for source in range(len(words)):
-            count = 0
-            for chunk in range(tasks[task, 1], tasks[task, 2]):
-                first = chunk * chunk_rows
-                local, own = pointer(order, first), pointer(words, source * n_rows + first)
-                for i in range(begin[node, chunk], end[node, chunk]):
-                    rows[count], gathered[count] = (first + local[i]) * _BLOCK, own[local[i]]
-                    count += 1
-            plane = planes[index] + source
+    sums, partition = pointer(sum_scratch[thread], 0), (order, begin, end)
+    for ticket in shared_range(tickets, len(tasks), 1):
+        task = tasks[ticket]
+        for source in range(n_sources):
+            count = _gather(words, source, partition, nodes[task[0]], task, _BLOCK, rows, gathered)
+            plane, unpack = _find_plane(planes, task[0], source, n_sources)
             for block in range(n_blocks):
                 n_features = min(_BLOCK, len(places) - block * _BLOCK)
                 bins = pointer(blocks, block * n_rows * _BLOCK)
                 _add_rows(bins, n_features, rows, gathered, count, sums)
-                # Tasks of one node take turns here. The wait lasts one spill, a few microseconds.
-                state = _BUSY
-                while state == _BUSY:
-                    state = atomic_swap(states, plane * n_blocks + block, _BUSY)
-                keep = 0 if state == _UNTOUCHED else -1
+                keep = _take_turn(states, plane * n_blocks + block)
                 for j in range(n_features):
                     place = places[block * _BLOCK + j]
                     target = pointer(out, place[0] * n_planes + plane * place[1] + place[2])
@@ -245,3 +288,59 @@ def _build(
                 atomic_swap(states, plane * n_blocks + block, _WRITTEN)
                 for b in range(n_features * N_BINS, ((n_features + 3) & ~3) * N_BINS):
                     sums[b] = 0
+
+
+@kernel
+def _build_sparse(
+    thread: int,
+    tickets: Out[Ints],
+    row_starts: Ints,
+    cells: Indices,
+    offsets: Ints,
+    zero_bins: Bytes,
+    features: Ints,
+    words: Ints2,
+    counts_rows: bool,
+    order: Shorts2,
+    begin: Indices2,
+    end: Indices2,
+    nodes: Ints,
+    planes: Ints,
+    tasks: Ints2,
+    places: Ints2,
+    row_scratch: Out[Ints2],
+    word_scratch: Out[Ints2],
+    sum_scratch: Out[Ints2],
+    states: Out[Ints2],
+    out: Out[Ints],
+) -> None:
+    """A feature's bin for 0 gets what its other bins leave of the total."""
+    n_blocks, n_planes, n_sources = states.shape[1], planes[-1], len(words) + counts_rows
+    rows, gathered = pointer(row_scratch[thread], 0), pointer(word_scratch[thread], 0)
+    sums, partition = pointer(sum_scratch[thread], 0), (order, begin, end)
+    starts, entries = pointer(row_starts, 0), pointer(cells, 0)
+    for ticket in shared_range(tickets, len(tasks), 1):
+        task = tasks[ticket]
+        for source in range(n_sources):
+            count = _gather(words, source, partition, nodes[task[0]], task, 1, rows, gathered)
+            plane, unpack = _find_plane(planes, task[0], source, n_sources)
+            total = 0
+            for i in range(count):
+                prefetch(starts, rows[i + _PREFETCH_ROWS])
+                prefetch(entries, starts[rows[i + _PREFETCH_ROWS // 2]])
+                word = gathered[i]
+                total += word
+                for entry in range(starts[rows[i]], starts[rows[i] + 1]):
+                    sums[entries[entry]] += word
+            for block in range(n_blocks):
+                keep = _take_turn(states, plane * n_blocks + block)
+                for j in range(block * _BLOCK, min((block + 1) * _BLOCK, len(places))):
+                    place, own, rest = places[j], pointer(sums, offsets[features[j]]), total
+                    for b in range(place[3]):
+                        rest -= own[b]
+                    own[zero_bins[features[j]]] = rest
+                    target = pointer(out, place[0] * n_planes + plane * place[1] + place[2])
+                    _spill(own, place[3], target, place[1], unpack, keep)
+                atomic_swap(states, plane * n_blocks + block, _WRITTEN)
+            for b in range(offsets[-1] if len(features) < len(zero_bins) else 0):
+                sums[b] = 0

@@ -1,12 +1,14 @@
 """Trees as rows of an Arrow table: the one form in which they are sent, hashed and saved."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pyarrow as pa
 
-from ..core.jit import Floats, Ints
+from ..core.jit import Floats, Floats2
 from .binning import Bins
-from .grower import Shape, unpack_masks
-from .splits import FEATURE, LAST_BIN, MASK
+from .records import FEATURE, LAST_BIN, MASK, unpack_masks
+from .shape import Shape
 
 #: A tree's nodes are adjacent, in breadth-first order.
 NODE_SCHEMA = pa.schema(
@@ -32,20 +34,18 @@ NODE_SCHEMA = pa.schema(
 )
 
 
-def list_levels(lefts: Ints) -> list[Ints]:
-    """Return the nodes of each depth, from left to right."""
-    levels = [np.zeros(1, np.int64)]
-    while len(firsts := lefts[levels[-1]][lefts[levels[-1]] > 0]):
-        levels.append(np.stack([firsts, firsts + 1], axis=1).reshape(-1))
-    return levels
+@dataclass(frozen=True, eq=False)
+class Figures:
+    """A row for each node of a shape."""
+
+    gains: Floats
+    covers: Floats
+    values: Floats2
 
 
-def to_batch(
-    tree: int, output: int, shape: Shape, bins: Bins, order: Ints, figures: list[Floats]
-) -> pa.RecordBatch:
-    """Describe a tree with its nodes in `order`. `figures` are its gains, covers and values."""
-    n_nodes = len(order)
-    positions = np.empty(n_nodes, np.int32)
+def to_batch(tree: int, output: int, shape: Shape, bins: Bins, figures: Figures) -> pa.RecordBatch:
+    order, n_nodes = shape.nodes, len(shape.nodes)
+    positions = np.empty(len(shape.lefts), np.int32)
     positions[order] = np.arange(n_nodes)
     lefts, records = shape.lefts[order], shape.records[order]
     features, is_split = records[:, FEATURE], lefts > 0
@@ -56,17 +56,17 @@ def to_batch(
     ):
         levels = goes_left[1 : bins.widths[features[node]]]
         categories[node] = np.packbits(levels, bitorder="little").tobytes()
-    gains, covers, values = (column[order] for column in figures)
+    values = figures.values[order]
     columns = [
         np.full(n_nodes, tree, np.int32),
         np.full(n_nodes, output, np.int32),
         positions[lefts],
         np.where(is_split, features, -1).astype(np.int32),
         np.where(is_split & ~on_category, bins.edges[features, records[:, LAST_BIN] - 1], 0.0),
-        (records[:, MASK] & 1).astype(bool),
+        is_split & (records[:, MASK] & 1).astype(bool),
         categories,
-        gains,
-        covers,
-        pa.ListArray.from_arrays(np.arange(n_nodes + 1, dtype=np.int32), values),
+        np.where(is_split, figures.gains[order], 0.0),
+        figures.covers[order],
+        pa.ListArray.from_arrays(np.arange(n_nodes + 1) * values.shape[1], values.reshape(-1)),
     ]
     return pa.record_batch(columns, schema=NODE_SCHEMA)

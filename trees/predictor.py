@@ -5,35 +5,62 @@ categories, is then one test of a bit, and a leaf is a node that leads to itself
 rows walks a tree level by level with no branch on the data, and the rows' loads overlap.
 """
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
-from ..core.intrinsics import pointer
-from ..core.jit import Bytes2, Floats, Floats2, Indices, Indices2, Ints, Ints2, Out, kernel
+from ..core.intrinsics import Pointer, pointer
+from ..core.jit import Bytes2, Floats2, Indices, Indices2, Ints, Ints2, Out, inline, kernel
+from ..tables.sparse import SparseRows
 from .binning import N_BINS, Bins, category_edges
 
 _BLOCK_ROWS = 256
+#: Below this depth, few of a block's rows are still on their way. Each goes on alone.
+_LEVELS = 10
+#: The most bins that a batch of sparse rows is spread over at a time.
+_SPARSE_CELLS = 1 << 22
+
+
+class _TooManyThresholdsError(ValueError):
+    pass
+
+
+def make_predictors(levels: Ints, nodes: pa.Table, depths: Ints) -> "list[Predictor]":
+    """Return predictors for runs of the trees. One is enough, unless training was continued."""
+    try:
+        return [Predictor(levels, nodes, depths)] if len(depths) else []
+    except _TooManyThresholdsError:
+        if (half := len(depths) // 2) == 0:
+            raise
+    trees = nodes["tree"].to_numpy()
+    cut = int(np.searchsorted(trees, trees[0] + half))
+    first = make_predictors(levels, nodes[:cut], depths[:half])
+    return first + make_predictors(levels, nodes[cut:], depths[half:])
 
 
 class Predictor:
-    def __init__(self, base_scores: Floats, levels: Ints, nodes: pa.Table, depths: Ints) -> None:
+    def __init__(self, levels: Ints, nodes: pa.Table, depths: Ints) -> None:
         names = "tree", "output", "left", "feature", "threshold", "missing_left"
         trees, outputs, lefts, features, thresholds, missing_left = (
             nodes[name].to_numpy() for name in names
         )
+        trees = trees - trees[0]
         roots = np.searchsorted(trees, np.arange(len(depths)))
-        self._base_scores = base_scores
         self._trees = np.stack([roots, depths, outputs[roots]], axis=1)
-        values = nodes["value"].combine_chunks().flatten().to_numpy()
-        self._values = values.reshape(len(nodes), -1 if len(nodes) else 1)
+        self._values = nodes["value"].combine_chunks().flatten().to_numpy().reshape(len(nodes), -1)
+        # Only the features that have splits are binned. A leaf reads the first.
+        self._used, places = np.unique(np.maximum(features, 0).astype(int), return_inverse=True)
+        self._places = np.full(len(levels), -1)
+        self._places[self._used] = np.arange(len(self._used))
 
         goes_right = np.zeros((len(nodes), N_BINS // 8), np.uint8)
         tails = np.packbits(~np.tri(N_BINS, dtype=bool), axis=1, bitorder="little")
         by_feature = np.argsort(features, kind="stable")
-        bounds = np.searchsorted(features[by_feature], np.arange(len(levels) + 1))
+        bounds = np.searchsorted(features[by_feature], [self._used, self._used + 1])
         edges = []
-        for feature, n_levels in enumerate(levels):
-            splits = by_feature[bounds[feature] : bounds[feature + 1]]
+        for feature, start, stop in zip(self._used, *bounds, strict=True):
+            splits, n_levels = by_feature[start:stop], levels[feature]
             if n_levels:
                 edges.append(category_edges(n_levels))
                 goes_right[splits] = _invert_categories(nodes["categories"].take(splits), n_levels)
@@ -41,22 +68,33 @@ class Predictor:
             # Nothing exceeds infinity, so that threshold needs no edge.
             edges.append(np.unique(thresholds[splits][thresholds[splits] < np.inf]))
             if len(edges[-1]) > N_BINS - 2:
-                raise ValueError(f"feature {feature} has more than {N_BINS - 2} thresholds")
+                raise _TooManyThresholdsError(f"a tree has too many cuts of feature {feature}")
             goes_right[splits] = tails[np.searchsorted(edges[-1], thresholds[splits]) + 1]
         goes_right[:, 0] |= (lefts > 0) & ~missing_left
         self._goes_right = goes_right.view("<u4").astype(np.uint32, copy=False)
-        self._bins = Bins.from_edges(edges, levels > 0)
+        self._bins = Bins.from_edges(edges, levels[self._used] > 0)
         following = np.where(lefts > 0, roots[trees] + lefts, np.arange(len(nodes)))
-        self._steps = np.stack([np.maximum(features, 0), following], axis=1).astype(np.uint32)
+        self._steps = np.stack([places, following], axis=1).astype(np.uint32)
 
-    def score(self, values: Floats2) -> Floats2:
-        columns = np.empty(values.shape, np.uint8)
-        self._bins.assign(values, 0, columns)
-        scores = np.repeat(self._base_scores[:, None], values.shape[1], axis=1)
+    def add_scores(self, values: Floats2, scores: Floats2) -> None:
+        columns = np.empty((len(self._used), values.shape[1]), np.uint8)
+        self._bins.assign(values, 0, columns, self._used)
+        self._add(columns, 0, scores)
+
+    def add_sparse_scores(self, rows: SparseRows, scores: Floats2) -> None:
+        zero_bins, step = self._bins.find_zero_bins(), max(1, _SPARSE_CELLS // len(self._used))
+        for start in range(0, len(rows), step):
+            own = rows.select(slice(start, start + step))
+            places = self._places[own.columns]
+            is_used, columns = places >= 0, np.repeat(zero_bins[:, None], len(own), axis=1)
+            found = self._bins.assign_entries(places[is_used], own.values[is_used])
+            columns[places[is_used], own.list_rows()[is_used]] = found
+            self._add(columns, start, scores)
+
+    def _add(self, columns: Bytes2, first: int, scores: Floats2) -> None:
         model = self._trees, self._steps, self._goes_right, self._values
-        block = np.empty((len(values), _BLOCK_ROWS), np.uint8)
-        _add_trees(columns, *model, block, np.empty(_BLOCK_ROWS, np.uint32), scores)
-        return scores
+        block = np.empty((len(columns), _BLOCK_ROWS), np.uint8)
+        _add_trees(columns, *model, first, block, np.empty(_BLOCK_ROWS, np.uint32), scores)
 
 
 def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
@@ -68,6 +106,12 @@ def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
     return np.packbits(goes_right, axis=1, bitorder="little")
 
 
+@inline
+def _follow(node: Any, bins: Pointer, step: Pointer, masks: Pointer) -> Any:
+    b = np.int64(bins[np.int64(step[2 * node]) * _BLOCK_ROWS])
+    return step[2 * node + 1] + ((np.int64(masks[8 * node + (b >> 5)]) >> (b & 31)) & 1)
+
+
 @kernel
 def _add_trees(
     columns: Bytes2,
@@ -75,6 +119,7 @@ def _add_trees(
     steps: Indices2,
     goes_right: Indices2,
     values: Floats2,
+    first: int,
     block: Out[Bytes2],
     at: Out[Indices],
     scores: Out[Floats2],
@@ -91,13 +136,13 @@ def _add_trees(
         for tree in range(len(trees)):
             for i in range(count):
                 at[i] = trees[tree, 0]
-            for _ in range(trees[tree, 1]):
+            for _ in range(min(trees[tree, 1], _LEVELS)):
                 for i in range(count):
-                    node = np.int64(at[i])
-                    b = np.int64(bins[np.int64(step[2 * node]) * _BLOCK_ROWS + i])
-                    bit = (np.int64(masks[8 * node + (b >> 5)]) >> (b & 31)) & 1
-                    at[i] = step[2 * node + 1] + bit
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), step, masks)
+            for i in range(count if trees[tree, 1] > _LEVELS else 0):
+                while step[2 * np.int64(at[i]) + 1] != at[i]:
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), step, masks)
             for k in range(values.shape[1]):
-                out = scores[trees[tree, 2] + k, start:]
+                out = scores[trees[tree, 2] + k, first + start :]
                 for i in range(count):
                     out[i] += values[at[i], k]

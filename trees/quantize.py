@@ -19,9 +19,10 @@ import numpy as np
 from ..accumulators.exchange import Exchange
 from ..core.hashing import hash32
 from ..core.intrinsics import pointer, shared_range
-from ..core.jit import Floats, Indices2, Ints, Ints2, Ints3, Out, Shorts2, kernel
+from ..core.jit import Floats, Floats2, Indices2, Ints, Ints2, Ints3, Out, Shorts2, kernel
 from ..core.portable import round_to_int
 from ..core.threads import ThreadPool
+from .objectives.base import Derivatives
 from .partition import RowPartition
 
 PACKED_ROWS = (1 << 16) - 1
@@ -44,6 +45,17 @@ class Scale:
     def fitting(cls, peaks: Floats, bits: int) -> "Scale":
         """Return the scale that takes the largest gradient and hessian to just below 2**bits."""
         return cls(*(math.ldexp(1.0, min(bits - math.frexp(peak)[1], 500)) for peak in peaks))
+
+
+@dataclass(frozen=True, eq=False)
+class Words:
+    #: (1, rows) if packed. Otherwise a row for each gradient and then for each hessian.
+    values: Ints2
+    scale: Scale
+
+    @property
+    def is_packed(self) -> bool:
+        return len(self.values) == 1
 
 
 class Quantizer:
@@ -70,33 +82,34 @@ class Quantizer:
             heaviest, negated_lightest = exchange.max(own)
             self._always_wide = heaviest > _WIDEST_PACKED_WEIGHTS * -negated_lightest
 
-    def quantize(
-        self, gradients: Floats, hessians: Floats, peaks: Floats, key: int
-    ) -> tuple[Ints2, Scale]:
-        """Return words of shape (1, rows) if packed or (2, rows) if wide, and their scale.
-
-        `peaks` are the global maxima. The words are valid until the next call.
-        """
-        if not self._always_wide:
+    def quantize(self, found: Derivatives, key: int) -> Words:
+        """Round the derivatives of one tree's outputs. The words are valid until the next call."""
+        peaks, first = found.peaks.max(axis=0), (found.gradients[0], found.hessians[0])
+        if not self._always_wide and len(found.gradients) == 1:
             scale, words = Scale.fitting(peaks, _PACKED_BITS), self._words[:1]
             factors = scale.gradient, scale.hessian
-            self._pool.run(_pack, gradients, hessians, *factors, key, self._first_id, words[0])
+            self._pool.run(_pack, *first, *factors, key, self._first_id, words[0])
             if not self._is_too_coarse(words[0]):
-                return words, scale
+                return Words(words, scale)
+        n_outputs, scale = len(found.gradients), Scale.fitting(peaks, self._wide_bits)
         if len(self._words) == 1:
-            self._words = np.empty((2, len(gradients)), np.int64)
-        scale = Scale.fitting(peaks, self._wide_bits)
-        self._pool.run(_widen, gradients, hessians, scale.gradient, scale.hessian, self._words)
-        return self._words, scale
+            self._words = np.empty((n_outputs + len(found.hessians), len(first[0])), np.int64)
+        self._pool.run(_widen, found.gradients, scale.gradient, self._words[:n_outputs])
+        self._pool.run(_widen, found.hessians, scale.hessian, self._words[n_outputs:])
+        return Words(self._words, scale)
 
     def sum_leaves(
-        self, gradients: Floats, hessians: Floats, peaks: Floats, rows: RowPartition, leaves: Ints
+        self, found: Derivatives, words: Words, rows: RowPartition, leaves: Ints
     ) -> tuple[Ints2, Scale]:
-        """Return the wide global sums of each leaf, as (leaves, 2), and their scale."""
-        scale = Scale.fitting(peaks, self._wide_bits)
-        sums = np.zeros((self._pool.threads, len(leaves), 2), np.int64)
-        values = gradients, hessians, scale.gradient, scale.hessian
-        self._pool.run(_sum_leaves, *values, rows.order, rows.begin, rows.end, leaves, sums)
+        """Return the wide global sums of each leaf, gradients first, and their scale."""
+        scale = Scale.fitting(found.peaks.max(axis=0), self._wide_bits)
+        sums = np.zeros((self._pool.threads, len(leaves), max(2, len(words.values))), np.int64)
+        places = rows.order, rows.begin, rows.end, leaves
+        if words.is_packed:
+            values = found.gradients[0], found.hessians[0], scale.gradient, scale.hessian
+            self._pool.run(_sum_leaves, *values, *places, sums)
+        else:
+            self._pool.run(_sum_words, words.values, *places, sums)
         return self._exchange.sum(sums.sum(axis=0)), scale
 
     def _is_too_coarse(self, words: Ints) -> bool:
@@ -137,20 +150,13 @@ def _pack(
 
 @kernel
 def _widen(
-    thread: int,
-    tickets: Out[Ints],
-    gradients: Floats,
-    hessians: Floats,
-    gradient_scale: float,
-    hessian_scale: float,
-    words: Out[Ints2],
+    thread: int, tickets: Out[Ints], values: Floats2, scale: float, words: Out[Ints2]
 ) -> None:
-    for start in shared_range(tickets, len(gradients), _TASK_ROWS):
-        g, h = gradients[start : start + _TASK_ROWS], hessians[start:]
-        g_out, h_out = words[0, start:], words[1, start:]
-        for i in range(len(g)):
-            g_out[i] = round_to_int(g[i] * gradient_scale)
-            h_out[i] = round_to_int(h[i] * hessian_scale)
+    for start in shared_range(tickets, values.shape[1], _TASK_ROWS):
+        for k in range(len(values)):
+            source, out = values[k, start : start + _TASK_ROWS], words[k, start:]
+            for i in range(len(source)):
+                out[i] = round_to_int(source[i] * scale)
 
 
 @kernel
@@ -187,3 +193,26 @@ def _sum_leaves(
                 sum_hessians += round_to_int(h[rows[i]] * hessian_scale)
             sums[thread, index, 0] += sum_gradients
             sums[thread, index, 1] += sum_hessians
+
+
+@kernel
+def _sum_words(
+    thread: int,
+    tickets: Out[Ints],
+    words: Ints2,
+    order: Shorts2,
+    begin: Indices2,
+    end: Indices2,
+    leaves: Ints,
+    sums: Out[Ints3],
+) -> None:
+    n_chunks, chunk_rows = order.shape
+    for chunk in shared_range(tickets, n_chunks, 1):
+        rows = pointer(order, chunk * chunk_rows)
+        for k in range(len(words)):
+            own = pointer(words[k], chunk * chunk_rows)
+            for index in range(len(leaves)):
+                total = 0
+                for i in range(begin[leaves[index], chunk], end[leaves[index], chunk]):
+                    total += own[rows[i]]
+                sums[thread, index, k] += total

@@ -1,45 +1,83 @@
 """A shard in bins, with its scores now and at the steps that a recovery may go back to."""
 
+from collections import Counter
+
 import numpy as np
 
-from ..core.jit import Floats2
+from ..core.jit import Bytes, Bytes2, Floats2
 from ..core.threads import ThreadPool
 from ..tables.schema import Schema
 from ..tables.shard import Shard
-from .binning import Bins, bin_shard
+from ..tables.sparse import SparseRows
+from .binning import Bins
+from .categories import Groups
 from .ensemble import Ensemble
 from .partition import RowPartition
+from .sparse_bins import SparseBins, bin_sparse_shard
 
 
 class BinnedRows:
-    def __init__(self, shard: Shard, schema: Schema, bins: Bins, pool: ThreadPool) -> None:
-        self._shard, self._features = shard, schema.features
-        self.labels, self.weights = shard.read_targets(schema.target)
-        self.columns, self.unseen = bin_shard(schema.features, shard, bins)
+    def __init__(
+        self,
+        shard: Shard,
+        schema: Schema,
+        bins: Bins,
+        groups: Groups,
+        folds: Bytes | None,
+        pool: ThreadPool,
+    ) -> None:
+        """Training rows have `folds`, if any feature is grouped."""
+        self._shard, self._features, self._groups, self._folds = (
+            shard,
+            schema.features,
+            groups,
+            folds,
+        )
+        self._is_sparse = shard.is_sparse(schema.features)
+        self.columns: Bytes2 | SparseBins
+        self.unseen: Counter[str] = Counter()
+        if self._is_sparse:
+            self.columns = bin_sparse_shard(schema.features, shard, bins)
+        else:
+            self.columns = columns = np.empty((len(schema.features), shard.n_rows), np.uint8)
+            self.unseen = shard.stream(
+                schema.features, lambda at, block: bins.assign(self._level(at, block), at, columns)
+            )
         self.partition = RowPartition(self.columns, pool)
-        self.scores = np.zeros((schema.target.n_outputs, len(self.labels)))
+        self.scores = np.zeros((schema.target.n_outputs, shard.n_rows))
         self._remembered: dict[int, Floats2] = {}
 
-    def remember(self, committed: int, step: int) -> None:
-        """Keep the scores of this step, which the driver may or may not commit."""
+    def remember(self, committed: int, rounds: int) -> None:
+        """Keep the scores after this many rounds, which the driver may or may not commit."""
         before = {at: scores for at, scores in self._remembered.items() if at == committed}
-        self._remembered = before | {step: self.scores.copy()}
+        self._remembered = before | {rounds: self.scores.copy()}
 
-    def go_to(self, step: int, ensemble: Ensemble) -> None:
-        self.scores[:] = self.find_scores(step, ensemble)
-        if step:
-            self.remember(step, step)
+    def go_to(self, rounds: int, ensemble: Ensemble) -> None:
+        self.scores[:] = self.find_scores(rounds, ensemble)
+        if rounds:
+            self.remember(rounds, rounds)
 
-    def find_scores(self, step: int, ensemble: Ensemble) -> Floats2:
+    def find_scores(self, rounds: int, ensemble: Ensemble) -> Floats2:
         """Return new scores after that many rounds. Predicting adds leaves in the same order."""
-        if step in self._remembered:
-            return self._remembered[step].copy()
-        scores, model = np.empty_like(self.scores), ensemble.keep_rounds(step)
+        if rounds in self._remembered:
+            return self._remembered[rounds].copy()
+        scores, model = np.empty_like(self.scores), ensemble.keep_rounds(rounds)
         scores[:] = model.base_scores[:, None]
 
         def score_block(start: int, values: Floats2) -> None:
-            scores[:, start : start + values.shape[1]] = model.score(values)
+            found = model.score_levels(self._level(start, values))
+            scores[:, start : start + values.shape[1]] = found
 
-        if step:
+        def score_entries(start: int, rows: SparseRows) -> None:
+            scores[:, start : start + len(rows)] = model.score_sparse(rows)
+
+        if rounds and self._is_sparse:
+            self._shard.stream_sparse(self._features, score_entries)
+        elif rounds:
             self._shard.stream(self._features, score_block)
         return scores
+
+    def _level(self, start: int, values: Floats2) -> Floats2:
+        folds = None if self._folds is None else self._folds[start : start + values.shape[1]]
+        self._groups.apply(values, folds)
+        return values

@@ -1,58 +1,224 @@
 """The settings of a boosted-tree model."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from ..core.checks import check_fields, check_integer, check_number
-from ..tables.schema import check_objective
+import numpy as np
+
+from ..core.checks import check_fields, check_flag, check_integer, check_number
+from ..core.errors import SettingError, list_choices
+from ..tables.schema import NAMED_OBJECTIVES, ClassLabel, check_objective
 
 MAX_BINS = 255
-MAX_DEPTH = 64
+MAX_DEPTH = 1024
+STRATEGIES = "tree_per_class", "diagonal_hessian", "full_hessian"
+_OF_OBJECTIVES = {
+    "quantiles": "quantile",
+    "huber_delta": "huber",
+    "tweedie_power": "tweedie",
+    "ndcg_at": "lambdarank",
+}
+
+
+class _Unset(int):
+    """The depth when none was asked for. It follows `max_leaves`, through `replace` too."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class BoostedTrees:
-    """Gradient-boosted trees, grown level by level on histograms.
+    """Gradient-boosted trees, grown on histograms.
 
     With G and H the sums of a node's gradients and hessians, and T(G) being G shrunk towards 0 by
     `l1`, a leaf's value is `-learning_rate * T(G) / (H + l2)`. A split's gain is the sum of
     `T(G)**2 / (H + l2)` over its children, less that of the node.
 
     Attributes:
-        objective: "binary", "multiclass" or "squared_error". "auto" classifies text, boolean and
+        objective: "binary", "multiclass", "squared_error", "absolute_error", "huber", "quantile",
+            "poisson", "gamma", "tweedie" or "lambdarank"; or a function of `(label, score)` that
+            gives each row's loss in `stampflow.graph` ops. "auto" classifies text, boolean and
             two-valued labels, and regresses on other numbers.
-        rounds: Boosting rounds. A multiclass model grows a tree per class in each.
+        rounds: Boosting rounds. Each grows a tree per output, or one tree with vector leaves.
+        max_depth: The most splits above a leaf. `max_leaves` lifts the default; None is no limit.
+        max_leaves: Grow the leaf with the best split first, until there are this many.
         max_bins: The most bins for one feature's values. Missing values have one more.
         min_child_weight: The least H of a child.
+        min_leaf_rows: The fewest rows of a child.
         min_split_gain: A split's gain must exceed this.
         subsample: The share of rows that each round trains on.
+        sampling: "uniform", or "gradient" to prefer the rows with large gradients.
         colsample: The share of features that each tree may split on.
+        colsample_level: The share of those for each depth.
+        colsample_node: The share of those for each node.
+        monotone: For some columns, 1 if predictions may only rise with them, or -1 if only fall.
+        interactions: Groups of columns. The splits above a leaf are all within one group.
+        multiclass: "tree_per_class", or for vector leaves "diagonal_hessian" or "full_hessian".
+        layer_by_layer: Update the scores and the gradients after each depth of a tree.
+        class_weight: A factor for the weights of some classes' rows, or "balanced".
+        quantiles: For "quantile": one or several, ascending, between 0 and 1.
+        huber_delta: For "huber": the error beyond which the loss is linear.
+        tweedie_power: For "tweedie": the power of the variance, between 1 and 2.
+        ndcg_at: For "lambdarank": how many of a query's top rows NDCG counts.
         seed: Seeds all sampling, and the rounding of gradients.
-        early_stopping: Stop once the validation loss has not fallen for this many rounds, and
+        early_stopping: Stop once the validation loss has not improved for this many rounds, and
             keep the rounds up to the best one.
     """
 
-    objective: str = "auto"
+    objective: str | Callable[[Any, Any], Any] = "auto"
     rounds: int = 100
     learning_rate: float = 0.1
-    max_depth: int = 6
+    max_depth: int | None = _Unset(6)
+    max_leaves: int | None = None
     max_bins: int = MAX_BINS
     l2: float = 1.0
     l1: float = 0.0
     min_child_weight: float = 1.0
+    min_leaf_rows: int = 1
     min_split_gain: float = 0.0
     subsample: float = 1.0
+    sampling: str = "uniform"
     colsample: float = 1.0
+    colsample_level: float = 1.0
+    colsample_node: float = 1.0
+    monotone: Mapping[Any, int] | None = field(default=None, hash=False)
+    interactions: Sequence[Sequence[str | int]] | None = None
+    multiclass: str = "tree_per_class"
+    layer_by_layer: bool = False
+    class_weight: Mapping[Any, float] | str | None = field(default=None, hash=False)
+    quantiles: Sequence[float] | float = (0.5,)
+    huber_delta: float = 1.0
+    tweedie_power: float = 1.5
+    ndcg_at: int = 10
     seed: int = 0
     early_stopping: int | None = None
 
     def __post_init__(self) -> None:
-        check_objective(self.objective)
+        check_fields(self, _check_objective, "objective")
         check_fields(self, check_integer, "rounds", "seed", low=0)
-        check_fields(self, check_integer, "max_depth", low=1, high=MAX_DEPTH)
+        check_fields(self, check_integer, "max_leaves", or_none=True, low=2)
+        if isinstance(self.max_depth, _Unset):
+            object.__setattr__(self, "max_depth", _Unset(MAX_DEPTH if self.max_leaves else 6))
+        else:
+            check_fields(self, check_integer, "max_depth", or_none=True, low=1, high=MAX_DEPTH)
         check_fields(self, check_integer, "max_bins", low=2, high=MAX_BINS)
+        check_fields(self, check_integer, "min_leaf_rows", "ndcg_at", low=1, high=2**62)
         check_fields(self, check_integer, "early_stopping", or_none=True, low=1)
-        check_fields(self, check_number, "learning_rate", zero=False)
-        check_fields(
-            self, check_number, "l2", "l1", "min_child_weight", "min_split_gain", zero=True
-        )
-        check_fields(self, check_number, "subsample", "colsample", zero=False, high=1)
+        check_fields(self, check_number, "learning_rate", "huber_delta", zero=False)
+        penalties = "l2", "l1", "min_child_weight", "min_split_gain"
+        check_fields(self, check_number, *penalties, zero=True)
+        shares = "subsample", "colsample", "colsample_level", "colsample_node"
+        check_fields(self, check_number, *shares, zero=False, high=1)
+        check_fields(self, _check_choice, "sampling", choices=("uniform", "gradient"))
+        check_fields(self, _check_choice, "multiclass", choices=STRATEGIES)
+        check_fields(self, check_flag, "layer_by_layer")
+        check_fields(self, _check_between, "tweedie_power", low=1)
+        check_fields(self, _check_quantiles, "quantiles")
+        check_fields(self, _check_monotone, "monotone", or_none=True)
+        check_fields(self, _check_interactions, "interactions", or_none=True)
+        check_fields(self, _check_class_weight, "class_weight", or_none=True)
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        for name, objective in _OF_OBJECTIVES.items():
+            if self.objective != objective and getattr(self, name) != getattr(BoostedTrees, name):
+                raise SettingError(f"{name} is for objective={objective!r}, not {self.objective!r}")
+        if self.sampling == "gradient" and self.subsample == 1:
+            raise SettingError('sampling="gradient" needs a subsample below 1, such as 0.3')
+        if self.layer_by_layer and self.max_leaves:
+            raise SettingError("layer_by_layer grows whole depths, so it cannot have max_leaves")
+
+    @property
+    def objective_name(self) -> str:
+        return self.objective if isinstance(self.objective, str) else "custom"
+
+    @property
+    def depth_limit(self) -> int:
+        return int(self.max_depth or MAX_DEPTH)
+
+
+def store_settings(settings: BoostedTrees) -> dict[str, Any]:
+    """Return JSON values. Mappings become pairs, since JSON's keys could only be text."""
+    stored = {own.name: getattr(settings, own.name) for own in dataclasses.fields(settings)}
+    for name, value in stored.items():
+        if isinstance(value, Mapping):
+            stored[name] = list(value.items())
+        elif callable(value):
+            stored[name] = value.store()
+    return stored
+
+
+def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
+    given = dict(stored)
+    for name in ("monotone", "class_weight"):
+        if isinstance(given.get(name), list):
+            given[name] = dict(given[name])
+    if isinstance(given["objective"], dict):
+        from .objectives.custom import TracedLoss
+
+        given["objective"] = TracedLoss.restore(given["objective"])
+    return BoostedTrees(**given)
+
+
+def _check_objective(_name: str, value: Any) -> Any:
+    if not callable(value):
+        return check_objective(value, NAMED_OBJECTIVES)
+    from .objectives.custom import TracedLoss  # Only now: it loads the graph library.
+
+    return value if isinstance(value, TracedLoss) else TracedLoss.trace(value)
+
+
+def _check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise SettingError(f"there is no {name} {value!r}; {list_choices(str(value), choices)}")
+    return value
+
+
+def _check_between(name: str, value: Any, low: int) -> float:
+    if not low < (number := check_number(name, value, zero=True)) < low + 1:
+        raise SettingError(f"{name} must be between {low} and {low + 1}, not {value!r}")
+    return number
+
+
+def _check_quantiles(name: str, value: Any) -> tuple[float, ...]:
+    listed = value if isinstance(value, list | tuple | np.ndarray) else [value]
+    shares = tuple(_check_between(name, share, 0) for share in listed)
+    if not shares or list(shares) != sorted(set(shares)):
+        raise SettingError(f"{name} must ascend, with none twice, unlike {value!r}")
+    return shares
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _check_column(name: str, column: Any) -> str | int:
+    if isinstance(column := _plain(column), bool) or not isinstance(column, str | int):
+        raise SettingError(f"{name} takes the names or positions of columns, not {column!r}")
+    return column
+
+
+def _check_monotone(name: str, value: Any) -> dict[str | int, int]:
+    if not isinstance(value, Mapping):
+        raise SettingError(f'{name} must be such as {{"price": -1}}, not {value!r}')
+    return {
+        _check_column(name, column): check_integer(f"{name}[{column!r}]", direction, -1, 1)
+        for column, direction in value.items()
+    }
+
+
+def _check_interactions(name: str, value: Any) -> tuple[tuple[str | int, ...], ...]:
+    if not isinstance(value, list | tuple) or not all(isinstance(g, list | tuple) for g in value):
+        raise SettingError(f'{name} must be such as [["a", "b"], ["c"]], not {value!r}')
+    return tuple(tuple(_check_column(name, column) for column in group) for group in value)
+
+
+def _check_class_weight(name: str, value: Any) -> dict[ClassLabel, float] | str:
+    if isinstance(value, str) and value == "balanced":
+        return value
+    if not isinstance(value, Mapping):
+        raise SettingError(f'{name} must be "balanced" or such as {{"late": 3}}, not {value!r}')
+    return {
+        _plain(label): check_number(f"{name}[{label!r}]", factor, zero=False, high=1e20)
+        for label, factor in value.items()
+    }

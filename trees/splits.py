@@ -1,106 +1,89 @@
-"""Finding each node's best split among the features that this rank owns.
-
-A candidate is a record of int64: the bits of its gain (0 for none), its feature, its last bin on
-the left, and a mask of 256 bits with the bins that go left. Ties go to the lowest feature, then to
-missing values on the right, then to the lowest cut.
-"""
+"""Finding each node's best split for scalar leaves, among the features that this rank owns."""
 
 import numpy as np
 
 from ..core.intrinsics import Pointer, bits_to_float, float_to_bits, pointer, shared_range
-from ..core.jit import Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
-from ..core.threads import ThreadPool
-from .binning import N_BINS, Bins
-from .histograms import Layout
-from .partition import make_room
-from .quantize import Scale
-from .settings import BoostedTrees
+from ..core.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
+from .binning import N_BINS
+from .finder import (
+    DIRECTION,
+    IS_CATEGORICAL,
+    L1,
+    L2,
+    LEAST_GAIN,
+    LEAST_HESSIAN,
+    LEAST_ROWS,
+    OFFSET,
+    POSITION,
+    WIDTH,
+    Families,
+    Finder,
+)
+from .limits import NodeLimits
+from .quantize import PACKED_ROWS
+from .records import (
+    MIDDLE,
+    PRIOR_ROWS,
+    best_of,
+    insert_category,
+    note_categories,
+    note_cut,
+    note_gain,
+)
 
-GAIN, FEATURE, LAST_BIN, MASK = range(4)
-RECORD_WORDS = MASK + N_BINS // 64
-
-# The columns of a family: a parent, the child whose histogram was built, and its sibling. Each
-# entry is a plane, or -1. A second plane holds hessians; a histogram without one is packed.
+# The columns of a family: the child whose histogram was built, its parent and its sibling. Each has
+# three planes, or -1 for those it lacks: packed sums or gradients, hessians, and row counts.
 #   BUILT: in the flushed sums.  KEPT: where to store a copy of it.
 #   PARENT: in the store.        SIBLING: in the store, overwriting the parent.
-BUILT, KEPT, PARENT, SIBLING = 0, 2, 4, 6
-FAMILY_WORDS = 8
-
-_L1, _L2, _LEAST_HESSIAN, _LEAST_GAIN = range(4)
-#: A gain below this share of the node's own score is rounding error.
-_NOISE = 2.0**-40
-#: A category is ordered as if it had this many more rows with a gradient of 0. That keeps
-#: rare ones away from the ends of the order, where they would be cut off and overfitted.
-_PRIOR_ROWS = 50.0
+BUILT, KEPT, PARENT, SIBLING = 0, 3, 6, 9
 _TASK_FEATURES = 16
+#: A search's sums are runs of this many: gradients, hessians and rows.
+_HESSIANS, _ROWS, _SUMS = N_BINS, 2 * N_BINS, 3 * N_BINS
+
+#: Gradient and hessian.
+_Pair = tuple[float, float]
+#: The least step, the greatest, and the feature's direction.
+_Bounds = tuple[float, float, float]
 
 
-def best_of(candidates: Ints3) -> Ints2:
-    """Return the best of (rivals, nodes, record) for each node. The first rival wins a tie."""
-    if len(candidates) == 1:
-        return np.asarray(candidates[0])
-    winners = candidates[:, :, GAIN].argmax(axis=0)
-    best: Ints2 = candidates[winners, np.arange(candidates.shape[1])]
-    return best
+class ScalarFinder(Finder):
+    def count_planes(self, n_rows: Ints) -> Ints:
+        return np.asarray(1 + self._is_wide(n_rows) + self._counts_rows)
 
-
-class SplitFinder:
-    """Holds the summed histograms of the nodes that may yet be split, and searches them."""
-
-    def __init__(self, bins: Bins, settings: BoostedTrees, rank: int, pool: ThreadPool) -> None:
-        self._bins, self._settings, self._rank, self._pool = bins, settings, rank, pool
-        self._store = np.empty((0, 0), np.int64)
-        self._floats = np.empty((pool.threads, 5 * N_BINS))
-        self._ints = np.empty((pool.threads, 2 * N_BINS), np.int64)
-
-    def use(self, layout: Layout, scale: Scale) -> None:
-        """Prepare for a tree. All planes become free."""
-        first, stop = layout.bounds[self._rank : self._rank + 2]
-        features, offsets = layout.features[first:stop], layout.offsets[first : stop + 1]
-        columns = features, offsets[:-1] - offsets[0], np.diff(offsets)
-        self._owned = np.stack([*columns, self._bins.is_categorical[features]], axis=1)
-        if offsets[-1] - offsets[0] > self._store.shape[1]:
-            self._store = np.empty((len(self._store), offsets[-1] - offsets[0]), np.int64)
-        self._free = list(range(len(self._store)))[::-1]
-        # The search works in the integers' own units, so the settings are scaled instead.
-        settings = self._settings
-        rules = (
-            settings.l1 * scale.gradient,
-            settings.l2 * scale.hessian,
-            max(settings.min_child_weight * scale.hessian, 1.0),
-            settings.min_split_gain * scale.gradient / scale.hessian * scale.gradient,
+    def search(self, built: Ints2, planes: Ints, families: Families, limits: NodeLimits) -> Ints2:
+        is_wide, own = self._is_wide(families.n_rows), np.full((len(planes) - 1, 3), -1)
+        own[:, 0], own[:, 1] = planes[:-1], np.where(is_wide[:, 0], planes[:-1] + 1, -1)
+        own[:, 2] = planes[1:] - 1 if self._counts_rows else -1
+        kept = self._allocate((own >= 0) & families.is_kept[:, None])
+        parents = (
+            np.full_like(own, -1) if families.parents is None else self._held[families.parents]
         )
-        self._rules = np.minimum(rules, 1e100)
-
-    def allocate(self, count: int) -> list[int]:
-        if count > len(self._free):
-            before = len(self._store)
-            self._store = make_room(self._store, before + count - len(self._free))
-            self._free[:0] = range(len(self._store) - 1, before - 1, -1)
-        return [self._free.pop() for _ in range(count)]
-
-    def release(self, planes: Ints) -> None:
-        """Free planes. Entries of -1 are passed over."""
-        self._free += planes[planes >= 0].tolist()
-
-    def search(self, built: Ints2, families: Ints2, n_rows: Ints2) -> Ints2:
-        """Derive each sibling, and return records for the built child and the sibling in turn.
-
-        `n_rows` is (families, 2): the global row counts of those two.
-        """
-        n_groups = max(1, -(-len(self._owned) // _TASK_FEATURES))
-        records = np.zeros((n_groups, 2 * len(families), RECORD_WORDS), np.int64)
+        siblings = parents.copy()
+        siblings[~is_wide[:, 1], 1] = -1
+        records, threads = self._make_records(len(own), _TASK_FEATURES), self._pool.threads
         self._pool.run(
             _search,
-            *(built, families, n_rows, self._owned, self._rules),
-            *(self._store, self._floats, self._ints, records),
+            *(built, np.hstack([own, kept, parents, siblings]), families.n_rows),
+            *(limits.allowed, limits.bounds, self._owned, self._rules, self._store),
+            *(np.empty((threads, 2 * _SUMS + N_BINS)), np.empty((threads, 2 * N_BINS), np.int64)),
+            records,
         )
+        self._release(parents[~is_wide[:, 1], 1])
+        self._hold(families, kept, siblings)
         return best_of(records)
+
+    def _is_wide(self, n_rows: Ints) -> Ints:
+        return np.asarray((n_rows > PACKED_ROWS) | (not self._words.is_packed))
 
 
 @inline
 def _subtract(built: Ints2, store: Ints2, family: Ints, offset: int, width: int) -> None:
     """Turn a parent's histogram of one feature into the sibling's."""
+    if family[PARENT + 2] >= 0:
+        counts = pointer(store[family[PARENT + 2]], offset)
+        child_counts = pointer(built[family[BUILT + 2]], offset)
+        for b in range(width):
+            counts[b] -= child_counts[b]
     child = pointer(built[family[BUILT]], offset)
     parent = pointer(store[family[PARENT]], offset)
     if family[PARENT + 1] < 0:
@@ -118,21 +101,26 @@ def _subtract(built: Ints2, store: Ints2, family: Ints, offset: int, width: int)
 
 
 @inline
-def _accumulate(
-    first: Pointer, second: Pointer, is_packed: bool, width: int, work: Pointer, sums: Pointer
-) -> None:
-    """Write the running sums of gradients to `sums`, and those of hessians 256 places on."""
-    running, running_hessian = 0, 0
-    if is_packed:
+def _accumulate(planes: Ints2, own: Ints, feature: Ints, work: Pointer, sums: Pointer) -> None:
+    """Write the running sums of one feature."""
+    offset, width = feature[OFFSET], feature[WIDTH]
+    first, running, running_hessian = pointer(planes[own[0]], offset), 0, 0
+    if own[1] < 0:
         for b in range(width):
             running += first[b]
             work[b] = running
         for b in range(width):
-            sums[b], sums[N_BINS + b] = np.int32(work[b] >> 32), np.int32(work[b])
+            sums[b], sums[_HESSIANS + b] = np.int32(work[b] >> 32), np.int32(work[b])
     else:
+        second = pointer(planes[own[1]], offset)
         for b in range(width):
             running, running_hessian = running + first[b], running_hessian + second[b]
-            sums[b], sums[N_BINS + b] = running, running_hessian
+            sums[b], sums[_HESSIANS + b] = running, running_hessian
+    if own[2] >= 0:
+        counts, running = pointer(planes[own[2]], offset), 0
+        for b in range(width):
+            running += counts[b]
+            sums[_ROWS + b] = running
 
 
 @inline
@@ -142,116 +130,162 @@ def _shrink(gradient: float, l1: float) -> float:
 
 
 @inline
+def _step(gradient: float, hessian: float, rules: _Pair, bounds: _Bounds) -> _Pair:
+    """Return the best step within the bounds, and its score."""
+    pull, weight = (
+        _shrink(gradient, rules[0]) * (-1.0 if gradient > 0.0 else 1.0),
+        hessian + rules[1],
+    )
+    step = min(max(pull / weight, bounds[0]), bounds[1])
+    return step, -2.0 * (gradient * step + rules[0] * abs(step)) - weight * step * step
+
+
+@inline
 def _score_cuts(
-    sums: Pointer,
-    start: int,
-    stop: int,
-    moved: tuple[float, float],
-    totals: tuple[float, float],
-    penalties: tuple[float, float, float],
-    scores: Pointer,
+    sums: Pointer, span: tuple[int, int], moved: _Pair, totals: _Pair, rules: Floats, out: Pointer
 ) -> int:
-    """Score the cuts after `start` to `stop`, with the sums `moved` taken from the left side.
+    """Score the cuts after each bin of `span`, with the sums `moved` taken from the left side.
 
     Returns the bits of the best score, or 0. Comparing bits lets the maximum vectorise.
     """
-    l1, l2, least_hessian = penalties
+    l1, l2, least_hessian = rules[L1], rules[L2], rules[LEAST_HESSIAN]
     best = 0
-    for b in range(start, stop):
-        left_gradient, left_hessian = sums[b] - moved[0], sums[N_BINS + b] - moved[1]
+    for b in range(*span):
+        left_gradient, left_hessian = sums[b] - moved[0], sums[_HESSIANS + b] - moved[1]
         right_hessian = totals[1] - left_hessian
         left, right = _shrink(left_gradient, l1), _shrink(totals[0] - left_gradient, l1)
         left_weight, right_weight = left_hessian + l2, right_hessian + l2
         score = left * left * right_weight + right * right * left_weight
         bits = float_to_bits(score / (left_weight * right_weight))
         bits = bits if (left_hessian >= least_hessian) & (right_hessian >= least_hessian) else 0
-        scores[b] = bits
+        out[b] = bits
         best = max(best, bits)
     return best
 
 
 @inline
-def _improves(best: int, totals: tuple[float, float], rules: Floats, record: Ints) -> bool:
-    """If the children's score `best` makes a better split than the record's, note its gain."""
-    own = _shrink(totals[0], rules[_L1]) ** 2 / (totals[1] + rules[_L2])
-    gain = bits_to_float(best) - own
-    if gain > max(rules[_LEAST_GAIN], own * _NOISE, bits_to_float(record[GAIN])):
-        record[GAIN] = float_to_bits(gain)
-        return True
-    return False
+def _score_bounded_cuts(
+    sums: Pointer,
+    span: tuple[int, int],
+    moved: _Pair,
+    totals: _Pair,
+    rules: Floats,
+    bounds: _Bounds,
+    own: float,
+    out: Pointer,
+) -> int:
+    """The same under monotone constraints. A score may be negative here, so these are gains."""
+    penalties, least_hessian = (rules[L1], rules[L2]), rules[LEAST_HESSIAN]
+    best = 0
+    for b in range(*span):
+        gradient, hessian = sums[b] - moved[0], sums[_HESSIANS + b] - moved[1]
+        left = _step(gradient, hessian, penalties, bounds)
+        right = _step(totals[0] - gradient, totals[1] - hessian, penalties, bounds)
+        is_heavy = (hessian >= least_hessian) & (totals[1] - hessian >= least_hessian)
+        is_allowed = is_heavy & ((right[0] - left[0]) * bounds[2] >= 0.0)
+        out[b] = float_to_bits(left[1] + right[1] - own) if is_allowed else 0
+        best = max(best, out[b])
+    return best
 
 
 @inline
-def _locate(scores: Pointer, start: int, best: int) -> int:
+def _find_cut(
+    sums: Pointer,
+    span: tuple[int, int],
+    moved: tuple[float, float, float],
+    totals: tuple[float, float, float],
+    rules: Floats,
+    bounds: _Bounds,
+    scores: Pointer,
+    record: Ints,
+) -> tuple[int, int]:
+    """Return the first and the last of a run of equal cuts that beat the record's, or else -1."""
+    start, stop = span
+    if rules[LEAST_ROWS] > 1.0:
+        while start < stop and sums[_ROWS + start] - moved[2] < rules[LEAST_ROWS]:
+            start += 1
+        while start < stop and totals[2] - sums[_ROWS + stop - 1] + moved[2] < rules[LEAST_ROWS]:
+            stop -= 1
+    taken, whole, penalties = moved[:2], totals[:2], (rules[L1], rules[L2])
+    if bounds[2] != 0.0 or bounds[0] > -np.inf or bounds[1] < np.inf:
+        own = _step(whole[0], whole[1], penalties, bounds)[1]
+        best = _score_bounded_cuts(sums, (start, stop), taken, whole, rules, bounds, own, scores)
+        gain = bits_to_float(best)
+    else:
+        own = _shrink(whole[0], rules[L1]) ** 2 / (whole[1] + rules[L2])
+        best = _score_cuts(sums, (start, stop), taken, whole, rules, scores)
+        gain = bits_to_float(best) - own
+    if not note_gain(gain, own, rules[LEAST_GAIN], record):
+        return -1, -1
     while scores[start] != best:
         start += 1
-    return start
+    last = start
+    while last + 1 < stop and sums[last + 1] == sums[start] and scores[last + 1] == best:
+        last += 1
+    gradient, hessian = sums[start] - moved[0], sums[_HESSIANS + start] - moved[1]
+    left = _step(gradient, hessian, penalties, bounds)[0]
+    right = _step(whole[0] - gradient, whole[1] - hessian, penalties, bounds)[0]
+    record[MIDDLE] = float_to_bits(0.5 * left + 0.5 * right)
+    return start, last
 
 
 @inline
-def _search_numbers(
-    feature: int, width: int, sums: Pointer, scores: Pointer, rules: Floats, record: Ints
-) -> None:
-    totals, missing = (sums[width - 1], sums[N_BINS + width - 1]), (sums[0], sums[N_BINS])
-    penalties = rules[_L1], rules[_L2], rules[_LEAST_HESSIAN]
-    has_missing = missing[0] != 0.0 or missing[1] != 0.0
-    for missing_left in range(2 if has_missing else 1):
-        moved = (0.0, 0.0) if missing_left else missing
-        best = _score_cuts(sums, 1, width, moved, totals, penalties, scores)
-        if _improves(best, totals, rules, record):
-            # Bins with no rows here give equal cuts. The middle one leaves the widest margin.
-            first = last = _locate(scores, 1, best)
-            while last + 1 < width and sums[last + 1] == sums[first] and scores[last + 1] == best:
-                last += 1
-            last = last if last + 1 == width else (first + last) // 2
-            record[FEATURE], record[LAST_BIN] = feature, last
-            for word in range(N_BINS // 64):
-                n_bits = min(max(last + 1 - 64 * word, 0), 64)
-                record[MASK + word] = -1 if n_bits == 64 else ~(-1 << n_bits)
-            # If no row here lacks the value, one that lacks it later follows the heavier child.
-            if not (missing_left if has_missing else 2.0 * sums[N_BINS + last] >= totals[1]):
-                record[MASK] &= ~1
+def _read(sums: Pointer, b: int) -> tuple[float, float, float]:
+    return sums[b], sums[_HESSIANS + b], sums[_ROWS + b]
 
 
 @inline
-def _search_categories(
-    feature: int, width: int, n_rows: int, sums: Pointer, work: Pointer, rules: Floats, record: Ints
-) -> None:
-    """Order the categories by their leaf values, and cut that order. Missing is one of them."""
-    totals = sums[width - 1], sums[N_BINS + width - 1]
-    prior = _PRIOR_ROWS * totals[1] / n_rows
-    ordered, keys, bins = (
-        pointer(sums, 2 * N_BINS),
-        pointer(sums, 4 * N_BINS),
-        pointer(work, N_BINS),
-    )
-    for b in range(width - 1, 0, -1):
-        sums[b], sums[N_BINS + b] = sums[b] - sums[b - 1], sums[N_BINS + b] - sums[N_BINS + b - 1]
-    n_present = 0
+def _order_categories(width: int, n_rows: int, sums: Pointer, bins: Pointer) -> int:
+    """Order those with rows by their leaf values. Write their running sums after the others."""
+    prior = PRIOR_ROWS * sums[_HESSIANS + width - 1] / n_rows
+    ordered, keys, n_present = pointer(sums, _SUMS), pointer(sums, 2 * _SUMS), 0
+    for run in range(0, _SUMS, N_BINS):
+        for b in range(width - 1, 0, -1):
+            sums[run + b] -= sums[run + b - 1]
     for b in range(width):
-        if sums[N_BINS + b] > 0.0:
-            key, place = sums[b] / (sums[N_BINS + b] + prior), n_present
-            while place and keys[place - 1] > key:
-                keys[place], bins[place] = keys[place - 1], bins[place - 1]
-                place -= 1
-            keys[place], bins[place] = key, b
+        if sums[_HESSIANS + b] > 0.0 or sums[_ROWS + b] > 0.0:
+            insert_category(sums[b] / (sums[_HESSIANS + b] + prior), b, n_present, keys, bins)
             n_present += 1
-    gradient, hessian = 0.0, 0.0
-    for i in range(n_present):
-        gradient, hessian = gradient + sums[bins[i]], hessian + sums[N_BINS + bins[i]]
-        ordered[i], ordered[N_BINS + i] = gradient, hessian
-    penalties = rules[_L1], rules[_L2], rules[_LEAST_HESSIAN]
-    best = _score_cuts(ordered, 0, n_present - 1, (0.0, 0.0), totals, penalties, work)
-    if _improves(best, totals, rules, record):
-        last = _locate(work, 0, best)
-        record[FEATURE], record[LAST_BIN] = feature, 0
-        # Categories with no rows here follow the heavier child.
-        is_left_heavier = 2.0 * ordered[N_BINS + last] >= totals[1]
-        for word in range(N_BINS // 64):
-            record[MASK + word] = -1 if is_left_heavier else 0
+    for run in range(0, _SUMS, N_BINS):
+        running = 0.0
         for i in range(n_present):
-            if (i <= last) != is_left_heavier:
-                record[MASK + (bins[i] >> 6)] ^= 1 << (bins[i] & 63)
+            running += sums[run + bins[i]]
+            ordered[run + i] = running
+    return n_present
+
+
+@inline
+def _search_feature(
+    feature: Ints,
+    n_rows: int,
+    sums: Pointer,
+    work: Pointer,
+    rules: Floats,
+    bounds: _Bounds,
+    record: Ints,
+) -> None:
+    """Categories are put in order, and missing is one of them. Numbers try it on both sides."""
+    width, is_categorical, bins = feature[WIDTH], feature[IS_CATEGORICAL], pointer(work, N_BINS)
+    totals, missing = _read(sums, width - 1), _read(sums, 0)
+    has_missing = not is_categorical and (missing[0] != 0.0 or missing[1] + missing[2] != 0.0)
+    span = (1, width)
+    if is_categorical:
+        span = (0, _order_categories(width, n_rows, sums, bins) - 1)
+        sums = pointer(sums, _SUMS)
+    for missing_left in range(2 if has_missing else 1):
+        moved = missing if has_missing and not missing_left else (0.0, 0.0, 0.0)
+        first, last = _find_cut(sums, span, moved, totals, rules, bounds, work, record)
+        if first < 0:
+            continue
+        is_left_heavier = 2.0 * sums[_HESSIANS + first] >= totals[1]
+        if is_categorical:
+            note_categories(feature[POSITION], bins, span[1] + 1, first, is_left_heavier, record)
+        else:
+            # Bins with no rows here give equal cuts. The middle one leaves the widest margin.
+            last = last if last + 1 == width else (first + last) // 2
+            # If no row here lacks the value, one that lacks it later follows the heavier child.
+            goes_left = missing_left > 0 if has_missing else is_left_heavier
+            note_cut(feature[POSITION], last, goes_left, record)
 
 
 @kernel
@@ -261,6 +295,8 @@ def _search(
     built: Ints2,
     families: Ints2,
     n_rows: Ints2,
+    allowed: Bytes2,
+    bounds: Floats2,
     owned: Ints2,
     rules: Floats,
     store: Out[Ints2],
@@ -269,13 +305,15 @@ def _search(
     records: Out[Ints3],
 ) -> None:
     sums, work = pointer(float_scratch[thread], 0), pointer(int_scratch[thread], 0)
+    for b in range(N_BINS):  # Without row counts, these stay 0.
+        sums[_ROWS + b] = 0.0
     n_groups = len(records)
     for task in shared_range(tickets, len(families) * n_groups, 1):
         index, group = task // n_groups, task % n_groups
         family = families[index]
         for j in range(len(owned) * group // n_groups, len(owned) * (group + 1) // n_groups):
-            feature, offset, width = owned[j, 0], owned[j, 1], owned[j, 2]
-            for part in range(2):
+            feature, offset, width = owned[j], owned[j, OFFSET], owned[j, WIDTH]
+            for part in range(3):
                 if family[KEPT + part] >= 0:
                     source = pointer(built[family[BUILT + part]], offset)
                     target = pointer(store[family[KEPT + part]], offset)
@@ -285,15 +323,13 @@ def _search(
             if has_parent:
                 _subtract(built, store, family, offset, width)
             for side in range(2 if has_parent else 1):
-                if n_rows[index, side] < 2:
+                node, count = 2 * index + side, n_rows[index, side]
+                if count < 2 * rules[LEAST_ROWS] or (
+                    len(allowed) and not allowed[node, feature[POSITION]]
+                ):
                     continue
                 planes, column = (store, SIBLING) if side else (built, BUILT)
-                first = pointer(planes[family[column]], offset)
-                second = pointer(planes[max(family[column + 1], 0)], offset)
-                _accumulate(first, second, family[column + 1] < 0, width, work, sums)
-                record = records[group, 2 * index + side]
-                if owned[j, 3]:
-                    count = n_rows[index, side]
-                    _search_categories(feature, width, count, sums, work, rules, record)
-                else:
-                    _search_numbers(feature, width, sums, work, rules, record)
+                _accumulate(planes, family[column:], feature, work, sums)
+                low, high = (bounds[node, 0], bounds[node, 1]) if len(bounds) else (-np.inf, np.inf)
+                own = low, high, float(feature[DIRECTION])
+                _search_feature(feature, count, sums, work, rules, own, records[group, node])

@@ -91,7 +91,7 @@ def test_every_keyword_is_a_flag_with_the_same_default():
         is_plain = isinstance(field.default, int | float | str) and field.default is not False
         assert flags[field.name].default is None
         assert not is_plain or shown.startswith(str(field.default))
-    assert inspect.signature(sf.train).parameters.keys() - flags.keys() == {"cluster"}
+    assert inspect.signature(sf.train).parameters.keys() - flags.keys() == {"cluster", "callbacks"}
     assert inspect.signature(sf.Cluster).parameters.keys() <= flags.keys()
 
 

@@ -27,7 +27,7 @@ def test_saving_loading_and_pickling_keep_everything(tmp_path, label):
 
 def test_a_model_of_format_1_opens_whole():
     model = sf.load(SAVED / "trees-v1.stampflow")
-    assert model.fingerprint == "2d1221bb008d2fd01fc78dd89f53363ed297b4c88abd1ba13a6b90ccbdf08330"
+    assert model.fingerprint == "d8618e93ae9fa6a40801e92f5ab04a0c3a190e77726d82d908534850e1374a73"
     assert (model.classes, model.settings.subsample) == (["low", "mid", "top"], 0.7)
     row = {
         "a": [None],
@@ -62,7 +62,7 @@ def test_labels_as_arrays():
     y = np.where(x[:, 0] > 0, "up", "down")
     model = fit(x[:300], y[:300], valid=(x[300:], y[300:], np.ones(100)), workers=2)
     assert model.metrics == model.evaluate(x[300:], y[300:])
-    with pytest.raises(sf.SettingError, match="label=labels"):
+    with pytest.raises(sf.SettingError, match="pass label="):
         model.evaluate(x)
     with pytest.raises(sf.DataError, match="has 399 values, but the table has 400 rows"):
         fit(x, y[1:])

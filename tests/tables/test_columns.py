@@ -208,11 +208,3 @@ def test_a_nested_column_is_named_and_can_be_ignored():
     assert fit(table, "y", ignore="tags").features == ["x"]
     with pytest.raises(sf.SettingError, match="ignore lists 'tag'.*did you mean 'tags'"):
         fit(table, "y", ignore=["tag"])
-
-
-def test_categories_beyond_the_bins_share_one_and_are_not_unseen():
-    table = pa.table({"k": list("aaabbcd"), "y": [1, 1, 1, 2, 2, 5, 7]})
-    settings = sf.BoostedTrees(**vars(MEMORIZE) | {"max_bins": 3})
-    with pytest.warns(sf.StampflowWarning, match="4 categories; the 2 most frequent"):
-        model = fit(table, "y", settings)
-    np.testing.assert_allclose(model.predict(table), [1, 1, 1, 2, 2, 6, 6])

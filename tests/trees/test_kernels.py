@@ -6,6 +6,7 @@ from stampflow.actors.group import LinkedGroup
 from stampflow.core.threads import ThreadPool
 from stampflow.trees import binning
 from stampflow.trees.histograms import HistogramBuilder, Layout
+from stampflow.trees.objectives.base import Derivatives
 from stampflow.trees.partition import RowPartition
 from stampflow.trees.quantize import PACKED_ROWS, Quantizer
 
@@ -60,7 +61,7 @@ def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, p
     rows.reset()
     goes_left = (np.arange(256) == 1).astype(np.uint8)[None]
     rows.split(np.array([0]), np.array([0]), goes_left, np.array([1]))
-    assert rows.count(0, 3).tolist() == [n_rows, PACKED_ROWS, n_rows - PACKED_ROWS]
+    assert rows.count(np.arange(3)).tolist() == [n_rows, PACKED_ROWS, n_rows - PACKED_ROWS]
 
     features, builder = np.arange(1, n_features + 1), HistogramBuilder(columns, pool)
     builder.use(Layout.make(features, widths, n_ranks=3))
@@ -82,7 +83,7 @@ def test_rounding_has_no_bias_and_follows_the_rows_id(pool):
     def pack(rows):
         quantizer = Quantizer(rows, 10**6, None, False, Exchange(LinkedGroup(), 0), pool)
         g, h = np.full(len(rows), -3.3 / 2**14), np.full(len(rows), 0.01 / 2**14)
-        return quantizer.quantize(g, h, np.ones(2), key=12345)[0][0]
+        return quantizer.quantize(Derivatives(g[None], h[None], np.ones((1, 2))), 12345).values[0]
 
     words = pack(range(200_000))
     assert set(words >> 32) == {-4, -3}

@@ -1,0 +1,156 @@
+"""Reading and checking a row's columns other than its features: labels, weight, offsets, query."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..core.jit import Array, Floats, Floats2, Ints
+from ..core.tensors import Parcel
+from .batch import Batch
+from .kinds import Kind
+from .schema import Column, Target
+from .survey import MAX_CLASSES, Roles, Survey
+
+#: With labels and weights in this range, a weighted squared error stays inside float64's.
+LARGEST = 1e100
+#: A grade's gain is `2**grade - 1`.
+MAX_GRADE = 31
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    #: (labels, rows): values, or class numbers.
+    labels: Floats2
+    weights: Floats | None = None
+    #: (1 or outputs, rows).
+    offsets: Floats2 | None = None
+    #: A 63-bit hash of each row's query.
+    queries: Ints | None = None
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.labels.shape[1])
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """What a survey keeps of one batch. `counted` marks the rows that are not dropped."""
+
+    counted: Array
+    labels: Sequence[pa.Array]
+    weights: Floats
+    offsets: Floats2
+    queries: Ints
+    survey: Survey
+
+
+def join_targets(parts: Sequence[Surveyed], roles: Roles, target: Target) -> Targets:
+    def join(blocks: list[Array], *shape: int, dtype: str = "float64") -> Array:
+        return np.concatenate([np.empty((*shape, 0), dtype), *blocks], axis=-1)
+
+    labels = [np.stack([target.encode(column) for column in part.labels]) for part in parts]
+    return Targets(
+        join(labels, len(roles.labels)),
+        None if roles.weight is None else join([part.weights for part in parts]),
+        join([part.offsets for part in parts], len(roles.offsets)) if roles.offsets else None,
+        None if roles.query is None else join([part.queries for part in parts], dtype="int64"),
+    )
+
+
+def survey_batch(batch: Batch, roles: Roles) -> Surveyed:
+    labels, counted = [_read_labels(batch, label) for label in roles.labels], np.True_
+    for label, values in zip(roles.labels, labels, strict=True):
+        is_missing = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+        if is_missing.any() and not roles.drop_missing_labels:
+            remedy = "drop_missing_labels=True (--drop-missing-labels) leaves such rows out"
+            batch.refuse(label.name, int(is_missing.argmax()), f"the label is missing; {remedy}")
+        counted = counted & ~is_missing
+    return _survey_labelled(batch, roles, labels, np.asarray(counted))
+
+
+def _survey_labelled(
+    batch: Batch, roles: Roles, labels: list[pa.Array], counted: Array
+) -> Surveyed:
+    n_unlabelled, weights = int(len(batch) - counted.sum()), np.empty(0)
+    if roles.weight is not None:
+        weights = _read_weights(batch, roles.weight, counted)
+        counted = counted & (weights > 0)
+        weights = weights[counted]
+    batch, labels = batch.filter(counted), [values.filter(counted) for values in labels]
+    for label, values in zip(roles.labels, labels, strict=True):
+        _check_labels(batch, label, values, roles)
+    is_many = len(pc.unique(labels[0][: 2 * MAX_CLASSES])) > MAX_CLASSES
+    distinct = None if is_many else frozenset(pc.unique(labels[0]).to_pylist())
+    counts = {column.name: [_count_categories(batch, column)] for column in roles.categorical}
+    queries = np.empty(0, np.int64) if roles.query is None else _hash_queries(batch, roles.query)
+    survey = Survey(len(batch), n_unlabelled, distinct, counts)
+    return Surveyed(counted, labels, weights, read_offsets(batch, roles.offsets), queries, survey)
+
+
+def read_offsets(batch: Batch, names: Sequence[str]) -> Floats2:
+    offsets = np.empty((len(names), len(batch)))
+    for own, name in zip(offsets, names, strict=True):
+        own[:] = batch.numbers(name, Kind.NUMBER)
+        _require(batch, name, own, np.abs(own) <= LARGEST, "offset", f"within ±{LARGEST:g}")
+    return offsets
+
+
+def _require(batch: Batch, name: str, values: Floats, is_good: Array, what: str, rule: str) -> None:
+    if not is_good.all():
+        index = int(is_good.argmin())
+        found = "missing" if np.isnan(values[index]) else values[index]
+        batch.refuse(name, index, f"the {what} is {found}; it must be {rule}")
+
+
+def _read_labels(batch: Batch, label: Column) -> pa.Array:
+    if label.kind is Kind.TEXT:
+        distinct, indices = batch.categories(label.name, label.kind)
+        missing = np.append(batch.spells_missing(distinct), True)
+        return distinct.take(pa.array(indices, mask=missing[indices]))
+    return pa.array(batch.numbers(label.name, label.kind) + 0.0)  # So -0 and 0 are one class.
+
+
+def _check_labels(batch: Batch, label: Column, labels: pa.Array, roles: Roles) -> None:
+    name, objective = label.name, roles.objective
+    if label.kind is not Kind.TEXT:
+        y = labels.to_numpy()
+        _require(batch, name, y, np.abs(y) <= LARGEST, "label", f"finite, and within ±{LARGEST:g}")
+        if objective in ("poisson", "tweedie"):
+            _require(batch, name, y, y >= 0, "label", f"0 or more for {objective}")
+        elif objective == "gamma":
+            _require(batch, name, y, y > 0, "label", "above 0 for gamma; tweedie allows 0")
+        elif objective == "lambdarank":
+            is_grade = (y >= 0) & (y <= MAX_GRADE)
+            _require(batch, name, y, is_grade, "label", f"a grade from 0 to {MAX_GRADE}")
+    if roles.target is not None and np.isnan(encoded := roles.target.encode(labels)).any():
+        index = int(np.isnan(encoded).argmax())
+        batch.refuse(name, index, f"the class {labels[index].as_py()!r} was not seen in training")
+
+
+def _read_weights(batch: Batch, name: str, labelled: Array) -> Floats:
+    weights = batch.numbers(name, Kind.NUMBER)
+    is_good = ~labelled | ((weights >= 0) & (weights <= LARGEST))
+    _require(batch, name, weights, is_good, "weight", f"from 0 to {LARGEST:g}")
+    return weights
+
+
+def _hash_queries(batch: Batch, name: str) -> Ints:
+    """Hash their text, so that no rank needs a list of all the queries."""
+    distinct, indices = batch.categories(name, Kind.TEXT)
+    if (is_missing := np.append(batch.spells_missing(distinct), True)[indices]).any():
+        batch.refuse(name, int(is_missing.argmax()), "the query is missing")
+    texts = (text.strip().removesuffix(".0").encode() for text in distinct.to_pylist())
+    digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
+    hashes: Ints = (np.frombuffer(digests, "<u8") >> 1).astype(np.int64)[indices]
+    return hashes
+
+
+def _count_categories(batch: Batch, column: Column) -> Parcel:
+    distinct, indices = batch.categories(column.name, column.kind)
+    counts = np.bincount(indices, minlength=len(distinct) + 1)[:-1]
+    table = pa.table({"value": distinct, "count": counts})
+    return Parcel(table.filter(~batch.spells_missing(distinct)))

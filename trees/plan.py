@@ -1,0 +1,123 @@
+"""The settings as they apply to one table. The driver checks them, and the workers get this."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core.errors import DataError, SettingError, list_choices
+from ..core.jit import Array, Floats, Ints
+from ..core.tensors import Parcel
+from ..tables.schema import ClassLabel, Schema
+from .ensemble import Ensemble
+from .settings import BoostedTrees
+
+#: A full hessian's histogram has a plane for each pair of classes.
+MAX_FULL_CLASSES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class TreePlan:
+    settings: BoostedTrees
+    #: For each feature: 1, -1, or 0 if it is not monotone.
+    directions: Ints
+    #: (groups, features): which may meet above a leaf. No groups means no constraint.
+    interactions: Array
+    #: A factor for each class, unless there are none or they are to be balanced.
+    class_weights: Floats | None
+    #: The outputs that one tree adds to.
+    tree_width: int
+    #: The start and the nodes of a model to go on from.
+    earlier: tuple[Parcel, Parcel] | None
+
+
+def make_plan(
+    settings: BoostedTrees, schema: Schema, earlier: Ensemble | None, warn: Callable[[str], None]
+) -> TreePlan:
+    for feature in schema.features:
+        if feature.shape:
+            raise DataError(
+                f"column {feature.name!r} holds tensors, which only a network can read; leave it "
+                f"out with ignore=[{feature.name!r}] (--ignore)"
+            )
+    if callable(settings.objective):
+        settings.objective.check(len(schema.target.labels))  # type: ignore[attr-defined]
+    width = _find_tree_width(settings, schema, warn)
+    if earlier is not None and earlier.n_trees and earlier.tree_width != width:
+        raise SettingError(
+            f"init_model's leaves have {earlier.tree_width} value(s), and multiclass="
+            f"{settings.multiclass!r} would give them {width}"
+        )
+    return TreePlan(
+        settings,
+        _find_directions(settings, schema, width),
+        _find_interactions(settings.interactions or (), schema),
+        _find_class_weights(settings.class_weight, schema.target.classes),
+        width,
+        None if earlier is None else (Parcel(earlier.start), Parcel(earlier.nodes)),
+    )
+
+
+def _find_tree_width(settings: BoostedTrees, schema: Schema, warn: Callable[[str], None]) -> int:
+    """With one output, the three strategies are the same."""
+    strategy, objective = settings.multiclass, schema.target.objective
+    if (n_outputs := schema.target.n_outputs) == 1 or strategy == "tree_per_class":
+        return 1
+    if strategy == "full_hessian" and objective != "multiclass":
+        raise SettingError(f'"full_hessian" is for classes; {objective} takes "diagonal_hessian"')
+    if strategy == "full_hessian" and n_outputs > MAX_FULL_CLASSES:
+        raise SettingError(
+            f'"full_hessian" takes up to {MAX_FULL_CLASSES} classes, and there are {n_outputs}; '
+            'use "diagonal_hessian"'
+        )
+    if settings.l1:
+        warn(f"l1 has no effect with multiclass={strategy!r}")
+    return n_outputs
+
+
+def _find_feature(keyword: str, column: str | int, schema: Schema) -> int:
+    """A position is one among the features."""
+    names = [feature.name for feature in schema.features]
+    if isinstance(column, int) and 0 <= column < len(names):
+        return column
+    if column not in names:
+        hint = list_choices(str(column), names)
+        raise SettingError(f"{keyword} lists {column!r}, which is not a feature; {hint}")
+    return names.index(str(column))
+
+
+def _find_directions(settings: BoostedTrees, schema: Schema, tree_width: int) -> Ints:
+    directions = np.zeros(len(schema.features), np.int64)
+    for column, direction in (settings.monotone or {}).items():
+        position = _find_feature("monotone", column, schema)
+        if direction and schema.features[position].kind.is_categorical:
+            raise SettingError(f"monotone lists {column!r}, whose categories have no order")
+        directions[position] = direction
+    if directions.any() and (schema.target.objective == "multiclass" or tree_width > 1):
+        raise SettingError("monotone cannot be had with the multiclass objective or vector leaves")
+    return directions
+
+
+def _find_interactions(groups: Sequence[Sequence[str | int]], schema: Schema) -> Array:
+    """The features that no group lists are one more group."""
+    members = np.zeros((len(groups), len(schema.features)), bool)
+    for own, group in zip(members, groups, strict=True):
+        own[[_find_feature("interactions", column, schema) for column in group]] = True
+    return np.vstack([members, ~members.any(axis=0)]) if groups else members
+
+
+def _find_class_weights(
+    given: Mapping[ClassLabel, float] | str | None, classes: Sequence[ClassLabel]
+) -> Floats | None:
+    if given is not None and not classes:
+        raise SettingError("class_weight is for the binary and multiclass objectives")
+    if not isinstance(given, Mapping):
+        return None
+    spelled = {str(c).lower(): k for k, c in enumerate(classes) if not isinstance(c, str)}
+    numbers, factors = spelled | {c: k for k, c in enumerate(classes)}, np.ones(len(classes))
+    for label, factor in given.items():
+        if (number := numbers.get(label, spelled.get(str(label).lower()))) is None:
+            hint = list_choices(str(label), list(map(str, classes)))
+            raise SettingError(f"class_weight lists {label!r}, which is not a class; {hint}")
+        factors[number] = factor
+    return factors
