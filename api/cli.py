@@ -44,7 +44,15 @@ def _options(
 #: The flags of `train` that are not a model's settings.
 _ROLES = "weight", "offset", "query"
 _OF_TABLES = "valid", "ignore", "categorical", "drop_missing_labels"
-_OF_RUNS = "init_model", "threads", "checkpoint_dir", "checkpoint_every", "log", "quiet"
+_OF_RUNS = (
+    "valid_fraction",
+    "init_model",
+    "threads",
+    "checkpoint_dir",
+    "checkpoint_every",
+    "log",
+    "quiet",
+)
 _OF_CLUSTERS = (
     "workers",
     "threads",
@@ -82,6 +90,9 @@ def train(
     out: Annotated[Path | None, option("Where to save the model.", metavar="FILE")] = None,
     model: Annotated[str, option("trees, mlp, or FILE.py:NAME for your own.")] = "trees",
     valid: Annotated[list[str] | None, option("A table to measure on.", "Data", "DATA")] = None,
+    valid_fraction: Annotated[
+        float | None, option("Or hold out this share of the rows.", "Data", "SHARE")
+    ] = None,
     weight: Annotated[str | None, option("The column of row weights.", "Data", "COL")] = None,
     offset: Annotated[list[str] | None, option("A column to add to scores.", "Data", "COL")] = None,
     query: Annotated[str | None, option("Groups the rows of a ranking.", "Data", "COL")] = None,
@@ -205,6 +216,7 @@ def train(
     of_tables = {name: flags[name] for name in _OF_TABLES}
     if context.info_name == "plan":
         inputs = training.gather_inputs(Labelled(data, labels, **roles), **of_tables)
+        inputs = training.hold_out(inputs, valid_fraction, settings.seed)
         _print_plan(
             training.plan(inputs, settings, 1 if workers is None else workers, threads), as_json
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ from .core.jit import announcing_compiles
 from .core.threads import limit_library_threads, resolve_threads
 from .model import Model, load
 from .progress import Reporter
+from .tables.choice import RowChoice
 from .tables.index import is_location
 from .tables.labelled import Labelled
 from .tables.schema import BASIC_OBJECTIVES
@@ -36,6 +38,7 @@ def train(
     *,
     cluster: Cluster | None = None,
     valid: Any = None,
+    valid_fraction: float | None = None,
     weight: Any = None,
     offset: Any = None,
     query: Any = None,
@@ -63,6 +66,8 @@ def train(
         cluster: The workers to train on; by default, this process.
         valid: A table to measure the model on, or a tuple `(data, label)`, which may go on with
             its weight, offset and query.
+        valid_fraction: Instead of `valid`, the share of `data` to hold out. A hash of the model's
+            seed and of each row's position, or of its query, chooses the rows.
         weight: Like `label`. A row of weight 0 is left out.
         offset: Like `label`. For trees, it is added to each row's score, in prediction too.
         query: Like `label`. For "lambdarank", it says which rows are ranked together.
@@ -80,13 +85,45 @@ def train(
         log: A file to append JSON Lines to as things happen.
         quiet: Write no notices and no progress to standard error.
     """
-    began = time.monotonic()
     first = load(init_model) if isinstance(init_model, str | os.PathLike) else init_model
-    settings = _settle(getattr(first, "settings", None) if model is None else model, early_stopping)
-    if settings.early_stopping is not None and valid is None:
-        raise SettingError("early_stopping needs a validation table: pass valid (--valid)")
+    settings = settle(getattr(first, "settings", None) if model is None else model, early_stopping)
     table = Labelled(data, label, weight, offset, query)
     inputs = gather_inputs(table, valid, ignore, categorical, drop_missing_labels)
+    return train_inputs(
+        hold_out(inputs, valid_fraction, settings.seed),
+        settings,
+        cluster=cluster,
+        first=first,
+        callbacks=callbacks,
+        threads=threads,
+        checkpoint_dir=checkpoint_dir,
+        checkpoint_every=checkpoint_every,
+        log=log,
+        quiet=quiet,
+    )
+
+
+def train_inputs(
+    inputs: Inputs,
+    settings: Settings,
+    *,
+    cluster: Cluster | None = None,
+    first: Model | None = None,
+    callbacks: Sequence[Callback] | Callback = (),
+    threads: int | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    log: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> Model:
+    """`train`, given what `gather_inputs` and `settle` return. `first` is its `init_model`."""
+    began, valid = time.monotonic(), inputs.valid
+    offset, query = inputs.train.offset, inputs.train.query
+    if settings.early_stopping is not None and valid is None:
+        raise SettingError(
+            "early_stopping needs a validation table: pass valid (--valid) or valid_fraction "
+            "(--valid-fraction)"
+        )
     order = Order(inputs, settings, callbacks=_check_callbacks(callbacks))
     if first is not None:
         order = _go_on_from(first, order)
@@ -155,6 +192,21 @@ def gather_inputs(
     return Inputs(table, _as_labelled(valid), *lists, drop_missing_labels)
 
 
+def hold_out(inputs: Inputs, fraction: Any, seed: int) -> Inputs:
+    """Move this share of the training rows to a validation table, unless it is None."""
+    if fraction is None:
+        return inputs
+    if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
+        raise SettingError(f"valid_fraction must be above 0 and below 1, not {fraction!r}")
+    if inputs.valid is not None:
+        raise SettingError("give valid (--valid) or valid_fraction (--valid-fraction), not both")
+    kept, held = (
+        dataclasses.replace(inputs.train, rows=RowChoice(seed, 0.0, float(fraction), inside))
+        for inside in (False, True)
+    )
+    return dataclasses.replace(inputs, train=kept, valid=held)
+
+
 def _check_callbacks(given: Any) -> list[Callback]:
     callbacks = list(given) if isinstance(given, list | tuple) else [given]
     if not all(map(callable, callbacks)):
@@ -191,7 +243,8 @@ def plan(inputs: Inputs, settings: Settings, n_workers: int, threads: int | None
         return course.describe(n_workers)
 
 
-def _settle(model: "Settings | None", early_stopping: int | None) -> Settings:
+def settle(model: "Settings | None", early_stopping: int | None) -> Settings:
+    """Return the settings that the keywords `model` and `early_stopping` amount to."""
     settings = BoostedTrees() if model is None else model
     if not isinstance(settings, BoostedTrees):
         from .nets import MLP, Network

@@ -84,7 +84,8 @@ def load_tables(
 ) -> Tables:
     """Leave a surveyed shard of each table on each rank."""
     tables = {"train": inputs.train, "valid": inputs.valid}
-    parts, surveys = {}, {}
+    parts: dict[str, tuple[TableIndex, Roles, int]] = {}
+    surveys = {}
     if (schema := inputs.schema) is None:
         schema, index, roles, surveys["train"] = _learn_schema(job, inputs, objective, report)
         target = replace(schema.target, quantiles=tuple(quantiles) * (objective == "quantile"))
@@ -97,7 +98,11 @@ def load_tables(
         parts["train"] = index, roles, surveys["train"].n_rows
     for part, table in tables.items():
         if table is not None and part not in parts:
-            index, roles = index_for_schema(table, schema, job.map, _TABLE_NAMES[part])
+            if parts and table.differs_only_in_rows(inputs.train):
+                index, roles, _ = parts["train"]
+                roles = replace(roles, categorical=(), target=schema.target, rows=table.rows)
+            else:
+                index, roles = index_for_schema(table, schema, job.map, _TABLE_NAMES[part])
             roles = replace(roles, drop_missing_labels=inputs.drop_missing_labels)
             surveys[part] = _survey(job, part, index, roles, report)
             parts[part] = index, roles, surveys[part].n_rows
@@ -133,6 +138,7 @@ def _learn_schema(
         cast.to_roles(labels, objective),
         drop_missing_labels=inputs.drop_missing_labels,
         categorical=tuple(column for column in features if column.kind.is_categorical),
+        rows=train.rows,
     )
     survey = _survey(job, "train", index, roles, report)
     floats = any(sighting.floats for sighting in index.sightings[labels[0].name])
@@ -196,6 +202,7 @@ def _resolve(keyword: str, listed: Sequence[Any], columns: Sequence[str]) -> set
 def _survey(job: JobCalls, part: str, index: TableIndex, roles: Roles, report: Report) -> Survey:
     shards = [(part, index.shard(rank, job.size), roles) for rank in range(job.size)]
     survey = merge_surveys(job.each("survey", shards))
-    for warning in survey.review(_TABLE_NAMES[part]):
+    chosen = " (the rows chosen for it)" * (roles.rows is not None)
+    for warning in survey.review(_TABLE_NAMES[part] + chosen):
         report.warn(warning)
     return survey

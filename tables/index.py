@@ -33,6 +33,8 @@ class Piece:
     stop: int
     #: These rows of the columns that were given as arrays.
     attached: Parcel | None = None
+    #: The position of row `start` in the whole table.
+    position: int = 0
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         attached = self.attached.table if self.attached else pa.table({})
@@ -93,12 +95,12 @@ class TableIndex:
             in_memory = isinstance(chunk, MemoryChunk)
             step = rows_per_batch(len(self.sightings)) if in_memory else whole.stop
             for a in range(start, stop, step):
-                b = min(a + step, stop)
-                given = Parcel(attached[first + a : first + b]) if self.attached else None
+                b, at = min(a + step, stop), first + a
+                given = Parcel(attached[at : first + b]) if self.attached else None
                 if isinstance(chunk, MemoryChunk):
-                    pieces.append(Piece(whole.source, chunk.cut(a, b), a, 0, b - a, given))
+                    pieces.append(Piece(whole.source, chunk.cut(a, b), a, 0, b - a, given, at))
                 else:
-                    pieces.append(replace(whole, start=a, stop=b, attached=given))
+                    pieces.append(replace(whole, start=a, stop=b, attached=given, position=at))
             first += whole.stop
         return pieces
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.errors import DataError, SettingError
 from .batch import matrix_column_name
+from .choice import RowChoice
 from .chunks import Mapper, Source
 from .index import TableIndex, index_table, list_columns, open_sources
 from .memory import is_matrix
@@ -64,6 +65,8 @@ class Labelled:
     weight: Any = None
     offset: Any = None
     query: Any = None
+    #: The rows that count; by default, all. Prediction has no use for it.
+    rows: RowChoice | None = None
 
     def __post_init__(self) -> None:
         for role in _ROLES:
@@ -84,6 +87,9 @@ class Labelled:
     def has_arrays(self) -> bool:
         """Whether the order of a list of files must be kept. A list of names counts too."""
         return any(not isinstance(getattr(self, role), str | ColumnNames | None) for role in _ROLES)
+
+    def differs_only_in_rows(self, other: "Labelled") -> bool:
+        return all(getattr(self, name) is getattr(other, name) for name in ("data", *_ROLES))
 
     def cast(self, columns: Sequence[str]) -> Cast:
         names: dict[str, tuple[str, ...]] = {}
@@ -130,7 +136,9 @@ def _is_reordered(ours: Any, theirs: Any) -> bool:
     return bool(ours.isin(theirs).all())
 
 
-def open_for_schema(data: Any, schema: Schema, mapper: Mapper, name: str) -> list[Source]:
+def open_for_schema(
+    data: Any, schema: Schema, mapper: Mapper, name: str, *, keep_order: bool = True
+) -> list[Source]:
     """Open a later table. Its columns are matched by name, and an array's by position."""
     columns = None
     if is_matrix(data):
@@ -142,7 +150,7 @@ def open_for_schema(data: Any, schema: Schema, mapper: Mapper, name: str) -> lis
                 f"{name} is an array of {data.shape[1]} columns, but the model has "
                 f"{len(columns)} features: {', '.join(columns[:10])}{', ...' * (len(columns) > 10)}"
             )
-    return open_sources(data, mapper, name=name, matrix_columns=columns)
+    return open_sources(data, mapper, name=name, keep_order=keep_order, matrix_columns=columns)
 
 
 def index_for_scoring(
@@ -164,8 +172,10 @@ def index_for_schema(
     Unless they are given, each role is played by the columns that played it in training. Only the
     weight may be absent.
     """
-    target, sources = schema.target, open_for_schema(table.data, schema, mapper, name)
-    columns = list_columns(sources)
+    # Rows are chosen by position, so the files must be in the order that training takes them in.
+    keep_order = table.rows is None or table.has_arrays
+    sources = open_for_schema(table.data, schema, mapper, name, keep_order=keep_order)
+    target, columns = schema.target, list_columns(sources)
     if table.weight is None and schema.weight in columns:
         table = replace(table, weight=schema.weight)
     trained = {
@@ -176,7 +186,8 @@ def index_for_schema(
     cast = _recast(table, trained, columns, name)
     index = cast.index(sources, [feature.name for feature in schema.features], mapper, sight=False)
     labels = map(Column, cast.names["label"], (label.kind for label in target.labels))
-    return index, replace(cast.to_roles(list(labels), target.objective), target=target)
+    roles = cast.to_roles(list(labels), target.objective)
+    return index, replace(roles, target=target, rows=table.rows)
 
 
 def _recast(

@@ -24,7 +24,7 @@ _BLOCK_CELLS = 1 << 18
 
 
 class Shard:
-    """Rows with no label or a weight of 0 are dropped by `survey`, as if they were not there.
+    """`survey` drops rows with no label, a weight of 0 or not chosen, as if they were not there.
 
     So a row's id is its position among the rows of the whole table that remain.
     """
@@ -44,7 +44,11 @@ class Shard:
         """Read and check all that is not a feature, and count the categories."""
 
         def survey_piece(piece: Piece) -> list[Surveyed]:
-            return [survey_batch(batch, roles) for batch in piece.read(roles.list_columns())]
+            shift = piece.position - piece.offset - piece.start
+            return [
+                survey_batch(batch, roles, batch.rows + shift)
+                for batch in piece.read(roles.list_columns())
+            ]
 
         by_piece = self._pool.map(survey_piece, self._pieces)
         self._counted = [np.concatenate([held.counted for held in batches]) for batches in by_piece]

@@ -2,13 +2,15 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from ..core.errors import DataError
 from ..core.tensors import Parcel
+from .choice import RowChoice
 from .kinds import Kind, Sighting
 from .schema import ClassLabel, Column, Feature, Target
 
@@ -30,6 +32,7 @@ class Roles:
     categorical: tuple[Column, ...] = ()
     #: For a table other than the training one: the target that its labels must fit.
     target: Target | None = None
+    rows: RowChoice | None = None
 
     def list_columns(self) -> list[str]:
         others = (name for name in (self.weight, *self.offsets, self.query) if name is not None)
@@ -46,19 +49,30 @@ class Survey:
     labels: frozenset[str | float] | None = frozenset()
     #: For each categorical column, tables of `value` and `count`. A value may be in several.
     counts: dict[str, list[Parcel]] = field(default_factory=dict)
+    #: Held-out rows that were dropped, by their class, which no training row has.
+    strangers: Counter[str] = field(default_factory=Counter)
 
     def review(self, table: str) -> list[str]:
         """Refuse a table in which no row counts. Otherwise return what to warn of."""
         if not self.n_rows:
-            raise DataError(f"{table} has no row with a label and a weight above 0")
-        dropped = f"dropped {self.n_unlabelled:,} rows of {table} that have no label"
-        return [dropped] if self.n_unlabelled else []
+            known = "a class that training saw" if self.strangers else "a label"
+            raise DataError(f"{table} has no row with {known} and a weight above 0")
+        warnings = []
+        if self.n_unlabelled:
+            warnings.append(f"dropped {self.n_unlabelled:,} rows of {table} that have no label")
+        if self.strangers:
+            names = ", ".join(sorted(self.strangers)[:10])
+            warnings.append(
+                f"only held-out rows have the class {names}, so the model cannot predict it; "
+                f"those {self.strangers.total():,} rows are left out of its metrics"
+            )
+        return warnings
 
 
 def merge_surveys(surveys: Iterable[Survey]) -> Survey:
     merged = functools.reduce(_merge_two, surveys, Survey())
     counts = {name: [_total(tables)] for name, tables in merged.counts.items()}
-    return Survey(merged.n_rows, merged.n_unlabelled, merged.labels, counts)
+    return replace(merged, counts=counts)
 
 
 def _merge_two(a: Survey, b: Survey) -> Survey:
@@ -68,6 +82,7 @@ def _merge_two(a: Survey, b: Survey) -> Survey:
         a.n_unlabelled + b.n_unlabelled,
         labels if labels is not None and len(labels) <= MAX_CLASSES else None,
         {name: a.counts.get(name, []) + b.counts.get(name, []) for name in a.counts | b.counts},
+        a.strangers + b.strangers,
     )
 
 

@@ -1,8 +1,9 @@
 """Reading and checking a row's columns other than its features: labels, weight, offsets, query."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +62,19 @@ def join_targets(parts: Sequence[Surveyed], roles: Roles, target: Target) -> Tar
     )
 
 
-def survey_batch(batch: Batch, roles: Roles) -> Surveyed:
+def survey_batch(batch: Batch, roles: Roles, positions: Ints) -> Surveyed:
+    """`positions` are those of the rows in the whole table."""
+    if roles.rows is None:
+        return _survey_chosen(batch, roles)
+    counted = roles.rows.keeps(
+        positions if roles.query is None else _hash_queries(batch, roles.query)
+    )
+    surveyed = _survey_chosen(batch.filter(counted), roles)
+    counted[counted.copy()] = surveyed.counted
+    return replace(surveyed, counted=counted)
+
+
+def _survey_chosen(batch: Batch, roles: Roles) -> Surveyed:
     labels, counted = [_read_labels(batch, label) for label in roles.labels], np.True_
     for label, values in zip(roles.labels, labels, strict=True):
         is_missing = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
@@ -79,6 +92,13 @@ def _survey_labelled(
     if roles.weight is not None:
         weights = _read_weights(batch, roles.weight, counted)
         counted = counted & (weights > 0)
+    strangers: Counter[str] = Counter()
+    if roles.rows is not None and roles.target is not None and roles.target.classes:
+        # The user did not pick these rows, so a rare class among them is no mistake.
+        is_strange = counted & np.isnan(roles.target.encode(labels[0]))
+        strangers.update(map(_show_class, labels[0].filter(is_strange).to_pylist()))
+        counted = counted & ~is_strange
+    if roles.weight is not None:
         weights = weights[counted]
     batch, labels = batch.filter(counted), [values.filter(counted) for values in labels]
     for label, values in zip(roles.labels, labels, strict=True):
@@ -87,8 +107,12 @@ def _survey_labelled(
     distinct = None if is_many else frozenset(pc.unique(labels[0]).to_pylist())
     counts = {column.name: [_count_categories(batch, column)] for column in roles.categorical}
     queries = np.empty(0, np.int64) if roles.query is None else _hash_queries(batch, roles.query)
-    survey = Survey(len(batch), n_unlabelled, distinct, counts)
+    survey = Survey(len(batch), n_unlabelled, distinct, counts, strangers)
     return Surveyed(counted, labels, weights, read_offsets(batch, roles.offsets), queries, survey)
+
+
+def _show_class(label: str | float) -> str:
+    return repr(label) if isinstance(label, str) else repr(label).removesuffix(".0")
 
 
 def read_offsets(batch: Batch, names: Sequence[str]) -> Floats2:
@@ -128,7 +152,9 @@ def _check_labels(batch: Batch, label: Column, labels: pa.Array, roles: Roles) -
             _require(batch, name, y, is_grade, "label", f"a grade from 0 to {MAX_GRADE}")
     if roles.target is not None and np.isnan(encoded := roles.target.encode(labels)).any():
         index = int(np.isnan(encoded).argmax())
-        batch.refuse(name, index, f"the class {labels[index].as_py()!r} was not seen in training")
+        batch.refuse(
+            name, index, f"the class {_show_class(labels[index].as_py())} was not seen in training"
+        )
 
 
 def _read_weights(batch: Batch, name: str, labelled: Array) -> Floats:

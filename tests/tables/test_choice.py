@@ -1,0 +1,62 @@
+"""Rows that are chosen by a hash."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+
+import stampflow as sf
+from stampflow.tables.choice import RowChoice
+
+TREES = sf.BoostedTrees(rounds=3, seed=5)
+HELD = RowChoice(5, 0.0, 0.25).keeps(np.arange(400))
+
+
+def make_table():
+    x = np.random.default_rng(0).normal(size=400)
+    return pa.table({"x": x, "y": np.where(x > 0, "up", "down")})
+
+
+def test_folds_cover_each_row_once():
+    folds = [RowChoice(1, k / 5, (k + 1) / 5).keeps(np.arange(5000)) for k in range(5)]
+    assert (np.sum(folds, axis=0) == 1).all()
+    assert all(900 < fold.sum() < 1100 for fold in folds)
+
+
+def test_a_fraction_is_the_split_made_by_hand_however_the_files_are_listed(tmp_path):
+    table = make_table()
+    by_hand = sf.train(table.filter(~HELD), "y", TREES, valid=table.filter(HELD))
+    pyarrow.csv.write_csv(table[:150], tmp_path / "a.csv")
+    pyarrow.csv.write_csv(table[150:], tmp_path / "b.csv")
+    for data, label in [
+        (table, "y"),
+        (table.drop_columns("y"), table["y"]),
+        ([tmp_path / "b.csv", tmp_path / "a.csv"], "y"),
+    ]:
+        model = sf.train(data, label, TREES, valid_fraction=0.25)
+        assert (model.fingerprint, model.metrics) == (by_hand.fingerprint, by_hand.metrics)
+
+
+def test_a_query_is_held_out_whole():
+    x = np.random.default_rng(0).normal(size=400)
+    table = {"x": x, "y": (x > 0) * 1, "q": np.arange(400) % 20}
+    ranker = sf.BoostedTrees(objective="lambdarank", rounds=1)
+    n_rows = sf.train(table, "y", ranker, query="q", valid_fraction=0.3).inspect()["rows"]
+    assert n_rows in range(200, 400, 20)
+
+
+def test_a_class_that_only_held_out_rows_have():
+    labels = make_table()["y"].to_pylist()
+    labels[HELD.argmax()] = "rare"
+    with pytest.warns(sf.StampflowWarning, match="only held-out rows have the class 'rare'"):
+        model = sf.train(make_table().select(["x"]), pa.array(labels), TREES, valid_fraction=0.25)
+    assert model.classes == ["down", "up"]
+
+
+def test_bad_fractions():
+    with pytest.raises(sf.SettingError, match="above 0 and below 1"):
+        sf.train(make_table(), "y", valid_fraction=20)
+    with pytest.raises(sf.SettingError, match="not both"):
+        sf.train(make_table(), "y", valid=make_table(), valid_fraction=0.2)
+    with pytest.raises(sf.DataError, match="validation table .the rows chosen for it. has no row"):
+        sf.train(make_table(), "y", valid_fraction=1e-9)
