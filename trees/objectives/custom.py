@@ -55,7 +55,7 @@ class TracedLoss:
     def check(self, n_labels: int) -> None:
         """Refuse a loss in which rows meet: it would depend on how they are sharded."""
         shape = (7, n_labels) if n_labels > 1 else (7,)
-        label, score = np.linspace(0.1, 0.9, 14 * n_labels).reshape(2, *shape)
+        label, score = np.geomspace(0.1, 0.9, 14 * n_labels).reshape(2, *shape)
 
         def run(rows: slice) -> Array:
             given = {"label": label[rows], "score": score[rows]}
