@@ -1,14 +1,23 @@
 """The commands that read a saved model."""
 
+import contextlib
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from .core.errors import SettingError
 from .options import AsJson, Data, DropMissing, ModelFile, Ops, Threads, check_destinations, option
 
 if TYPE_CHECKING:
     from .model import Model
+    from .tables.labelled import ColumnNames
+
+_Column = Annotated[str | None, option("If not the one that training had.", metavar="COL")]
+_Columns = Annotated[
+    list[str] | None, option("If not as in training. Repeat it for several.", metavar="COL")
+]
 
 
 def add_model_commands(app: typer.Typer) -> None:
@@ -25,26 +34,66 @@ def _load(model: Path, ops: list[Path] | None) -> "Model":
     return load(model)
 
 
+def _as_names(columns: list[str] | None) -> "ColumnNames | None":
+    from .tables.labelled import ColumnNames
+
+    return ColumnNames(columns) if columns else None
+
+
 def predict(
     model: ModelFile,
     data: Data,
     out: Annotated[Path, option("A .parquet file, or else CSV.", metavar="FILE")],
+    keep: Annotated[list[str] | None, option("A column to copy to --out.", metavar="COL")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Write scores, not predictions.")] = False,
+    offset: _Columns = None,
+    workers: Annotated[int | None, option("Predict on this many Ray actors.", "Cluster")] = None,
+    address: Annotated[str | None, option("Join the Ray at host:port.", "Cluster")] = None,
+    timeout_s: Annotated[float, option("Seconds until a silent worker is lost.", "Cluster")] = 30,
+    min_workers: Annotated[int, option("Go on with as few as this.", "Cluster")] = 1,
+    max_retries: Annotated[int, option("Failures in a row to recover from.", "Cluster")] = 5,
     ops: Ops = None,
     threads: Threads = None,
+    log: Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
 ) -> None:
     """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
+    from .cluster import Cluster
+    from .cluster.crew import Crew
+    from .core.jit import announcing_compiles
+    from .core.threads import limit_library_threads, resolve_threads
     from .predictions import write_predictions
+    from .progress import Reporter
+    from .tables.labelled import Labelled
+    from .training import _exiting_on_sigterm
 
-    trained = _load(model, ops)
-    check_destinations([out], [model, *data])
-    print(f"Wrote {write_predictions(trained, data, out, threads):,} rows to {out}")
+    if address is not None and workers is None:
+        raise SettingError("--address needs --workers, the number of workers to start there")
+    trained, table = _load(model, ops), Labelled(data, offset=_as_names(offset))
+    check_destinations([out, log], [model, *data])
+    with Reporter(log, "", quiet) as report, contextlib.ExitStack() as stack:
+        stack.enter_context(announcing_compiles(report.say))
+        if workers is None:
+            crew = Crew.in_process(threads=resolve_threads(threads))
+            stack.enter_context(limit_library_threads(crew.threads))
+        else:
+            report.say(f"Starting {workers} worker(s) on {address or 'a private Ray'}.")
+            limits: dict[str, Any] = {"min_workers": min_workers, "max_retries": max_retries}
+            cluster = Cluster(workers, threads, address, timeout_s=timeout_s, **limits)
+            crew = stack.enter_context(cluster)._lend_crew(report.say)
+        stack.enter_context(_exiting_on_sigterm())  # So that the unfinished file is removed.
+        n_rows = write_predictions(trained, table, out, crew, report, keep=keep or (), raw=raw)
+    # A pipe may be standard output itself.
+    print(f"Wrote {n_rows:,} rows to {out}", file=sys.stdout if out.is_file() else sys.stderr)
 
 
 def evaluate(
     model: ModelFile,
     data: Data,
-    label: Annotated[str | None, option("If not the one trained on.", metavar="COL")] = None,
-    weight: Annotated[str | None, option("If not the one trained with.", metavar="COL")] = None,
+    label: _Columns = None,
+    weight: _Column = None,
+    offset: _Columns = None,
+    query: _Column = None,
     drop_missing_labels: DropMissing = False,
     ops: Ops = None,
     threads: Threads = None,
@@ -54,7 +103,13 @@ def evaluate(
     from .progress import describe_metrics, to_json
 
     metrics = _load(model, ops).evaluate(
-        data, label, weight=weight, drop_missing_labels=drop_missing_labels, threads=threads
+        data,
+        _as_names(label),
+        weight=weight,
+        offset=_as_names(offset),
+        query=query,
+        drop_missing_labels=drop_missing_labels,
+        threads=threads,
     )
     print(to_json(metrics) if as_json else describe_metrics(metrics))
 

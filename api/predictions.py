@@ -1,31 +1,74 @@
 """The file that `stampflow predict` writes."""
 
+import contextlib
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 
+from .cluster.crew import Crew
+from .cluster.scoring import Request, ScoringDriver
 from .core.errors import ArchiveError
 from .core.files import write_atomically
 from .model import Model
+from .progress import Reporter
+from .tables.labelled import Labelled
+from .tables.results import Results
+from .tables.writing import ParquetAppender, encode_csv_header
+
+_NOTICE_INTERVAL_S = 5.0
 
 
-def write_predictions(model: Model, data: list[str], out: Path, threads: int | None) -> int:
-    """Write `prediction`, and `probability_CLASS` for each class. Return the number of rows."""
-    if model.classes is None:
-        columns = {"prediction": pa.array(model.predict(data, threads=threads))}
-    else:
-        probabilities = model.predict_proba(data, threads=threads)
-        columns = {"prediction": pa.array(model.classes).take(probabilities.argmax(axis=1))}
-        for label, column in zip(model.classes, probabilities.T, strict=True):
-            name = str(label).lower() if isinstance(label, bool) else label
-            columns[f"probability_{name}"] = pa.array(column)
-    table = pa.table(columns)
-    is_parquet = out.suffix.lower() in (".parquet", ".pq")
+def write_predictions(
+    model: Model,
+    table: Labelled,
+    out: Path,
+    crew: Crew,
+    report: Reporter,
+    *,
+    keep: Sequence[str] = (),
+    raw: bool = False,
+) -> int:
+    """Write a row for each row of the table, and return their number.
+
+    Whatever was at `out` stays until the new file is complete.
+    """
+    is_csv, began = out.suffix.lower() not in (".parquet", ".pq"), time.monotonic()
+    request = Request(model._schema, model._learned, table, list(dict.fromkeys(keep)), raw, is_csv)
     try:
-        with write_atomically(out) as file:
-            (pyarrow.parquet.write_table if is_parquet else pyarrow.csv.write_csv)(table, file)
+        with write_atomically(out) as file, contextlib.closing(_File(file, report)) as output:
+            n_rows = ScoringDriver(crew, report, request, output).run()
     except OSError as error:
         raise ArchiveError(f"cannot write {out}: {error.strerror or error}") from error
-    return len(table)
+    report.event("finished", rows=n_rows, seconds=time.monotonic() - began)
+    return n_rows
+
+
+class _File:
+    """An `Output` that tells of its progress."""
+
+    def __init__(self, file: BinaryIO, report: Reporter) -> None:
+        self._file, self._report = file, report
+        self._parquet: ParquetAppender | None = None
+
+    def begin(self, results: Results, n_rows: int) -> None:
+        self._n_rows, self._said_at = n_rows, time.monotonic()
+        if results.is_csv:
+            self._file.write(encode_csv_header(results.schema.names))
+        else:
+            self._parquet = ParquetAppender(self._file, results.schema)
+
+    def append(self, rows: pa.Table, n_written: int) -> None:
+        if self._parquet is None:
+            self._file.writelines(lines.as_buffer() for lines in rows["lines"])
+        else:
+            self._parquet.append(rows)
+        if time.monotonic() - self._said_at >= _NOTICE_INTERVAL_S:
+            self._said_at = time.monotonic()
+            self._report.say(f"row {n_written:,} of {self._n_rows:,}")
+
+    def close(self) -> None:
+        if self._parquet is not None:
+            self._parquet.close()

@@ -1,0 +1,95 @@
+"""The columns of a file of predictions, and the making of its rows from scores."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from ..core.errors import DataError, SettingError
+from ..core.jit import Floats2
+from .batch import Batch
+from .chunks import Mapper
+from .index import Piece, TableIndex
+from .labelled import is_array_name
+from .schema import Target
+from .writing import encode_csv, has_text_form, plain_type
+
+
+@dataclass(frozen=True)
+class Results:
+    """The kept columns of the input, and then what the model says."""
+
+    target: Target
+    #: Scores, rather than predictions.
+    is_raw: bool
+    is_csv: bool
+    #: The type that each kept column has in a Parquet file.
+    kept: Mapping[str, pa.DataType]
+
+    def __post_init__(self) -> None:
+        if taken := [field.name for field in self._list_own() if field.name in self.kept]:
+            raise SettingError(f"cannot keep {taken[0]!r}: the output has a column of that name")
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*self.kept.items(), *self._list_own()])
+
+    def _list_own(self) -> list[pa.Field]:
+        target = self.target
+        if target.classes and not self.is_raw:
+            names = (str(c).lower() if isinstance(c, bool) else c for c in target.classes)
+            shares = [pa.field(f"probability_{name}", pa.float64()) for name in names]
+            return [pa.field("prediction", pa.array(target.classes).type), *shares]
+        stem, outputs = "score" if self.is_raw else "prediction", target.output_names
+        if is_array_name(outputs[0]) and not target.classes:
+            outputs = list(map(str, range(len(outputs))))
+        endings = [f"_{name}" for name in outputs] if len(outputs) > 1 else [""]
+        return [pa.field(stem + ending, pa.float64()) for ending in endings]
+
+    def make_rows(self, batch: Batch, scores: Floats2) -> pa.Table:
+        """For CSV, return a table whose one value is the lines."""
+        values = scores if self.is_raw else self.target.respond(scores)
+        own = list(map(pa.array, values))
+        if self.target.classes and not self.is_raw:
+            own.insert(0, pa.array(self.target.classes).take(values.argmax(axis=0)))
+        kept = [batch.columns[name] for name in self.kept]
+        if self.is_csv:
+            lines = encode_csv([*kept, *own], range(len(kept)) if batch.spelled else ())
+            return pa.table({"lines": pa.array([lines.to_pybytes()], pa.large_binary())})
+        return pa.table([*kept, *own], self.schema.names).cast(self.schema)
+
+
+def choose_kept_types(
+    index: TableIndex,
+    names: Sequence[str],
+    is_csv: bool,
+    mapper: Mapper,
+    warn: Callable[[str], None],
+) -> dict[str, pa.DataType]:
+    """Return for each column a type that holds its values in every file of the table."""
+    firsts = [piece for piece in index.pieces if piece.offset == 0] if names else []
+    by_file = mapper(_find_types, [(piece, names) for piece in firsts])
+    chosen = {}
+    for name in names:
+        files = {types[name]: piece.source for piece, types in zip(firsts, by_file, strict=True)}
+        files.pop(pa.null(), None)
+        plain = {plain_type(own) for own in files}
+        found = " but ".join(f"{own} in {file}" for own, file in files.items())
+        if (is_csv or len(plain) > 1) and not all(map(has_text_form, files)):
+            remedy = "CSV cannot hold that; write a .parquet file" if is_csv else "give it one type"
+            raise DataError(f"the kept column {name!r} is {found}; {remedy}")
+        if len(plain) == 1:
+            (chosen[name],) = files if len(files) == 1 else plain
+        elif plain and all(map(pa.types.is_signed_integer, plain)):
+            chosen[name] = pa.int64()
+        else:
+            chosen[name] = pa.string()
+            if plain and not is_csv:
+                warn(f"the kept column {name!r} is {found}, so it is written as text")
+    return chosen
+
+
+def _find_types(asked: tuple[Piece, Sequence[str]]) -> dict[str, pa.DataType]:
+    piece, names = asked
+    columns = next(piece.read(names)).columns
+    return {name: columns[name].type for name in names}
