@@ -1,4 +1,4 @@
-"""A trained model: prediction, evaluation, saving and loading."""
+"""A trained model: prediction, evaluation, explanation, saving and loading."""
 
 import contextlib
 import dataclasses
@@ -7,6 +7,7 @@ import hashlib
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from .core.errors import ArchiveError, SettingError, UnknownOpError
 from .core.jit import Array, Floats2, announcing_compiles
 from .core.tensors import hash_table
 from .core.threads import ThreadPool, resolve_threads
+from .export import export_model
 from .progress import say, to_json, warn
 from .tables.labelled import Labelled, index_for_schema, index_for_scoring
 from .tables.learned import Learned, score_shard
@@ -29,6 +31,7 @@ from .tables.stored import restore_schema, store_schema
 from .trees import BoostedTrees
 from .trees import settings as tree_settings
 from .trees.ensemble import Ensemble
+from .trees.explainer import Explainer
 from .trees.objectives import make_objective
 
 
@@ -143,6 +146,45 @@ class Model:
             objective = make_objective(schema.target, settings, rows, alone, pool)
             return objective.measure(self._score_shard(shard))
 
+    def importance(self, kind: str = "gain") -> dict[str, float]:
+        """Return each feature's total "gain" over its splits, or with "split" their number."""
+        return self._get_explainer("importance").measure_importance(kind)
+
+    def explain(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
+        """Return exact SHAP values, whose last axis sums to `predict_raw`.
+
+        The shape is (rows, features + 1), or (rows, outputs, features + 1) if there are several.
+        The last is the bias, which includes any offset.
+        """
+        explainer = self._get_explainer("explain")
+        with _working(threads) as pool:
+            shard, offsets = _open(data, offset, self._schema, pool)
+            values = _report_unseen(*explainer.explain(shard, pool))
+            if offsets:
+                values[:, :, -1] += shard.read_offsets(offsets).T
+        return values if values.shape[1] > 1 else values[:, 0]
+
+    def leaf_indices(self, data: Any, *, threads: int | None = None) -> Array:
+        """Return int32 (rows, trees): the node in which each row ends, as `dump` numbers it."""
+        explainer = self._get_explainer("leaf_indices")
+        with _working(threads) as pool:
+            shard, _ = _open(data, None, dataclasses.replace(self._schema, offsets=()), pool)
+            return _report_unseen(*explainer.find_leaves(shard, pool))
+
+    def dump(self, tree: int = 0) -> str:
+        """Return one tree as text, with a line per node."""
+        return self._get_explainer("dump").dump(tree)
+
+    def _get_explainer(self, method: str) -> Explainer:
+        if self._explainer is None:
+            raise SettingError(f"{method} is for trees, and this model is a network")
+        return self._explainer
+
+    @functools.cached_property
+    def _explainer(self) -> Explainer | None:
+        learned = self._learned
+        return Explainer(learned, self._schema) if isinstance(learned, Ensemble) else None
+
     def inspect(self) -> dict[str, Any]:
         """Return what the model is and how it was trained, as plain JSON values."""
         features = [
@@ -170,6 +212,13 @@ class Model:
         """Write the model. Whatever was at `path` stays until the new file is complete."""
         write_archive(path, self._to_archive())
 
+    def export(self, path: str | os.PathLike[str], format: str = "onnx") -> None:
+        """Write the model as "onnx", or trees as the JSON of "xgboost", in the way of `save`.
+
+        What the format cannot hold raises `SettingError`.
+        """
+        export_model(path, format, self._schema, self._learned, self._settings, self.fingerprint)
+
     def _to_archive(self) -> Archive:
         schema, tables = store_schema(self._schema)
         info = {
@@ -183,16 +232,10 @@ class Model:
 
     def _score_table(self, data: Any, offset: Any, threads: int | None) -> Floats2:
         with _working(threads) as pool:
-            index, offsets = index_for_scoring(
-                Labelled(data, offset=offset), self._schema, pool.map
-            )
-            return self._score_shard(Shard(index.shard(0, 1), pool), offsets)
+            return self._score_shard(*_open(data, offset, self._schema, pool))
 
     def _score_shard(self, shard: Shard, offsets: Sequence[str] = ()) -> Floats2:
-        scores, unseen = score_shard(self._learned, self._schema, shard, offsets)
-        if unseen:
-            warn(describe_unseen(unseen))
-        return scores
+        return _report_unseen(*score_shard(self._learned, self._schema, shard, offsets))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_archive, (self._to_archive(),)
@@ -202,6 +245,18 @@ class Model:
             f"<stampflow.Model: {self.objective}, {self._learned.describe()}, "
             f"{len(self.features)} features, fingerprint {self.fingerprint[:16]}>"
         )
+
+
+def _open(data: Any, offset: Any, schema: Schema, pool: ThreadPool) -> tuple[Shard, Sequence[str]]:
+    """Return a table to predict, and the names of its offsets."""
+    index, offsets = index_for_scoring(Labelled(data, offset=offset), schema, pool.map)
+    return Shard(index.shard(0, 1), pool), offsets
+
+
+def _report_unseen(result: Array, unseen: Counter[str]) -> Array:
+    if unseen:
+        warn(describe_unseen(unseen))
+    return result
 
 
 def _by_rows(values: Floats2) -> Array:

@@ -1,0 +1,113 @@
+"""The two ends of an ONNX model: raw columns in, and the predictions that scores stand for out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..core.jit import Array, Ints
+from ..core.onnx_graph import OnnxGraph
+from .batch import matrix_column_name
+from .kinds import Kind
+from .schema import LOG_OBJECTIVES, Feature, Schema
+
+#: The one input of a model that was trained on an array of numbers.
+MATRIX = "features"
+
+
+class OnnxTable:
+    """Declares the inputs. Each is float64 with NaN for missing, or text."""
+
+    def __init__(self, graph: OnnxGraph, schema: Schema) -> None:
+        self._graph, self._schema = graph, schema
+        self._keys = [_list_keys(feature) for feature in schema.features]
+        are_text = [keys is not None and keys[0].dtype == object for keys in self._keys]
+        self._places: list[int] | None = None
+        if schema.matrix_width and not any(are_text):
+            graph.add_input(MATRIX, "float64", [schema.matrix_width])
+            places = {matrix_column_name(i): i for i in range(schema.matrix_width)}
+            self._places = [places[feature.name] for feature in schema.features]
+        else:
+            for feature, is_text in zip(schema.features, are_text, strict=True):
+                graph.add_input(feature.name, "str" if is_text else "float64", feature.shape)
+        for name in schema.offsets:
+            graph.add_input(name, "float64")
+
+    def read_columns(self, positions: Sequence[int]) -> str:
+        """Return these features side by side, as (rows, features)."""
+        if self._places is not None:
+            return self._graph.add("Gather", MATRIX, [self._places[i] for i in positions], axis=1)
+        return self._join([self._schema.features[i].name for i in positions])
+
+    def read_ids(self, position: int, ids: Ints, missing: int) -> str:
+        """Return int64 (rows, 1): the one of `ids` for each category's code, or else `missing`."""
+        found = self._keys[position]
+        assert found is not None
+        keys, codes = found
+        return self._graph.add(
+            "LabelEncoder",
+            self.read_columns([position]),
+            keys_tensor=keys,
+            values_tensor=np.append(ids, missing).astype(np.int64)[codes],
+            default_tensor=np.array([missing], np.int64),
+        )
+
+    def repeat(self, row: Array) -> str:
+        """Return a constant vector once for each row of the table."""
+        first = self._schema.features[0].name if self._places is None else MATRIX
+        shape = self._graph.add("Concat", self._graph.add("Shape", first, end=1), [1], axis=0)
+        return self._graph.add("Expand", row, shape)
+
+    def add_outputs(self, scores: str) -> None:
+        """Given float64 (rows, outputs), add an output for each of the `predict` methods."""
+        graph, target = self._graph, self._schema.target
+        if self._schema.offsets:
+            scores = graph.add("Add", scores, self._join(self._schema.offsets))
+        if target.classes:
+            self._add_classes(scores)
+        elif target.objective in LOG_OBJECTIVES:
+            self._add_by_rows("predict", graph.add("Exp", scores))
+        elif len(target.quantiles) > 1:
+            ordered = graph.add("TopK", scores, [target.n_outputs], n_outputs=2, largest=0)
+            self._add_by_rows("predict", ordered)
+        else:
+            self._add_by_rows("predict", scores)
+        self._add_by_rows("predict_raw", scores)
+
+    def _add_classes(self, scores: str) -> None:
+        graph, listed = self._graph, self._schema.target.classes
+        if self._schema.target.n_outputs == 1:
+            scores = graph.add("Mul", scores, [0.0, 1.0])
+        probabilities = graph.add("Softmax", scores, axis=1)
+        classes = np.array(listed, object if isinstance(listed[0], str) else None)
+        likeliest = graph.add("ArgMax", probabilities, axis=1, keepdims=0)
+        graph.add_output("predict", graph.add("Gather", classes, likeliest), classes.dtype)
+        graph.add_output("predict_proba", probabilities, "float64", [len(classes)])
+
+    def _add_by_rows(self, name: str, values: str) -> None:
+        if (n_outputs := self._schema.target.n_outputs) > 1:
+            self._graph.add_output(name, values, "float64", [n_outputs])
+        else:
+            self._graph.add_output(name, self._graph.add("Squeeze", values, [1]), "float64")
+
+    def _join(self, names: Sequence[str]) -> str:
+        columns = [self._graph.add("Unsqueeze", name, [1]) for name in names]
+        return self._graph.add("Concat", *columns, axis=1) if len(columns) > 1 else columns[0]
+
+
+def _list_keys(feature: Feature) -> tuple[Array, Ints] | None:
+    """Return the values that a categorical input may have, and their codes. -1 is missing."""
+    if feature.vocabulary is None:
+        return None
+    words = feature.vocabulary.to_pylist()
+    if feature.kind is Kind.CODE and words and all(map(_is_float64, words)):
+        return np.array(list(map(float, words))), np.arange(len(words))
+    codes = feature._codes | {"": -1}
+    return np.array(list(codes), object), np.array(list(codes.values()))
+
+
+def _is_float64(word: str) -> bool:
+    try:
+        number = float(word)
+    except ValueError:
+        return False
+    return word == (str(int(number)) if number.is_integer() else repr(number))
