@@ -18,6 +18,7 @@ from .core.errors import (
 if TYPE_CHECKING:
     from . import accumulators, graph, nets
     from .cluster import Cluster
+    from .cross_validation import CrossValidation, cross_validate
     from .model import Model, load
     from .nets import MLP, Network
     from .training import train
@@ -31,6 +32,7 @@ __all__ = [
     "BoostedTrees",
     "Cluster",
     "ClusterError",
+    "CrossValidation",
     "DataError",
     "Model",
     "Network",
@@ -42,6 +44,7 @@ __all__ = [
     "WorkerLostError",
     "__version__",
     "accumulators",
+    "cross_validate",
     "graph",
     "load",
     "nets",
@@ -52,9 +55,11 @@ __all__ = [
 _HOMES = {
     "BoostedTrees": "trees",
     "Cluster": "cluster",
+    "CrossValidation": "cross_validation",
     "MLP": "nets",
     "Model": "model",
     "Network": "nets",
+    "cross_validate": "cross_validation",
     "load": "model",
     "train": "training",
 }

@@ -1,0 +1,140 @@
+"""`cross_validate`."""
+
+import math
+import os
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from .cluster import Cluster
+from .cluster.courses import Settings
+from .cluster.driver import Callback
+from .core.checks import check_integer
+from .core.errors import DataError, StampflowError
+from .model import Model
+from .progress import describe_metrics, say
+from .tables.choice import RowChoice
+from .tables.labelled import Labelled
+from .training import gather_inputs, settle, train_inputs
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """What `cross_validate` returns. Model k was trained on all the folds but fold k."""
+
+    models: tuple[Model, ...]
+
+    @property
+    def metrics(self) -> dict[str, list[float]]:
+        """For each metric, its value on each held-out fold."""
+        by_fold = [model.metrics for model in self.models]
+        return {name: [own[name] for own in by_fold] for name in by_fold[0]}
+
+    @property
+    def mean(self) -> dict[str, float]:
+        """Over the folds, which count alike. It is NaN if the metric is undefined on one."""
+        return {name: statistics.fmean(values) for name, values in self.metrics.items()}
+
+    @property
+    def std(self) -> dict[str, float]:
+        """The sample standard deviation over the folds."""
+        return {
+            name: statistics.stdev(values) if all(map(math.isfinite, values)) else math.nan
+            for name, values in self.metrics.items()
+        }
+
+    def __repr__(self) -> str:
+        std = self.std
+        figures = ", ".join(f"{n} {mean:.6g} (std {std[n]:.2g})" for n, mean in self.mean.items())
+        return f"<stampflow.CrossValidation: {len(self.models)} folds, {figures}>"
+
+
+def cross_validate(
+    data: Any,
+    label: Any,
+    model: "Settings | None" = None,
+    *,
+    folds: int = 5,
+    seed: int = 0,
+    cluster: Cluster | None = None,
+    weight: Any = None,
+    offset: Any = None,
+    query: Any = None,
+    ignore: Sequence[str | int] | str = (),
+    categorical: Sequence[str | int] | str = (),
+    drop_missing_labels: bool = False,
+    early_stopping: int | None = None,
+    callbacks: Sequence[Callback] | Callback = (),
+    threads: int | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    log: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> CrossValidation:
+    """Train a model for each fold on the other folds, and measure it on that one.
+
+    A hash of `seed` and a row's position in the table, or of its query, decides its fold. So the
+    result is the same on any workers, and for any cut of the table into files. The keywords that
+    are not listed here are those of `train`.
+
+    Args:
+        folds: They are of about equal size, and are not stratified.
+        seed: Seeds the folds only, so that models of any seed can be compared on the same ones.
+        early_stopping: It watches the held-out fold, which makes the metrics a little optimistic.
+        checkpoint_dir: Each fold has a folder in it.
+    """
+    folds, seed = check_integer("folds", folds, 2, 10_000), check_integer("seed", seed, 0)
+    settings, table = settle(model, early_stopping), Labelled(data, label, weight, offset, query)
+    inputs = gather_inputs(_make_rereadable(table), None, ignore, categorical, drop_missing_labels)
+    models: list[Model] = []
+    for fold in range(folds):
+        kept, held = (
+            replace(inputs.train, rows=RowChoice(seed, fold / folds, (fold + 1) / folds, inside))
+            for inside in (False, True)
+        )
+        try:
+            trained = train_inputs(
+                replace(inputs, train=kept, valid=held),
+                settings,
+                cluster=cluster,
+                callbacks=callbacks,
+                threads=threads,
+                checkpoint_dir=_name_folder(checkpoint_dir, fold),
+                checkpoint_every=checkpoint_every,
+                log=log,
+                quiet=quiet,
+            )
+        except StampflowError as error:
+            error.add_note(f"This was in fold {fold + 1} of {folds}.")
+            raise
+        models.append(trained)
+        if trained.metrics.keys() != models[0].metrics.keys():
+            raise DataError(
+                f"the labels lead to the objective {models[0].objective} in fold 1 and to "
+                f"{trained.objective} in fold {fold + 1}; name the objective in the model"
+            )
+        if not quiet:
+            say(f"Fold {fold + 1} of {folds}: {describe_metrics(trained.metrics)}")
+    return CrossValidation(tuple(models))
+
+
+def _make_rereadable(table: Labelled) -> Labelled:
+    """A stream may give its rows only once. Unlike a data frame, it has no length."""
+    if not hasattr(table.data, "__arrow_c_stream__") or hasattr(table.data, "__len__"):
+        return table
+    try:
+        return replace(table, data=pa.table(table.data))
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise DataError(f"cannot read the table: {error}") from error
+
+
+def _name_folder(root: Any, fold: int) -> Any:
+    """A URI may have a query. What is no location at all is left for training to refuse."""
+    if not isinstance(root, str | os.PathLike):
+        return root
+    text = os.fspath(root)
+    path, mark, options = text.partition("?") if "://" in text else (text, "", "")
+    return f"{os.path.join(path, f'fold-{fold + 1}')}{mark}{options}"

@@ -1,0 +1,15 @@
+"""Estimators for scikit-learn's pipelines and searches."""
+
+try:
+    import sklearn as _sklearn  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "stampflow.sklearn needs scikit-learn, which Stampflow's `sklearn` extra installs: "
+        'pip install "scikit-learn>=1.9"',
+        name="sklearn",
+    ) from error
+
+from .nets import MLPClassifier, MLPRegressor
+from .trees import BoostedTreesClassifier, BoostedTreesRegressor
+
+__all__ = ["BoostedTreesClassifier", "BoostedTreesRegressor", "MLPClassifier", "MLPRegressor"]

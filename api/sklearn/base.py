@@ -1,0 +1,187 @@
+"""What the estimators share: fitting, and the methods of a classifier and of a regressor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+
+from ..cluster import Cluster
+from ..cluster.courses import Settings
+from ..core.errors import DataError, SettingError
+from ..core.jit import Array
+from ..tables.batch import matrix_column_name
+from ..training import train
+from .inputs import check_features, check_weights
+
+_CLASSIFYING = "binary", "multiclass"
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Estimator(BaseEstimator):  # type: ignore[misc]
+    """The fields are the parameters: `dataclass` writes the `__init__` that scikit-learn reads."""
+
+    objective: Any = "auto"
+    seed: int = 0
+    early_stopping: int | None = None
+    valid_fraction: float | None = None
+    categorical: Sequence[str | int] = ()
+    threads: int | None = None
+    quiet: bool = True
+
+    #: The checks of scikit-learn that do not hold, for `check_estimator`, each with its reason.
+    expected_failed_checks: ClassVar[dict[str, str]] = {}
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        cluster: Cluster | None = None,
+    ) -> Self:
+        """Train `model_`, a `stampflow.Model`.
+
+        Args:
+            X: An array, a SciPy sparse matrix, or a pandas, Polars or PyArrow table.
+            X_val: With `y_val` and any `sample_weight_val`, the rows that `early_stopping` watches.
+            cluster: The workers to train on. They do not change the model, and are not kept.
+        """
+        self.__dict__.pop("model_", None)  # After a failure, it would not fit the other attributes.
+        if y is None:
+            raise DataError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        if (X_val is None) != (y_val is None) or (X_val is None and sample_weight_val is not None):
+            raise SettingError("X_val and y_val go together, and sample_weight_val needs them")
+        if self.early_stopping is not None and X_val is None and self.valid_fraction is None:
+            raise SettingError("early_stopping needs valid_fraction, or X_val and y_val in fit")
+        table, labels = check_features(self, X), self._check_labels(y)
+        if table.shape[0] != len(labels):
+            raise DataError(f"X has {table.shape[0]:,} rows, and y has {len(labels):,}")
+        weights, valid = check_weights("sample_weight", sample_weight, len(labels)), None
+        if X_val is not None:
+            held = check_features(self, X_val, _list_names(table))
+            their_weights = check_weights("sample_weight_val", sample_weight_val, held.shape[0])
+            valid = held, self._check_labels(y_val), their_weights
+        self.model_ = train(
+            table,
+            labels,
+            self._make_settings(self._choose_objective(labels, weights)),
+            weight=weights,
+            valid=valid,
+            valid_fraction=self.valid_fraction,
+            categorical=self.categorical,
+            cluster=cluster,
+            threads=self.threads,
+            quiet=self.quiet,
+        )
+        return self
+
+    def _check_labels(self, y: Any) -> Array:
+        raise NotImplementedError
+
+    def _choose_objective(self, labels: Array, weights: Array | None) -> Any:
+        raise NotImplementedError
+
+    def _make_settings(self, objective: Any) -> Settings:
+        raise NotImplementedError
+
+    def _select(self, settings: type[Any]) -> dict[str, Any]:
+        """Return the parameters that are keywords of these settings."""
+        return {f.name: getattr(self, f.name) for f in fields(settings) if hasattr(self, f.name)}
+
+    def _call(self, method: str, X: Any) -> Array:
+        check_is_fitted(self)
+        table = check_features(self, X, self.model_.features)
+        found: Array = getattr(self.model_, method)(table, threads=self.threads)
+        return found
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "model_" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+
+def _list_names(table: Any) -> list[str]:
+    names = getattr(table, "column_names", getattr(table, "columns", None))
+    return list(
+        map(matrix_column_name, range(table.shape[1])) if names is None else map(str, names)
+    )
+
+
+class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
+    def _check_labels(self, y: Any) -> Array:
+        labels: Array = column_or_1d(
+            check_array(y, dtype=None, ensure_2d=False, estimator=self, input_name="y"), warn=True
+        )
+        check_classification_targets(labels)
+        if labels.dtype.kind not in "biufUO":
+            raise DataError(f"classes must be numbers, booleans or text, not {labels.dtype}")
+        return labels
+
+    def _choose_objective(self, labels: Array, weights: Array | None) -> Any:
+        if self.objective not in ("auto", *_CLASSIFYING):
+            raise SettingError(
+                f'a classifier\'s objective is "auto", "binary" or "multiclass", not '
+                f"{self.objective!r}"
+            )
+        self.classes_ = np.unique(labels)
+        counted = self.classes_ if weights is None else np.unique(labels[weights != 0])
+        if len(counted) == 1:
+            raise DataError(f"the rows that count have only one class, {counted.item()!r}")
+        usual = "binary" if len(self.classes_) == 2 else "multiclass"
+        return usual if self.objective == "auto" else self.objective
+
+    def predict(self, X: Any) -> Array:
+        """Return each row's likeliest class."""
+        positions = self.predict_proba(X).argmax(axis=1)
+        return np.asarray(self.classes_[positions])
+
+    def predict_proba(self, X: Any) -> Array:
+        """Return probabilities of shape (rows, classes), in the order of `classes_`."""
+        return self._for_all_classes(self._call("predict_proba", X), 0.0)
+
+    def decision_function(self, X: Any) -> Array:
+        """Return (rows, classes) scores, or for two classes the log-odds of the second."""
+        scores = self._call("predict_raw", X)
+        if scores.ndim == 1:
+            scores = np.column_stack([np.zeros_like(scores), scores])
+        scores = self._for_all_classes(scores, -np.inf)
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def _for_all_classes(self, values: Array, fill: float) -> Array:
+        """The model lacks any class whose rows were all held out, or had no weight."""
+        if values.shape[1] == len(self.classes_):
+            return values
+        whole = np.full((len(values), len(self.classes_)), fill)
+        whole[:, np.searchsorted(self.classes_, self.model_.classes or ())] = values
+        return whole
+
+
+class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    def _check_labels(self, y: Any) -> Array:
+        labels: Array = check_array(
+            y, dtype=np.float64, ensure_2d=False, estimator=self, input_name="y"
+        )
+        takes_several = self.__sklearn_tags__().target_tags.multi_output
+        return labels if takes_several else column_or_1d(labels, warn=True)
+
+    def _choose_objective(self, labels: Array, weights: Array | None) -> Any:
+        if self.objective in _CLASSIFYING:
+            raise SettingError(f"the objective {self.objective!r} needs a classifier")
+        return "squared_error" if self.objective == "auto" else self.objective
+
+    def predict(self, X: Any) -> Array:
+        """Return a value for each row, or (rows, outputs) for several labels or quantiles."""
+        return self._call("predict", X)

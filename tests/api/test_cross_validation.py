@@ -1,0 +1,79 @@
+import json
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import stampflow as sf
+from stampflow.tables.choice import RowChoice
+from support import InProcessCluster, fit, for_label, make_table, write
+
+FEW = sf.BoostedTrees(rounds=3, max_depth=3, subsample=0.8)
+TABLE = for_label(make_table(400), "value", weighted=True)
+
+
+def validate(data=TABLE, label="value", model=FEW, **keywords):
+    return sf.cross_validate(data, label, model, **{"folds": 3, "quiet": True} | keywords)
+
+
+def summarize(result):
+    return result.metrics, [model.fingerprint for model in result.models]
+
+
+def test_each_fold_is_a_model_of_the_other_rows_measured_on_its_own():
+    roles = {"weight": "w", "offset": "c", "ignore": "flag", "categorical": "city"}
+    result, times_held = validate(seed=4, **roles), np.zeros(len(TABLE), int)
+    for fold, model in enumerate(result.models):
+        is_held = RowChoice(4, fold / 3, (fold + 1) / 3).keeps(np.arange(len(TABLE)))
+        wanted = fit(TABLE.filter(~is_held), "value", FEW, **roles)
+        assert model.fingerprint == wanted.fingerprint
+        assert result.metrics["rmse"][fold] == wanted.evaluate(TABLE.filter(is_held))["rmse"]
+        times_held += is_held
+    assert (times_held == 1).all()
+    assert result.mean["mae"] == pytest.approx(np.mean(result.metrics["mae"]))
+    assert result.std["mae"] == pytest.approx(np.std(result.metrics["mae"], ddof=1))
+    assert "3 folds, rmse" in repr(result)
+
+
+@pytest.mark.parametrize("model", [FEW, sf.MLP(hidden=(4,), epochs=1, micro_batches=3)])
+def test_files_workers_and_a_one_shot_stream_change_nothing(model, tmp_path):
+    write(TABLE[:150], tmp_path / "1.csv")
+    write(TABLE[150:], tmp_path / "2.parquet")
+    on_workers = validate(tmp_path, model=model, cluster=InProcessCluster(3))
+    assert summarize(on_workers) == summarize(validate(TABLE.to_reader(), model=model))
+
+
+def test_a_query_stays_whole():
+    queries, ranker = np.arange(400) % 8, replace(FEW, objective="lambdarank")
+    result = validate(TABLE, "flag", ranker, query=queries, folds=2)
+    n_rows = [model.inspect()["rows"] for model in result.models]
+    assert (sum(n_rows), n_rows[0] % 50) == (400, 0)
+
+
+def test_early_stopping_watches_the_fold_and_each_fold_resumes(tmp_path):
+    keywords = {"model": replace(FEW, rounds=40, learning_rate=1.0), "early_stopping": 1}
+    first = validate(checkpoint_dir=tmp_path / "state", **keywords)
+    assert all(model.inspect()["rounds"] < 40 for model in first.models)
+    again = validate(checkpoint_dir=tmp_path / "state", log=tmp_path / "log", **keywords)
+    events = [json.loads(line)["event"] for line in (tmp_path / "log").read_text().splitlines()]
+    assert (events.count("resumed"), events.count("committed")) == (3, 0)
+    assert summarize(again) == summarize(first)
+
+
+def test_a_metric_that_is_undefined_on_a_fold_has_no_mean():
+    folds = [RowChoice(0, k / 3, (k + 1) / 3).keeps(np.arange(400)) for k in range(3)]
+    result = validate(label=~folds[0] & (np.arange(400) % 2 == 0))
+    assert math.isnan(result.mean["auc"])
+    assert math.isnan(result.std["auc"])
+    assert result.std["log_loss"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:only held-out rows have the class")
+def test_mistakes():
+    with pytest.raises(sf.SettingError, match="folds must be a whole number from 2"):
+        validate(folds=1)
+    with pytest.raises(sf.DataError, match=r"(?s)has no row.*in fold \d+ of 50"):
+        validate(TABLE[:20].drop_columns("city"), folds=50)
+    with pytest.raises(sf.DataError, match="name the objective"):
+        validate(label=np.append(np.arange(399) % 2, 7))
