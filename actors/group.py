@@ -35,6 +35,8 @@ class LinkedGroup:
         self._timeout_s = timeout_s
         self._early: dict[int, list[tuple[int, int, Array]]] = {peer: [] for peer in self._channels}
         self._is_closed = False
+        #: The time that `receive` has spent waiting.
+        self.waited_s = 0.0
 
     def allocate(self, size: int, dtype: str) -> Array:
         if any(isinstance(channel, SharedMemoryChannel) for channel in self._channels.values()):
@@ -59,6 +61,7 @@ class LinkedGroup:
         try:
             while (remaining := deadline - time.monotonic()) > 0:
                 message = self._channels[peer].receive(remaining).unwrap()
+                self.waited_s += time.monotonic() - (deadline - remaining)
                 if message[:2] == (stamp, tag):
                     return message[2]
                 if message[0] >= stamp:

@@ -3,16 +3,18 @@
 import functools
 import hashlib
 import importlib.util
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..accumulators.exchange import Exchange
 from ..accumulators.registry import AccumulatorRegistry
+from ..core.hashing import derive_key, uniforms
 from ..core.jit import Ints
-from ..core.schedule import Commit, Learner, Resume, Window
+from ..core.schedule import Commit, Learner, Resume, Scored, Window
 from ..core.stamps import first_stamp
 from ..core.tensors import Parcel
 from ..tables.digests import digest_shard
@@ -98,10 +100,18 @@ class Job:
         return self._learner.unseen
 
     def run(self, window: Window) -> Commit:
-        return self._learner.run(window)
+        group = self.mesh.group
+        began, waited_s = time.monotonic(), group.waited_s
+        commit = self._learner.run(window)
+        return replace(commit, seconds=(time.monotonic() - began, group.waited_s - waited_s))
 
     def measure(self) -> dict[str, float]:
         return self._learner.measure()
+
+    def sample_scored(self, share: float) -> Scored:
+        scores, labels, weights = self._learner.list_scored()
+        rows = uniforms(derive_key(self.mesh.group.rank, "report"), 0, scores.shape[1]) < share
+        return Scored(scores[:, rows], labels[:, rows], None if weights is None else weights[rows])
 
     def collect(self) -> Parcel | None:
         return self._learner.collect()

@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TextIO
 
@@ -47,7 +48,14 @@ def warn(message: str) -> None:
 class Reporter:
     """A `Report`. `quiet` leaves standard error alone, but for warnings."""
 
-    def __init__(self, log: str | os.PathLike[str] | None, measured_on: str, quiet: bool) -> None:
+    def __init__(
+        self,
+        log: str | os.PathLike[str] | None,
+        measured_on: str,
+        quiet: bool,
+        listen: Callable[[dict[str, Any]], None] = lambda _event: None,
+    ) -> None:
+        self._listen = listen
         self._measured_on, self._quiet = measured_on, quiet
         self._said: set[str] = set()
         self._bar: progress.Progress | None = None
@@ -66,6 +74,8 @@ class Reporter:
             return
         if name == "loaded":
             self._start(fields["steps"], fields["unit"])
+        elif name == "recovered":  # The pace so far says little about the workers from now on.
+            self._first_step = 0
         elif name == "committed":
             self._advance(fields.pop("step"), fields)
 
@@ -81,12 +91,12 @@ class Reporter:
             warn(message)
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:
+        event = {"event": name, "time": time.time(), **fields}
+        self._listen(event)
         if self._log is None:
             return
         try:
-            print(
-                to_json({"event": name, "time": time.time(), **fields}), file=self._log, flush=True
-            )
+            print(to_json(event), file=self._log, flush=True)
         except OSError as error:  # The model matters more than its log.
             self._close_log()
             warn(f"the log ends here, because it cannot be written: {error.strerror}")

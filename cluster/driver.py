@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ..actors.mesh import Place
 from ..core.errors import ClusterError, LinkError, SettingError, WorkerLostError
-from ..core.schedule import Commit, Resume, State, Window
+from ..core.schedule import Commit, Resume, Scored, State, Window
 from ..tables.learned import Learned
 from ..tables.schema import Schema, describe_unseen
 from ..trees.ensemble import Ensemble
@@ -27,6 +27,8 @@ _WINDOW_GROWTH = 8
 #: A window lasts a second for each this many bytes that its commit moves, which keeps that cheap.
 _COMMIT_BYTES_PER_S = 8 << 20
 _CHECKPOINT_S = 60.0
+#: About this many scores are kept of a job that is traced.
+_SCORED_CELLS = 200_000
 
 
 #: Takes the steps so far and the latest losses. If it returns True, the job ends there.
@@ -42,6 +44,8 @@ class Order:
     #: Trees to go on from.
     earlier: Ensemble | None = None
     callbacks: Sequence[Callback] = ()
+    #: Whether to report learning curves and the workers' times, and to keep some scored rows.
+    traces: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Outcome:
     n_unlabelled: int
     metrics: dict[str, float]
     recoveries: int
+    #: If the job was traced: from each worker, a random share of the rows that were measured.
+    scored: Sequence[Scored] = ()
 
 
 def next_window(last: Window, seconds: float, n_steps: int, commit_bytes: int = 0) -> Window:
@@ -94,6 +100,11 @@ class Driver:
                         return outcome
             except (KeyboardInterrupt, SystemExit, ClusterError):
                 self._save()
+                if self._checkpoints and self._checkpoints.saved_step:
+                    self._report.say(
+                        f"The checkpoint is at step {self._checkpoints.saved_step}. The same "
+                        "command goes on from there."
+                    )
                 raise
 
     def _try(self, name: str) -> Outcome | None:
@@ -121,7 +132,7 @@ class Driver:
 
     def _attempt(self, job: JobCalls) -> Outcome | None:
         inputs, settings = self._order.inputs, self._order.settings
-        check_nodes(job, self._crew.places, None if self._tables else inputs)
+        check_nodes(job, self._crew.places, inputs)
         if self._tables is None:
             self._tables = load_tables(job, inputs, *name_objective(settings), self._report)
             self._describe(self._tables, settings)
@@ -141,7 +152,11 @@ class Driver:
         metrics, state = job.all("measure")[0], self._state
         learned = course.finish(state, list(filter(None, job.all("collect"))))
         counts = state.progress.step, n_rows, tables.survey.n_unlabelled
-        return Outcome(tables.schema, learned, *counts, metrics, self._recoveries)
+        n_cells = (
+            tables.schema.target.n_outputs * tables.parts.get("valid", tables.parts["train"])[2]
+        )
+        scored = job.all("sample_scored", _SCORED_CELLS / n_cells) if self._order.traces else ()
+        return Outcome(tables.schema, learned, *counts, metrics, self._recoveries, scored)
 
     def _find_first_state(self, job: JobCalls, tables: Tables, course: Course) -> State:
         fresh = State(course.nothing, horizon=course.n_steps)
@@ -186,7 +201,7 @@ class Driver:
         step, callbacks = state.progress.step, self._order.callbacks
         periods = [n for n in (self._checkpoint_every, course.period * bool(callbacks)) if n]
         saves = self._checkpoints is not None or self._crew.can_fail
-        window = Window(step, min(step + 1, course.n_steps), saves)
+        window = Window(step, min(step + 1, course.n_steps), saves, self._order.traces)
         while window.start < window.stop and not state.stopped:
             began = self._clock()
             commits = job.all("run", window)
@@ -196,6 +211,8 @@ class Driver:
                 learned, commit.progress, commit.stopped, state.horizon, job.generation
             )
             self._recovery.note_progress()
+            if window.traces:
+                self._trace(commits)
             self._report.event("committed", step=state.progress.step, **commit.loss)
             if callbacks and state.progress.step % course.period == 0:
                 answers = [call(state.progress.step, dict(commit.loss)) for call in callbacks]
@@ -210,6 +227,12 @@ class Driver:
             if goes_on and self._crew.seats.has_newcomers():
                 return False
         return True
+
+    def _trace(self, commits: Sequence[Commit]) -> None:
+        for point in commits[0].curve:
+            self._report.event("measured", **point._asdict())
+        running, waiting = zip(*(commit.seconds for commit in commits), strict=True)
+        self._report.event("timed", running_s=running, waiting_s=waiting)
 
     def _is_checkpoint_due(self, step: int) -> bool:
         if self._checkpoint_every:

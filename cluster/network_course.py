@@ -20,6 +20,7 @@ from ..nets.describing import describe_plan
 from ..nets.fitted import Fitted, from_table
 from ..nets.grid import Batching, Grid
 from ..nets.plan import Plan, make_plan
+from ..nets.rates import Cosine
 from ..nets.scaling import Scaling, find_mean_weight
 from ..nets.settings import Training, store_settings
 from ..nets.snapshots import BEST, PIECE_SCHEMA
@@ -76,6 +77,12 @@ class NetworkCourse:
         return settings | {"the network or its first weights": {"hash": digest.hexdigest()}}
 
     def list_starts(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
+        rate = self._settings.optimizer.rate
+        if self.n_steps > state.horizon and isinstance(rate, Cosine) and not rate.floor:
+            self._report.warn(
+                f"the rate keeps its first horizon, so it is 0 from step {state.horizon} on, and "
+                "the added epochs learn nothing; start anew, or give Cosine a floor from the start"
+            )
         whole, starts = replace(self._plan_for(n_workers)[0], horizon=state.horizon), []
         for plan in map(whole.for_rank, range(n_workers)):
             names = [p.name for own in plan.stages.values() for p in own.layout.parameters]

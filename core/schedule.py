@@ -1,12 +1,13 @@
 """The schedule as plain data: what the driver asks of the workers, and what they report."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
+from .jit import Floats, Floats2
 from .tensors import Parcel
 
 
@@ -18,6 +19,8 @@ class Window:
     stop: int
     #: Whether the commit must hold all that it takes to go on from there.
     saves: bool = True
+    #: Whether it must also hold a `curve`, which costs a pass over the rows for each point.
+    traces: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,24 @@ class Progress:
         return patience is not None and self.step - self.best_step >= patience
 
 
+class Point(NamedTuple):
+    """A point of a learning curve."""
+
+    step: int
+    #: "train" or "valid".
+    table: str
+    metric: str
+    value: float
+
+
+class Scored(NamedTuple):
+    """Rows of the table that the metrics are from. The last axis is the rows."""
+
+    scores: Floats2
+    labels: Floats2
+    weights: Floats | None
+
+
 @dataclass(frozen=True)
 class Commit:
     """One rank's report on a window. The driver commits it if all the ranks' digests agree."""
@@ -50,6 +71,9 @@ class Commit:
     digest: str
     #: This rank's part of what the window changed: new trees, or a network's state.
     learned: Parcel | None
+    curve: Sequence[Point] = ()
+    #: How long this rank ran the window, and how much of that it waited for its peers.
+    seconds: tuple[float, float] = (0.0, 0.0)
 
 
 @dataclass(frozen=True)
@@ -82,6 +106,9 @@ class Learner(Protocol):
 
     def measure(self) -> dict[str, float]:
         """Return the kept model's metrics: on the validation set if there is one."""
+
+    def list_scored(self) -> Scored:
+        """Return this rank's part of what was last measured."""
 
     def collect(self) -> Parcel | None:
         """Return this rank's part of what the kept model needs beyond the commits."""

@@ -2,6 +2,7 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from ..accumulators.exchange import Exchange
 from ..accumulators.metrics import Metrics
 from ..core.errors import ClusterError
 from ..core.jit import Floats2
-from ..core.schedule import Commit, Progress, Resume, Window
+from ..core.schedule import Commit, Point, Progress, Resume, Scored, Window
 from ..core.tensors import Parcel
 from ..tables.shard import Holding
 from .dealing import MASS, TRUTH, Rows, deal_in_order, deal_into_lanes
@@ -18,6 +19,9 @@ from .fitted import to_table
 from .plan import Plan
 from .snapshots import BEST, Piece, load_pieces, save_pieces
 from .stepping import Stepper
+
+#: About this many points make the curve of the training loss.
+_POINTS = 200
 
 
 class Trainer:
@@ -49,30 +53,44 @@ class Trainer:
 
     def run(self, window: Window) -> Commit:
         assert window.start == self._progress.step
-        batching, losses, n_rows = self._plan.batching, [], 0
+        batching, losses, sizes = self._plan.batching, [], []
+        curve, spacing = [], max(1, self._plan.n_steps // _POINTS)
         with np.errstate(all="ignore"):  # What is not finite is reported by step.
-            for step in range(window.start, window.stop):
+            for step in range(window.start + 1, window.stop + 1):
                 stamp = self._exchange.take_stamp()
-                losses += self._stepper.step(step, stamp) if self._stepper else []
-                n_rows += batching.count_batch(step % batching.steps_per_epoch)
-                self._progress = replace(self._progress, step=step + 1)
-                if (step + 1) % batching.steps_per_epoch == 0 and self._end_epoch():
-                    break
-        (total,) = self._exchange.sum_floats([np.array(losses)])
-        loss = {"batch_loss": float(total) / n_rows, **self._valid_loss}
-        return Commit(
-            self._progress, self._is_exhausted(), loss, self._compare_replicas(), self._save(window)
-        )
+                losses.append(self._stepper.step(step - 1, stamp) if self._stepper else [])
+                sizes.append(batching.count_batch((step - 1) % batching.steps_per_epoch))
+                self._progress = replace(self._progress, step=step)
+                if window.traces and step % spacing == 0:
+                    mean = self._average(losses[-spacing:], sizes[-spacing:])
+                    curve.append(Point(step, "train", "batch_loss", mean))
+                if step % batching.steps_per_epoch == 0:
+                    is_over = self._end_epoch()
+                    curve += [Point(step, "valid", *pair) for pair in self._valid_loss.items()]
+                    if is_over:
+                        break
+        loss = {"batch_loss": self._average(losses, sizes), **self._valid_loss}
+        outcome = self._progress, self._is_exhausted(), loss
+        return Commit(*outcome, self._compare_replicas(), self._save(window), curve)
 
     def measure(self) -> dict[str, float]:
         """Go back to the best epoch's weights, if training could stop early, and measure those."""
         for name, array in self._best.items():
             np.copyto(self._parameters[name], array)
-        return self._metrics.measure(self._score())
+        self._measured = self._score()
+        return self._metrics.measure(self._measured)
+
+    def list_scored(self) -> Scored:
+        fields = self._watched.fields
+        return Scored(self._measured, fields.get(TRUTH, np.empty(0))[None], fields.get(MASS))
 
     def collect(self) -> Parcel | None:
         is_first_replica = self._exchange.rank < self._plan.grid.n_stages
         return Parcel(to_table(self._parameters)) if is_first_replica else None
+
+    def _average(self, losses: Sequence[Sequence[float]], sizes: Sequence[int]) -> float:
+        (total,) = self._exchange.sum_floats([np.array([x for own in losses for x in own])])
+        return float(total) / sum(sizes)
 
     def _save(self, window: Window) -> Parcel | None:
         if not window.saves or self._stepper is None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
 from ..core.jit import Bytes, Floats
-from ..core.schedule import Commit, Resume, Window
+from ..core.schedule import Commit, Point, Resume, Scored, Window
 from ..core.tensors import Parcel, hash_table
 from ..tables.schema import Schema
 from ..tables.shard import Holding
@@ -65,9 +65,10 @@ class Booster:
     def run(self, window: Window) -> Commit:
         assert window.start == self._progress.step
         patience, judge, scores = self._settings.early_stopping, self._judge, self._watched.scores
-        trees = []
+        trees, curve = [], []
         for step in range(window.start, window.stop):
             trees += self._rounds.boost(self._n_earlier + step)
+            curve += self._trace(step + 1) if window.traces else []
             loss = None if patience is None else judge.loss_sign * judge.loss(scores)
             self._progress = self._progress.advance(loss)
             if patience is not None and self._progress.best_step == self._progress.step:
@@ -83,13 +84,23 @@ class Booster:
             {judge.loss_name: judge.loss(scores)},
             hash_table(nodes),
             Parcel(nodes) if self._exchange.rank == 0 else None,
+            curve,
         )
 
     def measure(self) -> dict[str, float]:
         return self._judge.measure(self._kept_scores)
 
+    def list_scored(self) -> Scored:
+        return self._judge.list_scored(self._kept_scores)
+
     def collect(self) -> Parcel | None:
         return Parcel(self._start) if self._exchange.rank == 0 else None
+
+    def _trace(self, step: int) -> list[Point]:
+        tables = zip(("train", "valid"), self._tables, (self._objective, self._judge), strict=False)
+        return [
+            Point(step, name, own.loss_name, own.loss(rows.scores)) for name, rows, own in tables
+        ]
 
     def _weigh_classes(self, rows: Targets) -> Targets:
         if self._settings.class_weight is None:

@@ -82,11 +82,10 @@ def test_a_network_moves_between_grids_in_mid_epoch(train, monkeypatch):
 
 def test_more_epochs_keep_the_first_horizon_of_the_rate(train):
     first = train(BUSY_MLP)
-    longer = train(replace(BUSY_MLP, epochs=3))
+    with pytest.warns(sf.StampflowWarning, match="0 from step 12 on"):
+        longer = train(replace(BUSY_MLP, epochs=3))
     assert train.steps("committed")[-1] == 18
-    assert (
-        longer.weights["output_weight"] == first.weights["output_weight"]
-    ).all()  # The rate is 0.
+    assert (longer.weights["output_weight"] == first.weights["output_weight"]).all()
 
 
 def test_checkpoints_come_as_asked_and_a_damaged_one_is_passed_over(train, folder):

@@ -67,7 +67,8 @@ def test_quantiles_never_cross_and_cover_their_share():
     shares = (0.1, 0.45, 0.5, 0.9)
     model = fit(X, Y, sf.BoostedTrees(objective="quantile", quantiles=shares, max_depth=3))
     assert (np.diff(model.predict_raw(X)) < 0).any()
-    assert (np.diff(found := model.predict(X)) >= 0).all()
+    found = model.predict(X)
+    assert (np.diff(found) >= 0).all()
     np.testing.assert_allclose((Y[:, None] <= found).mean(axis=0), shares, atol=0.03)
     losses = [
         metrics.mean_pinball_loss(Y, p, alpha=a) for p, a in zip(found.T, shares, strict=True)
@@ -172,7 +173,7 @@ def test_ndcg_is_scikit_learns_with_ties_and_rises():
         model = fit(X, GRADES, replace(RANKER, rounds=rounds), query=QUERIES)
         gains, scores = 2.0**GRADES - 1, model.predict(X)
         each = [
-            metrics.ndcg_score([gains[QUERIES == q]], [scores[QUERIES == q]], k=5)
+            metrics.ndcg_score([gains[q == QUERIES]], [scores[q == QUERIES]], k=5)
             for q in range(60)
         ]
         assert model.metrics == {"ndcg": pytest.approx(np.mean(each))}

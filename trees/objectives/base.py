@@ -9,6 +9,7 @@ from ...accumulators.exchange import Exchange
 from ...accumulators.metrics import WeightedRows
 from ...core.intrinsics import float_to_bits, shared_range
 from ...core.jit import Floats, Floats2, Ints, Ints3, Out, inline, kernel
+from ...core.schedule import Scored
 from ...core.threads import ThreadPool
 from ...tables.schema import Target
 from ...tables.targets import Targets
@@ -97,6 +98,9 @@ class Objective(abc.ABC):
 
     def measure(self, scores: Floats2) -> dict[str, float]:
         return self._measure(self._shift(scores))
+
+    def list_scored(self, scores: Floats2) -> Scored:
+        return Scored(self._shift(scores), self._rows.labels, self._rows.weights)
 
     def _shift(self, scores: Floats2) -> Floats2:
         return scores if self._rows.offsets is None else scores + self._rows.offsets
