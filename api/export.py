@@ -74,11 +74,6 @@ def _to_xgboost(
     from .trees.to_xgboost import XGBoostModel
 
     model = XGBoostModel(learned, schema, settings)
-    if names := model.blurred:
-        more = f" and {len(names) - 10:,} more" * (len(names) > 10)
-        warn(
-            "XGBoost rounds its input to float32, which is too coarse for the splits on "
-            f"{', '.join(map(repr, names[:10]))}{more}: a value near a split may take the other "
-            "side. Shift or scale such a column before training, or use the format 'onnx'"
-        )
+    for warning in model.list_warnings():
+        warn(warning)
     return model.encode(notes)

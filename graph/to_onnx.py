@@ -332,6 +332,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "minimum": _as("Min"),
     "mod": _mod,
     "multiply": _as("Mul"),
+    "mxnet.max": _reducing("ReduceMax"),
     "negative": _as("Neg"),
     "not_equal": _as("Equal", "Not"),
     "one_hot": _one_hot,

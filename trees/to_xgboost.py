@@ -10,14 +10,17 @@ import numpy as np
 
 from ..core.errors import SettingError
 from ..core.jit import Array, Floats, Ints
+from ..tables.batch import matrix_column_name
 from ..tables.kinds import Kind
 from ..tables.schema import LOG_OBJECTIVES, Feature, Schema
 from .ensemble import Ensemble
 from .forest import Forest, list_levels
 from .settings import BoostedTrees
 
-_LARGEST = float(np.finfo(np.float32).max)
-#: From here on, float32 skips whole numbers.
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+#: The share of its parent's cover that stands for none.
+_NO_SHARE = 1e-8
+#: From here on, float32 skips whole numbers. From half of it on, it has none between them.
 _WHOLE = 2**24
 #: The most of a column's cut range that may lie within a rounding of a cut, without a warning.
 _BLURRED_SHARE = 1e-3
@@ -40,10 +43,33 @@ class XGBoostModel:
             for i, feature in enumerate(schema.features)
             if feature.vocabulary is not None
         }
+        # A model that was trained on an array takes that array: all its columns, as they are.
+        self._width = schema.matrix_width or len(schema.features)
+        self._places = np.arange(self._width)
+        if schema.matrix_width:
+            places = {matrix_column_name(i): i for i in range(self._width)}
+            self._places = np.array([places[feature.name] for feature in schema.features])
+        self._codes = {
+            i: _read_codes(schema.features[i]) if schema.matrix_width else np.arange(len(levels))
+            for i, levels in self._levels.items()
+        }
         self._check_target()
         self._check_columns()
-        #: The columns whose cuts are finer than float32.
-        self.blurred = self._check_cuts()
+        self._blurred = self._check_cuts()
+
+    def list_warnings(self) -> Iterator[str]:
+        if self._blurred:
+            yield (
+                "XGBoost rounds its input to float32, which is too coarse for the splits on "
+                f"{_list_names(self._blurred)}: a value near a split may take the other side. "
+                "Shift or scale such a column before training, or use the format 'onnx'"
+            )
+        vocabularies = {f.name: f.vocabulary or () for f in self._schema.features}
+        if names := [n for n, own in vocabularies.items() if not "".join(map(str, own)).isascii()]:
+            yield (
+                f"some categories of {_list_names(names)} are not ASCII, and XGBoost 3.2 mistakes "
+                "those of a pandas frame for others; give it an Arrow table"
+            )
 
     def encode(self, attributes: Mapping[str, str]) -> Iterator[bytes]:
         """Yield the file's parts."""
@@ -70,13 +96,15 @@ class XGBoostModel:
                 reason = "a name cannot have [, ], < or a control character"
                 raise _refuse(f"the column {feature.name!r}", reason)
         for i, levels in self._levels.items():
-            masks = forest.masks[forest.features == i]
-            n_right = len(masks) - np.unpackbits(masks, axis=1, bitorder="little").sum(0, np.int64)
-            if (n_listed := int(n_right[levels].sum())) > _MOST_LISTED or len(levels) > _WHOLE:
+            own = forest.features == i
+            is_left = np.unpackbits(forest.masks[own], axis=1, bitorder="little")
+            counts = (is_left != forest.missing_left[own, None]).sum(0)
+            if (n_listed := int(counts[levels].sum())) > _MOST_LISTED or len(levels) >= _WHOLE:
                 reason = f"its splits would list {n_listed:,} of {len(levels):,} categories in all"
                 raise _refuse(f"the column {self._schema.features[i].name!r}", reason)
 
     def _check_cuts(self) -> list[str]:
+        """Return the columns whose cuts are finer than float32."""
         forest, blurred = self._forest, []
         is_cut = forest.on_number & np.isfinite(forest.thresholds)
         pairs = np.unique(np.stack([forest.features[is_cut], forest.thresholds[is_cut]], 1), axis=0)
@@ -86,10 +114,10 @@ class XGBoostModel:
             if abs(furthest) >= _LARGEST:
                 reason = f"it is cut at {furthest:g}, beyond the range of float32"
                 raise _refuse(f"the column {name!r}", reason)
-            conditions = to_conditions(cuts)
+            conditions = _to_conditions(cuts)
             steps = conditions.astype(np.float64) - np.nextafter(conditions, -np.inf)
             is_narrow = len(cuts) > 1 and steps.sum() > _BLURRED_SHARE * np.ptp(cuts)
-            is_tiny = (cuts != 0) & (np.abs(cuts) < np.finfo(np.float32).tiny)
+            is_tiny = (cuts != 0) & (np.abs(cuts) < _SMALLEST)
             is_merged = (conditions[1:] == conditions[:-1]).any()
             if abs(furthest) > _WHOLE / 2 or is_narrow or is_merged or is_tiny.any():
                 blurred.append(name)
@@ -113,10 +141,12 @@ class XGBoostModel:
         is_multiclass = target.objective == "multiclass"
         neutral = 0.5 if target.objective == "binary" else float(target.objective in LOG_OBJECTIVES)
         # With names, XGBoost would refuse a bare array.
-        names = [] if self._schema.matrix_width else [feature.name for feature in features]
+        named = () if self._schema.matrix_width else features
+        types = np.full(self._width, "float")
+        types[self._places[list(self._levels)]] = "c"
         trees = {
             "trees": [],
-            "cats": _describe_categories(features),
+            "cats": _describe_categories(named),
             "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(outputs))},
             "iteration_indptr": list(range(0, len(outputs) + 1, target.n_outputs)),
             "tree_info": outputs,
@@ -124,13 +154,13 @@ class XGBoostModel:
         learner = {
             "gradient_booster": {"name": "gbtree", "model": trees},
             "attributes": attributes,
-            "feature_names": names,
-            "feature_types": ["c" if i in self._levels else "float" for i in range(len(features))],
+            "feature_names": [feature.name for feature in named],
+            "feature_types": types.tolist(),
             "learner_model_param": {
                 "base_score": _to_json([neutral] * target.n_outputs),
                 "boost_from_average": "0",
                 "num_class": str(target.n_outputs if is_multiclass else 0),
-                "num_feature": str(len(features)),
+                "num_feature": str(self._width),
                 "num_target": str(1 if is_multiclass else target.n_outputs),
             },
             "objective": self._describe_objective(),
@@ -165,10 +195,11 @@ class XGBoostModel:
     def _describe_tree(self, number: int, tree: Forest) -> dict[str, Any]:
         is_split, n_nodes = tree.lefts > 0, len(tree)
         # No `x < c` holds for all numbers. But `x < -inf` holds for none, so such children swap.
-        swaps = tree.on_number & (tree.thresholds == np.inf)
+        # A category that is not listed goes left, so that is made the side of missing values.
+        swaps = np.where(tree.on_category, ~tree.missing_left, tree.thresholds == np.inf) & is_split
         order, firsts = np.arange(n_nodes), tree.lefts[swaps]
         order[firsts], order[firsts + 1] = firsts + 1, firsts
-        conditions = np.where(swaps, -np.inf, to_conditions(tree.thresholds))
+        conditions = np.where(swaps & tree.on_number, -np.inf, _to_conditions(tree.thresholds))
         lefts = np.where(is_split, tree.lefts, -1)[order]
         parents = np.full(n_nodes, _NO_PARENT)
         parents[lefts[lefts > 0]] = parents[lefts[lefts > 0] + 1] = np.flatnonzero(lefts > 0)
@@ -187,13 +218,13 @@ class XGBoostModel:
             "parents": parents,
             "loss_changes": _shorten(np.minimum(tree.gains[order], _LARGEST)),
             "split_conditions": _shorten(np.where(is_split, conditions, tree.values[:, 0])[order]),
-            "split_indices": np.maximum(tree.features[order], 0),
+            "split_indices": np.where(is_split, self._places[tree.features], 0)[order],
             "split_type": tree.on_category[order].astype(int),
-            "sum_hessian": _shorten(np.minimum(tree.covers[order], _LARGEST)),
+            "sum_hessian": _shorten(_find_positive_covers(tree)[order]),
         }
         counts = {
             "num_deleted": "0",
-            "num_feature": str(len(self._schema.features)),
+            "num_feature": str(self._width),
             "num_nodes": str(n_nodes),
             "size_leaf_vector": "1",
         }
@@ -201,16 +232,28 @@ class XGBoostModel:
 
     def _list_right_codes(self, tree: Forest, node: int) -> Ints:
         """XGBoost refuses an empty list, so that one gets a code that no category has."""
-        levels = self._levels[tree.features[node]]
-        codes = np.flatnonzero(~tree.find_left_levels(node)[levels])
-        return codes if len(codes) else np.array([len(levels)])
+        levels, codes = self._levels[tree.features[node]], self._codes[tree.features[node]]
+        listed = np.sort(codes[tree.find_left_levels(node)[levels] != tree.missing_left[node]])
+        return listed if len(listed) else np.array([codes.max(initial=0) + 1])
 
 
-def to_conditions(thresholds: Floats) -> Array:
+def _to_conditions(thresholds: Floats) -> Array:
     """Return the least float32 above each. For a float32, `x < condition` is `x <= threshold`."""
     with np.errstate(over="ignore"):
         nearest = thresholds.astype(np.float32)
         return np.where(nearest > thresholds, nearest, np.nextafter(nearest, np.inf))
+
+
+def _find_positive_covers(tree: Forest) -> Floats:
+    """XGBoost's SHAP divides by them. These give children the shares that ours does."""
+    covers = tree.covers.copy()
+    if not (covers > 0).all():
+        covers[0] = covers[0] or 1.0
+        for node in np.flatnonzero(tree.lefts).tolist():
+            pair = covers[tree.lefts[node] :][:2]
+            shares = np.maximum(pair / pair.sum(), _NO_SHARE) if pair.sum() > 0 else 0.5
+            pair[:] = covers[node] * shares
+    return np.clip(covers, _SMALLEST, _LARGEST)
 
 
 def _shorten(values: Array) -> Floats:
@@ -247,6 +290,17 @@ def _describe_categories(features: tuple[Feature, ...]) -> dict[str, Any]:
     return {"enc": columns, "feature_segments": segments, "sorted_idx": ranked}
 
 
+def _read_codes(feature: Feature) -> Ints:
+    """Return the categories of an array's column, which XGBoost takes for codes."""
+    assert feature.vocabulary is not None
+    words = feature.vocabulary.to_pylist()
+    for word in words:
+        if feature.kind is not Kind.CODE or not word.isdecimal() or int(word) >= _WHOLE - 1:
+            reason = f"an array's categories must be whole, from 0 to 2**24 - 2, unlike {word!r}"
+            raise _refuse(f"the column {feature.name!r}", reason)
+    return np.array(list(map(int, words)), np.int64)
+
+
 def _is_int64(word: str) -> bool:
     return word.removeprefix("-").isdecimal() and abs(int(word)) < 2**63
 
@@ -254,6 +308,10 @@ def _is_int64(word: str) -> bool:
 def _to_json(value: Any) -> str:
     """XGBoost reads `Infinity`, but no \\u escape."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _list_names(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:10])) + f" and {len(names) - 10:,} more" * (len(names) > 10)
 
 
 def _refuse(what: str, reason: str) -> SettingError:
