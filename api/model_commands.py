@@ -21,7 +21,7 @@ _Columns = Annotated[
 
 
 def add_model_commands(app: typer.Typer) -> None:
-    for command in (predict, evaluate, inspect):
+    for command in (predict, evaluate, inspect, export):
         app.command()(command)
 
 
@@ -38,6 +38,11 @@ def _as_names(columns: list[str] | None) -> "ColumnNames | None":
     from .tables.labelled import ColumnNames
 
     return ColumnNames(columns) if columns else None
+
+
+def _announce(out: Path, message: str) -> None:
+    """A pipe may be standard output itself."""
+    print(message, file=sys.stdout if out.is_file() else sys.stderr)
 
 
 def predict(
@@ -83,8 +88,7 @@ def predict(
             crew = stack.enter_context(cluster)._lend_crew(report.say)
         stack.enter_context(_exiting_on_sigterm())  # So that the unfinished file is removed.
         n_rows = write_predictions(trained, table, out, crew, report, keep=keep or (), raw=raw)
-    # A pipe may be standard output itself.
-    print(f"Wrote {n_rows:,} rows to {out}", file=sys.stdout if out.is_file() else sys.stderr)
+    _announce(out, f"Wrote {n_rows:,} rows to {out}")
 
 
 def evaluate(
@@ -114,15 +118,45 @@ def evaluate(
     print(to_json(metrics) if as_json else describe_metrics(metrics))
 
 
-def inspect(model: ModelFile, ops: Ops = None, as_json: AsJson = False) -> None:
+def export(
+    model: ModelFile,
+    out: Annotated[Path, option("The file to write.", metavar="FILE")],
+    to: Annotated[
+        str | None,
+        typer.Option("--format", help="onnx or xgboost. By default, xgboost for a .json file."),
+    ] = None,
+    ops: Ops = None,
+) -> None:
+    """Write a model as ONNX, or trees as XGBoost's JSON."""
+    trained = _load(model, ops)
+    check_destinations([out], [model])
+    chosen = to if to is not None else "xgboost" if out.suffix.lower() == ".json" else "onnx"
+    trained.export(out, format=chosen)
+    _announce(out, f"Wrote {out} in the {chosen} format")
+
+
+def inspect(
+    model: ModelFile,
+    tree: Annotated[int | None, option("Show this tree, counted from 0.", metavar="N")] = None,
+    ops: Ops = None,
+    as_json: AsJson = False,
+) -> None:
     """Show what a model is, and how it was trained."""
     from .progress import to_json
 
-    about = _load(model, ops).inspect()
+    trained = _load(model, ops)
+    if tree is not None:
+        text = trained.dump(tree)
+        print(to_json({"tree": tree, "dump": text}) if as_json else text)
+        return
+    about = trained.inspect()
     if as_json:
         print(to_json(about))
         return
     features = about.pop("features")
+    if about["model"] == "trees":
+        gains = trained.importance("gain")
+        features = [feature | {"gain": gains[feature["name"]]} for feature in features]
     for name, value in about.items():
         if isinstance(value, dict):
             value = ", ".join(f"{key}={item}" for key, item in value.items())

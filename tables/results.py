@@ -12,7 +12,7 @@ from .chunks import Mapper
 from .index import Piece, TableIndex
 from .labelled import is_array_name
 from .schema import Target
-from .writing import encode_csv, has_text_form, plain_type
+from .writing import convert, encode_csv, has_text_form, plain_type
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Results:
         if self.is_csv:
             lines = encode_csv([*kept, *own], range(len(kept)) if batch.spelled else ())
             return pa.table({"lines": pa.array([lines.to_pybytes()], pa.large_binary())})
-        return pa.table([*kept, *own], self.schema.names).cast(self.schema)
+        return pa.table([*map(convert, kept, self.kept.values()), *own], schema=self.schema)
 
 
 def choose_kept_types(

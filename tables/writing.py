@@ -27,7 +27,15 @@ def plain_type(arrow_type: pa.DataType) -> pa.DataType:
 def has_text_form(arrow_type: pa.DataType) -> bool:
     values, types = plain_type(arrow_type), pa.types
     tests = types.is_integer, types.is_floating, types.is_decimal, types.is_boolean
-    return any(test(values) for test in (*tests, is_text, types.is_temporal, types.is_null))
+    more = is_text, types.is_temporal, types.is_null
+    return values == pa.uuid() or any(test(values) for test in (*tests, *more))
+
+
+def convert(column: pa.Array, arrow_type: pa.DataType) -> pa.Array:
+    """Cast without loss. Arrow itself would take a UUID's 16 bytes for its text."""
+    if column.type == pa.uuid() and is_text(arrow_type):
+        return pa.array([value and str(value) for value in column.to_pylist()], arrow_type)
+    return column.cast(arrow_type)
 
 
 def encode_csv_header(names: Sequence[str]) -> pa.Buffer:
@@ -48,7 +56,7 @@ def encode_csv(columns: Sequence[pa.Array], spelled: Collection[int] = ()) -> pa
 def _to_fields(column: pa.Array, is_spelled: bool) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    text = column.cast(_TEXT)
+    text = convert(column, _TEXT)
     if is_text(column.type):
         would_run = pc.match_substring_regex(text, _FORMULA)
         if pc.any(would_run).as_py():

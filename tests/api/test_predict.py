@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import uuid
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -189,15 +190,16 @@ def test_parquet_keeps_any_type_and_csv_refuses_those_without_text(model, tmp_pa
         "when": pa.array([1, None], pa.timestamp("ns", "UTC")),
         "kind": pa.array(["=p", None]).dictionary_encode(),
         "big": pa.array([2**64 - 1, 0], pa.uint64()),
+        "key": pa.array([uuid.UUID(int=7).bytes, None], pa.uuid()),
         "tags": pa.array([[1], []]),
     }
     path = write(pa.table(TABLE[:2].to_pydict() | kept), tmp_path / "t.parquet")
     predict(model, path, tmp_path / "out.parquet", keep=list(kept))
     assert pq.read_table(tmp_path / "out.parquet", columns=list(kept)).equals(pa.table(kept))
-    predict(model, path, tmp_path / "out.csv", keep=list(kept)[:3])
-    assert [row[:3] for row in read_fields(tmp_path / "out.csv")[1:]] == [
-        ["1970-01-01 00:00:00.000000001Z", "'=p", str(2**64 - 1)],
-        ["", "", "0"],
+    predict(model, path, tmp_path / "out.csv", keep=list(kept)[:4])
+    assert [row[:4] for row in read_fields(tmp_path / "out.csv")[1:]] == [
+        ["1970-01-01 00:00:00.000000001Z", "'=p", str(2**64 - 1), str(uuid.UUID(int=7))],
+        ["", "", "0", ""],
     ]
     with pytest.raises(sf.DataError, match="'tags' is list.* in .*t.parquet; CSV cannot hold"):
         predict(model, path, tmp_path / "out.csv", keep=["tags"])
@@ -250,6 +252,26 @@ def test_evaluate_takes_other_columns_for_each_role(command, tmp_path):
     ):
         model.save("m")
         assert json.loads(command(f"evaluate m t.csv {flags} --json")) == model.evaluate(TABLE)
+
+
+def test_export_writes_what_the_model_does(command, tmp_path):
+    model = fit(TABLE.select(["b", "value"]), "value", FEW)
+    model.save("m")
+    for flags, chosen in (("x", "onnx"), ("x.json", "xgboost"), ("y --format xgboost", "xgboost")):
+        assert f"in the {chosen} format" in command(f"export m --out {flags}")
+        model.export("wanted", format=chosen)
+        assert (tmp_path / flags.split()[0]).read_bytes() == (tmp_path / "wanted").read_bytes()
+    assert "did you mean 'onnx'" in command("export m --out z --format onx", 2)
+    assert "also uses it" in command("export m --out m", 2)
+
+
+def test_inspect_shows_gains_and_a_tree(model, command):
+    model.save("m")
+    (line,) = (line for line in command("inspect m").splitlines() if line.startswith("b "))
+    assert format(model.importance("gain")["b"], ".6g") in line.split()
+    assert command("inspect m --tree 2").strip() == model.dump(2).strip()
+    assert json.loads(command("inspect m --tree 0 --json"))["dump"] == model.dump(0)
+    assert "not 9" in command("inspect m --tree 9", 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*so they share them")
