@@ -29,6 +29,8 @@ from .vector_splits import VectorFinder
 #: The histograms built for one exchange. Larger sets of nodes are expanded in parts, deepest
 #: first, which also bounds the histograms that wait. It does not change the tree.
 _EXCHANGE_BYTES = 8 << 20
+#: The histograms that wait on one rank. A node that loses its own has both its children built.
+_HELD_BYTES = 256 << 20
 
 
 class Grower:
@@ -60,6 +62,8 @@ class Grower:
             self._builder.use(self._layout)
         self._n_nodes, self._newest = 1, np.zeros(1, np.int64)
         self._lefts, self._depths = np.zeros((2, 64), np.int64)
+        #: The nodes whose histograms the finders hold.
+        self._held = np.empty(0, np.int64)
         self._records = np.zeros((64, RECORD_WORDS), np.int64)
 
     def grow(self, words: Words) -> None:
@@ -80,8 +84,7 @@ class Grower:
     def add_layer(self, words: Words) -> Ints:
         """Split the newest leaves once, by these gradients. Return those that had a split."""
         self._use(words)
-        parts = np.split(self._newest, range(self._at_once, len(self._newest), self._at_once))
-        nodes, first = np.concatenate([self._search_alone(part) for part in parts]), self._n_nodes
+        nodes, first = self._search_alone(self._newest), self._n_nodes
         if len(nodes):
             self._split(nodes)
         self._newest = np.arange(first, self._n_nodes)
@@ -90,8 +93,10 @@ class Grower:
     def _use(self, words: Words) -> None:
         self._words = words
         self._finder.use(self._layout, words)
-        node_bytes = 8 * self._finder.count_planes(np.ones(1, int))[0] * self._layout.offsets[-1]
-        self._at_once = max(1, _EXCHANGE_BYTES // int(node_bytes))
+        plane_bytes = 8 * int(self._layout.offsets[-1])
+        least, most = self._finder.count_planes(np.array([1, 2**62])).tolist()
+        self._at_once = max(1, _EXCHANGE_BYTES // (least * plane_bytes))
+        self._most_held = _HELD_BYTES * self._exchange.size // (most * plane_bytes)
 
     def _split(self, nodes: Ints) -> None:
         first, stop = self._n_nodes, self._n_nodes + 2 * len(nodes)
@@ -106,21 +111,32 @@ class Grower:
     def _expand(self, nodes: Ints) -> Ints:
         """Split any set of nodes by their best splits. Return the children that have one too."""
         self._split(nodes)
-        parents = nodes[self._depths[nodes] + 1 < self._max_depth]
-        if not len(parents):
-            return parents
-        children = self._lefts[parents, None] + np.arange(2)
-        counts = self._exchange.sum(self._rows.count(children))
-        children = self._lefts[parents, None] + np.argsort(counts, axis=1, kind="stable")
-        is_kept = self._depths[parents] + 2 < self._max_depth
-        return self._search(Families(children, np.sort(counts, axis=1), parents, is_kept))
+        nodes = nodes[self._depths[nodes] + 1 < self._max_depth]
+        if not len(nodes):
+            return nodes
+        is_held = np.isin(nodes, self._held, kind="table")
+        parents, found = nodes[is_held], []
+        self._held = self._held[~np.isin(self._held, parents, kind="table")]
+        if len(parents):
+            counts = self._exchange.sum(self._rows.count(self._lefts[parents, None] + np.arange(2)))
+            children = self._lefts[parents, None] + np.argsort(counts, axis=1, kind="stable")
+            is_kept = self._depths[parents] + 2 < self._max_depth
+            found.append(
+                self._search(Families(children, np.sort(counts, axis=1), parents, is_kept))
+            )
+        if len(parents) < len(nodes):
+            found.append(self._search_alone(np.ravel(self._lefts[nodes[~is_held], None] + [0, 1])))
+        return np.concatenate(found)
 
     def _search_alone(self, nodes: Ints) -> Ints:
-        """Search nodes whose parents' histograms are of no use."""
-        pairs = np.stack([nodes, np.full(len(nodes), -1)], axis=1)
-        counts = self._exchange.sum(self._rows.count(nodes))[:, None] * np.array([1, 0])
-        is_kept = self._max_depth > 1 and not self._plan.settings.layer_by_layer
-        return self._search(Families(pairs, counts, None, np.full(len(nodes), is_kept)))
+        """Search nodes without their parents' histograms."""
+        found, by_layers = [], self._plan.settings.layer_by_layer
+        for part in np.split(nodes, range(self._at_once, len(nodes), self._at_once)):
+            pairs = np.stack([part, np.full(len(part), -1)], axis=1)
+            counts = self._exchange.sum(self._rows.count(part))[:, None] * np.array([1, 0])
+            is_kept = (self._depths[part] + 1 < self._max_depth) & (not by_layers)
+            found.append(self._search(Families(pairs, counts, None, is_kept)))
+        return np.concatenate(found)
 
     def _search(self, families: Families) -> Ints:
         planes = np.concatenate([[0], np.cumsum(self._finder.count_planes(families.n_rows[:, 0]))])
@@ -135,6 +151,18 @@ class Grower:
         records = best_of(np.stack(self._exchange.gather(own)))
 
         can_split = records[:, GAIN] > 0
-        self._finder.forget(nodes[(nodes >= 0) & ~(can_split & np.repeat(families.is_kept, 2))])
+        is_held = can_split & np.repeat(families.is_kept, 2)
         self._records[nodes[can_split]] = records[can_split]
+        self._finder.forget(nodes[(nodes >= 0) & ~is_held])
+        self._hold(nodes[is_held])
         return np.asarray(nodes[can_split])
+
+    def _hold(self, nodes: Ints) -> None:
+        """Keep within the budget. Those go that would wait longest: the oldest, or the worst."""
+        held = np.concatenate([self._held, nodes])
+        if (excess := len(held) - self._most_held) > 0:
+            if self._plan.settings.max_leaves:
+                held = held[np.argsort(self._records[held, GAIN], kind="stable")]
+            self._finder.forget(held[:excess])
+            held = held[excess:]
+        self._held = held

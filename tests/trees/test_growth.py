@@ -10,6 +10,7 @@ from scipy import special
 
 import stampflow as sf
 from stampflow.trees import grower
+from stampflow.trees.finder import Finder
 from support import fit, for_label, make_table
 
 RNG = np.random.default_rng(4)
@@ -116,6 +117,27 @@ def test_best_first_in_batches_is_the_tree_of_single_steps(monkeypatch):
     assert model.evaluate(table) == model.metrics  # The predictor follows deep trees too.
     monkeypatch.setattr(grower, "_EXCHANGE_BYTES", 1)
     assert fit(table, "high", settings).fingerprint == model.fingerprint
+
+
+@pytest.mark.parametrize(
+    "changes", [{"max_leaves": 60}, {"max_depth": 9}, {"multiclass": "diagonal_hessian"}]
+)
+def test_a_budget_for_histograms_is_kept_and_changes_no_tree(changes, monkeypatch):
+    table, settings = for_label(make_table(3000), "grade"), sf.BoostedTrees(rounds=2, **changes)
+    wanted, sizes, allocate = fit(table, "grade", settings), [], Finder._allocate
+
+    def watch(finder, is_needed):
+        sizes.append((len(finder._store) - len(finder._free)) * finder._store[:1].nbytes)
+        return allocate(finder, is_needed)
+
+    monkeypatch.setattr(Finder, "_allocate", watch)
+    fit(table, "grade", settings)
+    assert max(sizes) > 60_000
+    sizes.clear()
+    monkeypatch.setattr(grower, "_HELD_BYTES", 50_000)
+    assert fit(table, "grade", settings).fingerprint == wanted.fingerprint
+    assert 0 < max(sizes) <= 50_000
+    assert fit(table, "grade", settings, workers=2).fingerprint == wanted.fingerprint
 
 
 def test_max_leaves_lifts_only_the_default_depth():
