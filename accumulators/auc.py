@@ -8,39 +8,57 @@ import math
 
 import numpy as np
 
-from ..core.jit import Array, Floats, Ints, Ints2
+from ..core.jit import Array, Floats, Ints
+from .exact import round_limbs, sum_to_limbs
 from .exchange import Exchange
 
 _SAMPLES_PER_RANK = 256
+_BLOCK_ROWS = 1 << 16
+
+#: One class's scores, ascending, and their weights unless all are 1.
+_Side = tuple[Floats, Ints | None]
 
 
-def global_auc(exchange: Exchange, scores: Floats, positive: Array, weights: Ints) -> float:
-    """Return the AUC, or NaN if a class is absent.
-
-    `scores` are 0 or more. A tie between a positive and a negative row counts as one half.
-    """
-    # Floats of 0 or more sort as their bits do, so a table of three columns needs one dtype.
-    table = _merge_ties(np.stack([scores.view(np.int64), weights * positive, weights * ~positive]))
+def global_auc(exchange: Exchange, scores: Floats, positive: Array, weights: Ints | None) -> float:
+    """Return the AUC, or NaN if a class is absent. A tie counts as one half."""
+    sides = [
+        _sort(scores[rows], None if weights is None else weights[rows])
+        for rows in (positive, ~positive)
+    ]
     if exchange.size > 1:
-        stride = max(1, table.shape[1] // _SAMPLES_PER_RANK)
-        samples = np.sort(np.concatenate(exchange.gather(table[0, ::stride])))
+        own = scores[:: max(1, len(scores) // _SAMPLES_PER_RANK)]
+        samples = np.sort(np.concatenate(exchange.gather(np.ascontiguousarray(own))))
         splitters = samples[np.arange(1, exchange.size) * len(samples) // exchange.size]
-        parts = np.split(table, np.searchsorted(table[0], splitters), axis=1)
-        table = _merge_ties(np.concatenate(exchange.deal(parts), axis=1))
-    _, positives, negatives = table
-    totals = np.stack(exchange.gather(np.array([positives.sum(), negatives.sum()])))
-    below = totals[: exchange.rank, 1].sum() + np.cumsum(negatives) - negatives
-    (area,) = exchange.sum_floats([positives * (below + 0.5 * negatives)])
+        sides = [_deal(exchange, side, splitters) for side in sides]
+    own_totals = [len(values) if masses is None else masses.sum() for values, masses in sides]
+    totals = np.stack(exchange.gather(np.array(own_totals)))
+    (positives, masses), (negatives, negative_masses) = sides
+    running = None if negative_masses is None else np.concatenate([[0], negative_masses.cumsum()])
+    limbs, earlier = sum_to_limbs(np.empty(0)), totals[: exchange.rank, 1].sum()
+    for start in range(0, len(positives), _BLOCK_ROWS):
+        rows = slice(start, start + _BLOCK_ROWS)
+        places = [negatives.searchsorted(positives[rows], side) for side in ("left", "right")]
+        below, up_to = places if running is None else running[np.array(places)]
+        beaten = (earlier + below) + 0.5 * (up_to - below)
+        limbs += sum_to_limbs(beaten if masses is None else beaten * masses[rows])
+    (area,) = round_limbs(exchange.sum(limbs)[None])
     pairs = float(totals[:, 0].sum()) * float(totals[:, 1].sum())
     return min(1.0, float(area) / pairs) if pairs else math.nan
 
 
-def _merge_ties(table: Ints2) -> Ints2:
-    """Sort the columns of (score, positive weight, negative weight), and sum equal scores."""
-    if table.shape[1] == 0:
-        return table
-    table = table.take(np.argsort(table[0]), axis=1)
-    firsts = np.flatnonzero(np.concatenate([[True], table[0, 1:] != table[0, :-1]]))
-    if len(firsts) == table.shape[1]:
-        return table
-    return np.vstack([table[0, firsts], np.add.reduceat(table[1:], firsts, axis=1)])
+def _sort(scores: Floats, weights: Ints | None) -> _Side:
+    """It may sort `scores` in place."""
+    if weights is None:
+        scores.sort()
+        return scores, None
+    order = np.argsort(scores)
+    return scores[order], weights[order]
+
+
+def _deal(exchange: Exchange, side: _Side, splitters: Floats) -> _Side:
+    scores, weights = side
+    cuts = np.searchsorted(scores, splitters)
+    scores = np.concatenate(exchange.deal(np.split(scores, cuts)))
+    if weights is not None:
+        weights = np.concatenate(exchange.deal(np.split(weights, cuts)))
+    return _sort(scores, weights)

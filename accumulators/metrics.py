@@ -77,6 +77,7 @@ class Metrics:
     ) -> None:
         self.loss_name = "log_loss" if classifies else "rmse"
         self._classifies, self._labels, self._exchange = classifies, labels, exchange
+        self._is_weighted = weights is not None
         self._rows = WeightedRows(len(labels), weights, exchange, pool)
 
     def loss(self, scores: Floats2) -> float:
@@ -94,7 +95,8 @@ class Metrics:
         if not self._classifies:
             mae = self._rows.mean(lambda rows: np.abs(scores[0, rows] - labels[rows]))
             return {"rmse": self.loss(scores), "mae": mae}
-        probabilities, weights = to_probabilities(scores), self._rows.integer_weights
+        probabilities = to_probabilities(scores)
+        weights = self._rows.integer_weights if self._is_weighted else None
         classes = [1] if len(probabilities) == 2 else range(len(probabilities))
         aucs = [global_auc(self._exchange, probabilities[k], labels == k, weights) for k in classes]
         defined = [auc for auc in aucs if not math.isnan(auc)]

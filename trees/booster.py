@@ -1,5 +1,6 @@
 """One rank's side of boosting: setting up, going back to a commit, and running windows."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from .categories import Groups, assign_folds, count_grouped, fit_groups
 from .ensemble import Ensemble, describe_start
 from .nodes import NODE_SCHEMA
 from .objectives import make_objective
+from .objectives.classification import sum_classes
 from .plan import TreePlan
 from .quantize import Quantizer
 from .rounds import Ground, Rounds
@@ -88,6 +90,8 @@ class Booster:
         )
 
     def measure(self) -> dict[str, float]:
+        del self._rounds  # No round follows, and the metrics can use the room.
+        self._objective.free_buffers()
         return self._judge.measure(self._kept_scores)
 
     def list_scored(self) -> Scored:
@@ -108,11 +112,8 @@ class Booster:
         classes, factors = rows.labels[0].astype(np.int64), self._plan.class_weights
         weights = np.ones(rows.n_rows) if rows.weights is None else rows.weights
         if factors is None:
-            numbers = range(len(self._schema.target.classes))
-            *totals, whole = self._exchange.sum_floats(
-                [*(weights[classes == k] for k in numbers), weights]
-            )
-            factors = np.array([whole / (len(totals) * total) if total else 1 for total in totals])
+            totals = sum_classes(rows, len(self._schema.target.classes), self._exchange)
+            factors = math.fsum(totals) / (len(totals) * np.where(totals > 0, totals, 1.0))
         return replace(rows, weights=weights * factors[classes])
 
     def _prepare_ground(self, base_scores: Floats) -> Ground:

@@ -93,6 +93,9 @@ class Objective(abc.ABC):
         self._fill(self._shift(scores), *self._buffers, peaks)
         return Derivatives(*self._buffers, self._exchange.max(peaks.max(axis=0).view(np.float64)))
 
+    def free_buffers(self) -> None:
+        self._buffers = None
+
     def loss(self, scores: Floats2) -> float:
         return self._find_loss(self._shift(scores))
 

@@ -2,11 +2,21 @@
 
 import numpy as np
 
+from ...accumulators.exchange import Exchange
 from ...accumulators.metrics import Metrics
 from ...core.intrinsics import shared_range
 from ...core.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ...core.portable import exp, logs, softmax
+from ...tables.targets import Targets
 from .base import LEAST_HESSIAN, TASK_ROWS, Objective, weigh
+
+
+def sum_classes(rows: Targets, n_classes: int, exchange: Exchange) -> Floats:
+    """Return the weight of each class."""
+    labels, weights = rows.labels[0], rows.weights
+    if weights is None:
+        return exchange.sum(np.bincount(labels.astype(np.int64), minlength=n_classes)) * 1.0
+    return exchange.sum_floats([weights[labels == k] for k in range(n_classes)])
 
 
 class Classification(Objective):
@@ -22,9 +32,7 @@ class Classification(Objective):
             self._n_hessians = n_outputs * (n_outputs + 1) // 2
 
     def find_start(self) -> Floats:
-        labels, weights = self._rows.labels[0], self._weighted.list_weights()
-        classes = range(len(self._target.classes))
-        totals = self._exchange.sum_floats([weights[labels == k] for k in classes])
+        totals = sum_classes(self._rows, len(self._target.classes), self._exchange)
         scores = logs(np.maximum(totals, totals.max() * 1e-16))  # A later table may lack a class.
         is_binary = self._target.objective == "binary"
         start = np.asarray(scores[1:] - scores[0] if is_binary else scores - scores.max())
