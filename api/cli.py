@@ -16,7 +16,15 @@ from . import __version__
 from .cluster_commands import add_commands
 from .core.errors import ClusterError, SettingError, StampflowError, StampflowWarning
 from .model_commands import add_model_commands
-from .options import AsJson, Data, DropMissing, Threads, check_destinations, option
+from .options import (
+    AsJson,
+    Data,
+    DropMissing,
+    Threads,
+    check_destinations,
+    option,
+    with_reading_flags,
+)
 
 app = typer.Typer(
     help="Train models on tables, with the same result on any number of workers.",
@@ -83,6 +91,7 @@ _OBJECTIVES = (
     "plan", help="Show how train would cut and schedule a network. It takes train's flags."
 )
 @app.command()
+@with_reading_flags
 def train(
     context: typer.Context,
     data: Data,

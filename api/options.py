@@ -1,5 +1,8 @@
 """The arguments and flags that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +16,7 @@ def option(text: str, panel: str | None = None, metavar: str | None = None) -> A
     return typer.Option(help=text, rich_help_panel=panel, metavar=metavar)
 
 
-Data = Annotated[list[str], typer.Argument(help="CSV or Parquet files, folders, globs or URIs.")]
+Data = Annotated[list[str], typer.Argument(help="Files, folders, globs or URIs of a table.")]
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that train wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Threads = Annotated[int | None, option("Threads per process. By default, the CPUs granted.")]
@@ -21,6 +24,63 @@ Ops = Annotated[list[Path] | None, option("A file that registers custom ops.", m
 DropMissing = Annotated[
     bool, typer.Option("--drop-missing-labels", help="Leave out and count rows with no label.")
 ]
+
+
+_FILES = "Reading files (found from the files, unless given)"
+
+
+def _text(text: str, metavar: str) -> Any:
+    return Annotated[str | None, option(text, _FILES, metavar)]
+
+
+def _switch(text: str, flags: str) -> Any:
+    return Annotated[bool | None, typer.Option(flags, help=text, rich_help_panel=_FILES)]
+
+
+#: A flag for each option of `Files`.
+_READING = {
+    "format": _text("csv, parquet, arrow, jsonl or libsvm.", "NAME"),
+    "encoding": _text("Such as utf-16 or cp1251.", "NAME"),
+    "delimiter": _text("One character, or tab.", "CHAR"),
+    "skip_rows": Annotated[int | None, option("Lines above the header.", _FILES, "N")],
+    "header": _switch("Whether a line names the columns.", "--header/--no-header"),
+    "names": _text("Names for a file with no header.", "A,B,..."),
+    "decimal": _text("The decimal mark: . or ,", "CHAR"),
+    "thousands": _text("The mark between thousands.", "CHAR"),
+    "date_order": _text("dmy, mdy or ymd.", "ORDER"),
+    "missing": Annotated[
+        list[str] | None, option("A word for no value, in place of NA and its kin.", _FILES, "WORD")
+    ],
+    "keep_blank_rows": _switch("A line of bare delimiters is a row.", "--keep-blank-rows"),
+    "fill_absent": _switch("A column that a file lacks is missing.", "--fill-absent"),
+}
+
+
+def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags of `Files`. They wrap its `data`, and any `valid`, in a list."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {name: own for name in _READING if (own := arguments.pop(name, None)) is not None}
+        if given:
+            from .tables.reading import Files
+
+            if "names" in given:
+                given["names"] = given["names"].split(",")
+            tables = [name for name in ("data", "valid") if arguments.get(name)]
+            arguments |= {name: [Files(arguments[name], **given)] for name in tables}
+        command(**arguments)
+
+    signature = inspect.signature(command)
+    added = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _READING.items()
+    )
+    vars(run)["__signature__"] = signature.replace(
+        parameters=[*signature.parameters.values(), *added]
+    )
+    run.__annotations__ = {**command.__annotations__, **_READING}
+    return run
 
 
 def check_destinations(outputs: list[Path | None], inputs: list[Any]) -> None:

@@ -24,9 +24,9 @@ from .core.threads import limit_library_threads, resolve_threads
 from .model import Model, load
 from .progress import Reporter
 from .tables.choice import RowChoice
-from .tables.index import is_location
 from .tables.labelled import Labelled
 from .tables.schema import BASIC_OBJECTIVES
+from .tables.sources import is_location
 from .trees import BoostedTrees
 from .trees.ensemble import Ensemble
 

@@ -4,7 +4,7 @@ The driver sees headers, row counts, vocabularies and classes. It never sees a f
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,13 +13,24 @@ import pyarrow as pa
 
 from ..core.errors import DataError, SettingError, list_choices
 from ..core.tensors import hash_table
+from ..tables.account import Account
 from ..tables.digests import ROLES
-from ..tables.index import TableIndex, list_columns, open_sources
+from ..tables.index import TableIndex
 from ..tables.kinds import Kind, decide_kind
 from ..tables.labelled import Cast, Labelled, index_for_schema, is_array_name
 from ..tables.memory import is_matrix
 from ..tables.schema import Column, Schema
-from ..tables.survey import Roles, Survey, choose_target, make_feature, merge_surveys
+from ..tables.settling import settle, summarize
+from ..tables.sources import list_columns, open_sources, with_rows
+from ..tables.spellings import Spelling
+from ..tables.survey import (
+    Roles,
+    Survey,
+    choose_target,
+    group_spellings,
+    make_feature,
+    merge_surveys,
+)
 from .crew import JobCalls
 from .report import Report
 
@@ -96,6 +107,9 @@ def load_tables(
                 "one for all, or one for each"
             )
         parts["train"] = index, roles, surveys["train"].n_rows
+    else:  # New rounds can learn from a column that was empty.
+        kept = {name: own for name, own in schema.spellings.items() if not own.is_empty}
+        schema = replace(schema, spellings=kept)
     for part, table in tables.items():
         if table is not None and part not in parts:
             if parts and table.differs_only_in_rows(inputs.train):
@@ -113,27 +127,34 @@ def _learn_schema(
     job: JobCalls, inputs: Inputs, objective: str, report: Report
 ) -> tuple[Schema, TableIndex, Roles, Survey]:
     train = inputs.train
-    sources = open_sources(train.data, job.map, keep_order=train.has_arrays)
-    for note in dict.fromkeys(note for source in sources for note in source.notes):
-        report.warn(note)
+    listed = [name for name in (*inputs.ignore, *inputs.categorical) if isinstance(name, str)]
+    wanted = [*train.list_names(), *listed]
+    sources = open_sources(train.data, job.map, keep_order=train.has_arrays, wanted=wanted)
     columns = list_columns(sources)
     if not columns:
         raise DataError(f"{sources[0].name} is empty")
     cast, ignored = train.cast(columns), _resolve("ignore", inputs.ignore, columns)
-    categorical = _resolve("categorical", inputs.categorical, columns)
-    others = {*ignored, *cast.stored}
-    names = [name for name in columns if name not in others]
-    index = cast.index(sources, names, job.map, sight=True)
+    categorical, stored = _resolve("categorical", inputs.categorical, columns), set(cast.stored)
+    spare = {n: what for s in sources for n, what in s.spare.items() if n not in categorical}
+    unused = spare | dict.fromkeys(ignored, "")
+    unused = {name: unused[name] for name in columns if name in unused and name not in stored}
+    names = [name for name in columns if name not in unused and name not in stored]
+    index = cast.index(sources, names, job.map)
     if not index.n_rows:
         raise DataError(f"{sources[0].name} has no rows")
     if not names:
         raise DataError("no column is left to be a feature")
     _warn_of_leaks(train, cast, names, report)
+    _warn_if_densified(index, categorical.intersection(names), report)
 
     labels, features = (
-        [_decide_column(name, index, name in categorical, is_label, report) for name in listed]
-        for listed, is_label in ((cast.names["label"], True), (names, False))
+        [_decide_column(name, index, name in categorical, is_label, report) for name in own]
+        for own, is_label in ((cast.names["label"], True), (names, False))
     )
+    kinds = dict.fromkeys(stored, Kind.NUMBER) | dict.fromkeys(cast.names["query"], Kind.TEXT)
+    kinds |= {own.name: own.kind for own in (*labels, *features) if own.name not in cast.arrays}
+    spellings = settle(index.sources, index.sightings, kinds, {})
+    index = index.spell(spellings)
     roles = replace(
         cast.to_roles(labels, objective),
         drop_missing_labels=inputs.drop_missing_labels,
@@ -142,15 +163,56 @@ def _learn_schema(
     )
     survey = _survey(job, "train", index, roles, report)
     floats = any(sighting.floats for sighting in index.sightings[labels[0].name])
+    classes = _merge_classes(labels[0], index, survey, labels[0].name in categorical, report)
+    empty = [name for name in names if not index.sightings[name] and name not in categorical]
+    is_positional = is_matrix(train.data) or all(s.is_positional for s in with_rows(sources))
     schema = Schema(
         tuple(make_feature(column, survey, index.sightings[column.name]) for column in features),
-        choose_target(labels, objective, survey, floats=floats),
+        choose_target(labels, objective, classes, floats=floats),
         None if roles.weight is None or is_array_name(roles.weight) else roles.weight,
-        len(columns) if is_matrix(train.data) else None,
+        len(columns) - len(sources[0].constants) if is_positional else None,
         roles.offsets,
         roles.query,
+        summarize(spellings) | dict.fromkeys(empty, Spelling(is_empty=True)),
     )
-    return schema, index, roles, survey
+    account = Account(schema, index, survey, spellings, unused)
+    report.event("columns", **account.to_json())
+    report.say(account.to_text())
+    for warning in account.list_warnings():
+        report.warn(warning)
+    # The evidence has served, and the index is kept for as long as the job runs.
+    return schema, replace(index, sources=()), roles, survey
+
+
+def _merge_classes(
+    label: Column, index: TableIndex, survey: Survey, is_declared: bool, report: Report
+) -> set[str | float] | None:
+    """Return the distinct labels. Yes and YES in a text file are one, as are 0.1 in two widths."""
+    if survey.labels is None:
+        return None
+    sightings = index.sightings[label.name]
+    if label.kind is Kind.TEXT:
+        merges = not is_declared and any(seen.row is not None for seen in sightings)
+    else:
+        merges = len({seen.value == "float" for seen in sightings}) > 1
+    if not merges:
+        return set(survey.labels)
+    groups = group_spellings(survey.labels)
+    if label.kind is Kind.TEXT and (merged := sorted(own for own in groups if len(own) > 1)):
+        shown = "; ".join(" and ".join(map(repr, own)) for own in merged[:3])
+        report.warn(
+            f"classes of {label.name!r} that differ only in letter case or spaces are merged: "
+            f"{shown}. categorical=[{label.name!r}] (--categorical) keeps them apart"
+        )
+    return {own[0] for own in groups}
+
+
+def _warn_if_densified(index: TableIndex, categorical: Set[str], report: Report) -> None:
+    if categorical and any(getattr(piece.chunk, "is_sparse", False) for piece in index.pieces):
+        report.warn(
+            f"with a categorical column such as {min(categorical)!r}, a sparse table is binned as "
+            "a dense one, which takes a byte or more for every cell"
+        )
 
 
 def _warn_of_leaks(train: Labelled, cast: Cast, features: Sequence[str], report: Report) -> None:

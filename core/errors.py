@@ -1,6 +1,8 @@
 """The errors and the warning that Stampflow raises. All can be pickled."""
 
 import difflib
+import sys
+import warnings
 from collections.abc import Iterable
 
 
@@ -67,6 +69,14 @@ class LinkError(ClusterError):
 
 class StampflowWarning(UserWarning):
     """Something was handled in a way that the user should know about."""
+
+
+def warn(message: str) -> None:
+    """Raise a `StampflowWarning` at the line of the user's program that led here."""
+    level, frame, package = 1, sys._getframe(), __name__.partition(".")[0]
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == package:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, StampflowWarning, stacklevel=level)
 
 
 def list_choices(name: str, choices: Iterable[str], limit: int = 12) -> str:

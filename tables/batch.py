@@ -1,7 +1,8 @@
 """A run of rows from one source, and the reading of its columns as numbers or as categories."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -11,9 +12,11 @@ import pyarrow.compute as pc
 
 from ..core.errors import DataError
 from ..core.jit import Array, Floats
-from . import spellings
 from .kinds import Kind, find_shape, is_text, kind_of_type
+from .numerals import GAPS
+from .reading import name_option
 from .sparse import SparseRows
+from .spellings import MISSING_WORDS, PLAIN, Spelling, compose, parse
 
 _EXACT_INTEGERS = 2.0**53
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
@@ -32,6 +35,19 @@ def to_arrow(values: Any, what: str) -> pa.Array:
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
+def find_first_invalid(values: pa.Array, convert: Callable[[pa.Array], Any]) -> int:
+    """Given that `convert` raises `ArrowInvalid` for the values, return the one at fault."""
+    good, bad = 0, len(values)  # It lies in this range.
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        try:
+            convert(values[good:middle])
+            good = middle
+        except pa.ArrowInvalid:
+            bad = middle
+    return good
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Rows held as Arrow `columns`, or as a `matrix` whose columns `positions` names."""
@@ -44,6 +60,8 @@ class Batch:
     positions: Mapping[str, int] = field(default_factory=dict)
     #: Whether the columns are raw CSV fields, in which words such as NA mean a missing value.
     spelled: bool = False
+    #: A column that is not listed is `PLAIN`.
+    spellings: Mapping[str, Spelling] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -67,8 +85,8 @@ class Batch:
 
     def numbers(self, name: str, kind: Kind) -> Floats:
         """Return a column as float64, with NaN where a value is missing."""
-        column = self._column(name)
-        if column.null_count == len(column):
+        column, spelling = self.column(name), self.spellings.get(name, PLAIN)
+        if column.null_count == len(column) or spelling.is_empty:
             return np.full(len(column), np.nan)
         typed = self._parse(name, column, kind) if is_text(column.type) else column
         found = kind_of_type(typed.type)
@@ -81,11 +99,16 @@ class Batch:
         values: Floats = typed.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         if not pa.types.is_floating(column.type):
             self._refuse_merged_integers(name, column, values)
+        if spelling.missing_numbers:
+            narrow = np.float32 if typed.type == pa.float32() else np.float64
+            return np.where(
+                np.isin(values, np.array(spelling.missing_numbers, narrow)), np.nan, values
+            )
         return values
 
     def tensors(self, name: str, shape: tuple[int, ...]) -> Array:
         """Return a tensor column as float64 of shape (rows, elements), with NaN for missing."""
-        column, out = self._column(name), np.full((len(self), math.prod(shape)), np.nan)
+        column, out = self.column(name), np.full((len(self), math.prod(shape)), np.nan)
         if column.null_count == len(column):
             return out
         if find_shape(column.type) != shape:
@@ -105,7 +128,7 @@ class Batch:
 
         A missing value has the index `len(distinct)`. The words of `MISSING_WORDS` are kept.
         """
-        column = self._column(name)
+        column = self.column(name)
         if column.null_count == len(column):
             return pa.array([], pa.string()), np.zeros(len(column), np.int32)
         if (found := kind_of_type(column.type)) in (Kind.OTHER, Kind.TENSOR):
@@ -118,26 +141,32 @@ class Batch:
         distinct = encoded.dictionary
         if kind is Kind.CODE or found is Kind.NUMBER:
             distinct = pa.array(map(_spell_code, distinct.to_pylist()), pa.string())
-        text = distinct.cast(pa.string())
+        text = compose(distinct.cast(pa.string()))
         if self.spelled:
             text = pc.utf8_trim_whitespace(text)
         # Encode again: two spellings of a code may have become one, and some values nulls.
-        again = pc.if_else(pc.equal(text, ""), None, text).dictionary_encode()
+        blanks = pa.array(["", *(self.spellings.get(name, PLAIN).missing or ())])
+        again = pc.if_else(pc.is_in(text, blanks), None, text).dictionary_encode()
         indices = again.indices.take(encoded.indices).fill_null(len(again.dictionary))
         return again.dictionary, indices.to_numpy()
 
-    def spells_missing(self, distinct: pa.Array) -> Array:
-        """Return which of these category values are words for a missing value."""
-        words = pa.array(spellings.MISSING_WORDS if self.spelled else (), pa.string())
+    def spells_missing(self, name: str, distinct: pa.Array) -> Array:
+        """Return which of these category values are the usual words for a missing value."""
+        has_words = self.spelled and self.spellings.get(name, PLAIN).missing is None
+        words = pa.array(MISSING_WORDS if has_words else (), pa.string())
         mask: Array = pc.is_in(distinct, words).to_numpy(zero_copy_only=False)
         return mask
 
     def sparse(self, names: Sequence[str]) -> SparseRows:
         """Return these columns of a sparse matrix, numbered from 0."""
         assert isinstance(self.matrix, SparseRows)
-        return self.matrix.keep_columns([self.positions[n] for n in names], len(self.positions))
+        try:
+            positions = [self.positions[name] for name in names]
+        except KeyError as error:
+            raise DataError(f"{self.source}: its column {error} cannot be a feature") from None
+        return self.matrix.keep_columns(positions, len(self.positions))
 
-    def _column(self, name: str) -> pa.Array:
+    def column(self, name: str) -> pa.Array:
         if name not in self.columns and isinstance(self.matrix, SparseRows):
             return to_arrow(self.matrix.take_column(self.positions[name]), f"column {name!r}")
         if name not in self.columns and isinstance(self.matrix, np.ndarray):
@@ -148,22 +177,18 @@ class Batch:
         return _plain_text(column)
 
     def _parse(self, name: str, strings: pa.Array, kind: Kind) -> pa.Array:
+        spelling = self.spellings.get(name, PLAIN)
         try:
-            return spellings.parse(strings, kind)
+            return parse(strings, kind, spelling)
         except pa.ArrowInvalid:
-            good, bad = 0, len(strings)  # The first bad value lies in this range.
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            try:
-                spellings.parse(strings[good:middle], kind)
-                good = middle
-            except pa.ArrowInvalid:
-                bad = middle
-        self.refuse(name, good, f"{strings[good].as_py()[:60]!r} is not a {kind}")
+            index = find_first_invalid(strings, lambda part: parse(part, kind, spelling))
+        value = (strings[index].as_py() or "").strip()[:60]
+        self.refuse(name, index, f"{value!r} is not a {kind}{_advise(value, kind, spelling)}")
 
     def _refuse_merged_integers(self, name: str, column: pa.Array, values: Floats) -> None:
+        marks = f"[{GAPS}{'.' if self.spellings.get(name, PLAIN).decimal == ',' else ','}]"
         for index in np.flatnonzero(np.abs(values) >= _EXACT_INTEGERS).tolist():
-            text = str(column[index].as_py()).strip()
+            text = re.sub(marks, "", str(column[index].as_py()).strip())
             if text.lstrip("+-").isdecimal() and (len(text) > 310 or int(text) != float(text)):
                 self.refuse(
                     name,
@@ -171,6 +196,20 @@ class Batch:
                     f"float64 cannot tell {text[:60]} from its neighbours; if it is an id, use "
                     f"categorical=[{name!r}] or ignore=[{name!r}] (--categorical, --ignore)",
                 )
+
+
+def _advise(value: str, kind: Kind, spelling: Spelling) -> str:
+    """Return the end of a message on a value that cannot be read."""
+    if kind is Kind.NUMBER and re.fullmatch(r"[-+]?[\d.,]*[.,]\d+", value):
+        mark = spelling.decimal or "."
+        return (
+            f" with the decimal mark {mark!r}; pass {name_option('decimal', '.')} or "
+            f"{name_option('decimal', ',')} to say which this file has"
+        )
+    if kind is Kind.TIME and re.match(r"\d\d?[-/.]\d\d?[-/.]\d", value):
+        order = f" in the order {spelling.date_order}" * bool(spelling.date_order)
+        return f"{order}; say this file's order, as in {name_option('date_order', 'mdy')}"
+    return f"; if it means that the value is missing, pass Files(missing=[{value!r}]) (--missing)"
 
 
 def _plain_text(column: pa.Array) -> pa.Array:

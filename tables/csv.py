@@ -4,7 +4,7 @@ import codecs
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,121 +16,141 @@ from ..core.errors import DataError
 from . import csv_cuts
 from .batch import Batch
 from .chunks import Facts, Mapper, Source
-from .files import File
+from .csv_cuts import Dialect
+from .csv_head import OPEN_QUOTE, find_layout
 from .kinds import Sighting
-from .spellings import sight_strings
+from .limits import MAX_LINE_BYTES, TOO_LONG
+from .reading import name_option
+from .sighting import move, sight_strings
+from .text import NAME_IT, BadRowError, Text
 
 CHUNK_BYTES = 8 << 20
-_LONGEST_RECORD_BYTES = 256 << 20
-_DELIMITERS = ",\t;|"
-_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd": "zstd", rb"BZh\d1AY&SY": "bz2"}
 _RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.DOTALL)
-_NOT_UTF8 = re.compile(r"Row #(\d+): .*invalid UTF8")
-_OPEN_QUOTE = "a quote opens here and is never closed"
-
-
-class _BadRecordError(Exception):
-    """Its arguments are the number of good rows before the record, and what is wrong with it."""
+_DELIMITER_NAMES = {";": "semicolons", "\t": "tabs", "|": "bars"}
 
 
 @dataclass(frozen=True)
 class CsvChunk:
-    """Bytes `start` to `stop` of a file. A compressed file is one chunk, with no `stop`."""
+    """Bytes `start` to `stop` of a file. One that must be streamed is one chunk, with no `stop`."""
 
-    file: File
-    compression: str | None
-    delimiter: str
+    text: Text
+    dialect: Dialect
     header: tuple[str, ...]
     start: int
     stop: int | None
+    #: Whether it is known to be UTF-8 with no blank line or padding, which Arrow takes as it is.
+    is_clean: bool = False
 
     def inspect(self, names: Sequence[str]) -> Facts:
-        n_rows = 0
+        file, n_rows, n_blank, is_clean = self.text.file, 0, 0, True
         sightings: dict[str, list[Sighting]] = {name: [] for name in names}
+        encodings, warnings = set(), set()
+        unnamed = [position for position, name in enumerate(self.header) if names and not name]
         try:
-            for block in self._blocks():
+            for raw in self._blocks():
+                block, encoding, n_dropped = self._prepare(raw)
                 self._check_quotes(block)
-                table = self._parse(block, names)
+                table = self._parse(block, [*self._locate(names), *unnamed])
                 _check_no_header(table, names)
-                for name in names:
-                    for seen in sight_strings(self.file.name, table[name].combine_chunks()):
-                        sightings[name].append(replace(seen, row=n_rows + (seen.row or 0)))
-                n_rows += len(table)
-        except _BadRecordError as error:
+                for name, column in zip(names, table.columns, strict=False):
+                    seen = sight_strings(file.name, column.combine_chunks(), file.reading.missing)
+                    sightings[name] += move(seen, n_rows)
+                warnings |= {
+                    f"column {position + 1} has no name, and is left out"
+                    for position, column in zip(unnamed, table.columns[len(names) :], strict=False)
+                    if column.null_count < len(column)
+                }
+                n_rows, n_blank = n_rows + len(table), n_blank + n_dropped
+                is_clean &= block is raw
+                encodings.add(encoding)
+        except BadRowError as error:
             return Facts(n_rows + error.args[0], {}, fault=error.args[1])
-        return Facts(n_rows, sightings)
+        found, chunk = frozenset(filter(None, encodings)), replace(self, is_clean=is_clean)
+        return Facts(n_rows, sightings, None, chunk, found, n_blank, tuple(sorted(warnings)))
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
-        done = 0
+        done, source, positions = 0, self.text.file.name, self._locate(names)
         try:
             for block in self._blocks():
-                table = self._parse(block, names)
-                columns = {name: table[name].combine_chunks() for name in names}
-                rows = np.arange(done, done + len(table))
-                yield Batch(self.file.name, rows, columns, spelled=True)
+                table = self._parse(block if self.is_clean else self._prepare(block)[0], positions)
+                columns = {name: table[i].combine_chunks() for i, name in enumerate(names)}
+                yield Batch(source, np.arange(done, done + len(table)), columns, spelled=True)
                 done += len(table)
-        except _BadRecordError as error:
-            raise DataError(f"cannot read {self.file.name}: {error.args[1]}") from None
+        except BadRowError as error:
+            raise DataError(f"cannot read {source}: {error.args[1]}") from None
 
     def scan(self) -> csv_cuts.Scan:
-        return csv_cuts.scan(b"".join(self._blocks()), self.delimiter)
+        return csv_cuts.scan(b"".join(self._blocks()), self.dialect)
+
+    def _locate(self, names: Sequence[str]) -> list[int]:
+        positions = {name: position for position, name in enumerate(self.header)}
+        return [positions[name] for name in names]
 
     def _blocks(self) -> Iterator[bytes]:
         """Yield the chunk's bytes in runs of whole records."""
-        with self.file.open() as raw:
+        with self.text.open() as stream:
             if self.stop is not None:
-                if self.stop - self.start > _LONGEST_RECORD_BYTES:
-                    raise _BadRecordError(0, "a record here or soon after never ends; check quotes")
-                data = raw.read_at(self.stop - self.start + 1, self.start - 1)
-                yield data[_skip_line_end(data) :]
+                if self.stop - self.start > MAX_LINE_BYTES + CHUNK_BYTES:
+                    raise BadRowError(0, f"it or a later row never ends: {TOO_LONG}; check quotes")
+                before = stream.read_at(1, self.start - 1) if self.start else b""
+                yield _join_line_end(before, stream.read_at(self.stop - self.start, self.start))
                 return
-            stream = pa.CompressedInputStream(raw, self.compression)
             before, rest = stream.read(self.start)[-1:], b""
             while more := stream.read(CHUNK_BYTES):
-                data = rest + more if rest else more[_skip_line_end(before + more[:1]) - 1 :]
-                before = more[-1:]
-                length, _ = csv_cuts.whole_records(data, self.delimiter)
+                data, before = rest + more if rest else _join_line_end(before, more), more[-1:]
+                length, _ = csv_cuts.whole_records(data, self.dialect)
                 yield data[:length]
                 rest = data[length:]
-                if len(rest) > _LONGEST_RECORD_BYTES:
-                    raise _BadRecordError(0, "this record never ends; check its quotes")
+                if len(rest) > MAX_LINE_BYTES:
+                    raise BadRowError(0, f"it never ends: {TOO_LONG}; check its quotes")
             yield rest
+
+    def _prepare(self, block: bytes) -> tuple[bytes, str | None, int]:
+        """Return the block as Arrow needs it, its encoding, and the count of blank rows."""
+        n_blank = 0
+        if len(self.header) > 1:
+            keeps = self.text.file.reading.keep_blank_rows
+            block, n_blank = csv_cuts.drop_blanks(block, self.dialect, keeps_rows=keeps)
+        try:
+            return *self.text.decode(block), n_blank
+        except UnicodeDecodeError as error:
+            length, _ = csv_cuts.whole_records(block[: error.start], self.dialect)
+            reason = f"it is not {self.text.encoding or 'UTF-8'} text; {NAME_IT}"
+            raise BadRowError(len(self._parse(block[:length], ())), reason) from None
 
     def _check_quotes(self, block: bytes) -> None:
         """Arrow would take the rest of the file for one field, and say nothing."""
         if b'"' in block:
-            length, state = csv_cuts.whole_records(block, self.delimiter)
+            length, state = csv_cuts.whole_records(block, self.dialect)
             if state == csv_cuts.QUOTED:
-                raise _BadRecordError(len(self._parse(block[:length], ())), _OPEN_QUOTE)
+                raise BadRowError(len(self._parse(block[:length], ())), OPEN_QUOTE)
 
-    def _parse(self, block: bytes, names: Sequence[str]) -> pa.Table:
-        keys = {name: str(position) for position, name in enumerate(self.header)}
-        wanted = [keys[name] for name in names]
+    def _parse(self, block: bytes, positions: Sequence[int]) -> pa.Table:
+        delimiter = self.dialect.delimiter
         try:
-            table = _read_fields(block, self.delimiter, len(self.header), wanted)
+            return _read_fields(block, delimiter, len(self.header), list(map(str, positions)))
         except pa.ArrowInvalid as error:
-            if ragged := _RAGGED.search(str(error)):
-                row, expected, found, text = ragged.groups()
-                reason = f"it has {found} fields, but the header has {expected}: {text[:80]!r}"
-                raise _BadRecordError(int(row) - 1, reason) from None
-            if garbled := _NOT_UTF8.search(str(error)):
-                reason = "it is not UTF-8 text; save the file as UTF-8"
-                raise _BadRecordError(int(garbled[1]) - 1, reason) from None
-            raise _BadRecordError(0, f"it or a later row cannot be parsed: {error}") from None
-        return table.rename_columns(names) if names else table
+            if not (ragged := _RAGGED.search(str(error))):
+                raise BadRowError(0, f"it or a later row cannot be parsed: {error}") from None
+        row, expected, found, text = ragged.groups()
+        raise BadRowError(
+            int(row) - 1,
+            f"it has {found} fields, but the header has {expected}: {text[:80]!r}; correct the "
+            f"row, or if {delimiter!r} is not the delimiter, give Files(delimiter=...) (--delimiter)",
+        )
 
 
 def _check_no_header(table: pa.Table, names: Sequence[str]) -> None:
     """Files that were joined with their headers would gain a false class or category."""
-    if len(names) > 1 and pc.index(table[names[0]], names[0]).as_py() >= 0:
-        repeats = functools.reduce(pc.and_, (pc.equal(table[name], name) for name in names))
+    if len(names) > 1 and pc.index(table[0], names[0]).as_py() >= 0:
+        repeats = functools.reduce(pc.and_, (pc.equal(table[i], n) for i, n in enumerate(names)))
         if (row := pc.index(repeats, True).as_py()) >= 0:
-            raise _BadRecordError(row, "it repeats the header")
+            raise BadRowError(row, "it repeats the header")
 
 
-def _skip_line_end(data: bytes) -> int:
-    """Given a record and the byte before it, return its start: a cut may have split a CRLF."""
-    return 2 if data.startswith(b"\r\n") else 1
+def _join_line_end(before: bytes, data: bytes) -> bytes:
+    """A cut may have split a CRLF, whose second half is no line of its own."""
+    return data.removeprefix(b"\n") if before == b"\r" else data
 
 
 def _read_fields(block: bytes, delimiter: str, n_fields: int, wanted: list[str]) -> pa.Table:
@@ -160,58 +180,29 @@ def _read_fields(block: bytes, delimiter: str, n_fields: int, wanted: list[str])
     return table[1:] if is_padded and not skips_empty_lines else table
 
 
-def open_csv(file: File, chunk_bytes: int) -> Source:
-    """Read the header. The chunks are plain byte ranges until `align_chunks` has seen them."""
-    with file.open() as raw:
-        size, magic = raw.size(), raw.read_at(10, 0)
-        compression = next((name for m, name in _COMPRESSIONS.items() if re.match(m, magic)), None)
-        raw.seek(0)
-        stream = pa.CompressedInputStream(raw, compression) if compression else raw
-        delimiter, header, start = _read_header(file, stream)
-    whole = CsvChunk(file, compression, delimiter, header, start, None)
-    ranges = [(at, min(at + chunk_bytes, size)) for at in range(start, size, chunk_bytes)]
-    chunks = [whole] if compression else [replace(whole, start=a, stop=b) for a, b in ranges]
-    notes = [
-        f"{file.name}: column {position + 1} has no name, and is left out"
-        for position, name in enumerate(header)
-        if not name
-    ]
-    columns = tuple(filter(None, header))
-    return Source(file.name, columns, tuple(chunks) if header else (), tuple(notes))
+def open_csv(text: Text, wanted: Set[str], chunk_bytes: int) -> Source:
+    """Read the first lines. The chunks are plain byte ranges until `align_chunks` has seen them."""
+    layout = find_layout(text, wanted)
+    ranges = text.cut(layout.start, chunk_bytes) if layout.names else []
+    delimiter, notes = layout.dialect.delimiter, layout.notes
+    if delimiter != "," and len(layout.names) > 1:
+        notes = f"{_DELIMITER_NAMES.get(delimiter, repr(delimiter))} separate its fields", *notes
+    return Source(
+        text.file.name,
+        tuple(filter(None, layout.names)),
+        tuple(CsvChunk(text, layout.dialect, layout.names, *ends) for ends in ranges),
+        "csv",
+        notes=notes,
+        is_at_hand=False,
+        is_plain=layout.is_plain,
+        is_positional=not layout.has_header and not text.file.reading.names,
+        delimiter=delimiter,
+    )
 
 
-def _read_header(file: File, stream: pa.NativeFile) -> tuple[str, tuple[str, ...], int]:
-    """Return the delimiter, the column names and the offset of the first row."""
-    head = stream.read(1 << 16)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise DataError(f"{file.name} is UTF-16 text; save it as UTF-8")
-    while True:
-        body = head.removeprefix(codecs.BOM_UTF8).lstrip(b"\r\n")
-        # The first line alone decides the delimiter, once its quoted parts are taken out.
-        line = re.split(rb"[\r\n]", re.sub(rb'"[^"]*"', b"", body), maxsplit=1)[0]
-        delimiter = max(_DELIMITERS, key=lambda candidate: line.count(candidate.encode()))
-        length, state = csv_cuts.whole_records(body, delimiter, first=True)
-        if length or len(head) > _LONGEST_RECORD_BYTES or not (more := stream.read(len(head))):
-            break
-        head += more
-    record = body[: length or None]
-    if not record:
-        return delimiter, (), len(head)
-    try:
-        if b"\0" in record:
-            raise ValueError("it holds binary data")
-        if state == csv_cuts.QUOTED:
-            raise ValueError(_OPEN_QUOTE)
-        names = pyarrow.csv.read_csv(
-            pa.BufferReader(record.decode().encode() + b"\n"),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(record) + 16),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
-        ).column_names
-    except ValueError as error:
-        raise DataError(
-            f"{file.name} is neither Parquet nor UTF-8 CSV; in its first line, {error}"
-        ) from None
-    return delimiter, tuple(name.strip() for name in names), len(head) - len(body) + len(record)
+def describe_blank_rows(n_blank: int) -> str:
+    keep = name_option("keep_blank_rows", True)
+    return f"{n_blank:,} line(s) of bare delimiters are passed over; {keep} reads them as rows"
 
 
 def align_chunks(sources: Sequence[Source], mapper: Mapper) -> list[Source]:

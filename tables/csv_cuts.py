@@ -11,11 +11,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
-from ..core.jit import Bytes, Bytes2, Ints, Out, kernel
+from ..core.jit import Bytes, Bytes2, Ints, Out, inline, kernel
 
 RECORD_START, _FIELD_START, _UNQUOTED, QUOTED, _AFTER_QUOTE = _STATES = range(5)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    #: Whether spaces may come before a field's opening quote.
+    is_padded: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,10 +36,12 @@ class Scan:
 
 
 @functools.cache
-def _transitions(delimiter: str) -> Bytes2:
+def _transitions(dialect: Dialect) -> Bytes2:
     """Return the next state, by byte and state, as in Arrow's parser."""
     table = np.full((256, 8), _UNQUOTED, np.uint8)
-    table[ord(delimiter)] = _FIELD_START
+    table[ord(dialect.delimiter)] = _FIELD_START
+    if dialect.is_padded:
+        table[ord(" "), [RECORD_START, _FIELD_START]] = _FIELD_START
     table[[ord("\n"), ord("\r")]] = RECORD_START
     table[:, QUOTED] = QUOTED
     table[ord('"'), [RECORD_START, _FIELD_START, _AFTER_QUOTE]] = QUOTED
@@ -41,9 +49,9 @@ def _transitions(delimiter: str) -> Bytes2:
     return table
 
 
-def scan(data: bytes | pa.Buffer, delimiter: str) -> Scan:
+def scan(data: bytes, dialect: Dialect) -> Scan:
     ends, firsts = np.arange(len(_STATES)), np.empty(len(_STATES), np.int64)
-    _scan(np.frombuffer(data, np.uint8), _transitions(delimiter), ends, firsts)
+    _scan(np.frombuffer(data, np.uint8), _transitions(dialect), ends, firsts)
     return Scan(tuple(ends.tolist()), tuple(firsts.tolist()))
 
 
@@ -58,14 +66,70 @@ def find_cuts(range_starts: Sequence[int], scans: Iterable[Scan], size: int) -> 
 
 
 def whole_records(
-    data: bytes | pa.Buffer, delimiter: str, *, first: bool = False
+    data: bytes | memoryview, dialect: Dialect, *, first: bool = False
 ) -> tuple[int, int]:
     """For data that starts a record, return the length of its complete records and its end state.
 
     With `first`, stop after one record. Also stop, as still `QUOTED`, at a quoted field that has a
     line break and goes on after its closing quote: two stray quotes have swallowed rows there.
     """
-    return _walk(np.frombuffer(data, np.uint8), _transitions(delimiter), first)
+    return _walk(np.frombuffer(data, np.uint8), _transitions(dialect), first)
+
+
+def drop_blanks(data: bytes, dialect: Dialect, *, keeps_rows: bool) -> tuple[bytes, int]:
+    """Take out padding, lines of spaces and, unless `keeps_rows`, lines of bare delimiters.
+
+    Return the number of the last too. If there is nothing to take out, `data` itself comes back.
+    """
+    raw, delimiter = np.frombuffer(data, np.uint8), ord(dialect.delimiter)
+    if not dialect.is_padded and not _may_have_blanks(raw, delimiter):
+        return data, 0
+    out = np.empty(len(raw), np.uint8)
+    length, n_rows = _drop_blanks(raw, _transitions(dialect), delimiter, keeps_rows, out)
+    return data if length == len(data) else out[:length].tobytes(), n_rows
+
+
+@inline
+def _is_filler(byte: int, delimiter: int) -> bool:
+    return (byte == delimiter) | (byte <= 32) | (byte == 34)
+
+
+@kernel
+def _may_have_blanks(data: Bytes, delimiter: int) -> bool:
+    """Whether a line begins as a blank one would. This loop vectorises, unlike the automaton."""
+    found = len(data) > 0 and _is_filler(data[0], delimiter)
+    for i in range(len(data) - 2):
+        ends_line, byte = (data[i] == 10) | (data[i] == 13), data[i + 1]
+        is_filler = _is_filler(byte, delimiter) & _is_filler(data[i + 2], delimiter)
+        found |= ends_line & is_filler & (byte != 10) & (byte != 13)
+    return found or (len(data) > 0 and data[-1] != 10 and _is_filler(data[-1], delimiter))
+
+
+@kernel
+def _drop_blanks(
+    data: Bytes, transitions: Bytes2, delimiter: int, keeps_rows: bool, out: Out[Bytes]
+) -> tuple[int, int]:
+    state, length, first, n_rows = np.uint8(RECORD_START), 0, 0, 0
+    has_value, has_fields = False, False
+    for i in range(len(data) + 1):
+        byte = data[i] if i < len(data) else np.uint8(10)
+        was_quoted, state = state >= QUOTED, transitions[byte, state]
+        if state == RECORD_START:
+            if length > first and not has_value and not (has_fields and keeps_rows):
+                length, n_rows = first, n_rows + has_fields
+            has_value, has_fields = False, False
+        elif byte == delimiter and state == _FIELD_START:
+            has_fields = True
+        elif state == _FIELD_START:
+            continue
+        else:
+            has_value |= ((byte > 32) & (byte != 34)) | (was_quoted & (state == QUOTED))
+        if i < len(data):
+            out[length] = byte
+            length += 1
+        if state == RECORD_START:
+            first = length
+    return length, n_rows
 
 
 @kernel

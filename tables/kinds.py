@@ -3,7 +3,7 @@
 import enum
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -22,12 +22,29 @@ class Kind(enum.StrEnum):
     TENSOR = "tensor"
     #: Other nested or binary values, which cannot be read.
     OTHER = "other"
-    #: Numbers or dates in a local spelling, such as 1,5 or 01/02/2024. They are never guessed at.
+    #: What looks like a number or a date and cannot be read as one, such as $5 or 13/13/2024.
     LOCAL = "local"
 
     @property
     def is_categorical(self) -> bool:
         return self in (Kind.TEXT, Kind.CODE)
+
+
+class Form(enum.Enum):
+    """How a number or a date is written, as far as that bears on the other values of its column."""
+
+    CLEAR = "1234, or 31 Jan 2024"
+    POINT = "1.5"
+    COMMA = "1,5"
+    POINT_GROUPED = "1,234.5"
+    COMMA_GROUPED = "1.234,5"
+    POINT_OR_GROUP = "1.234"
+    COMMA_OR_GROUP = "1,234"
+    DAY_FIRST = "31/01/2024"
+    MONTH_FIRST = "01/31/2024"
+    DAY_OR_MONTH = "01/02/2024"
+    SHORT_YEAR = "01/02/24"
+    CLOCK = "13:05"
 
 
 def is_text(arrow_type: pa.DataType) -> bool:
@@ -83,6 +100,17 @@ class Sighting:
     #: Whether the type is a floating-point one. Class labels are given back as floats if so.
     floats: bool = False
     shape: tuple[int, ...] = ()
+    form: Form = Form.CLEAR
+    #: The one value that they all have, if that is known.
+    sole: str | None = None
+    #: The least and the greatest, if they are known to be whole numbers.
+    ends: tuple[float, float] | None = None
+
+    def with_range(self, low: float | None, high: float | None, *, is_whole: bool) -> "Sighting":
+        if low is None or high is None:
+            return self
+        sole = repr(float(low)).removesuffix(".0") if low == high else None
+        return replace(self, sole=sole, ends=(low, high) if is_whole else None)
 
     def locate(self, column: str) -> str:
         return f"{self.source}, column {column!r}, row {(self.row or 0) + 1}: {self.value!r}"
@@ -109,6 +137,8 @@ def decide_kind(
 
     `categorical` says that the user declared it so. A column with no values holds numbers.
     """
+    if len(sightings) == 1 and sightings[0].kind is Kind.NUMBER and not categorical:
+        return Kind.NUMBER  # A sparse table may have millions of these.
     counts: Counter[Kind] = Counter()
     firsts: dict[Kind, Sighting] = {}
     for sighting in sightings:
@@ -137,22 +167,30 @@ def decide_kind(
     is_mostly_text = 2 * counts[Kind.TEXT] > counts.total()
     if Kind.LOCAL in counts and not is_mostly_text:
         raise DataError(
-            f"{firsts[Kind.LOCAL].locate(name)} looks like a number or a date, but only forms "
-            f"such as 1234.5 and 2024-12-31 can be read; {remedy}"
+            f"{firsts[Kind.LOCAL].locate(name)} looks like a number or a date that cannot be "
+            "read: a number takes no unit, currency, brackets or sign after it, and a date needs a "
+            f"day, a month and a year; {remedy}"
         )
     if len(counts) <= 1:
         return next(iter(counts), Kind.NUMBER)
+    if is_mostly_text and not _has_typed_values(sightings):
+        return Kind.TEXT  # Codes such as A1, B2 and 33 are all text, however the files are cut.
     if disagreement := _find_disagreeing_files(sightings):
         one, other = disagreement
         raise DataError(f"column {name!r} is {one.describe()} but {other.describe()}; {remedy}")
     if is_mostly_text:
-        return Kind.TEXT  # Codes such as A1, B2 and 33 are all text.
+        return Kind.TEXT
     usual = max((kind for kind in counts if kind is not Kind.TEXT), key=counts.__getitem__)
     stray = next(sighting for kind, sighting in firsts.items() if kind is not usual)
     raise DataError(
         f"{stray.locate(name)} is not a {usual}, unlike {counts[usual]:,} of the column's "
-        f"{counts.total():,} values; {remedy}"
+        f"{counts.total():,} values; {remedy}. If it means that the value is missing, pass "
+        f"Files(missing=[{stray.value!r}]) (--missing)"
     )
+
+
+def _has_typed_values(sightings: Sequence[Sighting]) -> bool:
+    return any(seen.row is None and seen.kind is not Kind.TEXT for seen in sightings)
 
 
 def _find_disagreeing_files(sightings: Sequence[Sighting]) -> tuple[Sighting, Sighting] | None:

@@ -1,19 +1,25 @@
 """Tables with labels, and the reading of any later table by a model's schema."""
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..core.errors import DataError, SettingError
+from ..core.errors import DataError, SettingError, warn
 from .batch import matrix_column_name
 from .choice import RowChoice
 from .chunks import Mapper, Source
-from .index import TableIndex, index_table, list_columns, open_sources
+from .csv import describe_blank_rows
+from .index import TableIndex, index_table
+from .kinds import Kind
 from .memory import is_matrix
 from .schema import Column, Schema
+from .settling import settle
+from .sources import list_columns, open_sources, rename
+from .spellings import MISSING_WORDS, PLAIN
 from .survey import Roles
 
 _ROLES = "label", "weight", "offset", "query"
@@ -47,10 +53,14 @@ class Cast:
         return Roles(tuple(labels), weight, self.names["offset"], query, objective)
 
     def index(
-        self, sources: Sequence[Source], features: Sequence[str], mapper: Mapper, *, sight: bool
+        self,
+        sources: Sequence[Source],
+        features: Sequence[str],
+        mapper: Mapper,
+        sighted: Callable[[Source], Sequence[str]] | None = None,
     ) -> TableIndex:
         """Index the features and these columns, and attach those that are arrays."""
-        index = index_table(sources, [*self.stored, *features], mapper, sight=sight)
+        index = index_table(sources, [*self.stored, *features], mapper, sighted)
         for name, values in self.arrays.items():
             index = index.attach(name, values)
         return index
@@ -87,6 +97,14 @@ class Labelled:
     def has_arrays(self) -> bool:
         """Whether the order of a list of files must be kept. A list of names counts too."""
         return any(not isinstance(getattr(self, role), str | ColumnNames | None) for role in _ROLES)
+
+    def list_names(self) -> list[str]:
+        """Return the roles' columns that are sure to be given by name."""
+        values = [getattr(self, role) for role in _ROLES]
+        lists = [
+            [v] if isinstance(v, str) else v for v in values if isinstance(v, str | ColumnNames)
+        ]
+        return [name for names in lists for name in names]
 
     def differs_only_in_rows(self, other: "Labelled") -> bool:
         return all(getattr(self, name) is getattr(other, name) for name in ("data", *_ROLES))
@@ -137,31 +155,81 @@ def _is_reordered(ours: Any, theirs: Any) -> bool:
 
 
 def open_for_schema(
-    data: Any, schema: Schema, mapper: Mapper, name: str, *, keep_order: bool = True
+    table: Labelled, schema: Schema, mapper: Mapper, name: str, others: Sequence[str]
 ) -> list[Source]:
     """Open a later table. Its columns are matched by name, and an array's by position."""
-    columns = None
-    if is_matrix(data):
-        columns = [feature.name for feature in schema.features]
-        if data.shape[1] == schema.matrix_width:
-            columns = [matrix_column_name(position) for position in range(data.shape[1])]
-        elif data.shape[1] != len(columns):
-            raise DataError(
-                f"{name} is an array of {data.shape[1]} columns, but the model has "
-                f"{len(columns)} features: {', '.join(columns[:10])}{', ...' * (len(columns) > 10)}"
-            )
-    return open_sources(data, mapper, name=name, keep_order=keep_order, matrix_columns=columns)
+    data, features = table.data, [feature.name for feature in schema.features]
+    columns = (
+        _name_positions(schema, data.shape[1], f"{name} is an array") if is_matrix(data) else None
+    )
+    sources = open_sources(
+        data,
+        mapper,
+        name=name,
+        # Rows are chosen by position, so the files must be in the order that training has.
+        keep_order=table.rows is None or table.has_arrays,
+        matrix_columns=columns,
+        wanted=[*features, *table.list_names(), *(n for n in others if not is_array_name(n))],
+    )
+    for i, source in enumerate(sources):
+        if source.is_positional and source.chunks:
+            own = [column for column in source.columns if column not in source.constants]
+            names = _name_positions(schema, len(own), f"{source.name} is a file with no header")
+            sources[i] = rename(source, dict(zip(own, names, strict=True)))
+    return sources
+
+
+def _name_positions(schema: Schema, width: int, what: str) -> list[str]:
+    features = [feature.name for feature in schema.features]
+    if width == schema.matrix_width:
+        return [matrix_column_name(position) for position in range(width)]
+    if width != len(features):
+        raise DataError(
+            f"{what} of {width} columns, but the model has {len(features)} features: "
+            f"{', '.join(features[:10])}{', ...' * (len(features) > 10)}"
+            + "; name its columns with Files(names=[...]) (--names)"
+            * what.endswith("header")
+        )
+    return features
+
+
+def _index_as_trained(
+    sources: Sequence[Source], cast: Cast, others: Sequence[str], schema: Schema, mapper: Mapper
+) -> TableIndex:
+    """Index a later table. Evidence is gathered only where training's spellings may not do."""
+    target, trained = schema.target, dict(schema.spellings)
+    kinds = dict.fromkeys(cast.stored, Kind.NUMBER) | {f.name: f.kind for f in schema.features}
+    kinds |= dict.fromkeys(cast.names["query"], Kind.TEXT)
+    for name, label in zip(cast.names["label"], target.labels, strict=False):
+        if name not in cast.arrays:
+            kinds[name], trained[name] = label.kind, trained.get(label.name, PLAIN)
+            if trained[name].missing is None and not set(MISSING_WORDS).isdisjoint(target.classes):
+                words = tuple(word for word in MISSING_WORDS if word not in target.classes)
+                trained[name] = replace(trained[name], missing=words)
+    has_commas = any(own.decimal == "," or own.is_grouped for own in trained.values())
+
+    def choose(source: Source) -> list[str]:
+        if source.is_plain and not has_commas:
+            return []
+        is_text = source.format in ("csv", "jsonl")
+        doubtful = (Kind.NUMBER, Kind.TIME) if is_text else (Kind.TIME,)
+        return [name for name, kind in kinds.items() if kind in doubtful]
+
+    index = cast.index(sources, others, mapper, choose)
+    return index.spell(settle(index.sources, index.sightings, kinds, trained))
 
 
 def index_for_scoring(
     table: Labelled, schema: Schema, mapper: Mapper, carried: Sequence[str] = ()
 ) -> tuple[TableIndex, tuple[str, ...]]:
     """Index a table to predict, with the columns `carried`. Also return its offsets' names."""
-    sources = open_for_schema(table.data, schema, mapper, "the table")
+    sources = open_for_schema(table, schema, mapper, "the table", [*schema.offsets, *carried])
     cast = _recast(table, {"offset": schema.offsets}, list_columns(sources), "the table")
-    names = dict.fromkeys([*(feature.name for feature in schema.features), *carried])
-    others = [name for name in names if name not in cast.stored]
-    return cast.index(sources, others, mapper, sight=False), cast.names["offset"]
+    names, stored = dict.fromkeys([*(f.name for f in schema.features), *carried]), cast.stored
+    index = _index_as_trained(sources, cast, [n for n in names if n not in stored], schema, mapper)
+    if index.n_blank:  # They get no predictions, which shifts those of the later lines.
+        warn(describe_blank_rows(index.n_blank))
+    return index, cast.names["offset"]
 
 
 def index_for_schema(
@@ -172,19 +240,19 @@ def index_for_schema(
     Unless they are given, each role is played by the columns that played it in training. Only the
     weight may be absent.
     """
-    # Rows are chosen by position, so the files must be in the order that training takes them in.
-    keep_order = table.rows is None or table.has_arrays
-    sources = open_for_schema(table.data, schema, mapper, name, keep_order=keep_order)
-    target, columns = schema.target, list_columns(sources)
-    if table.weight is None and schema.weight in columns:
-        table = replace(table, weight=schema.weight)
+    target = schema.target
     trained = {
         "label": tuple(label.name for label in target.labels),
         "offset": schema.offsets,
         "query": () if schema.query is None else (schema.query,),
     }
+    others = [*itertools.chain(*trained.values()), *filter(None, [schema.weight])]
+    sources = open_for_schema(table, schema, mapper, name, others)
+    columns = list_columns(sources)
+    if table.weight is None and schema.weight in columns:
+        table = replace(table, weight=schema.weight)
     cast = _recast(table, trained, columns, name)
-    index = cast.index(sources, [feature.name for feature in schema.features], mapper, sight=False)
+    index = _index_as_trained(sources, cast, [f.name for f in schema.features], schema, mapper)
     labels = map(Column, cast.names["label"], (label.kind for label in target.labels))
     roles = cast.to_roles(list(labels), target.objective)
     return index, replace(roles, target=target, rows=table.rows)

@@ -12,8 +12,10 @@ from ..core.errors import DataError
 from ..core.jit import Array
 from ..core.tensors import Parcel
 from .batch import Batch, matrix_column_name, to_arrow
-from .chunks import Facts, Source, data_columns
-from .kinds import sight_type
+from .chunks import Facts, Source, split_columns
+from .kinds import Sighting, sight_type
+from .limits import check_width
+from .sighting import sight_typed
 from .sparse import SparseRows, is_scipy_sparse
 
 
@@ -41,18 +43,25 @@ class MemoryChunk:
             n_rows = len(self.values)
             dtype = np.float64 if isinstance(self.values, SparseRows) else self.values.dtype
             sightings = sight_type(self.name, pa.from_numpy_dtype(dtype), n_rows)
-            return Facts(n_rows, dict.fromkeys(names, sightings))
+            by_name = dict.fromkeys(names, sightings)
+            if isinstance(self.values, np.ndarray) and n_rows and names:
+                by_name |= self._sight_constants(self.values, sightings[0])
+            return Facts(n_rows, by_name)
         table = self.values.table
-        counts = {name: len(table) - table[name].null_count for name in names}
-        return Facts(
-            len(table),
-            {name: sight_type(self.name, table[name].type, counts[name]) for name in names},
-        )
+        return Facts(len(table), {name: sight_typed(self.name, table[name]) for name in names})
+
+    def _sight_constants(self, matrix: Array, seen: Sighting) -> dict[str, list[Sighting]]:
+        same, start = np.arange(matrix.shape[1]), 0
+        while len(same) and start < len(matrix):  # Most columns are ruled out at once.
+            rows = matrix[start : start + min(start + 16, 4096), same]
+            same, start = same[(rows == matrix[0, same]).all(axis=0)], start + len(rows)
+        firsts = zip(same.tolist(), matrix[0, same].tolist(), strict=True)
+        return {self.columns[i]: [seen.with_range(x, x, is_whole=False)] for i, x in firsts}
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         if isinstance(self.values, Parcel):
             table = self.values.table
-            columns = {name: _one_array(table[name]) for name in names}
+            columns = {name: to_one_array(table[name]) for name in names}
             yield Batch(self.name, np.arange(len(table)), columns)
         else:
             positions = {name: position for position, name in enumerate(self.columns)}
@@ -60,7 +69,7 @@ class MemoryChunk:
             yield Batch(self.name, rows, matrix=self.values, positions=positions)
 
 
-def _one_array(column: pa.ChunkedArray) -> pa.Array:
+def to_one_array(column: pa.ChunkedArray) -> pa.Array:
     if column.num_chunks == 1:
         return column.chunk(0)
     if pa.types.is_dictionary(column.type):  # Their union may not fit the chunks' index type.
@@ -81,14 +90,17 @@ def open_memory(data: Any, name: str, matrix_columns: Sequence[str] | None = Non
         return _open_columns(name, [(str(label), column) for label, column in data.items()])
     if is_scipy_sparse(data):
         rows = SparseRows.from_scipy(data, name)
+        check_width(name, data.shape[1], is_sparse=True)
         columns = tuple(matrix_columns or map(matrix_column_name, range(data.shape[1])))
         return Source(name, columns, (MemoryChunk(name, columns, rows),))
     if not isinstance(data, np.ndarray):
         table = _to_table(data, name)
-        columns = data_columns(table.schema)
-        return Source(name, columns, (MemoryChunk(name, columns, Parcel(table)),))
+        columns, spare = split_columns(table.schema)
+        chunk = MemoryChunk(name, columns, Parcel(table))
+        return Source(name, columns, (chunk,), spare=spare, is_plain=False)
     if data.ndim != 2:
         raise DataError(f"an array of data needs two axes, but its shape is {data.shape}")
+    check_width(name, data.shape[1])
     columns = tuple(matrix_columns or map(matrix_column_name, range(data.shape[1])))
     if data.dtype.kind not in "biuf" or np.ma.is_masked(data):
         return _open_columns(name, list(zip(columns, data.T, strict=True)))
@@ -97,6 +109,7 @@ def open_memory(data: Any, name: str, matrix_columns: Sequence[str] | None = Non
 
 
 def _open_columns(name: str, columns: Sequence[tuple[str, Any]]) -> Source:
+    check_width(name, len(columns))
     arrays, unreadable = {}, {}
     for label, values in columns:
         try:
@@ -104,9 +117,8 @@ def _open_columns(name: str, columns: Sequence[tuple[str, Any]]) -> Source:
         except DataError as error:
             arrays[label], unreadable[label] = pa.nulls(len(values)), str(error)
     names = tuple(label for label, _ in columns)
-    return Source(
-        name, names, (MemoryChunk(name, names, Parcel(pa.table(arrays))),), (), unreadable
-    )
+    chunk = MemoryChunk(name, names, Parcel(pa.table(arrays)))
+    return Source(name, names, (chunk,), unreadable=unreadable, is_plain=False)
 
 
 def _to_table(data: Any, name: str) -> pa.Table:

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .batch import Batch
-from .chunks import Facts, Source, data_columns, rows_per_batch
+from .chunks import Facts, Source, rows_per_batch, split_columns
 from .files import File
-from .kinds import Sighting, sight_type
+from .ipc import inspect_batches
+from .kinds import Sighting, is_text, sight_type
+from .limits import check_width
+from .sighting import looks_like_dates
+from .spellings import BLANKS
 
 #: Small row groups are read together, because each chunk parses the file's footer again.
 _CHUNK_ROWS = 1 << 17
@@ -20,9 +26,14 @@ class ParquetChunk:
     file: File
     row_groups: range
     facts: Facts
+    #: Columns of strings that may be dates, which only reading them can show.
+    dated: frozenset[str]
 
     def inspect(self, names: Sequence[str]) -> Facts:
-        return self.facts
+        if not (dated := [name for name in names if name in self.dated]):
+            return self.facts
+        found = inspect_batches(self.read(dated), dated).sightings
+        return Facts(self.facts.n_rows, {**self.facts.sightings, **found})
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         done = 0
@@ -38,36 +49,61 @@ class ParquetChunk:
 
 
 def open_parquet(file: File) -> Source:
-    """Index a file from its footer alone."""
+    """Index a file from its footer alone, unless it has dates as strings."""
     with file.open() as stream:
         reader = pq.ParquetFile(stream)
         metadata, schema = reader.metadata, reader.schema_arrow
-    empty = _find_empty_columns(metadata)
-    # The first chunk speaks for the whole file.
-    sightings: dict[str, list[Sighting]] = {
-        field.name: sight_type(file.name, field.type, metadata.num_rows)
-        for field in schema
-        if field.name not in empty
-    }
+        columns, spare = split_columns(schema)
+        check_width(file.name, len(columns))
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        places = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
+        # The first chunk speaks for the whole file.
+        sightings, dated = {}, set()
+        for field in schema:
+            place = places.get(field.name)
+            own = [
+                None if place is None else g.column(place).statistics for g in groups if g.num_rows
+            ]
+            if is_text(field.type) and _may_be_dates(own):
+                dated.add(field.name)
+            else:
+                sightings[field.name] = _sight(file.name, field.type, metadata.num_rows, own)
     chunks, first, n_rows = [], 0, 0
-    for group in range(metadata.num_row_groups):
-        n_rows += metadata.row_group(group).num_rows
-        if n_rows >= _CHUNK_ROWS or (n_rows and group + 1 == metadata.num_row_groups):
-            chunks.append(ParquetChunk(file, range(first, group + 1), Facts(n_rows, sightings)))
-            first, n_rows, sightings = group + 1, 0, {}
-    return Source(file.name, data_columns(schema), tuple(chunks))
+    for index, group in enumerate(groups):
+        n_rows += group.num_rows
+        if n_rows >= _CHUNK_ROWS or (n_rows and index + 1 == len(groups)):
+            facts = Facts(n_rows, sightings)
+            chunks.append(ParquetChunk(file, range(first, index + 1), facts, frozenset(dated)))
+            first, n_rows, sightings = index + 1, 0, {}
+    return Source(
+        file.name,
+        columns,
+        tuple(chunks),
+        "parquet",
+        spare=spare,
+        is_at_hand=not dated,
+        is_plain=not dated,
+    )
 
 
-def _find_empty_columns(metadata: pq.FileMetaData) -> set[str]:
+def _may_be_dates(statistics: Sequence[pq.Statistics | None]) -> bool:
+    """The least and the greatest string tell, unless they are words for a missing value."""
+    if not statistics or statistics[0] is None or not statistics[0].has_min_max:
+        return True
+    ends = [end.decode(errors="replace") for end in (statistics[0].min_raw, statistics[0].max_raw)]
+    return all(end.strip().lower() in BLANKS for end in ends) or looks_like_dates(pa.array(ends))
+
+
+def _sight(
+    source: str, arrow_type: pa.DataType, n_rows: int, statistics: Sequence[Any]
+) -> list[Sighting]:
     """A writer picks any type for a column of nulls, so such a column is no evidence."""
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-
-    def is_empty(group: pq.RowGroupMetaData, position: int) -> bool:
-        statistics = group.column(position).statistics
-        return statistics is not None and statistics.null_count == group.num_rows
-
-    return {
-        metadata.schema.column(position).path
-        for position in range(metadata.num_columns)
-        if all(is_empty(group, position) for group in groups)
-    }
+    if not all(own is not None and own.has_null_count for own in statistics):
+        return sight_type(source, arrow_type, n_rows)
+    sightings = sight_type(source, arrow_type, n_rows - sum(own.null_count for own in statistics))
+    is_whole = pa.types.is_integer(arrow_type)
+    has_range = is_whole or arrow_type in (pa.float32(), pa.float64(), pa.bool_())
+    if sightings and has_range and all(own.has_min_max for own in statistics):
+        low, high = min(own.min for own in statistics), max(own.max for own in statistics)
+        return [sightings[0].with_range(low, high, is_whole=is_whole)]
+    return sightings

@@ -52,7 +52,7 @@ class Results:
         own = list(map(pa.array, values))
         if self.target.classes and not self.is_raw:
             own.insert(0, pa.array(self.target.classes).take(values.argmax(axis=0)))
-        kept = [batch.columns[name] for name in self.kept]
+        kept = [_take_kept(batch, name) for name in self.kept]
         if self.is_csv:
             lines = encode_csv([*kept, *own], range(len(kept)) if batch.spelled else ())
             return pa.table({"lines": pa.array([lines.to_pybytes()], pa.large_binary())})
@@ -91,5 +91,9 @@ def choose_kept_types(
 
 def _find_types(asked: tuple[Piece, Sequence[str]]) -> dict[str, pa.DataType]:
     piece, names = asked
-    columns = next(piece.read(names)).columns
-    return {name: columns[name].type for name in names}
+    batch = next(piece.read(names))
+    return {name: _take_kept(batch, name).type for name in names}
+
+
+def _take_kept(batch: Batch, name: str) -> pa.Array:
+    return batch.columns[name] if name in batch.columns else batch.column(name)

@@ -3,8 +3,8 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..core.portable import exps, to_probabilities
 from .batch import Batch
 from .kinds import Kind
 from .sparse import SparseRows
+from .spellings import Spelling, compose, fold
 
 ClassLabel: TypeAlias = str | bool | int | float
 
@@ -61,7 +62,7 @@ class Feature(Column):
     @functools.cached_property
     def _codes(self) -> dict[str | None, int]:
         assert self.vocabulary is not None
-        codes = {value: code for code, value in enumerate(self.vocabulary.to_pylist())}
+        codes = {value: code for code, value in enumerate(compose(self.vocabulary).to_pylist())}
         # A typed " a" arrives from CSV as "a", and a CSV's "3.0" from a typed table as "3".
         return {value.strip().removesuffix(".0"): code for value, code in codes.items()} | codes
 
@@ -75,7 +76,7 @@ class Feature(Column):
         codes = np.array(
             [self._codes.get(value, np.nan) for value in [*distinct.to_pylist(), None]]
         )
-        unseen = np.append(np.isnan(codes[:-1]) & ~batch.spells_missing(distinct), False)
+        unseen = np.append(np.isnan(codes[:-1]) & ~batch.spells_missing(self.name, distinct), False)
         return codes[indices], int(unseen[indices].sum())
 
 
@@ -120,9 +121,26 @@ class Target:
     def encode(self, labels: pa.Array) -> Floats:
         """Return the values, or the class numbers with NaN for a class that is not known."""
         if self.classes:
-            labels = pc.index_in(labels, pa.array(self.classes).cast(labels.type, safe=False))
+            known, distinct = pa.array(self.classes).cast(labels.type, safe=False), labels.unique()
+            numbers = pa.array(map(_match(known.to_pylist()), distinct.to_pylist()), pa.float64())
+            labels = numbers.take(pc.index_in(labels, distinct))
         encoded: Floats = labels.cast(pa.float64()).to_numpy(zero_copy_only=False)
         return encoded
+
+
+def blur_class(label: str | float) -> str | float:
+    """Return what two spellings of one class share: its letters, or its value as a float32."""
+    if isinstance(label, str):
+        return fold(label)
+    return label if not abs(label) < 2**23 or label == int(label) else float(np.float32(label))
+
+
+def _match(classes: Sequence[str | float]) -> Callable[[str | float | None], int | None]:
+    """A label is the class that it equals, or else the only one that it is a spelling of."""
+    exact = {label: number for number, label in enumerate(classes)}
+    counts = Counter(map(blur_class, classes))
+    near = {key: i for i, key in enumerate(map(blur_class, classes)) if counts[key] == 1}
+    return lambda label: None if label is None else exact.get(label, near.get(blur_class(label)))
 
 
 @dataclass(frozen=True)
@@ -137,6 +155,15 @@ class Schema:
     offsets: tuple[str, ...] = ()
     #: The column that groups the rows of a ranking.
     query: str | None = None
+    #: What training settled about the columns that it read from text, or in which it saw no value.
+    spellings: Mapping[str, Spelling] = field(default_factory=dict)
+
+
+def are_plain_numbers(features: Sequence[Feature], spellings: Mapping[str, Spelling]) -> bool:
+    """Whether a matrix holds these as the model takes them."""
+    return all(feature.kind is Kind.NUMBER for feature in features) and not any(
+        spelling.hides_numbers for spelling in spellings.values()
+    )
 
 
 def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2, Counter[str]]:
@@ -147,7 +174,9 @@ def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2,
     out = np.empty((sum(feature.size for feature in features), len(batch)))
     unseen: Counter[str] = Counter()
     matrix = batch.matrix
-    is_plain = all(feature.kind is Kind.NUMBER for feature in features)
+    is_plain = are_plain_numbers(features, batch.spellings) and not any(
+        feature.name in batch.columns for feature in features
+    )
     if isinstance(matrix, SparseRows) and is_plain:
         return batch.sparse([f.name for f in features]).to_block(len(features)), unseen
     if isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f" and is_plain:

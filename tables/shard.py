@@ -11,8 +11,7 @@ from ..core.jit import Array, Floats2
 from ..core.threads import ThreadPool
 from .batch import Batch
 from .index import Piece
-from .kinds import Kind
-from .schema import Feature, Target, encode_features
+from .schema import Feature, Target, are_plain_numbers, encode_features
 from .sparse import SparseRows
 from .survey import Roles, Survey, merge_surveys
 from .targets import LARGEST, Surveyed, Targets, join_targets, read_offsets, survey_batch
@@ -66,7 +65,10 @@ class Shard:
 
     def is_sparse(self, features: Sequence[Feature]) -> bool:
         """Whether `stream_sparse` can read these."""
-        return self._has_sparse_pieces() and all(f.kind is Kind.NUMBER for f in features)
+        return self._has_sparse_pieces() and all(
+            are_plain_numbers(features, own)
+            for own in {id(p.spellings): p.spellings for p in self._pieces}.values()
+        )
 
     def _has_sparse_pieces(self) -> bool:
         return {getattr(piece.chunk, "is_sparse", False) for piece in self._pieces} == {True}

@@ -1,77 +1,94 @@
-"""How numbers, booleans, times and missing values are spelled in text."""
+"""How a column's values are spelled in text, and the reading of them."""
+
+import contextlib
+import functools
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .kinds import Kind, Sighting
+from . import dates, numerals
+from .kinds import Kind
 
-#: Besides an empty field, these are missing values in every column of a CSV file.
-MISSING_WORDS = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null")
-#: "None" is often a real category, so it is missing only among numbers, booleans and times.
-_BLANKS = pa.array(["", "None", *MISSING_WORDS])
-
-_CLOCK = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
-_UNIT = r"(\p{Sc}|%|\p{Z}\pL{1,3})?"
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_LOCAL_FORMS = (
-    rf"[-+(−]?\p{{Sc}}?\p{{Z}}?\d[\d.,'\p{{Z}}]*{_UNIT}\)?",  # noqa: RUF001 - a real minus sign.
-    r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ]\d.*)?",
-    rf"(\d\d?\W+{_MONTH}|{_MONTH}\W+\d\d?)\W+\d{{2,4}}( \d.*)?",
+#: Besides an empty field, these are missing values in every column of a text file.
+MISSING_WORDS = (
+    *("NA", "N/A", "n/a", "#N/A", "#NA", "#N/A N/A", "<NA>"),
+    *("NaN", "nan", "NaT", "NULL", "null", "Null", "(null)", "\\N"),
 )
-#: A value is of the first kind that it matches, or else text.
-_PATTERNS = {
-    Kind.NUMBER: r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)$",
-    Kind.BOOLEAN: r"(?i)^(true|false)$",
-    Kind.TIME: rf"^\d{{4}}-\d\d-\d\d({_CLOCK}(Z|[+-]\d\d(:?\d\d)?)?)?$",
-    Kind.LOCAL: f"(?i)^({'|'.join(_LOCAL_FORMS)})$",
-}
+#: Among numbers, booleans and times these too are missing, and all are in any letter case.
+#: Elsewhere they are often real categories.
+BLANKS = frozenset({"", "none", "n.a.", "-nan", "+nan", *map(str.lower, MISSING_WORDS)})
+_BLANKS = pa.array(sorted(BLANKS))
 
 
-def _tidy(strings: pa.Array) -> pa.Array:
-    """Trim spaces, and turn the spellings of a missing value into nulls."""
+@dataclass(frozen=True)
+class Spelling:
+    """What is settled about one column. A model keeps what its training settled."""
+
+    decimal: str | None = None
+    #: Whether the mark that is not the decimal one stands between thousands.
+    is_grouped: bool = False
+    date_order: str | None = None
+    #: The user's words for a missing value, in place of `MISSING_WORDS`.
+    missing: tuple[str, ...] | None = None
+    #: Whether training saw no value in it, so that the model has no use for any.
+    is_empty: bool = False
+
+    @functools.cached_property
+    def missing_numbers(self) -> list[float]:
+        """Words such as -999 also stand for that number in a typed column."""
+        words = (word.replace(self.decimal or ".", ".") for word in self.missing or ())
+        return [float(word) for word in words if re.fullmatch(r"[-+]?(\d+\.?\d*|inf)", word)]
+
+    @property
+    def hides_numbers(self) -> bool:
+        return self.is_empty or bool(self.missing_numbers)
+
+
+PLAIN = Spelling()
+
+
+def tidy(strings: pa.Array, missing: Sequence[str] | None) -> pa.Array:
+    """Trim spaces, and turn the spellings of a missing number, boolean or time into nulls."""
     trimmed = pc.utf8_trim_whitespace(strings)
-    return pc.if_else(pc.is_in(trimmed, _BLANKS), None, trimmed)
+    is_blank = pc.is_in(pc.ascii_lower(trimmed), _BLANKS)
+    if missing:
+        is_blank = pc.or_(is_blank, pc.is_in(trimmed, pa.array(missing)))
+    return pc.if_else(is_blank, None, trimmed)
 
 
-def parse(strings: pa.Array, kind: Kind) -> pa.Array:
+def parse(strings: pa.Array, kind: Kind, spelling: Spelling) -> pa.Array:
     """Return the strings as a typed array, or raise `ArrowInvalid` if one is not of this kind."""
     if kind is Kind.BOOLEAN:
-        return _tidy(strings).cast(pa.bool_())
+        return tidy(strings, spelling.missing).cast(pa.bool_())
     if kind is Kind.TIME:
-        text = pc.replace_substring_regex(_tidy(strings), r"(\.\d{6})\d+", r"\1")
-        text = pc.replace_substring_regex(text, r"^(\d{4}-\d\d-\d\d)$", r"\1T00:00")
-        text = pc.replace_substring_regex(text, rf"({_CLOCK})$", r"\1Z")  # No zone means UTC.
-        return text.cast(pa.timestamp("us", "UTC"))
-    try:
-        return _parse_plain_numbers(strings)
-    except pa.ArrowInvalid:
-        return _tidy(strings).cast(pa.float64())
+        return dates.parse(tidy(strings, spelling.missing), spelling.date_order)
+    if is_pointed := spelling.decimal != ",":
+        with contextlib.suppress(pa.ArrowInvalid):
+            return numerals.parse_plain(strings)
+    strings = tidy(strings, spelling.missing)
+    if is_pointed:
+        with contextlib.suppress(pa.ArrowInvalid):
+            return numerals.parse_plain(strings)
+    return numerals.parse(strings, spelling.decimal or ".", spelling.is_grouped)
 
 
-def _parse_plain_numbers(strings: pa.Array) -> pa.Array:
-    # A failing cast builds an error for every bad value, so a column of text fails on its head.
-    strings[:64].cast(pa.float64())
-    return strings.cast(pa.float64())
+def compose(strings: pa.Array) -> pa.Array:
+    """Return text in Unicode's composed form, NFC, so that an accent has one spelling."""
+    is_other = pc.invert(pc.string_is_ascii(strings)).fill_null(False)
+    if not pc.any(is_other).as_py():
+        return strings
+    composed = [unicodedata.normalize("NFC", s) for s in strings.filter(is_other).to_pylist()]
+    return pc.replace_with_mask(strings, is_other, pa.array(composed, strings.type))
 
 
-def sight_strings(source: str, strings: pa.Array) -> list[Sighting]:
-    """Return the evidence of a CSV column: how many values of each kind, and the first of each."""
+def fold(text: str) -> str:
+    """Return what two spellings of one name have in common: no case, and no stray spaces."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
-    def sight(kind: Kind, found: pa.Array) -> list[Sighting]:
-        count = pc.sum(found).as_py()
-        if not count:
-            return []
-        row = pc.index(found, True).as_py()
-        return [Sighting(kind, count, source, strings[row].as_py()[:60], row)]
 
-    try:
-        return sight(Kind.NUMBER, pc.invert(pc.is_nan(_parse_plain_numbers(strings))))
-    except pa.ArrowInvalid:
-        encoded = _tidy(strings).dictionary_encode()
-    sightings = []
-    rest = pc.is_valid(encoded.dictionary)
-    for kind, pattern in _PATTERNS.items():
-        matches = pc.and_(rest, pc.match_substring_regex(encoded.dictionary, pattern))
-        sightings += sight(kind, matches.take(encoded.indices))
-        rest = pc.and_not(rest, matches)
-    return sightings + sight(Kind.TEXT, rest.take(encoded.indices))
+def fold_name(name: str) -> str:
+    return fold(name.replace("_", " "))

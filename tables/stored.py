@@ -2,12 +2,15 @@
 
 import operator
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
 import pyarrow as pa
 
 from .kinds import Kind
+from .reading import Reading
 from .schema import OBJECTIVES, Column, Feature, Schema, Target
+from .spellings import PLAIN, Spelling
 
 #: A row for each category, in the order of features and then of codes.
 _VOCABULARIES = pa.schema(
@@ -33,6 +36,10 @@ def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
         "quantiles": list(target.quantiles),
         "offsets": list(schema.offsets),
         "query": schema.query,
+        "spellings": {
+            name: {key: value for key, value in asdict(own).items() if value != getattr(PLAIN, key)}
+            for name, own in schema.spellings.items()
+        },
     }
     info |= {key: value for key, value in optional.items() if value}
     batches = [
@@ -69,7 +76,16 @@ def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> S
     offsets, query = tuple(map(str, info.get("offsets", ()))), info.get("query")
     if len(offsets) not in (0, 1, target.n_outputs) or bool(quantiles) != (objective == "quantile"):
         raise ValueError("its offsets or quantiles are not valid")
-    return Schema(tuple(features), target, info["weight"], info["matrix_width"], offsets, query)
+    spellings = {name: _restore_spelling(own) for name, own in info.get("spellings", {}).items()}
+    weight, width = info["weight"], info["matrix_width"]
+    return Schema(tuple(features), target, weight, width, offsets, query, spellings)
+
+
+def _restore_spelling(info: Mapping[str, Any]) -> Spelling:
+    own = Spelling(**info)
+    checked = Reading(decimal=own.decimal, date_order=own.date_order, missing=own.missing)
+    missing = None if checked.missing is None else tuple(checked.missing)
+    return replace(own, missing=missing, is_grouped=bool(own.is_grouped))
 
 
 def _restore_column(info: Mapping[str, Any]) -> Column:

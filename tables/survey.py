@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -12,9 +12,11 @@ from ..core.errors import DataError
 from ..core.tensors import Parcel
 from .choice import RowChoice
 from .kinds import Kind, Sighting
-from .schema import ClassLabel, Column, Feature, Target
+from .limits import MAX_CLASSES
+from .schema import ClassLabel, Column, Feature, Target, blur_class
 
-MAX_CLASSES = 1000
+#: Several spellings of a class may be counted before they are found to be one.
+MOST_LABELS = 4 * MAX_CLASSES
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,14 @@ class Survey:
 
     n_rows: int = 0
     n_unlabelled: int = 0
-    #: The distinct labels, or None once there are more than `MAX_CLASSES`.
-    labels: frozenset[str | float] | None = frozenset()
+    #: The rows of each distinct label, or None once there are more than `MOST_LABELS`.
+    labels: Counter[str | float] | None = field(default_factory=Counter)
     #: For each categorical column, tables of `value` and `count`. A value may be in several.
     counts: dict[str, list[Parcel]] = field(default_factory=dict)
     #: Held-out rows that were dropped, by their class, which no training row has.
     strangers: Counter[str] = field(default_factory=Counter)
+    #: By categorical column and word, the values such as NA that were taken for missing.
+    blanks: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def review(self, table: str) -> list[str]:
         """Refuse a table in which no row counts. Otherwise return what to warn of."""
@@ -76,13 +80,14 @@ def merge_surveys(surveys: Iterable[Survey]) -> Survey:
 
 
 def _merge_two(a: Survey, b: Survey) -> Survey:
-    labels = None if a.labels is None or b.labels is None else a.labels | b.labels
+    labels = None if a.labels is None or b.labels is None else a.labels + b.labels
     return Survey(
         a.n_rows + b.n_rows,
         a.n_unlabelled + b.n_unlabelled,
-        labels if labels is not None and len(labels) <= MAX_CLASSES else None,
+        labels if labels is not None and len(labels) <= MOST_LABELS else None,
         {name: a.counts.get(name, []) + b.counts.get(name, []) for name in a.counts | b.counts},
         a.strangers + b.strangers,
+        a.blanks + b.blanks,
     )
 
 
@@ -100,12 +105,25 @@ def make_feature(column: Column, survey: Survey, sightings: Sequence[Sighting]) 
     return Feature(column.name, column.kind, ordered["value"].combine_chunks())
 
 
+def group_spellings(labels: Counter[str | float]) -> list[list[str | float]]:
+    """Return the spellings of each class. That which the class takes comes first."""
+    groups = defaultdict(list)
+    for label in labels:
+        groups[blur_class(label)].append(label)
+
+    def rank(label: str | float) -> tuple[bool, int, str]:
+        is_rounded = not isinstance(label, str) and label == blur_class(label)
+        return is_rounded, -labels[label], str(label).swapcase()
+
+    return [sorted(group, key=rank) for group in groups.values()]
+
+
 def choose_target(
-    columns: Sequence[Column], objective: str, survey: Survey, *, floats: bool
+    columns: Sequence[Column], objective: str, labels: Set[str | float] | None, *, floats: bool
 ) -> Target:
     """Resolve `objective`, which may be "auto". `floats` says that the label's type is a float."""
     label, *more = columns
-    labels, what = survey.labels, f"the label {label.name!r}"
+    what = f"the label {label.name!r}"
     if objective == "auto":
         is_two_valued = labels is not None and len(labels) == 2
         if more or (label.kind in (Kind.NUMBER, Kind.TIME) and not is_two_valued):
@@ -118,7 +136,7 @@ def choose_target(
         if text := next((column for column in columns if column.kind is Kind.TEXT), None):
             raise DataError(f"the label {text.name!r} holds text, and {objective} needs numbers")
         return Target(label, objective, more_labels=tuple(more))
-    if labels is None:
+    if labels is None or len(labels) > MAX_CLASSES:
         raise DataError(f"{what} has more than {MAX_CLASSES:,} values, too many to be classes")
     classes = _as_in_table(labels, label.kind, floats)
     if len(classes) == 1:
@@ -131,9 +149,7 @@ def choose_target(
     return Target(label, objective, classes)
 
 
-def _as_in_table(
-    labels: frozenset[str | float], kind: Kind, floats: bool
-) -> tuple[ClassLabel, ...]:
+def _as_in_table(labels: Set[str | float], kind: Kind, floats: bool) -> tuple[ClassLabel, ...]:
     if kind is Kind.TEXT:
         return tuple(sorted(map(str, labels)))
     numbers = sorted(map(float, labels))

@@ -14,7 +14,7 @@ from ..core.tensors import Parcel
 from .batch import Batch
 from .kinds import Kind
 from .schema import Column, Target
-from .survey import MAX_CLASSES, Roles, Survey
+from .survey import MOST_LABELS, Roles, Survey
 
 #: With labels and weights in this range, a weighted squared error stays inside float64's.
 LARGEST = 1e100
@@ -103,11 +103,10 @@ def _survey_labelled(
     batch, labels = batch.filter(counted), [values.filter(counted) for values in labels]
     for label, values in zip(roles.labels, labels, strict=True):
         _check_labels(batch, label, values, roles)
-    is_many = len(pc.unique(labels[0][: 2 * MAX_CLASSES])) > MAX_CLASSES
-    distinct = None if is_many else frozenset(pc.unique(labels[0]).to_pylist())
-    counts = {column.name: [_count_categories(batch, column)] for column in roles.categorical}
+    blanks: Counter[tuple[str, str]] = Counter()
+    counts = {own.name: [_count_categories(batch, own, blanks)] for own in roles.categorical}
     queries = np.empty(0, np.int64) if roles.query is None else _hash_queries(batch, roles.query)
-    survey = Survey(len(batch), n_unlabelled, distinct, counts, strangers)
+    survey = Survey(len(batch), n_unlabelled, _count_labels(labels[0]), counts, strangers, blanks)
     return Surveyed(counted, labels, weights, read_offsets(batch, roles.offsets), queries, survey)
 
 
@@ -133,7 +132,7 @@ def _require(batch: Batch, name: str, values: Floats, is_good: Array, what: str,
 def _read_labels(batch: Batch, label: Column) -> pa.Array:
     if label.kind is Kind.TEXT:
         distinct, indices = batch.categories(label.name, label.kind)
-        missing = np.append(batch.spells_missing(distinct), True)
+        missing = np.append(batch.spells_missing(label.name, distinct), True)
         return distinct.take(pa.array(indices, mask=missing[indices]))
     return pa.array(batch.numbers(label.name, label.kind) + 0.0)  # So -0 and 0 are one class.
 
@@ -167,7 +166,7 @@ def _read_weights(batch: Batch, name: str, labelled: Array) -> Floats:
 def _hash_queries(batch: Batch, name: str) -> Ints:
     """Hash their text, so that no rank needs a list of all the queries."""
     distinct, indices = batch.categories(name, Kind.TEXT)
-    if (is_missing := np.append(batch.spells_missing(distinct), True)[indices]).any():
+    if (is_missing := np.append(batch.spells_missing(name, distinct), True)[indices]).any():
         batch.refuse(name, int(is_missing.argmax()), "the query is missing")
     texts = (text.strip().removesuffix(".0").encode() for text in distinct.to_pylist())
     digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
@@ -175,8 +174,19 @@ def _hash_queries(batch: Batch, name: str) -> Ints:
     return hashes
 
 
-def _count_categories(batch: Batch, column: Column) -> Parcel:
+def _count_labels(labels: pa.Array) -> Counter[str | float] | None:
+    if len(pc.unique(labels[: 2 * MOST_LABELS])) > MOST_LABELS:
+        return None
+    values, counts = pc.value_counts(labels).flatten()
+    return Counter(dict(zip(values.to_pylist(), counts.to_pylist(), strict=True)))
+
+
+def _count_categories(batch: Batch, column: Column, blanks: Counter[tuple[str, str]]) -> Parcel:
+    """The words for a missing value are counted in `blanks`."""
     distinct, indices = batch.categories(column.name, column.kind)
     counts = np.bincount(indices, minlength=len(distinct) + 1)[:-1]
     table = pa.table({"value": distinct, "count": counts})
-    return Parcel(table.filter(~batch.spells_missing(distinct)))
+    is_blank = batch.spells_missing(column.name, distinct)
+    for index in np.flatnonzero(is_blank):
+        blanks[column.name, distinct[index].as_py()] += int(counts[index])
+    return Parcel(table.filter(~is_blank))

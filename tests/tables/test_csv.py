@@ -10,7 +10,8 @@ import pytest
 import stampflow as sf
 from stampflow.core.threads import ThreadPool
 from stampflow.tables import csv
-from stampflow.tables.index import index_table, list_columns, open_sources
+from stampflow.tables.index import index_table
+from stampflow.tables.sources import list_columns, open_sources
 from support import fit, for_label, make_table, write
 
 AWKWARD = (
@@ -65,7 +66,8 @@ def test_random_files_and_cuts_read_as_the_standard_library_reads_them(tmp_path,
         writer = standard_csv.writer(text, quoting=rng.choice([0, 1]))
         writer.writerow(["a", "b"])
         for _ in range(rng.randint(1, 12)):
-            writer.writerow("".join(rng.choices('x,"\n\r ', k=rng.randint(0, 6))) for _ in "ab")
+            a, b = ("".join(rng.choices('x,"\n\r ', k=rng.randint(0, 6))) for _ in "ab")
+            writer.writerow([a.lstrip(" "), b.lstrip(" ") or "x"])
         path.write_bytes(text.getvalue().encode())
         monkeypatch.setattr(csv, "CHUNK_BYTES", rng.randint(1, 40))
         assert read_rows(path, rng.randint(1, 3)) == read_by_standard_library(text.getvalue())
@@ -108,12 +110,13 @@ GOOD = b"a,y\n" + b"1,0\n\n2,1\n" * 20
         (GOOD + b'3,"1\n4,0\n5,1\n', "row 41: a quote opens here and is never closed"),
         (GOOD + b'"3,1\n4,0\n"5,1\n6,0\n', "row 41: a quote opens here"),
         (GOOD + GOOD, "row 41: it repeats the header"),
-        (GOOD + b"caf\xe9,1\n", "row 41: it is not UTF-8"),
+        (GOOD + b"\xcc\xee\xf1\xea,1\n", "row 41: it is not UTF-8"),
         (GOOD + b"oops,1\n", "column 'a', row 41: 'oops' is not a number"),
         (gzip.compress(GOOD)[:-12], "cannot read"),
-        (GOOD.decode().encode("utf-16"), "is UTF-16"),
+        (GOOD.decode().encode("utf-16")[:-1], "is not utf-16 text"),
         (b"a,a,y\n1,2,0\n", "more than one column named 'a'"),
-        (b"PK\3\4\0\0\n", "neither Parquet nor UTF-8 CSV"),
+        (b"PK\3\4\0\0\n", "an Excel workbook"),
+        (b"\x89PNG\0\0\n", "binary data"),
         (b"PAR1 and no more", "cannot read"),
         (b"a,y\n", "has no rows"),
         (b"", "is empty"),
@@ -136,19 +139,9 @@ def test_the_unnamed_index_column_of_pandas_is_left_out_with_a_warning(tmp_path)
 
 @pytest.mark.parametrize(
     "value",
-    [
-        "1,5",
-        "1.234,50",
-        "1 234",
-        "$12.50",
-        "12 kg",
-        "5%",
-        "31/12/2024",
-        "3 Mar 2024",
-        "May 3, 2024",
-    ],
+    ["$12.50", "12 kg", "5%", "(12.5)", "12.5-", "1,23,4", "13/13/2024", "3 Mai 2024"],
 )
-def test_local_spellings_never_become_categories_unasked(tmp_path, value):
+def test_odd_spellings_never_become_categories_unasked(tmp_path, value):
     (tmp_path / "t.csv").write_text(f"a;y\n{value};0\n{value};1\n7;1\n")
     with pytest.raises(sf.DataError, match="'a', row 1: .* looks like a number or a date"):
         fit(tmp_path / "t.csv", "y")

@@ -149,5 +149,5 @@ def test_the_traps_of_pandas(model):
 
 def test_a_file_with_one_row_and_no_header_is_not_an_empty_table(model, tmp_path):
     (tmp_path / "t.csv").write_text("1,2,3,4,true,town\n")
-    with pytest.raises(sf.DataError, match="has no column 'a'"):
+    with pytest.raises(sf.DataError, match="seems to have no header"):
         model.predict(tmp_path / "t.csv")

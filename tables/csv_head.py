@@ -1,0 +1,247 @@
+"""The layout of a CSV file, found from its first lines: its delimiter, and where its names are."""
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, replace
+
+from ..core.errors import DataError
+from . import csv_cuts
+from .batch import matrix_column_name
+from .csv_cuts import Dialect
+from .limits import MAX_LINE_BYTES, TOO_LONG
+from .reading import Reading, name_option
+from .spellings import BLANKS, fold_name
+from .text import HEAD_BYTES, NAME_IT, Text
+
+OPEN_QUOTE = "a quote opens here and is never closed"
+#: In a tie the first wins, since commas are also found inside numbers and sentences.
+_DELIMITERS = "\t;|,"
+_MOST_RECORDS = 50
+_VALUE = re.compile(r"(?i)[-+\u2212]?(\.?\d[-+\d.,'\s:/etz]*|inf)|true|false")
+_LOCAL = re.compile(r"\d,\d|^(?!\d{4}-\d\d-\d\d)\D{0,11}\d\d?[-/.]\d\d?[-/.]\d")
+_POINT_OR_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+_LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|\Z)")
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    #: A name for each field, or "" for a field that is not a column.
+    names: tuple[str, ...] = ()
+    #: The offset of the first row.
+    start: int = 0
+    has_header: bool = True
+    is_plain: bool = True
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Record:
+    fields: list[str]
+    start: int
+    stop: int
+
+    @property
+    def n_filled(self) -> int:
+        return sum(map(bool, self.fields))
+
+
+def find_layout(text: Text, wanted: Set[str]) -> Layout:
+    """`wanted` has folded names of columns that will be asked for, which tell a header."""
+    reading, n_bytes = text.file.reading, HEAD_BYTES
+    while True:
+        head = text.head(n_bytes)
+        start, delimiters = _skip_preamble(head, reading)
+        is_whole = len(head) < n_bytes
+        parsed = {
+            dialect: list(_read_records(text, head, start, dialect, is_whole))
+            for dialect in _list_dialects(head[start:], delimiters)
+        }
+        if is_whole or max(map(len, parsed.values())) > 2 or n_bytes > MAX_LINE_BYTES:
+            break
+        n_bytes = min(8 * n_bytes, MAX_LINE_BYTES + 1)
+    dialect = max(parsed, key=lambda own: _rate(parsed[own], wanted))
+    if records := parsed[dialect]:
+        return _lay_out(text, dialect, records, wanted, is_given=len(delimiters) == 1)
+    if head[start:].strip(f' \t\r\n"{dialect.delimiter}'.encode()):
+        problem = OPEN_QUOTE if is_whole else f"it never ends: {TOO_LONG}"
+        raise DataError(f"{text.file.name}, first line: {problem}")
+    return Layout(dialect)
+
+
+def _skip_preamble(head: bytes, reading: Reading) -> tuple[int, str]:
+    """Return where the table may begin, and the delimiters that it may have."""
+    start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+    for _, line in zip(range(reading.skip_rows or 0), _LINE.finditer(head, start), strict=False):
+        start = line.end()
+    if excel := re.compile(rb'(?i)"?sep=([\t -!#-~])"?(\r\n|\r|\n)').match(head, start):
+        return excel.end(), reading.delimiter or excel[1].decode()
+    return start, reading.delimiter or _DELIMITERS
+
+
+def _list_dialects(body: bytes, delimiters: str) -> list[Dialect]:
+    found = [own for own in delimiters if own.encode() in body] or [delimiters[-1]]
+    return [Dialect(own, own != " " and f'{own} "'.encode() in body) for own in found]
+
+
+def _read_records(
+    text: Text, head: bytes, start: int, dialect: Dialect, is_whole: bool
+) -> Iterator[_Record]:
+    """Yield the first records that are not blank."""
+    view, n_records = memoryview(head), 0
+    while n_records < _MOST_RECORDS and start < len(head):
+        length, state = csv_cuts.whole_records(view[start:], dialect, first=True)
+        if not length and (state == csv_cuts.QUOTED or not is_whole):
+            return
+        stop = start + length if length else len(head)
+        if raw := head[start:stop].rstrip(b"\r\n"):
+            fields = _split(_decode(text, raw, is_first=not n_records), dialect)
+            if any(fields):
+                n_records += 1
+                yield _Record(fields, start, stop)
+        start = stop
+
+
+def _decode(text: Text, line: bytes, *, is_first: bool) -> str:
+    """A fault in a later line is left to the pass that can number its row."""
+    if is_first and re.search(rb"[\0-\x08]", line):
+        raise DataError(f"{text.file.name} is not a table: it holds binary data of no known format")
+    try:
+        return text.decode(line)[0].decode()
+    except UnicodeDecodeError as error:
+        if is_first:
+            raise DataError(f"{text.file.name} is not {error.encoding} text; {NAME_IT}") from None
+        return line.decode(errors="replace")
+
+
+def _split(line: str, dialect: Dialect) -> list[str]:
+    if '"' not in line:
+        return [field.strip() for field in line.split(dialect.delimiter)]
+    mark, padding = re.escape(dialect.delimiter), " *" * dialect.is_padded
+    field = re.compile(rf'(?:{padding}"((?:[^"]++|"")*+)")?([^{mark}]*){mark}')
+    pairs = field.findall(line + dialect.delimiter)
+    return [(quoted.replace('""', '"') + rest).strip() for quoted, rest in pairs]
+
+
+def _count_wanted(record: _Record, wanted: Set[str]) -> int:
+    return len(wanted & set(map(fold_name, record.fields))) if wanted else 0
+
+
+def _usual_width(records: Sequence[_Record]) -> tuple[int, int]:
+    """Return how many records have the most common number of fields above 1, and that number."""
+    widths = Counter(len(record.fields) for record in records if len(record.fields) > 1)
+    return max(((count, width) for width, count in widths.items()), default=(0, 1))
+
+
+def _rate(records: Sequence[_Record], wanted: Set[str]) -> tuple[int, int]:
+    """The right delimiter finds the names that are wanted, and gives rows of one width."""
+    found = max((_count_wanted(record, wanted) for record in records), default=-1)
+    return found, _usual_width(records)[0]
+
+
+def _is_value(field: str) -> bool:
+    return bool(_VALUE.fullmatch(field))
+
+
+def _looks_like_data(record: _Record, later: Sequence[_Record]) -> bool:
+    """Whether it has a number or a date, and no word above a column of those."""
+    for position, field in enumerate(record.fields):
+        if not _is_value(field) and field.lower() not in BLANKS:
+            below = [own for r in later for own in r.fields[position : position + 1] if own]
+            if 2 * sum(map(_is_value, below)) > len(below):
+                return False
+    return any(map(_is_value, record.fields))
+
+
+def _find_header(records: Sequence[_Record], wanted: Set[str]) -> int:
+    """A title, or details of the export, fills few of the fields that the rows below it fill."""
+    n_usual, width = _usual_width(records)
+    rows = [record for record in records if len(record.fields) == width]
+    n_used = sum(map(any, zip(*(record.fields for record in rows), strict=True)))
+    full = (
+        i
+        for i, record in enumerate(records)
+        if n_used <= len(record.fields) <= width
+        and (2 * record.n_filled > n_used or not record.fields[0])
+    )
+    first = next(full, 0)
+    if 2 * n_usual < len(records) - first:  # One column, whose text has the odd comma.
+        first = 0
+    elif first and _looks_like_data(records[first], records[first + 1 :]):
+        first -= 1
+    # A line further down is the header only if none that is passed over could be a row.
+    last = next(
+        (i for i in range(first, len(records)) if _looks_like_data(records[i], records[i + 1 :])),
+        first + 1,
+    )
+    choices = [first, *range(min(last + 1, len(records)))]
+    return max(choices, key=lambda i: _count_wanted(records[i], wanted))
+
+
+def _has_header(text: Text, records: Sequence[_Record], wanted: Set[str]) -> bool:
+    first, folded = records[0], set(map(fold_name, records[0].fields))
+    are_positions = len(first.fields) > 2 and first.fields == list(map(str, range(len(folded))))
+    if (
+        any(not _is_value(name) for name in wanted & folded)
+        or (len(wanted) > 1 and wanted <= folded)
+        or are_positions
+        or not _looks_like_data(first, records[1:])
+    ):
+        return True
+    if wanted and all(re.fullmatch(r"f\d+", name) for name in wanted):
+        return False
+    raise DataError(
+        f"{text.file.name} seems to have no header: its first line has values such as "
+        f"{next(filter(_is_value, first.fields))[:40]!r}. Pass {name_option('header', False)} to "
+        "call the columns f0, f1 and so on, Files(names=[...]) (--names) to name them, or "
+        f"{name_option('header', True)} if those are names"
+    )
+
+
+def _lay_out(
+    text: Text, dialect: Dialect, records: Sequence[_Record], wanted: Set[str], *, is_given: bool
+) -> Layout:
+    reading, notes = text.file.reading, []
+    has_header = False if reading.header is None and reading.names else reading.header
+    if has_header is not False and reading.skip_rows is None:
+        at = _find_header(records, wanted)
+        if has_header or _has_header(text, records[at:], wanted):
+            has_header, above, records = True, records[:at], records[at:]
+            if above:
+                title = next(filter(None, above[0].fields))[:40]
+                notes.append(f"{at} line(s) above the header are passed over, from {title!r}")
+        else:
+            has_header = False
+    elif has_header is None:
+        has_header = _has_header(text, records, wanted)
+    first, rows = records[0], records[has_header:]
+    names = first.fields if has_header else list(map(matrix_column_name, range(len(first.fields))))
+    if reading.names:
+        if len(reading.names) != len(names):
+            raise DataError(
+                f"{text.file.name} has {len(names)} columns, but {len(reading.names)} names"
+            )
+        names = list(reading.names)
+    elif not has_header:
+        notes.append("it has no header, so its columns are called f0, f1 and so on")
+    fields = [field for row in rows for field in row.fields]
+    if len(names) == 1 and not is_given:
+        dialect, fields = _for_one_column(dialect, rows)
+    elif rows and all(len(r.fields) == len(names) + 1 and not r.fields[-1] for r in rows):
+        names = [*names, ""]  # Each row ends with a delimiter.
+    is_plain = not any(
+        _LOCAL.search(field) or (dialect.delimiter == ";" and _POINT_OR_GROUP.fullmatch(field))
+        for field in fields
+    )
+    start = first.stop if has_header else first.start
+    return Layout(dialect, tuple(names), start, has_header, is_plain, tuple(notes))
+
+
+def _for_one_column(dialect: Dialect, rows: Sequence[_Record]) -> tuple[Dialect, list[str]]:
+    """A comma in its rows is a second field, and so a fault, unless it lies in a number."""
+    lines = [dialect.delimiter.join(row.fields) for row in rows]
+    numbers = [line for line in lines if re.fullmatch(r"[-+]?[\d.]*\d,\d+", line)]
+    has_decimal_commas = numbers and len(numbers) == sum("," in line for line in lines)
+    return replace(dialect, delimiter=";" if has_decimal_commas else ","), lines

@@ -1,0 +1,70 @@
+"""Arrow IPC files, also called Feather, and IPC streams."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from .batch import Batch
+from .chunks import Facts, Source, rows_per_batch, split_columns
+from .files import File
+from .kinds import Sighting, is_text
+from .sighting import move, sight_typed
+
+_CHUNK_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class IpcChunk:
+    file: File
+    #: Its record batches. A stream has no footer that lists them, so it is one chunk.
+    batches: range | None
+
+    def inspect(self, names: Sequence[str]) -> Facts:
+        return inspect_batches(self.read(names), names)
+
+    def read(self, names: Sequence[str]) -> Iterator[Batch]:
+        done, size = 0, rows_per_batch(len(names))
+        with self.file.open() as stream:
+            open_reader = pa.ipc.open_stream if self.batches is None else pa.ipc.open_file
+            schema = open_reader(stream).schema
+            stream.seek(0)
+            fields = sorted(map(schema.get_field_index, names)) or [0]
+            options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+            reader = open_reader(stream, options=options)
+            for whole in reader if self.batches is None else map(reader.get_batch, self.batches):
+                whole.validate(full=True)  # Arrow trusts a file's offsets.
+                for start in range(0, len(whole), size):
+                    part = whole[start : start + size]
+                    columns = {name: part.column(name) for name in names}
+                    yield Batch(self.file.name, np.arange(done, done + len(part)), columns)
+                    done += len(part)
+
+
+def inspect_batches(batches: Iterator[Batch], names: Sequence[str]) -> Facts:
+    """Count and sight typed rows by reading them."""
+    n_rows = 0
+    sightings: dict[str, list[Sighting]] = {name: [] for name in names}
+    for batch in batches:
+        for name in names:
+            sightings[name] += move(sight_typed(batch.source, batch.columns[name]), n_rows)
+        n_rows += len(batch)
+    return Facts(n_rows, sightings)
+
+
+def open_ipc(file: File) -> Source:
+    with file.open() as stream:
+        if stream.read_at(6, 0) != b"ARROW1":
+            stream.seek(0)
+            schema, chunks = pa.ipc.open_stream(stream).schema, [IpcChunk(file, None)]
+        else:
+            reader = pa.ipc.open_file(stream)
+            schema, batches = reader.schema, range(reader.num_record_batches)
+            step = max(1, len(batches) * _CHUNK_BYTES // stream.size())
+            chunks = [IpcChunk(file, batches[at : at + step]) for at in batches[::step]]
+        columns, spare = split_columns(schema)
+    is_plain = not any(map(is_text, schema.types))
+    return Source(
+        file.name, columns, tuple(chunks), "arrow", spare=spare, is_at_hand=False, is_plain=is_plain
+    )

@@ -1,0 +1,193 @@
+"""JSON Lines: an object for each row. Its strings are read as the fields of a CSV file are."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from ..core.errors import DataError
+from .batch import Batch
+from .chunks import Facts, Source, run_in_order
+from .kinds import Sighting
+from .limits import MAX_COLUMNS
+from .sighting import move, sight_strings, sight_typed
+from .text import BadRowError, Lines, Text
+
+#: Arrow's reader recurses, and would exhaust the stack on a line with very many more brackets.
+_MOST_BRACKETS = 500
+#: Stands for nested values that have no one type.
+_RAGGED = pa.list_(pa.null())
+
+
+@dataclass(frozen=True)
+class JsonChunk:
+    lines: Lines
+    #: Of each key. They are those of the chunk once it is inspected, and in the end of its file.
+    types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    facts: Facts | None = None
+
+    def inspect(self, names: Sequence[str]) -> Facts:
+        """Look at every key, since only a pass over all the lines shows which there are."""
+        if self.facts is not None:
+            return self.facts
+        file, n_rows = self.lines.text.file, 0
+        sightings: dict[str, list[Sighting]] = defaultdict(list)
+        types: dict[str, pa.DataType] = {}
+        try:
+            for block in self.lines.read():
+                n_own, columns = _parse_inferring(block)
+                for name, column in columns.items():
+                    sightings[name] += move(_sight(file.name, column, file.reading.missing), n_rows)
+                    types[name] = _widen(types.get(name), column.type)
+                n_rows += n_own
+        except BadRowError as error:
+            return Facts(n_rows + error.args[0], {}, fault=error.args[1])
+        return Facts(n_rows, dict(sightings), chunk=replace(self, types=types))
+
+    def read(self, names: Sequence[str]) -> Iterator[Batch]:
+        done, source = 0, self.lines.text.file.name
+        schema = pa.schema([(name, self.types[name]) for name in names])
+        try:
+            for block in self.lines.read():
+                if (table := _parse_quickly(block, schema, "ignore")) is not None:
+                    n_rows, columns = len(table), {n: table[n].combine_chunks() for n in names}
+                else:
+                    n_rows, found = _parse_slowly(block)
+                    columns = {
+                        own.name: found.get(own.name, pa.nulls(n_rows)).cast(own.type)
+                        for own in schema
+                    }
+                yield Batch(source, np.arange(done, done + n_rows), columns, spelled=True)
+                done += n_rows
+        except (BadRowError, pa.ArrowException) as error:
+            raise DataError(f"cannot read {source}: {error.args[-1]}") from None
+
+
+def _sight(source: str, column: pa.Array, missing: Sequence[str] | None) -> list[Sighting]:
+    if column.type == pa.string():
+        return sight_strings(source, column, missing)
+    sightings = sight_typed(source, column)
+    if not sightings or pa.types.is_nested(column.type):
+        return sightings
+    row = pc.index(column.is_valid(), True).as_py()
+    return [replace(sightings[0], row=row, value=json.dumps(column[row].as_py()), floats=False)]
+
+
+def _widen(one: pa.DataType | None, other: pa.DataType) -> pa.DataType:
+    """Return a type that holds the values of both."""
+    both = {one or other, other} - {pa.null()}
+    if len(both) < 2:
+        return both.pop() if both else pa.null()
+    if any(map(pa.types.is_nested, both)):
+        return _RAGGED
+    return pa.float64() if both == {pa.int64(), pa.float64()} else pa.string()
+
+
+def _parse_quickly(block: bytes, schema: pa.Schema, others: str) -> pa.Table | None:
+    """Return None if Arrow cannot: a line is faulty, or a key has values of several types."""
+    if b"[" in block or block.count(b"{") > block.count(b"\n") + _MOST_BRACKETS // 2:
+        lines = (line for line in block.split(b"\n") if len(line) > _MOST_BRACKETS)
+        if any(line.count(b"[") + line.count(b"{") > _MOST_BRACKETS for line in lines):
+            return None
+    try:
+        return pyarrow.json.read_json(
+            pa.BufferReader(block),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 16),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
+        )
+    except (pa.ArrowException, UnicodeError):
+        return None
+
+
+def _parse_inferring(block: bytes) -> tuple[int, dict[str, pa.Array]]:
+    table = _parse_quickly(block, pa.schema([]), "infer")
+    try:
+        if table is not None:
+            table.validate(full=True)  # An escape can spell half of a character.
+            names = table.column_names
+    except (pa.ArrowException, UnicodeError):
+        table = None
+    if table is None or any(map(_has_lost_digits, table.columns)):
+        return _parse_slowly(block)
+    columns = {name: table[name].combine_chunks() for name in names}
+    if dated := [(name, pa.string()) for name in names if pa.types.is_temporal(table[name].type)]:
+        if (again := _parse_quickly(block, pa.schema(dated), "ignore")) is None:
+            return _parse_slowly(block)
+        columns |= {name: again[name].combine_chunks() for name, _ in dated}
+    return len(table), columns
+
+
+def _has_lost_digits(column: pa.ChunkedArray) -> bool:
+    """Arrow rounds a large integer to a float, or would if another chunk had floats."""
+    if column.type not in (pa.int64(), pa.float64()):
+        return False
+    return any(abs(end or 0) >= 2**53 for end in pc.min_max(column).as_py().values())
+
+
+def _parse_slowly(block: bytes) -> tuple[int, dict[str, pa.Array]]:
+    """Return every value as its text, or else a column of the type `_RAGGED`."""
+    decoder = json.JSONDecoder(
+        object_pairs_hook=_refuse_repeats, parse_float=str, parse_int=str, parse_constant=str
+    )
+    rows: list[dict[str, Any]] = []
+    for line in filter(None, map(bytes.strip, block.split(b"\n"))):
+        try:
+            if not isinstance(row := decoder.decode(line.decode()), dict):
+                raise ValueError("it is not an object")
+            if b"\\u" in line:
+                json.dumps(row, ensure_ascii=False).encode()
+        except (ValueError, RecursionError) as error:
+            problem = getattr(error, "msg", error)
+            shown = line[:60].decode(errors="replace")
+            raise BadRowError(
+                len(rows), f"it is not a line of JSON ({problem}): {shown!r}"
+            ) from None
+        rows.append(row)
+    names = dict.fromkeys(name for row in rows for name in row)
+    if len(names) > MAX_COLUMNS:
+        raise BadRowError(0, f"the rows from here have more than {MAX_COLUMNS:,} keys, the limit")
+    return len(rows), {name: _to_text([row.get(name) for row in rows]) for name in names}
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a key is repeated")
+    return found
+
+
+def _to_text(values: list[Any]) -> pa.Array:
+    if any(isinstance(value, list | dict) for value in values):
+        return pa.array([None if value is None else [] for value in values], _RAGGED)
+    return pa.array([json.dumps(v) if isinstance(v, bool) else v for v in values], pa.string())
+
+
+def open_jsonl(text: Text, chunk_bytes: int) -> Source:
+    """It has no columns until `finish_jsonl` has the facts of its chunks."""
+    if text.head().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
+        raise DataError(
+            f"{text.file.name} is one JSON array; write it as JSON Lines, with an object on each "
+            'line, as pandas does with to_json(orient="records", lines=True)'
+        )
+    return Source(text.file.name, (), tuple(map(JsonChunk, Lines.cut(text, chunk_bytes))), "jsonl")
+
+
+def finish_jsonl(source: Source, facts: Sequence[Facts]) -> Source:
+    types: dict[str, pa.DataType] = {}
+    chunks = []
+    for _, own in run_in_order(source.name, facts):
+        assert isinstance(own.chunk, JsonChunk)
+        types |= {name: _widen(types.get(name), found) for name, found in own.chunk.types.items()}
+        if own.n_rows:
+            chunks.append((own.chunk, own))
+    # The facts stay with the driver. What goes on to the workers is only how to read.
+    known = (
+        replace(chunk, facts=replace(own, chunk=replace(chunk, types=types)))
+        for chunk, own in chunks
+    )
+    return replace(source, columns=tuple(types), chunks=tuple(known), is_plain=False)

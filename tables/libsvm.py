@@ -1,0 +1,203 @@
+"""LibSVM text: `label [qid:Q] index:value ...` on each line. It is never made dense.
+
+Index 7 is the column f7, whether the file counts from 0 or from 1, so no file can shift another's.
+"""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..core.errors import DataError
+from ..core.jit import Array, Ints
+from .batch import Batch, find_first_invalid, matrix_column_name
+from .chunks import Facts, Source, run_in_order
+from .kinds import Kind, Sighting
+from .limits import MAX_SPARSE_COLUMNS
+from .sparse import SparseRows
+from .text import BadRowError, Lines, Text
+
+LABEL, QUERY = "label", "qid"
+_LINE = re.compile(rb"[-+.,\deE]*(\s+qid:\S+)?(\s*\b\d+:[-+.\w]+)*+")
+
+
+@dataclass(frozen=True)
+class LibsvmChunk:
+    lines: Lines
+    #: The indices that occur: in the chunk once it is inspected, and in the end in its table.
+    indices: range = range(0)
+    has_queries: bool = False
+    facts: Facts | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        return True
+
+    def inspect(self, names: Sequence[str]) -> Facts:
+        if self.facts is not None:
+            return self.facts
+        n_rows, chunk = 0, self
+        try:
+            for block in self.lines.read():
+                columns, rows = _parse(block)
+                n_rows += len(rows)
+                found = range(rows.columns.min(initial=1), rows.columns.max(initial=-1) + 1)
+                has_queries = chunk.has_queries or columns[QUERY].null_count < len(rows)
+                chunk = replace(
+                    chunk, indices=_cover([chunk.indices, found]), has_queries=has_queries
+                )
+        except BadRowError as error:
+            return Facts(n_rows + error.args[0], {}, fault=error.args[1])
+        return Facts(n_rows, {}, chunk=chunk)
+
+    def read(self, names: Sequence[str]) -> Iterator[Batch]:
+        done, source, width = 0, self.lines.text.file.name, self.indices.stop
+        try:
+            for block in self.lines.read():
+                columns, rows = _parse(block)
+                if rows.columns.max(initial=-1) >= width:
+                    raise BadRowError(0, "it has changed since it was indexed")
+                yield Batch(
+                    source, np.arange(done, done + len(rows)), columns, rows, _number(width)
+                )
+                done += len(rows)
+        except BadRowError as error:
+            raise DataError(f"cannot read {source}: {error.args[1]}") from None
+
+
+@functools.lru_cache(maxsize=1)
+def _number(width: int) -> Mapping[str, int]:
+    return {matrix_column_name(index): index for index in range(width)}
+
+
+def _cover(ranges: Sequence[range]) -> range:
+    filled = list(filter(None, ranges)) or [range(0)]
+    return range(min(own.start for own in filled), max(own.stop for own in filled))
+
+
+def _parse(block: bytes) -> tuple[dict[str, pa.Array], SparseRows]:
+    lines = pc.split_pattern(pa.array([block], pa.large_binary()).view(pa.large_string()), "\n")[0]
+    lines = pc.replace_substring_regex(lines.values, "#.*", "") if b"#" in block else lines.values
+    lines = pc.ascii_trim_whitespace(lines)
+    words = pc.ascii_split_whitespace(lines.filter(pc.not_equal(lines, "")))
+    n_rows, tokens = len(words), words.flatten()
+    rows = pc.list_parent_indices(words).to_numpy()
+    is_label = (np.diff(rows, prepend=-1) > 0) & ~_to_mask(pc.match_substring(tokens, ":"))
+    is_query = _to_mask(pc.starts_with(tokens, "qid:"))
+
+    def check(is_good: Array, chosen: Array, reason: str) -> None:
+        if not is_good.all():
+            at = np.flatnonzero(chosen)[is_good.argmin()]
+            raise BadRowError(int(rows[at]), f"{tokens[at].as_py()[:60]!r} {reason}")
+
+    def cast(texts: pa.Array, to: pa.DataType, chosen: Array, reason: str) -> pa.Array:
+        try:
+            return texts.cast(to)
+        except pa.ArrowInvalid:
+            bad = find_first_invalid(texts, lambda part: part.cast(to))
+        check(np.arange(len(texts)) != bad, chosen, reason)
+
+    labels = cast(
+        tokens.filter(is_label), pa.float64(), is_label, "is not a label, or not just one"
+    )
+    queries = pc.utf8_slice_codeunits(tokens.filter(is_query), len("qid:"))
+    check(np.diff(rows[is_query], prepend=-1) > 0, is_query, "is a second query")
+    is_entry, malformed = ~is_label & ~is_query, "is not index:value"
+    pairs = pc.split_pattern(tokens.filter(is_entry), ":")
+    check(pc.list_value_length(pairs).to_numpy() == 2, is_entry, malformed)
+    texts = pc.list_element(pairs, 1)
+    indices = cast(pc.list_element(pairs, 0), pa.int64(), is_entry, malformed).to_numpy()
+    values = cast(texts, pa.float64(), is_entry, malformed).to_numpy()
+    is_within = (indices >= 0) & (indices < MAX_SPARSE_COLUMNS)
+    check(is_within, is_entry, f"has an index outside 0 to {MAX_SPARSE_COLUMNS - 1:,}, the limit")
+    check(_is_first(rows[is_entry] * MAX_SPARSE_COLUMNS + indices), is_entry, "repeats an index")
+    if (is_large := np.abs(values) >= 2.0**53).any():
+        is_id = is_large & _to_mask(pc.match_substring_regex(texts, r"^[-+]?\d+$"))
+        check(~is_id, is_entry, "has an integer that float64 cannot tell from its neighbours")
+    columns = {
+        LABEL: _spread(labels, rows[is_label], n_rows),
+        QUERY: _spread(queries, rows[is_query], n_rows),
+    }
+    starts = np.searchsorted(rows[is_entry], np.arange(n_rows + 1))
+    return columns, SparseRows(starts, indices.astype(np.int32), values)
+
+
+def _to_mask(flags: pa.Array) -> Array:
+    mask: Array = flags.to_numpy(zero_copy_only=False)
+    return mask
+
+
+def _is_first(keys: Ints) -> Array:
+    """Return which keys do not repeat an earlier one."""
+    is_first = np.diff(keys, prepend=-1) > 0
+    if not is_first.all():
+        is_first[:] = False
+        is_first[np.unique(keys, return_index=True)[1]] = True
+    return is_first
+
+
+def _spread(values: pa.Array, rows: Ints, n_rows: int) -> pa.Array:
+    """Return a column that has these values in these rows, and nulls in the others."""
+    places = np.full(n_rows, -1)
+    places[rows] = np.arange(len(rows))
+    return values.take(pa.array(places, mask=places < 0))
+
+
+def looks_like_libsvm(head: bytes) -> bool:
+    """Its last line may be cut short."""
+    lines = head.splitlines()[:20]
+    lines = lines[:-1] or [line.rpartition(b" ")[0] or line for line in lines]
+    lines = [line.partition(b"#")[0].strip() for line in lines]
+    return any(re.search(rb"\s\d+:", line) for line in lines) and all(
+        _LINE.fullmatch(line) and not re.match(rb"\d{4}-", line) for line in lines
+    )
+
+
+def open_libsvm(text: Text, chunk_bytes: int) -> Source:
+    """It has no columns until `finish_libsvm` has the facts of its chunks."""
+    chunks = tuple(map(LibsvmChunk, Lines.cut(text, chunk_bytes)))
+    return Source(text.file.name, (), chunks, "libsvm")
+
+
+def finish_libsvm(
+    inspected: Sequence[tuple[Source, Sequence[Facts]]], wanted: Set[str]
+) -> list[Source]:
+    """Give all the files the same columns. Those that are `wanted` and never occur hold zeros."""
+    found = [
+        [(own.chunk, own) for _, own in run_in_order(source.name, facts) if own.n_rows]
+        for source, facts in inspected
+    ]
+    chunks = [chunk for own in found for chunk, _ in own if isinstance(chunk, LibsvmChunk)]
+    asked = [int(name[1:]) for name in wanted if re.fullmatch(r"f(0|[1-9]\d{0,6})", name)]
+    occurring = _cover([chunk.indices for chunk in chunks])
+    _check_base(inspected[0][0].name, occurring, asked)
+    indices = _cover([occurring, range(min(*asked, 1, 1), max(asked, default=-1) + 1)])
+    spare = {LABEL: "the label of a LibSVM file"}
+    if any(chunk.has_queries for chunk in chunks):
+        spare[QUERY] = "the query of a LibSVM file"
+    columns, sources = (*spare, *map(matrix_column_name, indices)), []
+    for (source, _), own in zip(inspected, found, strict=True):
+        # The first chunk speaks for the whole file.
+        seen = [
+            Sighting(Kind.NUMBER, sum(facts.n_rows for _, facts in own), source.name, "numbers")
+        ]
+        sightings, known = dict.fromkeys(columns, seen), []
+        for chunk, facts in own:
+            assert isinstance(chunk, LibsvmChunk)
+            ready = replace(chunk, indices=indices)
+            known.append(replace(ready, facts=Facts(facts.n_rows, sightings, chunk=ready)))
+            sightings = {}
+        sources.append(replace(source, columns=columns, chunks=tuple(known), spare=spare))
+    return sources
+
+
+def _check_base(source: str, occurring: range, asked: Sequence[int]) -> None:
+    if len(asked) > 1 and min(asked) == 0 and occurring == range(1, max(asked) + 2):
+        raise DataError(
+            f"{source} seems to count its columns from 1 to {occurring[-1]}, and the model's are "
+            f"f0 to f{max(asked)}; write it with indices from 0"
+        )
