@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .core.errors import SettingError
-from .options import AsJson, Data, DropMissing, ModelFile, Ops, Threads, check_destinations, option
+from .options import (
+    AsJson,
+    Data,
+    DropMissing,
+    ModelFile,
+    Ops,
+    Threads,
+    check_destinations,
+    option,
+    with_reading_flags,
+)
 
 if TYPE_CHECKING:
     from .model import Model
@@ -45,6 +55,7 @@ def _announce(out: Path, message: str) -> None:
     print(message, file=sys.stdout if out.is_file() else sys.stderr)
 
 
+@with_reading_flags
 def predict(
     model: ModelFile,
     data: Data,
@@ -91,6 +102,7 @@ def predict(
     _announce(out, f"Wrote {n_rows:,} rows to {out}")
 
 
+@with_reading_flags
 def evaluate(
     model: ModelFile,
     data: Data,

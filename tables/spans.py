@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from .batch import Batch
 from .chunks import Facts
 from .index import Piece, TableIndex
+from .sparse import SparseRows
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class SpanReader:
 class _ReadChunk:
     batch: Batch
 
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.batch.matrix, SparseRows)
+
     def inspect(self, names: Sequence[str]) -> Facts:
         return Facts(len(self.batch), {})
 
@@ -70,4 +75,4 @@ class _ReadChunk:
 
 def as_piece(batch: Batch) -> Piece:
     """Wrap rows that have been read, for a `Shard`. They keep their numbers, for errors."""
-    return Piece(batch.source, _ReadChunk(batch), 0, 0, len(batch))
+    return Piece(batch.source, _ReadChunk(batch), 0, 0, len(batch), spellings=batch.spellings)

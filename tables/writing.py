@@ -12,7 +12,7 @@ from .kinds import is_text
 _TEXT = pa.large_string()
 #: A spreadsheet runs a field that begins so, quoted or not.
 _FORMULA = r"^[=+\-@\t\r]"
-_SIGNED_NUMBER = r"^[+-](\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)? *$"
+_SIGNED_NUMBER = r"^[+-][.,]?\d[\d.,]*([eE][+-]?\d+)? *$"
 #: Some spreadsheets also cut at semicolons and tabs.
 _NEEDS_QUOTES = r'[",;\t\r\n]|^ | $|^$'
 _ROW_GROUP_CELLS = 1 << 19

@@ -11,7 +11,7 @@ from sklearn.utils.validation import validate_data
 
 from ..core.errors import DataError
 from ..core.jit import Array
-from ..tables.index import is_location
+from ..tables.sources import is_location
 
 
 def check_features(estimator: Any, X: Any, names: Sequence[str] | None = None) -> Any:

@@ -254,6 +254,33 @@ def test_evaluate_takes_other_columns_for_each_role(command, tmp_path):
         assert json.loads(command(f"evaluate m t.csv {flags} --json")) == model.evaluate(TABLE)
 
 
+def test_reading_flags_reach_predict_and_evaluate(command, tmp_path):
+    x = np.arange(-20, 20) + 0.125
+    model = fit({"x": x, "y": x}, "y", FEW)
+    model.save("m")
+    fields = [str(value).replace(".", ",") for value in x]
+    (tmp_path / "t.txt").write_text("".join(f"{field}:{field}\n" for field in fields))
+    flags = "t.txt --delimiter : --decimal , --names x,y"
+    assert json.loads(command(f"evaluate m {flags} --json")) == model.metrics
+    command(f"predict m {flags} --keep x --out p.csv")
+    kept, predictions = zip(*read_fields(tmp_path / "p.csv")[1:], strict=True)
+    assert list(kept) == fields
+    assert list(map(float, predictions)) == model.predict({"x": x}).tolist()
+    assert "also uses it" in command(f"predict m {flags} --out t.txt", 2)
+
+
+def test_sparse_rows_are_not_made_dense(tmp_path, monkeypatch):
+    path = tmp_path / "t.svm"
+    path.write_text("".join(f"{i % 5} {1 + i % 5}:{i % 3 + 1} 900:1\n" for i in range(200)))
+    model = fit(path, "label", FEW)
+    wanted = model.predict(path)
+    monkeypatch.delattr(type(model._learned), "score")
+    predict(model, path, tmp_path / "p.parquet", Crew.in_process(2), keep=["label"])
+    found = pq.read_table(tmp_path / "p.parquet")
+    np.testing.assert_array_equal(found["prediction"], wanted)
+    np.testing.assert_array_equal(found["label"], np.arange(200) % 5)
+
+
 def test_export_writes_what_the_model_does(command, tmp_path):
     model = fit(TABLE.select(["b", "value"]), "value", FEW)
     model.save("m")

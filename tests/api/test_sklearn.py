@@ -77,8 +77,9 @@ def test_parameters_that_stand_for_others():
         assert estimator._make_settings("auto").optimizer == sf.nets.SGD(after, 0.9)
 
 
-@pytest.mark.filterwarnings("ignore:.* workers idle")
-@pytest.mark.parametrize("estimator", [BoostedTreesClassifier(**TREES), MLPClassifier(**NETS)])
+@pytest.mark.parametrize(
+    "estimator", [BoostedTreesClassifier(**TREES), MLPClassifier(**NETS, micro_batches=2)]
+)
 def test_a_frame_with_text_and_gaps_gives_the_model_of_train(estimator):
     estimator.fit(FRAME, GRADES, WEIGHTS, cluster=InProcessCluster(2))
     wanted = fit(FRAME, GRADES, estimator.model_.settings, weight=WEIGHTS)
