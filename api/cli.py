@@ -6,6 +6,7 @@ Each command imports what it needs when it runs, so that `--help` is quick.
 import contextlib
 import sys
 import time
+import traceback
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from .core.errors import ClusterError, SettingError, StampflowError, StampflowWa
 from .model_commands import add_model_commands
 from .options import (
     AsJson,
+    Config,
     Data,
     DropMissing,
     Threads,
@@ -28,6 +30,8 @@ from .options import (
 
 app = typer.Typer(
     help="Train models on tables, with the same result on any number of workers.",
+    epilog="Exit codes: 1 for bad data, 2 for a wrong flag or setting, 3 for a cluster's failure.",
+    context_settings={"help_option_names": ["--help", "-h"]},
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -59,6 +63,8 @@ _OF_RUNS = (
     "checkpoint_dir",
     "checkpoint_every",
     "log",
+    "report",
+    "tensorboard",
     "quiet",
 )
 _OF_CLUSTERS = (
@@ -71,7 +77,7 @@ _OF_CLUSTERS = (
     "max_retries",
     "tls_dir",
 )
-_OF_COMMANDS = "context", "data", "label", "out", "model", "as_json"
+_OF_COMMANDS = "context", "data", "label", "out", "model", "config", "as_json"
 
 
 def _setting(text: str, default: object, panel: str, flag: str | None = None) -> Any:
@@ -98,6 +104,7 @@ def train(
     label: Annotated[list[str], option("The column to predict.", metavar="COL")],
     out: Annotated[Path | None, option("Where to save the model.", metavar="FILE")] = None,
     model: Annotated[str, option("trees, mlp, or FILE.py:NAME for your own.")] = "trees",
+    config: Config = None,
     valid: Annotated[list[str] | None, option("A table to measure on.", "Data", "DATA")] = None,
     valid_fraction: Annotated[
         float | None, option("Or hold out this share of the rows.", "Data", "SHARE")
@@ -204,10 +211,19 @@ def train(
         int | None, option("Rounds or steps between checkpoints. By default, a minute.")
     ] = None,
     log: Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")] = None,
+    report: Annotated[
+        Path | None, option("Write a page of curves, importances and more.", metavar="FILE.html")
+    ] = None,
+    tensorboard: Annotated[Path | None, option("Write TensorBoard's logs.", metavar="DIR")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train a model and save it. Repeat a flag such as --ignore or --valid to give several."""
+    """Train a model and save it.
+
+    For example: stampflow train flights.csv --label late --out late.stampflow --valid-fraction 0.2
+
+    Repeat a flag such as --ignore or --valid to give several values.
+    """
     flags, began = dict(locals()), time.monotonic()
     from . import Cluster, progress, training
     from .flags import choose_settings
@@ -234,7 +250,7 @@ def train(
         raise SettingError("--out is needed: the file to save the model in")
     if address is not None and workers is None:
         raise SettingError("--address needs --workers, the number of workers to start there")
-    check_destinations([out, log], [*data, *(valid or ())])
+    check_destinations([out, log, report], [*data, *(valid or ()), *filter(None, [config])])
     with contextlib.ExitStack() as stack:
         cluster = None
         if workers is not None:
@@ -287,8 +303,12 @@ def demo() -> None:
 add_commands(app)
 
 
+#: The first that fits.
+_EXIT_CODES = {SettingError: 2, ClusterError: 3, StampflowError: 1, Exception: 4}
+
+
 def main() -> None:
-    """Exit with 2 for a wrong setting, 3 for a cluster's failure, and 1 for any other error."""
+    """Only a fault in Stampflow itself, or in the user's Python, shows a traceback."""
     usual_format = warnings.formatwarning
 
     def format_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> str:
@@ -299,8 +319,12 @@ def main() -> None:
     warnings.formatwarning = format_warning
     try:
         app(prog_name="stampflow")
-    except StampflowError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(
-            2 if isinstance(error, SettingError) else 3 if isinstance(error, ClusterError) else 1
+    except (StampflowError, MemoryError, OSError) as error:
+        problem = (
+            f"there is not enough memory. {error}" if isinstance(error, MemoryError) else error
         )
+        print(f"error: {problem}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
+    except Exception:
+        traceback.print_exc()
+        sys.exit(_EXIT_CODES[Exception])

@@ -1,5 +1,6 @@
 """The arguments and flags that several commands share."""
 
+import csv
 import functools
 import inspect
 from collections.abc import Callable
@@ -66,7 +67,7 @@ def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
             from .tables.reading import Files
 
             if "names" in given:
-                given["names"] = given["names"].split(",")
+                given["names"] = next(csv.reader([given["names"]]), [])
             tables = [name for name in ("data", "valid") if arguments.get(name)]
             arguments |= {name: [Files(arguments[name], **given)] for name in tables}
         command(**arguments)
@@ -81,6 +82,25 @@ def with_reading_flags(command: Callable[..., None]) -> Callable[..., None]:
     )
     run.__annotations__ = {**command.__annotations__, **_READING}
     return run
+
+
+def _apply_config(context: typer.Context, path: Path | None) -> Path | None:
+    if path is not None and context.command.callback is not None:
+        from .config import read_config
+
+        context.default_map = read_config(path, context.command.callback)
+    return path
+
+
+Config = Annotated[
+    Path | None,
+    typer.Option(
+        help="Flags as keys, such as max_depth = 8. Flags override them.",
+        metavar="FILE.toml",
+        callback=_apply_config,
+        is_eager=True,
+    ),
+]
 
 
 def check_destinations(outputs: list[Path | None], inputs: list[Any]) -> None:

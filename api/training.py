@@ -23,6 +23,7 @@ from .core.jit import announcing_compiles
 from .core.threads import limit_library_threads, resolve_threads
 from .model import Model, load
 from .progress import Reporter
+from .report import Watch
 from .tables.choice import RowChoice
 from .tables.labelled import Labelled
 from .tables.schema import BASIC_OBJECTIVES
@@ -52,14 +53,16 @@ def train(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     log: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Model:
     """Train a model. `cluster` and `threads` change how long that takes, and nothing else.
 
     Args:
-        data: A path, folder, glob or URI of CSV or Parquet, or a list of those; anything with the
-            Arrow stream interface; or a 2-D NumPy array or a SciPy sparse matrix, whose columns
-            are called f0, f1 and so on.
+        data: A path, folder, glob, URI or `Files`, or a list of those; anything with the Arrow
+            stream interface; a Ray Dataset; or a 2-D NumPy array or a SciPy sparse matrix, whose
+            columns are called f0, f1 and so on.
         label: A column's name, or an array with a value for each row. For a regression of several
             labels, a list of names or a 2-D array.
         model: `BoostedTrees`, `MLP` or `Network` settings; by default `BoostedTrees()`.
@@ -83,6 +86,8 @@ def train(
         checkpoint_dir: A folder or URI to save the job's state in, and to resume it from.
         checkpoint_every: Rounds or optimizer steps between checkpoints; by default, a minute.
         log: A file to append JSON Lines to as things happen.
+        report: An HTML file to write at the end, with learning curves, importances and more.
+        tensorboard: A folder to write the learning curves to, for TensorBoard.
         quiet: Write no notices and no progress to standard error.
     """
     first = load(init_model) if isinstance(init_model, str | os.PathLike) else init_model
@@ -99,6 +104,8 @@ def train(
         checkpoint_dir=checkpoint_dir,
         checkpoint_every=checkpoint_every,
         log=log,
+        report=report,
+        tensorboard=tensorboard,
         quiet=quiet,
     )
 
@@ -114,6 +121,8 @@ def train_inputs(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     log: str | os.PathLike[str] | None = None,
+    report: str | os.PathLike[str] | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Model:
     """`train`, given what `gather_inputs` and `settle` return. `first` is its `init_model`."""
@@ -138,8 +147,11 @@ def train_inputs(
     if not isinstance(checkpoint_dir, str | os.PathLike | None):
         raise SettingError(f"checkpoint_dir must be a path or a URI, not {checkpoint_dir!r}")
     measured_on = "train" if valid is None else "valid"
-    with Reporter(log, measured_on, quiet) as report, contextlib.ExitStack() as stack:
-        stack.enter_context(announcing_compiles(report.say))
+    with contextlib.ExitStack() as stack:
+        watch = stack.enter_context(Watch(report, tensorboard))
+        reporter = stack.enter_context(Reporter(log, measured_on, quiet, watch.hear))
+        order = dataclasses.replace(order, traces=watch.is_on)
+        stack.enter_context(announcing_compiles(reporter.say))
         if cluster is None:
             crew = Crew.in_process(threads=resolve_threads(threads))
             stack.enter_context(limit_library_threads(crew.threads))
@@ -148,14 +160,14 @@ def train_inputs(
         elif threads not in (None, cluster.threads):
             raise SettingError(f"the workers have {cluster.threads} thread(s): set that on Cluster")
         else:
-            crew = cluster._lend_crew(report.say)
+            crew = cluster._lend_crew(reporter.say)
         checkpoints = None
         if checkpoint_dir is not None:
             checkpoints = stack.enter_context(
-                contextlib.closing(Checkpoints(checkpoint_dir, report))
+                contextlib.closing(Checkpoints(checkpoint_dir, reporter))
             )
             stack.enter_context(_exiting_on_sigterm())
-        outcome = Driver(crew, report, checkpoints, checkpoint_every).train(order)
+        outcome = Driver(crew, reporter, checkpoints, checkpoint_every).train(order)
         run = {
             "rows": outcome.n_rows,
             "steps": outcome.n_steps,
@@ -165,7 +177,8 @@ def train_inputs(
         }
         trained = Model(outcome.schema, outcome.learned, settings, run, outcome.recoveries)
         seconds = time.monotonic() - began
-        report.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **run)
+        reporter.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **run)
+        watch.finish(trained, outcome.scored)
     return trained
 
 

@@ -19,6 +19,9 @@ from .files import write_atomically
 from .tensors import table_from_buffer, table_to_buffer
 
 FORMAT_VERSION = 1
+MAX_BYTES = 16 << 30
+#: Parsed JSON takes many times its size in memory.
+MAX_MANIFEST_BYTES = 1 << 30
 _MANIFEST = "manifest.json"
 
 
@@ -50,11 +53,23 @@ def encode_archive(file: BinaryIO, archive: Archive) -> None:
     }
     members = {_MANIFEST: json.dumps(manifest, indent=1, allow_nan=False).encode()}
     members |= {f"{name}.arrows": data.to_pybytes() for name, data in streams.items()}
+    _check_sizes("what is to be saved", {name: len(data) for name, data in members.items()})
     buffer = io.BytesIO()  # A ZIP that is written to a stream has other bytes.
     with zipfile.ZipFile(buffer, "w") as bundle:
         for name, data in members.items():
             bundle.writestr(zipfile.ZipInfo(name), data)
     file.write(buffer.getbuffer())
+
+
+def _check_sizes(what: str, sizes: Mapping[str, int]) -> None:
+    for part, n_bytes, limit in (
+        ("data", sum(sizes.values()), MAX_BYTES),
+        ("manifest", sizes.get(_MANIFEST, 0), MAX_MANIFEST_BYTES),
+    ):
+        if n_bytes > limit:
+            raise ArchiveError(
+                f"{what} has {n_bytes:,} bytes of {part}, and the limit is {limit / 2**30:g} GiB"
+            )
 
 
 def read_archive(path: str | os.PathLike[str], kind: str) -> Archive:
@@ -70,15 +85,18 @@ def decode_archive(file: BinaryIO, path: str, kind: str) -> Archive:
     damage = (zipfile.BadZipFile, pa.ArrowException, LookupError, ValueError, TypeError)
     try:
         with zipfile.ZipFile(file) as bundle:
-            return _read_bundle(bundle, path, kind)
-    except (*damage, AttributeError, EOFError, OSError, RuntimeError) as error:
+            return _read_bundle(bundle, file.seek(0, os.SEEK_END), path, kind)
+    except (*damage, AttributeError, EOFError, OSError, OverflowError, RuntimeError) as error:
         raise ArchiveError(f"{path} is not a Stampflow {kind}, or is damaged: {error}") from error
 
 
-def _read_bundle(bundle: zipfile.ZipFile, path: str, kind: str) -> Archive:
-    # Stored members cannot be larger than the file, so a small file cannot fill the memory.
+def _read_bundle(bundle: zipfile.ZipFile, n_bytes: int, path: str, kind: str) -> Archive:
+    # Members that are stored, and do not overlap, keep a small file from filling the memory.
     if any(member.compress_type != zipfile.ZIP_STORED for member in bundle.infolist()):
         raise ValueError("it has compressed members")
+    _check_sizes(path, {member.filename: member.file_size for member in bundle.infolist()})
+    if sum(max(own.compress_size, own.file_size) for own in bundle.infolist()) > n_bytes:
+        raise ValueError("its members are larger than it is")
     manifest = json.loads(bundle.read(_MANIFEST))
     if manifest["format"] != "stampflow":
         raise ValueError("its manifest is of another format")
@@ -94,6 +112,9 @@ def _read_bundle(bundle: zipfile.ZipFile, path: str, kind: str) -> Archive:
         data = bundle.read(f"{name}.arrows")
         if hashlib.sha256(data).hexdigest() != checksum:
             raise ValueError(f"the checksum of {name!r} is wrong")
-        tables[name] = table_from_buffer(data)
-        tables[name].validate(full=True)
+        tables[name] = table = table_from_buffer(data)
+        # Arrow's own compression, or a length with no data behind it, would do the same.
+        if table.get_total_buffer_size() > len(data) or len(table) > 8 * len(data):
+            raise ValueError(f"the table {name!r} is larger than its bytes")
+        table.validate(full=True)
     return Archive(kind, manifest["info"], tables)

@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 from ..core.errors import ArchiveError, GraphError
 from . import saving
@@ -14,7 +13,9 @@ from .symbol import Symbol
 def load(path: str | os.PathLike[str]) -> Symbol:
     """Read a file from `Symbol.save`, or an MXNet `-symbol.json`. No code in it is run."""
     try:
-        text = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            saving.check_size(os.fspath(path), n_bytes=os.fstat(file.fileno()).st_size)
+            text = file.read(None if os.path.isfile(path) else saving.MAX_BYTES + 1)
     except OSError as error:
         raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
     return _parse(text, os.fspath(path))
@@ -26,10 +27,13 @@ def from_json(text: str | bytes) -> Symbol:
 
 
 def _parse(text: str | bytes, source: str) -> Symbol:
+    saving.check_size(source, n_bytes=len(text) if isinstance(text, str | bytes) else 0)
     try:
         document = json.loads(text)
     except (RecursionError, TypeError, ValueError) as error:
         raise GraphError(f"{source} is not a graph, or is truncated: {error}") from None
+    if isinstance(document, dict) and isinstance(nodes := document.get("nodes"), list):
+        saving.check_size(source, n_nodes=len(nodes))
     if isinstance(document, dict) and document.get("format") == saving.FORMAT:
         return Symbol(*saving.decode(document, source))
     if is_mxnet(document):

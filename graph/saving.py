@@ -18,6 +18,15 @@ from .types import FLOATS, TensorType, check_shape, name_dtype
 
 FORMAT = "stampflow.graph"
 FORMAT_VERSION = 1
+MAX_BYTES = 1 << 30
+MAX_NODES = 1_000_000
+
+
+def check_size(source: str, *, n_bytes: int = 0, n_nodes: int = 0) -> None:
+    if n_bytes > MAX_BYTES:
+        raise GraphError(f"{source} is larger than {MAX_BYTES:,} bytes, the limit for a graph")
+    if n_nodes > MAX_NODES:
+        raise GraphError(f"{source} has {n_nodes:,} nodes, and the limit is {MAX_NODES:,}")
 
 
 def encode(heads: Sequence[Output], backend: str | None) -> str:
@@ -38,7 +47,9 @@ def encode(heads: Sequence[Output], backend: str | None) -> str:
         }
         lines.append(json.dumps({key: value for key, value in record.items() if value}))
     head = {"format": FORMAT, "version": FORMAT_VERSION, "backend": backend, "heads": refer(heads)}
-    return json.dumps(head)[:-1] + ', "nodes": [\n' + ",\n".join(lines) + "\n]}\n"
+    text = json.dumps(head)[:-1] + ', "nodes": [\n' + ",\n".join(lines) + "\n]}\n"
+    check_size("the graph", n_bytes=len(text), n_nodes=len(lines))  # It could not be read back.
+    return text
 
 
 def _encode_value(value: Any) -> Any:
@@ -111,7 +122,8 @@ def decode(document: Mapping[str, Any], source: str) -> tuple[list[Output], str 
         AssertionError,
         AttributeError,
         LookupError,
-        OverflowError,
+        ArithmeticError,
+        RecursionError,
         TypeError,
         ValueError,
     ) as error:

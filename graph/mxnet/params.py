@@ -3,10 +3,10 @@
 import math
 import os
 import struct
-from pathlib import Path
 
 import numpy as np
 
+from ...core.archive import MAX_BYTES
 from ...core.errors import ArchiveError
 from ...core.jit import Array
 from .attributes import DTYPE_CODES
@@ -45,7 +45,11 @@ def load_params(path: str | os.PathLike[str]) -> dict[str, Array]:
     Arrays that were saved without names are called "0", "1" and so on.
     """
     try:
-        reader = _Reader(Path(path).read_bytes())
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                raise ArchiveError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit")
+            mark = file.read(8)  # What is no such file need not be read to its end.
+            reader = _Reader(mark + file.read() if mark == struct.pack("<Q", _FILE_MARK) else mark)
     except OSError as error:
         raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
     place = os.fspath(path)

@@ -108,6 +108,10 @@ def test_every_keyword_is_a_flag_with_the_same_default():
         (f"{TRAIN} --address 127.0.0.1:1", 2, "--address needs --workers"),
         ("inspect t.csv", 1, "t.csv is not a Stampflow model"),
         ("evaluate m t.csv", 1, "cannot read m"),
+        (f"{TRAIN} --date-order dym", 2, "date_order cannot be 'dym'"),
+        (f"{TRAIN} --valid-fraction 2", 2, "valid_fraction must be"),
+        (f"{TRAIN} --report t.csv", 2, "also uses it for something else"),
+        (f"{TRAIN} --config job.toml", 2, "cannot read job.toml"),
     ],
 )
 def test_a_mistake_gets_a_message_and_writes_nothing(run, tmp_path, line, status, message):
@@ -116,6 +120,80 @@ def test_a_mistake_gets_a_message_and_writes_nothing(run, tmp_path, line, status
     assert printed.err.startswith("error: ")
     assert message in printed.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["t.csv", "v.parquet"]
+
+
+def test_a_misspelt_flag_or_command_gets_a_suggestion(run):
+    assert "--max-depth" in run("train t.csv --label grade --max-dept 3", 2).err
+    assert "predict" in run("perdict", 2).err
+
+
+def test_a_fault_of_ours_has_a_traceback_and_a_code_of_its_own(run, monkeypatch):
+    monkeypatch.setattr("stampflow.training.train", lambda *_, **__: 1 / 0)
+    assert "Traceback" in run(TRAIN, 4).err
+
+
+def test_help_loads_no_heavy_library():
+    done = run_python("-X", "importtime", "-m", "stampflow", "train", "--help")
+    assert "--date-order" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "numba", "pyarrow", "ray"}
+
+
+def test_a_config_gives_flags_and_flags_override_it(run, tmp_path):
+    (tmp_path / "job.toml").write_text(
+        """
+        data = "t.csv"
+        label = "grade"
+        out = "m"
+        rounds = 50
+        max-depth = 3
+        subsample = 1
+        ignore = ["c", "w"]
+        missing = []
+        valid_fraction = 0.25
+        interactions = [["a", "b"], ["count", "city"]]
+        class_weight = { top = 2 }
+        json = true
+        """
+    )
+    groups = [["a", "b"], ["count", "city"]]
+    trees = sf.BoostedTrees(rounds=2, max_depth=3, interactions=groups, class_weight={"top": 2})
+    wanted = fit(TABLE, "grade", trees, ignore=["c", "w"], valid_fraction=0.25)
+    result = json.loads(run("train --config job.toml --rounds 2").out)
+    assert (result["fingerprint"], result["metrics"]) == (wanted.fingerprint, wanted.metrics)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_dept = 3", "job.toml: there is no key 'max_dept'; did you mean 'max_depth'?"),
+        ("rounds = 2.5", "rounds takes a whole number, not 2.5"),
+        ("quiet = 'no'", "quiet takes true or false"),
+        ("weight = ['a', 'b']", "weight takes a string or a number"),
+        ("[trees]\nrounds = 3", "take out the line [trees]"),
+        ("max_bins = 9\nmax-bins = 8", "max_bins is given twice"),
+        ("label = grade", "is not TOML: Invalid value (at line 1"),
+    ],
+)
+def test_a_bad_config(run, tmp_path, text, message):
+    (tmp_path / "job.toml").write_text(text)
+    assert message in run(f"{TRAIN} --config job.toml", 2).err
+
+
+def test_flags_settle_a_reading_and_the_run_gives_an_account_of_it(run, tmp_path):
+    rows = "".join(f"1,{i:03};0{i % 9 + 1}/02/2024;{i % 2}\n" for i in range(20))
+    (tmp_path / "de.csv").write_text(rows)
+    line = "train de.csv --valid de.csv --names x,day,y --label y --out m --rounds 1"
+    assert "--date-order" in run(line, 1).err
+    assert "--decimal" in run(f"{line} --date-order dmy", 1).err
+    printed = run(f"{line} --decimal , --date-order dmy --log log --report r.html --tensorboard tb")
+    assert "x: decimal comma" in printed.err
+    events = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    columns = next(event for event in events if event["event"] == "columns")["columns"]
+    assert columns[2] == {"name": "day", "role": "feature", "kind": "time", "notes": ["day first"]}
+    assert "day first" in (tmp_path / "r.html").read_text()
+    assert list((tmp_path / "tb").glob("events.out.tfevents.*"))
 
 
 def test_the_demo_trains_the_same_model_twice_though_it_kills_a_worker():
