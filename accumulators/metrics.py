@@ -77,7 +77,8 @@ class Metrics:
     ) -> None:
         self.loss_name = "log_loss" if classifies else "rmse"
         self._classifies, self._labels, self._exchange = classifies, labels, exchange
-        self._is_weighted = weights is not None
+        # A rank with no rows may not know.
+        self._is_weighted = bool(exchange.max(np.array([weights is not None]))[0])
         self._rows = WeightedRows(len(labels), weights, exchange, pool)
 
     def loss(self, scores: Floats2) -> float:

@@ -196,3 +196,10 @@ def test_workers_that_round_differently_are_pointed_out(monkeypatch):
     monkeypatch.setattr("stampflow.actors.job.Job.describe_arithmetic", lambda _: next(kinds))
     with pytest.warns(sf.StampflowWarning, match=r"round differently \(aarch64; x86_64\)"):
         fit(TABLE, "grade", sf.MLP(hidden=(), epochs=0, micro_batches=2), workers=2)
+
+
+def test_an_idle_worker_takes_part_in_a_weighted_auc():
+    table, settings = for_label(make_table(300), "high", weighted=True), sf.MLP(hidden=(4,), epochs=1)
+    with pytest.warns(sf.StampflowWarning, match="1 of 2 workers idle"):
+        model = fit(table, "high", settings, weight="w", workers=2)
+    assert model.metrics == fit(table, "high", settings, weight="w").metrics
