@@ -19,7 +19,7 @@ from .chunks import Facts, Source, run_in_order
 from .kinds import Kind, Sighting
 from .limits import MAX_SPARSE_COLUMNS
 from .sparse import SparseRows
-from .text import BadRowError, Lines, Text
+from .text import HEAD_BYTES, BadRowError, Lines, Text
 
 LABEL, QUERY = "label", "qid"
 _LINE = re.compile(rb"[-+.,\deE]*(\s+qid:\S+)?(\s*\b\d+:[-+.\w]+)*+")
@@ -148,9 +148,7 @@ def _spread(values: pa.Array, rows: Ints, n_rows: int) -> pa.Array:
 
 
 def looks_like_libsvm(head: bytes) -> bool:
-    """Its last line may be cut short."""
-    lines = head.splitlines()[:20]
-    lines = lines[:-1] or [line.rpartition(b" ")[0] or line for line in lines]
+    lines = (head if len(head) < HEAD_BYTES else head.rpartition(b" ")[0]).splitlines()[:20]
     lines = [line.partition(b"#")[0].strip() for line in lines]
     return any(re.search(rb"\s\d+:", line) for line in lines) and all(
         _LINE.fullmatch(line) and not re.match(rb"\d{4}-", line) for line in lines

@@ -90,7 +90,8 @@ class _Evidence:
         self._foreign: set[str] = set()
         for name, own in sightings.items():
             for seen in own:
-                if seen.kind is not kinds.get(name) or seen.form is Form.CLEAR:
+                is_mute = seen.form is Form.CLEAR and seen.kind is not Kind.TIME
+                if is_mute or seen.row is None or seen.kind is not kinds.get(name):
                     continue
                 self.forms[seen.source].setdefault(name, {}).setdefault(seen.form, seen)
                 if order := _ORDERS.get(seen.form):
@@ -144,6 +145,9 @@ class _Evidence:
 
     def settle_time(self, source: Source, name: str, trained: Spelling) -> Spelling:
         forms = self.forms[source.name].get(name, {})
+        if Form.CLOCK in forms and len(forms) > 1:
+            date = next(seen for form, seen in forms.items() if form is not Form.CLOCK)
+            _refuse_both(name, forms[Form.CLOCK], "only a time of day", date, "a date")
         if order := source.reading.date_order or trained.date_order:
             return replace(trained, date_order=order)
         if seen := forms.get(Form.SHORT_YEAR):
