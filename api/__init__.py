@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .cross_validation import CrossValidation, cross_validate
     from .model import Model, load
     from .nets import MLP, Network
+    from .tables.reading import Files
     from .training import train
     from .trees import BoostedTrees
 
@@ -34,6 +35,7 @@ __all__ = [
     "ClusterError",
     "CrossValidation",
     "DataError",
+    "Files",
     "Model",
     "Network",
     "SettingError",
@@ -56,6 +58,7 @@ _HOMES = {
     "BoostedTrees": "trees",
     "Cluster": "cluster",
     "CrossValidation": "cross_validation",
+    "Files": "tables.reading",
     "MLP": "nets",
     "Model": "model",
     "Network": "nets",

@@ -13,7 +13,7 @@ from .index import TableIndex
 from .kinds import Form, Kind, Sighting
 from .reading import name_option
 from .schema import Column, Feature, Schema
-from .spellings import Spelling
+from .spellings import Spelling, fold
 from .survey import Survey
 
 #: The most columns in a log's event, names in a line, and lines of notes.
@@ -73,10 +73,13 @@ class Account:
         if column.kind is Kind.TIME:
             forms = {seen.form for seen in self._index.sightings[name]}
             notes += ["two-digit years, read as 1969 to 2068"] * (Form.SHORT_YEAR in forms)
-        if words := self._blanks.get(name):
-            notes.append(f"{', '.join(words)} read as missing in {sum(words.values()):,} row(s)")
+        if blanks := self._blanks.get(name):
+            notes.append(f"{', '.join(blanks)} read as missing in {sum(blanks.values()):,} row(s)")
         if isinstance(column, Feature):
             notes += ["constant"] * self._is_constant(column) + ["id-like"] * self._is_id(column)
+            words = [] if column.vocabulary is None else column.vocabulary[:1000].to_pylist()
+            if len(set(map(fold, words))) < len(words):
+                notes.append("some categories differ only in letter case or spaces, and stay apart")
         return Entry(name, role, column.kind, sorted(set(notes)) if notes else notes)
 
     def _is_constant(self, feature: Feature) -> bool:

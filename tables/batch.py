@@ -35,6 +35,14 @@ def to_arrow(values: Any, what: str) -> pa.Array:
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
+def to_one_array(column: pa.ChunkedArray) -> pa.Array:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    if pa.types.is_dictionary(column.type):  # Their union may not fit the chunks' index type.
+        column = column.cast(pa.dictionary(pa.int64(), column.type.value_type))
+    return column.combine_chunks()
+
+
 def find_first_invalid(values: pa.Array, convert: Callable[[pa.Array], Any]) -> int:
     """Given that `convert` raises `ArrowInvalid` for the values, return the one at fault."""
     good, bad = 0, len(values)  # It lies in this range.

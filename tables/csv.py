@@ -14,7 +14,7 @@ import pyarrow.csv
 
 from ..core.errors import DataError
 from . import csv_cuts
-from .batch import Batch
+from .batch import Batch, to_one_array
 from .chunks import Facts, Mapper, Source
 from .csv_cuts import Dialect
 from .csv_head import OPEN_QUOTE, find_layout
@@ -53,7 +53,7 @@ class CsvChunk:
                 table = self._parse(block, [*self._locate(names), *unnamed])
                 _check_no_header(table, names)
                 for name, column in zip(names, table.columns, strict=False):
-                    seen = sight_strings(file.name, column.combine_chunks(), file.reading.missing)
+                    seen = sight_strings(file.name, to_one_array(column), file.reading.missing)
                     sightings[name] += move(seen, n_rows)
                 warnings |= {
                     f"column {position + 1} has no name, and is left out"
@@ -73,7 +73,7 @@ class CsvChunk:
         try:
             for block in self._blocks():
                 table = self._parse(block if self.is_clean else self._prepare(block)[0], positions)
-                columns = {name: table[i].combine_chunks() for i, name in enumerate(names)}
+                columns = {name: to_one_array(table[i]) for i, name in enumerate(names)}
                 yield Batch(source, np.arange(done, done + len(table)), columns, spelled=True)
                 done += len(table)
         except BadRowError as error:
@@ -136,7 +136,8 @@ class CsvChunk:
         raise BadRowError(
             int(row) - 1,
             f"it has {found} fields, but the header has {expected}: {text[:80]!r}; correct the "
-            f"row, or if {delimiter!r} is not the delimiter, give Files(delimiter=...) (--delimiter)",
+            f"row, or if {delimiter!r} is not the delimiter, give Files(delimiter=...) "
+            "(--delimiter)",
         )
 
 

@@ -20,8 +20,10 @@ OPEN_QUOTE = "a quote opens here and is never closed"
 _DELIMITERS = "\t;|,"
 _MOST_RECORDS = 50
 _VALUE = re.compile(r"(?i)[-+\u2212]?(\.?\d[-+\d.,'\s:/etz]*|inf)|true|false")
-_LOCAL = re.compile(r"\d,\d|^(?!\d{4}-\d\d-\d\d)\D{0,11}\d\d?[-/.]\d\d?[-/.]\d")
-_POINT_OR_GROUP = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
+#: Each begins with the rarest character, which is the quickest to search for.
+_LOCAL = re.compile(r"[-/.,](?<=\d.)((?<=,)\d|\d\d?[-/.]\d)")
+_ISO_DATE = re.compile(r"-(?<=\d{4}-)\d\d-\d\d")
+_POINT_OR_GROUP = re.compile(r"(?m)^[-+]?[1-9]\d{0,2}\.\d{3}$")
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|\Z)")
 
 
@@ -62,7 +64,9 @@ def find_layout(text: Text, wanted: Set[str]) -> Layout:
         if is_whole or max(map(len, parsed.values())) > 2 or n_bytes > MAX_LINE_BYTES:
             break
         n_bytes = min(8 * n_bytes, MAX_LINE_BYTES + 1)
-    dialect = max(parsed, key=lambda own: _rate(parsed[own], wanted))
+    dialect, *others = parsed
+    if others:
+        dialect = max(parsed, key=lambda own: _rate(parsed[own], wanted))
     if records := parsed[dialect]:
         return _lay_out(text, dialect, records, wanted, is_given=len(delimiters) == 1)
     if head[start:].strip(f' \t\r\n"{dialect.delimiter}'.encode()):
@@ -106,7 +110,7 @@ def _read_records(
 
 def _decode(text: Text, line: bytes, *, is_first: bool) -> str:
     """A fault in a later line is left to the pass that can number its row."""
-    if is_first and re.search(rb"[\0-\x08]", line):
+    if is_first and re.search(rb"[\0-\x08]", line) and not text.file.reading.delimiter:
         raise DataError(f"{text.file.name} is not a table: it holds binary data of no known format")
     try:
         return text.decode(line)[0].decode()
@@ -126,7 +130,9 @@ def _split(line: str, dialect: Dialect) -> list[str]:
 
 
 def _count_wanted(record: _Record, wanted: Set[str]) -> int:
-    return len(wanted & set(map(fold_name, record.fields))) if wanted else 0
+    """Names that are numbers are left out, since any row might have them."""
+    words = [field for field in record.fields if field.strip("0123456789.,-")] if wanted else ()
+    return len(wanted & set(map(fold_name, words)))
 
 
 def _usual_width(records: Sequence[_Record]) -> tuple[int, int]:
@@ -145,14 +151,17 @@ def _is_value(field: str) -> bool:
     return bool(_VALUE.fullmatch(field))
 
 
-def _looks_like_data(record: _Record, later: Sequence[_Record]) -> bool:
-    """Whether it has a number or a date, and no word above a column of those."""
+def _has_word_above_values(record: _Record, later: Sequence[_Record]) -> bool:
     for position, field in enumerate(record.fields):
         if not _is_value(field) and field.lower() not in BLANKS:
             below = [own for r in later for own in r.fields[position : position + 1] if own]
             if 2 * sum(map(_is_value, below)) > len(below):
-                return False
-    return any(map(_is_value, record.fields))
+                return True
+    return False
+
+
+def _looks_like_data(record: _Record, later: Sequence[_Record]) -> bool:
+    return any(map(_is_value, record.fields)) and not _has_word_above_values(record, later)
 
 
 def _find_header(records: Sequence[_Record], wanted: Set[str]) -> int:
@@ -171,12 +180,13 @@ def _find_header(records: Sequence[_Record], wanted: Set[str]) -> int:
         first = 0
     elif first and _looks_like_data(records[first], records[first + 1 :]):
         first -= 1
-    # A line further down is the header only if none that is passed over could be a row.
-    last = next(
-        (i for i in range(first, len(records)) if _looks_like_data(records[i], records[i + 1 :])),
-        first + 1,
-    )
-    choices = [first, *range(min(last + 1, len(records)))]
+    choices, has_all = [first, *range(first)], _count_wanted(records[first], wanted) == len(wanted)
+    # A line further down may be the header, as long as none that is passed over could be a row.
+    for i in range(first + 1, len(records)):
+        if has_all or _looks_like_data(records[i - 1], records[i:]):
+            break
+        if _has_word_above_values(records[i], records[i + 1 :]):
+            choices += [i] * (not any(map(_is_value, records[i].fields)))
     return max(choices, key=lambda i: _count_wanted(records[i], wanted))
 
 
@@ -195,8 +205,9 @@ def _has_header(text: Text, records: Sequence[_Record], wanted: Set[str]) -> boo
     raise DataError(
         f"{text.file.name} seems to have no header: its first line has values such as "
         f"{next(filter(_is_value, first.fields))[:40]!r}. Pass {name_option('header', False)} to "
-        "call the columns f0, f1 and so on, Files(names=[...]) (--names) to name them, or "
-        f"{name_option('header', True)} if those are names"
+        "call the columns f0, f1 and so on, Files(names=[...]) (--names) to name them, "
+        f"{name_option('header', True)} if those are names, or Files(skip_rows=N) (--skip-rows) if "
+        "the names are further down"
     )
 
 
@@ -231,10 +242,9 @@ def _lay_out(
         dialect, fields = _for_one_column(dialect, rows)
     elif rows and all(len(r.fields) == len(names) + 1 and not r.fields[-1] for r in rows):
         names = [*names, ""]  # Each row ends with a delimiter.
-    is_plain = not any(
-        _LOCAL.search(field) or (dialect.delimiter == ";" and _POINT_OR_GROUP.fullmatch(field))
-        for field in fields
-    )
+    values = "\n".join(fields)
+    is_doubtful = dialect.delimiter == ";" and _POINT_OR_GROUP.search(values)
+    is_plain = not is_doubtful and not _LOCAL.search(_ISO_DATE.sub("", values))
     start = first.stop if has_header else first.start
     return Layout(dialect, tuple(names), start, has_header, is_plain, tuple(notes))
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from ..core.errors import DataError
 from ..core.jit import Array
 from ..core.tensors import Parcel
-from .batch import Batch, matrix_column_name, to_arrow
+from .batch import Batch, matrix_column_name, to_arrow, to_one_array
 from .chunks import Facts, Source, split_columns
 from .kinds import Sighting, sight_type
 from .limits import check_width
@@ -67,14 +67,6 @@ class MemoryChunk:
             positions = {name: position for position, name in enumerate(self.columns)}
             rows = np.arange(len(self.values))
             yield Batch(self.name, rows, matrix=self.values, positions=positions)
-
-
-def to_one_array(column: pa.ChunkedArray) -> pa.Array:
-    if column.num_chunks == 1:
-        return column.chunk(0)
-    if pa.types.is_dictionary(column.type):  # Their union may not fit the chunks' index type.
-        column = column.cast(pa.dictionary(pa.int64(), column.type.value_type))
-    return column.combine_chunks()
 
 
 def is_matrix(data: Any) -> bool:

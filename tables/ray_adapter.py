@@ -11,10 +11,9 @@ from ray.exceptions import RayError
 
 from ..core.errors import DataError
 from ..core.threads import STEP_DEADLINE_S
-from .batch import Batch
+from .batch import Batch, to_one_array
 from .chunks import Facts, Mapper, Source, rows_per_batch, split_columns
 from .ipc import inspect_batches
-from .memory import to_one_array
 
 
 @dataclass(frozen=True, eq=False)

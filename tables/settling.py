@@ -151,13 +151,13 @@ class _Evidence:
         if order := source.reading.date_order or trained.date_order:
             return replace(trained, date_order=order)
         if seen := forms.get(Form.SHORT_YEAR):
-            _refuse_order(name, seen, "which part is the year", "mdy or ymd")
+            _refuse_order(source, name, seen, "which part is the year", "mdy or ymd")
         proved = {_ORDERS[form]: seen for form, seen in forms.items() if form in _ORDERS}
         if len(proved) > 1:
             _refuse_both(name, proved["dmy"], "the day first", proved["mdy"], "the month first")
         order = _agreed(proved or self._of_column[name])
         if order is None and (seen := forms.get(Form.DAY_OR_MONTH)):
-            _refuse_order(name, seen, "whether the day or the month comes first", "mdy")
+            _refuse_order(source, name, seen, "whether the day or the month comes first", "mdy")
         return replace(trained, date_order=order)
 
 
@@ -168,9 +168,11 @@ def _refuse_both(name: str, one: Sighting, has: str, other: Sighting, other_has:
     )
 
 
-def _refuse_order(name: str, seen: Sighting, doubt: str, others: str) -> NoReturn:
+def _refuse_order(source: Source, name: str, seen: Sighting, doubt: str, others: str) -> NoReturn:
+    remedy = f"pass {name_option('date_order', 'dmy')} or {others}"
+    if source.format == "memory":
+        remedy = "give the column a type for dates"
     raise DataError(
-        f"{seen.locate(name)} looks like a date, but nothing shows {doubt}; pass "
-        f"{name_option('date_order', 'dmy')} or {others}, or else categorical=[{name!r}] "
-        "(--categorical)"
+        f"{seen.locate(name)} looks like a date, but nothing shows {doubt}; {remedy}, or else use "
+        f"categorical=[{name!r}] (--categorical)"
     )

@@ -13,10 +13,11 @@ from .spellings import tidy
 
 _HEAD = 64
 _UNIT = r"(\p{Sc}|%|\p{Z}\pL{1,3})?"
+_MONTH = "(jan|feb|mar|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*"
 _LOCAL_FORMS = (
     rf"[-+(\x{{2212}}]?\p{{Sc}}?\p{{Z}}?-?\p{{Nd}}[\p{{Nd}}.,'\p{{Z}}]*{_UNIT}[-)]?",
     r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ]\d.*)?",
-    r"(\d\d?\W+[a-z]{3,9}|[a-z]{3,9}\W+\d\d?)\W+(19|20)\d\d( \d.*)?",
+    rf"(\d\d?\W+{_MONTH}|{_MONTH}\W+\d\d?)\W+\d{{2,4}}( \d.*)?",
 )
 #: A value is of the first kind and form that it matches, or else text.
 _PATTERNS = [
@@ -72,10 +73,11 @@ def _sight_plain_numbers(source: str, strings: pa.Array, numbers: pa.Array) -> l
     if not (count := pc.sum(is_number).as_py()):
         return []
     form, row = Form.CLEAR, pc.index(is_number, True).as_py()
-    if (found := _find(strings[:_HEAD], _SURE_POINT)) >= 0:
-        form, row = Form.POINT, found
+    if re.search(_SURE_POINT, strings[row].as_py()):
+        form = Form.POINT
     elif b"." in strings.buffers()[2].to_pybytes():
-        if (found := _find(strings, _SURE_POINT)) >= 0:
+        found = _find(strings[:_HEAD], _SURE_POINT)
+        if found >= 0 or (found := _find(strings, _SURE_POINT)) >= 0:
             form, row = Form.POINT, found
         elif (found := _find(strings, r"\.")) >= 0:
             form, row = Form.POINT_OR_GROUP, found
@@ -109,7 +111,8 @@ def sight_typed(source: str, column: pa.Array | pa.ChunkedArray) -> list[Sightin
         first = pc.index(column.is_valid(), True).as_py() if column.null_count else 0
         if looks_like_dates(column[first : first + _HEAD]):
             strings = pa.chunked_array(column).cast(pa.large_string()).combine_chunks()
-            return sight_strings(source, strings, None)
+            found = sight_strings(source, strings, None)
+            return [s if s.kind is Kind.TIME else replace(s, kind=Kind.TEXT) for s in found]
     is_whole = pa.types.is_integer(column.type)
     if is_whole or column.type in (pa.float32(), pa.float64(), pa.bool_()):
         return [_with_range(sightings[0], column, is_whole=is_whole)]

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from .kinds import Kind
+from .limits import MAX_SPARSE_COLUMNS
 from .reading import Reading
 from .schema import OBJECTIVES, Column, Feature, Schema, Target
 from .spellings import PLAIN, Spelling
@@ -70,6 +71,10 @@ def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> S
     )
     if objective not in OBJECTIVES or not fits or not features:
         raise ValueError("its objective, classes or features are not valid")
+    is_text = info["label"]["kind"] == Kind.TEXT
+    allowed = [{str}] if is_text else [{bool}, {int}, {float}]
+    if classes and set(map(type, classes)) not in allowed:
+        raise ValueError("its classes are not valid")
     more_labels = tuple(map(_restore_column, info.get("more_labels", ())))
     quantiles = tuple(map(float, info.get("quantiles", ())))
     target = Target(_restore_column(info["label"]), objective, classes, more_labels, quantiles)
@@ -78,6 +83,10 @@ def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> S
         raise ValueError("its offsets or quantiles are not valid")
     spellings = {name: _restore_spelling(own) for name, own in info.get("spellings", {}).items()}
     weight, width = info["weight"], info["matrix_width"]
+    if not isinstance(weight, str | None) or not isinstance(query, str | None):
+        raise ValueError("its weight or query is not a column's name")
+    if width is not None and not (type(width) is int and 0 < width <= MAX_SPARSE_COLUMNS):
+        raise ValueError("the width of its array is not valid")
     return Schema(tuple(features), target, weight, width, offsets, query, spellings)
 
 

@@ -45,12 +45,12 @@ _TABLES = {
         b"y\tb\n1\ttrue\n2.5\tFALSE\n3\ttrue\n",
     ],
     "jsonl": [
-        b'{"a":1,"b":"x","c":"2024-01-31","y":0}\n{"a":2.5,"b":null,"y":1}\n{"b":true,"y":1}\n'
+        b'{"a":1,"b":"x","c":"2024-01-31","y":0}\n{"a":2.5,"b":null,"y":1}\n{"a":"3","y":1}\n'
     ],
     "libsvm": [b"+1 qid:1 1:0.5 3:2 # note\n-1 qid:1 2:1e3\n1 qid:2\n-1 qid:2 3:1 1:7\n"],
 }
 _OPTIONS = [
-    *[{}] * 8,
+    *[{}] * 24,
     *({"decimal": ","}, {"thousands": " "}, {"date_order": "mdy"}, {"date_order": "ymd"}),
     *({"header": False}, {"header": True}, {"skip_rows": 1}, {"delimiter": " "}),
     *({"encoding": "utf-16"}, {"encoding": "cp1251"}, {"encoding": "shift_jis"}),
@@ -60,7 +60,7 @@ _OPTIONS = [
 
 def damage_bytes(rng, data):
     data = bytearray(data)
-    for _ in range(rng.choice([1, 1, 2, 4])):
+    for _ in range(rng.choice([1, 1, 1, 3])):
         at, length = rng.randrange(len(data) + 1), rng.choice([0, 1, 1, 2, 8])
         source = rng.randrange(len(data) + 1)
         new = [b"", rng.choice(_SNIPPETS), rng.randbytes(length), data[source : source + 20]]
@@ -115,7 +115,7 @@ def _make_models():
     trees = sf.BoostedTrees(objective="multiclass", rounds=2, max_depth=2, max_bins=4)
     net = sf.MLP(objective="multiclass", hidden=(3,), epochs=1, embedding_width=2)
     models = (sf.train(table, labels, settings, quiet=True) for settings in (trees, net))
-    return table, [model._to_archive() for model in models]
+    return table, labels, [model._to_archive() for model in models]
 
 
 def _damage_archive(rng, archive):
@@ -137,7 +137,7 @@ def _damage_archive(rng, archive):
 
 
 def fuzz_archive(rng, folder):
-    table, archives = _make_models()
+    table, labels, archives = _make_models()
     archive, file, is_forged = rng.choice(archives), io.BytesIO(), rng.random() < 0.8
     encode_archive(file, _damage_archive(rng, archive) if is_forged else archive)
     data = file.getvalue()
@@ -146,6 +146,7 @@ def fuzz_archive(rng, folder):
         model = sf.load(folder / "model")
         json.dumps(model.inspect())
         model.predict(table, threads=1)
+        model.evaluate(table, labels, threads=1)
 
 
 _MXNET = {

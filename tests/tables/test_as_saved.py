@@ -34,7 +34,7 @@ TABLE = pa.table(
         "seen": TIMES,
         "active": FLAGS,
         "city": CITIES,
-        "y": np.where(SIGNAL > np.median(SIGNAL), "yes", "no"),
+        "y": np.where(np.median(SIGNAL) < SIGNAL, "yes", "no"),
     }
 )
 
@@ -250,3 +250,8 @@ def test_a_named_pandas_index_is_not_a_feature(clean, tmp_path):
     for data in (tmp_path / "t.parquet", pa.Table.from_pandas(frame)):
         assert_same(clean, data, workers=None)
     assert "key" not in fit(tmp_path / "t.parquet", "y", TREES, weight="key").features
+
+
+def test_a_row_is_not_taken_for_the_header_because_it_has_the_label_as_a_value(save):
+    with pytest.raises(sf.DataError, match="has no column 'male'"):
+        fit(save("sex,age\nmale,3\nfemale,4\nmale,5\n"), "male")
