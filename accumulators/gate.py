@@ -10,7 +10,7 @@ from ..core.stamps import check_stamp
 
 def name_sender(sender: Hashable | None) -> str | None:
     """Return a sender as text that is the same in every process, so it can be saved."""
-    return None if sender is None else _spell(sender)
+    return None if sender is None else str(sender) if type(sender) is int else _spell(sender)
 
 
 def _spell(sender: object) -> str:

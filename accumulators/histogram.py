@@ -92,7 +92,7 @@ class HistogramAccumulator:
 
 def _as_int64(values: ArrayLike) -> Array:
     array = np.asarray(values)
-    if not np.can_cast(array.dtype, np.int64):
+    if array.dtype != np.int64 and not np.can_cast(array.dtype, np.int64):
         raise DataError(f"a histogram holds integers that fit an int64, not {array.dtype}")
     return np.asarray(array, np.int64, order="C")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..core.intrinsics import use_widest_vectors
 from ..core.jit import Floats, Floats2, Ints, Out, kernel
 from ..core.portable import exp, log, softplus, to_probabilities
 from ..core.threads import ThreadPool
@@ -116,6 +117,7 @@ def _fill_losses(
     classifies: bool, scores: Floats2, labels: Floats, start: int, losses: Out[Floats]
 ) -> None:
     """Write the log loss or the squared error of the rows from `start` on."""
+    use_widest_vectors()
     s, y = scores[0, start:], labels[start:]
     if not classifies:
         for i in range(len(losses)):

@@ -10,7 +10,7 @@ from .errors import SettingError
 
 
 def check_integer(name: str, value: object, low: int, high: int | None = None) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool):
+    if type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool)):
         number = int(value)
         if number >= low and (high is None or number <= high):
             return number

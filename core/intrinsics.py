@@ -1,5 +1,6 @@
 """Machine operations that Numba lacks. They can be called from kernels only."""
 
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,8 +13,8 @@ from numba.extending import lower_builtin, models, register_model
 
 Pointer: TypeAlias = Any
 
-_intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
-_INT32 = ir.IntType(32)
+intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
 def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -24,7 +25,7 @@ def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(base, [args[1]])
 
 
-@_intrinsic
+@intrinsic
 def pointer(_typing: Any, base: Any, _offset: Any) -> Any:
     """`pointer(array_or_pointer, offset)`: C's `&base[offset]`.
 
@@ -33,7 +34,7 @@ def pointer(_typing: Any, base: Any, _offset: Any) -> Any:
     return types.CPointer(base.dtype)(base, types.int64), _element
 
 
-@_intrinsic
+@intrinsic
 def prefetch(_typing: Any, base: Any, _offset: Any) -> Any:
     """`prefetch(array_or_pointer, offset)`: start loading that cache line. It never faults."""
 
@@ -69,7 +70,7 @@ register_model(_SharedRange)(_model_shared_range)
 lower_builtin("iternext", _SharedRange)(iternext_impl(RefType.UNTRACKED)(_advance))
 
 
-@_intrinsic
+@intrinsic
 def shared_range(_typing: Any, tickets: Any, _stop: Any, _step: Any) -> Any:
     """`shared_range(tickets, stop, step)`: `range(0, stop, step)`, dealt out among threads.
 
@@ -85,7 +86,7 @@ def shared_range(_typing: Any, tickets: Any, _stop: Any, _step: Any) -> Any:
     return _SharedRange()(tickets, types.int64, types.int64), emit
 
 
-@_intrinsic
+@intrinsic
 def atomic_swap(_typing: Any, base: Any, _offset: Any, _value: Any) -> Any:
     """`atomic_swap(int64_array, offset, value)`: store `value` and return the old one. A fence."""
 
@@ -100,13 +101,84 @@ def _bitcast(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(args[0], context.get_value_type(signature.return_type))
 
 
-@_intrinsic
+@intrinsic
 def float_to_bits(_typing: Any, _value: Any) -> Any:
     """The int64 with the bits of a float64. Floats of 0 or more keep their order."""
     return types.int64(types.float64), _bitcast
 
 
-@_intrinsic
+@intrinsic
 def bits_to_float(_typing: Any, _bits: Any) -> Any:
     """The float64 with the bits of an int64."""
     return types.float64(types.int64), _bitcast
+
+
+def call_by_name(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+@intrinsic
+def select(typing: Any, _condition: Any, first: Any, second: Any) -> Any:
+    """`select(condition, a, b)`: `a if condition else b`, with no branch."""
+    common = typing.unify_types(first, second)
+    return common(types.boolean, common, common), lambda _c, builder, _s, a: builder.select(*a)
+
+
+@intrinsic
+def yield_cpu(_typing: Any) -> Any:
+    """Let another thread have this core, if one is waiting for it."""
+
+    def emit(context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        call_by_name(builder, "sched_yield", _INT32, [])
+        return context.get_dummy_value()
+
+    return types.void(), emit
+
+
+@intrinsic
+def read_clock_ns(_typing: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        slot = cgutils.alloca_once(builder, _INT64, size=2)
+        call_by_name(builder, "clock_gettime", _INT32, [_INT32(time.CLOCK_MONOTONIC), slot])
+        seconds, rest = (builder.load(builder.gep(slot, [_INT64(i)])) for i in range(2))
+        return builder.add(builder.mul(seconds, _INT64(10**9)), rest)
+
+    return types.int64(), emit
+
+
+@intrinsic
+def load_acquire(_typing: Any, pointer: Any) -> Any:
+    """Read an int64, and see all that its writer did before writing it."""
+    return types.int64(pointer), lambda _c, builder, _s, a: builder.load_atomic(a[0], "acquire", 8)
+
+
+@intrinsic
+def store_release(_typing: Any, pointer: Any, _value: Any) -> Any:
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        builder.store_atomic(args[1], args[0], "release", 8)
+        return context.get_dummy_value()
+
+    return types.void(pointer, types.int64), emit
+
+
+@intrinsic
+def swap_if(_typing: Any, pointer: Any, _expected: Any, _value: Any) -> Any:
+    """`swap_if(pointer, expected, value)`: store `value` if the int64 is as expected. Say if so."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*args, "acq_rel", "acquire"), 1)
+
+    return types.boolean(pointer, types.int64, types.int64), emit
+
+
+@intrinsic
+def use_widest_vectors(_typing: Any) -> Any:
+    """Let this kernel's loops use 512 bits where there are that many, which LLVM avoids."""
+
+    def emit(context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        # llvmlite's own `add` knows only the attributes that have no value.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        return context.get_dummy_value()
+
+    return types.void(), emit

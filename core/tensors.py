@@ -68,10 +68,11 @@ def hash_table(table: pa.Table) -> str:
     for column in table.columns:
         array = column.combine_chunks()
         if array.type in (pa.binary(), pa.string()):
-            array = array.view(pa.binary())
-            items = array.to_pylist()
-            absorb(np.array([len(item) for item in items], np.int64))
-            absorb(np.frombuffer(b"".join(items), np.uint8))
+            starts = np.frombuffer(array.buffers()[1] or bytes(4), np.int32)
+            starts = starts[array.offset : array.offset + len(array) + 1]
+            absorb(np.diff(starts).astype(np.int64))
+            data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
+            absorb(data[starts[0] : starts[-1]] if len(array) else data[:0])
         elif pa.types.is_list(array.type):
             absorb(array.value_lengths().to_numpy())
             absorb(array.flatten().to_numpy())

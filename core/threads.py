@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ import pyarrow as pa
 import threadpoolctl
 
 from .checks import check_integer
+from .helpers import Helpers
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -85,6 +87,8 @@ class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="stampflow")
+        self._lingering: Helpers | None = None
+        self._is_running = threading.Lock()
 
     def run(self, kernel: Callable[..., None], *args: Any) -> None:
         """Call `kernel(thread, tickets, *args)` on each thread, and wait for them all.
@@ -92,13 +96,15 @@ class ThreadPool:
         The kernel draws its tasks from `shared_range` until they run out. So a helper
         that has not begun by the time the caller is through has nothing to do.
         """
-        tickets = np.zeros(1, np.int64)
-        helpers = range(1, self.threads)
-        futures = [self._helpers.submit(kernel, thread, tickets, *args) for thread in helpers]
-        kernel(0, tickets, *args)
-        for future in futures:
-            if not future.cancel():
-                future.result(STEP_DEADLINE_S)
+        if self.threads == 1 or not self._is_running.acquire(blocking=False):
+            kernel(0, np.zeros(1, np.int64), *args)
+            return
+        try:
+            if self._lingering is None:
+                self._lingering = Helpers(self._helpers, self.threads, STEP_DEADLINE_S)
+            self._lingering.run(kernel, args)
+        finally:
+            self._is_running.release()
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
         """Return the results in order. Of several errors, raise that of the earliest item."""
@@ -109,7 +115,7 @@ class ThreadPool:
         results: list[Any] = [None] * len(work)
         errors: dict[int, Exception] = {}
 
-        def drain(*_: object) -> None:
+        def drain() -> None:
             while not errors:
                 try:
                     index, item = pending.pop()
@@ -120,8 +126,12 @@ class ThreadPool:
                 except Exception as error:
                     errors[index] = error
 
+        futures = [self._helpers.submit(drain) for _ in range(1, self.threads)]
         try:
-            self.run(drain)
+            drain()
+            for future in futures:
+                if not future.cancel():
+                    future.result(STEP_DEADLINE_S)
         finally:
             pending.clear()  # After Ctrl-C, helpers stop at their next item.
         if errors:

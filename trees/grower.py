@@ -14,6 +14,7 @@ from ..core.jit import Bytes2, Ints
 from ..core.threads import ThreadPool
 from .best_first import play_order
 from .binning import Bins
+from .dense_adder import DenseAdder
 from .finder import Families, Finder
 from .histograms import HistogramBuilder, Layout
 from .limits import Limits
@@ -22,6 +23,7 @@ from .plan import TreePlan
 from .quantize import Words
 from .records import GAIN, RECORD_WORDS, best_of
 from .shape import Shape
+from .sparse_adder import SparseAdder
 from .sparse_bins import SparseBins
 from .splits import ScalarFinder
 from .vector_splits import VectorFinder
@@ -44,7 +46,12 @@ class Grower:
     ) -> None:
         self._bins, self._plan, self._exchange = bins, plan, exchange
         self._max_depth = plan.settings.depth_limit
-        self._builder = HistogramBuilder(columns, pool, plan.settings.min_leaf_rows > 1)
+        adder = (
+            SparseAdder(columns, pool)
+            if isinstance(columns, SparseBins)
+            else DenseAdder(columns, pool)
+        )
+        self._builder = HistogramBuilder(adder, pool, plan.settings.min_leaf_rows > 1)
         finder = ScalarFinder if plan.tree_width == 1 else VectorFinder
         self._finder: Finder = finder(bins, plan, exchange.rank, pool)
         self._features = np.empty(0, np.int64)
@@ -62,8 +69,8 @@ class Grower:
             self._builder.use(self._layout)
         self._n_nodes, self._newest = 1, np.zeros(1, np.int64)
         self._lefts, self._depths = np.zeros((2, 64), np.int64)
-        #: The nodes whose histograms the finders hold.
-        self._held = np.empty(0, np.int64)
+        #: Whether the finders hold a node's histogram.
+        self._is_held = np.zeros(64, bool)
         self._records = np.zeros((64, RECORD_WORDS), np.int64)
 
     def grow(self, words: Words) -> None:
@@ -102,7 +109,10 @@ class Grower:
         first, stop = self._n_nodes, self._n_nodes + 2 * len(nodes)
         self._n_nodes = stop
         self._lefts, self._depths = make_room(self._lefts, stop), make_room(self._depths, stop)
-        self._records = make_room(self._records, stop)
+        self._records, self._is_held = (
+            make_room(self._records, stop),
+            make_room(self._is_held, stop),
+        )
         self._lefts[nodes] = np.arange(first, stop, 2)
         self._depths[first:stop] = np.repeat(self._depths[nodes] + 1, 2)
         self._limits.inherit(nodes, self._lefts[nodes], self._records[nodes])
@@ -114,9 +124,9 @@ class Grower:
         nodes = nodes[self._depths[nodes] + 1 < self._max_depth]
         if not len(nodes):
             return nodes
-        is_held = np.isin(nodes, self._held, kind="table")
+        is_held = self._is_held[nodes]
         parents, found = nodes[is_held], []
-        self._held = self._held[~np.isin(self._held, parents, kind="table")]
+        self._is_held[parents] = False
         if len(parents):
             counts = self._exchange.sum(self._rows.count(self._lefts[parents, None] + np.arange(2)))
             children = self._lefts[parents, None] + np.argsort(counts, axis=1, kind="stable")
@@ -159,10 +169,10 @@ class Grower:
 
     def _hold(self, nodes: Ints) -> None:
         """Keep within the budget. Those go that would wait longest: the oldest, or the worst."""
-        held = np.concatenate([self._held, nodes])
-        if (excess := len(held) - self._most_held) > 0:
+        self._is_held[nodes] = True
+        if (excess := np.count_nonzero(self._is_held) - self._most_held) > 0:
+            held = np.flatnonzero(self._is_held)
             if self._plan.settings.max_leaves:
                 held = held[np.argsort(self._records[held, GAIN], kind="stable")]
             self._finder.forget(held[:excess])
-            held = held[excess:]
-        self._held = held
+            self._is_held[held[:excess]] = False

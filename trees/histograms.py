@@ -8,32 +8,21 @@ planes is contiguous, ready to send:
     | rank 0: plane 0, plane 1, ... | rank 1: plane 0, plane 1, ... |
 """
 
+import itertools
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
-from ..core.intrinsics import Pointer, atomic_swap, pointer, prefetch, shared_range
-from ..core.jit import (
-    Bytes,
-    Bytes2,
-    Bytes3,
-    Indices,
-    Indices2,
-    Ints,
-    Ints2,
-    Out,
-    Shorts2,
-    inline,
-    kernel,
-)
+from ..core.intrinsics import Pointer, atomic_swap, pointer
+from ..core.jit import Indices2, Ints, Ints2, Out, Shorts2, inline, kernel
 from ..core.threads import ThreadPool
-from .binning import N_BINS
 from .partition import MAX_CHUNK_ROWS, RowPartition
-from .sparse_bins import SparseBins
 
-#: Features whose bins lie side by side in a row. Their histograms fit the L1 cache together.
-_BLOCK = 16
-_PREFETCH_ROWS = 16
+#: How far ahead a row's bins and word are asked for. The list of a task's rows is that much longer.
+PREFETCH_ROWS = 48
+#: Tasks of one node take turns at the planes for this many features at a time.
+TURN_FEATURES = 64
 _UNTOUCHED, _BUSY, _WRITTEN = range(3)
 
 
@@ -57,81 +46,52 @@ class Layout:
         )
 
 
+class Adder(Protocol):
+    """Adds rows to histograms, from dense bins or from sparse ones."""
+
+    def use(self, features: Ints) -> None: ...
+
+    def add(self, *arguments: Any) -> None:
+        """Run a kernel, whose last arguments these are."""
+
+
 class HistogramBuilder:
-    def __init__(
-        self, columns: Bytes2 | SparseBins, pool: ThreadPool, counts_rows: bool = False
-    ) -> None:
-        self._columns, self._pool, self._counts_rows = columns, pool, counts_rows
-        self._features = np.empty(0, np.int64)
-        self._blocks = np.empty((0, columns.shape[1], _BLOCK), np.uint8)
+    def __init__(self, adder: Adder, pool: ThreadPool, counts_rows: bool = False) -> None:
+        self._adder, self._threads, self._counts_rows = adder, pool.threads, counts_rows
         self._out = np.empty(0, np.int64)
-        capacity = MAX_CHUNK_ROWS + _PREFETCH_ROWS
-        self._rows = np.zeros((pool.threads, capacity), np.int64)
-        self._words = np.empty((pool.threads, capacity), np.int64)
-        n_sums = columns.offsets[-1] if isinstance(columns, SparseBins) else _BLOCK * N_BINS
-        self._sums = np.zeros((pool.threads, n_sums), np.int64)
+        self._rows = np.zeros((pool.threads, MAX_CHUNK_ROWS + PREFETCH_ROWS), np.int64)
 
     def use(self, layout: Layout) -> None:
-        """Prepare for a tree: copy its features into row-major blocks, unless they are there."""
-        self._cuts = layout.offsets[layout.bounds]
-        n_owned = np.diff(layout.bounds)
-        segment_starts = np.repeat(self._cuts[:-1], n_owned)
-        segment_widths = np.repeat(np.diff(self._cuts), n_owned)
+        cuts, n_owned = layout.offsets[layout.bounds], np.diff(layout.bounds)
+        segment_starts = np.repeat(cuts[:-1], n_owned)
+        segment_widths = np.repeat(np.diff(cuts), n_owned)
         inner_offsets = layout.offsets[:-1] - segment_starts
         self._places = np.stack(
             [segment_starts, segment_widths, inner_offsets, np.diff(layout.offsets)], axis=1
         )
-        if isinstance(self._columns, SparseBins):
-            self._features = layout.features
-        elif not np.array_equal(layout.features, self._features):
-            self._features = layout.features
-            n_blocks = -(-len(layout.features) // _BLOCK)
-            if n_blocks != len(self._blocks):
-                self._blocks = np.empty((n_blocks, *self._blocks.shape[1:]), np.uint8)
-            self._pool.run(_fill_blocks, self._columns, self._features, self._blocks)
+        self._cuts: list[int] = cuts.tolist()
+        self._adder.use(layout.features)
 
     def build(self, rows: RowPartition, words: Ints2, nodes: Ints, planes: Ints) -> list[Ints2]:
         """Return, for each rank, its share of the histograms, as (planes, its bins).
 
         `nodes[i]` gets planes `planes[i]` to `planes[i + 1]`. The next call reuses the arrays.
         """
-        n_planes = int(planes[-1])
-        if len(self._out) < n_planes * self._cuts[-1]:
-            self._out = np.empty(2 * n_planes * self._cuts[-1], np.int64)
+        n_planes, cuts = int(planes[-1]), self._cuts
+        if len(self._out) < n_planes * cuts[-1]:
+            self._out = np.empty(2 * n_planes * cuts[-1], np.int64)
         tasks = np.empty((len(nodes) * (len(rows.order) + 1), 4), np.int64)
-        tasks = tasks[: _plan_tasks(rows.begin, rows.end, nodes, self._pool.threads, tasks)]
-        tasks = tasks[np.argsort(-tasks[:, 3])]  # The largest first, so that threads end together.
-        states = np.zeros((n_planes, -(-len(self._features) // _BLOCK)), np.int64)
-        shared = (
+        tasks = tasks[: _plan_tasks(rows.begin, rows.end, nodes, self._threads, tasks)]
+        tasks = tasks[tasks[:, 3].argsort()[::-1]]  # The largest first, so threads end together.
+        states = np.zeros((n_planes, -(-len(self._places) // TURN_FEATURES)), np.int64)
+        self._adder.add(
             *(words, self._counts_rows, rows.order, rows.begin, rows.end),
-            *(nodes, planes, tasks, self._places),
-            *(self._rows, self._words, self._sums, states, self._out),
+            *(nodes, planes, tasks, self._places, self._rows, states, self._out),
         )
-        if isinstance(sparse := self._columns, SparseBins):
-            entries = sparse.row_starts, sparse.cells, sparse.offsets, sparse.zero_bins
-            self._pool.run(_build_sparse, *entries, self._features, *shared)
-        else:
-            self._pool.run(_build, self._blocks, *shared)
         return [
             self._out[start * n_planes : stop * n_planes].reshape(n_planes, stop - start)
-            for start, stop in zip(self._cuts[:-1], self._cuts[1:], strict=True)
+            for start, stop in itertools.pairwise(cuts)
         ]
-
-
-@kernel
-def _fill_blocks(
-    thread: int, tickets: Out[Ints], columns: Bytes2, features: Ints, blocks: Out[Bytes3]
-) -> None:
-    n_blocks, n_rows, _ = blocks.shape
-    for start in shared_range(tickets, n_rows, 1024):
-        for position in range(n_blocks * _BLOCK):
-            # Padding repeats the last feature: equal bins would make each addition wait its turn.
-            source = pointer(columns, features[min(position, len(features) - 1)] * n_rows + start)
-            out = pointer(
-                blocks, (position // _BLOCK * n_rows + start) * _BLOCK + position % _BLOCK
-            )
-            for i in range(min(1024, n_rows - start)):
-                out[i * _BLOCK] = source[i]
 
 
 @inline
@@ -145,7 +105,8 @@ def _plan_tasks(
 ) -> int:
     """Write tasks (index of the node, first chunk, stop chunk, rows), and return their number.
 
-    A large node is shared among threads by rows. A small one is a single task.
+    A large node is shared among threads by rows. A small one is a single task. None has so many
+    rows that packed sums could overflow.
     """
     n_chunks, total = begin.shape[1], 0
     for node in nodes:
@@ -166,30 +127,47 @@ def _plan_tasks(
 
 
 @inline
-def _add_four(sums: Pointer, first: int, bins: Pointer, word: int) -> None:
-    for position in range(first, first + 4):
-        sums[position * N_BINS + bins[position]] += word
+def list_rows(
+    order: Shorts2, begin: Indices2, end: Indices2, node: int, task: Ints, rows: Pointer
+) -> int:
+    count = 0
+    for chunk in range(task[1], task[2]):
+        first, size = chunk * order.shape[1], _count_rows(begin, end, node, chunk)
+        local, out = pointer(order, first + begin[node, chunk]), pointer(rows, count)
+        for i in range(size):
+            out[i] = first + local[i]
+        count += size
+    return count
 
 
 @inline
-def _add_rows(
-    block: Pointer, n_features: int, rows: Pointer, words: Pointer, n_rows: int, sums: Pointer
+def find_plane(planes: Ints, index: int, source: int, n_sources: int) -> tuple[int, bool]:
+    """Return where a source's sums go, and whether they are unpacked into two planes."""
+    is_unpacked = planes[index + 1] - planes[index] > n_sources
+    return planes[index] + source + (is_unpacked and source > 0), is_unpacked and source == 0
+
+
+@inline
+def take_turn(states: Ints2, plane: int, turn: int) -> int:
+    """Wait, for a few microseconds at most. Return `keep` for `spill`."""
+    state = _BUSY
+    while state == _BUSY:
+        state = atomic_swap(states, plane * states.shape[1] + turn, _BUSY)
+    return 0 if state == _UNTOUCHED else -1
+
+
+@inline
+def end_turn(states: Ints2, plane: int, turn: int) -> None:
+    atomic_swap(states, plane * states.shape[1] + turn, _WRITTEN)
+
+
+@inline
+def spill(
+    sums: Pointer, place: Ints, plane: int, n_planes: int, planes: Ints, unpack: bool, keep: int
 ) -> None:
-    for i in range(n_rows):
-        prefetch(block, rows[i + _PREFETCH_ROWS])
-        bins, word = pointer(block, rows[i]), words[i]
-        _add_four(sums, 0, bins, word)
-        if n_features > 4:
-            _add_four(sums, 4, bins, word)
-        if n_features > 8:
-            _add_four(sums, 8, bins, word)
-        if n_features > 12:
-            _add_four(sums, 12, bins, word)
-
-
-@inline
-def _spill(sums: Pointer, width: int, out: Pointer, stride: int, unpack: bool, keep: int) -> None:
-    """Move one feature's sums to `out`, and leave zeros. `keep` is -1 to add, or 0 to overwrite."""
+    """Move one feature's sums to `planes`, and leave zeros. `keep` is -1 to add, 0 to overwrite."""
+    stride, width = place[1], place[3]
+    out = pointer(planes, place[0] * n_planes + plane * stride + place[2])
     if unpack:
         for b in range(width):
             out[b] = (out[b] & keep) + (sums[b] >> 32)
@@ -203,144 +181,3 @@ def _spill(sums: Pointer, width: int, out: Pointer, stride: int, unpack: bool, k
             out[b] = sums[b]
     for b in range(width):
         sums[b] = 0
-
-
-@inline
-def _gather(
-    words: Ints2,
-    source: int,
-    partition: tuple[Shorts2, Indices2, Indices2],
-    node: int,
-    task: Ints,
-    stride: int,
-    rows: Pointer,
-    gathered: Pointer,
-) -> int:
-    """List a task's rows, times `stride`, and their words. After the last source come ones."""
-    order, begin, end = partition
-    count, last = 0, len(words) - 1
-    for chunk in range(task[1], task[2]):
-        first = chunk * order.shape[1]
-        local, own = pointer(order, first), pointer(words[min(source, last)], first)
-        for i in range(begin[node, chunk], end[node, chunk]):
-            rows[count], gathered[count] = (first + local[i]) * stride, own[local[i]]
-            count += 1
-    for i in range(count if source > last else 0):
-        gathered[i] = 1
-    return count
-
-
-@inline
-def _find_plane(planes: Ints, index: int, source: int, n_sources: int) -> tuple[int, bool]:
-    """Return where a source's sums go, and whether they are unpacked into two planes."""
-    is_unpacked = planes[index + 1] - planes[index] > n_sources
-    return planes[index] + source + (is_unpacked and source > 0), is_unpacked and source == 0
-
-
-@inline
-def _take_turn(states: Ints2, place: int) -> int:
-    """Tasks of one node take turns to spill, for a few microseconds. Return `keep` for `_spill`."""
-    state = _BUSY
-    while state == _BUSY:
-        state = atomic_swap(states, place, _BUSY)
-    return 0 if state == _UNTOUCHED else -1
-
-
-@kernel
-def _build(
-    thread: int,
-    tickets: Out[Ints],
-    blocks: Bytes3,
-    words: Ints2,
-    counts_rows: bool,
-    order: Shorts2,
-    begin: Indices2,
-    end: Indices2,
-    nodes: Ints,
-    planes: Ints,
-    tasks: Ints2,
-    places: Ints2,
-    row_scratch: Out[Ints2],
-    word_scratch: Out[Ints2],
-    sum_scratch: Out[Ints2],
-    states: Out[Ints2],
-    out: Out[Ints],
-) -> None:
-    """A task has too few rows for packed sums to overflow. It spills them when a block is done."""
-    n_blocks, n_rows, _ = blocks.shape
-    n_planes, n_sources = planes[-1], len(words) + counts_rows
-    rows, gathered = pointer(row_scratch[thread], 0), pointer(word_scratch[thread], 0)
-    sums, partition = pointer(sum_scratch[thread], 0), (order, begin, end)
-    for ticket in shared_range(tickets, len(tasks), 1):
-        task = tasks[ticket]
-        for source in range(n_sources):
-            count = _gather(words, source, partition, nodes[task[0]], task, _BLOCK, rows, gathered)
-            plane, unpack = _find_plane(planes, task[0], source, n_sources)
-            for block in range(n_blocks):
-                n_features = min(_BLOCK, len(places) - block * _BLOCK)
-                bins = pointer(blocks, block * n_rows * _BLOCK)
-                _add_rows(bins, n_features, rows, gathered, count, sums)
-                keep = _take_turn(states, plane * n_blocks + block)
-                for j in range(n_features):
-                    place = places[block * _BLOCK + j]
-                    target = pointer(out, place[0] * n_planes + plane * place[1] + place[2])
-                    _spill(pointer(sums, j * N_BINS), place[3], target, place[1], unpack, keep)
-                atomic_swap(states, plane * n_blocks + block, _WRITTEN)
-                for b in range(n_features * N_BINS, ((n_features + 3) & ~3) * N_BINS):
-                    sums[b] = 0
-
-
-@kernel
-def _build_sparse(
-    thread: int,
-    tickets: Out[Ints],
-    row_starts: Ints,
-    cells: Indices,
-    offsets: Ints,
-    zero_bins: Bytes,
-    features: Ints,
-    words: Ints2,
-    counts_rows: bool,
-    order: Shorts2,
-    begin: Indices2,
-    end: Indices2,
-    nodes: Ints,
-    planes: Ints,
-    tasks: Ints2,
-    places: Ints2,
-    row_scratch: Out[Ints2],
-    word_scratch: Out[Ints2],
-    sum_scratch: Out[Ints2],
-    states: Out[Ints2],
-    out: Out[Ints],
-) -> None:
-    """A feature's bin for 0 gets what its other bins leave of the total."""
-    n_blocks, n_planes, n_sources = states.shape[1], planes[-1], len(words) + counts_rows
-    rows, gathered = pointer(row_scratch[thread], 0), pointer(word_scratch[thread], 0)
-    sums, partition = pointer(sum_scratch[thread], 0), (order, begin, end)
-    starts, entries = pointer(row_starts, 0), pointer(cells, 0)
-    for ticket in shared_range(tickets, len(tasks), 1):
-        task = tasks[ticket]
-        for source in range(n_sources):
-            count = _gather(words, source, partition, nodes[task[0]], task, 1, rows, gathered)
-            plane, unpack = _find_plane(planes, task[0], source, n_sources)
-            total = 0
-            for i in range(count):
-                prefetch(starts, rows[i + _PREFETCH_ROWS])
-                prefetch(entries, starts[rows[i + _PREFETCH_ROWS // 2]])
-                word = gathered[i]
-                total += word
-                for entry in range(starts[rows[i]], starts[rows[i] + 1]):
-                    sums[entries[entry]] += word
-            for block in range(n_blocks):
-                keep = _take_turn(states, plane * n_blocks + block)
-                for j in range(block * _BLOCK, min((block + 1) * _BLOCK, len(places))):
-                    place, own, rest = places[j], pointer(sums, offsets[features[j]]), total
-                    for b in range(place[3]):
-                        rest -= own[b]
-                    own[zero_bins[features[j]]] = rest
-                    target = pointer(out, place[0] * n_planes + plane * place[1] + place[2])
-                    _spill(own, place[3], target, place[1], unpack, keep)
-                atomic_swap(states, plane * n_blocks + block, _WRITTEN)
-            for b in range(offsets[-1] if len(features) < len(zero_bins) else 0):
-                sums[b] = 0

@@ -50,12 +50,14 @@ def to_batch(tree: int, output: int, shape: Shape, bins: Bins, figures: Figures)
     lefts, records = shape.lefts[order], shape.records[order]
     features, is_split = records[:, FEATURE], lefts > 0
     on_category = is_split & bins.is_categorical[features]
-    categories = [b""] * n_nodes
-    for node, goes_left in zip(
-        np.flatnonzero(on_category), unpack_masks(records[on_category]), strict=True
-    ):
-        levels = goes_left[1 : bins.widths[features[node]]]
-        categories[node] = np.packbits(levels, bitorder="little").tobytes()
+    n_levels = (bins.widths[features] - 1) * on_category
+    levels = unpack_masks(records[on_category])[:, 1:]
+    levels &= np.arange(levels.shape[1]) < n_levels[on_category, None]
+    masks, sizes = np.packbits(levels, axis=1, bitorder="little"), (n_levels + 7) // 8
+    data = masks[np.arange(masks.shape[1]) < sizes[on_category, None]]
+    starts = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int32)
+    buffers = [None, pa.py_buffer(starts), pa.py_buffer(data)]
+    categories = pa.Array.from_buffers(pa.binary(), n_nodes, buffers)
     values = figures.values[order]
     columns = [
         np.full(n_nodes, tree, np.int32),

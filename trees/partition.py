@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.hashing import uniform
-from ..core.intrinsics import Pointer, pointer, shared_range
+from ..core.intrinsics import Pointer, pointer, select, shared_range
 from ..core.jit import (
     Array,
     Bytes,
@@ -100,16 +100,9 @@ class RowPartition:
         """Return how many of this rank's rows are in each node."""
         return np.asarray((self.end[nodes] - self.begin[nodes]).sum(axis=-1, dtype=np.int64))
 
-    def locate(self, leaves: Ints) -> Ints:
-        """Return for each row the position of its leaf among these, or -1."""
-        places, numbers = np.full(self._columns.shape[1], -1.0), np.zeros(len(self.begin))
-        numbers[leaves] = np.arange(len(leaves)) + 1
-        self.add_to_scores(leaves, numbers, places)
-        return places.astype(np.int64)
-
-    def add_to_scores(self, leaves: Ints, values: Floats, scores: Floats) -> None:
-        """Add `values[leaf]` to the score of each row in each of the `leaves`."""
-        self._pool.run(_add_to_scores, self.order, self.begin, self.end, leaves, values, scores)
+    def locate(self, leaves: Ints, places: Indices) -> None:
+        """Write for each row in one of the leaves the position of that among them."""
+        self._pool.run(_locate, self.order, self.begin, self.end, leaves, places)
 
 
 @kernel
@@ -146,9 +139,8 @@ def _fill_root(
 def _move(
     row: int, is_left: int, n_moved: int, n_left: int, lefts: Pointer, rights: Pointer
 ) -> int:
-    """Write a row to both sides, and let only its own move on: there is no branch to miss."""
-    lefts[n_left] = row
-    rights[n_moved - n_left] = row
+    """Write a row to its side. There is no branch to miss."""
+    select(is_left != 0, pointer(lefts, n_left), pointer(rights, n_moved - n_left))[0] = row
     return n_left + is_left
 
 
@@ -249,20 +241,18 @@ def _split_sparse_rows(
 
 
 @kernel
-def _add_to_scores(
+def _locate(
     thread: int,
     tickets: Out[Ints],
     order: Shorts2,
     begin: Indices2,
     end: Indices2,
     leaves: Ints,
-    values: Floats,
-    scores: Out[Floats],
+    places: Out[Indices],
 ) -> None:
     n_chunks, chunk_rows = order.shape
     for chunk in shared_range(tickets, n_chunks, 1):
-        rows, own = pointer(order, chunk * chunk_rows), pointer(scores, chunk * chunk_rows)
-        for leaf in leaves:
-            value = values[leaf]
-            for i in range(begin[leaf, chunk], end[leaf, chunk]):
-                own[rows[i]] += value
+        rows, own = pointer(order, chunk * chunk_rows), pointer(places, chunk * chunk_rows)
+        for place, leaf in enumerate(leaves):
+            for i in range(np.int64(begin[leaf, chunk]), np.int64(end[leaf, chunk])):
+                own[rows[i]] = place

@@ -18,12 +18,11 @@ import numpy as np
 
 from ..accumulators.exchange import Exchange
 from ..core.hashing import hash32
-from ..core.intrinsics import pointer, shared_range
-from ..core.jit import Floats, Floats2, Indices2, Ints, Ints2, Ints3, Out, Shorts2, kernel
+from ..core.intrinsics import pointer, shared_range, use_widest_vectors
+from ..core.jit import Floats, Floats2, Indices, Ints, Ints2, Ints3, Out, kernel
 from ..core.portable import round_to_int
 from ..core.threads import ThreadPool
 from .objectives.base import Derivatives
-from .partition import RowPartition
 
 PACKED_ROWS = (1 << 16) - 1
 _PACKED_BITS = 15
@@ -99,18 +98,20 @@ class Quantizer:
         return Words(self._words, scale)
 
     def sum_leaves(
-        self, found: Derivatives, words: Words, rows: RowPartition, leaves: Ints
+        self, found: Derivatives, words: Words, places: Indices, n_leaves: int
     ) -> tuple[Ints2, Scale]:
-        """Return the wide global sums of each leaf, gradients first, and their scale."""
+        """Return the wide global sums of each leaf, gradients first, and their scale.
+
+        A row that is in no leaf has the place `n_leaves`.
+        """
         scale = Scale.fitting(found.peaks.max(axis=0), self._wide_bits)
-        sums = np.zeros((self._pool.threads, len(leaves), max(2, len(words.values))), np.int64)
-        places = rows.order, rows.begin, rows.end, leaves
+        sums = np.zeros((self._pool.threads, n_leaves + 1, max(2, len(words.values))), np.int64)
         if words.is_packed:
             values = found.gradients[0], found.hessians[0], scale.gradient, scale.hessian
-            self._pool.run(_sum_leaves, *values, *places, sums)
+            self._pool.run(_sum_leaves, *values, places, sums)
         else:
-            self._pool.run(_sum_words, words.values, *places, sums)
-        return self._exchange.sum(sums.sum(axis=0)), scale
+            self._pool.run(_sum_words, words.values, places, sums)
+        return self._exchange.sum(sums.sum(axis=0)[:-1]), scale
 
     def _is_too_coarse(self, words: Ints) -> bool:
         """Whether many gradients were rounded to nearly one value.
@@ -137,6 +138,7 @@ def _pack(
     first_id: int,
     words: Out[Ints],
 ) -> None:
+    use_widest_vectors()
     for start in shared_range(tickets, len(words), _TASK_ROWS):
         g, h, out = gradients[start:], hessians[start:], words[start : start + _TASK_ROWS]
         for i in range(len(out)):
@@ -176,43 +178,26 @@ def _sum_leaves(
     hessians: Floats,
     gradient_scale: float,
     hessian_scale: float,
-    order: Shorts2,
-    begin: Indices2,
-    end: Indices2,
-    leaves: Ints,
+    places: Indices,
     sums: Out[Ints3],
 ) -> None:
-    n_chunks, chunk_rows = order.shape
-    for chunk in shared_range(tickets, n_chunks, 1):
-        first = chunk * chunk_rows
-        rows, g, h = pointer(order, first), pointer(gradients, first), pointer(hessians, first)
-        for index in range(len(leaves)):
-            sum_gradients, sum_hessians = 0, 0
-            for i in range(begin[leaves[index], chunk], end[leaves[index], chunk]):
-                sum_gradients += round_to_int(g[rows[i]] * gradient_scale)
-                sum_hessians += round_to_int(h[rows[i]] * hessian_scale)
-            sums[thread, index, 0] += sum_gradients
-            sums[thread, index, 1] += sum_hessians
+    own = pointer(sums[thread], 0)
+    for start in shared_range(tickets, len(places), _TASK_ROWS):
+        g, h = pointer(gradients, start), pointer(hessians, start)
+        for i, place in enumerate(places[start : start + _TASK_ROWS]):
+            pair = round_to_int(g[i] * gradient_scale), round_to_int(h[i] * hessian_scale)
+            own[2 * place], own[2 * place + 1] = (
+                own[2 * place] + pair[0],
+                own[2 * place + 1] + pair[1],
+            )
 
 
 @kernel
 def _sum_words(
-    thread: int,
-    tickets: Out[Ints],
-    words: Ints2,
-    order: Shorts2,
-    begin: Indices2,
-    end: Indices2,
-    leaves: Ints,
-    sums: Out[Ints3],
+    thread: int, tickets: Out[Ints], words: Ints2, places: Indices, sums: Out[Ints3]
 ) -> None:
-    n_chunks, chunk_rows = order.shape
-    for chunk in shared_range(tickets, n_chunks, 1):
-        rows = pointer(order, chunk * chunk_rows)
+    for start in shared_range(tickets, len(places), _TASK_ROWS):
         for k in range(len(words)):
-            own = pointer(words[k], chunk * chunk_rows)
-            for index in range(len(leaves)):
-                total = 0
-                for i in range(begin[leaves[index], chunk], end[leaves[index], chunk]):
-                    total += own[rows[i]]
-                sums[thread, index, k] += total
+            own, source = pointer(sums[thread], k), pointer(words[k], start)
+            for i, place in enumerate(places[start : start + _TASK_ROWS]):
+                own[place * len(words)] += source[i]

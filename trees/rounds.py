@@ -8,7 +8,7 @@ import pyarrow as pa
 from ..accumulators.exchange import Exchange
 from ..core.errors import TrainingError
 from ..core.hashing import derive_key
-from ..core.jit import Floats, Floats2, Ints
+from ..core.jit import Floats, Floats2
 from ..core.threads import ThreadPool
 from .binning import Bins
 from .grower import Grower
@@ -71,15 +71,16 @@ class Rounds:
                 make_monotone(shape, self._plan.directions, figures.values[:, 0])
             figures.values[:] += 0.0  # So that zero has one sign.
 
-            self._add(train.partition, shape, figures.values, train.scores)
             if self._left_out is not None:
                 self._left_out.reset(sample, inside=False)
                 shape.route(self._left_out)
-                self._add(self._left_out, shape, figures.values, train.scores)
+                self._left_out.locate(shape.leaves, train.places)
+            train.add_leaves(figures.values[shape.leaves], self._outputs)
             if (valid := self._ground.valid) is not None:
                 valid.partition.reset()
                 shape.route(valid.partition)
-                self._add(valid.partition, shape, figures.values, valid.scores)
+                valid.partition.locate(shape.leaves, valid.places)
+                valid.add_leaves(figures.values[shape.leaves], self._outputs)
             tree = (round_index * len(train.scores) + output) // width
             trees.append(to_batch(tree, output, shape, self._ground.bins, figures))
         return trees
@@ -115,7 +116,8 @@ class Rounds:
             if not len(parents):
                 break
             scores[self._outputs] = before
-            self._add(self._train.partition, shape, values, scores)
+            # The rows that are left out of the sample gain 0.
+            self._train.add_leaves(np.pad(values[shape.leaves], ((0, 1), (0, 0))), self._outputs)
         scores[self._outputs] = before
         return shape, Figures(gains, covers, values)
 
@@ -132,23 +134,25 @@ class Rounds:
 
     def _fit(self, shape: Shape, found: Derivatives, words: Words) -> tuple[Floats, Floats2]:
         """Return each node's cover, and its step times the learning rate."""
-        rows, leaves = self._train.partition, shape.leaves
-        sums, scale = self._quantizer.sum_leaves(self._select(found), words, rows, leaves)
+        train, leaves = self._train, shape.leaves
+        if self._left_out is not None:
+            train.places[:] = len(leaves)
+        train.partition.locate(leaves, train.places)
+        sums, scale = self._quantizer.sum_leaves(
+            self._select(found), words, train.places, len(leaves)
+        )
         covers, steps = find_newton_steps(shape.sum_upwards(sums), scale, self._plan)
         if self._objective.refits:
-            scores, places = self._train.scores, rows.locate(leaves)
-            outputs = range(self._outputs.start, self._outputs.stop)
-            refitted = [self._objective.refit(scores, k, places, len(leaves)) for k in outputs]
+            places = np.where(train.places < len(leaves), train.places.astype(np.int64), -1)
+            refitted = [
+                self._objective.refit(train.scores, k, places, len(leaves), self._sampler.factors)
+                for k in range(self._outputs.start, self._outputs.stop)
+            ]
             steps = average_upwards(shape, covers, np.stack(refitted, axis=1))
         with np.errstate(over="ignore"):
             values = self._settings.learning_rate * steps
         self._check(values, _LARGEST_STEP)
         return covers, values
-
-    def _add(self, rows: RowPartition, shape: Shape, values: Floats2, scores: Floats2) -> None:
-        leaves: Ints = shape.leaves
-        for own, column in zip(scores[self._outputs], values.T, strict=True):
-            rows.add_to_scores(leaves, np.ascontiguousarray(column), own)
 
     def _check(self, values: Floats2, limit: float) -> None:
         if not np.abs(values).max() < limit:

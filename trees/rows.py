@@ -4,7 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from ..core.jit import Bytes, Bytes2, Floats2
+from ..core.intrinsics import pointer, shared_range
+from ..core.jit import Bytes, Bytes2, Floats2, Indices, Ints, Out, kernel
 from ..core.threads import ThreadPool
 from ..tables.schema import Schema
 from ..tables.shard import Shard
@@ -14,6 +15,8 @@ from .categories import Groups
 from .ensemble import Ensemble
 from .partition import RowPartition
 from .sparse_bins import SparseBins, bin_sparse_shard
+
+_TASK_ROWS = 8192
 
 
 class BinnedRows:
@@ -44,8 +47,15 @@ class BinnedRows:
                 schema.features, lambda at, block: bins.assign(self._level(at, block), at, columns)
             )
         self.partition = RowPartition(self.columns, pool)
+        #: For each row, the position of its leaf among those of the newest tree.
+        self.places, self._pool = np.zeros(shard.n_rows, np.uint32), pool
         self.scores = np.zeros((schema.target.n_outputs, shard.n_rows))
         self._remembered: dict[int, Floats2] = {}
+
+    def add_leaves(self, values: Floats2, outputs: slice) -> None:
+        """Add to each row's scores the row of `values` at its place."""
+        columns = np.ascontiguousarray(values.T)
+        self._pool.run(_add_leaves, self.places, columns, self.scores[outputs])
 
     def remember(self, committed: int, rounds: int) -> None:
         """Keep the scores after this many rounds, which the driver may or may not commit."""
@@ -81,3 +91,15 @@ class BinnedRows:
         folds = None if self._folds is None else self._folds[start : start + values.shape[1]]
         self._groups.apply(values, folds)
         return values
+
+
+@kernel
+def _add_leaves(
+    thread: int, tickets: Out[Ints], places: Indices, values: Floats2, scores: Out[Floats2]
+) -> None:
+    for start in shared_range(tickets, len(places), _TASK_ROWS):
+        own = places[start : start + _TASK_ROWS]
+        for k in range(len(values)):
+            of_leaves, out = pointer(values[k], 0), pointer(scores[k], start)
+            for i in range(len(own)):
+                out[i] += of_leaves[own[i]]

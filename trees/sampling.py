@@ -26,23 +26,24 @@ class Sampler:
 
     def __init__(self, settings: BoostedTrees, first_id: int, exchange: Exchange) -> None:
         self._settings, self._first_id, self._exchange = settings, first_id, exchange
-        self._factors: Floats | None = None
+        #: What the last draw multiplies each row's weight by, if it was by gradient.
+        self.factors: Floats | None = None
 
     def draw(self, round_index: int, found: Derivatives) -> Sample:
         settings, chances = self._settings, np.empty(0)
         key = derive_key(settings.seed, "subsample", round_index)
         if settings.sampling == "gradient":
             chances = self._find_chances(found)
-            self._factors = (uniforms(key, self._first_id, len(chances)) < chances) / chances
+            self.factors = (uniforms(key, self._first_id, len(chances)) < chances) / chances
         return Sample(self._first_id, key, settings.subsample, chances)
 
     def reweigh(self, found: Derivatives) -> Derivatives:
         """Make up for the chances of the last draw, in place."""
-        if self._factors is None:
+        if self.factors is None:
             return found
         gradients, hessians = found.gradients, found.hessians
-        gradients *= self._factors
-        hessians *= self._factors
+        gradients *= self.factors
+        hessians *= self.factors
         peaks = [np.abs(own[: len(gradients)]).max(1, initial=0.0) for own in (gradients, hessians)]
         return Derivatives(gradients, hessians, self._exchange.max(np.stack(peaks, axis=1)))
 

@@ -1,21 +1,14 @@
 """The machine operations that tasks and their runner need. They can be called from kernels only."""
 
-import time
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic as _numba_intrinsic
 
-intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
+from ...core.intrinsics import call_by_name, intrinsic
+
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
-
-
-def call_by_name(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 @intrinsic
@@ -34,13 +27,6 @@ def address_to(_typing: Any, _address: Any, scalar_class: Any) -> Any:
 
 
 @intrinsic
-def select(typing: Any, _condition: Any, first: Any, second: Any) -> Any:
-    """`select(condition, a, b)`: `a if condition else b`, with no branch."""
-    common = typing.unify_types(first, second)
-    return common(types.boolean, common, common), lambda _c, builder, _s, a: builder.select(*a)
-
-
-@intrinsic
 def call_task(_typing: Any, _address: Any, words: Any, _scratch: Any) -> Any:
     """`call_task(address, words, scratch_address)`: run a task and return its status.
 
@@ -55,17 +41,6 @@ def call_task(_typing: Any, _address: Any, words: Any, _scratch: Any) -> Any:
         return builder.call(builder.inttoptr(address, kind.as_pointer()), [given, scratch])
 
     return types.int64(types.int64, words, types.int64), emit
-
-
-@intrinsic
-def yield_cpu(_typing: Any) -> Any:
-    """Let another thread have this core, if one is waiting for it."""
-
-    def emit(context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
-        call_by_name(builder, "sched_yield", _INT32, [])
-        return context.get_dummy_value()
-
-    return types.void(), emit
 
 
 @intrinsic
@@ -87,32 +62,6 @@ def set_flushing(_typing: Any, _mode: Any) -> Any:
         return builder.zext(before, _INT64)
 
     return types.int64(types.int64), emit
-
-
-@intrinsic
-def read_clock_ns(_typing: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
-        slot = cgutils.alloca_once(builder, _INT64, size=2)
-        call_by_name(builder, "clock_gettime", _INT32, [_INT32(time.CLOCK_MONOTONIC), slot])
-        seconds, rest = (builder.load(builder.gep(slot, [_INT64(i)])) for i in range(2))
-        return builder.add(builder.mul(seconds, _INT64(10**9)), rest)
-
-    return types.int64(), emit
-
-
-@intrinsic
-def load_acquire(_typing: Any, pointer: Any) -> Any:
-    """Read an int64, and see all that its writer did before writing it."""
-    return types.int64(pointer), lambda _c, builder, _s, a: builder.load_atomic(a[0], "acquire", 8)
-
-
-@intrinsic
-def store_release(_typing: Any, pointer: Any, _value: Any) -> Any:
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        builder.store_atomic(args[1], args[0], "release", 8)
-        return context.get_dummy_value()
-
-    return types.void(pointer, types.int64), emit
 
 
 @intrinsic

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...core.intrinsics import select
 from ...core.jit import Array
 from ..types import name_dtype
 from . import scalars
 from .compiler import compile_task
-from .intrinsics import select
 from .tasks import BASE_NAMES, SCALAR_CLASSES, Batch, point_to
 
 _FUNCTIONS = "exp", "log", "log1p", "tanh", "sigmoid", "softplus", "normal_cdf"

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from ...core.intrinsics import Pointer, pointer
+from ...core.intrinsics import Pointer, pointer, select
 from ...core.jit import Array, inline
-from .intrinsics import select
 from .tasks import Batch, Routine, Scratch
 
 #: Columns that are reduced together, and the lanes into which a long row is folded.

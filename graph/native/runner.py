@@ -12,19 +12,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ...core.intrinsics import Pointer, pointer
-from ...core.jit import Array, Ints, Out, inline, kernel
-from .intrinsics import (
-    address_of,
-    address_to,
-    call_task,
-    fetch_increment,
+from ...core.intrinsics import (
+    Pointer,
     load_acquire,
+    pointer,
     read_clock_ns,
-    set_flushing,
     store_release,
     yield_cpu,
 )
+from ...core.jit import Array, Ints, Out, inline, kernel
+from .intrinsics import address_of, address_to, call_task, fetch_increment, set_flushing
 from .tasks import Batch
 
 _MAX_THREADS = 1024

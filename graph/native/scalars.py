@@ -3,8 +3,8 @@
 import math
 
 from ...core import portable
+from ...core.intrinsics import select
 from ...core.jit import inline
-from .intrinsics import select
 
 exp, sigmoid, softplus = portable.exp, portable.sigmoid, portable.softplus
 

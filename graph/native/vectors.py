@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from .intrinsics import call_by_name, intrinsic
+from ...core.intrinsics import call_by_name, intrinsic
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 

@@ -199,7 +199,10 @@ def test_workers_that_round_differently_are_pointed_out(monkeypatch):
 
 
 def test_an_idle_worker_takes_part_in_a_weighted_auc():
-    table, settings = for_label(make_table(300), "high", weighted=True), sf.MLP(hidden=(4,), epochs=1)
+    table, settings = (
+        for_label(make_table(300), "high", weighted=True),
+        sf.MLP(hidden=(4,), epochs=1),
+    )
     with pytest.warns(sf.StampflowWarning, match="1 of 2 workers idle"):
         model = fit(table, "high", settings, weight="w", workers=2)
     assert model.metrics == fit(table, "high", settings, weight="w").metrics

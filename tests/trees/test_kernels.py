@@ -5,6 +5,7 @@ from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.group import LinkedGroup
 from stampflow.core.threads import ThreadPool
 from stampflow.trees import binning
+from stampflow.trees.dense_adder import DenseAdder
 from stampflow.trees.histograms import HistogramBuilder, Layout
 from stampflow.trees.objectives.base import Derivatives
 from stampflow.trees.partition import RowPartition
@@ -47,7 +48,7 @@ def test_bins_are_those_of_searchsorted(n_edges):
     np.testing.assert_array_equal(out[0], [0, 0, *wanted])
 
 
-@pytest.mark.parametrize("n_features", [1, 6, 16, 27])
+@pytest.mark.parametrize("n_features", [1, 6, 16, 27, 69])
 @pytest.mark.parametrize("packed", [True, False])
 def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, packed):
     rng, n_rows = np.random.default_rng(0), 150_001
@@ -63,7 +64,10 @@ def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, p
     rows.split(np.array([0]), np.array([0]), goes_left, np.array([1]))
     assert rows.count(np.arange(3)).tolist() == [n_rows, PACKED_ROWS, n_rows - PACKED_ROWS]
 
-    features, builder = np.arange(1, n_features + 1), HistogramBuilder(columns, pool)
+    features, builder = (
+        np.arange(1, n_features + 1),
+        HistogramBuilder(DenseAdder(columns, pool), pool),
+    )
     builder.use(Layout.make(features, widths, n_ranks=3))
     words = ((g << 32) + h)[None] if packed else np.stack([g, h])
     planes = np.array([0, 1, 3] if packed else [0, 2, 4])

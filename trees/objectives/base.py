@@ -81,8 +81,13 @@ class Objective(abc.ABC):
     def _measure(self, scores: Floats2) -> dict[str, float]:
         return {self.loss_name: self._find_loss(scores)}
 
-    def refit(self, scores: Floats2, output: int, leaves: Ints, n_leaves: int) -> Floats:
-        """Return the step with the least loss for each leaf. `leaves` has each row's, or -1."""
+    def refit(
+        self, scores: Floats2, output: int, leaves: Ints, n_leaves: int, factors: Floats | None
+    ) -> Floats:
+        """Return the step with the least loss for each leaf.
+
+        `leaves` has each row's, or -1. `factors` multiply the weights.
+        """
         raise NotImplementedError
 
     def differentiate(self, scores: Floats2) -> Derivatives:

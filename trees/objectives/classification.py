@@ -4,7 +4,7 @@ import numpy as np
 
 from ...accumulators.exchange import Exchange
 from ...accumulators.metrics import Metrics
-from ...core.intrinsics import shared_range
+from ...core.intrinsics import shared_range, use_widest_vectors
 from ...core.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ...core.portable import exp, logs, softmax
 from ...tables.targets import Targets
@@ -61,6 +61,7 @@ def _differentiate(
     hessians: Out[Floats2],
     peaks: Out[Ints3],
 ) -> None:
+    use_widest_vectors()
     n_outputs, n_rows = scores.shape
     for start in shared_range(tickets, n_rows, TASK_ROWS):
         stop = min(start + TASK_ROWS, n_rows)

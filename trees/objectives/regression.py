@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...accumulators.metrics import WeightedRows
 from ...accumulators.quantiles import global_quantiles
 from ...core.intrinsics import shared_range
 from ...core.jit import Floats, Floats2, Ints, Ints3, Out, kernel
@@ -48,7 +49,9 @@ class Regression(Objective):
         outputs, n_rows = range(len(self._parameters)), self._rows.n_rows
         zeros = np.zeros((len(outputs), n_rows))
         if self.refits:
-            return np.array([self.refit(zeros, k, np.zeros(n_rows, int), 1)[0] for k in outputs])
+            return np.array(
+                [self.refit(zeros, k, np.zeros(n_rows, int), 1, None)[0] for k in outputs]
+            )
         weights, labels = self._weighted.list_weights(), self._rows.labels
         if self._code == _SQUARED:
             terms = (labels - self._shift(zeros)) * weights
@@ -57,19 +60,26 @@ class Regression(Objective):
         start = logs(np.maximum(means, 1e-100))
         return start if self._rows.offsets is None else self._descend(start)
 
-    def refit(self, scores: Floats2, output: int, leaves: Ints, n_leaves: int) -> Floats:
+    def refit(
+        self, scores: Floats2, output: int, leaves: Ints, n_leaves: int, factors: Floats | None
+    ) -> Floats:
         labels, offsets = self._rows.labels, self._rows.offsets
         residuals = labels[output % len(labels)] - scores[output]
         if offsets is not None:
             residuals -= offsets[output % len(offsets)]
-        parameter, weights = self._parameters[output], self._weighted.integer_weights
+        rows = self._weighted
+        if factors is not None:
+            rows = WeightedRows(
+                len(leaves), rows.list_weights() * factors, self._exchange, self._pool
+            )
+        parameter, weights = self._parameters[output], rows.integer_weights
         share = 0.5 if self._code == _HUBER else parameter
         found = global_quantiles(self._exchange, residuals, weights, leaves, n_leaves, share)
         if self._code != _HUBER:
             return found
         # One step of the M-estimate from the median, as in Friedman's paper on boosting.
         pulls = np.clip(residuals - found[leaves], -parameter, parameter)
-        return found + self._weighted.mean_by_group(pulls, leaves, n_leaves)
+        return found + rows.mean_by_group(pulls, leaves, n_leaves)
 
     def _fill(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         inputs = self._code, self._parameters, scores, self._rows.labels, self._weights
