@@ -196,10 +196,14 @@ def train(
     decay_factor: Annotated[float | None, _setting("The factor of a fall.", 0.1, _NETS)] = None,
     workers: Annotated[int | None, option("Train on this many Ray actors.", "Cluster")] = None,
     address: Annotated[str | None, option("Join the Ray at host:port.", "Cluster")] = None,
-    link: Annotated[str, option("auto, shared_memory or flight.", "Cluster")] = "auto",
-    timeout_s: Annotated[float, option("Seconds until a silent worker is lost.", "Cluster")] = 30,
-    min_workers: Annotated[int, option("Go on with as few as this.", "Cluster")] = 1,
-    max_retries: Annotated[int, option("Failures in a row to recover from.", "Cluster")] = 5,
+    link: Annotated[str | None, _setting("Or shared_memory, flight.", "auto", "Cluster")] = None,
+    timeout_s: Annotated[
+        float | None, _setting("Seconds until a silent worker is lost.", 30, "Cluster")
+    ] = None,
+    min_workers: Annotated[int | None, _setting("Go on with as few as this.", 1, "Cluster")] = None,
+    max_retries: Annotated[
+        int | None, _setting("Failures in a row to recover from.", 5, "Cluster")
+    ] = None,
     tls_dir: Annotated[
         Path | None, option("Certificates for Flight links.", "Cluster", "DIR")
     ] = None,
@@ -248,15 +252,16 @@ def train(
         return
     if out is None:
         raise SettingError("--out is needed: the file to save the model in")
-    if address is not None and workers is None:
-        raise SettingError("--address needs --workers, the number of workers to start there")
+    for name in _OF_CLUSTERS if workers is None else ():
+        if name != "threads" and flags[name] is not None:
+            raise SettingError(f"--{name.replace('_', '-')} needs --workers, the number to start")
     check_destinations([out, log, report], [*data, *(valid or ()), *filter(None, [config])])
     with contextlib.ExitStack() as stack:
         cluster = None
         if workers is not None:
             if not quiet:
                 progress.say(f"Starting {workers} worker(s) on {address or 'a private Ray'}.")
-            cluster = Cluster(**{name: flags[name] for name in _OF_CLUSTERS})
+            cluster = Cluster(**{n: flags[n] for n in _OF_CLUSTERS if flags[n] is not None})
             stack.enter_context(cluster)
         of_runs = {name: flags[name] for name in _OF_RUNS}
         trained = training.train(

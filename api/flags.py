@@ -61,9 +61,12 @@ def _read_widths(texts: list[str]) -> list[int]:
 def _read_pairs(flag: str, texts: list[str], read: Callable[[str], float]) -> dict[str, float]:
     try:
         pairs = [text.rsplit("=", 1) for text in texts]
-        return {name: read(number) for name, number in pairs}
+        by_name = {name: read(number) for name, number in pairs}
     except ValueError:
-        raise SettingError(f"{flag} takes NAME=NUMBER, once for each name, not {texts}") from None
+        by_name = {}
+    if len(by_name) != len(texts):
+        raise SettingError(f"{flag} takes NAME=NUMBER, once for each name, not {texts}")
+    return by_name
 
 
 def _read_quantiles(texts: list[str]) -> list[float]:

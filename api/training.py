@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import numbers
 import os
 import signal
@@ -22,7 +23,7 @@ from .core.errors import SettingError
 from .core.jit import announcing_compiles
 from .core.threads import limit_library_threads, resolve_threads
 from .model import Model, load
-from .progress import Reporter
+from .progress import Reporter, warn
 from .report import Watch
 from .tables.choice import RowChoice
 from .tables.labelled import Labelled
@@ -224,6 +225,12 @@ def _check_callbacks(given: Any) -> list[Callback]:
     callbacks = list(given) if isinstance(given, list | tuple) else [given]
     if not all(map(callable, callbacks)):
         raise SettingError(f"callbacks must be functions of (step, losses), not {given!r}")
+    for callback in callbacks:
+        try:
+            with contextlib.suppress(ValueError):  # A built-in may have no signature.
+                inspect.signature(callback).bind(0, {})
+        except TypeError:
+            raise SettingError(f"the callback {callback!r} must take (step, losses)") from None
     return callbacks
 
 
@@ -238,6 +245,9 @@ def _go_on_from(first: Any, order: Order) -> Order:
         raise SettingError(f"init_model has the objective {first.objective!r}{more}; ask for that")
     if order.inputs.train.query is not None and first.objective != "lambdarank":
         raise SettingError('objective="lambdarank" and query (--query) go together')
+    kept = first.settings.monotone or {}
+    if any(way and kept.get(name) != way for name, way in (settings.monotone or {}).items()):
+        warn("monotone binds only the new trees, so the model as a whole may not be monotone")
     inputs = dataclasses.replace(order.inputs, schema=first._schema)
     return dataclasses.replace(order, inputs=inputs, earlier=earlier)
 
@@ -276,6 +286,8 @@ def settle(model: "Settings | None", early_stopping: int | None) -> Settings:
 
 
 def _as_labelled(valid: Any) -> Labelled | None:
+    if isinstance(valid, list) and any(isinstance(item, tuple) for item in valid):
+        raise SettingError("valid takes one (data, label), not a list of them")
     if isinstance(valid, tuple) and not all(map(is_location, valid)):
         if not 2 <= len(valid) <= 5:
             raise SettingError("valid must be a table, or (data, label[, weight, offset, query])")

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ..actors.mesh import Place
 from ..core.errors import ClusterError, LinkError, SettingError, WorkerLostError
 from ..core.schedule import Commit, Resume, Scored, State, Window
@@ -27,6 +29,8 @@ _WINDOW_GROWTH = 8
 #: A window lasts a second for each this many bytes that its commit moves, which keeps that cheap.
 _COMMIT_BYTES_PER_S = 8 << 20
 _CHECKPOINT_S = 60.0
+#: A loss that ends this many times as high as it began is warned of.
+_DIVERGED = 3.0
 #: About this many scores are kept of a job that is traced.
 _SCORED_CELLS = 200_000
 
@@ -87,6 +91,7 @@ class Driver:
         #: The last commit. It is replaced whole, so an interrupt never finds half of one.
         self._state: State | None = None
         self._announced: list[Place] = []
+        self._first_losses: dict[str, float] = {}
         self._saved_at = clock()
         self._failed_at: float | None = None
         self._recoveries, self._has_started = 0, False
@@ -150,6 +155,7 @@ class Driver:
             return None
         self._save()
         metrics, state = job.all("measure")[0], self._state
+        self._warn_if_diverged(metrics)
         learned = course.finish(state, list(filter(None, job.all("collect"))))
         counts = state.progress.step, n_rows, tables.survey.n_unlabelled
         n_cells = (
@@ -174,6 +180,8 @@ class Driver:
             )
         self._report.event("resumed", step=step)
         self._report.say(f"Resuming from the checkpoint after {course.unit} {step}.")
+        if state.stopped and step < course.n_steps:
+            self._report.say("Early stopping or a callback ended the job there, so it is complete.")
         return state if step else fresh
 
     def _start(self, job: JobCalls, tables: Tables, course: Course, state: State) -> None:
@@ -211,12 +219,16 @@ class Driver:
                 learned, commit.progress, commit.stopped, state.horizon, job.generation
             )
             self._recovery.note_progress()
+            self._first_losses = self._first_losses or dict(commit.loss)
             if window.traces:
                 self._trace(commits)
             self._report.event("committed", step=state.progress.step, **commit.loss)
             if callbacks and state.progress.step % course.period == 0:
                 answers = [call(state.progress.step, dict(commit.loss)) for call in callbacks]
-                if any(answers):
+                if any(isinstance(answer, bool | np.bool_) and answer for answer in answers):
+                    self._report.say(
+                        f"A callback ended training after {course.unit} {state.progress.step}."
+                    )
                     self._state = state = replace(state, stopped=True)
             if self._is_checkpoint_due(window.stop):
                 self._save()
@@ -227,6 +239,14 @@ class Driver:
             if goes_on and self._crew.seats.has_newcomers():
                 return False
         return True
+
+    def _warn_if_diverged(self, metrics: dict[str, float]) -> None:
+        for name, first in self._first_losses.items():
+            if name != "ndcg" and 0 < _DIVERGED * first < metrics.get(name, 0):
+                self._report.warn(
+                    f"{name} rose from {first:.4g} to {metrics[name]:.4g} in training, so the "
+                    "model has diverged or overfitted; lower learning_rate, or use early_stopping"
+                )
 
     def _trace(self, commits: Sequence[Commit]) -> None:
         for point in commits[0].curve:

@@ -117,10 +117,49 @@ def load_tables(
                 roles = replace(roles, categorical=(), target=schema.target, rows=table.rows)
             else:
                 index, roles = index_for_schema(table, schema, job.map, _TABLE_NAMES[part])
+            if part == "train":
+                _check_lists(inputs, schema, list_columns(index.sources))
+                schema = _adopt_roles(schema, roles)
             roles = replace(roles, drop_missing_labels=inputs.drop_missing_labels)
             surveys[part] = _survey(job, part, index, roles, report)
             parts[part] = index, roles, surveys[part].n_rows
     return Tables(schema, surveys["train"], parts)
+
+
+def _check_lists(inputs: Inputs, schema: Schema, columns: Sequence[str]) -> None:
+    """A model that is continued keeps its features, so `ignore` and `categorical` must agree."""
+    ignored = _resolve("ignore", inputs.ignore, columns)
+    categorical = _resolve("categorical", inputs.categorical, columns)
+    for feature in schema.features:
+        if feature.name in ignored:
+            raise SettingError(f"ignore lists {feature.name!r}, which is a feature of init_model")
+        if feature.name in categorical and not feature.kind.is_categorical:
+            raise SettingError(
+                f"categorical lists {feature.name!r}, which init_model reads as a {feature.kind}"
+            )
+
+
+def _adopt_roles(schema: Schema, roles: Roles) -> Schema:
+    """Return a continued model's schema, with the labels and so on that it is trained on now."""
+    taken = {*(label.name for label in roles.labels), roles.weight, *roles.offsets, roles.query}
+    if clash := next((own.name for own in schema.features if own.name in taken), None):
+        raise SettingError(f"{clash!r} is a feature of init_model, so it can have no other role")
+    spellings = dict(schema.spellings)
+    for before, now in zip(schema.target.labels, roles.labels, strict=True):
+        if before.name in spellings:
+            spellings[now.name] = spellings.pop(before.name)
+    return replace(
+        schema,
+        target=replace(schema.target, label=roles.labels[0], more_labels=roles.labels[1:]),
+        weight=_name_weight(roles),
+        offsets=roles.offsets,
+        query=roles.query,
+        spellings=spellings,
+    )
+
+
+def _name_weight(roles: Roles) -> str | None:
+    return None if roles.weight is None or is_array_name(roles.weight) else roles.weight
 
 
 def _learn_schema(
@@ -169,7 +208,7 @@ def _learn_schema(
     schema = Schema(
         tuple(make_feature(column, survey, index.sightings[column.name]) for column in features),
         choose_target(labels, objective, classes, floats=floats),
-        None if roles.weight is None or is_array_name(roles.weight) else roles.weight,
+        _name_weight(roles),
         len(columns) - len(sources[0].constants) if is_positional else None,
         roles.offsets,
         roles.query,

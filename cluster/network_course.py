@@ -15,18 +15,20 @@ from ..core.tensors import Parcel
 from ..graph import Symbol
 from ..graph.node import walk_from
 from ..graph.partition.placement import regroup
-from ..nets.blueprint import draft
+from ..nets.blueprint import Role, draft, mixes_rows
 from ..nets.describing import describe_plan
 from ..nets.fitted import Fitted, from_table
 from ..nets.grid import Batching, Grid
 from ..nets.plan import Plan, make_plan
 from ..nets.rates import Cosine
 from ..nets.scaling import Scaling, find_mean_weight
-from ..nets.settings import Training, store_settings
+from ..nets.settings import Network, Training, store_settings
 from ..nets.snapshots import BEST, PIECE_SCHEMA
 from ..tables.schema import Schema
 from .crew import JobCalls
 from .report import Report
+
+_LEAST_NORM_ROWS = 8
 
 
 class NetworkCourse:
@@ -52,7 +54,12 @@ class NetworkCourse:
         scaling, mean_weight = Scaling.fit(schema, moments, scales_label), find_mean_weight(moments)
         self._scaling, self._mean_weight = scaling, mean_weight
         self._blueprint = draft(settings, scaling, mean_weight is not None)
-        self._batching = Batching.choose(n_rows, settings.batch_size, settings.micro_batches)
+        self._batching = self._choose_batching(n_rows)
+        if isinstance(settings, Network) and mixes_rows(self._blueprint):
+            report.warn(
+                "a row's scores depend on the other rows of its batch, so predictions will change "
+                "with the table's order; check the axis of each softmax, mean or sum"
+            )
         self.n_steps = settings.epochs * self._batching.steps_per_epoch
         self.period = self._batching.steps_per_epoch
         self._plans: dict[int, tuple[Plan, Symbol]] = {}
@@ -112,6 +119,17 @@ class NetworkCourse:
         }
         weights = {parameter.name: found[parameter.name] for parameter in blueprint.parameters}
         return Fitted(blueprint.symbol[1], weights, self._scaling)
+
+    def _choose_batching(self, n_rows: int) -> Batching:
+        normalizes = any(own.role is Role.STATE for own in self._blueprint.parameters)
+        sizes = self._settings.batch_size, self._settings.micro_batches
+        batching = Batching.choose(n_rows, *sizes, 2 * _LEAST_NORM_ROWS if normalizes else 1)
+        if normalizes and (rows := batching.batch_size // batching.n_lanes) < _LEAST_NORM_ROWS:
+            self._report.warn(
+                f"batch norm sees only the {rows} row(s) of a micro-batch, which are too few to "
+                "normalise by; raise batch_size (--batch-size) or lower micro_batches"
+            )
+        return batching
 
     def _plan_for(self, n_workers: int) -> tuple[Plan, Symbol]:
         if n_workers not in self._plans:

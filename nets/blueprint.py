@@ -95,6 +95,26 @@ def draft(settings: Training, scaling: Scaling, is_weighted: bool) -> Blueprint:
     return Blueprint(symbol, inputs, parameters)
 
 
+def mixes_rows(blueprint: Blueprint) -> bool:
+    """Whether the first row's scores change with the other rows, in a trial on made-up ones."""
+    symbol = blueprint.symbol[1]
+    used, rng = set(symbol.list_inputs()), np.random.default_rng(0)
+    inputs = {
+        name: (rng.normal(size=(3, *kind.sizes)) * (kind.dtype == "float32")).astype(kind.dtype)
+        for name, kind in blueprint.inputs.items()
+        if name in used
+    }
+    arrays = inputs | {own.name: own.draw(0) for own in blueprint.parameters if own.name in used}
+    args = {name: arrays[name] for name in symbol.list_arguments()}
+    states = {name: arrays[name].copy() for name in symbol.list_auxiliary_states()}
+    executor = symbol.bind(args, None, "null", states, backend="numpy")
+    with np.errstate(all="ignore"):
+        before = executor.forward()[0][0].copy()
+        for name in inputs:
+            executor.arg_dict[name][1:] *= -2
+        return not np.allclose(before, executor.forward()[0][0], 1e-3, 1e-5, equal_nan=True)
+
+
 def _find_losses(target: Target, scores: Symbol, labels: Symbol) -> Symbol:
     if target.objective == "multiclass":
         return graph.softmax_cross_entropy(scores, labels)

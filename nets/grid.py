@@ -21,11 +21,14 @@ class Batching:
     n_lanes: int
 
     @classmethod
-    def choose(cls, n_rows: int, batch_size: int | None, micro_batches: int | None) -> Self:
-        """The defaults follow the table's size, and never the workers."""
+    def choose(
+        cls, n_rows: int, batch_size: int | None, micro_batches: int | None, lane_rows: int = 1
+    ) -> Self:
+        """The defaults follow the table's size, never the workers, and give each lane its rows."""
         if batch_size is None:
             fitting = 1 << max(n_rows // _STEPS_PER_EPOCH, 1).bit_length() - 1
-            batch_size = max(min(fitting, _LARGEST_BATCH), _SMALLEST_BATCH, micro_batches or 1)
+            least = max(_SMALLEST_BATCH, (micro_batches or 1) * lane_rows)
+            batch_size = max(min(fitting, _LARGEST_BATCH), least)
         batch_size = min(batch_size, n_rows)
         usual = min(batch_size // _LEAST_LANE_ROWS, _USUAL_LANES)
         n_lanes = micro_batches or max(1, usual, batch_size // _MOST_LANE_ROWS)

@@ -19,6 +19,7 @@ from .memory import is_matrix
 from .schema import Column, Schema
 from .settling import settle
 from .sources import list_columns, open_sources, rename
+from .sparse import is_scipy_sparse
 from .spellings import MISSING_WORDS, PLAIN
 from .survey import Roles
 
@@ -86,6 +87,8 @@ class Labelled:
                 raise SettingError(
                     f"{role} must be a column's name or an array, not a {type(value).__name__}"
                 )
+            if is_scipy_sparse(value):
+                raise SettingError(f"{role} cannot be a sparse matrix; pass its .toarray()")
             ours, theirs = (getattr(part, "index", None) for part in (self.data, value))
             if _is_reordered(ours, theirs):
                 raise DataError(

@@ -93,7 +93,7 @@ def _survey_labelled(
         weights = _read_weights(batch, roles.weight, counted)
         counted = counted & (weights > 0)
     strangers: Counter[str] = Counter()
-    if roles.rows is not None and roles.target is not None and roles.target.classes:
+    if roles.rows and roles.rows.inside and roles.target and roles.target.classes:
         # The user did not pick these rows, so a rare class among them is no mistake.
         is_strange = counted & np.isnan(roles.target.encode(labels[0]))
         strangers.update(map(_show_class, labels[0].filter(is_strange).to_pylist()))

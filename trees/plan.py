@@ -8,6 +8,7 @@ import numpy as np
 from ..core.errors import DataError, SettingError, list_choices
 from ..core.jit import Array, Floats, Ints
 from ..core.tensors import Parcel
+from ..tables.batch import matrix_column_name
 from ..tables.schema import ClassLabel, Schema
 from .ensemble import Ensemble
 from .settings import BoostedTrees
@@ -76,9 +77,16 @@ def _find_tree_width(settings: BoostedTrees, schema: Schema, warn: Callable[[str
 
 
 def _find_feature(keyword: str, column: str | int, schema: Schema) -> int:
-    """A position is one among the features."""
+    """A position is one among the columns of an array, or else among the features."""
     names = [feature.name for feature in schema.features]
+    if isinstance(column, int) and schema.matrix_width is not None:
+        column = matrix_column_name(column)
     if isinstance(column, int) and 0 <= column < len(names):
+        if str(column) in names and names[column] != str(column):
+            raise SettingError(
+                f"{keyword} lists {column}, which is the position of feature {names[column]!r} and "
+                "the name of another; give the name, as a string"
+            )
         return column
     if column not in names:
         hint = list_choices(str(column), names)

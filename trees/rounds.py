@@ -149,8 +149,9 @@ class Rounds:
                 for k in range(self._outputs.start, self._outputs.stop)
             ]
             steps = average_upwards(shape, covers, np.stack(refitted, axis=1))
+        limit = self._objective.largest_step
         with np.errstate(over="ignore"):
-            values = self._settings.learning_rate * steps
+            values = self._settings.learning_rate * np.clip(steps, -limit, limit)
         self._check(values, _LARGEST_STEP)
         return covers, values
 

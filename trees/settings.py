@@ -26,6 +26,10 @@ class _Unset(int):
     """The depth when none was asked for. It follows `max_leaves`, through `replace` too."""
 
 
+def _choose_depth(max_leaves: int | None) -> int:
+    return _Unset(MAX_DEPTH if max_leaves else 6)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BoostedTrees:
     """Gradient-boosted trees, grown on histograms.
@@ -68,7 +72,7 @@ class BoostedTrees:
     objective: str | Callable[[Any, Any], Any] = "auto"
     rounds: int = 100
     learning_rate: float = 0.1
-    max_depth: int | None = _Unset(6)
+    max_depth: int | None = _choose_depth(None)
     max_leaves: int | None = None
     max_bins: int = MAX_BINS
     l2: float = 1.0
@@ -98,7 +102,9 @@ class BoostedTrees:
         check_fields(self, check_integer, "rounds", "seed", low=0)
         check_fields(self, check_integer, "max_leaves", or_none=True, low=2)
         if isinstance(self.max_depth, _Unset):
-            object.__setattr__(self, "max_depth", _Unset(MAX_DEPTH if self.max_leaves else 6))
+            object.__setattr__(self, "max_depth", _choose_depth(self.max_leaves))
+        elif isinstance(self.max_depth, int) and self.max_depth in (0, -1):
+            raise SettingError(f"max_depth cannot be {self.max_depth}; for no limit, give None")
         else:
             check_fields(self, check_integer, "max_depth", or_none=True, low=1, high=MAX_DEPTH)
         check_fields(self, check_integer, "max_bins", low=2, high=MAX_BINS)
@@ -153,6 +159,8 @@ def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
     for name in ("monotone", "class_weight"):
         if isinstance(given.get(name), list):
             given[name] = dict(given[name])
+    if given["max_depth"] == _choose_depth(given.get("max_leaves")):
+        del given["max_depth"]
     if isinstance(given["objective"], dict):
         from .objectives.custom import TracedLoss
 
@@ -181,7 +189,8 @@ def _check_between(name: str, value: Any, low: int) -> float:
 
 
 def _check_quantiles(name: str, value: Any) -> tuple[float, ...]:
-    listed = value if isinstance(value, list | tuple | np.ndarray) else [value]
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    listed = value if isinstance(value, list | tuple) else [value]
     shares = tuple(_check_between(name, share, 0) for share in listed)
     if not shares or list(shares) != sorted(set(shares)):
         raise SettingError(f"{name} must ascend, with none twice, unlike {value!r}")

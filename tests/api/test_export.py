@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import xgboost
-from made_trees import draw_rows, draw_tree, leaf, make_chain, make_model, split
 
 import stampflow as sf
 import stampflow.graph as sg
 from graph_cases import CASES, run
+from made_trees import draw_rows, draw_tree, leaf, make_chain, make_model, split
 from stampflow.core.onnx_graph import OnnxGraph
 from stampflow.graph.to_onnx import RULES, add_symbol
 from stampflow.graph.types import TensorType

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import scipy.sparse
-from made_trees import draw_rows, draw_tree, leaf, make_chain, make_model, split
 
 import stampflow as sf
+from made_trees import draw_rows, draw_tree, leaf, make_chain, make_model, split
 from support import fit, for_label, make_table
 
 COLUMNS = {"a": None, "b": None, "c": None, "city": [f"town {i}" for i in range(11)], "d": None}

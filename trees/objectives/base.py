@@ -46,6 +46,8 @@ class Objective(abc.ABC):
     has_outliers = False
     #: Whether leaves take their values from `refit`.
     refits = False
+    #: A leaf's step, before the learning rate, is cut to this size.
+    largest_step = np.inf
 
     def __init__(
         self,

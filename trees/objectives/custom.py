@@ -113,7 +113,8 @@ class Custom(Objective):
             found = [np.ascontiguousarray(np.atleast_2d(a.T)) for a in self._run(True, scores)]
         lowest = found[1].min(axis=1, initial=np.inf)
         for k in np.flatnonzero(self._exchange.max(-lowest) >= 0).tolist():
-            found[1] = self._replace_flat(found[1], k)
+            found = [own.copy() for own in found]
+            self._replace_flat(found[0][k], found[1][k], scores[k] - self._rows.labels[k])
         self._pool.run(copy_weighed, *found, self._weights, gradients, hessians, peaks)
         if not np.isfinite(peaks.view(np.float64)).all():
             k, row = np.argwhere(~np.isfinite(gradients) | ~np.isfinite(hessians))[0]
@@ -122,12 +123,21 @@ class Custom(Objective):
                 f"{hessians[k, row]} at label {self._rows.labels[k, row]}, score {scores[k, row]}"
             )
 
-    def _replace_flat(self, hessians: Floats2, k: int) -> Floats2:
-        """Where the loss is flat or concave, a row takes the mean hessian of the other rows."""
-        hessians, is_convex = hessians.copy(), hessians[k] > 0
-        total, count = self._exchange.sum_floats([hessians[k, is_convex], 1.0 * is_convex])
-        hessians[k, hessians[k] <= 0] = total / count if count else 1.0
-        return hessians
+    def _replace_flat(self, gradients: Floats, hessians: Floats, errors: Floats) -> None:
+        """Where the loss is flat or concave, a row takes the mean hessian of the other rows.
+
+        If most are flat, nothing says how far to step. The gradients are then scaled to fit the
+        errors, so that the labels' unit does not matter.
+        """
+        is_convex, is_flat = hessians > 0, hessians == 0
+        terms: list[Array] = [hessians[is_convex], 1.0 * is_convex, 2.0 * is_flat - 1.0]
+        total, count, majority = self._exchange.sum_floats(terms)
+        hessians[hessians <= 0] = total / count if count else 1.0
+        if majority > 0 and np.isfinite(self._exchange.max(np.abs(gradients).max(initial=0)[None])):
+            along, squares = self._exchange.sum_floats([gradients * errors, gradients**2])
+            if along > 0 and squares > 0:
+                gradients *= along / squares
+                hessians[:] = 1.0
 
     def _find_loss(self, scores: Floats2) -> float:
         losses = np.empty(0)

@@ -23,6 +23,8 @@ _LOSS_NAMES = {
 }
 #: Where counts are rare, Newton's steps overshoot. This is `exp(0.7)`, as in XGBoost and LightGBM.
 _POISSON_DAMPING = 2.0137527074704766
+#: Far from the mean, Newton's step is the ratio to it, where its logarithm would be right.
+_LARGEST_LOG_STEP = 4.0
 
 
 class Regression(Objective):
@@ -43,6 +45,8 @@ class Regression(Objective):
             "gamma": (_DEVIANCE, 2.0),
             "tweedie": (_DEVIANCE, settings.tweedie_power),
         }[name]
+        if self._code == _DEVIANCE:
+            self.largest_step = _LARGEST_LOG_STEP
         self._parameters = np.full(self._target.n_outputs, parameter, np.float64)
 
     def find_start(self) -> Floats:
