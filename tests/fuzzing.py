@@ -17,7 +17,6 @@ import pyarrow as pa
 import stampflow as sf
 from stampflow.core.archive import Archive, encode_archive
 from stampflow.tables import csv
-from stampflow.tables.reading import Files
 
 SAVED = Path(__file__).parent / "saved"
 _STUMP = sf.BoostedTrees(rounds=1, max_depth=2, min_child_weight=0)
@@ -98,7 +97,7 @@ def _train_on(format, folder):
 def fuzz_table(format, rng, folder):
     data, path = damage_bytes(rng, rng.choice(_TABLES[format])), folder / "table"
     path.write_bytes(gzip.compress(data) if rng.random() < 0.1 else data)
-    files = Files(path, format=rng.choice([None, format]), **rng.choice(_OPTIONS))
+    files = sf.Files(path, format=rng.choice([None, format]), **rng.choice(_OPTIONS))
     with mock.patch.object(csv, "CHUNK_BYTES", rng.choice([37, 1 << 20])):
         if rng.random() < 0.3:
             _train_on(format, folder).predict(files, threads=1)

@@ -17,7 +17,6 @@ import pytest
 
 import stampflow as sf
 from stampflow.tables import csv
-from stampflow.tables.reading import Files
 from support import fit, write
 
 TREES = sf.BoostedTrees(rounds=3, max_depth=3, min_child_weight=0.1, subsample=0.8)
@@ -157,7 +156,7 @@ def test_what_a_file_leaves_open_is_refused_and_can_be_settled(
 ):
     with pytest.raises(sf.DataError, match=message):
         fit(save(content), "y")
-    assert_same(clean, Files(save(content), **options))
+    assert_same(clean, sf.Files(save(content), **options))
 
 
 def test_rows_of_bare_delimiters(clean, save):
@@ -165,7 +164,7 @@ def test_rows_of_bare_delimiters(clean, save):
     assert fit(path, "y", TREES, workers=2).fingerprint == clean.fingerprint
     with pytest.warns(sf.StampflowWarning, match="2 line.s. of bare delimiters.*--keep-blank-rows"):
         assert len(clean.predict(path)) == 90
-    assert len(clean.predict(Files(path, keep_blank_rows=True))) == 92
+    assert len(clean.predict(sf.Files(path, keep_blank_rows=True))) == 92
 
 
 def test_no_header(clean, save):
@@ -175,7 +174,7 @@ def test_no_header(clean, save):
     features = save(BODY.replace(",no\n", "\n").replace(",yes\n", "\n"))
     np.testing.assert_array_equal(model.predict(features), clean.predict(TABLE))
     np.testing.assert_array_equal(
-        clean.predict(Files(features, header=False)), clean.predict(TABLE)
+        clean.predict(sf.Files(features, header=False)), clean.predict(TABLE)
     )
     assert fit(save("land,2019,2020\na,1,2\nb,3,4\n"), "land").features == ["2019", "2020"]
 
@@ -234,7 +233,7 @@ def test_schemas_that_drift(clean, tmp_path, save):
     with pytest.raises(sf.DataError, match="4.parquet has no column 'amount'.*--fill-absent"):
         fit(tmp_path, "y")
     filled = pa.concat_tables([TABLE, TABLE[:30].drop_columns("amount")], promote_options="default")
-    found = fit(Files(tmp_path, fill_absent=True), "y", TREES)
+    found = fit(sf.Files(tmp_path, fill_absent=True), "y", TREES)
     assert found.fingerprint == fit(filled, "y", TREES).fingerprint
 
 

@@ -8,7 +8,6 @@ import scipy.sparse
 
 import stampflow as sf
 from stampflow.tables import csv
-from stampflow.tables.reading import Files
 from stampflow.tables.sparse import SparseRows
 from support import fit
 
@@ -124,4 +123,4 @@ def test_too_long_a_line(save, monkeypatch, format, start, encode):
     monkeypatch.setattr(csv, "CHUNK_BYTES", 50_000)
     path = save(start + "1" * 300_000, encode=encode)
     with pytest.raises(sf.DataError, match="never ends: it is longer than 64 MiB"):
-        fit(Files(path, format=format), "y")
+        fit(sf.Files(path, format=format), "y")

@@ -11,7 +11,6 @@ import pytest
 
 import stampflow as sf
 from stampflow.tables import dates
-from stampflow.tables.reading import Files
 from support import fit, write
 
 #: One round that reproduces each group's mean label.
@@ -76,14 +75,14 @@ def test_one_value_anywhere_settles_a_column_however_the_rows_are_cut(save):
 def test_prediction_reads_numbers_and_dates_as_training_did(save):
     model = learn(save("x;y", "1,5;1", "2.000,5;2"))
     assert_predicts(model, save("x", "1.999", "1,999"), [2, 1])
-    assert_predicts(model, Files(save("x", "1.999"), decimal="."), [1])
+    assert_predicts(model, sf.Files(save("x", "1.999"), decimal="."), [1])
     assert_predicts(model, save("x", "1.999", "1.5"), [1, 1])  # No file with commas has 1.5.
 
     model = learn(save("x,y", "31/01/2024,1", "30/06/2024,2"))
     assert_predicts(model, save("x", "01/12/2024", "12/01/2024", "2024-12-01"), [2, 1, 2])
     with pytest.raises(sf.DataError, match="row 2: '01/31/2024' is not a time in the order dmy"):
         model.predict(save("x", "01/12/2024", "01/31/2024"))
-    assert_predicts(model, Files(save("x", "01/12/2024"), date_order="mdy"), [1])
+    assert_predicts(model, sf.Files(save("x", "01/12/2024"), date_order="mdy"), [1])
 
 
 def test_what_training_did_not_settle_is_not_guessed_later(save):
@@ -100,14 +99,14 @@ def test_a_category_called_na(save):
     path = save("k,n,y", "US,1,1", "NA,NA,2", ",1,3")
     with pytest.warns(sf.StampflowWarning, match="its 'NA' is read as missing.*--missing ''"):
         assert_predicts(learn(path, ignore="n"), path, [1, 2.5, 2.5])
-    assert_predicts(learn(Files(path, missing=[]), ignore="n"), path, [1, 2, 3])
-    assert learn(Files(path, missing=[])).inspect()["features"][1]["kind"] == "number"
+    assert_predicts(learn(sf.Files(path, missing=[]), ignore="n"), path, [1, 2, 3])
+    assert learn(sf.Files(path, missing=[])).inspect()["features"][1]["kind"] == "number"
     typed = fit({"n": [1, 2], "y": ["NA", "EU"]}, "y", sf.BoostedTrees(min_child_weight=0))
     assert typed.evaluate(save("n,y", "1,NA", "2,EU"))["accuracy"] == 1
 
 
 def test_a_number_that_means_missing_does_so_in_any_later_table(save):
-    model = learn(Files(save("x,y", "1,1", "2,2", "-999,9", "-999.0,9"), missing=[-999]))
+    model = learn(sf.Files(save("x,y", "1,1", "2,2", "-999,9", "-999.0,9"), missing=[-999]))
     for data in (save("x", "-999", "-5"), {"x": [-999, -5]}, np.array([[-999.0], [-5]])):
         assert_predicts(model, data, [9, 1])
 
@@ -205,4 +204,4 @@ def test_numbers_in_a_column_of_strings_are_pointed_out():
 )
 def test_bad_options(options, message):
     with pytest.raises(sf.SettingError, match=message):
-        Files(**{"path": "t.csv"} | options)
+        sf.Files(**{"path": "t.csv"} | options)
