@@ -20,12 +20,15 @@ from ..core.tensors import Parcel
 from ..tables.digests import digest_shard
 from ..tables.files import File, find_sizes
 from ..tables.index import Piece
+from ..tables.results import Results
 from ..tables.schema import Schema
 from ..tables.shard import Holding, Shard
+from ..tables.spans import Span
 from ..tables.survey import Roles, Survey
 from ..trees.booster import Booster
 from ..trees.plan import TreePlan
 from .mesh import Mesh, Wiring
+from .scoring import PackedModel, Scorer
 
 # Trees do not need the graph library, so it is loaded by the first call that does.
 if TYPE_CHECKING:
@@ -44,6 +47,7 @@ class Residents:
 
 class Job:
     _learner: Learner
+    _scorer: Scorer
 
     def __init__(
         self, generation: int, rank: int, wiring: Wiring, held: Holding, residents: Residents
@@ -115,6 +119,13 @@ class Job:
 
     def collect(self) -> Parcel | None:
         return self._learner.collect()
+
+    def start_scoring(self, model: PackedModel, offsets: Sequence[str], results: Results) -> None:
+        """In a job that predicts a table, this and `score` follow `map`."""
+        self._scorer = Scorer(model, offsets, results)
+
+    def score(self, spans: Sequence[Span]) -> list[tuple[Parcel, Counter[str]]]:
+        return self._held.pool.map(lambda task: self._scorer.score(*task), enumerate(spans))
 
     def run_part(self, key: str, is_backward: bool, given: "Arrays | None") -> "Arrays":
         """In a job of another kind: run one pass of a graph, if this rank has a part of it."""

@@ -1,9 +1,8 @@
-"""A worker's part in predicting a table. The driver has these functions mapped over its items."""
+"""A worker's part in predicting a table."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import pyarrow as pa
@@ -46,47 +45,25 @@ class PackedModel:
         return self.restore(self.schema, {name: own.detach() for name, own in self.tables.items()})
 
 
-@dataclass(frozen=True)
-class _Scorer:
-    schema: Schema
-    learned: Learned
-    offsets: Sequence[str]
-    results: Results
-    #: One for each lane, of which a worker has as many as threads.
-    readers: dict[int, SpanReader] = field(default_factory=dict)
+class Scorer:
+    def __init__(self, model: PackedModel, offsets: Sequence[str], results: Results) -> None:
+        self._schema, self._learned = model.schema, model.unpack()
+        self._offsets, self._results = offsets, results
+        features = (feature.name for feature in model.schema.features)
+        self._names = list(dict.fromkeys([*features, *offsets, *results.kept]))
+        self._readers: dict[int, SpanReader] = {}
 
-    @functools.cached_property
-    def names(self) -> list[str]:
-        features = (feature.name for feature in self.schema.features)
-        return list(dict.fromkeys([*features, *self.offsets, *self.results.kept]))
+    def score(self, lane: int, span: Span) -> tuple[Parcel, Counter[str]]:
+        """Return a span's rows of the output, and the counts of unseen categories.
 
-
-#: By job and rank, since several ranks can share a process.
-_SCORERS: dict[tuple[str, int], _Scorer] = {}
-
-
-def begin_scoring(
-    model: PackedModel, offsets: Sequence[str], results: Results, key: tuple[str, int]
-) -> None:
-    _SCORERS[key] = _Scorer(model.schema, model.unpack(), offsets, results)
-
-
-def score_span(key: tuple[str, int], task: tuple[int, Span]) -> tuple[Parcel, Counter[str]]:
-    """Given a lane and a span, return its rows of the output, and the unseen categories' counts."""
-    scorer, (lane, span) = _SCORERS[key], task
-    reader = scorer.readers.setdefault(lane, SpanReader(scorer.names))
-    parts, unseen = [], Counter[str]()
-    with ThreadPool(1) as pool:
-        for batch in reader.read(span):
-            shard = Shard([as_piece(batch)], pool)
-            scores, counts = score_shard(scorer.learned, scorer.schema, shard, scorer.offsets)
-            parts.append(scorer.results.make_rows(batch, scores))
-            unseen += counts
-    return Parcel(pa.concat_tables(parts)), unseen
-
-
-def end_scoring(name: str) -> None:
-    """Let go of the job's model and files, under every rank that this process has had in it."""
-    for key in list(_SCORERS):
-        if key[0] == name:
-            _SCORERS.pop(key, None)
+        Lanes can run at the same time. Each goes on reading where its last span ended.
+        """
+        reader = self._readers.setdefault(lane, SpanReader(self._names))
+        parts, unseen = [], Counter[str]()
+        with ThreadPool(1) as pool:
+            for batch in reader.read(span):
+                shard = Shard([as_piece(batch)], pool)
+                scores, counts = score_shard(self._learned, self._schema, shard, self._offsets)
+                parts.append(self._results.make_rows(batch, scores))
+                unseen += counts
+        return Parcel(pa.concat_tables(parts)), unseen

@@ -3,7 +3,6 @@
 Each command imports what it needs when it runs, so that `--help` is quick.
 """
 
-import contextlib
 import sys
 import time
 import traceback
@@ -18,13 +17,21 @@ from .cluster_commands import add_commands
 from .core.errors import ClusterError, SettingError, StampflowError, StampflowWarning
 from .model_commands import add_model_commands
 from .options import (
+    CLUSTER_FLAGS,
+    Address,
     AsJson,
     Config,
     Data,
     DropMissing,
+    MaxRetries,
+    MinWorkers,
     Threads,
+    Timeout,
+    Workers,
     check_destinations,
     option,
+    setting,
+    start_cluster,
     with_reading_flags,
 )
 
@@ -67,23 +74,7 @@ _OF_RUNS = (
     "tensorboard",
     "quiet",
 )
-_OF_CLUSTERS = (
-    "workers",
-    "threads",
-    "address",
-    "link",
-    "timeout_s",
-    "min_workers",
-    "max_retries",
-    "tls_dir",
-)
 _OF_COMMANDS = "context", "data", "label", "out", "model", "config", "as_json"
-
-
-def _setting(text: str, default: object, panel: str, flag: str | None = None) -> Any:
-    """A flag that is None unless given, so that the settings keep their own default."""
-    shown = str(default) if default is not None else False
-    return typer.Option(*filter(None, [flag]), help=text, rich_help_panel=panel, show_default=shown)
 
 
 _ANY, _TREES, _LOSSES, _NETS = "Any model", "Trees", "Losses of trees", "Networks"
@@ -117,93 +108,83 @@ def train(
         list[str] | None, option("A column to read as categories.", "Data", "COL")
     ] = None,
     drop_missing_labels: DropMissing = False,
-    objective: Annotated[str | None, _setting(_OBJECTIVES, "auto", _ANY)] = None,
+    objective: Annotated[str | None, setting(_OBJECTIVES, "auto", _ANY)] = None,
     learning_rate: Annotated[
-        float | None, _setting("Scales each step.", "0.1; Adam's 0.001", _ANY)
+        float | None, setting("Scales each step.", "0.1; Adam's 0.001", _ANY)
     ] = None,
-    seed: Annotated[int | None, _setting("Seeds every random choice.", 0, _ANY)] = None,
+    seed: Annotated[int | None, setting("Seeds every random choice.", 0, _ANY)] = None,
     early_stopping: Annotated[
-        int | None, _setting("Rounds or epochs to wait for a better --valid loss.", None, _ANY)
+        int | None, setting("Rounds or epochs to wait for a better --valid loss.", None, _ANY)
     ] = None,
-    rounds: Annotated[int | None, _setting("Boosting rounds.", 100, _TREES)] = None,
-    max_depth: Annotated[int | None, _setting("The most splits to a leaf.", 6, _TREES)] = None,
+    rounds: Annotated[int | None, setting("Boosting rounds.", 100, _TREES)] = None,
+    max_depth: Annotated[int | None, setting("The most splits to a leaf.", 6, _TREES)] = None,
     max_leaves: Annotated[
-        int | None, _setting("Grow best first, to this many.", None, _TREES)
+        int | None, setting("Grow best first, to this many.", None, _TREES)
     ] = None,
-    max_bins: Annotated[int | None, _setting("The most bins for one feature.", 255, _TREES)] = None,
-    l2: Annotated[float | None, _setting("L2 penalty on leaf values.", 1.0, _TREES)] = None,
-    l1: Annotated[float | None, _setting("L1 penalty on leaf values.", 0.0, _TREES)] = None,
+    max_bins: Annotated[int | None, setting("The most bins for one feature.", 255, _TREES)] = None,
+    l2: Annotated[float | None, setting("L2 penalty on leaf values.", 1.0, _TREES)] = None,
+    l1: Annotated[float | None, setting("L1 penalty on leaf values.", 0.0, _TREES)] = None,
     min_child_weight: Annotated[
-        float | None, _setting("A child's least hessian sum.", 1.0, _TREES)
+        float | None, setting("A child's least hessian sum.", 1.0, _TREES)
     ] = None,
-    min_leaf_rows: Annotated[int | None, _setting("A child's fewest rows.", 1, _TREES)] = None,
-    min_split_gain: Annotated[
-        float | None, _setting("A split must gain more.", 0.0, _TREES)
-    ] = None,
-    subsample: Annotated[float | None, _setting("Share of rows per round.", 1.0, _TREES)] = None,
-    sampling: Annotated[str | None, _setting("uniform or gradient.", "uniform", _TREES)] = None,
-    colsample: Annotated[float | None, _setting("Share of features per tree.", 1.0, _TREES)] = None,
-    colsample_level: Annotated[float | None, _setting("The same per depth.", 1.0, _TREES)] = None,
-    colsample_node: Annotated[float | None, _setting("The same per node.", 1.0, _TREES)] = None,
-    monotone: Annotated[list[str] | None, _setting("COL=1 or COL=-1.", None, _TREES)] = None,
-    interactions: Annotated[list[str] | None, _setting("A group: COL,COL.", None, _TREES)] = None,
+    min_leaf_rows: Annotated[int | None, setting("A child's fewest rows.", 1, _TREES)] = None,
+    min_split_gain: Annotated[float | None, setting("A split must gain more.", 0.0, _TREES)] = None,
+    subsample: Annotated[float | None, setting("Share of rows per round.", 1.0, _TREES)] = None,
+    sampling: Annotated[str | None, setting("uniform or gradient.", "uniform", _TREES)] = None,
+    colsample: Annotated[float | None, setting("Share of features per tree.", 1.0, _TREES)] = None,
+    colsample_level: Annotated[float | None, setting("The same per depth.", 1.0, _TREES)] = None,
+    colsample_node: Annotated[float | None, setting("The same per node.", 1.0, _TREES)] = None,
+    monotone: Annotated[list[str] | None, setting("COL=1 or COL=-1.", None, _TREES)] = None,
+    interactions: Annotated[list[str] | None, setting("A group: COL,COL.", None, _TREES)] = None,
     layer_by_layer: Annotated[
-        bool | None, _setting("Boost after each depth.", None, _TREES, "--layer-by-layer")
+        bool | None, setting("Boost after each depth.", None, _TREES, "--layer-by-layer")
     ] = None,
     init_model: Annotated[Path | None, option("Trees to add rounds to.", _TREES, "FILE")] = None,
     multiclass: Annotated[
-        str | None, _setting("Or diagonal_hessian, full_hessian.", "tree_per_class", _LOSSES)
+        str | None, setting("Or diagonal_hessian, full_hessian.", "tree_per_class", _LOSSES)
     ] = None,
     class_weight: Annotated[
-        list[str] | None, _setting("CLASS=FACTOR, or balanced.", None, _LOSSES)
+        list[str] | None, setting("CLASS=FACTOR, or balanced.", None, _LOSSES)
     ] = None,
-    quantiles: Annotated[list[str] | None, _setting("As in 0.1,0.5,0.9.", 0.5, _LOSSES)] = None,
-    huber_delta: Annotated[float | None, _setting("Where it turns linear.", 1.0, _LOSSES)] = None,
-    tweedie_power: Annotated[float | None, _setting("Between 1 and 2.", 1.5, _LOSSES)] = None,
-    ndcg_at: Annotated[int | None, _setting("The top rows that count.", 10, _LOSSES)] = None,
-    hidden: Annotated[list[str] | None, _setting("An MLP's widths.", "256,128", _NETS)] = None,
-    activation: Annotated[str | None, _setting("An MLP's activation.", "relu", _NETS)] = None,
-    dropout: Annotated[float | None, _setting("An MLP's rate of dropout.", 0.0, _NETS)] = None,
+    quantiles: Annotated[list[str] | None, setting("As in 0.1,0.5,0.9.", 0.5, _LOSSES)] = None,
+    huber_delta: Annotated[float | None, setting("Where it turns linear.", 1.0, _LOSSES)] = None,
+    tweedie_power: Annotated[float | None, setting("Between 1 and 2.", 1.5, _LOSSES)] = None,
+    ndcg_at: Annotated[int | None, setting("The top rows that count.", 10, _LOSSES)] = None,
+    hidden: Annotated[list[str] | None, setting("An MLP's widths.", "256,128", _NETS)] = None,
+    activation: Annotated[str | None, setting("An MLP's activation.", "relu", _NETS)] = None,
+    dropout: Annotated[float | None, setting("An MLP's rate of dropout.", 0.0, _NETS)] = None,
     batch_norm: Annotated[
-        bool | None, _setting("Normalise an MLP's layers.", None, _NETS, "--batch-norm")
+        bool | None, setting("Normalise an MLP's layers.", None, _NETS, "--batch-norm")
     ] = None,
-    embedding_width: Annotated[
-        int | None, _setting("For an MLP's categories.", None, _NETS)
-    ] = None,
-    epochs: Annotated[int | None, _setting("Passes over the rows.", 10, _NETS)] = None,
-    batch_size: Annotated[int | None, _setting("Rows per step.", "by the table", _NETS)] = None,
-    micro_batches: Annotated[
-        int | None, _setting("Parts of a batch.", "by its size", _NETS)
-    ] = None,
-    stages: Annotated[int | None, _setting("Workers to cut the graph over.", 1, _NETS)] = None,
-    schedule: Annotated[str | None, _setting("1f1b or gpipe.", "1f1b", _NETS)] = None,
+    embedding_width: Annotated[int | None, setting("For an MLP's categories.", None, _NETS)] = None,
+    epochs: Annotated[int | None, setting("Passes over the rows.", 10, _NETS)] = None,
+    batch_size: Annotated[int | None, setting("Rows per step.", "by the table", _NETS)] = None,
+    micro_batches: Annotated[int | None, setting("Parts of a batch.", "by its size", _NETS)] = None,
+    stages: Annotated[int | None, setting("Workers to cut the graph over.", 1, _NETS)] = None,
+    schedule: Annotated[str | None, setting("1f1b or gpipe.", "1f1b", _NETS)] = None,
     optimizer: Annotated[
-        str | None, _setting("sgd, adam, adamw, adamax or adadelta.", "adam", _NETS)
+        str | None, setting("sgd, adam, adamw, adamax or adadelta.", "adam", _NETS)
     ] = None,
-    momentum: Annotated[float | None, _setting("For sgd.", 0.0, _NETS)] = None,
-    nesterov: Annotated[bool | None, _setting("For sgd.", None, _NETS, "--nesterov")] = None,
+    momentum: Annotated[float | None, setting("For sgd.", 0.0, _NETS)] = None,
+    nesterov: Annotated[bool | None, setting("For sgd.", None, _NETS, "--nesterov")] = None,
     weight_decay: Annotated[
-        float | None, _setting("Shrinks weights.", "0; adamw's 0.01", _NETS)
+        float | None, setting("Shrinks weights.", "0; adamw's 0.01", _NETS)
     ] = None,
-    clip_norm: Annotated[float | None, _setting("The largest gradient norm.", None, _NETS)] = None,
+    clip_norm: Annotated[float | None, setting("The largest gradient norm.", None, _NETS)] = None,
     warmup_steps: Annotated[
-        int | None, _setting("Steps over which the rate rises.", 0, _NETS)
+        int | None, setting("Steps over which the rate rises.", 0, _NETS)
     ] = None,
     decay: Annotated[
-        str | None, _setting("How the rate falls: cosine or step.", None, _NETS)
+        str | None, setting("How the rate falls: cosine or step.", None, _NETS)
     ] = None,
-    decay_epochs: Annotated[int | None, _setting("Epochs between falls.", None, _NETS)] = None,
-    decay_factor: Annotated[float | None, _setting("The factor of a fall.", 0.1, _NETS)] = None,
-    workers: Annotated[int | None, option("Train on this many Ray actors.", "Cluster")] = None,
-    address: Annotated[str | None, option("Join the Ray at host:port.", "Cluster")] = None,
-    link: Annotated[str | None, _setting("Or shared_memory, flight.", "auto", "Cluster")] = None,
-    timeout_s: Annotated[
-        float | None, _setting("Seconds until a silent worker is lost.", 30, "Cluster")
-    ] = None,
-    min_workers: Annotated[int | None, _setting("Go on with as few as this.", 1, "Cluster")] = None,
-    max_retries: Annotated[
-        int | None, _setting("Failures in a row to recover from.", 5, "Cluster")
-    ] = None,
+    decay_epochs: Annotated[int | None, setting("Epochs between falls.", None, _NETS)] = None,
+    decay_factor: Annotated[float | None, setting("The factor of a fall.", 0.1, _NETS)] = None,
+    workers: Workers = None,
+    address: Address = None,
+    link: Annotated[str | None, setting("Or shared_memory, flight.", "auto", "Cluster")] = None,
+    timeout_s: Timeout = None,
+    min_workers: MinWorkers = None,
+    max_retries: MaxRetries = None,
     tls_dir: Annotated[
         Path | None, option("Certificates for Flight links.", "Cluster", "DIR")
     ] = None,
@@ -229,11 +210,11 @@ def train(
     Repeat a flag such as --ignore or --valid to give several values.
     """
     flags, began = dict(locals()), time.monotonic()
-    from . import Cluster, progress, training
+    from . import progress, training
     from .flags import choose_settings
     from .tables.labelled import ColumnNames, Labelled
 
-    others = *_ROLES, *_OF_TABLES, *_OF_RUNS, *_OF_CLUSTERS, *_OF_COMMANDS
+    others = *_ROLES, *_OF_TABLES, *_OF_RUNS, *CLUSTER_FLAGS, *_OF_COMMANDS
     given = {n: v for n, v in flags.items() if n not in others and v is not None}
     settings = choose_settings(model, given, init_model)
     labels = ColumnNames(label)
@@ -252,17 +233,8 @@ def train(
         return
     if out is None:
         raise SettingError("--out is needed: the file to save the model in")
-    for name in _OF_CLUSTERS if workers is None else ():
-        if name != "threads" and flags[name] is not None:
-            raise SettingError(f"--{name.replace('_', '-')} needs --workers, the number to start")
     check_destinations([out, log, report], [*data, *(valid or ()), *filter(None, [config])])
-    with contextlib.ExitStack() as stack:
-        cluster = None
-        if workers is not None:
-            if not quiet:
-                progress.say(f"Starting {workers} worker(s) on {address or 'a private Ray'}.")
-            cluster = Cluster(**{n: flags[n] for n in _OF_CLUSTERS if flags[n] is not None})
-            stack.enter_context(cluster)
+    with start_cluster(flags) as cluster:
         of_runs = {name: flags[name] for name in _OF_RUNS}
         trained = training.train(
             data, labels, settings, cluster=cluster, **roles, **of_tables, **of_runs

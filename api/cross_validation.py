@@ -18,7 +18,7 @@ from .model import Model
 from .progress import describe_metrics, say
 from .tables.choice import RowChoice
 from .tables.labelled import Labelled
-from .training import gather_inputs, settle, train_inputs
+from .training import gather_inputs, resolve_settings, train_inputs
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,10 @@ def cross_validate(
         checkpoint_dir: Each fold has a folder in it.
     """
     folds, seed = check_integer("folds", folds, 2, 10_000), check_integer("seed", seed, 0)
-    settings, table = settle(model, early_stopping), Labelled(data, label, weight, offset, query)
+    settings, table = (
+        resolve_settings(model, early_stopping),
+        Labelled(data, label, weight, offset, query),
+    )
     inputs = gather_inputs(_make_rereadable(table), None, ignore, categorical, drop_missing_labels)
     models: list[Model] = []
     for fold in range(folds):

@@ -5,9 +5,8 @@ import os
 from collections.abc import Iterable
 
 from .cluster.courses import Settings
-from .core.errors import ArchiveError, SettingError, list_choices
+from .core.errors import ArchiveError, SettingError, list_choices, warn
 from .core.files import check_writable, write_atomically
-from .progress import warn
 from .tables.learned import Learned
 from .tables.schema import Schema
 from .trees import BoostedTrees

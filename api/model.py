@@ -17,12 +17,12 @@ from .accumulators.exchange import Exchange
 from .actors.group import LinkedGroup
 from .cluster.courses import Settings
 from .core.archive import Archive, read_archive, write_archive
-from .core.errors import ArchiveError, SettingError, UnknownOpError
+from .core.errors import ArchiveError, SettingError, UnknownOpError, warn
 from .core.jit import Array, Floats2, announcing_compiles
 from .core.tensors import hash_table
 from .core.threads import ThreadPool, resolve_threads
 from .export import export_model
-from .progress import say, to_json, warn
+from .progress import say, to_json
 from .tables.labelled import Labelled, index_for_schema, index_for_scoring
 from .tables.learned import Learned, score_shard
 from .tables.schema import ClassLabel, Schema, describe_unseen
@@ -101,10 +101,12 @@ class Model:
         If training had offsets, `offset` is by default the same columns.
         """
         found = self._schema.target.respond(self._score_table(data, offset, threads))
-        if self.classes is None:
-            return _by_rows(found)
-        classes = np.array(self.classes, object if isinstance(self.classes[0], str) else None)
-        return np.asarray(classes[found.argmax(axis=0)])
+        return np.asarray(self._classes[found.argmax(axis=0)]) if self.classes else _by_rows(found)
+
+    @functools.cached_property
+    def _classes(self) -> Array:
+        classes = self._schema.target.classes
+        return np.array(classes, object if isinstance(classes[0], str) else None)
 
     def predict_proba(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
         """Return probabilities of shape (rows, classes), in the order of `classes`."""
@@ -231,6 +233,10 @@ class Model:
         return Archive("model", info, tables | self._learned.store())
 
     def _score_table(self, data: Any, offset: Any, threads: int | None) -> Floats2:
+        if offset is None and (values := self._schema.encode_few(data)) is not None:
+            if threads is not None:
+                resolve_threads(threads)
+            return self._learned.score(values)
         with _working(threads) as pool:
             return self._score_shard(*_open(data, offset, self._schema, pool))
 

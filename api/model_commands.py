@@ -1,22 +1,26 @@
 """The commands that read a saved model."""
 
-import contextlib
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .core.errors import SettingError
 from .options import (
+    Address,
     AsJson,
     Data,
     DropMissing,
+    MaxRetries,
+    MinWorkers,
     ModelFile,
     Ops,
     Threads,
+    Timeout,
+    Workers,
     check_destinations,
     option,
+    start_cluster,
     with_reading_flags,
 )
 
@@ -63,41 +67,31 @@ def predict(
     keep: Annotated[list[str] | None, option("A column to copy to --out.", metavar="COL")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Write scores, not predictions.")] = False,
     offset: _Columns = None,
-    workers: Annotated[int | None, option("Predict on this many Ray actors.", "Cluster")] = None,
-    address: Annotated[str | None, option("Join the Ray at host:port.", "Cluster")] = None,
-    timeout_s: Annotated[float, option("Seconds until a silent worker is lost.", "Cluster")] = 30,
-    min_workers: Annotated[int, option("Go on with as few as this.", "Cluster")] = 1,
-    max_retries: Annotated[int, option("Failures in a row to recover from.", "Cluster")] = 5,
+    workers: Workers = None,
+    address: Address = None,
+    timeout_s: Timeout = None,
+    min_workers: MinWorkers = None,
+    max_retries: MaxRetries = None,
     ops: Ops = None,
     threads: Threads = None,
     log: Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")] = None,
     quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
 ) -> None:
     """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
-    from .cluster import Cluster
-    from .cluster.crew import Crew
-    from .core.jit import announcing_compiles
-    from .core.threads import limit_library_threads, resolve_threads
+    flags = dict(locals())
     from .predictions import write_predictions
     from .progress import Reporter
+    from .running import borrow_crew, exiting_on_sigterm
     from .tables.labelled import Labelled
-    from .training import _exiting_on_sigterm
 
-    if address is not None and workers is None:
-        raise SettingError("--address needs --workers, the number of workers to start there")
     trained, table = _load(model, ops), Labelled(data, offset=_as_names(offset))
     check_destinations([out, log], [model, *data])
-    with Reporter(log, "", quiet) as report, contextlib.ExitStack() as stack:
-        stack.enter_context(announcing_compiles(report.say))
-        if workers is None:
-            crew = Crew.in_process(threads=resolve_threads(threads))
-            stack.enter_context(limit_library_threads(crew.threads))
-        else:
-            report.say(f"Starting {workers} worker(s) on {address or 'a private Ray'}.")
-            limits: dict[str, Any] = {"min_workers": min_workers, "max_retries": max_retries}
-            cluster = Cluster(workers, threads, address, timeout_s=timeout_s, **limits)
-            crew = stack.enter_context(cluster)._lend_crew(report.say)
-        stack.enter_context(_exiting_on_sigterm())  # So that the unfinished file is removed.
+    with (
+        Reporter(log, "", quiet) as report,
+        start_cluster(flags) as cluster,
+        borrow_crew(cluster, threads, report.say) as crew,
+        exiting_on_sigterm(),  # So that the unfinished file is removed.
+    ):
         n_rows = write_predictions(trained, table, out, crew, report, keep=keep or (), raw=raw)
     _announce(out, f"Wrote {n_rows:,} rows to {out}")
 

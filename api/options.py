@@ -3,18 +3,28 @@
 import csv
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .core.errors import SettingError
 from .core.files import check_writable
 
+if TYPE_CHECKING:
+    from .cluster import Cluster
+
 
 def option(text: str, panel: str | None = None, metavar: str | None = None) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, metavar=metavar)
+
+
+def setting(text: str, default: object, panel: str, flag: str | None = None) -> Any:
+    """A flag that is None unless given, so that its keyword keeps its own default."""
+    shown = str(default) if default is not None else False
+    return typer.Option(*filter(None, [flag]), help=text, rich_help_panel=panel, show_default=shown)
 
 
 Data = Annotated[list[str], typer.Argument(help="Files, folders, globs or URIs of a table.")]
@@ -25,6 +35,29 @@ Ops = Annotated[list[Path] | None, option("A file that registers custom ops.", m
 DropMissing = Annotated[
     bool, typer.Option("--drop-missing-labels", help="Leave out and count rows with no label.")
 ]
+
+
+Workers = Annotated[int | None, option("Run on this many Ray actors.", "Cluster")]
+Address = Annotated[str | None, option("Join the Ray at host:port.", "Cluster")]
+Timeout = Annotated[float | None, setting("Seconds until a silent worker is lost.", 30, "Cluster")]
+MinWorkers = Annotated[int | None, setting("Go on with as few as this.", 1, "Cluster")]
+MaxRetries = Annotated[int | None, setting("Failures in a row to recover from.", 5, "Cluster")]
+CLUSTER_FLAGS = "workers", "address", "link", "timeout_s", "min_workers", "max_retries", "tls_dir"
+
+
+def start_cluster(flags: Mapping[str, Any]) -> "AbstractContextManager[Cluster | None]":
+    """Start the cluster that a command's flags ask for, if they ask for one."""
+    given = {name: flags[name] for name in CLUSTER_FLAGS if flags.get(name) is not None}
+    if not given:
+        return nullcontext()
+    if "workers" not in given:
+        raise SettingError(f"--{min(given).replace('_', '-')} needs --workers, the number to start")
+    from .cluster import Cluster
+    from .progress import say
+
+    if not flags["quiet"]:
+        say(f"Starting {given['workers']} worker(s) on {flags['address'] or 'a private Ray'}.")
+    return Cluster(threads=flags["threads"], **given)
 
 
 _FILES = "Reading files (found from the files, unless given)"

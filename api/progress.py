@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self, TextIO
@@ -14,7 +13,7 @@ from typing import Any, Self, TextIO
 from rich import progress
 from rich.console import Console
 
-from .core.errors import SettingError, StampflowWarning
+from .core.errors import SettingError, warn
 
 #: Without a terminal, progress is a plain line this often.
 _LINE_INTERVAL_S = 5.0
@@ -35,14 +34,6 @@ def describe_metrics(metrics: dict[str, float]) -> str:
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
-
-
-def warn(message: str) -> None:
-    """Raise a `StampflowWarning` at the line of the user's program that led here."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, StampflowWarning, stacklevel=level)
 
 
 class Reporter:

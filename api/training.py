@@ -5,11 +5,8 @@ import dataclasses
 import inspect
 import numbers
 import os
-import signal
-import sys
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .cluster import Cluster
@@ -17,14 +14,15 @@ from .cluster.checkpoints import Checkpoints
 from .cluster.courses import Settings, name_objective
 from .cluster.crew import Crew
 from .cluster.driver import Callback, Driver, Order
-from .cluster.loading import Inputs, load_tables
+from .cluster.loading import load_tables
+from .cluster.training_data import TrainingData
 from .core.checks import check_integer
-from .core.errors import SettingError
-from .core.jit import announcing_compiles
-from .core.threads import limit_library_threads, resolve_threads
+from .core.errors import SettingError, warn
+from .core.threads import resolve_threads
 from .model import Model, load
-from .progress import Reporter, warn
+from .progress import Reporter
 from .report import Watch
+from .running import borrow_crew, exiting_on_sigterm
 from .tables.choice import RowChoice
 from .tables.labelled import Labelled
 from .tables.schema import BASIC_OBJECTIVES
@@ -92,7 +90,9 @@ def train(
         quiet: Write no notices and no progress to standard error.
     """
     first = load(init_model) if isinstance(init_model, str | os.PathLike) else init_model
-    settings = settle(getattr(first, "settings", None) if model is None else model, early_stopping)
+    settings = resolve_settings(
+        getattr(first, "settings", None) if model is None else model, early_stopping
+    )
     table = Labelled(data, label, weight, offset, query)
     inputs = gather_inputs(table, valid, ignore, categorical, drop_missing_labels)
     return train_inputs(
@@ -112,7 +112,7 @@ def train(
 
 
 def train_inputs(
-    inputs: Inputs,
+    inputs: TrainingData,
     settings: Settings,
     *,
     cluster: Cluster | None = None,
@@ -126,7 +126,7 @@ def train_inputs(
     tensorboard: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Model:
-    """`train`, given what `gather_inputs` and `settle` return. `first` is its `init_model`."""
+    """`train`, after `gather_inputs` and `resolve_settings`. `first` is its `init_model`."""
     began, valid = time.monotonic(), inputs.valid
     offset, query = inputs.train.offset, inputs.train.query
     if settings.early_stopping is not None and valid is None:
@@ -152,22 +152,13 @@ def train_inputs(
         watch = stack.enter_context(Watch(report, tensorboard))
         reporter = stack.enter_context(Reporter(log, measured_on, quiet, watch.hear))
         order = dataclasses.replace(order, traces=watch.is_on)
-        stack.enter_context(announcing_compiles(reporter.say))
-        if cluster is None:
-            crew = Crew.in_process(threads=resolve_threads(threads))
-            stack.enter_context(limit_library_threads(crew.threads))
-        elif not isinstance(cluster, Cluster):
-            raise SettingError(f"cluster must be a stampflow.Cluster, not {cluster!r}")
-        elif threads not in (None, cluster.threads):
-            raise SettingError(f"the workers have {cluster.threads} thread(s): set that on Cluster")
-        else:
-            crew = cluster._lend_crew(reporter.say)
+        crew = stack.enter_context(borrow_crew(cluster, threads, reporter.say))
         checkpoints = None
         if checkpoint_dir is not None:
             checkpoints = stack.enter_context(
                 contextlib.closing(Checkpoints(checkpoint_dir, reporter))
             )
-            stack.enter_context(_exiting_on_sigterm())
+            stack.enter_context(exiting_on_sigterm())
         outcome = Driver(crew, reporter, checkpoints, checkpoint_every).train(order)
         run = {
             "rows": outcome.n_rows,
@@ -183,30 +174,16 @@ def train_inputs(
     return trained
 
 
-@contextlib.contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """By default it would end the process at once, with no time for a checkpoint."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
 def gather_inputs(
     table: Labelled, valid: Any, ignore: Any, categorical: Any, drop_missing_labels: bool
-) -> Inputs:
+) -> TrainingData:
     if table.label is None:
         raise SettingError("label must be a column's name or an array, not None")
     lists = _as_list("ignore", ignore), _as_list("categorical", categorical)
-    return Inputs(table, _as_labelled(valid), *lists, drop_missing_labels)
+    return TrainingData(table, _as_labelled(valid), *lists, drop_missing_labels)
 
 
-def hold_out(inputs: Inputs, fraction: Any, seed: int) -> Inputs:
+def hold_out(inputs: TrainingData, fraction: Any, seed: int) -> TrainingData:
     """Move this share of the training rows to a validation table, unless it is None."""
     if fraction is None:
         return inputs
@@ -252,7 +229,9 @@ def _go_on_from(first: Any, order: Order) -> Order:
     return dataclasses.replace(order, inputs=inputs, earlier=earlier)
 
 
-def plan(inputs: Inputs, settings: Settings, n_workers: int, threads: int | None) -> dict[str, Any]:
+def plan(
+    inputs: TrainingData, settings: Settings, n_workers: int, threads: int | None
+) -> dict[str, Any]:
     """Describe how a network would be trained. The tables are read in this process."""
     if isinstance(settings, BoostedTrees):
         raise SettingError("only a network has a plan; pass --model mlp or --model FILE.py:NAME")
@@ -266,7 +245,7 @@ def plan(inputs: Inputs, settings: Settings, n_workers: int, threads: int | None
         return course.describe(n_workers)
 
 
-def settle(model: "Settings | None", early_stopping: int | None) -> Settings:
+def resolve_settings(model: "Settings | None", early_stopping: int | None) -> Settings:
     """Return the settings that the keywords `model` and `early_stopping` amount to."""
     settings = BoostedTrees() if model is None else model
     if not isinstance(settings, BoostedTrees):

@@ -1,6 +1,5 @@
 """The driver: a plain class that schedules a job in windows, commits each, and recovers."""
 
-import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -8,8 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..actors.mesh import Place
-from ..core.errors import ClusterError, LinkError, SettingError, WorkerLostError
+from ..core.errors import ClusterError, SettingError
 from ..core.schedule import Commit, Resume, Scored, State, Window
 from ..tables.learned import Learned
 from ..tables.schema import Schema, describe_unseen
@@ -17,10 +15,11 @@ from ..trees.ensemble import Ensemble
 from .checkpoints import CheckpointFolderError, Checkpoints
 from .courses import Course, Settings, begin_course, name_objective
 from .crew import Crew, JobCalls
-from .loading import Inputs, Tables, load_tables
+from .loading import Tables, load_tables
 from .preflight import check_nodes
 from .recovery import Recovery
 from .report import Report
+from .training_data import TrainingData
 
 #: Long enough that a call to the workers costs nothing, short enough to show progress.
 _WINDOW_S = 1.0
@@ -43,7 +42,7 @@ Callback = Callable[[int, dict[str, float]], bool | None]
 class Order:
     """What a job is to do."""
 
-    inputs: Inputs
+    inputs: TrainingData
     settings: Settings
     #: Trees to go on from.
     earlier: Ensemble | None = None
@@ -85,59 +84,33 @@ class Driver:
     ) -> None:
         self._crew, self._report, self._clock = crew, report, clock
         self._checkpoints, self._checkpoint_every = checkpoints, checkpoint_every
-        self._recovery = Recovery(crew, report)
+        self._recovery = Recovery(crew, report, clock)
         self._tables: Tables | None = None
         self._course: Course | None = None
         #: The last commit. It is replaced whole, so an interrupt never finds half of one.
         self._state: State | None = None
-        self._announced: list[Place] = []
         self._first_losses: dict[str, float] = {}
         self._saved_at = clock()
-        self._failed_at: float | None = None
-        self._recoveries, self._has_started = 0, False
+        self._has_started = False
 
     def train(self, order: Order) -> Outcome:
-        self._order, name = order, secrets.token_hex(8)
-        with self._crew.turn(name):
-            try:
-                while True:
-                    if outcome := self._try(name):
-                        return outcome
-            except (KeyboardInterrupt, SystemExit, ClusterError):
-                self._save()
-                if self._checkpoints and self._checkpoints.saved_step:
-                    self._report.say(
-                        f"The checkpoint is at step {self._checkpoints.saved_step}. The same "
-                        "command goes on from there."
-                    )
-                raise
-
-    def _try(self, name: str) -> Outcome | None:
-        """Return None if the job should go on with other workers."""
+        self._order = order
         try:
-            self._announce_workers()
-            with self._crew.job(name, self._state.generation if self._state else 0) as job:
-                self._recovery.has_linked = True
-                outcome = self._attempt(job)
-            self._crew.muster()
-            return outcome
-        except (WorkerLostError, LinkError) as error:
-            self._failed_at = self._failed_at or self._clock()
-            self._recovery.mend(error)
-            return None
-
-    def _announce_workers(self) -> None:
-        places = list(self._crew.places)
-        for rank, place in enumerate(places):
-            if self._announced[rank : rank + 1] != [place]:
-                self._report.event("worker_started", rank=rank, host=place.host, pid=place.pid)
-        if self._announced and len(places) != len(self._announced):
-            self._report.say(f"Going on with {len(places)} worker(s). The model will be the same.")
-        self._announced = places
+            return self._recovery.persist(
+                self._attempt, lambda: self._state.generation if self._state else 0
+            )
+        except (KeyboardInterrupt, SystemExit, ClusterError):
+            self._save()
+            if self._checkpoints and self._checkpoints.saved_step:
+                self._report.say(
+                    f"The checkpoint is at step {self._checkpoints.saved_step}. The same command "
+                    "goes on from there."
+                )
+            raise
 
     def _attempt(self, job: JobCalls) -> Outcome | None:
         inputs, settings = self._order.inputs, self._order.settings
-        check_nodes(job, self._crew.places, inputs)
+        check_nodes(job, self._crew.places, list(filter(None, [inputs.train, inputs.valid])))
         if self._tables is None:
             self._tables = load_tables(job, inputs, *name_objective(settings), self._report)
             self._describe(self._tables, settings)
@@ -162,7 +135,7 @@ class Driver:
             tables.schema.target.n_outputs * tables.parts.get("valid", tables.parts["train"])[2]
         )
         scored = job.all("sample_scored", _SCORED_CELLS / n_cells) if self._order.traces else ()
-        return Outcome(tables.schema, learned, *counts, metrics, self._recoveries, scored)
+        return Outcome(tables.schema, learned, *counts, metrics, self._recovery.count, scored)
 
     def _find_first_state(self, job: JobCalls, tables: Tables, course: Course) -> State:
         fresh = State(course.nothing, horizon=course.n_steps)
@@ -197,12 +170,7 @@ class Driver:
             self._report.event(
                 "loaded", rows=tables.survey.n_rows, steps=course.n_steps, unit=course.unit
             )
-        if self._failed_at is not None:
-            seconds, self._failed_at = self._clock() - self._failed_at, None
-            self._recoveries += 1
-            self._report.event(
-                "recovered", step=state.progress.step, workers=job.size, seconds=seconds
-            )
+        self._recovery.note_start(state.progress.step)
 
     def _run_windows(self, job: JobCalls, course: Course, state: State) -> bool:
         """Return False if more workers have come."""

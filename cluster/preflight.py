@@ -5,20 +5,18 @@ from collections.abc import Sequence
 from ..actors.job import describe_version
 from ..actors.mesh import Place
 from ..core.errors import ClusterError, DataError
-from ..tables.files import File, find_files, find_sizes
-from ..tables.index import list_locations
+from ..tables.files import find_files, find_sizes
+from ..tables.labelled import Labelled
+from ..tables.sources import list_locations
 from .crew import JobCalls
-from .loading import Inputs
 
 
-def check_nodes(job: JobCalls, places: Sequence[Place], inputs: Inputs | None) -> None:
+def check_nodes(job: JobCalls, places: Sequence[Place], tables: Sequence[Labelled]) -> None:
     """That the nodes reach each other was shown when the job linked them."""
     if all(place.node == "local" for place in places):
         return
-    tables = [table.data for table in (inputs.train, inputs.valid) if table] if inputs else []
-    files: list[File] = [
-        f for data in tables for at in list_locations(data) for f in find_files(at)
-    ]
+    locations = [location for table in tables for location in list_locations(table.data)]
+    files = [file for location in locations for file in find_files(location)]
     firsts = {place.node: rank for rank, place in reversed(list(enumerate(places)))}
     asked = [(files if rank in firsts.values() else [],) for rank in range(job.size)]
     ours = find_sizes(files)

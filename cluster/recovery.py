@@ -1,27 +1,78 @@
-"""Deciding what to do about a lost worker or a broken link."""
+"""A job as a series of attempts, and what to do about a lost worker or a broken link."""
 
+import secrets
+import time
 from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
 
+from ..actors.mesh import Place
 from ..core.errors import ClusterError, LinkError, WorkerLostError
-from .crew import Crew
+from .crew import Crew, JobCalls
 from .report import Report
+
+_Result = TypeVar("_Result")
 
 
 class Recovery:
     """Counts the failures since the last commit, and gives up after `crew.max_retries`."""
 
-    def __init__(self, crew: Crew, report: Report) -> None:
-        self._crew, self._report = crew, report
-        self._failures = 0
+    def __init__(
+        self, crew: Crew, report: Report, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._crew, self._report, self._clock = crew, report, clock
+        self._failures, self._has_linked = 0, False
         #: The ranks at the ends of broken links. One that is cut off is named most often.
         self._accused: Counter[int] = Counter()
-        self.has_linked = False
+        self._announced: list[Place] = []
+        self._failed_at: float | None = None
+        #: How many times the job has gone on after a failure.
+        self.count = 0
+
+    def persist(
+        self, attempt: Callable[[JobCalls], _Result | None], after: Callable[[], int] = lambda: 0
+    ) -> _Result:
+        """Call `attempt` on newly linked workers, under a generation later than `after()`.
+
+        It is called again if it loses a worker or a link, or returns None to ask for new workers.
+        """
+        name = secrets.token_hex(8)
+        with self._crew.turn(name):
+            while True:
+                try:
+                    self._announce_workers()
+                    with self._crew.job(name, after()) as job:
+                        self._has_linked = True
+                        result = attempt(job)
+                    self._crew.muster()
+                    if result is not None:
+                        return result
+                except (WorkerLostError, LinkError) as error:
+                    self._failed_at = self._failed_at or self._clock()
+                    self._mend(error)
+
+    def note_start(self, step: int) -> None:
+        """The workers are ready to go on from this step."""
+        if self._failed_at is not None:
+            seconds, self._failed_at = self._clock() - self._failed_at, None
+            self.count += 1
+            workers = len(self._crew.places)
+            self._report.event("recovered", step=step, workers=workers, seconds=seconds)
 
     def note_progress(self) -> None:
         self._failures = 0
         self._accused.clear()
 
-    def mend(self, error: WorkerLostError | LinkError) -> None:
+    def _announce_workers(self) -> None:
+        places = list(self._crew.places)
+        for rank, place in enumerate(places):
+            if self._announced[rank : rank + 1] != [place]:
+                self._report.event("worker_started", rank=rank, host=place.host, pid=place.pid)
+        if self._announced and len(places) != len(self._announced):
+            self._report.say(f"Going on with {len(places)} worker(s). The result will be the same.")
+        self._announced = places
+
+    def _mend(self, error: WorkerLostError | LinkError) -> None:
         """Leave the crew ready for a new generation, or raise."""
         seats = self._crew.seats
         is_named = isinstance(error, WorkerLostError) and error.rank is not None
@@ -30,7 +81,7 @@ class Recovery:
         for rank, reason in lost.items():
             self._report.event("worker_lost", rank=rank, reason=reason)
             seats.vacate(rank)
-        if not lost and not self.has_linked:  # The nodes have never reached each other.
+        if not lost and not self._has_linked:  # The nodes have never reached each other.
             raise error
         self._failures += 1
         if self._failures > self._crew.max_retries:

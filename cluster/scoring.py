@@ -5,9 +5,6 @@ hands their rows to the output in order. That is the commit: after a failure, th
 are go on from the first span that is not written. So memory follows the number of threads alone.
 """
 
-import contextlib
-import functools
-import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,16 +12,13 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from ..actors.mesh import Place
-from ..actors.scoring import PackedModel, begin_scoring, end_scoring, score_span
-from ..core.errors import ClusterError, LinkError, WorkerLostError
+from ..actors.scoring import PackedModel
 from ..tables.labelled import Labelled, index_for_scoring
 from ..tables.learned import Learned
 from ..tables.results import Results, choose_kept_types
 from ..tables.schema import Schema, describe_unseen
 from ..tables.spans import Span, cut_spans
 from .crew import Crew, JobCalls
-from .loading import Inputs
 from .preflight import check_nodes
 from .recovery import Recovery
 from .report import Report
@@ -61,60 +55,30 @@ class _Plan:
 class ScoringDriver:
     def __init__(self, crew: Crew, report: Report, request: Request, output: Output) -> None:
         self._crew, self._report, self._request, self._output = crew, report, request, output
-        self._recovery, self._name = Recovery(crew, report), secrets.token_hex(8)
+        self._recovery = Recovery(crew, report)
         self._model = PackedModel.pack(request.schema, request.learned)
         self._plan: _Plan | None = None
-        self._known: set[tuple[int, Place]] = set()
         self._n_spans = self._n_rows = 0
         self._unseen: Counter[str] = Counter()
 
     def run(self) -> int:
         """Write every row, and return their number."""
-        with self._crew.turn(self._name):
-            while not self._try():
-                pass
+        self._recovery.persist(self._attempt)
         if self._unseen:
             self._report.warn(describe_unseen(self._unseen))
         return self._n_rows
 
-    def _try(self) -> bool:
-        """Return False if the job should go on with other workers."""
-        for rank, place in sorted(set(enumerate(self._crew.places)) - self._known):
-            self._report.event("worker_started", rank=rank, host=place.host, pid=place.pid)
-        self._known = set(enumerate(self._crew.places))
-        try:
-            with self._crew.job(self._name) as job:
-                self._recovery.has_linked = True
-                try:
-                    is_done = self._attempt(job)
-                except BaseException as error:
-                    # Otherwise a worker may not answer, and the next attempt replaces all this.
-                    if isinstance(error, Exception) and not isinstance(error, ClusterError):
-                        self._let_go(job)
-                    raise
-                self._let_go(job)
-            self._crew.muster()
-            return is_done
-        except (WorkerLostError, LinkError) as error:
-            self._recovery.mend(error)
-            return False
-
-    def _let_go(self, job: JobCalls) -> None:
-        with contextlib.suppress(ClusterError):
-            job.all("map", end_scoring, [self._name])
-
-    def _attempt(self, job: JobCalls) -> bool:
-        check_nodes(job, self._crew.places, Inputs(self._request.table))
+    def _attempt(self, job: JobCalls) -> int | None:
+        """Return None if more workers have come."""
+        check_nodes(job, self._crew.places, [self._request.table])
         plan = self._plan = self._plan or self._make_plan(job)
         self._check_arithmetic(job)
-        keys = [(self._name, rank) for rank in range(job.size)]
-        begin = functools.partial(begin_scoring, self._model, plan.offsets, plan.results)
-        job.each("map", [(begin, [key]) for key in keys])
+        job.all("start_scoring", self._model, plan.offsets, plan.results)
         while self._n_spans < len(plan.spans):
-            self._run_round(job, keys, plan.spans)
+            self._run_round(job, plan.spans)
             if self._n_spans < len(plan.spans) and self._crew.seats.has_newcomers():
-                return False
-        return True
+                return None
+        return self._n_rows
 
     def _make_plan(self, job: JobCalls) -> _Plan:
         request, warn = self._request, self._report.warn
@@ -132,16 +96,10 @@ class ScoringDriver:
                 "predictions depend on which worker gets a row"
             )
 
-    def _run_round(
-        self, job: JobCalls, keys: Sequence[tuple[str, int]], spans: Sequence[Span]
-    ) -> None:
+    def _run_round(self, job: JobCalls, spans: Sequence[Span]) -> None:
         threads = self._crew.threads
         starts = (self._n_spans + rank * threads for rank in range(job.size))
-        shares = [
-            (functools.partial(score_span, key), list(enumerate(spans[start : start + threads])))
-            for key, start in zip(keys, starts, strict=True)
-        ]
-        for share in job.each("map", shares):
+        for share in job.each("score", [(spans[start : start + threads],) for start in starts]):
             for parcel, unseen in share:
                 span = spans[self._n_spans]
                 self._n_spans += 1

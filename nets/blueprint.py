@@ -104,9 +104,10 @@ def mixes_rows(blueprint: Blueprint) -> bool:
         for name, kind in blueprint.inputs.items()
         if name in used
     }
-    arrays = inputs | {own.name: own.draw(0) for own in blueprint.parameters if own.name in used}
+    learned = (own for own in blueprint.parameters if own.name in used)
+    arrays = inputs | {own.name: np.array(own.draw(0), np.float32) for own in learned}
     args = {name: arrays[name] for name in symbol.list_arguments()}
-    states = {name: arrays[name].copy() for name in symbol.list_auxiliary_states()}
+    states = {name: arrays[name] for name in symbol.list_auxiliary_states()}
     executor = symbol.bind(args, None, "null", states, backend="numpy")
     with np.errstate(all="ignore"):
         before = executor.forward()[0][0].copy()

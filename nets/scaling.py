@@ -23,7 +23,7 @@ NUMBERS, CODES, TENSOR, LABEL, WEIGHT = (
     f"input:{word}" for word in ("numbers", "codes", "tensor", "label", "weight")
 )
 #: No training row is this many deviations from the mean. A later one is held here.
-_FURTHEST = 1e6
+FURTHEST = 1e6
 _CELLS_IN_CACHE = 1 << 15
 
 #: A row per feature, and then one for the label.
@@ -160,7 +160,7 @@ class Scaling:
         is_missing = np.isnan(values)
         with np.errstate(over="ignore"):
             scaled = (values - self._centers[self._owners, None]) / self._scales[self._owners, None]
-        rows = np.clip(scaled, -_FURTHEST, _FURTHEST, out=scaled).astype(np.float32)
+        rows = np.clip(scaled, -FURTHEST, FURTHEST, out=scaled).astype(np.float32)
         rows[is_missing] = 0
         numbers = np.concatenate([rows[firsts[self.numbers]], is_missing[firsts[self.flagged]]])
         inputs = {NUMBERS: numbers.T, CODES: codes}

@@ -6,7 +6,7 @@ from ..core.onnx_graph import OnnxGraph
 from ..graph.to_onnx import add_symbol
 from ..tables.to_onnx import OnnxTable
 from .fitted import Fitted
-from .scaling import _FURTHEST, CODES, NUMBERS, TENSOR, Scaling
+from .scaling import CODES, FURTHEST, NUMBERS, TENSOR, Scaling
 
 
 def add_network(graph: OnnxGraph, table: OnnxTable, fitted: Fitted) -> str:
@@ -46,7 +46,7 @@ def _add_input(graph: OnnxGraph, table: OnnxTable, scaling: Scaling, name: str) 
 def _scale(graph: OnnxGraph, scaling: Scaling, values: str, positions: list[int]) -> str:
     centers, scales = (scaling.table[name].to_numpy()[positions] for name in ("center", "scale"))
     scaled = graph.add("Div", graph.add("Sub", values, centers), scales)
-    held = graph.cast(graph.add("Clip", scaled, -_FURTHEST, _FURTHEST), "float32")
+    held = graph.cast(graph.add("Clip", scaled, -FURTHEST, FURTHEST), "float32")
     return graph.add("Where", graph.add("IsNaN", values), np.float32(0), held)
 
 

@@ -9,19 +9,17 @@ import pyarrow as pa
 
 from ..core.errors import DataError, list_choices
 from ..core.tensors import Parcel
-from . import csv
 from .batch import Batch, to_arrow
 from .chunks import Chunk, Facts, Mapper, Source, rows_per_batch, run_in_order
+from .formats import csv
+from .formats.memory import MemoryChunk
+from .formats.text import NAME_IT, WESTERN
 from .kinds import Sighting, sight_type
-from .memory import MemoryChunk
 from .reading import name_option
 from .settling import Spellings
 from .sighting import move, sight_strings
-from .sources import is_location as is_location
-from .sources import list_locations as list_locations
 from .sources import with_rows
 from .spellings import Spelling
-from .text import NAME_IT, WESTERN
 
 #: An array's words are what they say, even beside the fields of a text file.
 _OF_ARRAYS = Spelling(missing=())

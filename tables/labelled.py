@@ -12,10 +12,10 @@ from ..core.errors import DataError, SettingError, warn
 from .batch import matrix_column_name
 from .choice import RowChoice
 from .chunks import Mapper, Source
-from .csv import describe_blank_rows
+from .formats.csv import describe_blank_rows
+from .formats.memory import is_matrix
 from .index import TableIndex, index_table
 from .kinds import Kind
-from .memory import is_matrix
 from .schema import Column, Schema
 from .settling import settle
 from .sources import list_columns, open_sources, rename

@@ -6,6 +6,8 @@ MAX_CLASSES = 1000
 MAX_COLUMNS = 100_000
 MAX_SPARSE_COLUMNS = 5_000_000
 MAX_LINE_BYTES = 64 << 20
+#: With labels and weights in this range, a weighted squared error stays inside float64's.
+LARGEST = 1e100
 
 TOO_LONG = f"it is longer than {MAX_LINE_BYTES >> 20} MiB, the limit for one line"
 

@@ -16,6 +16,7 @@ from ..core.jit import Array, Floats, Floats2
 from ..core.portable import exps, to_probabilities
 from .batch import Batch
 from .kinds import Kind
+from .limits import LARGEST
 from .sparse import SparseRows
 from .spellings import Spelling, compose, fold
 
@@ -33,6 +34,7 @@ NAMED_OBJECTIVES = (
 )
 #: "custom" stands for a function of the user's.
 OBJECTIVES = (*NAMED_OBJECTIVES, "custom")
+_FEW_CELLS = 1 << 14
 
 
 def check_objective(name: str, known: Sequence[str] = BASIC_OBJECTIVES) -> str:
@@ -60,7 +62,7 @@ class Feature(Column):
         return math.prod(self.shape)
 
     @functools.cached_property
-    def _codes(self) -> dict[str | None, int]:
+    def codes(self) -> dict[str | None, int]:
         assert self.vocabulary is not None
         codes = {value: code for code, value in enumerate(compose(self.vocabulary).to_pylist())}
         # A typed " a" arrives from CSV as "a", and a CSV's "3.0" from a typed table as "3".
@@ -73,9 +75,7 @@ class Feature(Column):
         if self.vocabulary is None:
             return batch.numbers(self.name, self.kind), 0
         distinct, indices = batch.categories(self.name, self.kind)
-        codes = np.array(
-            [self._codes.get(value, np.nan) for value in [*distinct.to_pylist(), None]]
-        )
+        codes = np.array([self.codes.get(value, np.nan) for value in [*distinct.to_pylist(), None]])
         unseen = np.append(np.isnan(codes[:-1]) & ~batch.spells_missing(self.name, distinct), False)
         return codes[indices], int(unseen[indices].sum())
 
@@ -157,6 +157,24 @@ class Schema:
     query: str | None = None
     #: What training settled about the columns that it read from text, or in which it saw no value.
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
+
+    def encode_few(self, data: object) -> Floats2 | None:
+        """Return (features, rows) for a small array with nothing to match, convert or refuse.
+
+        Indexing it as a table would take far longer than scoring it.
+        """
+        if type(data) is not np.ndarray or data.dtype.kind != "f" or data.size > _FEW_CELLS:
+            return None
+        if not data.size or data.shape[1:] != self._plain_shape:
+            return None
+        values = np.array(data.T, np.float64, order="C")
+        return None if (np.abs(values) > LARGEST).any() else values
+
+    @functools.cached_property
+    def _plain_shape(self) -> tuple[int] | None:
+        is_whole = self.matrix_width in (None, len(self.features)) and not self.offsets
+        is_plain = is_whole and are_plain_numbers(self.features, self.spellings)
+        return (len(self.features),) if is_plain else None
 
 
 def are_plain_numbers(features: Sequence[Feature], spellings: Mapping[str, Spelling]) -> bool:

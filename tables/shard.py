@@ -11,10 +11,11 @@ from ..core.jit import Array, Floats2
 from ..core.threads import ThreadPool
 from .batch import Batch
 from .index import Piece
+from .limits import LARGEST
 from .schema import Feature, Target, are_plain_numbers, encode_features
 from .sparse import SparseRows
 from .survey import Roles, Survey, merge_surveys
-from .targets import LARGEST, Surveyed, Targets, join_targets, read_offsets, survey_batch
+from .targets import Surveyed, Targets, join_targets, read_offsets, survey_batch
 
 _Result = TypeVar("_Result")
 

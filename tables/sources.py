@@ -11,17 +11,17 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.errors import DataError
-from . import csv
 from .chunks import Chunk, Facts, Mapper, Source
 from .files import File, find_files, natural_key
-from .ipc import open_ipc
-from .jsonl import finish_jsonl, open_jsonl
-from .libsvm import finish_libsvm, looks_like_libsvm, open_libsvm
-from .memory import open_memory
-from .parquet import open_parquet
+from .formats import csv
+from .formats.ipc import open_ipc
+from .formats.jsonl import finish_jsonl, open_jsonl
+from .formats.libsvm import finish_libsvm, looks_like_libsvm, open_libsvm
+from .formats.memory import open_memory
+from .formats.parquet import open_parquet
+from .formats.text import Text
 from .reading import Files
 from .spellings import fold_name
-from .text import Text
 
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _ENDINGS = {
@@ -66,7 +66,7 @@ def open_sources(
     if isinstance(data, list | tuple) and not data:
         raise DataError("the list of data files is empty")
     if isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ())):
-        from .ray_adapter import open_dataset
+        from .formats.ray_adapter import open_dataset
 
         return [open_dataset(data, name, mapper)]
     if not (locations := list_locations(data)):

@@ -13,11 +13,10 @@ from ..core.jit import Array, Floats, Floats2, Ints
 from ..core.tensors import Parcel
 from .batch import Batch
 from .kinds import Kind
+from .limits import LARGEST
 from .schema import Column, Target
 from .survey import MOST_LABELS, Roles, Survey
 
-#: With labels and weights in this range, a weighted squared error stays inside float64's.
-LARGEST = 1e100
 #: A grade's gain is `2**grade - 1`.
 MAX_GRADE = 31
 

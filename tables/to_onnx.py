@@ -101,7 +101,7 @@ def _list_keys(feature: Feature) -> tuple[Array, Ints] | None:
     words = feature.vocabulary.to_pylist()
     if feature.kind is Kind.CODE and words and all(map(_is_float64, words)):
         return np.array(list(map(float, words))), np.arange(len(words))
-    codes = feature._codes | {"": -1}
+    codes = feature.codes | {"": -1}
     return np.array(list(codes), object), np.array(list(codes.values()))
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 import stampflow as sf
 from stampflow.core.archive import Archive, encode_archive
-from stampflow.tables import csv
+from stampflow.tables.formats import csv
 
 SAVED = Path(__file__).parent / "saved"
 _STUMP = sf.BoostedTrees(rounds=1, max_depth=2, min_child_weight=0)

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ..core.errors import SettingError
+from ..core.errors import SettingError, warn
 from ..core.files import check_writable, write_atomically
 from ..core.schedule import Scored
-from ..progress import warn
 from .page import render_page
 from .tensorboard import ScalarLog
 

@@ -7,8 +7,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO
 
-from ..core.errors import SettingError
-from ..progress import warn
+from ..core.errors import SettingError, warn
 
 _CASTAGNOLI = 0x82F63B78
 

@@ -106,6 +106,8 @@ def test_every_keyword_is_a_flag_with_the_same_default():
         (f"{TRAIN} --subsample 2", 2, "subsample must be"),
         (f"{TRAIN} --model forest", 2, "no model 'forest'"),
         (f"{TRAIN} --address 127.0.0.1:1", 2, "--address needs --workers"),
+        (f"{TRAIN} --min-workers 2", 2, "--min-workers needs --workers"),
+        (f"{TRAIN} --monotone a=1 --monotone a=-1", 2, "once for each name"),
         ("inspect t.csv", 1, "t.csv is not a Stampflow model"),
         ("evaluate m t.csv", 1, "cannot read m"),
         (f"{TRAIN} --date-order dym", 2, "date_order cannot be 'dym'"),

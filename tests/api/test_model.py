@@ -147,3 +147,16 @@ def test_one_process_never_loads_ray_and_help_loads_no_kernels():
         "sf.train({'x': [1, 2], 'y': [0, 1]}, 'y').predict({'x': [1]})\n"
         "assert 'ray' not in sys.modules",
     )
+
+
+@pytest.mark.parametrize("settings", [sf.BoostedTrees(rounds=5), sf.MLP(hidden=(4,), epochs=1)])
+def test_a_few_rows_of_an_array_get_the_scores_that_they_have_in_a_table(settings):
+    x = np.random.default_rng(0).normal(size=(6000, 3)).astype(np.float32)
+    labels = np.where(x[:, 0] > x[:, 1], "up", "down")
+    x[::4, 1] = np.nan
+    model = fit(x, labels, settings)
+    assert model._schema.encode_few(x) is None
+    for rows in (slice(1), slice(3, 40, 2)):
+        assert model._schema.encode_few(x[rows]) is not None
+        np.testing.assert_array_equal(model.predict_proba(x[rows]), model.predict_proba(x)[rows])
+        np.testing.assert_array_equal(model.predict(x[rows]), model.predict(x)[rows])

@@ -20,13 +20,12 @@ import pytest
 import stampflow as sf
 from simulation import CALL_FAULTS, Schedule, SimulatedCluster
 from stampflow import cli
-from stampflow.actors import scoring as worker_side
 from stampflow.cluster import scoring
 from stampflow.cluster.crew import Crew
 from stampflow.flags import run_file
 from stampflow.predictions import write_predictions
 from stampflow.progress import Reporter
-from stampflow.tables import csv as csv_reader
+from stampflow.tables.formats import csv as csv_reader
 from stampflow.tables.labelled import Labelled
 from support import REPOSITORY, fit, make_table, write
 
@@ -97,7 +96,6 @@ def test_any_number_of_workers_writes_the_same_bytes(model, tmp_path, name):
     assert found["city"].equals(TABLE["city"])
     assert found["prediction"].to_pylist() == model.predict(TABLE).tolist()
     np.testing.assert_array_equal(np.column_stack(found.columns[3:]), model.predict_proba(TABLE))
-    assert not worker_side._SCORERS
 
 
 def test_rows_are_written_as_they_come_and_a_stream_is_read_once(model, tmp_path, monkeypatch):

@@ -51,7 +51,10 @@ def test_a_report_has_its_charts_and_changes_no_model(tmp_path, label, settings,
 
 
 def test_names_and_values_are_only_ever_text(tmp_path):
-    table = {HOSTILE: TABLE["value"], "</title><img src=x>": np.where(TABLE["high"], HOSTILE, '"><')}
+    table = {
+        HOSTILE: TABLE["value"],
+        "</title><img src=x>": np.where(TABLE["high"], HOSTILE, '"><'),
+    }
     fit(table, "</title><img src=x>", report=tmp_path / "r.html")
     page = Page((tmp_path / "r.html").read_text())
     assert HOSTILE in page.texts
@@ -61,7 +64,11 @@ def test_names_and_values_are_only_ever_text(tmp_path):
 
 def test_roc_is_scikit_learns():
     rng = np.random.default_rng(0)
-    scores, is_positive, weights = rng.integers(0, 9, 200) / 9, rng.random(200) < 0.3, rng.random(200)
+    scores, is_positive, weights = (
+        rng.integers(0, 9, 200) / 9,
+        rng.random(200) < 0.3,
+        rng.random(200),
+    )
     wanted = roc_curve(is_positive, scores, sample_weight=weights, drop_intermediate=False)
     np.testing.assert_allclose(trace_roc(scores, is_positive, weights), wanted[:2])
 

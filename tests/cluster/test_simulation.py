@@ -10,7 +10,8 @@ import pytest
 import stampflow as sf
 from simulation import CALL_FAULTS, LINK_FAULTS, Schedule, SimulatedCluster
 from stampflow.actors.group import LinkedGroup
-from stampflow.trees.booster import Booster
+from stampflow.trees.rounds import Rounds
+from stampflow.trees.rows import BinnedRows
 from support import BUSY_MLP, SAMPLED, fit, for_label, make_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers idle")
@@ -91,9 +92,8 @@ def test_survivors_keep_their_data_and_a_job_shrinks_and_grows_again(monkeypatch
     settings, loads = replace(TREES, rounds=40, early_stopping=None), []
     wanted = fit(TABLE, "high", settings).fingerprint
     monkeypatch.setattr("stampflow.cluster.driver._WINDOW_GROWTH", 1)
-    bin_shard = sf.trees.rows.bin_shard
     monkeypatch.setattr(
-        "stampflow.trees.rows.bin_shard", lambda *a: loads.append(1) or bin_shard(*a)
+        "stampflow.trees.booster.BinnedRows", lambda *a: loads.append(1) or BinnedRows(*a)
     )
     for wait, sizes, n_loads in [(0, [3], 3 + 1), (5, [2], 3 + 2 + 3)]:
         schedule, log = crash_at_call(settings, 1, 20, 3), tmp_path / str(wait)
@@ -109,12 +109,12 @@ def test_retries_are_bounded_and_an_error_of_the_users_is_not_retried(monkeypatc
     calls = []
 
     def fail_with(error):
-        def boost(booster, round_index):
+        def boost(rounds, round_index):
             calls.append(round_index)
             raise error
 
         calls.clear()
-        monkeypatch.setattr(Booster, "_boost", boost)
+        monkeypatch.setattr(Rounds, "boost", boost)
         simulate(TREES, 1, Schedule(0, {}, 0), seats={"waits": [0]})
 
     with pytest.raises(sf.WorkerLostError, match="died; that is 4 failures with no progress"):

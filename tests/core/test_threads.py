@@ -40,7 +40,7 @@ def test_one_granted_cpu_of_16_means_one_thread_everywhere(granted_by, monkeypat
 
     def watch(booster, window):
         libraries = {library["num_threads"] for library in threadpoolctl.threadpool_info()}
-        seen.append((booster._quantizer._pool.threads, pa.cpu_count(), libraries))
+        seen.append((booster._held.pool.threads, pa.cpu_count(), libraries))
         return run(booster, window)
 
     monkeypatch.setattr(Booster, "run", watch)

@@ -104,6 +104,7 @@ def test_only_the_rows_of_a_table_that_a_batch_uses_move(kind):
     np.testing.assert_allclose(model.weights["table_weight"], w, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:batch norm sees only")
 def test_moving_statistics_are_the_mean_of_the_lanes_by_their_rows():
     def normalize(inputs):
         return nets.dense(sg.batch_norm(inputs.numbers, momentum=0.7, name="bn"), 1)

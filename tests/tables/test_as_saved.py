@@ -16,7 +16,7 @@ import pyarrow.dataset
 import pytest
 
 import stampflow as sf
-from stampflow.tables import csv
+from stampflow.tables.formats import csv
 from support import fit, write
 
 TREES = sf.BoostedTrees(rounds=3, max_depth=3, min_child_weight=0.1, subsample=0.8)
@@ -189,7 +189,7 @@ def test_letter_case_in_classes(clean, save):
 
 @pytest.mark.parametrize("kind", ["file", "stream"])
 def test_arrow_ipc(clean, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("stampflow.tables.ipc._CHUNK_BYTES", 2000)
+    monkeypatch.setattr("stampflow.tables.formats.ipc._CHUNK_BYTES", 2000)
     options = pa.ipc.IpcWriteOptions(compression="zstd")
     with getattr(pa.ipc, f"new_{kind}")(
         str(tmp_path / "t"), TABLE.schema, options=options

@@ -9,7 +9,7 @@ import pytest
 
 import stampflow as sf
 from stampflow.core.threads import ThreadPool
-from stampflow.tables import csv
+from stampflow.tables.formats import csv
 from stampflow.tables.index import index_table
 from stampflow.tables.sources import list_columns, open_sources
 from support import fit, for_label, make_table, write

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse
 
 import stampflow as sf
-from stampflow.tables import csv
+from stampflow.tables.formats import csv
 from stampflow.tables.sparse import SparseRows
 from support import fit
 
@@ -119,7 +119,7 @@ def test_too_many_columns(save):
 )
 def test_too_long_a_line(save, monkeypatch, format, start, encode):
     for module in ("csv", "csv_head", "text"):
-        monkeypatch.setattr(f"stampflow.tables.{module}.MAX_LINE_BYTES", 100_000)
+        monkeypatch.setattr(f"stampflow.tables.formats.{module}.MAX_LINE_BYTES", 100_000)
     monkeypatch.setattr(csv, "CHUNK_BYTES", 50_000)
     path = save(start + "1" * 300_000, encode=encode)
     with pytest.raises(sf.DataError, match="never ends: it is longer than 64 MiB"):

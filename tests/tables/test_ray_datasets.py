@@ -7,7 +7,7 @@ def test_a_ray_dataset_gives_the_model_of_its_table_and_stays_off_the_driver():
     program = """
         import numpy as np, ray.data
         import stampflow as sf
-        from stampflow.tables.ray_adapter import BlockChunk
+        from stampflow.tables.formats.ray_adapter import BlockChunk
         from support import fit, for_label, make_table
 
         table = for_label(make_table(600), "high")

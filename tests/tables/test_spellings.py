@@ -129,7 +129,7 @@ def test_classes_in_two_widths_of_float_are_one(tmp_path):
 
 
 def test_a_late_exponent_widens_a_column_of_integers(save, monkeypatch):
-    monkeypatch.setattr("stampflow.tables.csv.CHUNK_BYTES", 100)
+    monkeypatch.setattr("stampflow.tables.formats.csv.CHUNK_BYTES", 100)
     model = learn(save("x,y", *["16777216,1", "16777217,2"] * 50, "1e+05,3"), workers=2)
     assert_predicts(model, {"x": [2**24, 2**24 + 1, 100_000]}, [1, 2, 3])
 

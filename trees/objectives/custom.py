@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import graph
+from ...accumulators.quantiles import global_quantiles
 from ...core.errors import GraphError, SettingError, TrainingError
 from ...core.jit import Array, Floats, Floats2, Ints3
 from ...graph import Symbol
@@ -133,11 +134,15 @@ class Custom(Objective):
         terms: list[Array] = [hessians[is_convex], 1.0 * is_convex, 2.0 * is_flat - 1.0]
         total, count, majority = self._exchange.sum_floats(terms)
         hessians[hessians <= 0] = total / count if count else 1.0
-        if majority > 0 and np.isfinite(self._exchange.max(np.abs(gradients).max(initial=0)[None])):
-            along, squares = self._exchange.sum_floats([gradients * errors, gradients**2])
-            if along > 0 and squares > 0:
-                gradients *= along / squares
-                hessians[:] = 1.0
+        if majority <= 0:
+            return
+        # A mean would follow outliers, and a median would vanish once half the rows fit.
+        leaves, weights = np.zeros(len(errors), np.int64), self._weighted.integer_weights
+        along = global_quantiles(self._exchange, gradients * errors, weights, leaves, 1, 0.9)[0]
+        squares = self._weighted.mean(lambda rows: gradients[rows] ** 2)
+        if 0 < along < np.inf and 0 < squares < np.inf:
+            gradients *= along / squares
+            hessians[:] = 1.0
 
     def _find_loss(self, scores: Floats2) -> float:
         losses = np.empty(0)

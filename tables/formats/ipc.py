@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from .batch import Batch
-from .chunks import Facts, Source, rows_per_batch, split_columns
-from .files import File
-from .kinds import Sighting, is_text
-from .sighting import move, sight_typed
+from ..batch import Batch
+from ..chunks import Facts, Source, rows_per_batch, split_columns
+from ..files import File
+from ..kinds import Sighting, is_text
+from ..sighting import move, sight_typed
 
 _CHUNK_BYTES = 32 << 20
 

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .batch import Batch
-from .chunks import Facts, Source, rows_per_batch, split_columns
-from .files import File
+from ..batch import Batch
+from ..chunks import Facts, Source, rows_per_batch, split_columns
+from ..files import File
+from ..kinds import Sighting, is_text, sight_type
+from ..limits import check_width
+from ..sighting import looks_like_dates
+from ..spellings import BLANKS
 from .ipc import inspect_batches
-from .kinds import Sighting, is_text, sight_type
-from .limits import check_width
-from .sighting import looks_like_dates
-from .spellings import BLANKS
 
 #: Small row groups are read together, because each chunk parses the file's footer again.
 _CHUNK_ROWS = 1 << 17

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
-from ..core.errors import DataError
+from ...core.errors import DataError
+from ..batch import matrix_column_name
+from ..limits import MAX_LINE_BYTES, TOO_LONG
+from ..reading import Reading, name_option
+from ..spellings import BLANKS, fold_name
 from . import csv_cuts
-from .batch import matrix_column_name
 from .csv_cuts import Dialect
-from .limits import MAX_LINE_BYTES, TOO_LONG
-from .reading import Reading, name_option
-from .spellings import BLANKS, fold_name
 from .text import HEAD_BYTES, NAME_IT, Text
 
 OPEN_QUOTE = "a quote opens here and is never closed"

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..core.errors import DataError
-from ..core.jit import Array
-from ..core.tensors import Parcel
-from .batch import Batch, matrix_column_name, to_arrow, to_one_array
-from .chunks import Facts, Source, split_columns
-from .kinds import Sighting, sight_type
-from .limits import check_width
-from .sighting import sight_typed
-from .sparse import SparseRows, is_scipy_sparse
+from ...core.errors import DataError
+from ...core.jit import Array
+from ...core.tensors import Parcel
+from ..batch import Batch, matrix_column_name, to_arrow, to_one_array
+from ..chunks import Facts, Source, split_columns
+from ..kinds import Sighting, sight_type
+from ..limits import check_width
+from ..sighting import sight_typed
+from ..sparse import SparseRows, is_scipy_sparse
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from ..core.errors import DataError
-from .batch import Batch
-from .chunks import Facts, Source, run_in_order
-from .kinds import Sighting
-from .limits import MAX_COLUMNS
-from .sighting import move, sight_strings, sight_typed
+from ...core.errors import DataError
+from ..batch import Batch
+from ..chunks import Facts, Source, run_in_order
+from ..kinds import Sighting
+from ..limits import MAX_COLUMNS
+from ..sighting import move, sight_strings, sight_typed
 from .text import BadRowError, Lines, Text
 
 #: Arrow's reader recurses, and would exhaust the stack on a line with very many more brackets.

@@ -12,16 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..core.errors import DataError
+from ...core.errors import DataError
+from ..batch import Batch, to_one_array
+from ..chunks import Facts, Mapper, Source
+from ..kinds import Sighting
+from ..limits import MAX_LINE_BYTES, TOO_LONG
+from ..reading import name_option
+from ..sighting import move, sight_strings
 from . import csv_cuts
-from .batch import Batch, to_one_array
-from .chunks import Facts, Mapper, Source
 from .csv_cuts import Dialect
 from .csv_head import OPEN_QUOTE, find_layout
-from .kinds import Sighting
-from .limits import MAX_LINE_BYTES, TOO_LONG
-from .reading import name_option
-from .sighting import move, sight_strings
 from .text import NAME_IT, BadRowError, Text
 
 CHUNK_BYTES = 8 << 20

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..core.errors import DataError
-from ..core.jit import Array, Ints
-from .batch import Batch, find_first_invalid, matrix_column_name
-from .chunks import Facts, Source, run_in_order
-from .kinds import Kind, Sighting
-from .limits import MAX_SPARSE_COLUMNS
-from .sparse import SparseRows
+from ...core.errors import DataError
+from ...core.jit import Array, Ints
+from ..batch import Batch, find_first_invalid, matrix_column_name
+from ..chunks import Facts, Source, run_in_order
+from ..kinds import Kind, Sighting
+from ..limits import MAX_SPARSE_COLUMNS
+from ..sparse import SparseRows
 from .text import HEAD_BYTES, BadRowError, Lines, Text
 
 LABEL, QUERY = "label", "qid"

@@ -1,0 +1,45 @@
+"""What any job needs around it, whether it trains or predicts."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+from .cluster import Cluster
+from .cluster.crew import Crew
+from .core.errors import SettingError
+from .core.jit import announcing_compiles
+from .core.threads import limit_library_threads, resolve_threads
+
+
+@contextlib.contextmanager
+def borrow_crew(
+    cluster: Cluster | None, threads: int | None, say: Callable[[str], None]
+) -> Iterator[Crew]:
+    """Yield the cluster's workers, or else one in this process."""
+    with announcing_compiles(say):
+        if cluster is None:
+            crew = Crew.in_process(threads=resolve_threads(threads))
+            with limit_library_threads(crew.threads):
+                yield crew
+        elif not isinstance(cluster, Cluster):
+            raise SettingError(f"cluster must be a stampflow.Cluster, not {cluster!r}")
+        elif threads not in (None, cluster.threads):
+            raise SettingError(f"the workers have {cluster.threads} thread(s): set that on Cluster")
+        else:
+            yield cluster._lend_crew(say)
+
+
+@contextlib.contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """By default it would end the process at once, with no time to save or to tidy up."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
