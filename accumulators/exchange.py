@@ -28,13 +28,14 @@ class Exchange:
         self._accumulator.flush(stamp, stamp + 1)
         return stamp
 
-    def sum_to_owners(self, parts: Sequence[Array]) -> Array:
+    def sum_to_owners(self, parts: Sequence[Array], *, lend: bool = False) -> Array:
         """Send int64 `parts[r]` to the accumulator of rank `r`, and return this rank's flush.
 
-        The sums are kept in `parts[rank]` if that is writeable.
+        The sums are kept in `parts[rank]` if that is writeable. With `lend`, the other parts must
+        stay as they are until the next round has ended.
         """
         stamp = self._accumulator.stamp
-        received = self.group.all_to_all(stamp, parts)
+        received = self.group.all_to_all(stamp, parts, lend=lend)
         self._accumulator.add(stamp, parts[self.rank], self.rank, donate=True)
         for sender, part in enumerate(received):
             if sender != self.rank:

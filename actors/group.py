@@ -72,8 +72,8 @@ class LinkedGroup:
         except OSError as error:
             raise self._failure("receive from", peer, stamp, error) from None
 
-    def all_to_all(self, stamp: int, parts: Sequence[Array]) -> list[Array]:
-        self._send_each(stamp, parts, _DEAL)
+    def all_to_all(self, stamp: int, parts: Sequence[Array], *, lend: bool = False) -> list[Array]:
+        self._send_each(stamp, parts, _DEAL, lend)
         return self._receive_each(stamp, parts[self.rank], _DEAL)
 
     def all_gather(self, stamp: int, array: Array) -> list[Array]:

@@ -41,7 +41,7 @@ class Group(Protocol):
     def receive(self, peer: int, stamp: int, tag: int = 0) -> Array:
         """Wait for the peer's message with this stamp and tag."""
 
-    def all_to_all(self, stamp: int, parts: Sequence[Array]) -> list[Array]:
+    def all_to_all(self, stamp: int, parts: Sequence[Array], *, lend: bool = False) -> list[Array]:
         """Send `parts[r]` to rank `r`, and return what each rank sent here. Shapes may differ.
 
         This rank's own entry is `parts[rank]` itself.

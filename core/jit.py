@@ -42,7 +42,7 @@ _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 #: These are inlined into kernels all over.
-_INLINED_FILES = ("jit.py", "intrinsics.py", "hashing.py", "portable.py")
+_INLINED_FILES = ("jit.py", "intrinsics.py", "hashing.py", "portable.py", "simd.py")
 
 #: No folder can be written, the disk is full, or an entry is damaged. Every process then compiles.
 CACHE_ERRORS = (OSError, RuntimeError, EOFError, pickle.UnpicklingError)

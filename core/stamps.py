@@ -16,6 +16,8 @@ def first_stamp(generation: int) -> int:
 
 
 def check_stamp(stamp: object, name: str = "stamp") -> int:
+    if type(stamp) is int and 0 <= stamp < 2**63:  # A tree takes hundreds of these checks.
+        return stamp
     return check_integer(name, stamp, -(2**63), 2**63 - 1)
 
 

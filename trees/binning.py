@@ -4,6 +4,7 @@ Bin 0 holds missing values. Bin `b` above it holds the values in `(edges[b - 2],
 A category's level is binned like a number, by edges at 0.5, 1.5 and so on.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ _SAMPLE_ROWS = 1 << 17
 #: A wide table gets a smaller sample, down to `_LEAST_SAMPLE_ROWS`, to bound its memory.
 _SAMPLE_CELLS = 1 << 24
 _LEAST_SAMPLE_ROWS = 1 << 14
+_CELLS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,14 @@ class Bins:
         `picks` has the row of `values` for each feature, if that has others too.
         """
         picks = np.arange(len(self.widths)) if picks is None else picks
-        _assign_bins(values, picks, self.edges, self.widths, start, columns)
+        _assign_bins(values, picks, self.edges, *self._grids, start, columns)
+
+    @functools.cached_property
+    def _grids(self) -> tuple[Floats2, Bytes2]:
+        """Equal cells over each feature's edges, so that a search can start near its end."""
+        grids = np.empty((len(self.edges), 3)), np.empty((len(self.edges), _CELLS), np.uint8)
+        _lay_grids(self.edges, self.widths, *grids)
+        return grids
 
     def assign_entries(self, features: Array, values: Floats) -> Bytes:
         found = np.empty(len(values), np.uint8)
@@ -169,30 +178,60 @@ def _find_edges(ordered: Floats, max_bins: int, counts: Out[Ints], edges: Out[Fl
         filled, position, last_bin = filled + share, position + counts[j], own_bin
 
 
+@inline
+def _find_cell(x: float, low: float, scale: float) -> int:
+    """It never falls as `x` rises, so rounding cannot put a value on the wrong side of an edge."""
+    place = (x - low) * scale
+    place = place if place > 0.0 else 0.0
+    return int(place if place < _CELLS - 1.0 else _CELLS - 1.0)
+
+
+@kernel
+def _lay_grids(edges: Floats2, widths: Ints, grids: Out[Floats2], firsts: Out[Bytes2]) -> None:
+    """Write each grid's start, scale and steps of search, and each cell's first edge."""
+    for feature in range(len(edges)):
+        own, n_edges = edges[feature], widths[feature] - 2
+        low, passed, n_steps = own[0], 0, 0
+        scale = _CELLS / (own[max(n_edges - 1, 0)] - low)
+        for cell in range(_CELLS):
+            first = firsts[feature, cell] = passed
+            while passed < n_edges and _find_cell(own[passed], low, scale) <= cell:
+                passed += 1
+            while (passed - first) >> n_steps:
+                n_steps += 1
+        for cell in range(_CELLS):  # A search must not run off the feature's edges.
+            firsts[feature, cell] = min(firsts[feature, cell], N_BINS - (1 << n_steps))
+        grids[feature, 0], grids[feature, 1], grids[feature, 2] = low, scale, n_steps
+
+
 @kernel
 def _assign_bins(
-    values: Floats2, picks: Ints, edges: Floats2, widths: Ints, start: int, columns: Out[Bytes2]
+    values: Floats2,
+    picks: Ints,
+    edges: Floats2,
+    grids: Floats2,
+    firsts: Bytes2,
+    start: int,
+    columns: Out[Bytes2],
 ) -> None:
     n_rows = values.shape[1]
     for feature in range(len(picks)):
-        own = pointer(edges, feature * N_BINS)
-        source = pointer(values, picks[feature] * n_rows)
-        out = pointer(columns, feature * columns.shape[1] + start)
-        n_bits = 0
-        while (widths[feature] - 2) >> n_bits:
-            n_bits += 1
+        own, first = pointer(edges[feature], 0), pointer(firsts[feature], 0)
+        source, out = pointer(values[picks[feature]], 0), pointer(columns[feature], start)
+        low, scale, n_steps = grids[feature, 0], grids[feature, 1], int(grids[feature, 2])
         # Four binary searches at once hide each other's latency. Each comparison is shifted in as
         # a bit: written as a choice between two values, LLVM would make a branch of it.
         for i in range(0, n_rows, 4):
             j, k, m = min(i + 1, n_rows - 1), min(i + 2, n_rows - 1), min(i + 3, n_rows - 1)
             w, x, y, z = source[i], source[j], source[k], source[m]
-            a, b, c, d = 0, 0, 0, 0
-            for bit in range(n_bits - 1, -1, -1):
+            a, b = int(first[_find_cell(w, low, scale)]), int(first[_find_cell(x, low, scale)])
+            c, d = int(first[_find_cell(y, low, scale)]), int(first[_find_cell(z, low, scale)])
+            for bit in range(n_steps - 1, -1, -1):
                 middle = pointer(own, (1 << bit) - 1)
-                a |= int(middle[a] < w) << bit
-                b |= int(middle[b] < x) << bit
-                c |= int(middle[c] < y) << bit
-                d |= int(middle[d] < z) << bit
+                a += int(middle[a] < w) << bit
+                b += int(middle[b] < x) << bit
+                c += int(middle[c] < y) << bit
+                d += int(middle[d] < z) << bit
             out[i], out[j], out[k], out[m] = a + (w == w), b + (x == x), c + (y == y), d + (z == z)
 
 

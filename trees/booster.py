@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from ..tables.targets import Targets
 from .binning import Bins, fit_bins
 from .categories import Groups, assign_folds, count_grouped, fit_groups
 from .ensemble import Ensemble, describe_start
-from .nodes import NODE_SCHEMA
+from .nodes import to_table
 from .objectives import make_objective
 from .objectives.classification import sum_classes
 from .plan import TreePlan
@@ -49,7 +49,7 @@ class Booster:
         base_scores = self._earlier.base_scores if self._earlier else self._objective.find_start()
 
         ground = self._prepare_ground(base_scores)
-        self._watched = ground.valid or ground.train
+        self._bins, self._watched = ground.bins, ground.valid or ground.train
         self._tables = list(dict.fromkeys([ground.train, self._watched]))
         self.unseen: Counter[str] = sum((rows.unseen for rows in self._tables), Counter())
         nodes = [self._earlier.nodes] if self._earlier else []
@@ -79,7 +79,7 @@ class Booster:
                 break
         for rows in self._tables if window.saves else ():
             rows.remember(self._n_earlier + window.start, self._n_earlier + self._progress.step)
-        nodes = pa.Table.from_batches(trees, NODE_SCHEMA).combine_chunks()
+        nodes = to_table(trees, self._bins)
         return Commit(
             self._progress,
             self._progress.is_exhausted(patience),
@@ -158,6 +158,6 @@ class Booster:
             return None
         arrays = [np.empty(0)] * 5
         if own is not None and exchange.rank == holders[0]:
-            arrays = [array for part in own for array in vars(part).values()]
+            arrays = [getattr(part, field.name) for part in own for field in fields(part)]
         found = [exchange.gather(array)[holders[0]].copy() for array in arrays]
         return Bins(*found[:3]), Groups(*found[3:])

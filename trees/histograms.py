@@ -14,10 +14,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..core.group import Group
 from ..core.intrinsics import Pointer, atomic_swap, pointer
 from ..core.jit import Indices2, Ints, Ints2, Out, Shorts2, inline, kernel
 from ..core.threads import ThreadPool
-from .partition import MAX_CHUNK_ROWS, RowPartition
+from .partition import MAX_CHUNK_ROWS, RowPartition, count_rows
 
 #: How far ahead a row's bins and word are asked for. The list of a task's rows is that much longer.
 PREFETCH_ROWS = 48
@@ -56,7 +57,8 @@ class Adder(Protocol):
 
 
 class HistogramBuilder:
-    def __init__(self, adder: Adder, pool: ThreadPool, counts_rows: bool = False) -> None:
+    def __init__(self, adder: Adder, group: Group, pool: ThreadPool, counts_rows: bool) -> None:
+        self._group = group
         self._adder, self._threads, self._counts_rows = adder, pool.threads, counts_rows
         self._out = np.empty(0, np.int64)
         self._rows = np.zeros((pool.threads, MAX_CHUNK_ROWS + PREFETCH_ROWS), np.int64)
@@ -79,10 +81,9 @@ class HistogramBuilder:
         """
         n_planes, cuts = int(planes[-1]), self._cuts
         if len(self._out) < n_planes * cuts[-1]:
-            self._out = np.empty(2 * n_planes * cuts[-1], np.int64)
+            self._out = self._group.allocate(2 * n_planes * cuts[-1], "int64")
         tasks = np.empty((len(nodes) * (len(rows.order) + 1), 4), np.int64)
         tasks = tasks[: _plan_tasks(rows.begin, rows.end, nodes, self._threads, tasks)]
-        tasks = tasks[tasks[:, 3].argsort()[::-1]]  # The largest first, so threads end together.
         states = np.zeros((n_planes, -(-len(self._places) // TURN_FEATURES)), np.int64)
         self._adder.add(
             *(words, self._counts_rows, rows.order, rows.begin, rows.end),
@@ -92,11 +93,6 @@ class HistogramBuilder:
             self._out[start * n_planes : stop * n_planes].reshape(n_planes, stop - start)
             for start, stop in itertools.pairwise(cuts)
         ]
-
-
-@inline
-def _count_rows(begin: Indices2, end: Indices2, node: int, chunk: int) -> int:
-    return int(np.int64(end[node, chunk] - begin[node, chunk]))
 
 
 @kernel
@@ -111,18 +107,24 @@ def _plan_tasks(
     n_chunks, total = begin.shape[1], 0
     for node in nodes:
         for chunk in range(n_chunks):
-            total += _count_rows(begin, end, node, chunk)
+            total += count_rows(begin, end, node, chunk)
     limit = MAX_CHUNK_ROWS if threads == 1 else min(MAX_CHUNK_ROWS, total // (4 * threads))
     n_tasks = 0
     for index in range(len(nodes)):
         first, n_rows = 0, 0
         for chunk in range(n_chunks + 1):
-            more = _count_rows(begin, end, nodes[index], chunk) if chunk < n_chunks else 0
+            more = count_rows(begin, end, nodes[index], chunk) if chunk < n_chunks else 0
             if chunk == n_chunks or (n_rows and n_rows + more > limit):
                 task = tasks[n_tasks]
                 task[0], task[1], task[2], task[3] = index, first, chunk, n_rows
                 n_tasks, first, n_rows = n_tasks + 1, chunk, 0
             n_rows += more
+    n_large = 0  # These go first, so that the threads end together.
+    for i in range(n_tasks):
+        if 16 * threads * tasks[i, 3] > total:
+            for k in range(4):
+                tasks[i, k], tasks[n_large, k] = tasks[n_large, k], tasks[i, k]
+            n_large += 1
     return n_tasks
 
 
@@ -132,7 +134,7 @@ def list_rows(
 ) -> int:
     count = 0
     for chunk in range(task[1], task[2]):
-        first, size = chunk * order.shape[1], _count_rows(begin, end, node, chunk)
+        first, size = chunk * order.shape[1], count_rows(begin, end, node, chunk)
         local, out = pointer(order, first + begin[node, chunk]), pointer(rows, count)
         for i in range(size):
             out[i] = first + local[i]

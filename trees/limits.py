@@ -21,6 +21,9 @@ class NodeLimits:
     bounds: Floats2
 
 
+_NO_LIMITS = NodeLimits(np.empty((0, 0), np.uint8), np.empty((0, 2)))
+
+
 def pick_share(features: Ints, share: float, key: int) -> Ints:
     """Return a random share of the features, and at least one."""
     if share == 1:
@@ -39,13 +42,17 @@ class Limits:
         self.features = pick_share(np.arange(len(plan.directions)), settings.colsample, key)
         self._is_monotone = bool(plan.directions.any())
         self._is_sampled = self._level_share < 1 or self._node_share < 1
+        self._is_free = not (self._is_monotone or self._is_sampled or len(plan.interactions))
         self._keys = {0: key}
         self._bounds = np.array([[-np.inf, np.inf]])
         #: For each node, the groups of `interactions` that hold every feature above it.
         self._groups: Array = np.ones((1, len(plan.interactions)), bool)
 
-    def inherit(self, parents: Ints, lefts: Ints, records: Ints2) -> None:
-        plan, stop = self._plan, int(lefts.max()) + 2
+    def inherit(self, parents: Ints, all_lefts: Ints, all_records: Ints2) -> None:
+        if self._is_free:
+            return
+        plan, stop = self._plan, len(all_lefts)
+        lefts, records = all_lefts[parents], all_records[parents]
         if self._node_share < 1:
             for parent, left in zip(parents.tolist(), lefts.tolist(), strict=True):
                 for side in range(2):
@@ -60,7 +67,12 @@ class Limits:
             directions = plan.directions[records[:, FEATURE]] * (not plan.settings.layer_by_layer)
             divide_bounds(self._bounds, parents, lefts, directions, records[:, MIDDLE].view(float))
 
-    def describe(self, nodes: Ints, depths: Ints) -> NodeLimits:
+    def describe(self, families: Ints2, all_depths: Ints) -> NodeLimits:
+        """Return the limits of each family's node and sibling in turn."""
+        if self._is_free:
+            return _NO_LIMITS
+        nodes = np.maximum(families[:, :2].reshape(-1), 0)  # The root stands in for no sibling.
+        depths = all_depths[nodes]
         bounds = self._bounds[nodes] if self._is_monotone else np.empty((0, 2))
         interactions = self._plan.interactions
         is_limited = self._is_sampled or len(interactions)

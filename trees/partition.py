@@ -22,24 +22,31 @@ from ..core.jit import (
     Indices,
     Indices2,
     Ints,
+    Ints2,
     Out,
     Shorts2,
     inline,
     kernel,
 )
+from ..core.simd import DEALT, deal_out
 from ..core.threads import ThreadPool
+from .records import FEATURE, unpack_masks
 from .sparse_bins import SparseBins
 
 MAX_CHUNK_ROWS = 1 << 15
 _LEAST_CHUNK_ROWS = 1 << 12
+#: The rows whose sides are looked up before any of them is moved.
+_RUN_ROWS = 1024
 
 
-def make_room(array: Array, n_rows: int) -> Array:
+def make_room(array: Array, n_rows: int, fill: int = 0) -> Array:
     """Return `array`, or a longer copy of it, with at least `n_rows` rows."""
     if n_rows <= len(array):
         return array
     grown = np.zeros((max(n_rows, 2 * len(array)), *array.shape[1:]), array.dtype)
     grown[: len(array)] = array
+    if fill:
+        grown[len(array) :] = fill
     return grown
 
 
@@ -71,7 +78,8 @@ class RowPartition:
         self.order = np.empty((n_chunks, self.chunk_rows), np.uint16)
         self.begin = np.zeros((1, n_chunks), np.uint32)
         self.end = np.zeros((1, n_chunks), np.uint32)
-        self._scratch = np.empty((pool.threads, self.chunk_rows), np.uint16)
+        self._scratch = np.empty((pool.threads, self.chunk_rows + DEALT), np.uint16)
+        self._sides = np.empty((pool.threads, _RUN_ROWS), np.uint8)
         self._spread = np.zeros((pool.threads, self.chunk_rows), np.uint8)
 
     def reset(self, sample: Sample = _ALL_ROWS, *, inside: bool = True) -> None:
@@ -79,30 +87,50 @@ class RowPartition:
         draws = sample.first_id, sample.key, sample.chance, sample.chances, inside
         self._pool.run(_fill_root, self._columns.shape[1], *draws, self.order, self.end)
 
-    def split(self, nodes: Ints, features: Ints, goes_left: Bytes2, lefts: Ints) -> None:
-        """Move the rows of each node to the children `lefts[i]` and `lefts[i] + 1`.
+    def split(self, nodes: Ints, lefts: Ints, records: Ints2) -> None:
+        """Move the rows of each node to its children. A node comes after its parent.
 
-        `goes_left[i]` is 1 or 0 for each bin of `features[i]`. A node comes after its parent.
+        `lefts` and `records` are a shape's.
         """
-        n_nodes = int(lefts.max(initial=0)) + 2
-        self.begin, self.end = make_room(self.begin, n_nodes), make_room(self.end, n_nodes)
-        splits = nodes, features, goes_left, lefts
-        state, columns = (self.order, self.begin, self.end, self._scratch), self._columns
+        if len(lefts) > len(self.begin):
+            self.begin, self.end = (
+                make_room(self.begin, len(lefts)),
+                make_room(self.end, len(lefts)),
+            )
+        splits = nodes, lefts, records[nodes, FEATURE]
+        state = self.order, self.begin, self.end, self._scratch, self._sides
+        goes_left, columns = unpack_masks(records, nodes), self._columns
         if isinstance(columns, SparseBins):
-            flips = np.arange(goes_left.shape[1]) ^ columns.zero_bins[features, None]
-            splits = nodes, features, np.take_along_axis(goes_left, flips, axis=1), lefts
+            flips = np.arange(goes_left.shape[1]) ^ columns.zero_bins[splits[2], None]
+            goes_left = np.take_along_axis(goes_left, flips, axis=1)
             entries = columns.column_starts, columns.rows, columns.flipped_bins
-            self._pool.run(_split_sparse_rows, *entries, *splits, *state, self._spread)
+            self._pool.run(_split_sparse_rows, *entries, *splits, goes_left, *state, self._spread)
         else:
-            self._pool.run(_split_rows, columns, *splits, *state)
+            self._pool.run(_split_rows, columns, *splits, goes_left, *state)
 
-    def count(self, nodes: Array) -> Array:
-        """Return how many of this rank's rows are in each node."""
-        return np.asarray((self.end[nodes] - self.begin[nodes]).sum(axis=-1, dtype=np.int64))
+    def count(self, nodes: Ints2) -> Ints2:
+        """Return how many of this rank's rows are in the first two nodes of each row. -1 has 0."""
+        counts = np.empty((len(nodes), 2), np.int64)
+        _count(self.begin, self.end, nodes, counts)
+        return counts
 
     def locate(self, leaves: Ints, places: Indices) -> None:
         """Write for each row in one of the leaves the position of that among them."""
         self._pool.run(_locate, self.order, self.begin, self.end, leaves, places)
+
+
+@inline
+def count_rows(begin: Indices2, end: Indices2, node: int, chunk: int) -> int:
+    return int(np.int64(end[node, chunk] - begin[node, chunk]))
+
+
+@kernel
+def _count(begin: Indices2, end: Indices2, nodes: Ints2, counts: Out[Ints2]) -> None:
+    for i in range(len(nodes)):
+        for side in range(2):
+            counts[i, side] = 0
+            for chunk in range(begin.shape[1] if nodes[i, side] >= 0 else 0):
+                counts[i, side] += count_rows(begin, end, nodes[i, side], chunk)
 
 
 @kernel
@@ -152,23 +180,24 @@ def _divide(
     order: Shorts2,
     begin: Indices2,
     end: Indices2,
-    rights: Pointer,
+    scratch: tuple[Pointer, Pointer],
 ) -> None:
     """Divide one chunk's rows of one node, by the entry of `table` for the bin of each."""
     node, left, chunk = place
     start, stop = np.int64(begin[node, chunk]), np.int64(end[node, chunk])
     rows = pointer(order, chunk * order.shape[1] + start)
-    # Four rows are looked up before any is moved, so that their cache misses overlap.
-    n_left, n_unrolled = 0, (stop - start) & ~3
-    for i in range(0, n_unrolled, 4):
-        a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
-        sides = table[bins[a]], table[bins[b]], table[bins[c]], table[bins[d]]
-        n_left = _move(a, sides[0], i, n_left, rows, rights)
-        n_left = _move(b, sides[1], i + 1, n_left, rows, rights)
-        n_left = _move(c, sides[2], i + 2, n_left, rows, rights)
-        n_left = _move(d, sides[3], i + 3, n_left, rows, rights)
-    for i in range(n_unrolled, stop - start):
-        n_left = _move(rows[i], table[bins[rows[i]]], i, n_left, rows, rights)
+    rights, sides = scratch
+    n_left = 0
+    for first in range(0, stop - start, _RUN_ROWS):
+        run, size = pointer(rows, first), min(_RUN_ROWS, int(stop - start) - first)
+        for i in range(size):
+            sides[i] = table[bins[run[i]]]
+        n_dealt = size & -DEALT
+        for i in range(0, n_dealt, max(DEALT, 1)):
+            targets = pointer(rows, n_left), pointer(rights, first + i - n_left)
+            n_left += deal_out(pointer(run, i), pointer(sides, i), targets[0], targets[1])
+        for i in range(n_dealt, size):
+            n_left = _move(run[i], sides[i], first + i, n_left, rows, rights)
     for i in range(stop - start - n_left):
         rows[n_left + i] = rights[i]
     begin[left, chunk], end[left, chunk] = start, start + n_left
@@ -181,21 +210,23 @@ def _split_rows(
     tickets: Out[Ints],
     columns: Bytes2,
     nodes: Ints,
+    lefts: Ints,
     features: Ints,
     goes_left: Bytes2,
-    lefts: Ints,
     order: Out[Shorts2],
     begin: Out[Indices2],
     end: Out[Indices2],
-    scratch: Out[Shorts2],
+    rights: Out[Shorts2],
+    sides: Out[Bytes2],
 ) -> None:
     n_chunks, chunk_rows = order.shape
-    rights = pointer(scratch, thread * chunk_rows)
+    scratch = pointer(rights[thread], 0), pointer(sides[thread], 0)
     for chunk in shared_range(tickets, n_chunks, 1):
         for split in range(len(nodes)):
             bins = pointer(columns, features[split] * columns.shape[1] + chunk * chunk_rows)
             table = pointer(goes_left, split * goes_left.shape[1])
-            _divide(bins, table, (nodes[split], lefts[split], chunk), order, begin, end, rights)
+            place = nodes[split], lefts[nodes[split]], chunk
+            _divide(bins, table, place, order, begin, end, scratch)
 
 
 @inline
@@ -214,18 +245,20 @@ def _split_sparse_rows(
     entry_rows: Indices,
     entry_bins: Bytes,
     nodes: Ints,
+    lefts: Ints,
     features: Ints,
     goes_left: Bytes2,
-    lefts: Ints,
     order: Out[Shorts2],
     begin: Out[Indices2],
     end: Out[Indices2],
-    scratch: Out[Shorts2],
+    rights: Out[Shorts2],
+    sides: Out[Bytes2],
     spread: Out[Bytes2],
 ) -> None:
     """A chunk of the split's feature is spread over zeros, used, and wiped away again."""
     n_chunks, chunk_rows = order.shape
-    rights, bins = pointer(scratch, thread * chunk_rows), pointer(spread, thread * chunk_rows)
+    scratch = pointer(rights[thread], 0), pointer(sides[thread], 0)
+    bins = pointer(spread[thread], 0)
     for chunk in shared_range(tickets, n_chunks, 1):
         first = chunk * chunk_rows
         for split in range(len(nodes)):
@@ -235,7 +268,8 @@ def _split_sparse_rows(
             for i in range(start, stop):
                 bins[entry_rows[i] - first] = entry_bins[i]
             table = pointer(goes_left, split * goes_left.shape[1])
-            _divide(bins, table, (nodes[split], lefts[split], chunk), order, begin, end, rights)
+            place = nodes[split], lefts[nodes[split]], chunk
+            _divide(bins, table, place, order, begin, end, scratch)
             for i in range(start, stop):
                 bins[entry_rows[i] - first] = 0
 

@@ -8,7 +8,7 @@ lowest feature, then to missing values on the right, then to the lowest cut.
 import numpy as np
 
 from ..core.intrinsics import Pointer, bits_to_float, float_to_bits
-from ..core.jit import Bytes2, Ints, Ints2, Ints3, inline
+from ..core.jit import Bytes2, Ints, Ints2, Ints3, Out, inline, kernel
 from .binning import N_BINS
 
 GAIN, FEATURE, LAST_BIN, MIDDLE, MASK = range(5)
@@ -25,14 +25,25 @@ def best_of(candidates: Ints3) -> Ints2:
     """Return the best of (rivals, nodes, record) for each node. The first rival wins a tie."""
     if len(candidates) == 1:
         return np.asarray(candidates[0])
-    winners = candidates[:, :, GAIN].argmax(axis=0)
-    best: Ints2 = candidates[winners, np.arange(candidates.shape[1])]
+    best = np.empty(candidates.shape[1:], np.int64)
+    _pick_best(candidates, best)
     return best
 
 
-def unpack_masks(records: Ints2) -> Bytes2:
-    """Return 1 or 0 for each record and bin: whether the bin goes left."""
-    masks = np.ascontiguousarray(records[:, MASK:], "<i8").view(np.uint8)
+@kernel
+def _pick_best(candidates: Ints3, best: Out[Ints2]) -> None:
+    for node in range(len(best)):
+        winner = 0
+        for rival in range(len(candidates)):
+            if candidates[rival, node, GAIN] > candidates[winner, node, GAIN]:
+                winner = rival
+        for word in range(RECORD_WORDS):
+            best[node, word] = candidates[winner, node, word]
+
+
+def unpack_masks(records: Ints2, nodes: Ints) -> Bytes2:
+    """Return 1 or 0 for each of the nodes and each bin: whether the bin goes left."""
+    masks = np.asarray(records[nodes, MASK:], "<i8", order="C").view(np.uint8)
     return np.unpackbits(masks, axis=1, bitorder="little")
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
 from ..core.errors import TrainingError
@@ -13,7 +12,7 @@ from ..core.threads import ThreadPool
 from .binning import Bins
 from .grower import Grower
 from .leaves import average_upwards, find_newton_steps, make_monotone
-from .nodes import Figures, to_batch
+from .nodes import Figures, Tree
 from .objectives.base import Derivatives, Objective
 from .partition import RowPartition
 from .plan import TreePlan
@@ -55,7 +54,7 @@ class Rounds:
         self._grower = Grower(columns, ground.bins, plan, exchange, pool)
         self._left_out = RowPartition(columns, pool) if plan.settings.subsample < 1 else None
 
-    def boost(self, round_index: int) -> list[pa.RecordBatch]:
+    def boost(self, round_index: int) -> list[Tree]:
         self._round, train, width = round_index, self._train, self._plan.tree_width
         found = self._differentiate()
         sample = self._sampler.draw(round_index, found)
@@ -82,7 +81,7 @@ class Rounds:
                 valid.partition.locate(shape.leaves, valid.places)
                 valid.add_leaves(figures.values[shape.leaves], self._outputs)
             tree = (round_index * len(train.scores) + output) // width
-            trees.append(to_batch(tree, output, shape, self._ground.bins, figures))
+            trees.append(Tree(tree, output, shape, figures))
         return trees
 
     def _differentiate(self) -> Derivatives:

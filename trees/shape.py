@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.jit import Array, Ints, Ints2
+from ..core.jit import Array, Floats2, Ints, Ints2, Out, inline, kernel
 from .partition import RowPartition
-from .records import FEATURE, unpack_masks
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,23 +29,49 @@ class Shape:
     @functools.cached_property
     def nodes(self) -> Ints:
         """In breadth-first order."""
-        return np.concatenate(self.levels)
+        order = np.empty(len(self.lefts), np.int64)
+        return order[: _list_nodes(self.lefts, order)]
 
     @functools.cached_property
     def leaves(self) -> Ints:
         return np.asarray(self.nodes[self.lefts[self.nodes] == 0])
 
     def sum_upwards(self, of_leaves: Array) -> Array:
-        """Return for each node the sum of a figure of its leaves."""
+        """Return for each node the sums of its leaves' rows of figures."""
         sums = np.zeros((len(self.lefts), *of_leaves.shape[1:]), of_leaves.dtype)
         sums[self.leaves] = of_leaves
-        for level in reversed(self.levels):
-            parents = level[self.lefts[level] > 0]
-            sums[parents] = sums[self.lefts[parents]] + sums[self.lefts[parents] + 1]
+        (_sum_ints if sums.dtype == np.int64 else _sum_floats)(self.nodes, self.lefts, sums)
         return sums
 
-    def route(self, rows: RowPartition, nodes: Ints | None = None) -> None:
-        """Move rows through the splits of `nodes`; by default, from the root to the leaves."""
-        nodes = self.nodes[self.lefts[self.nodes] > 0] if nodes is None else nodes
-        chosen = self.records[nodes]
-        rows.split(nodes, chosen[:, FEATURE].copy(), unpack_masks(chosen), self.lefts[nodes])
+    def route(self, rows: RowPartition) -> None:
+        """Move rows from the root to the leaves."""
+        rows.split(self.nodes[self.lefts[self.nodes] > 0], self.lefts, self.records)
+
+
+@kernel
+def _list_nodes(lefts: Ints, order: Out[Ints]) -> int:
+    order[0], done, count = 0, 0, 1
+    while done < count:
+        if lefts[order[done]]:
+            order[count], order[count + 1] = lefts[order[done]], lefts[order[done]] + 1
+            count += 2
+        done += 1
+    return count
+
+
+@inline
+def _sum_children(nodes: Ints, lefts: Ints, sums: Array) -> None:
+    for i in range(len(nodes) - 1, -1, -1):
+        left = lefts[nodes[i]]
+        for k in range(sums.shape[1] if left else 0):
+            sums[nodes[i], k] = sums[left, k] + sums[left + 1, k]
+
+
+@kernel
+def _sum_ints(nodes: Ints, lefts: Ints, sums: Out[Ints2]) -> None:
+    _sum_children(nodes, lefts, sums)
+
+
+@kernel
+def _sum_floats(nodes: Ints, lefts: Ints, sums: Out[Floats2]) -> None:
+    _sum_children(nodes, lefts, sums)

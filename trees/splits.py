@@ -23,11 +23,9 @@ from .finder import (
     OFFSET,
     POSITION,
     WIDTH,
-    Families,
     Finder,
 )
 from .limits import NodeLimits
-from .quantize import PACKED_ROWS
 from .records import (
     MIDDLE,
     PRIOR_ROWS,
@@ -37,12 +35,8 @@ from .records import (
     note_cut,
     note_gain,
 )
+from .store import BUILT, KEPT, PARENT, SIBLING
 
-# The columns of a family: the child whose histogram was built, its parent and its sibling. Each has
-# three planes, or -1 for those it lacks: packed sums or gradients, hessians, and row counts.
-#   BUILT: in the flushed sums.  KEPT: where to store a copy of it.
-#   PARENT: in the store.        SIBLING: in the store, overwriting the parent.
-BUILT, KEPT, PARENT, SIBLING = 0, 3, 6, 9
 _TASK_FEATURES = 16
 #: A search's sums are runs of this many: gradients, hessians and rows.
 _HESSIANS, _ROWS, _SUMS = N_BINS, 2 * N_BINS, 3 * N_BINS
@@ -54,56 +48,49 @@ _Bounds = tuple[float, float, float]
 
 
 class ScalarFinder(Finder):
-    def count_planes(self, n_rows: Ints) -> Ints:
-        return np.asarray(1 + self._is_wide(n_rows) + self._counts_rows)
-
-    def search(self, built: Ints2, planes: Ints, families: Families, limits: NodeLimits) -> Ints2:
-        is_wide, own = self._is_wide(families.n_rows), np.full((len(planes) - 1, 3), -1)
-        own[:, 0], own[:, 1] = planes[:-1], np.where(is_wide[:, 0], planes[:-1] + 1, -1)
-        own[:, 2] = planes[1:] - 1 if self._counts_rows else -1
-        kept = self._allocate((own >= 0) & families.is_kept[:, None])
-        parents = (
-            np.full_like(own, -1) if families.parents is None else self._held[families.parents]
-        )
-        siblings = parents.copy()
-        siblings[~is_wide[:, 1], 1] = -1
-        records, threads = self._make_records(len(own), _TASK_FEATURES), self._pool.threads
+    def search(
+        self, built: Ints2, store: Ints2, places: Ints3, n_rows: Ints2, limits: NodeLimits
+    ) -> Ints2:
+        records, threads = self._make_records(len(places), _TASK_FEATURES), self._pool.threads
         self._pool.run(
             _search,
-            *(built, np.hstack([own, kept, parents, siblings]), families.n_rows),
-            *(limits.allowed, limits.bounds, self._owned, self._rules, self._store),
+            *(
+                built,
+                places,
+                n_rows,
+                limits.allowed,
+                limits.bounds,
+                self._owned,
+                self._rules,
+                store,
+            ),
             *(np.empty((threads, 2 * _SUMS + N_BINS)), np.empty((threads, 2 * N_BINS), np.int64)),
             records,
         )
-        self._release(parents[~is_wide[:, 1], 1])
-        self._hold(families, kept, siblings)
         return best_of(records)
-
-    def _is_wide(self, n_rows: Ints) -> Ints:
-        return np.asarray((n_rows > PACKED_ROWS) | (not self._words.is_packed))
 
 
 @inline
-def _subtract(built: Ints2, store: Ints2, family: Ints, offset: int, width: int) -> None:
+def _subtract(built: Ints2, store: Ints2, family: Ints2, offset: int, width: int) -> None:
     """Turn a parent's histogram of one feature into the sibling's."""
-    if family[PARENT + 2] >= 0:
-        counts = pointer(store[family[PARENT + 2]], offset)
-        child_counts = pointer(built[family[BUILT + 2]], offset)
+    if family[PARENT, 2] >= 0:
+        counts = pointer(store[family[PARENT, 2]], offset)
+        child_counts = pointer(built[family[BUILT, 2]], offset)
         for b in range(width):
             counts[b] -= child_counts[b]
-    child = pointer(built[family[BUILT]], offset)
-    parent = pointer(store[family[PARENT]], offset)
-    if family[PARENT + 1] < 0:
+    child = pointer(built[family[BUILT, 0]], offset)
+    parent = pointer(store[family[PARENT, 0]], offset)
+    if family[PARENT, 1] < 0:
         for b in range(width):
             parent[b] -= child[b]
         return
-    hessians = pointer(store[family[PARENT + 1]], offset)
-    is_packed = family[BUILT + 1] < 0
-    child_hessians = child if is_packed else pointer(built[family[BUILT + 1]], offset)
+    hessians = pointer(store[family[PARENT, 1]], offset)
+    is_packed = family[BUILT, 1] < 0
+    child_hessians = child if is_packed else pointer(built[family[BUILT, 1]], offset)
     for b in range(width):
         parent[b] -= child[b] >> 32 if is_packed else child[b]
         hessians[b] -= child[b] & 0xFFFFFFFF if is_packed else child_hessians[b]
-        if family[SIBLING + 1] < 0:
+        if family[SIBLING, 1] < 0:
             parent[b] = (parent[b] << 32) + hessians[b]
 
 
@@ -300,7 +287,7 @@ def _search(
     thread: int,
     tickets: Out[Ints],
     built: Ints2,
-    families: Ints2,
+    families: Ints3,
     n_rows: Ints2,
     allowed: Bytes2,
     bounds: Floats2,
@@ -322,12 +309,12 @@ def _search(
         for j in range(len(owned) * group // n_groups, len(owned) * (group + 1) // n_groups):
             feature, offset, width = owned[j], owned[j, OFFSET], owned[j, WIDTH]
             for part in range(3):
-                if family[KEPT + part] >= 0:
-                    source = pointer(built[family[BUILT + part]], offset)
-                    target = pointer(store[family[KEPT + part]], offset)
+                if family[KEPT, part] >= 0:
+                    source = pointer(built[family[BUILT, part]], offset)
+                    target = pointer(store[family[KEPT, part]], offset)
                     for b in range(width):
                         target[b] = source[b]
-            has_parent = family[PARENT] >= 0
+            has_parent = family[PARENT, 0] >= 0
             if has_parent:
                 _subtract(built, store, family, offset, width)
             for side in range(2 if has_parent else 1):
@@ -336,8 +323,8 @@ def _search(
                     len(allowed) and not allowed[node, feature[POSITION]]
                 ):
                     continue
-                planes, column = (store, SIBLING) if side else (built, BUILT)
-                _accumulate(planes, family[column:], feature, work, sums)
+                planes, row = (store, SIBLING) if side else (built, BUILT)
+                _accumulate(planes, family[row], feature, work, sums)
                 low, high = (bounds[node, 0], bounds[node, 1]) if len(bounds) else (-np.inf, np.inf)
                 own = low, high, float(feature[DIRECTION])
                 _search_feature(feature, count, sums, work, rules, own, records[group, node])

@@ -20,11 +20,11 @@ from .finder import (
     OFFSET,
     POSITION,
     WIDTH,
-    Families,
     Finder,
 )
 from .limits import NodeLimits
 from .records import PRIOR_ROWS, best_of, insert_category, note_categories, note_cut, note_gain
+from .store import KEPT, SIBLING
 
 _TASK_FEATURES = 4
 #: A pivot below this share of its diagonal entry is rounding error: softmax's hessian is singular.
@@ -32,25 +32,18 @@ _LEAST_PIVOT = 1e-9
 
 
 class VectorFinder(Finder):
-    def count_planes(self, n_rows: Ints) -> Ints:
-        return np.full(len(n_rows), len(self._words.values) + self._counts_rows)
-
-    def search(self, built: Ints2, planes: Ints, families: Families, limits: NodeLimits) -> Ints2:
-        n_planes, n_outputs = int(planes[1]), self._plan.tree_width
-        kept = self._allocate(
-            families.is_kept[:, None] & (np.arange(self._held.shape[1]) < n_planes)
-        )
-        has_siblings = families.parents is not None
-        siblings = self._held[families.parents] if has_siblings else np.full_like(kept, -1)
-        records, threads = self._make_records(len(kept), _TASK_FEATURES), self._pool.threads
+    def search(
+        self, built: Ints2, store: Ints2, places: Ints3, n_rows: Ints2, limits: NodeLimits
+    ) -> Ints2:
+        n_planes, n_outputs = len(built) // len(places), self._plan.tree_width
+        records, threads = self._make_records(len(places), _TASK_FEATURES), self._pool.threads
         floats = np.empty((threads, (N_BINS + 4) * n_planes + N_BINS))
         self._pool.run(
             _search,
-            *(built, kept, siblings, families.n_rows, limits.allowed, self._owned, self._rules),
+            *(built, places, n_rows, limits.allowed, self._owned, self._rules),
             *(n_outputs, len(self._words.values), n_planes),
-            *(self._store, floats, np.empty((threads, N_BINS), np.int64), records),
+            *(store, floats, np.empty((threads, N_BINS), np.int64), records),
         )
-        self._hold(families, kept, siblings)
         return best_of(records)
 
 
@@ -196,8 +189,7 @@ def _search(
     thread: int,
     tickets: Out[Ints],
     built: Ints2,
-    kept: Ints2,
-    siblings: Ints2,
+    places: Ints3,
     n_rows: Ints2,
     allowed: Bytes2,
     owned: Ints2,
@@ -212,14 +204,14 @@ def _search(
 ) -> None:
     cells, bins = pointer(float_scratch[thread], 0), pointer(int_scratch[thread], 0)
     n_groups, sizes = len(records), (n_outputs, n_sums, n_planes)
-    for task in shared_range(tickets, len(kept) * n_groups, 1):
+    for task in shared_range(tickets, len(places) * n_groups, 1):
         index, group = task // n_groups, task % n_groups
         for j in range(len(owned) * group // n_groups, len(owned) * (group + 1) // n_groups):
             offset, width = owned[j, OFFSET], owned[j, WIDTH]
-            for side in range(2 if siblings[index, 0] >= 0 else 1):
+            for side in range(2 if places[index, SIBLING, 0] >= 0 else 1):
                 for c in range(n_planes):
                     source = pointer(built[index * n_planes + c], offset)
-                    plane, total = siblings[index, c] if side else kept[index, c], 0
+                    plane, total = places[index, SIBLING if side else KEPT, c], 0
                     for b in range(width):
                         value = store[plane, offset + b] - source[b] if side else source[b]
                         if plane >= 0:

@@ -10,21 +10,19 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from ...core.intrinsics import call_by_name, intrinsic
+from ...core.simd import CPU_FEATURES, TRIPLE
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-_HAS = {feature[1:] for feature in _FEATURES.split(",") if feature.startswith("+")}
-_IS_X86 = _TRIPLE.startswith("x86_64")
+_IS_X86 = TRIPLE.startswith("x86_64")
 #: Without it each product is rounded before it is added, which gives other bits.
-HAS_FMA = "fma" in _HAS or not _IS_X86
+HAS_FMA = "fma" in CPU_FEATURES or not _IS_X86
 #: Machines that agree on this compute the same bits.
-ARITHMETIC: str = _TRIPLE.partition("-")[0] + ("" if HAS_FMA else " without fused multiply-add")
-VECTOR_BYTES = 64 if "avx512f" in _HAS else 32 if "avx" in _HAS else 16
-TILE_ROWS = 12 if "avx512f" in _HAS or not _IS_X86 else 6
+ARITHMETIC: str = TRIPLE.partition("-")[0] + ("" if HAS_FMA else " without fused multiply-add")
+VECTOR_BYTES = 64 if "avx512f" in CPU_FEATURES else 32 if "avx" in CPU_FEATURES else 16
+TILE_ROWS = 12 if "avx512f" in CPU_FEATURES or not _IS_X86 else 6
 #: The side of the squares that `transpose_square` turns.
 SQUARE = 8
 _LINE_BYTES = 64

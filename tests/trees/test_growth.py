@@ -10,7 +10,7 @@ from scipy import special
 
 import stampflow as sf
 from stampflow.trees import grower
-from stampflow.trees.finder import Finder
+from stampflow.trees.store import HistogramStore
 from support import fit, for_label, make_table
 
 RNG = np.random.default_rng(4)
@@ -124,13 +124,13 @@ def test_best_first_in_batches_is_the_tree_of_single_steps(monkeypatch):
 )
 def test_a_budget_for_histograms_is_kept_and_changes_no_tree(changes, monkeypatch):
     table, settings = for_label(make_table(3000), "grade"), sf.BoostedTrees(rounds=2, **changes)
-    wanted, sizes, allocate = fit(table, "grade", settings), [], Finder._allocate
+    wanted, sizes, place = fit(table, "grade", settings), [], HistogramStore.place
 
-    def watch(finder, is_needed):
-        sizes.append((len(finder._store) - len(finder._free)) * finder._store[:1].nbytes)
-        return allocate(finder, is_needed)
+    def watch(store, *families):
+        sizes.append(store.n_used * store.planes[:1].nbytes)
+        return place(store, *families)
 
-    monkeypatch.setattr(Finder, "_allocate", watch)
+    monkeypatch.setattr(HistogramStore, "place", watch)
     fit(table, "grade", settings)
     assert max(sizes) > 60_000
     sizes.clear()
@@ -148,7 +148,7 @@ def test_max_leaves_lifts_only_the_default_depth():
 
 @pytest.mark.parametrize("multiclass", ["tree_per_class", "diagonal_hessian"])
 def test_no_leaf_has_too_few_rows_packed_wide_or_by_category(multiclass, monkeypatch):
-    monkeypatch.setattr("stampflow.trees.splits.PACKED_ROWS", 1000)
+    monkeypatch.setattr("stampflow.trees.store.PACKED_ROWS", 1000)
     table = for_label(make_table(4000), "value")
     settings = sf.BoostedTrees(rounds=4, max_depth=9, min_leaf_rows=37, multiclass=multiclass)
     model = fit(table, ["value", "c"], settings)

@@ -10,6 +10,7 @@ from stampflow.trees.histograms import HistogramBuilder, Layout
 from stampflow.trees.objectives.base import Derivatives
 from stampflow.trees.partition import RowPartition
 from stampflow.trees.quantize import PACKED_ROWS, Quantizer
+from stampflow.trees.records import MASK, RECORD_WORDS
 
 
 @pytest.fixture(params=[1, 3])
@@ -48,6 +49,18 @@ def test_bins_are_those_of_searchsorted(n_edges):
     np.testing.assert_array_equal(out[0], [0, 0, *wanted])
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_bins_are_those_of_searchsorted_however_the_edges_are_spread(seed):
+    rng = np.random.default_rng(seed)
+    extremes = rng.choice([-np.inf, -1.7e308, -5e-324, 0, 5e-324, 1.7e308], seed % 4)
+    usual = rng.normal(size=rng.choice([0, 1, 9, 250])) ** rng.choice([1, 3, 31])
+    edges = np.unique([*extremes, *usual])
+    values = np.concatenate([edges, np.nextafter(edges, np.inf), [-np.inf, 0, np.inf]])
+    out = np.zeros((1, len(values)), np.uint8)
+    binning.Bins.from_edges([edges], np.array([False])).assign(values[None], 0, out)
+    np.testing.assert_array_equal(out[0], np.searchsorted(edges, values) + 1)
+
+
 @pytest.mark.parametrize("n_features", [1, 6, 16, 27, 69])
 @pytest.mark.parametrize("packed", [True, False])
 def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, packed):
@@ -60,13 +73,15 @@ def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, p
     g[:PACKED_ROWS], h[:PACKED_ROWS] = -(2**15), 2**15
     rows = RowPartition(columns, pool)
     rows.reset()
-    goes_left = (np.arange(256) == 1).astype(np.uint8)[None]
-    rows.split(np.array([0]), np.array([0]), goes_left, np.array([1]))
-    assert rows.count(np.arange(3)).tolist() == [n_rows, PACKED_ROWS, n_rows - PACKED_ROWS]
+    records = np.zeros((3, RECORD_WORDS), np.int64)
+    records[0, MASK] = 0b10
+    rows.split(np.array([0]), np.array([1, 0, 0]), records)
+    counts = rows.count(np.array([[0, -1], [1, 2]]))
+    assert counts.tolist() == [[n_rows, 0], [PACKED_ROWS, n_rows - PACKED_ROWS]]
 
     features, builder = (
         np.arange(1, n_features + 1),
-        HistogramBuilder(DenseAdder(columns, pool), pool),
+        HistogramBuilder(DenseAdder(columns, pool), LinkedGroup(), pool, False),
     )
     builder.use(Layout.make(features, widths, n_ranks=3))
     words = ((g << 32) + h)[None] if packed else np.stack([g, h])
