@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..core.hashing import uniform
-from ..core.intrinsics import Pointer, pointer, select, shared_range
+from ..core.intrinsics import Pointer, pointer, shared_range
 from ..core.jit import (
     Array,
     Bytes,
@@ -167,8 +167,8 @@ def _fill_root(
 def _move(
     row: int, is_left: int, n_moved: int, n_left: int, lefts: Pointer, rights: Pointer
 ) -> int:
-    """Write a row to its side. There is no branch to miss."""
-    select(is_left != 0, pointer(lefts, n_left), pointer(rights, n_moved - n_left))[0] = row
+    """Write a row to both sides, and let it stay on one. There is no branch to miss."""
+    lefts[n_left], rights[n_moved - n_left] = row, row
     return n_left + is_left
 
 
@@ -187,17 +187,25 @@ def _divide(
     start, stop = np.int64(begin[node, chunk]), np.int64(end[node, chunk])
     rows = pointer(order, chunk * order.shape[1] + start)
     rights, sides = scratch
-    n_left = 0
-    for first in range(0, stop - start, _RUN_ROWS):
-        run, size = pointer(rows, first), min(_RUN_ROWS, int(stop - start) - first)
+    n_left, n_dealt = 0, int(stop - start) & -DEALT
+    for first in range(0, n_dealt, _RUN_ROWS):
+        run, size = pointer(rows, first), min(_RUN_ROWS, n_dealt - first)
         for i in range(size):
             sides[i] = table[bins[run[i]]]
-        n_dealt = size & -DEALT
-        for i in range(0, n_dealt, max(DEALT, 1)):
+        for i in range(0, size, max(DEALT, 1)):
             targets = pointer(rows, n_left), pointer(rights, first + i - n_left)
             n_left += deal_out(pointer(run, i), pointer(sides, i), targets[0], targets[1])
-        for i in range(n_dealt, size):
-            n_left = _move(run[i], sides[i], first + i, n_left, rows, rights)
+    # Four rows are looked up before any is moved, so that their cache misses overlap.
+    n_unrolled = (stop - start) & ~3
+    for i in range(n_dealt, n_unrolled, 4):
+        a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+        found = table[bins[a]], table[bins[b]], table[bins[c]], table[bins[d]]
+        n_left = _move(a, found[0], i, n_left, rows, rights)
+        n_left = _move(b, found[1], i + 1, n_left, rows, rights)
+        n_left = _move(c, found[2], i + 2, n_left, rows, rights)
+        n_left = _move(d, found[3], i + 3, n_left, rows, rights)
+    for i in range(n_unrolled, stop - start):
+        n_left = _move(rows[i], table[bins[rows[i]]], i, n_left, rows, rights)
     for i in range(stop - start - n_left):
         rows[n_left + i] = rights[i]
     begin[left, chunk], end[left, chunk] = start, start + n_left

@@ -8,7 +8,6 @@ from ..core.intrinsics import (
     float_to_bits,
     pointer,
     shared_range,
-    use_widest_vectors,
 )
 from ..core.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
 from .binning import N_BINS
@@ -298,7 +297,6 @@ def _search(
     int_scratch: Out[Ints2],
     records: Out[Ints3],
 ) -> None:
-    use_widest_vectors()
     sums, work = pointer(float_scratch[thread], 0), pointer(int_scratch[thread], 0)
     for b in range(N_BINS):  # Without row counts, these stay 0.
         sums[_ROWS + b] = 0.0

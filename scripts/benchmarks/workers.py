@@ -43,7 +43,7 @@ def fit_xgboost(pipes, settings):
     tracker.wait_for(DEADLINE_S)
 
 
-def measure(name, cluster, repeats):
+def measure(name, cluster, single, repeats):
     context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
     for rank in range(WORKERS):
@@ -56,7 +56,7 @@ def measure(name, cluster, repeats):
         fits = {
             "Stampflow": partial(sf.train, x, y, cluster=cluster, quiet=True),
             "XGBoost collective": partial(fit_xgboost, pipes),
-            "Stampflow, 1 thread": partial(sf.train, x, y, threads=1, quiet=True),
+            "Stampflow, 1 worker": partial(sf.train, x, y, cluster=single, quiet=True),
         }
         for fit in fits.values():  # Load kernels and libraries.
             fit(sf.BoostedTrees(rounds=1))
@@ -76,9 +76,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     describe_machine("ray", "xgboost-cpu")
-    with sf.Cluster(WORKERS, threads=1, link=options.link) as cluster:
+    with sf.Cluster(WORKERS, threads=1, link=options.link) as cluster, sf.Cluster(1, 1) as single:
         for name in options.shapes:
-            measure(name, cluster, options.repeats)
+            measure(name, cluster, single, options.repeats)
 
 
 if __name__ == "__main__":
