@@ -35,7 +35,6 @@ Indices2: TypeAlias = Annotated[NDArray[np.uint32], "uint32", 2]
 Shorts2: TypeAlias = Annotated[NDArray[np.uint16], "uint16", 2]
 Bytes: TypeAlias = Annotated[NDArray[np.uint8], "uint8", 1]
 Bytes2: TypeAlias = Annotated[NDArray[np.uint8], "uint8", 2]
-Bytes3: TypeAlias = Annotated[NDArray[np.uint8], "uint8", 3]
 Out: TypeAlias = Annotated[_Array, "out"]
 
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}

@@ -12,6 +12,7 @@ import numpy as np
 from fit import WORKS, fit_stampflow
 from harness import describe_machine
 
+from stampflow.core.intrinsics import pointer
 from stampflow.core.threads import ThreadPool
 from stampflow.trees.histograms import HistogramBuilder
 from stampflow.trees.rounds import Rounds
@@ -36,9 +37,10 @@ def chain(x, count):
 def scatter(bins, sums, repeats):
     """The least that a histogram must do, with all of its data in the L1 cache."""
     for word in range(repeats):
-        for row in bins:
+        for row in range(len(bins)):
+            own = pointer(bins, 16 * row)
             for feature in range(16):
-                sums[feature, row[feature]] += word
+                pointer(sums, 256 * feature)[own[feature]] += word
 
 
 def time_best(function, *arguments):
