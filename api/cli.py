@@ -210,7 +210,7 @@ def train(
     Repeat a flag such as --ignore or --valid to give several values.
     """
     flags, began = dict(locals()), time.monotonic()
-    from . import progress, training
+    from . import orders, progress, training
     from .flags import choose_settings
     from .tables.labelled import ColumnNames, Labelled
 
@@ -225,8 +225,8 @@ def train(
     }
     of_tables = {name: flags[name] for name in _OF_TABLES}
     if context.info_name == "plan":
-        inputs = training.gather_inputs(Labelled(data, labels, **roles), **of_tables)
-        inputs = training.hold_out(inputs, valid_fraction, settings.seed)
+        inputs = orders.gather_inputs(Labelled(data, labels, **roles), **of_tables)
+        inputs = orders.hold_out(inputs, valid_fraction, settings.seed)
         _print_plan(
             training.plan(inputs, settings, 1 if workers is None else workers, threads), as_json
         )

@@ -15,10 +15,11 @@ from .cluster.driver import Callback
 from .core.checks import check_integer
 from .core.errors import DataError, StampflowError
 from .model import Model
+from .orders import gather_inputs, resolve_settings
 from .progress import describe_metrics, say
 from .tables.choice import RowChoice
 from .tables.labelled import Labelled
-from .training import gather_inputs, resolve_settings, train_inputs
+from .training import train_inputs
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,8 @@ def cross_validate(
         checkpoint_dir: Each fold has a folder in it.
     """
     folds, seed = check_integer("folds", folds, 2, 10_000), check_integer("seed", seed, 0)
-    settings, table = (
-        resolve_settings(model, early_stopping),
-        Labelled(data, label, weight, offset, query),
-    )
+    settings = resolve_settings(model, early_stopping)
+    table = Labelled(data, label, weight, offset, query)
     inputs = gather_inputs(_make_rereadable(table), None, ignore, categorical, drop_missing_labels)
     models: list[Model] = []
     for fold in range(folds):

@@ -1,9 +1,7 @@
-"""`train`."""
+"""`train`, and the plan of a network's training."""
 
 import contextlib
 import dataclasses
-import inspect
-import numbers
 import os
 import time
 from collections.abc import Sequence
@@ -13,22 +11,19 @@ from .cluster import Cluster
 from .cluster.checkpoints import Checkpoints
 from .cluster.courses import Settings, name_objective
 from .cluster.crew import Crew
-from .cluster.driver import Callback, Driver, Order
+from .cluster.driver import Callback, Driver
 from .cluster.loading import load_tables
 from .cluster.training_data import TrainingData
 from .core.checks import check_integer
-from .core.errors import SettingError, warn
+from .core.errors import SettingError
 from .core.threads import resolve_threads
 from .model import Model, load
+from .orders import gather_inputs, hold_out, make_order, resolve_settings
 from .progress import Reporter
 from .report import Watch
 from .running import borrow_crew, exiting_on_sigterm
-from .tables.choice import RowChoice
 from .tables.labelled import Labelled
-from .tables.schema import BASIC_OBJECTIVES
-from .tables.sources import is_location
 from .trees import BoostedTrees
-from .trees.ensemble import Ensemble
 
 
 def train(
@@ -127,27 +122,14 @@ def train_inputs(
     quiet: bool = False,
 ) -> Model:
     """`train`, after `gather_inputs` and `resolve_settings`. `first` is its `init_model`."""
-    began, valid = time.monotonic(), inputs.valid
-    offset, query = inputs.train.offset, inputs.train.query
-    if settings.early_stopping is not None and valid is None:
-        raise SettingError(
-            "early_stopping needs a validation table: pass valid (--valid) or valid_fraction "
-            "(--valid-fraction)"
-        )
-    order = Order(inputs, settings, callbacks=_check_callbacks(callbacks))
-    if first is not None:
-        order = _go_on_from(first, order)
-    elif (settings.objective == "lambdarank") != (query is not None):
-        raise SettingError('objective="lambdarank" and query (--query) go together')
-    if offset is not None and not isinstance(settings, BoostedTrees):
-        raise SettingError("offset is for trees; a Network can add a column to its own scores")
+    began, order = time.monotonic(), make_order(inputs, settings, first, callbacks)
     if checkpoint_every is not None:
         checkpoint_every = check_integer("checkpoint_every", checkpoint_every, 1)
         if checkpoint_dir is None:
             raise SettingError("checkpoint_every needs a checkpoint_dir (--checkpoint-dir)")
     if not isinstance(checkpoint_dir, str | os.PathLike | None):
         raise SettingError(f"checkpoint_dir must be a path or a URI, not {checkpoint_dir!r}")
-    measured_on = "train" if valid is None else "valid"
+    measured_on = "train" if inputs.valid is None else "valid"
     with contextlib.ExitStack() as stack:
         watch = stack.enter_context(Watch(report, tensorboard))
         reporter = stack.enter_context(Reporter(log, measured_on, quiet, watch.hear))
@@ -174,61 +156,6 @@ def train_inputs(
     return trained
 
 
-def gather_inputs(
-    table: Labelled, valid: Any, ignore: Any, categorical: Any, drop_missing_labels: bool
-) -> TrainingData:
-    if table.label is None:
-        raise SettingError("label must be a column's name or an array, not None")
-    lists = _as_list("ignore", ignore), _as_list("categorical", categorical)
-    return TrainingData(table, _as_labelled(valid), *lists, drop_missing_labels)
-
-
-def hold_out(inputs: TrainingData, fraction: Any, seed: int) -> TrainingData:
-    """Move this share of the training rows to a validation table, unless it is None."""
-    if fraction is None:
-        return inputs
-    if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
-        raise SettingError(f"valid_fraction must be above 0 and below 1, not {fraction!r}")
-    if inputs.valid is not None:
-        raise SettingError("give valid (--valid) or valid_fraction (--valid-fraction), not both")
-    kept, held = (
-        dataclasses.replace(inputs.train, rows=RowChoice(seed, 0.0, float(fraction), inside))
-        for inside in (False, True)
-    )
-    return dataclasses.replace(inputs, train=kept, valid=held)
-
-
-def _check_callbacks(given: Any) -> list[Callback]:
-    callbacks = list(given) if isinstance(given, list | tuple) else [given]
-    if not all(map(callable, callbacks)):
-        raise SettingError(f"callbacks must be functions of (step, losses), not {given!r}")
-    for callback in callbacks:
-        try:
-            with contextlib.suppress(ValueError):  # A built-in may have no signature.
-                inspect.signature(callback).bind(0, {})
-        except TypeError:
-            raise SettingError(f"the callback {callback!r} must take (step, losses)") from None
-    return callbacks
-
-
-def _go_on_from(first: Any, order: Order) -> Order:
-    settings, earlier = order.settings, getattr(first, "_learned", None)
-    if not isinstance(earlier, Ensemble) or not isinstance(settings, BoostedTrees):
-        raise SettingError(f"init_model and model must both be trees, unlike {first!r}")
-    before, now = name_objective(first.settings), name_objective(settings)
-    allowed = first.objective, "auto" if first.objective in BASIC_OBJECTIVES else None
-    if now[0] not in allowed or before[1] != now[1]:
-        more = f" and the quantiles {before[1]}" * (first.objective == "quantile")
-        raise SettingError(f"init_model has the objective {first.objective!r}{more}; ask for that")
-    if order.inputs.train.query is not None and first.objective != "lambdarank":
-        raise SettingError('objective="lambdarank" and query (--query) go together')
-    kept = first.settings.monotone or {}
-    if any(way and kept.get(name) != way for name, way in (settings.monotone or {}).items()):
-        warn("monotone binds only the new trees, so the model as a whole may not be monotone")
-    inputs = dataclasses.replace(order.inputs, schema=first._schema)
-    return dataclasses.replace(order, inputs=inputs, earlier=earlier)
-
-
 def plan(
     inputs: TrainingData, settings: Settings, n_workers: int, threads: int | None
 ) -> dict[str, Any]:
@@ -243,39 +170,3 @@ def plan(
         tables = load_tables(job, inputs, *name_objective(settings), report)
         course = NetworkCourse(settings, tables.schema, tables.survey.n_rows, job, report)
         return course.describe(n_workers)
-
-
-def resolve_settings(model: "Settings | None", early_stopping: int | None) -> Settings:
-    """Return the settings that the keywords `model` and `early_stopping` amount to."""
-    settings = BoostedTrees() if model is None else model
-    if not isinstance(settings, BoostedTrees):
-        from .nets import MLP, Network
-
-        if not isinstance(settings, MLP | Network):
-            raise SettingError(
-                f"model must be settings such as BoostedTrees() or MLP(), not {model!r}"
-            )
-    if early_stopping is None:
-        return settings
-    if settings.early_stopping not in (None, early_stopping):
-        raise SettingError(
-            f"early_stopping is {early_stopping} here and {settings.early_stopping} in the model"
-        )
-    return dataclasses.replace(settings, early_stopping=early_stopping)
-
-
-def _as_labelled(valid: Any) -> Labelled | None:
-    if isinstance(valid, list) and any(isinstance(item, tuple) for item in valid):
-        raise SettingError("valid takes one (data, label), not a list of them")
-    if isinstance(valid, tuple) and not all(map(is_location, valid)):
-        if not 2 <= len(valid) <= 5:
-            raise SettingError("valid must be a table, or (data, label[, weight, offset, query])")
-        return Labelled(*valid)
-    return None if valid is None else Labelled(valid)
-
-
-def _as_list(keyword: str, columns: Any) -> list[str | int]:
-    try:
-        return [] if columns is None else [columns] if isinstance(columns, str) else list(columns)
-    except TypeError:
-        raise SettingError(f"{keyword} must be a list of columns, not {columns!r}") from None

@@ -18,10 +18,7 @@ from ..tables.index import TableIndex
 from ..tables.labelled import index_for_schema
 from ..tables.schema import Schema
 from ..tables.sources import list_columns
-from ..tables.survey import (
-    Roles,
-    Survey,
-)
+from ..tables.survey import Roles, Survey
 from .crew import JobCalls
 from .report import Report
 from .schemas import adopt_roles, check_lists, learn_schema

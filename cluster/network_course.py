@@ -23,7 +23,7 @@ from ..nets.plan import Plan, make_plan
 from ..nets.rates import Cosine
 from ..nets.scaling import Scaling, find_mean_weight
 from ..nets.settings import Network, Training, store_settings
-from ..nets.snapshots import BEST, PIECE_SCHEMA
+from ..nets.snapshots import BEST, FRAGMENT_SCHEMA
 from ..tables.schema import Schema
 from .crew import JobCalls
 from .report import Report
@@ -35,7 +35,7 @@ class NetworkCourse:
     """A `Course`. It plans anew whenever the number of workers changes."""
 
     unit = "step"
-    nothing = PIECE_SCHEMA.empty_table()
+    nothing = FRAGMENT_SCHEMA.empty_table()
 
     def __init__(
         self, settings: Training, schema: Schema, n_rows: int, job: JobCalls, report: Report

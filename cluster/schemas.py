@@ -13,13 +13,7 @@ from ..tables.schema import Column, Schema
 from ..tables.settling import settle, summarize
 from ..tables.sources import list_columns, open_sources, with_rows
 from ..tables.spellings import Spelling
-from ..tables.survey import (
-    Roles,
-    Survey,
-    choose_target,
-    group_spellings,
-    make_feature,
-)
+from ..tables.survey import Roles, Survey, choose_target, group_spellings, make_feature
 from .crew import JobCalls
 from .report import Report
 from .training_data import TrainingData, resolve_columns, survey_table
@@ -36,10 +30,8 @@ def learn_schema(
     if not columns:
         raise DataError(f"{sources[0].name} is empty")
     cast, ignored = train.cast(columns), resolve_columns("ignore", inputs.ignore, columns)
-    categorical, stored = (
-        resolve_columns("categorical", inputs.categorical, columns),
-        set(cast.stored),
-    )
+    categorical = resolve_columns("categorical", inputs.categorical, columns)
+    stored = set(cast.stored)
     spare = {n: what for s in sources for n, what in s.spare.items() if n not in categorical}
     unused = spare | dict.fromkeys(ignored, "")
     unused = {name: unused[name] for name in columns if name in unused and name not in stored}

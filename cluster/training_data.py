@@ -10,11 +10,7 @@ from ..core.errors import SettingError, list_choices
 from ..tables.index import TableIndex
 from ..tables.labelled import Labelled
 from ..tables.schema import Schema
-from ..tables.survey import (
-    Roles,
-    Survey,
-    merge_surveys,
-)
+from ..tables.survey import Roles, Survey, merge_surveys
 from .crew import JobCalls
 from .report import Report
 

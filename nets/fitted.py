@@ -13,8 +13,8 @@ import pyarrow as pa
 from .. import graph
 from ..core.errors import DataError
 from ..core.jit import Array, Floats2
+from ..core.tensors import allocate
 from ..graph import Executor, Symbol
-from ..graph.runtime.workspace import allocate
 from ..tables.schema import Schema
 from .plan import SCORED_ROWS
 from .scaling import Scaling
@@ -71,10 +71,8 @@ class Fitted:
         """Undo `store`. Raises `ValueError` unless the parts fit together."""
         if (tables["weights"].schema, tables["graph"].schema) != (WEIGHT_SCHEMA, _GRAPH_SCHEMA):
             raise ValueError("its weights or its graph are not valid")
-        symbol, scaling = (
-            graph.from_json(tables["graph"]["json"][0].as_py()),
-            Scaling(schema, tables["scaling"]),
-        )
+        symbol = graph.from_json(tables["graph"]["json"][0].as_py())
+        scaling = Scaling(schema, tables["scaling"])
         scaling.validate()
         fitted = cls(symbol, from_table(tables["weights"]), scaling)
         shapes = {n: (_FEW_ROWS, *kind.sizes) for n, kind in scaling.types.items()}

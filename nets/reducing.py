@@ -15,10 +15,10 @@ import numpy as np
 from ..accumulators.tree import TreeAccumulator, list_subtrees
 from ..core.group import Group
 from ..core.jit import Array, Ints
-from ..graph.runtime.workspace import allocate
+from ..core.tensors import allocate
 from .grid import Grid
 from .layout import BLOCK, Bucket, Layout
-from .snapshots import Piece
+from .snapshots import Fragment
 from .tags import tag_gradients, tag_weights
 from .updating import Updater, sum_squares
 
@@ -51,7 +51,7 @@ class Reducer:
         }
         self._sums = [self._buffers[0][share] for share in self._shares]
         #: The optimizer's states of this replica's shares.
-        self.states: list[Piece] = []
+        self.states: list[Fragment] = []
         self._updates = [self._bind_update(layout, i, updater) for i in range(len(self._buckets))]
         self._stamp, self._accumulators = 0, list[TreeAccumulator]()
 
@@ -65,7 +65,7 @@ class Reducer:
             first = layout.offsets[parameter.name] - share.start
             start, stop = max(first, 0), min(first + parameter.size, len(sums))
             for slot, state in enumerate(states if start < stop else (), 1):
-                self.states.append(Piece(parameter.name, slot, start - first, state[start:stop]))
+                self.states.append(Fragment(parameter.name, slot, start - first, state[start:stop]))
         return updater.bind(weights, sums, states)
 
     def begin(self, stamp: int) -> None:

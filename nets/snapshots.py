@@ -1,4 +1,4 @@
-"""A network's state as pieces of named arrays, which any grid can save and any other can load."""
+"""A network's state as fragments of named arrays, which one grid can save and another load."""
 
 import collections
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from ..core.jit import Array
 #: The slots of a parameter. The optimizer's states have the numbers from 1.
 WEIGHTS, BEST = 0, -1
 
-PIECE_SCHEMA = pa.schema(
+FRAGMENT_SCHEMA = pa.schema(
     [
         pa.field("name", pa.string(), False),
         pa.field("slot", pa.int32(), False),
@@ -21,7 +21,7 @@ PIECE_SCHEMA = pa.schema(
 )
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """A flat view of a parameter's elements from `offset` on, in one slot."""
 
     name: str
@@ -30,24 +30,24 @@ class Piece(NamedTuple):
     values: Array
 
 
-def save_pieces(pieces: Iterable[Piece]) -> pa.Table:
-    """Return a table that views the pieces, and so changes with them until it is sent or copied."""
+def save_fragments(fragments: Iterable[Fragment]) -> pa.Table:
+    """Return a table that views the fragments, so it changes with them until it is sent."""
     batches = [
         pa.record_batch(
             [[name], [slot], [offset], pa.LargeListArray.from_arrays([0, len(values)], values)],
-            schema=PIECE_SCHEMA,
+            schema=FRAGMENT_SCHEMA,
         )
-        for name, slot, offset, values in pieces
+        for name, slot, offset, values in fragments
     ]
-    return pa.Table.from_batches(batches, PIECE_SCHEMA)
+    return pa.Table.from_batches(batches, FRAGMENT_SCHEMA)
 
 
-def load_pieces(table: pa.Table, pieces: Iterable[Piece]) -> None:
-    """Fill the pieces with whatever of theirs the table has."""
+def load_fragments(table: pa.Table, fragments: Iterable[Fragment]) -> None:
+    """Fill the fragments with whatever of theirs the table has."""
     saved = collections.defaultdict(list)
     for name, slot, offset, values in zip(*table.columns, strict=True):
         saved[name.as_py(), slot.as_py()].append((offset.as_py(), values.values.to_numpy()))
-    for name, slot, offset, own in pieces:
+    for name, slot, offset, own in fragments:
         for first, values in saved[name, slot]:
             start, stop = max(first, offset), min(first + len(values), offset + len(own))
             if start < stop:

@@ -12,7 +12,7 @@ from ..accumulators.exact import sum_to_limbs
 from ..core.group import Group
 from ..core.intrinsics import pointer
 from ..core.jit import Array, Ints, Out, Singles, kernel
-from ..graph.runtime.workspace import allocate
+from ..core.tensors import allocate
 from .plan import GRADIENT, IDS
 from .tags import ROWS
 from .updating import Updater, sum_squares

@@ -17,7 +17,7 @@ from .dealing import Rows
 from .plan import Plan
 from .reducing import Reducer
 from .shuffling import permute
-from .snapshots import WEIGHTS, Piece
+from .snapshots import WEIGHTS, Fragment
 from .sparse import SparseTables
 from .stage import Bound, Stage
 from .tags import NORM
@@ -31,10 +31,8 @@ class Stepper:
         replica, stage = divmod(group.rank, grid.n_stages)
         own = plan.stages[stage]
         self._lanes, self._actions = grid.find_lanes(replica), plan.schedules[group.rank]
-        self._n_slots, self._buckets = (
-            count_in_flight(self._actions),
-            range(len(own.layout.buckets)),
-        )
+        self._n_slots = count_in_flight(self._actions)
+        self._buckets = range(len(own.layout.buckets))
         self._port = GroupPort(group, first_rank=group.rank - stage)
         flat = (
             group.allocate(own.layout.size, "float32")
@@ -84,12 +82,14 @@ class Stepper:
         self._port.stamp = stamp
         return self._stage.score(rows)
 
-    def list_pieces(self, *, to_save: bool) -> list[Piece]:
+    def list_fragments(self, *, to_save: bool) -> list[Fragment]:
         """Return all the state that this worker holds, or that part which no other one saves."""
-        copied = [Piece(name, WEIGHTS, 0, a.reshape(-1)) for name, a in self.parameters.items()]
+        copied = [Fragment(name, WEIGHTS, 0, a.reshape(-1)) for name, a in self.parameters.items()]
         states = self._sparse.list_states() if self._sparse else []
         for table, own in zip(self._own.layout.tables, states, strict=True):
-            copied += [Piece(table.name, slot, 0, a.reshape(-1)) for slot, a in enumerate(own, 1)]
+            copied += [
+                Fragment(table.name, slot, 0, a.reshape(-1)) for slot, a in enumerate(own, 1)
+            ]
         return self._reducer.states + (copied if self._is_first_replica or not to_save else [])
 
     def check_weights(self, step: int) -> None:

@@ -17,7 +17,7 @@ from ..tables.shard import Holding
 from .dealing import MASS, TRUTH, Rows, deal_in_order, deal_into_lanes
 from .fitted import to_table
 from .plan import Plan
-from .snapshots import BEST, Piece, load_pieces, save_pieces
+from .snapshots import BEST, Fragment, load_fragments, save_fragments
 from .stepping import Stepper
 
 #: About this many points make the curve of the training loss.
@@ -47,8 +47,9 @@ class Trainer:
         has_best = resume.progress.best_step > 0
         self._best = {name: np.empty_like(a) for name, a in self._parameters.items() if has_best}
         if self._stepper:
-            load_pieces(
-                resume.learned.table, self._stepper.list_pieces(to_save=False) + self._list_best()
+            load_fragments(
+                resume.learned.table,
+                self._stepper.list_fragments(to_save=False) + self._list_best(),
             )
 
     def run(self, window: Window) -> Commit:
@@ -100,11 +101,11 @@ class Trainer:
             and self._exchange.rank < self._plan.grid.n_stages
         )
         return Parcel(
-            save_pieces(self._stepper.list_pieces(to_save=True) + self._list_best() * is_new)
+            save_fragments(self._stepper.list_fragments(to_save=True) + self._list_best() * is_new)
         )
 
-    def _list_best(self) -> list[Piece]:
-        return [Piece(name, BEST, 0, array.reshape(-1)) for name, array in self._best.items()]
+    def _list_best(self) -> list[Fragment]:
+        return [Fragment(name, BEST, 0, array.reshape(-1)) for name, array in self._best.items()]
 
     def _end_epoch(self) -> bool:
         """Validate, and return whether to stop."""

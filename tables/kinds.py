@@ -74,10 +74,8 @@ def find_shape(arrow_type: pa.DataType) -> tuple[int, ...]:
     shape: list[int] = []
     if isinstance(arrow_type, pa.FixedShapeTensorType):
         order = arrow_type.permutation or []
-        shape, arrow_type = (
-            arrow_type.shape if order == sorted(order) else [],
-            arrow_type.value_type,
-        )
+        shape = arrow_type.shape if order == sorted(order) else []
+        arrow_type = arrow_type.value_type
     while pa.types.is_fixed_size_list(arrow_type):
         shape, arrow_type = [*shape, arrow_type.list_size], arrow_type.value_type
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean

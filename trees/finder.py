@@ -7,7 +7,7 @@ import numpy as np
 from ..core.jit import Array, Ints2, Ints3
 from ..core.threads import ThreadPool
 from .binning import Bins
-from .histograms import Layout
+from .histograms import BinLayout
 from .limits import NodeLimits
 from .plan import TreePlan
 from .quantize import Words
@@ -24,9 +24,9 @@ class Finder(abc.ABC):
 
     def __init__(self, bins: Bins, plan: TreePlan, rank: int, pool: ThreadPool) -> None:
         self._bins, self._plan, self._rank, self._pool = bins, plan, rank, pool
-        self._layout: Layout | None = None
+        self._layout: BinLayout | None = None
 
-    def use(self, layout: Layout, words: Words) -> None:
+    def use(self, layout: BinLayout, words: Words) -> None:
         """Prepare for a tree."""
         if layout is not self._layout:
             self._layout, (first, stop) = layout, layout.bounds[self._rank : self._rank + 2]

@@ -16,7 +16,7 @@ from .best_first import play_order
 from .binning import Bins
 from .dense_adder import DenseAdder
 from .finder import Finder
-from .histograms import HistogramBuilder, Layout
+from .histograms import BinLayout, HistogramBuilder
 from .limits import Limits
 from .partition import RowPartition, make_room
 from .plan import TreePlan
@@ -69,7 +69,7 @@ class Grower:
         self._rows, self._limits = rows, Limits(self._plan, key)
         if not np.array_equal(self._limits.features, self._features):
             self._features = self._limits.features
-            self._layout = Layout.make(self._features, self._bins.widths, self._exchange.size)
+            self._layout = BinLayout.make(self._features, self._bins.widths, self._exchange.size)
             self._builder.use(self._layout)
         self._n_nodes, self._newest = 1, np.zeros(1, np.int64)
         self._lefts, self._depths = np.zeros((2, _FIRST_NODES), np.int64)
@@ -138,10 +138,8 @@ class Grower:
 
     def _search(self, families: Ints2) -> Ints:
         exchange, store = self._exchange, self._store
-        n_rows, smaller = (
-            exchange.sum(self._rows.count(families)),
-            np.empty(len(families), np.int64),
-        )
+        n_rows = exchange.sum(self._rows.count(families))
+        smaller = np.empty(len(families), np.int64)
         _put_smaller_first(families, n_rows, smaller)
         planes, places = store.place(families, n_rows)
         # A peer has read its part by the time its splits arrive, and so before the next build.

@@ -28,7 +28,7 @@ _UNTOUCHED, _BUSY, _WRITTEN = range(3)
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class BinLayout:
     """Where the bins of one tree's features lie in a plane, and which rank owns them."""
 
     #: The table's feature at each position, ascending.
@@ -39,7 +39,7 @@ class Layout:
     bounds: Ints
 
     @classmethod
-    def make(cls, features: Ints, widths: Ints, n_ranks: int) -> "Layout":
+    def make(cls, features: Ints, widths: Ints, n_ranks: int) -> "BinLayout":
         offsets = np.concatenate([[0], np.cumsum(widths[features])])
         middles = (offsets[:-1] + offsets[1:]) / 2
         return cls(
@@ -63,7 +63,7 @@ class HistogramBuilder:
         self._out = np.empty(0, np.int64)
         self._rows = np.zeros((pool.threads, MAX_CHUNK_ROWS + PREFETCH_ROWS), np.int64)
 
-    def use(self, layout: Layout) -> None:
+    def use(self, layout: BinLayout) -> None:
         cuts, n_owned = layout.offsets[layout.bounds], np.diff(layout.bounds)
         segment_starts = np.repeat(cuts[:-1], n_owned)
         segment_widths = np.repeat(np.diff(cuts), n_owned)

@@ -93,10 +93,8 @@ class RowPartition:
         `lefts` and `records` are a shape's.
         """
         if len(lefts) > len(self.begin):
-            self.begin, self.end = (
-                make_room(self.begin, len(lefts)),
-                make_room(self.end, len(lefts)),
-            )
+            self.begin = make_room(self.begin, len(lefts))
+            self.end = make_room(self.end, len(lefts))
         splits = nodes, lefts, records[nodes, FEATURE]
         state = self.order, self.begin, self.end, self._scratch, self._sides
         goes_left, columns = unpack_masks(records, nodes), self._columns

@@ -30,12 +30,8 @@ class BinnedRows:
         pool: ThreadPool,
     ) -> None:
         """Training rows have `folds`, if any feature is grouped."""
-        self._shard, self._features, self._groups, self._folds = (
-            shard,
-            schema.features,
-            groups,
-            folds,
-        )
+        self._shard, self._features = shard, schema.features
+        self._groups, self._folds = groups, folds
         self._is_sparse = shard.is_sparse(schema.features)
         self.columns: Bytes2 | SparseBins
         self.unseen: Counter[str] = Counter()

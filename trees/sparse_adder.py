@@ -21,10 +21,8 @@ from .sparse_bins import SparseBins
 
 class SparseAdder:
     def __init__(self, bins: SparseBins, pool: ThreadPool) -> None:
-        self._entries, self._pool = (
-            (bins.row_starts, bins.cells, bins.offsets, bins.zero_bins),
-            pool,
-        )
+        self._entries = bins.row_starts, bins.cells, bins.offsets, bins.zero_bins
+        self._pool = pool
         self._sums = np.zeros((pool.threads, bins.offsets[-1]), np.int64)
 
     def use(self, features: Ints) -> None:

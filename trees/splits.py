@@ -2,13 +2,7 @@
 
 import numpy as np
 
-from ..core.intrinsics import (
-    Pointer,
-    bits_to_float,
-    float_to_bits,
-    pointer,
-    shared_range,
-)
+from ..core.intrinsics import Pointer, bits_to_float, float_to_bits, pointer, shared_range
 from ..core.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
 from .binning import N_BINS
 from .finder import (
@@ -125,10 +119,8 @@ def _shrink(gradient: float, l1: float) -> float:
 @inline
 def _step(gradient: float, hessian: float, rules: _Pair, bounds: _Bounds) -> _Pair:
     """Return the best step within the bounds, and its score."""
-    pull, weight = (
-        _shrink(gradient, rules[0]) * (-1.0 if gradient > 0.0 else 1.0),
-        hessian + rules[1],
-    )
+    pull = _shrink(gradient, rules[0]) * (-1.0 if gradient > 0.0 else 1.0)
+    weight = hessian + rules[1]
     step = min(max(pull / weight, bounds[0]), bounds[1])
     return step, -2.0 * (gradient * step + rules[0] * abs(step)) - weight * step * step
 

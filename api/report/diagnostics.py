@@ -26,10 +26,8 @@ def draw_diagnostics(target: Target, parts: Sequence[Scored]) -> tuple[int, list
         return len(weights), _draw_classes(target, found, labels[0], weights)
     if target.quantiles:
         covered = [np.average(labels[0] <= own, weights=weights) for own in found]
-        axes, series = (
-            ("quantile", "share of labels below"),
-            Series("", target.quantiles, covered, "marked"),
-        )
+        axes = ("quantile", "share of labels below")
+        series = Series("", target.quantiles, covered, "marked")
         return len(weights), [plot("Coverage", axes, [series], _DIAGONAL)]
     if target.objective in ("lambdarank", "custom"):  # Scores are not in the label's units.
         series = Series("", *_bin_means(found[0], labels[0], weights), "marked")

@@ -28,7 +28,7 @@ _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|\Z)")
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     dialect: Dialect
     #: A name for each field, or "" for a field that is not a column.
     names: tuple[str, ...] = ()
@@ -50,7 +50,7 @@ class _Record:
         return sum(map(bool, self.fields))
 
 
-def find_layout(text: Text, wanted: Set[str]) -> Layout:
+def find_layout(text: Text, wanted: Set[str]) -> CsvLayout:
     """`wanted` has folded names of columns that will be asked for, which tell a header."""
     reading, n_bytes = text.file.reading, HEAD_BYTES
     while True:
@@ -72,7 +72,7 @@ def find_layout(text: Text, wanted: Set[str]) -> Layout:
     if head[start:].strip(f' \t\r\n"{dialect.delimiter}'.encode()):
         problem = OPEN_QUOTE if is_whole else f"it never ends: {TOO_LONG}"
         raise DataError(f"{text.file.name}, first line: {problem}")
-    return Layout(dialect)
+    return CsvLayout(dialect)
 
 
 def _skip_preamble(head: bytes, reading: Reading) -> tuple[int, str]:
@@ -213,7 +213,7 @@ def _has_header(text: Text, records: Sequence[_Record], wanted: Set[str]) -> boo
 
 def _lay_out(
     text: Text, dialect: Dialect, records: Sequence[_Record], wanted: Set[str], *, is_given: bool
-) -> Layout:
+) -> CsvLayout:
     reading, notes = text.file.reading, []
     has_header = False if reading.header is None and reading.names else reading.header
     if has_header is not False and reading.skip_rows is None:
@@ -246,7 +246,7 @@ def _lay_out(
     is_doubtful = dialect.delimiter == ";" and _POINT_OR_GROUP.search(values)
     is_plain = not is_doubtful and not _LOCAL.search(_ISO_DATE.sub("", values))
     start = first.stop if has_header else first.start
-    return Layout(dialect, tuple(names), start, has_header, is_plain, tuple(notes))
+    return CsvLayout(dialect, tuple(names), start, has_header, is_plain, tuple(notes))
 
 
 def _for_one_column(dialect: Dialect, rows: Sequence[_Record]) -> tuple[Dialect, list[str]]:

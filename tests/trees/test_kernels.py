@@ -6,7 +6,7 @@ from stampflow.actors.group import LinkedGroup
 from stampflow.core.threads import ThreadPool
 from stampflow.trees import binning
 from stampflow.trees.dense_adder import DenseAdder
-from stampflow.trees.histograms import HistogramBuilder, Layout
+from stampflow.trees.histograms import BinLayout, HistogramBuilder
 from stampflow.trees.objectives.base import Derivatives
 from stampflow.trees.partition import RowPartition
 from stampflow.trees.quantize import PACKED_ROWS, Quantizer
@@ -83,7 +83,7 @@ def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, p
         np.arange(1, n_features + 1),
         HistogramBuilder(DenseAdder(columns, pool), LinkedGroup(), pool, False),
     )
-    builder.use(Layout.make(features, widths, n_ranks=3))
+    builder.use(BinLayout.make(features, widths, n_ranks=3))
     words = ((g << 32) + h)[None] if packed else np.stack([g, h])
     planes = np.array([0, 1, 3] if packed else [0, 2, 4])
     for _ in range(2):  # The second build finds the first one's leftovers.
