@@ -1,5 +1,6 @@
 import dataclasses
 import pickle
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,19 @@ def test_a_model_of_format_1_opens_whole():
     assert model.predict_proba(row).tolist() == [
         [0.24016720438579658, 0.3195568481643143, 0.44027594744988907]
     ]
+
+
+def test_a_model_of_format_1_keeps_its_spellings_quantiles_and_groups(tmp_path):
+    model = sf.load(SAVED / "trees-spelled-v1.stampflow")
+    assert model.fingerprint == "11b2a7fb5b505e6d5c8e41e39fcb18eff8a870e77b6b0aefbdce44441d66cca7"
+    # By itself, this file would not show its decimal mark, its date order or its missing value.
+    (tmp_path / "t.csv").write_text("price;day;shop\n2.500;01/11/2024;s2\n?;11/01/2024;s3\n")
+    days = [date(2024, 11, 1), date(2024, 1, 11)]
+    for rows in (tmp_path / "t.csv", {"price": [2500.0, None], "day": days, "shop": ["s2", "s3"]}):
+        assert model.predict(rows).tolist() == [
+            [4.7545, 7.7928749999999996],
+            [1.5319375000000002, 5.136874999999999],
+        ]
 
 
 def test_evaluation_equals_scikit_learn_with_and_without_the_weight_column():
