@@ -34,7 +34,8 @@ def test_links_lead_to_pages_and_headings():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / target).read_text() if target else page.read_text()
-            headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
+            titles = re.findall(r"(?m)^#+ (.*)", text.lower())
+            headings = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
             assert not anchor or anchor in headings, f"{page.name}: {target}#{anchor}"
 
 
