@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import scipy.sparse
 from harness import SHAPES, describe_machine, interleave, make_binary, report
 from peers import fit_catboost, fit_lightgbm, fit_sklearn, fit_xgboost, loss
@@ -40,8 +41,9 @@ def sparse():
 
 
 def flights():
-    frames = [table.to_pandas(strings_to_categorical=True) for table in split_flights()]
-    frames[1] = frames[1].astype(frames[0].dtypes.to_dict())
+    tables = split_flights()
+    whole = pa.concat_tables(tables).to_pandas(strings_to_categorical=True)
+    frames = whole[: len(tables[0])].copy(), whole[len(tables[0]) :].copy()
     return [part for frame in frames for part in (frame, 1.0 * frame.pop("late").to_numpy())]
 
 
