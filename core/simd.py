@@ -13,7 +13,7 @@ TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 #: What the CPU that kernels are compiled for can do, such as "avx512f".
 CPU_FEATURES = frozenset(name[1:] for name in _FEATURES.split(",") if name.startswith("+"))
 #: The numbers that `deal_out` takes, or 0 if this CPU has no quick way to do that.
-DEALT = 32 if "avx512vbmi2" in CPU_FEATURES else 0
+DEALT = 32 if "avx512vbmi2" in CPU_FEATURES else 8 if "avx2" in CPU_FEATURES else 0
 #: The rows that `descend` takes.
 DESCENDING = 256
 
@@ -28,6 +28,24 @@ def _store(builder: Any, value: Any, address: Any) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 
+def _compress(builder: Any, values: Any, mask: Any) -> Any:
+    name = "llvm.x86.avx512.mask.compress.v32i16"
+    return call_by_name(builder, name, values.type, [values, values.type(None), mask])
+
+
+def _shuffle_to_front(builder: Any, values: Any, mask: Any) -> Any:
+    """Do for 8 numbers what `_compress` does, with a table of the bytes that each mask keeps."""
+    name, kind = "stampflow_shuffles", ir.VectorType(_BYTE, 16)
+    if name not in builder.module.globals:
+        kept = ([byte for byte in range(16) if bits >> byte // 2 & 1] for bits in range(256))
+        shuffles = [kind([*own, *[0] * (16 - len(own))]) for own in kept]
+        cgutils.global_constant(builder.module, name, ir.ArrayType(kind, 256)(shuffles))
+    index = builder.zext(builder.bitcast(mask, _BYTE), _INT64)
+    shuffle = builder.load(builder.gep(builder.module.globals[name], [_INT64(0), index]))
+    arguments = [builder.bitcast(values, kind), shuffle]
+    return call_by_name(builder, "llvm.x86.ssse3.pshuf.b.128", kind, arguments)
+
+
 @intrinsic
 def deal_out(_typing: Any, shorts: Any, flags: Any, firsts: Any, seconds: Any) -> Any:
     """Copy the uint16 whose byte in `flags` is not 0 to `firsts`, and the rest to `seconds`.
@@ -40,13 +58,11 @@ def deal_out(_typing: Any, shorts: Any, flags: Any, firsts: Any, seconds: Any) -
             return _INT64(0)
         values = _load(builder, args[0], ir.VectorType(_SHORT, DEALT))
         marks = _load(builder, args[1], ir.VectorType(_BYTE, DEALT))
-        is_first, zeros = builder.icmp_unsigned("!=", marks, marks.type(None)), values.type(None)
-        name = f"llvm.x86.avx512.mask.compress.v{DEALT}i16"
+        is_first = builder.icmp_unsigned("!=", marks, marks.type(None))
+        keep = _compress if DEALT == 32 else _shuffle_to_front
         for mask, address in ((is_first, args[2]), (builder.not_(is_first), args[3])):
-            _store(
-                builder, call_by_name(builder, name, values.type, [values, zeros, mask]), address
-            )
-        return builder.zext(builder.ctpop(builder.bitcast(is_first, _INT32)), _INT64)
+            _store(builder, keep(builder, values, mask), address)
+        return builder.zext(builder.ctpop(builder.bitcast(is_first, ir.IntType(DEALT))), _INT64)
 
     return types.int64(shorts, flags, firsts, seconds), emit
 
