@@ -93,8 +93,8 @@ def run_demo() -> None:
 
         def fit(cluster: Cluster | None) -> tuple[float, float, str]:
             # A small job first, so that compiling and loading kernels is not in the time shown.
-            warm_up = BoostedTrees(rounds=1)
-            train(training[:1000], "late", warm_up, cluster=cluster, quiet=True)
+            sample = training.take(np.arange(0, len(training), 256))
+            train(sample, "late", BoostedTrees(rounds=1), cluster=cluster, quiet=True)
             began = time.monotonic()
             model = train(path, "late", settings, cluster=cluster, log=log if cluster else None)
             if cluster and not model.recoveries:

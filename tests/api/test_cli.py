@@ -203,6 +203,7 @@ def test_the_demo_trains_the_same_model_twice_though_it_kills_a_worker():
     pid = done.stderr.partition("Killed worker 1 (pid ")[2].partition(")")[0]
     assert f"Going back to the last commit, since worker 1 (pid {pid} on" in done.stderr
     assert "raylet" not in done.stdout + done.stderr
+    assert "constant column" not in done.stderr
     lines = done.stdout.splitlines()
     alone, on_ray = (next(x for x in lines if x.startswith(n)).split() for n in ("one", "2 Ray"))
     assert alone[-1] == on_ray[-1]
