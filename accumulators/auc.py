@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from ..core.jit import Array, Floats, Ints
+from ..core.cpu.jit import Array, Floats, Ints
 from .exact import round_limbs, sum_to_limbs
 from .exchange import Exchange
 
@@ -58,7 +58,7 @@ def _sort(scores: Floats, weights: Ints | None) -> _Side:
 def _deal(exchange: Exchange, side: _Side, splitters: Floats) -> _Side:
     scores, weights = side
     cuts = np.searchsorted(scores, splitters)
-    scores = np.concatenate(exchange.deal(np.split(scores, cuts)))
+    scores = np.concatenate(exchange.all_to_all(np.split(scores, cuts)))
     if weights is not None:
-        weights = np.concatenate(exchange.deal(np.split(weights, cuts)))
+        weights = np.concatenate(exchange.all_to_all(np.split(weights, cuts)))
     return _sort(scores, weights)

@@ -14,8 +14,8 @@ from typing import Self
 
 import numpy as np
 
-from ..core.intrinsics import float_to_bits, pointer, prefetch
-from ..core.jit import Floats, Floats2, Indices, Ints, Ints2, Ints3, Out, inline, kernel
+from ..core.cpu.intrinsics import float_to_bits, pointer, prefetch
+from ..core.cpu.jit import Floats, Floats2, Indices, Ints, Ints2, Ints3, Out, inline, kernel
 
 _N_LIMBS = 66
 _LIMB_MASK = (1 << 32) - 1

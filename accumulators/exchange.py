@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..core.cpu.jit import Array, Floats
 from ..core.group import Group
-from ..core.jit import Array, Floats
 from .exact import round_limbs, sum_to_limbs
 from .histogram import HistogramAccumulator
 
@@ -59,8 +59,8 @@ class Exchange:
 
     def gather(self, values: Array) -> list[Array]:
         """Return every rank's array, in rank order."""
-        return self.deal([values] * self.size)
+        return self.all_to_all([values] * self.size)
 
-    def deal(self, parts: Sequence[Array]) -> list[Array]:
+    def all_to_all(self, parts: Sequence[Array]) -> list[Array]:
         """Send `parts[r]` to rank `r`, and return what each rank sent here."""
         return self.group.all_to_all(self.take_stamp(), parts)

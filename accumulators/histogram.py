@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.checks import check_integer
+from ..core.cpu.jit import Array, Ints, Out, kernel
 from ..core.errors import DataError, StampError
-from ..core.jit import Array, Ints, Out, kernel
 from .gate import Gate, name_sender
 
 

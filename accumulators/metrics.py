@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..core.intrinsics import use_widest_vectors
-from ..core.jit import Floats, Floats2, Ints, Out, kernel
-from ..core.portable import exp, log, softplus, to_probabilities
-from ..core.threads import ThreadPool
+from ..core.cpu.intrinsics import use_widest_vectors
+from ..core.cpu.jit import Floats, Floats2, Ints, Out, kernel
+from ..core.cpu.portable import exp, log, softplus, to_probabilities
+from ..core.cpu.threads import ThreadPool
 from .auc import global_auc
 from .exact import round_limbs, sum_to_limbs
 from .exchange import Exchange

@@ -11,7 +11,7 @@ A sender that dies before it registers leaves parts that the next flush discards
 afterwards leaves parts that the flush applies. A ticket names an epoch, which every flush and
 restore ends, because stamps may be used again and epochs are not.
 
-These are plain classes. They reach each other through `Callees`, which the cluster layer supplies.
+These are plain classes. They reach each other through `ActorGroup`, which the cluster layer supplies.
 """
 
 import threading
@@ -30,7 +30,7 @@ from .stats import Shapes, Stats
 from .summary import Summary, slot_order
 
 
-class Callees(Protocol):
+class ActorGroup(Protocol):
     """Numbered objects that may live in other processes. It can be pickled if they do."""
 
     def __len__(self) -> int: ...
@@ -110,7 +110,7 @@ class Coordinator:
     It takes one call at a time. An add's data never passes through it.
     """
 
-    def __init__(self, owners: Callees) -> None:
+    def __init__(self, owners: ActorGroup) -> None:
         self._owners = owners
         self._lock = threading.Lock()
         self._epochs = 0
@@ -192,9 +192,9 @@ class ShardedAccumulator(Accumulator):
         self,
         name: str,
         shapes: Shapes,
-        coordinator: Callees,
-        owners: Callees,
-        find_keepers: Callable[[], tuple[Callees, Callees]] | None = None,
+        coordinator: ActorGroup,
+        owners: ActorGroup,
+        find_keepers: Callable[[], tuple[ActorGroup, ActorGroup]] | None = None,
     ) -> None:
         super().__init__(*shapes)
         self._name = name

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.cpu.intrinsics import pointer, prefetch
+from ..core.cpu.jit import Indices, Ints, Ints2, Out, inline, kernel
 from ..core.hashing import hash64
-from ..core.intrinsics import pointer, prefetch
-from ..core.jit import Indices, Ints, Ints2, Out, inline, kernel
 
 #: Buckets per key. So few probes collide that the branch on a match is well predicted.
 _SPARSENESS = 4

@@ -11,8 +11,8 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from ..core.checks import check_integer
+from ..core.cpu.jit import Array
 from ..core.errors import DataError, SettingError
-from ..core.jit import Array
 
 Shape: TypeAlias = tuple[int, ...]
 Shapes: TypeAlias = tuple[Shape, Shape]

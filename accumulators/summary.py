@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..core.cpu.jit import Array
+from ..core.cpu.threads import ThreadPool, available_cpus
 from ..core.errors import DataError
-from ..core.jit import Array
-from ..core.threads import ThreadPool, available_cpus
 from .exact import ExactSums
 from .slots import SlotIndex
 from .stats import Rows, Shapes, Stats, check_rows

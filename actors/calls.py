@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.cpu.threads import STEP_DEADLINE_S
 from ..core.errors import LinkError
-from ..core.threads import STEP_DEADLINE_S
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def raise_root_cause(outcomes: list[Any]) -> list[Any]:
     return outcomes
 
 
-class LocalCallees:
-    """`Callees` in this process. Several are called from threads, and one directly."""
+class LocalActorGroup:
+    """`ActorGroup` in this process. Several are called from threads, and one directly."""
 
     def __init__(self, targets: Sequence[object]) -> None:
         self._targets = targets

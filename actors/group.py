@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..core.cpu.jit import Array
+from ..core.cpu.threads import STEP_DEADLINE_S
 from ..core.errors import LinkError
 from ..core.group import QUEUE_MESSAGES
-from ..core.jit import Array
 from ..core.stamps import describe_stamp
 from ..core.tensors import allocate
-from ..core.threads import STEP_DEADLINE_S
 from .links.channel import Channel, Message
 from .links.shared_memory import Region, SharedMemoryChannel
 

@@ -12,33 +12,33 @@ from typing import TYPE_CHECKING, Any
 
 from ..accumulators.exchange import Exchange
 from ..accumulators.registry import AccumulatorRegistry
+from ..core.cpu.jit import Ints
 from ..core.hashing import derive_key, uniforms
-from ..core.jit import Ints
-from ..core.schedule import Commit, Learner, Resume, Scored, Window
 from ..core.stamps import first_stamp
+from ..core.steps import Commit, Learner, Resume, Scored, Window
 from ..core.tensors import Parcel
-from ..tables.digests import digest_shard
-from ..tables.files import File, find_sizes
+from ..tables.formats.files import File, find_sizes
 from ..tables.index import Piece
 from ..tables.results import Results
-from ..tables.schema import Schema
-from ..tables.shard import Holding, Shard
-from ..tables.spans import Span
-from ..tables.survey import Roles, Survey
+from ..tables.schema.label_stats import LabelStats, TargetColumns
+from ..tables.schema.schema import Schema
+from ..tables.shards.digests import digest_shard
+from ..tables.shards.shard import Shard, ShardCache
+from ..tables.shards.spans import Span
 from ..trees.booster import Booster
 from ..trees.plan import TreePlan
-from .mesh import Mesh, Wiring
+from .mesh import Mesh, Topology
 from .scoring import PackedModel, Scorer
 
 # Trees do not need the graph library, so it is loaded by the first call that does.
 if TYPE_CHECKING:
     from ..graph.partition.hosting import Arrays, HostedPart
-    from ..nets.plan import Plan
-    from ..nets.scaling import Moments
+    from ..nets.model.scaling import Moments
+    from ..nets.planning.plan import Plan
 
 
 @dataclass(frozen=True)
-class Residents:
+class WorkerState:
     """What a worker keeps from one job to the next."""
 
     accumulators: AccumulatorRegistry = field(default_factory=AccumulatorRegistry)
@@ -50,7 +50,7 @@ class Job:
     _scorer: Scorer
 
     def __init__(
-        self, generation: int, rank: int, wiring: Wiring, held: Holding, residents: Residents
+        self, generation: int, rank: int, wiring: Topology, held: ShardCache, residents: WorkerState
     ) -> None:
         self.generation, self.mesh = generation, Mesh(rank, wiring)
         self._held, self._residents = held, residents
@@ -58,14 +58,16 @@ class Job:
     def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
         self.mesh.connect(addresses)
 
-    def look_around(self, files: Sequence[File]) -> tuple[str, list[int | None]]:
+    def preflight(self, files: Sequence[File]) -> tuple[str, list[int | None]]:
         return describe_version(), find_sizes(files)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Do this rank's share of an indexing pass."""
         return self._held.pool.map(function, items)
 
-    def survey(self, part: str, pieces: Sequence[Piece] | None, roles: Roles) -> Survey | None:
+    def survey(
+        self, part: str, pieces: Sequence[Piece] | None, roles: TargetColumns
+    ) -> LabelStats | None:
         """Take on a shard of the "train" or the "valid" table. With None, keep the one held."""
         if pieces is None:
             return None
@@ -86,7 +88,7 @@ class Job:
 
     def measure_columns(self, schema: Schema) -> "Moments":
         """For a network: sum the training shard's columns, from which the driver scales them."""
-        from ..nets.scaling import measure_moments
+        from ..nets.model.scaling import measure_moments
 
         shard = self._held.shards["train"]
         targets = shard.read_targets(schema.target)
@@ -98,7 +100,7 @@ class Job:
         if isinstance(recipe, TreePlan):
             self._learner = Booster(recipe, schema, self._held, exchange, resume)
         else:
-            from ..nets.trainer import Trainer
+            from ..nets.training.learner import Trainer
 
             self._learner = Trainer(recipe, self._held, exchange, resume)
         return self._learner.unseen

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core.cpu.threads import STEP_DEADLINE_S
 from ..core.errors import LinkError
-from ..core.threads import STEP_DEADLINE_S
 from .group import LinkedGroup
 from .links.channel import Channel, Identity, Port, UnreachableError
 from .links.in_process import InProcessPort
@@ -15,7 +15,7 @@ from .links.tls import read_credentials
 
 
 @dataclass(frozen=True)
-class Place:
+class WorkerAddress:
     """Where a worker runs. Workers with the same `node` can share memory."""
 
     host: str
@@ -24,10 +24,10 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Wiring:
+class Topology:
     """How the ranks of one job reach each other. The driver gives every rank the same."""
 
-    places: Sequence[Place]
+    places: Sequence[WorkerAddress]
     #: "auto", "in_process", "shared_memory" or "flight".
     link: str
     secret: bytes = field(repr=False)
@@ -61,7 +61,7 @@ _PORTS: dict[str, Callable[[Identity, Sequence[int]], Port]] = {
 class Mesh:
     """One rank's ports. Every rank makes one, learns the others' `addresses`, and connects."""
 
-    def __init__(self, rank: int, wiring: Wiring) -> None:
+    def __init__(self, rank: int, wiring: Topology) -> None:
         self._rank, self._wiring = rank, wiring
         self._peers: dict[str, list[int]] = {}
         for peer in range(len(wiring.places)):

@@ -17,11 +17,11 @@ from ray.exceptions import (
     RayError,
 )
 
+from ..core.cpu.jit import announcing_compiles
+from ..core.cpu.threads import STEP_DEADLINE_S, limit_library_threads
 from ..core.errors import ClusterError, StampflowError, WorkerLostError
-from ..core.jit import announcing_compiles
-from ..core.threads import STEP_DEADLINE_S, limit_library_threads
 from .calls import Failure, attempt, raise_root_cause
-from .mesh import Place
+from .mesh import WorkerAddress
 
 _PULSE_INTERVAL_S = 0.5
 
@@ -47,9 +47,9 @@ class Host:
         """Show that the process is alive, and hand over what the user should be told."""
         return [self._notices.pop(0) for _ in range(len(self._notices))]
 
-    def locate(self) -> Place:
+    def locate(self) -> WorkerAddress:
         node = ray.get_runtime_context().get_node_id()
-        return Place(ray.util.get_node_ip_address(), node, os.getpid())
+        return WorkerAddress(ray.util.get_node_ip_address(), node, os.getpid())
 
 
 def start_host(
@@ -63,8 +63,8 @@ def start_host(
 
 
 @dataclass(frozen=True)
-class RayCallees:
-    """`Callees` that are `Host` actors. One that is dead, or silent for `timeout_s`, is lost."""
+class RayActorGroup:
+    """`ActorGroup` that are `Host` actors. One that is dead, or silent for `timeout_s`, is lost."""
 
     actors: Sequence[Any]
     names: Sequence[str]

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import pyarrow as pa
 
+from ..core.cpu.threads import ThreadPool
 from ..core.tensors import Parcel
-from ..core.threads import ThreadPool
-from ..tables.learned import Learned, score_shard
 from ..tables.results import Results
-from ..tables.schema import Schema
-from ..tables.shard import Shard
-from ..tables.spans import Span, SpanReader, as_piece
+from ..tables.schema.schema import Schema
+from ..tables.shards.shard import Shard
+from ..tables.shards.spans import Span, SpanReader, as_piece
+from ..tables.trained_model import TrainedModel, score_shard
 
 
 @dataclass(frozen=True)
@@ -21,25 +21,25 @@ class PackedModel:
     """A model as it crosses processes. Its graph only names its ops, so the user's come along."""
 
     schema: Schema
-    restore: Callable[[Schema, Mapping[str, pa.Table]], Learned]
+    restore: Callable[[Schema, Mapping[str, pa.Table]], TrainedModel]
     tables: Mapping[str, Parcel]
     custom_ops: Sequence[Any] = ()
 
     @classmethod
-    def pack(cls, schema: Schema, learned: Learned) -> Self:
+    def pack(cls, schema: Schema, learned: TrainedModel) -> Self:
         family: Any = type(learned)
         tables = {name: Parcel(table) for name, table in learned.store().items()}
         if learned.family == "trees":
             return cls(schema, family.restore, tables)
-        from ..graph.op import find_op, list_ops
+        from ..graph.ir.op import find_op, list_ops
 
         ours = __name__.partition(".")[0]
         ops = [op for op in map(find_op, list_ops()) if op.__module__.partition(".")[0] != ours]
         return cls(schema, family.restore, tables, ops)
 
-    def unpack(self) -> Learned:
+    def unpack(self) -> TrainedModel:
         for op in self.custom_ops:
-            from ..graph.op import register_op
+            from ..graph.ir.op import register_op
 
             register_op(op.name)(op)
         return self.restore(self.schema, {name: own.detach() for name, own in self.tables.items()})

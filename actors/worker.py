@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from ..accumulators.sharded import Owner
+from ..core.cpu.threads import STEP_DEADLINE_S, ThreadPool
 from ..core.errors import ClusterError, LinkError
-from ..core.threads import STEP_DEADLINE_S, ThreadPool
-from ..tables.shard import Holding
-from .job import Job, Residents
+from ..tables.shards.shard import ShardCache
+from .job import Job, WorkerState
 from .memory import release_memory
-from .mesh import Wiring
+from .mesh import Topology
 
 if TYPE_CHECKING:
     from ..graph.runtime.lowered import Lowered
@@ -31,13 +31,13 @@ class Worker:
         self._job: Job | None = None
         self._generation, self._trains = 0, False
         #: The job's name, this rank and the number of ranks, and the data that is held for that.
-        self._holding: tuple[tuple[str | None, int, int], Holding] | None = None
-        self._residents = Residents()
+        self._holding: tuple[tuple[str | None, int, int], ShardCache] | None = None
+        self._residents = WorkerState()
         self._accumulators = self._residents.accumulators
         self.owner = Owner()
 
     def begin_job(
-        self, generation: int, rank: int, wiring: Wiring, name: str | None
+        self, generation: int, rank: int, wiring: Topology, name: str | None
     ) -> dict[str, Any]:
         """Open this rank's ports, and return their addresses."""
         self._close_job(generation)
@@ -47,7 +47,7 @@ class Worker:
             share, self._generation = (name, rank, len(wiring.places)), generation
             self._trains = name is not None
             if self._holding is None or self._holding[0] != share:
-                self._holding = share, Holding(self._pool)
+                self._holding = share, ShardCache(self._pool)
             self._job = Job(generation, rank, wiring, self._holding[1], self._residents)
             return self._job.mesh.addresses
 

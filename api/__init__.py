@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .cross_validation import CrossValidation, cross_validate
     from .model import Model, load
     from .nets import MLP, Network
-    from .tables.reading import Files
+    from .tables.formats.read_options import Files
     from .training import train
     from .trees import BoostedTrees
 
@@ -58,7 +58,7 @@ _HOMES = {
     "BoostedTrees": "trees",
     "Cluster": "cluster",
     "CrossValidation": "cross_validation",
-    "Files": "tables.reading",
+    "Files": "tables.formats.read_options",
     "MLP": "nets",
     "Model": "model",
     "Network": "nets",

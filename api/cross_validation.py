@@ -14,11 +14,11 @@ from .cluster.courses import Settings
 from .cluster.driver import Callback
 from .core.checks import check_integer
 from .core.errors import DataError, StampflowError
+from .job_spec import gather_inputs, resolve_settings
 from .model import Model
-from .orders import gather_inputs, resolve_settings
 from .progress import describe_metrics, say
-from .tables.choice import RowChoice
 from .tables.labelled import Labelled
+from .tables.shards.row_split import RowSplit
 from .training import train_inputs
 
 
@@ -94,7 +94,7 @@ def cross_validate(
     models: list[Model] = []
     for fold in range(folds):
         kept, held = (
-            replace(inputs.train, rows=RowChoice(seed, fold / folds, (fold + 1) / folds, inside))
+            replace(inputs.train, rows=RowSplit(seed, fold / folds, (fold + 1) / folds, inside))
             for inside in (False, True)
         )
         try:

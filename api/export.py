@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from .cluster.courses import Settings
 from .core.errors import ArchiveError, SettingError, list_choices, warn
 from .core.files import check_writable, write_atomically
-from .tables.learned import Learned
-from .tables.schema import Schema
+from .tables.schema.schema import Schema
+from .tables.trained_model import TrainedModel
 from .trees import BoostedTrees
-from .trees.ensemble import Ensemble
+from .trees.model.ensemble import Ensemble
 
 FORMATS = "onnx", "xgboost"
 
@@ -19,7 +19,7 @@ def export_model(
     path: str | os.PathLike[str],
     format: str,
     schema: Schema,
-    learned: Learned,
+    learned: TrainedModel,
     settings: Settings,
     fingerprint: str,
 ) -> None:
@@ -40,7 +40,7 @@ def export_model(
         raise ArchiveError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def _to_onnx(schema: Schema, learned: Learned, notes: dict[str, str]) -> Iterable[bytes]:
+def _to_onnx(schema: Schema, learned: TrainedModel, notes: dict[str, str]) -> Iterable[bytes]:
     try:
         from .core.onnx_graph import OnnxGraph
     except ModuleNotFoundError as error:
@@ -52,25 +52,25 @@ def _to_onnx(schema: Schema, learned: Learned, notes: dict[str, str]) -> Iterabl
     graph = OnnxGraph()
     table = OnnxTable(graph, schema)
     if isinstance(learned, Ensemble):
-        from .trees.to_onnx import add_trees
+        from .trees.interop.to_onnx import add_trees
 
         scores = add_trees(graph, table, schema, learned)
     else:
-        from .nets.fitted import Fitted
-        from .nets.to_onnx import add_network
+        from .nets.model.network import TrainedNetwork
+        from .nets.model.to_onnx import add_network
 
-        assert isinstance(learned, Fitted)
+        assert isinstance(learned, TrainedNetwork)
         scores = add_network(graph, table, learned)
     table.add_outputs(scores)
     return [graph.encode(notes)]
 
 
 def _to_xgboost(
-    schema: Schema, learned: Learned, settings: Settings, notes: dict[str, str]
+    schema: Schema, learned: TrainedModel, settings: Settings, notes: dict[str, str]
 ) -> Iterable[bytes]:
     if not (isinstance(learned, Ensemble) and isinstance(settings, BoostedTrees)):
         raise SettingError("XGBoost's format cannot hold a network; the format 'onnx' can")
-    from .trees.to_xgboost import XGBoostModel
+    from .trees.interop.to_xgboost import XGBoostModel
 
     model = XGBoostModel(learned, schema, settings)
     for warning in model.list_warnings():

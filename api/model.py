@@ -17,22 +17,22 @@ from .accumulators.exchange import Exchange
 from .actors.group import LinkedGroup
 from .cluster.courses import Settings
 from .core.archive import Archive, read_archive, write_archive
+from .core.cpu.jit import Array, Floats2, announcing_compiles
+from .core.cpu.threads import ThreadPool, resolve_threads
 from .core.errors import ArchiveError, SettingError, UnknownOpError, warn
-from .core.jit import Array, Floats2, announcing_compiles
 from .core.tensors import hash_table
-from .core.threads import ThreadPool, resolve_threads
 from .export import export_model
+from .objectives import make_objective
 from .progress import say, to_json
 from .tables.labelled import Labelled, index_for_schema, index_for_scoring
-from .tables.learned import Learned, score_shard
-from .tables.schema import ClassLabel, Schema, describe_unseen
-from .tables.shard import Shard
-from .tables.stored import restore_schema, store_schema
+from .tables.schema.schema import ClassLabel, Schema, describe_unseen
+from .tables.schema.serialization import restore_schema, store_schema
+from .tables.shards.shard import Shard
+from .tables.trained_model import TrainedModel, score_shard
 from .trees import BoostedTrees
 from .trees import settings as tree_settings
-from .trees.ensemble import Ensemble
-from .trees.explainer import Explainer
-from .trees.objectives import make_objective
+from .trees.model.ensemble import Ensemble
+from .trees.model.explainer import Explainer
 
 
 class Model:
@@ -45,7 +45,7 @@ class Model:
     def __init__(
         self,
         schema: Schema,
-        learned: Learned,
+        learned: TrainedModel,
         settings: Settings,
         run: Mapping[str, Any],
         recoveries: int = 0,
@@ -100,7 +100,7 @@ class Model:
 
         If training had offsets, `offset` is by default the same columns.
         """
-        found = self._schema.target.respond(self._score_table(data, offset, threads))
+        found = self._schema.target.inverse_link(self._score_table(data, offset, threads))
         return np.asarray(self._classes[found.argmax(axis=0)]) if self.classes else _by_rows(found)
 
     @functools.cached_property
@@ -112,7 +112,7 @@ class Model:
         """Return probabilities of shape (rows, classes), in the order of `classes`."""
         if self.classes is None:
             raise SettingError(f"a {self.objective} model has no probabilities; use predict")
-        return _by_rows(self._schema.target.respond(self._score_table(data, offset, threads)))
+        return _by_rows(self._schema.target.inverse_link(self._score_table(data, offset, threads)))
 
     def predict_raw(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
         """Return the scores, before any sigmoid, softmax, `exp` or sorting of quantiles."""
@@ -301,14 +301,14 @@ def _store_settings(settings: Settings) -> dict[str, Any]:
 def _from_archive(archive: Archive) -> Model:
     info, tables = archive.info, archive.tables
     schema = restore_schema(info["schema"], tables)
-    parts: tuple[Learned, Settings]
+    parts: tuple[TrainedModel, Settings]
     if info["family"] == "trees":
         parts = Ensemble.restore(schema, tables), tree_settings.restore_settings(info["settings"])
     elif info["family"] == "network":
-        from .nets.fitted import Fitted
+        from .nets.model.network import TrainedNetwork
         from .nets.settings import restore_settings
 
-        parts = Fitted.restore(schema, tables), restore_settings(info["settings"])
+        parts = TrainedNetwork.restore(schema, tables), restore_settings(info["settings"])
     else:
         raise ValueError(f"this Stampflow has no model family {info['family']!r}")
     model = Model(schema, parts[0], parts[1], dict(info["run"]))

@@ -37,7 +37,7 @@ def say(message: str) -> None:
 
 
 class Reporter:
-    """A `Report`. `quiet` leaves standard error alone, but for warnings."""
+    """A `EventLogger`. `quiet` leaves standard error alone, but for warnings."""
 
     def __init__(
         self,

@@ -7,20 +7,20 @@ import threading
 from collections.abc import Callable, Iterator
 
 from .cluster import Cluster
-from .cluster.crew import Crew
+from .cluster.worker_group import WorkerGroup
+from .core.cpu.jit import announcing_compiles
+from .core.cpu.threads import limit_library_threads, resolve_threads
 from .core.errors import SettingError
-from .core.jit import announcing_compiles
-from .core.threads import limit_library_threads, resolve_threads
 
 
 @contextlib.contextmanager
 def borrow_crew(
     cluster: Cluster | None, threads: int | None, say: Callable[[str], None]
-) -> Iterator[Crew]:
+) -> Iterator[WorkerGroup]:
     """Yield the cluster's workers, or else one in this process."""
     with announcing_compiles(say):
         if cluster is None:
-            crew = Crew.in_process(threads=resolve_threads(threads))
+            crew = WorkerGroup.in_process(threads=resolve_threads(threads))
             with limit_library_threads(crew.threads):
                 yield crew
         elif not isinstance(cluster, Cluster):

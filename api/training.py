@@ -10,15 +10,15 @@ from typing import Any
 from .cluster import Cluster
 from .cluster.checkpoints import Checkpoints
 from .cluster.courses import Settings, name_objective
-from .cluster.crew import Crew
 from .cluster.driver import Callback, Driver
 from .cluster.loading import load_tables
 from .cluster.training_data import TrainingData
+from .cluster.worker_group import WorkerGroup
 from .core.checks import check_integer
+from .core.cpu.threads import resolve_threads
 from .core.errors import SettingError
-from .core.threads import resolve_threads
+from .job_spec import gather_inputs, hold_out, make_order, resolve_settings
 from .model import Model, load
-from .orders import gather_inputs, hold_out, make_order, resolve_settings
 from .progress import Reporter
 from .report import Watch
 from .running import borrow_crew, exiting_on_sigterm
@@ -163,10 +163,10 @@ def plan(
     if isinstance(settings, BoostedTrees):
         raise SettingError("only a network has a plan; pass --model mlp or --model FILE.py:NAME")
     n_workers = check_integer("workers", n_workers, 1, 10_000)
-    from .cluster.network_course import NetworkCourse
+    from .cluster.network_course import NetworkStrategy
 
-    crew = Crew.in_process(threads=resolve_threads(threads))
+    crew = WorkerGroup.in_process(threads=resolve_threads(threads))
     with Reporter(None, "train", quiet=True) as report, crew.job() as job:
         tables = load_tables(job, inputs, *name_objective(settings), report)
-        course = NetworkCourse(settings, tables.schema, tables.survey.n_rows, job, report)
+        course = NetworkStrategy(settings, tables.schema, tables.survey.n_rows, job, report)
         return course.describe(n_workers)

@@ -17,8 +17,8 @@ import pyarrow.fs
 from ..core.archive import Archive, decode_archive, encode_archive
 from ..core.errors import ArchiveError, SettingError
 from ..core.files import write_atomically
-from ..core.schedule import Progress, State
-from .report import Report
+from ..core.steps import Progress, State
+from .events import EventLogger
 
 _NAME = re.compile(r"step-(\d+)-[0-9a-f]{8}\.checkpoint")
 #: The newest, and one to fall back on.
@@ -32,7 +32,7 @@ class Checkpoints:
     second job is either refused for its identity, or writes the very same states.
     """
 
-    def __init__(self, location: str | os.PathLike[str], report: Report) -> None:
+    def __init__(self, location: str | os.PathLike[str], report: EventLogger) -> None:
         self._report, self._identity = report, dict[str, Any]()
         #: Files that are damaged or of no use. They go once a sound one has been written.
         self._useless: set[str] = set()

@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from ..accumulators.accumulator import Accumulator, StatsAccumulator
-from ..accumulators.sharded import Callees, ShardedAccumulator
+from ..accumulators.sharded import ActorGroup, ShardedAccumulator
 from ..core.checks import check_integer, check_number
+from ..core.cpu.threads import available_cpus
 from ..core.errors import (
     ClusterError,
     SettingError,
@@ -21,12 +22,11 @@ from ..core.errors import (
     WorkerLostError,
     list_choices,
 )
-from ..core.threads import available_cpus
-from .crew import Crew, Links
+from .worker_group import Links, WorkerGroup
 
 if TYPE_CHECKING:
     from ..graph.partition.hosting import Context
-    from .placing import ClusterHost
+    from .graph_host import ClusterHost
 
 _LINKS = ("auto", "shared_memory", "flight")
 
@@ -71,20 +71,25 @@ class Cluster:
             raise SettingError(f"there is no link {link!r}; {list_choices(str(link), _LINKS)}")
         if not isinstance(address, str | None):
             raise SettingError(f'address must be "host:port" or "auto", not {address!r}')
-        from . import ray_adapter, ray_seats  # Only now: one process must work without loading Ray.
+        from .ray import (  # Only now: one process must work without loading Ray.
+            connection as ray_adapter,
+        )
+        from .ray import worker_pool as ray_seats
 
         self._lock = threading.Lock()
-        self._keepers: tuple[Callees, Callees] | None = None
+        self._keepers: tuple[ActorGroup, ActorGroup] | None = None
         self._is_closed = False
         with contextlib.ExitStack() as stack:
             stack.enter_context(ray_adapter.CONNECTION.use(address))
             is_private = ray_adapter.CONNECTION.is_private
             self._threads = self._share_cores(threads) if is_private else threads or 1
-            self._seats = ray_seats.RaySeats(self._n_workers, min_workers, self._threads, timeout_s)
+            self._seats = ray_seats.RayWorkerPool(
+                self._n_workers, min_workers, self._threads, timeout_s
+            )
             stack.callback(self._seats.close)
             self._seats.fill()
             links = Links(link, timeout_s, None if tls_dir is None else os.path.abspath(tls_dir))
-            self._crew = Crew(self._seats, self._threads, links, max_retries)
+            self._crew = WorkerGroup(self._seats, self._threads, links, max_retries)
             if link == "shared_memory" and len({place.node for place in self._crew.places}) > 1:
                 raise SettingError(
                     'the workers are on several nodes, so link cannot be "shared_memory"'
@@ -128,7 +133,7 @@ class Cluster:
         accumulator.deserialize(empty.serialize())
         return accumulator
 
-    def _find_keepers(self) -> tuple[Callees, Callees]:
+    def _find_keepers(self) -> tuple[ActorGroup, ActorGroup]:
         """Return a coordinator and the owners, all of them alive."""
         with self._lock:
             self._check_open()
@@ -144,7 +149,7 @@ class Cluster:
         return replace(workers, prefix="owner.", announce=None)
 
     @staticmethod
-    def _are_alive(*groups: Callees) -> bool:
+    def _are_alive(*groups: ActorGroup) -> bool:
         try:
             for group in groups:
                 group.call("ping", dict.fromkeys(range(len(group)), ()))
@@ -160,7 +165,7 @@ class Cluster:
 
     @functools.cached_property
     def _host(self) -> "ClusterHost":
-        from .placing import ClusterHost
+        from .graph_host import ClusterHost
 
         return ClusterHost(lambda: self._lend_crew(lambda _: None))
 
@@ -170,7 +175,7 @@ class Cluster:
         atexit.unregister(self.close)
         self._ending.close()
 
-    def _lend_crew(self, announce: Callable[[str], None]) -> Crew:
+    def _lend_crew(self, announce: Callable[[str], None]) -> WorkerGroup:
         """Return the workers for a job, whose notices go to `announce`."""
         self._check_open()
         self._crew.announce = announce

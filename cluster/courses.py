@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from ..core.schedule import Commit, State
+from ..core.steps import Commit, State
 from ..core.tensors import Parcel, hash_table
-from ..tables.learned import Learned
-from ..tables.schema import Schema
-from ..trees.ensemble import Ensemble
-from ..trees.nodes import NODE_SCHEMA
+from ..tables.schema.schema import Schema
+from ..tables.trained_model import TrainedModel
+from ..trees.model.ensemble import Ensemble
+from ..trees.model.nodes import NODE_SCHEMA
 from ..trees.plan import make_plan
 from ..trees.settings import BoostedTrees, store_settings
-from .crew import JobCalls
-from .report import Report
+from .events import EventLogger
+from .worker_group import JobCalls
 
 if TYPE_CHECKING:
     from ..nets.settings import Training
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Settings: TypeAlias = "BoostedTrees | Training"
 
 
-class Course(Protocol):
+class TrainingStrategy(Protocol):
     n_steps: int
     #: What a step is called.
     unit: str
@@ -42,7 +42,7 @@ class Course(Protocol):
     def merge(self, state: State, commits: Sequence[Commit]) -> pa.Table:
         """Return what has been learned once these commits follow `state`."""
 
-    def finish(self, state: State, collected: Sequence[Parcel]) -> Learned: ...
+    def finish(self, state: State, collected: Sequence[Parcel]) -> TrainedModel: ...
 
 
 def name_objective(settings: Settings) -> tuple[str, Sequence[float]]:
@@ -58,22 +58,22 @@ def begin_course(
     schema: Schema,
     n_rows: int,
     job: JobCalls,
-    report: Report,
-) -> Course:
+    report: EventLogger,
+) -> TrainingStrategy:
     if isinstance(settings, BoostedTrees):
-        return TreeCourse(settings, earlier, schema, report)
-    from .network_course import NetworkCourse  # Only now: trees do not need the graph library.
+        return TreeStrategy(settings, earlier, schema, report)
+    from .network_course import NetworkStrategy  # Only now: trees do not need the graph library.
 
-    return NetworkCourse(settings, schema, n_rows, job, report)
+    return NetworkStrategy(settings, schema, n_rows, job, report)
 
 
-class TreeCourse:
+class TreeStrategy:
     """With an `earlier` model, its steps and its state are those of the new rounds alone."""
 
     unit, period = "round", 1
 
     def __init__(
-        self, settings: BoostedTrees, earlier: Ensemble | None, schema: Schema, report: Report
+        self, settings: BoostedTrees, earlier: Ensemble | None, schema: Schema, report: EventLogger
     ) -> None:
         self._settings, self._earlier, self._report = settings, earlier, report
         self._plan = make_plan(settings, schema, earlier, report.warn)
@@ -102,7 +102,7 @@ class TreeCourse:
         assert commits[0].learned is not None
         return pa.concat_tables([state.learned, commits[0].learned.detach()])
 
-    def finish(self, state: State, collected: Sequence[Parcel]) -> Learned:
+    def finish(self, state: State, collected: Sequence[Parcel]) -> TrainedModel:
         earlier, progress = self._earlier, state.progress
         nodes = pa.concat_tables([earlier.nodes if earlier else self.nothing, state.learned])
         ensemble = Ensemble(collected[0].detach(), nodes)

@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..core.errors import ClusterError, SettingError
-from ..core.schedule import Commit, Resume, Scored, State, Window
-from ..tables.learned import Learned
-from ..tables.schema import Schema, describe_unseen
-from ..trees.ensemble import Ensemble
+from ..core.steps import Commit, Resume, Scored, State, Window
+from ..tables.schema.schema import Schema, describe_unseen
+from ..tables.trained_model import TrainedModel
+from ..trees.model.ensemble import Ensemble
 from .checkpoints import CheckpointFolderError, Checkpoints
-from .courses import Course, Settings, begin_course, name_objective
-from .crew import Crew, JobCalls
+from .courses import Settings, TrainingStrategy, begin_course, name_objective
+from .events import EventLogger
 from .loading import Tables, load_tables
 from .preflight import check_nodes
 from .recovery import Recovery
-from .report import Report
 from .training_data import TrainingData
+from .worker_group import JobCalls, WorkerGroup
 
 #: Long enough that a call to the workers costs nothing, short enough to show progress.
 _WINDOW_S = 1.0
@@ -39,7 +39,7 @@ Callback = Callable[[int, dict[str, float]], bool | None]
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     """What a job is to do."""
 
     inputs: TrainingData
@@ -52,9 +52,9 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainResult:
     schema: Schema
-    learned: Learned
+    learned: TrainedModel
     n_steps: int
     n_rows: int
     n_unlabelled: int
@@ -76,8 +76,8 @@ class Driver:
 
     def __init__(
         self,
-        crew: Crew,
-        report: Report,
+        crew: WorkerGroup,
+        report: EventLogger,
         checkpoints: Checkpoints | None = None,
         checkpoint_every: int | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -86,17 +86,17 @@ class Driver:
         self._checkpoints, self._checkpoint_every = checkpoints, checkpoint_every
         self._recovery = Recovery(crew, report, clock)
         self._tables: Tables | None = None
-        self._course: Course | None = None
+        self._course: TrainingStrategy | None = None
         #: The last commit. It is replaced whole, so an interrupt never finds half of one.
         self._state: State | None = None
         self._first_losses: dict[str, float] = {}
         self._saved_at = clock()
         self._has_started = False
 
-    def train(self, order: Order) -> Outcome:
+    def train(self, order: JobSpec) -> TrainResult:
         self._order = order
         try:
-            return self._recovery.persist(
+            return self._recovery.run_with_retries(
                 self._attempt, lambda: self._state.generation if self._state else 0
             )
         except (KeyboardInterrupt, SystemExit, ClusterError):
@@ -108,7 +108,7 @@ class Driver:
                 )
             raise
 
-    def _attempt(self, job: JobCalls) -> Outcome | None:
+    def _attempt(self, job: JobCalls) -> TrainResult | None:
         inputs, settings = self._order.inputs, self._order.settings
         check_nodes(job, self._crew.places, list(filter(None, [inputs.train, inputs.valid])))
         if self._tables is None:
@@ -135,9 +135,9 @@ class Driver:
             tables.schema.target.n_outputs * tables.parts.get("valid", tables.parts["train"])[2]
         )
         scored = job.all("sample_scored", _SCORED_CELLS / n_cells) if self._order.traces else ()
-        return Outcome(tables.schema, learned, *counts, metrics, self._recovery.count, scored)
+        return TrainResult(tables.schema, learned, *counts, metrics, self._recovery.count, scored)
 
-    def _find_first_state(self, job: JobCalls, tables: Tables, course: Course) -> State:
+    def _find_first_state(self, job: JobCalls, tables: Tables, course: TrainingStrategy) -> State:
         fresh = State(course.nothing, horizon=course.n_steps)
         if self._checkpoints is None:
             return fresh
@@ -157,7 +157,7 @@ class Driver:
             self._report.say("Early stopping or a callback ended the job there, so it is complete.")
         return state if step else fresh
 
-    def _start(self, job: JobCalls, tables: Tables, course: Course, state: State) -> None:
+    def _start(self, job: JobCalls, tables: Tables, course: TrainingStrategy, state: State) -> None:
         starts = course.list_starts(job.size, state)
         counts = job.each(
             "start", [(r, tables.schema, Resume(state.progress, own)) for r, own in starts]
@@ -172,7 +172,7 @@ class Driver:
             )
         self._recovery.note_start(state.progress.step)
 
-    def _run_windows(self, job: JobCalls, course: Course, state: State) -> bool:
+    def _run_windows(self, job: JobCalls, course: TrainingStrategy, state: State) -> bool:
         """Return False if more workers have come."""
         step, callbacks = state.progress.step, self._order.callbacks
         periods = [n for n in (self._checkpoint_every, course.period * bool(callbacks)) if n]

@@ -13,16 +13,16 @@ import pyarrow as pa
 
 from ..core.errors import DataError, SettingError
 from ..core.tensors import hash_table
-from ..tables.digests import ROLES
+from ..tables.formats.sources import list_columns
 from ..tables.index import TableIndex
 from ..tables.labelled import index_for_schema
-from ..tables.schema import Schema
-from ..tables.sources import list_columns
-from ..tables.survey import Roles, Survey
-from .crew import JobCalls
-from .report import Report
+from ..tables.schema.label_stats import LabelStats, TargetColumns
+from ..tables.schema.schema import Schema
+from ..tables.shards.digests import ROLES
+from .events import EventLogger
 from .schemas import adopt_roles, check_lists, learn_schema
 from .training_data import TABLE_NAMES, TrainingData, survey_table
+from .worker_group import JobCalls
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Tables:
 
     schema: Schema
     #: The training table's.
-    survey: Survey
+    survey: LabelStats
     #: For "train" and any "valid": the index, the roles, and the number of rows that count.
-    parts: Mapping[str, tuple[TableIndex, Roles, int]]
+    parts: Mapping[str, tuple[TableIndex, TargetColumns, int]]
 
     def hand_out(self, job: JobCalls) -> None:
         """Give a shard to each rank that does not hold its own from an earlier attempt."""
@@ -68,11 +68,15 @@ class Tables:
 
 
 def load_tables(
-    job: JobCalls, inputs: TrainingData, objective: str, quantiles: Sequence[float], report: Report
+    job: JobCalls,
+    inputs: TrainingData,
+    objective: str,
+    quantiles: Sequence[float],
+    report: EventLogger,
 ) -> Tables:
     """Leave a surveyed shard of each table on each rank."""
     tables = {"train": inputs.train, "valid": inputs.valid}
-    parts: dict[str, tuple[TableIndex, Roles, int]] = {}
+    parts: dict[str, tuple[TableIndex, TargetColumns, int]] = {}
     surveys = {}
     if (schema := inputs.schema) is None:
         schema, index, roles, surveys["train"] = learn_schema(job, inputs, objective, report)

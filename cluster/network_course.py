@@ -10,35 +10,35 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.errors import SettingError
-from ..core.schedule import Commit, State
+from ..core.steps import Commit, State
 from ..core.tensors import Parcel
 from ..graph import Symbol
-from ..graph.node import walk_from
+from ..graph.ir.node import walk_from
 from ..graph.partition.placement import regroup
-from ..nets.blueprint import Role, draft, mixes_rows
-from ..nets.describing import describe_plan
-from ..nets.fitted import Fitted, from_table
-from ..nets.grid import Batching, Grid
-from ..nets.plan import Plan, make_plan
-from ..nets.rates import Cosine
-from ..nets.scaling import Scaling, find_mean_weight
+from ..nets.lr_schedules import Cosine
+from ..nets.model.network import TrainedNetwork, from_table
+from ..nets.model.scaling import Scaling, find_mean_weight
+from ..nets.planning.grid import Batching, Grid
+from ..nets.planning.plan import Plan, make_plan
+from ..nets.planning.plan_summary import describe_plan
+from ..nets.planning.tracing import Role, draft, mixes_rows
 from ..nets.settings import Network, Training, store_settings
-from ..nets.snapshots import BEST, FRAGMENT_SCHEMA
-from ..tables.schema import Schema
-from .crew import JobCalls
-from .report import Report
+from ..nets.training.snapshots import BEST, FRAGMENT_SCHEMA
+from ..tables.schema.schema import Schema
+from .events import EventLogger
+from .worker_group import JobCalls
 
 _LEAST_NORM_ROWS = 8
 
 
-class NetworkCourse:
-    """A `Course`. It plans anew whenever the number of workers changes."""
+class NetworkStrategy:
+    """A `TrainingStrategy`. It plans anew whenever the number of workers changes."""
 
     unit = "step"
     nothing = FRAGMENT_SCHEMA.empty_table()
 
     def __init__(
-        self, settings: Training, schema: Schema, n_rows: int, job: JobCalls, report: Report
+        self, settings: Training, schema: Schema, n_rows: int, job: JobCalls, report: EventLogger
     ) -> None:
         self._settings, self._report = settings, report
         if schema.target.more_labels:
@@ -104,7 +104,7 @@ class NetworkCourse:
             tables.append(state.learned.filter(pc.equal(state.learned["slot"], BEST)))
         return pa.concat_tables([self.nothing, *tables])
 
-    def finish(self, state: State, collected: Sequence[Parcel]) -> Fitted:
+    def finish(self, state: State, collected: Sequence[Parcel]) -> TrainedNetwork:
         progress, blueprint = state.progress, self._blueprint
         if self._settings.early_stopping is not None:
             best, last = (
@@ -118,7 +118,7 @@ class NetworkCourse:
             name: array for part in collected for name, array in from_table(part.table).items()
         }
         weights = {parameter.name: found[parameter.name] for parameter in blueprint.parameters}
-        return Fitted(blueprint.symbol[1], weights, self._scaling)
+        return TrainedNetwork(blueprint.symbol[1], weights, self._scaling)
 
     def _choose_batching(self, n_rows: int) -> Batching:
         normalizes = any(own.role is Role.STATE for own in self._blueprint.parameters)

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from ..actors.job import describe_version
-from ..actors.mesh import Place
+from ..actors.mesh import WorkerAddress
 from ..core.errors import ClusterError, DataError
-from ..tables.files import find_files, find_sizes
+from ..tables.formats.files import find_files, find_sizes
+from ..tables.formats.sources import list_locations
 from ..tables.labelled import Labelled
-from ..tables.sources import list_locations
-from .crew import JobCalls
+from .worker_group import JobCalls
 
 
-def check_nodes(job: JobCalls, places: Sequence[Place], tables: Sequence[Labelled]) -> None:
+def check_nodes(job: JobCalls, places: Sequence[WorkerAddress], tables: Sequence[Labelled]) -> None:
     """That the nodes reach each other was shown when the job linked them."""
     if all(place.node == "local" for place in places):
         return
@@ -20,7 +20,7 @@ def check_nodes(job: JobCalls, places: Sequence[Place], tables: Sequence[Labelle
     firsts = {place.node: rank for rank, place in reversed(list(enumerate(places)))}
     asked = [(files if rank in firsts.values() else [],) for rank in range(job.size)]
     ours = find_sizes(files)
-    for place, (version, sizes) in zip(places, job.each("look_around", asked), strict=True):
+    for place, (version, sizes) in zip(places, job.each("preflight", asked), strict=True):
         if version != describe_version():
             raise ClusterError(
                 f"node {place.host} has Stampflow {version}, and this one has "

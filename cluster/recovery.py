@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..actors.mesh import Place
+from ..actors.mesh import WorkerAddress
 from ..core.errors import ClusterError, LinkError, WorkerLostError
-from .crew import Crew, JobCalls
-from .report import Report
+from .events import EventLogger
+from .worker_group import JobCalls, WorkerGroup
 
 _Result = TypeVar("_Result")
 
@@ -18,18 +18,18 @@ class Recovery:
     """Counts the failures since the last commit, and gives up after `crew.max_retries`."""
 
     def __init__(
-        self, crew: Crew, report: Report, clock: Callable[[], float] = time.monotonic
+        self, crew: WorkerGroup, report: EventLogger, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._crew, self._report, self._clock = crew, report, clock
         self._failures, self._has_linked = 0, False
         #: The ranks at the ends of broken links. One that is cut off is named most often.
         self._accused: Counter[int] = Counter()
-        self._announced: list[Place] = []
+        self._announced: list[WorkerAddress] = []
         self._failed_at: float | None = None
         #: How many times the job has gone on after a failure.
         self.count = 0
 
-    def persist(
+    def run_with_retries(
         self, attempt: Callable[[JobCalls], _Result | None], after: Callable[[], int] = lambda: 0
     ) -> _Result:
         """Call `attempt` on newly linked workers, under a generation later than `after()`.
@@ -44,7 +44,7 @@ class Recovery:
                     with self._crew.job(name, after()) as job:
                         self._has_linked = True
                         result = attempt(job)
-                    self._crew.muster()
+                    self._crew.wait_for_workers()
                     if result is not None:
                         return result
                 except (WorkerLostError, LinkError) as error:
@@ -80,7 +80,7 @@ class Recovery:
         lost |= seats.find_lost(list(lost))
         for rank, reason in lost.items():
             self._report.event("worker_lost", rank=rank, reason=reason)
-            seats.vacate(rank)
+            seats.remove(rank)
         if not lost and not self._has_linked:  # The nodes have never reached each other.
             raise error
         self._failures += 1
@@ -108,5 +108,5 @@ class Recovery:
         if is_repeated:
             rank = max(self._accused, key=lambda rank: (self._accused[rank], rank))
             self._report.event("worker_lost", rank=rank, reason=str(error))
-            self._crew.seats.vacate(rank, avoid_node=True)
+            self._crew.seats.remove(rank, avoid_node=True)
             self._accused.clear()

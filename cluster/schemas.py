@@ -4,24 +4,30 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from ..core.errors import DataError, SettingError
-from ..tables.account import Account
 from ..tables.formats.memory import is_matrix
+from ..tables.formats.sources import list_columns, open_sources, with_rows
 from ..tables.index import TableIndex
-from ..tables.kinds import Kind, decide_kind
-from ..tables.labelled import Cast, Labelled, is_array_name
-from ..tables.schema import Column, Schema
-from ..tables.settling import settle, summarize
-from ..tables.sources import list_columns, open_sources, with_rows
-from ..tables.spellings import Spelling
-from ..tables.survey import Roles, Survey, choose_target, group_spellings, make_feature
-from .crew import JobCalls
-from .report import Report
+from ..tables.labelled import ColumnRoles, Labelled, is_array_name
+from ..tables.schema.column_format import ColumnFormat
+from ..tables.schema.kinds import Kind, decide_kind
+from ..tables.schema.label_stats import (
+    LabelStats,
+    TargetColumns,
+    choose_target,
+    group_spellings,
+    make_feature,
+)
+from ..tables.schema.schema import Column, Schema
+from ..tables.schema.summary import SchemaSummary
+from ..tables.schema.type_inference import settle, summarize
+from .events import EventLogger
 from .training_data import TrainingData, resolve_columns, survey_table
+from .worker_group import JobCalls
 
 
 def learn_schema(
-    job: JobCalls, inputs: TrainingData, objective: str, report: Report
-) -> tuple[Schema, TableIndex, Roles, Survey]:
+    job: JobCalls, inputs: TrainingData, objective: str, report: EventLogger
+) -> tuple[Schema, TableIndex, TargetColumns, LabelStats]:
     train = inputs.train
     listed = [name for name in (*inputs.ignore, *inputs.categorical) if isinstance(name, str)]
     wanted = [*train.list_names(), *listed]
@@ -70,9 +76,9 @@ def learn_schema(
         len(columns) - len(sources[0].constants) if is_positional else None,
         roles.offsets,
         roles.query,
-        summarize(spellings) | dict.fromkeys(empty, Spelling(is_empty=True)),
+        summarize(spellings) | dict.fromkeys(empty, ColumnFormat(is_empty=True)),
     )
-    account = Account(schema, index, survey, spellings, unused)
+    account = SchemaSummary(schema, index, survey, spellings, unused)
     report.event("columns", **account.to_json())
     report.say(account.to_text())
     for warning in account.list_warnings():
@@ -82,7 +88,7 @@ def learn_schema(
 
 
 def _merge_classes(
-    label: Column, index: TableIndex, survey: Survey, is_declared: bool, report: Report
+    label: Column, index: TableIndex, survey: LabelStats, is_declared: bool, report: EventLogger
 ) -> set[str | float] | None:
     """Return the distinct labels. Yes and YES in a text file are one, as are 0.1 in two widths."""
     if survey.labels is None:
@@ -104,7 +110,7 @@ def _merge_classes(
     return {own[0] for own in groups}
 
 
-def _warn_if_densified(index: TableIndex, categorical: Set[str], report: Report) -> None:
+def _warn_if_densified(index: TableIndex, categorical: Set[str], report: EventLogger) -> None:
     if categorical and any(getattr(piece.chunk, "is_sparse", False) for piece in index.pieces):
         report.warn(
             f"with a categorical column such as {min(categorical)!r}, a sparse table is binned as "
@@ -112,7 +118,9 @@ def _warn_if_densified(index: TableIndex, categorical: Set[str], report: Report)
         )
 
 
-def _warn_of_leaks(train: Labelled, cast: Cast, features: Sequence[str], report: Report) -> None:
+def _warn_of_leaks(
+    train: Labelled, cast: ColumnRoles, features: Sequence[str], report: EventLogger
+) -> None:
     """Labels that were cut out of a data frame may still be in it."""
     sources = getattr(train.label, "columns", [getattr(train.label, "name", None)])
     for source in sources if cast.arrays else ():
@@ -124,7 +132,7 @@ def _warn_of_leaks(train: Labelled, cast: Cast, features: Sequence[str], report:
 
 
 def _decide_column(
-    name: str, index: TableIndex, categorical: bool, is_label: bool, report: Report
+    name: str, index: TableIndex, categorical: bool, is_label: bool, report: EventLogger
 ) -> Column:
     sightings = index.sightings[name]
     kind = decide_kind(name, sightings, categorical=categorical, is_label=is_label)
@@ -151,7 +159,7 @@ def check_lists(inputs: TrainingData, schema: Schema, columns: Sequence[str]) ->
             )
 
 
-def adopt_roles(schema: Schema, roles: Roles) -> Schema:
+def adopt_roles(schema: Schema, roles: TargetColumns) -> Schema:
     """Return a continued model's schema, with the labels and so on that it is trained on now."""
     taken = {*(label.name for label in roles.labels), roles.weight, *roles.offsets, roles.query}
     if clash := next((own.name for own in schema.features if own.name in taken), None):
@@ -170,5 +178,5 @@ def adopt_roles(schema: Schema, roles: Roles) -> Schema:
     )
 
 
-def _name_weight(roles: Roles) -> str | None:
+def _name_weight(roles: TargetColumns) -> str | None:
     return None if roles.weight is None or is_array_name(roles.weight) else roles.weight

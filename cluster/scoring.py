@@ -14,14 +14,14 @@ import pyarrow as pa
 
 from ..actors.scoring import PackedModel
 from ..tables.labelled import Labelled, index_for_scoring
-from ..tables.learned import Learned
 from ..tables.results import Results, choose_kept_types
-from ..tables.schema import Schema, describe_unseen
-from ..tables.spans import Span, cut_spans
-from .crew import Crew, JobCalls
+from ..tables.schema.schema import Schema, describe_unseen
+from ..tables.shards.spans import Span, cut_spans
+from ..tables.trained_model import TrainedModel
+from .events import EventLogger
 from .preflight import check_nodes
 from .recovery import Recovery
-from .report import Report
+from .worker_group import JobCalls, WorkerGroup
 
 #: The most rows of a span, and the most values in its output.
 SPAN_ROWS, SPAN_CELLS = 1 << 18, 1 << 20
@@ -30,7 +30,7 @@ SPAN_ROWS, SPAN_CELLS = 1 << 18, 1 << 20
 @dataclass(frozen=True)
 class Request:
     schema: Schema
-    learned: Learned
+    learned: TrainedModel
     table: Labelled
     keep: Sequence[str]
     is_raw: bool
@@ -53,7 +53,9 @@ class _Plan:
 
 
 class ScoringDriver:
-    def __init__(self, crew: Crew, report: Report, request: Request, output: Output) -> None:
+    def __init__(
+        self, crew: WorkerGroup, report: EventLogger, request: Request, output: Output
+    ) -> None:
         self._crew, self._report, self._request, self._output = crew, report, request, output
         self._recovery = Recovery(crew, report)
         self._model = PackedModel.pack(request.schema, request.learned)
@@ -63,7 +65,7 @@ class ScoringDriver:
 
     def run(self) -> int:
         """Write every row, and return their number."""
-        self._recovery.persist(self._attempt)
+        self._recovery.run_with_retries(self._attempt)
         if self._unseen:
             self._report.warn(describe_unseen(self._unseen))
         return self._n_rows

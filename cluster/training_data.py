@@ -9,10 +9,10 @@ import numpy as np
 from ..core.errors import SettingError, list_choices
 from ..tables.index import TableIndex
 from ..tables.labelled import Labelled
-from ..tables.schema import Schema
-from ..tables.survey import Roles, Survey, merge_surveys
-from .crew import JobCalls
-from .report import Report
+from ..tables.schema.label_stats import LabelStats, TargetColumns, merge_surveys
+from ..tables.schema.schema import Schema
+from .events import EventLogger
+from .worker_group import JobCalls
 
 TABLE_NAMES = {"train": "the training table", "valid": "the validation table"}
 
@@ -49,8 +49,8 @@ def resolve_columns(keyword: str, listed: Sequence[Any], columns: Sequence[str])
 
 
 def survey_table(
-    job: JobCalls, part: str, index: TableIndex, roles: Roles, report: Report
-) -> Survey:
+    job: JobCalls, part: str, index: TableIndex, roles: TargetColumns, report: EventLogger
+) -> LabelStats:
     shards = [(part, index.shard(rank, job.size), roles) for rank in range(job.size)]
     survey = merge_surveys(job.each("survey", shards))
     chosen = " (the rows chosen for it)" * (roles.rows is not None)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from .jit import Array
+from .cpu.jit import Array
 
 #: How far a rank may run ahead of a peer before its sends wait.
 QUEUE_MESSAGES = 64

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .jit import Floats, Out, inline, kernel
+from .cpu.jit import Floats, Out, inline, kernel
 
 _GOLDEN_64 = 0x9E3779B97F4A7C15
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .jit import Array
+from .cpu.jit import Array
 
 _HEAD = struct.Struct("<cBB")  # The kind of number, its size in bytes, the number of axes.
 ALIGNMENT = 64

@@ -5,10 +5,10 @@ from .autodiff import grad
 from .build import attr_scope, constant, control_dependencies, create, group, variable
 from .eager.run import run_model
 from .eager.weights import update_weights
+from .interop.mxnet.params import load_params
+from .ir.node import Operation, Output
+from .ir.op import Op, list_ops, register_op
 from .loading import from_json, load
-from .mxnet.params import load_params
-from .node import Operation, Output
-from .op import Op, list_ops, register_op
 from .ops.accumulators import (
     AccumulatorHandle,
     accumulator_add,

@@ -4,11 +4,11 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
 from ..core.errors import GraphError, list_choices
-from .inference import blame
-from .node import Operation, Output, data_edges, index_variables, walk, walk_from
-from .op import as_tuple
-from .params import check_kind
-from .scopes import SCOPE, Within
+from .ir.inference import blame
+from .ir.node import Operation, Output, data_edges, index_variables, walk, walk_from
+from .ir.op import as_tuple
+from .ir.params import check_kind
+from .ir.scopes import SCOPE, Within
 from .symbol import Operand, Symbol, apply, as_symbol
 
 #: Called like `Op.gradient`, with the op first: `rule(op, g, y, *inputs)`.

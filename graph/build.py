@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import GraphError, ShapeError, list_choices
-from .literals import to_array
-from .node import Operation
-from .op import find_op, make_op
-from .params import list_params
-from .scopes import Adding, check_name, update_attrs
-from .sources import Constant, Variable
+from .ir.literals import to_array
+from .ir.node import Operation
+from .ir.op import find_op, make_op
+from .ir.params import list_params
+from .ir.scopes import Adding, check_name, update_attrs
+from .ir.sources import Constant, Variable
+from .ir.types import check_shape, name_dtype
 from .symbol import Operand, Symbol, apply, as_symbol
-from .types import check_shape, name_dtype
 
 
 def variable(

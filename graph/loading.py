@@ -5,8 +5,8 @@ import os
 
 from ..core.errors import ArchiveError, GraphError
 from . import saving
-from .mxnet.document import is_mxnet
-from .mxnet.symbols import read_symbol
+from .interop.mxnet.document import is_mxnet
+from .interop.mxnet.symbols import read_symbol
 from .symbol import Symbol
 
 

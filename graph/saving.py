@@ -10,11 +10,11 @@ import numpy as np
 
 from ..core.errors import ArchiveError, GraphError
 from ..core.files import write_atomically
-from .literals import to_array
-from .node import Operation, Output, walk_from
-from .op import Op, make_op
-from .scopes import isolated, update_attrs
-from .types import FLOATS, TensorType, check_shape, name_dtype
+from .ir.literals import to_array
+from .ir.node import Operation, Output, walk_from
+from .ir.op import Op, make_op
+from .ir.scopes import isolated, update_attrs
+from .ir.types import FLOATS, TensorType, check_shape, name_dtype
 
 FORMAT = "stampflow.graph"
 FORMAT_VERSION = 1

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from ..core.checks import check_integer
+from ..core.cpu.jit import Array
 from ..core.errors import GraphError, GraphIndexError, ShapeError, list_choices
-from ..core.jit import Array
 from . import saving, text
-from .inference import infer_types
-from .literals import to_array
-from .node import (
+from .ir.inference import infer_types
+from .ir.literals import to_array
+from .ir.node import (
     Operation,
     Output,
     check_op,
@@ -23,10 +23,10 @@ from .node import (
     to_output,
     walk_from,
 )
-from .op import Op
-from .scopes import SCOPE, locate_caller, read_attr, update_attrs
-from .sources import Constant, Variable
-from .types import DTYPES, PartialShape, TensorType, check_shape, name_dtype
+from .ir.op import Op
+from .ir.scopes import SCOPE, locate_caller, read_attr, update_attrs
+from .ir.sources import Constant, Variable
+from .ir.types import DTYPES, PartialShape, TensorType, check_shape, name_dtype
 
 if TYPE_CHECKING:
     from ..accumulators import AccumulatorRegistry

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import GraphError
-from .inference import Types, infer_types
-from .node import Operation, Output, walk_from
-from .op import Op
-from .types import PartialShape
+from .ir.inference import Types, infer_types
+from .ir.node import Operation, Output, walk_from
+from .ir.op import Op
+from .ir.types import PartialShape
 
 
 def to_text(heads: Sequence[Output], shapes: Mapping[str, PartialShape]) -> str:

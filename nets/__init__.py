@@ -3,8 +3,8 @@
 from .initializers import Constant, Glorot, He, Initializer, Normal, Uniform
 from .inputs import Inputs
 from .layers import conv2d, dense, embedding, parameter
+from .lr_schedules import Cosine, StepDecay, Warmup
 from .optimizers import SGD, Adadelta, Adam, Adamax, AdamW, Optimizer
-from .rates import Cosine, StepDecay, Warmup
 from .settings import MLP, Network
 
 __all__ = [

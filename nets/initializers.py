@@ -8,10 +8,10 @@ from numbers import Real
 import numpy as np
 
 from ..core.checks import check_fields, check_number
+from ..core.cpu.jit import Array
+from ..core.cpu.portable import logs
 from ..core.errors import SettingError
 from ..core.hashing import uniforms
-from ..core.jit import Array
-from ..core.portable import logs
 from .series import cos_pi
 
 #: The attribute in which a variable carries its initializer.

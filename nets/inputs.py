@@ -7,9 +7,9 @@ from typing import Any
 from .. import graph
 from ..core.errors import SettingError, list_choices
 from ..graph import Symbol
-from ..graph.scopes import isolated
+from ..graph.ir.scopes import isolated
 from .layers import embedding
-from .scaling import CODES, NUMBERS, TENSOR, Scaling
+from .model.scaling import CODES, NUMBERS, TENSOR, Scaling
 
 _WIDEST_EMBEDDING = 32
 

@@ -8,7 +8,7 @@ from .. import graph
 from ..core.checks import check_fields, check_flag, check_number
 from ..core.errors import SettingError
 from ..graph import Symbol
-from .rates import RATES, Warmup
+from .lr_schedules import RATES, Warmup
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from typing import Any
 from .. import graph
 from ..core.checks import check_fields, check_flag, check_integer, check_number
 from ..core.errors import SettingError, list_choices
-from ..core.pipeline import SCHEDULES
 from ..graph import Symbol
-from ..tables.schema import check_objective
+from ..tables.schema.schema import check_objective
 from .inputs import Inputs
 from .layers import activate, check_activation
 from .optimizers import OPTIMIZERS, Adam, Optimizer, restore_optimizer, store_optimizer
+from .planning.pipeline import SCHEDULES
 
 MAX_MICRO_BATCHES = 4096
 

@@ -87,7 +87,7 @@ def list_arithmetic(sym):
     for dtype in ("float32", "int32"):
         yield "clip", [whole(-3, 4, 4, 5, dtype=dtype)], {"a_min": -1, "a_max": 2}
     for dtype in ("float64", "float16", "int32"):
-        yield "Cast", [normal(3, 4) * 5], {"dtype": dtype}
+        yield "ColumnRoles", [normal(3, 4) * 5], {"dtype": dtype}
     yield "where", [whole(0, 2, 3, 3), normal(3, 3), None], {}
     yield "where", [np.float32([1, 0, 2]), normal(3, 3), normal(3, 3)], {}
     yield "_zeros", [], {"shape": (2, 3)}

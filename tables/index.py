@@ -9,20 +9,20 @@ import pyarrow as pa
 
 from ..core.errors import DataError, list_choices
 from ..core.tensors import Parcel
-from .batch import Batch, to_arrow
-from .chunks import Chunk, Facts, Mapper, Source, rows_per_batch, run_in_order
 from .formats import csv
+from .formats.chunks import Chunk, Facts, Mapper, Source, rows_per_batch, run_in_order
 from .formats.memory import MemoryChunk
+from .formats.read_options import name_option
+from .formats.sources import with_rows
 from .formats.text import NAME_IT, WESTERN
-from .kinds import Sighting, sight_type
-from .reading import name_option
-from .settling import Spellings
-from .sighting import move, sight_strings
-from .sources import with_rows
-from .spellings import Spelling
+from .schema.column_format import ColumnFormat
+from .schema.column_stats import move, sight_strings
+from .schema.kinds import ColumnStats, sight_type
+from .schema.type_inference import Spellings
+from .shards.batch import Batch, to_arrow
 
 #: An array's words are what they say, even beside the fields of a text file.
-_OF_ARRAYS = Spelling(missing=())
+_OF_ARRAYS = ColumnFormat(missing=())
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Piece:
     attached: Parcel | None = None
     #: The position of row `start` in the whole table.
     position: int = 0
-    spellings: Mapping[str, Spelling] = field(default_factory=dict)
+    spellings: Mapping[str, ColumnFormat] = field(default_factory=dict)
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         attached = self.attached.table if self.attached else pa.table({})
@@ -67,7 +67,7 @@ class TableIndex:
 
     #: The whole table, in order: one piece for each chunk.
     pieces: Sequence[Piece]
-    sightings: Mapping[str, Sequence[Sighting]]
+    sightings: Mapping[str, Sequence[ColumnStats]]
     attached: Mapping[str, pa.Array] = field(default_factory=dict)
     sources: Sequence[Source] = ()
     #: Lines of bare delimiters, which are not among the rows.
@@ -173,7 +173,7 @@ def index_table(
         mapper(_inspect, [t for source, own in pairs if not source.is_at_hand for t in own])
     )
     pieces: list[Piece] = []
-    sightings: dict[str, list[Sighting]] = {name: [] for name in names}
+    sightings: dict[str, list[ColumnStats]] = {name: [] for name in names}
     remarked, n_blank = [], 0
     for (source, own), listed in zip(pairs, asked, strict=True):
         facts = [_inspect(task) if source.is_at_hand else next(read) for task in own]
@@ -206,7 +206,7 @@ def _list_pieces(source: Source, facts: Sequence[Facts], names: Sequence[str]) -
 
 def _gather(
     source: Source, facts: Sequence[Facts], names: Sequence[str]
-) -> Iterator[tuple[str, Sequence[Sighting]]]:
+) -> Iterator[tuple[str, Sequence[ColumnStats]]]:
     """Yield each column's evidence, with rows counted from the source's start."""
     for offset, own in run_in_order(source.name, facts):
         for name in names if own.sightings else ():

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import DataError, SettingError, warn
-from .batch import matrix_column_name
-from .choice import RowChoice
-from .chunks import Mapper, Source
+from .formats.chunks import Mapper, Source
 from .formats.csv import describe_blank_rows
 from .formats.memory import is_matrix
+from .formats.sources import list_columns, open_sources, rename
 from .index import TableIndex, index_table
-from .kinds import Kind
-from .schema import Column, Schema
-from .settling import settle
-from .sources import list_columns, open_sources, rename
-from .sparse import is_scipy_sparse
-from .spellings import MISSING_WORDS, PLAIN
-from .survey import Roles
+from .schema.column_format import MISSING_WORDS, PLAIN
+from .schema.kinds import Kind
+from .schema.label_stats import TargetColumns
+from .schema.schema import Column, Schema
+from .schema.type_inference import settle
+from .shards.batch import matrix_column_name
+from .shards.row_split import RowSplit
+from .shards.sparse import is_scipy_sparse
 
 _ROLES = "label", "weight", "offset", "query"
 #: These can be several columns.
@@ -38,7 +38,7 @@ class ColumnNames(tuple[str, ...]):
 
 
 @dataclass(frozen=True)
-class Cast:
+class ColumnRoles:
     """The names of the columns that play each role."""
 
     names: Mapping[str, tuple[str, ...]]
@@ -49,9 +49,9 @@ class Cast:
     def stored(self) -> list[str]:
         return [name for names in self.names.values() for name in names if name not in self.arrays]
 
-    def to_roles(self, labels: Sequence[Column], objective: str) -> Roles:
+    def to_roles(self, labels: Sequence[Column], objective: str) -> TargetColumns:
         weight, query = (next(iter(self.names[role]), None) for role in ("weight", "query"))
-        return Roles(tuple(labels), weight, self.names["offset"], query, objective)
+        return TargetColumns(tuple(labels), weight, self.names["offset"], query, objective)
 
     def index(
         self,
@@ -77,7 +77,7 @@ class Labelled:
     offset: Any = None
     query: Any = None
     #: The rows that count; by default, all. Prediction has no use for it.
-    rows: RowChoice | None = None
+    rows: RowSplit | None = None
 
     def __post_init__(self) -> None:
         for role in _ROLES:
@@ -112,7 +112,7 @@ class Labelled:
     def differs_only_in_rows(self, other: "Labelled") -> bool:
         return all(getattr(self, name) is getattr(other, name) for name in ("data", *_ROLES))
 
-    def cast(self, columns: Sequence[str]) -> Cast:
+    def cast(self, columns: Sequence[str]) -> ColumnRoles:
         names: dict[str, tuple[str, ...]] = {}
         arrays: dict[str, Any] = {}
         for role in _ROLES:
@@ -125,7 +125,7 @@ class Labelled:
                 own = _name_arrays(role, value)
                 names[role] = tuple(own)
                 arrays |= own
-        cast = Cast(names, arrays)
+        cast = ColumnRoles(names, arrays)
         for name, count in Counter(cast.stored).items():
             if count > 1:
                 roles = " and ".join(role for role in _ROLES if name in names[role])
@@ -197,7 +197,11 @@ def _name_positions(schema: Schema, width: int, what: str) -> list[str]:
 
 
 def _index_as_trained(
-    sources: Sequence[Source], cast: Cast, others: Sequence[str], schema: Schema, mapper: Mapper
+    sources: Sequence[Source],
+    cast: ColumnRoles,
+    others: Sequence[str],
+    schema: Schema,
+    mapper: Mapper,
 ) -> TableIndex:
     """Index a later table. Evidence is gathered only where training's spellings may not do."""
     target, trained = schema.target, dict(schema.spellings)
@@ -237,7 +241,7 @@ def index_for_scoring(
 
 def index_for_schema(
     table: Labelled, schema: Schema, mapper: Mapper, name: str
-) -> tuple[TableIndex, Roles]:
+) -> tuple[TableIndex, TargetColumns]:
     """Index a table to measure a model on.
 
     Unless they are given, each role is played by the columns that played it in training. Only the
@@ -263,7 +267,7 @@ def index_for_schema(
 
 def _recast(
     table: Labelled, trained: Mapping[str, tuple[str, ...]], columns: Sequence[str], name: str
-) -> Cast:
+) -> ColumnRoles:
     cast = table.cast(columns)
     names = dict(cast.names)
     for role, before in trained.items():
@@ -279,4 +283,4 @@ def _recast(
                 f"the model was trained with {len(before)} {role} column(s), and {name} is given "
                 f"{len(names[role])}"
             )
-    return Cast(names, cast.arrays)
+    return ColumnRoles(names, cast.arrays)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from ..core.cpu.jit import Floats2
 from ..core.errors import DataError, SettingError
-from ..core.jit import Floats2
-from .batch import Batch
-from .chunks import Mapper
+from .formats.chunks import Mapper
 from .index import Piece, TableIndex
 from .labelled import is_array_name
-from .schema import Target
+from .schema.schema import Target
+from .shards.batch import Batch
 from .writing import convert, encode_csv, has_text_form, plain_type
 
 
@@ -48,7 +48,7 @@ class Results:
 
     def make_rows(self, batch: Batch, scores: Floats2) -> pa.Table:
         """For CSV, return a table whose one value is the lines."""
-        values = scores if self.is_raw else self.target.respond(scores)
+        values = scores if self.is_raw else self.target.inverse_link(scores)
         own = list(map(pa.array, values))
         if self.target.classes and not self.is_raw:
             own.insert(0, pa.array(self.target.classes).take(values.argmax(axis=0)))

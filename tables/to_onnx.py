@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.jit import Array, Ints
+from ..core.cpu.jit import Array, Ints
 from ..core.onnx_graph import OnnxGraph
-from .batch import matrix_column_name
-from .kinds import Kind
-from .schema import LOG_OBJECTIVES, Feature, Schema
+from .schema.kinds import Kind
+from .schema.schema import LOG_OBJECTIVES, Feature, Schema
+from .shards.batch import matrix_column_name
 
 #: The one input of a model that was trained on an array of numbers.
 MATRIX = "features"

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .kinds import is_text
+from .schema.kinds import is_text
 
 _TEXT = pa.large_string()
 #: A spreadsheet runs a field that begins so, quoted or not.

@@ -6,7 +6,7 @@ import numpy as np
 
 import stampflow.graph as sg
 from stampflow.accumulators import AccumulatorRegistry
-from stampflow.graph.op import make_op
+from stampflow.graph.ir.op import make_op
 
 _rng = np.random.default_rng(0)
 

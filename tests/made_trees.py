@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 
 import stampflow as sf
-from stampflow.tables.kinds import Kind
-from stampflow.tables.schema import Column, Feature, Schema, Target
-from stampflow.trees.ensemble import START_SCHEMA, Ensemble
-from stampflow.trees.nodes import NODE_SCHEMA
+from stampflow.tables.schema.kinds import Kind
+from stampflow.tables.schema.schema import Column, Feature, Schema, Target
+from stampflow.trees.model.ensemble import START_SCHEMA, Ensemble
+from stampflow.trees.model.nodes import NODE_SCHEMA
 
 
 def leaf(*values, cover=1.0):

@@ -7,10 +7,10 @@ import threading
 import pyarrow as pa
 
 import stampflow as sf
-from stampflow.actors.calls import LocalCallees
-from stampflow.actors.mesh import Place
+from stampflow.actors.calls import LocalActorGroup
+from stampflow.actors.mesh import WorkerAddress
 from stampflow.actors.worker import Worker
-from stampflow.cluster.crew import Crew, Links
+from stampflow.cluster.worker_group import Links, WorkerGroup
 
 LINK_FAULTS = ("drop", "repeat", "delay", "stale", "cut", "crash")
 CALL_FAULTS = ("crash before", "crash after")
@@ -111,11 +111,11 @@ class FaultySeats:
         self.histories = [collections.defaultdict(list) for _ in range(size)]
         self._seats = [FaultyWorker(self, seat) for seat in range(size)]
 
-    def muster(self):
+    def wait_for_workers(self):
         self._seats = [FaultyWorker(self, i) if w == 0 else w for i, w in enumerate(self._seats)]
         self._ranks = [worker for worker in self._seats if isinstance(worker, Worker)]
-        places = [Place("127.0.0.1", "local", id(worker)) for worker in self._ranks]
-        return LocalCallees(self._ranks), places
+        places = [WorkerAddress("127.0.0.1", "local", id(worker)) for worker in self._ranks]
+        return LocalActorGroup(self._ranks), places
 
     def has_newcomers(self):
         self._seats = [w - 1 if isinstance(w, int) else w for w in self._seats]
@@ -128,7 +128,7 @@ class FaultySeats:
             if worker.is_dead and r not in known
         }
 
-    def vacate(self, rank, avoid_node=False):
+    def remove(self, rank, avoid_node=False):
         self._seats[self._ranks[rank].seat] = self.schedule.rng.choice(self._waits)
 
     def wait_for_replacements(self):
@@ -139,7 +139,7 @@ class FaultySeats:
 class SimulatedCluster(sf.Cluster):
     def __init__(self, size, schedule, max_retries=3, **keywords):
         seats = FaultySeats(size, schedule, **keywords)
-        self._threads, self._crew = 1, Crew(seats, 1, Links(timeout_s=5), max_retries)
+        self._threads, self._crew = 1, WorkerGroup(seats, 1, Links(timeout_s=5), max_retries)
 
     def _lend_crew(self, announce):
         return self._crew

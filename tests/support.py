@@ -14,9 +14,9 @@ import pyarrow.parquet
 
 import stampflow as sf
 from stampflow.accumulators.sharded import Coordinator, Owner, ShardedAccumulator
-from stampflow.actors.calls import LocalCallees
-from stampflow.actors.mesh import Mesh, Place, Wiring
-from stampflow.cluster.crew import Crew
+from stampflow.actors.calls import LocalActorGroup
+from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
+from stampflow.cluster.worker_group import WorkerGroup
 
 LINKS = ["in_process", "shared_memory", "flight"]
 REPOSITORY = Path(__file__).parent.parent
@@ -78,7 +78,7 @@ class InProcessCluster(sf.Cluster):
 
     def __init__(self, workers, threads=1, link="in_process"):
         self._n_workers = workers
-        self._threads, self._crew = threads, Crew.in_process(workers, threads, link)
+        self._threads, self._crew = threads, WorkerGroup.in_process(workers, threads, link)
 
     def _lend_crew(self, announce):
         return self._crew
@@ -96,8 +96,8 @@ def in_threads(function, items):
 
 def run_ranks(size, function, link="in_process", timeout_s=60):
     """Call `function(group)` on each of `size` linked ranks, and return the results."""
-    places = [Place("127.0.0.1", "local", 0)] * size
-    meshes = [Mesh(rank, Wiring(places, link, b"s" * 32, 30, timeout_s)) for rank in range(size)]
+    places = [WorkerAddress("127.0.0.1", "local", 0)] * size
+    meshes = [Mesh(rank, Topology(places, link, b"s" * 32, 30, timeout_s)) for rank in range(size)]
 
     def run(mesh):
         mesh.connect([other.addresses for other in meshes])
@@ -134,9 +134,11 @@ def make_sharded(n_owners, stamp, gradient_shape=(), hessian_shape=()):
     """Return a sharded accumulator in this process, its coordinator and its owners."""
     empty = sf.accumulators.StatsAccumulator(stamp, gradient_shape, hessian_shape)
     owners = [Owner() for _ in range(n_owners)]
-    coordinator = Coordinator(LocalCallees(owners))
+    coordinator = Coordinator(LocalActorGroup(owners))
     shapes = empty.gradient_shape, empty.hessian_shape
-    handle = ShardedAccumulator("sums", shapes, LocalCallees([coordinator]), LocalCallees(owners))
+    handle = ShardedAccumulator(
+        "sums", shapes, LocalActorGroup([coordinator]), LocalActorGroup(owners)
+    )
     handle.deserialize(empty.serialize())
     return handle, coordinator, owners
 

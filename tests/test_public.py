@@ -6,7 +6,7 @@ from pathlib import Path
 
 import typer.main
 
-from stampflow import cli
+from stampflow.cli.app import app
 
 MODULES = "", ".accumulators", ".graph", ".nets", ".sklearn"
 
@@ -53,7 +53,7 @@ def list_surface():
                 yield from describe_class(name, found)
             else:
                 yield from describe_call(name, found) if callable(found) else [name]
-    yield from describe_command("stampflow", typer.main.get_command(cli.app))
+    yield from describe_command("stampflow", typer.main.get_command(app))
 
 
 def test_nothing_public_is_lost_or_added_by_accident():

@@ -7,7 +7,7 @@ are left out of the tree, which is therefore the one that single steps would giv
 
 import numpy as np
 
-from ..core.jit import Ints, Ints2, Out, inline, kernel
+from ..core.cpu.jit import Ints, Ints2, Out, inline, kernel
 from .records import GAIN
 from .shape import Shape
 

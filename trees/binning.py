@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..accumulators.exchange import Exchange
+from ..core.cpu.intrinsics import pointer
+from ..core.cpu.jit import Array, Bytes, Bytes2, Floats, Floats2, Ints, Out, inline, kernel
+from ..core.cpu.threads import ThreadPool
 from ..core.hashing import derive_key, uniforms
-from ..core.intrinsics import pointer
-from ..core.jit import Array, Bytes, Bytes2, Floats, Floats2, Ints, Out, inline, kernel
-from ..core.threads import ThreadPool
-from ..tables.schema import Feature
-from ..tables.shard import Shard
+from ..tables.schema.schema import Feature
+from ..tables.shards.shard import Shard
 from .settings import BoostedTrees
 
 #: Every bin number fits a byte.
@@ -95,7 +95,7 @@ def fit_bins(
     parts = [
         np.split(part, np.cumsum(share))
         for part, share in zip(
-            exchange.deal(np.split(values, cuts)), exchange.deal(shares), strict=True
+            exchange.all_to_all(np.split(values, cuts)), exchange.all_to_all(shares), strict=True
         )
     ]
     n_sampled = int(exchange.sum(np.array([sampled.sum()]))[0])

@@ -8,18 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
-from ..core.jit import Bytes, Floats
-from ..core.schedule import Commit, Point, Resume, Scored, Window
+from ..core.cpu.jit import Bytes, Floats
+from ..core.steps import Commit, Point, Resume, Scored, Window
 from ..core.tensors import Parcel, hash_table
-from ..tables.schema import Schema
-from ..tables.shard import Holding
-from ..tables.targets import Targets
+from ..objectives import make_objective
+from ..objectives.classification import sum_classes
+from ..tables.schema.schema import Schema
+from ..tables.shards.shard import ShardCache
+from ..tables.shards.targets import Targets
 from .binning import Bins, fit_bins
 from .categories import Groups, assign_folds, count_grouped, fit_groups
-from .ensemble import Ensemble, describe_start
-from .nodes import to_table
-from .objectives import make_objective
-from .objectives.classification import sum_classes
+from .model.ensemble import Ensemble, describe_start
+from .model.nodes import to_table
 from .plan import TreePlan
 from .quantize import Quantizer
 from .rounds import Ground, Rounds
@@ -30,7 +30,7 @@ class Booster:
     """A `Learner` whose steps are boosting rounds. Making one bins the shards."""
 
     def __init__(
-        self, plan: TreePlan, schema: Schema, held: Holding, exchange: Exchange, resume: Resume
+        self, plan: TreePlan, schema: Schema, held: ShardCache, exchange: Exchange, resume: Resume
     ) -> None:
         self._plan, self._settings, self._schema, self._held = plan, plan.settings, schema, held
         self._exchange, self._progress = exchange, resume.progress
@@ -46,7 +46,7 @@ class Booster:
         self._objective = self._judge = make_objective(*tools, weighed, exchange, held.pool)
         if (judged := targets.get("valid", targets["train"])) is not weighed:
             self._judge = make_objective(*tools, judged, exchange, held.pool)
-        base_scores = self._earlier.base_scores if self._earlier else self._objective.find_start()
+        base_scores = self._earlier.base_scores if self._earlier else self._objective.base_score()
 
         ground = self._prepare_ground(base_scores)
         self._bins, self._watched = ground.bins, ground.valid or ground.train

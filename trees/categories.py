@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..accumulators.exchange import Exchange
+from ..core.cpu.jit import Array, Bytes, Bytes2, Floats2, Ints, Ints3
 from ..core.hashing import derive_key, uniforms
-from ..core.jit import Array, Bytes, Bytes2, Floats2, Ints, Ints3
-from ..tables.schema import Feature
-from ..tables.shard import Shard
-from .objectives.base import Derivatives
+from ..objectives.base import Derivatives
+from ..tables.schema.schema import Feature
+from ..tables.shards.shard import Shard
 
 _FOLDS = 5
 #: A category with fewer rows than this never has a level to itself.

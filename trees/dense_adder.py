@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.intrinsics import Pointer, pointer, prefetch, shared_range
-from ..core.jit import Bytes, Bytes2, Indices2, Ints, Ints2, Out, Shorts2, inline, kernel
+from ..core.cpu.intrinsics import Pointer, pointer, prefetch, shared_range
+from ..core.cpu.jit import Bytes, Bytes2, Indices2, Ints, Ints2, Out, Shorts2, inline, kernel
+from ..core.cpu.threads import ThreadPool
 from ..core.tensors import allocate
-from ..core.threads import ThreadPool
 from .binning import N_BINS
 from .histograms import (
     PREFETCH_ROWS,

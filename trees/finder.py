@@ -4,8 +4,8 @@ import abc
 
 import numpy as np
 
-from ..core.jit import Array, Ints2, Ints3
-from ..core.threads import ThreadPool
+from ..core.cpu.jit import Array, Ints2, Ints3
+from ..core.cpu.threads import ThreadPool
 from .binning import Bins
 from .histograms import BinLayout
 from .limits import NodeLimits

@@ -10,8 +10,8 @@ To expand a set of nodes takes three rounds of the exchange:
 import numpy as np
 
 from ..accumulators.exchange import Exchange
-from ..core.jit import Bytes2, Ints, Ints2, Out, kernel
-from ..core.threads import ThreadPool
+from ..core.cpu.jit import Bytes2, Ints, Ints2, Out, kernel
+from ..core.cpu.threads import ThreadPool
 from .best_first import play_order
 from .binning import Bins
 from .dense_adder import DenseAdder

@@ -14,10 +14,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..core.cpu.intrinsics import Pointer, atomic_swap, pointer
+from ..core.cpu.jit import Indices2, Ints, Ints2, Out, Shorts2, inline, kernel
+from ..core.cpu.threads import ThreadPool
 from ..core.group import Group
-from ..core.intrinsics import Pointer, atomic_swap, pointer
-from ..core.jit import Indices2, Ints, Ints2, Out, Shorts2, inline, kernel
-from ..core.threads import ThreadPool
 from .partition import MAX_CHUNK_ROWS, RowPartition, count_rows
 
 #: How far ahead a row's bins and word are asked for. The list of a task's rows is that much longer.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core.jit import Floats, Floats2, Ints, Ints2
+from ..core.cpu.jit import Floats, Floats2, Ints, Ints2
 from .limits import divide_bounds
 from .plan import TreePlan
 from .quantize import Scale

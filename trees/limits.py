@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..core.cpu.jit import Array, Bytes2, Floats2, Ints, Ints2
 from ..core.hashing import derive_key, uniforms
-from ..core.jit import Array, Bytes2, Floats2, Ints, Ints2
 from .partition import make_room
 from .plan import TreePlan
 from .records import FEATURE, MIDDLE

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.hashing import uniform
-from ..core.intrinsics import Pointer, pointer, shared_range
-from ..core.jit import (
+from ..core.cpu.intrinsics import Pointer, pointer, shared_range
+from ..core.cpu.jit import (
     Array,
     Bytes,
     Bytes2,
@@ -28,8 +27,9 @@ from ..core.jit import (
     inline,
     kernel,
 )
-from ..core.simd import DEALT, deal_out
-from ..core.threads import ThreadPool
+from ..core.cpu.simd import DEALT, deal_out
+from ..core.cpu.threads import ThreadPool
+from ..core.hashing import uniform
 from .records import FEATURE, unpack_masks
 from .sparse_bins import SparseBins
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..core.cpu.jit import Array, Floats, Ints
 from ..core.errors import DataError, SettingError, list_choices
-from ..core.jit import Array, Floats, Ints
 from ..core.tensors import Parcel
-from ..tables.batch import matrix_column_name
-from ..tables.schema import ClassLabel, Schema
-from .ensemble import Ensemble
+from ..tables.schema.schema import ClassLabel, Schema
+from ..tables.shards.batch import matrix_column_name
+from .model.ensemble import Ensemble
 from .settings import BoostedTrees
 
 #: A full hessian's histogram has a plane for each pair of classes.

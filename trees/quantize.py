@@ -17,12 +17,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..accumulators.exchange import Exchange
+from ..core.cpu.intrinsics import pointer, shared_range, use_widest_vectors
+from ..core.cpu.jit import Floats, Floats2, Indices, Ints, Ints2, Ints3, Out, kernel
+from ..core.cpu.portable import round_to_int
+from ..core.cpu.threads import ThreadPool
 from ..core.hashing import hash32
-from ..core.intrinsics import pointer, shared_range, use_widest_vectors
-from ..core.jit import Floats, Floats2, Indices, Ints, Ints2, Ints3, Out, kernel
-from ..core.portable import round_to_int
-from ..core.threads import ThreadPool
-from .objectives.base import Derivatives
+from ..objectives.base import Derivatives
 
 PACKED_ROWS = (1 << 16) - 1
 _PACKED_BITS = 15

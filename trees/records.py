@@ -7,8 +7,8 @@ lowest feature, then to missing values on the right, then to the lowest cut.
 
 import numpy as np
 
-from ..core.intrinsics import Pointer, bits_to_float, float_to_bits
-from ..core.jit import Bytes2, Ints, Ints2, Ints3, Out, inline, kernel
+from ..core.cpu.intrinsics import Pointer, bits_to_float, float_to_bits
+from ..core.cpu.jit import Bytes2, Ints, Ints2, Ints3, Out, inline, kernel
 from .binning import N_BINS
 
 GAIN, FEATURE, LAST_BIN, MIDDLE, MASK = range(5)

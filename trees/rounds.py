@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..accumulators.exchange import Exchange
+from ..core.cpu.jit import Floats, Floats2
+from ..core.cpu.threads import ThreadPool
 from ..core.errors import TrainingError
 from ..core.hashing import derive_key
-from ..core.jit import Floats, Floats2
-from ..core.threads import ThreadPool
+from ..objectives.base import Derivatives, Objective
 from .binning import Bins
 from .grower import Grower
 from .leaves import average_upwards, find_newton_steps, make_monotone
-from .nodes import Figures, Tree
-from .objectives.base import Derivatives, Objective
+from .model.nodes import Figures, Tree
 from .partition import RowPartition
 from .plan import TreePlan
 from .quantize import Quantizer, Words

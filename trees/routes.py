@@ -2,8 +2,19 @@
 
 import numpy as np
 
-from ..core.jit import Array, Bytes2, Floats, Floats2, Indices2, Ints, Ints2, Out, inline, kernel
-from .forest import Forest
+from ..core.cpu.jit import (
+    Array,
+    Bytes2,
+    Floats,
+    Floats2,
+    Indices2,
+    Ints,
+    Ints2,
+    Out,
+    inline,
+    kernel,
+)
+from .model.forest import Forest
 
 LEFT, FEATURE, ON_CATEGORY, MISSING_LEFT = range(4)
 

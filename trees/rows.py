@@ -4,15 +4,15 @@ from collections import Counter
 
 import numpy as np
 
-from ..core.intrinsics import pointer, shared_range
-from ..core.jit import Bytes, Bytes2, Floats2, Indices, Ints, Out, kernel
-from ..core.threads import ThreadPool
-from ..tables.schema import Schema
-from ..tables.shard import Shard
-from ..tables.sparse import SparseRows
+from ..core.cpu.intrinsics import pointer, shared_range
+from ..core.cpu.jit import Bytes, Bytes2, Floats2, Indices, Ints, Out, kernel
+from ..core.cpu.threads import ThreadPool
+from ..tables.schema.schema import Schema
+from ..tables.shards.shard import Shard
+from ..tables.shards.sparse import SparseRows
 from .binning import Bins
 from .categories import Groups
-from .ensemble import Ensemble
+from .model.ensemble import Ensemble
 from .partition import RowPartition
 from .sparse_bins import SparseBins, bin_sparse_shard
 

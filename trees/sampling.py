@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from ..accumulators.exchange import Exchange
+from ..core.cpu.jit import Floats
 from ..core.hashing import derive_key, uniforms
-from ..core.jit import Floats
-from .objectives.base import Derivatives
+from ..objectives.base import Derivatives
 from .partition import Sample
 from .settings import BoostedTrees
 

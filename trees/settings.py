@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.checks import check_fields, check_flag, check_integer, check_number
 from ..core.errors import SettingError, list_choices
-from ..tables.schema import NAMED_OBJECTIVES, ClassLabel, check_objective
+from ..tables.schema.schema import NAMED_OBJECTIVES, ClassLabel, check_objective
 
 MAX_BINS = 255
 MAX_DEPTH = 1024
@@ -162,7 +162,7 @@ def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
     if given["max_depth"] == _choose_depth(given.get("max_leaves")):
         del given["max_depth"]
     if isinstance(given["objective"], dict):
-        from .objectives.custom import TracedLoss
+        from ..objectives.custom import TracedLoss
 
         given["objective"] = TracedLoss.restore(given["objective"])
     return BoostedTrees(**given)
@@ -171,7 +171,7 @@ def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
 def _check_objective(_name: str, value: Any) -> Any:
     if not callable(value):
         return check_objective(value, NAMED_OBJECTIVES)
-    from .objectives.custom import TracedLoss  # Only now: it loads the graph library.
+    from ..objectives.custom import TracedLoss  # Only now: it loads the graph library.
 
     return value if isinstance(value, TracedLoss) else TracedLoss.trace(value)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.jit import Array, Floats2, Ints, Ints2, Out, inline, kernel
+from ..core.cpu.jit import Array, Floats2, Ints, Ints2, Out, inline, kernel
 from .partition import RowPartition
 
 

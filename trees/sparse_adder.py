@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..core.intrinsics import pointer, prefetch, shared_range
-from ..core.jit import Bytes, Indices, Indices2, Ints, Ints2, Out, Shorts2, kernel
-from ..core.threads import ThreadPool
+from ..core.cpu.intrinsics import pointer, prefetch, shared_range
+from ..core.cpu.jit import Bytes, Indices, Indices2, Ints, Ints2, Out, Shorts2, kernel
+from ..core.cpu.threads import ThreadPool
 from .histograms import (
     PREFETCH_ROWS,
     TURN_FEATURES,

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.jit import Bytes, Indices, Ints, Out, kernel
-from ..tables.schema import Feature
-from ..tables.shard import Shard
-from ..tables.sparse import SparseRows
+from ..core.cpu.jit import Bytes, Indices, Ints, Out, kernel
+from ..tables.schema.schema import Feature
+from ..tables.shards.shard import Shard
+from ..tables.shards.sparse import SparseRows
 from .binning import Bins
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..core.intrinsics import Pointer, bits_to_float, float_to_bits, pointer, shared_range
-from ..core.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
+from ..core.cpu.intrinsics import Pointer, bits_to_float, float_to_bits, pointer, shared_range
+from ..core.cpu.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
 from .binning import N_BINS
 from .finder import (
     DIRECTION,

@@ -6,7 +6,7 @@ sibling takes over the parent's planes, less that. A node with no parent's histo
 
 import numpy as np
 
-from ..core.jit import Bytes2, Ints, Ints2, Ints3, Out, kernel
+from ..core.cpu.jit import Bytes2, Ints, Ints2, Ints3, Out, kernel
 from .partition import make_room
 from .quantize import PACKED_ROWS, Words
 

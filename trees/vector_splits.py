@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from ..core.intrinsics import Pointer, pointer, shared_range
-from ..core.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
+from ..core.cpu.intrinsics import Pointer, pointer, shared_range
+from ..core.cpu.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
 from .binning import N_BINS
 from .finder import (
     IS_CATEGORICAL,

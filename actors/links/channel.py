@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
+from ...core.cpu.jit import Array
 from ...core.group import QUEUE_MESSAGES
-from ...core.jit import Array
 from ...core.tensors import split_tensor, view_tensor
 from .tls import Credentials
 

@@ -22,7 +22,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import flight
 
-from ...core.threads import STEP_DEADLINE_S
+from ...core.cpu.threads import STEP_DEADLINE_S
 from .channel import Channel, Identity, Mailbox, MailboxChannel, Message, UnreachableError
 from .hangup import hang_up
 from .heartbeat import Heartbeat, choose_interval_s

@@ -27,7 +27,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from ...core.jit import Array
+from ...core.cpu.jit import Array
 from .channel import Channel, Identity, Message, UnreachableError
 
 _INLINE_BYTES = 2048

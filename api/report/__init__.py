@@ -1,7 +1,7 @@
 """Ways to look at a run: one HTML page at its end, and TensorBoard's logs as it goes.
 
 A `Watch` is entered before the job. `hear` is the `Reporter`'s `listen`, and `is_on` is the
-`Order`'s `traces`. After the last event, `finish` takes the model and the `Outcome`'s `scored`.
+`JobSpec`'s `traces`. After the last event, `finish` takes the model and the `TrainResult`'s `scored`.
 """
 
 import os
@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..core.errors import SettingError, warn
 from ..core.files import check_writable, write_atomically
-from ..core.schedule import Scored
+from ..core.steps import Scored
 from .page import render_page
 from .tensorboard import ScalarLog
 
 if TYPE_CHECKING:
-    from ..tables.schema import Target
+    from ..tables.schema.schema import Target
 
 
 class Watch:

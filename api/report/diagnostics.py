@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.jit import Array, Floats
-from ..core.schedule import Scored
-from ..tables.schema import Target
+from ..core.cpu.jit import Array, Floats
+from ..core.steps import Scored
+from ..tables.schema.schema import Target
 from .charts import N_COLOURS, Series, plot
 
 _CALIBRATION_BINS = 12
@@ -21,7 +21,7 @@ def draw_diagnostics(target: Target, parts: Sequence[Scored]) -> tuple[int, list
     weights = np.concatenate(given) if given else np.ones(scores.shape[1])
     if not len(weights):
         return 0, []
-    found, names = target.respond(np.ascontiguousarray(scores)), target.output_names
+    found, names = target.inverse_link(np.ascontiguousarray(scores)), target.output_names
     if target.classes:
         return len(weights), _draw_classes(target, found, labels[0], weights)
     if target.quantiles:

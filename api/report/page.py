@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..core.schedule import Scored
-from ..tables.schema import Target
+from ..core.steps import Scored
+from ..tables.schema.schema import Target
 from .charts import Series, bars, escape, plot, shorten
 from .diagnostics import draw_diagnostics
 from .timeline import draw_timeline

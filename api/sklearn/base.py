@@ -12,9 +12,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..cluster import Cluster
 from ..cluster.courses import Settings
+from ..core.cpu.jit import Array
 from ..core.errors import DataError, SettingError
-from ..core.jit import Array
-from ..tables.batch import matrix_column_name
+from ..tables.shards.batch import matrix_column_name
 from ..training import train
 from .inputs import check_features, check_weights
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+from ..core.cpu.jit import Array
 from ..core.errors import DataError
-from ..core.jit import Array
-from ..tables.sources import is_location
+from ..tables.formats.sources import is_location
 
 
 def check_features(estimator: Any, X: Any, names: Sequence[str] | None = None) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from ..core.jit import Floats
+from ..core.cpu.jit import Floats
 from ..trees import BoostedTrees
 from .base import Classifier, Estimator, Regressor
 

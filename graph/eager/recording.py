@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ...core.hashing import derive_key
-from ...core.jit import Array
 from ..autodiff import GradientRule
 from ..build import variable
-from ..inference import infer_node
-from ..node import Operation, Output, walk
-from ..scopes import isolated
-from ..sources import RandomKey
+from ..ir.inference import infer_node
+from ..ir.node import Operation, Output, walk
+from ..ir.scopes import isolated
+from ..ir.sources import RandomKey
+from ..ir.types import TensorType
 from ..symbol import Symbol, as_symbol
-from ..types import TensorType
 
 
 def name_input(position: int) -> str:

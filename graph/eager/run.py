@@ -8,13 +8,13 @@ import numpy as np
 
 from ...accumulators import AccumulatorRegistry
 from ...core.checks import check_integer
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ...core.jit import Array
 from ..autodiff import GradientRule
-from ..literals import read_value
-from ..op import find_op
-from ..params import check_kind
-from ..types import TensorType
+from ..ir.literals import read_value
+from ..ir.op import find_op
+from ..ir.params import check_kind
+from ..ir.types import TensorType
 from .recording import name_input
 from .tape import Tape
 from .trace import Trace

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from ...accumulators import AccumulatorRegistry
-from ...core.jit import Array
+from ...core.cpu.jit import Array
 from ..autodiff import GradientRule
-from ..evaluation import evaluate, read_only
-from ..node import Operation, Output, walk
-from ..sources import Blank, RandomKey
-from ..states import StateTracker
+from ..ir.evaluation import evaluate, read_only
+from ..ir.node import Operation, Output, walk
+from ..ir.sources import Blank, RandomKey
+from ..ir.states import StateTracker
 from .recording import Recording
 
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...accumulators import AccumulatorRegistry
+from ...core.cpu.jit import Array
+from ...core.cpu.threads import STEP_DEADLINE_S
 from ...core.errors import GraphError
-from ...core.jit import Array
-from ...core.threads import STEP_DEADLINE_S
 from ..autodiff import GradientRule
 from ..build import constant, control_dependencies, group
+from ..ir.scopes import isolated
+from ..ir.types import TensorType
 from ..ops.shaping import identity
 from ..runtime.workspace import allocate
-from ..scopes import isolated
 from ..symbol import Symbol
-from ..types import TensorType
 from .recording import Recording
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numba
 
+from ...core.cpu.jit import CACHE_ERRORS, OPTIONS, digest_inlined_files
 from ...core.files import write_atomically
-from ...core.jit import CACHE_ERRORS, OPTIONS, digest_inlined_files
 
 #: `status = run(arguments, scratch_address)`.
 _SIGNATURE = numba.int64(numba.types.CPointer(numba.int64), numba.int64)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.intrinsics import Pointer, pointer
-from ...core.jit import Array, inline
+from ...core.cpu.intrinsics import Pointer, pointer
+from ...core.cpu.jit import Array, inline
 from .tasks import Batch, Routine, is_native
 
 

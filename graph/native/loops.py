@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.intrinsics import select
-from ...core.jit import Array
-from ..types import name_dtype
+from ...core.cpu.intrinsics import select
+from ...core.cpu.jit import Array
+from ..ir.types import name_dtype
 from . import scalars
 from .compiler import compile_task
 from .tasks import BASE_NAMES, SCALAR_CLASSES, Batch, point_to

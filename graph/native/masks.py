@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from ...core.cpu.intrinsics import Pointer
+from ...core.cpu.jit import Array
 from ...core.hashing import uniform
-from ...core.intrinsics import Pointer
-from ...core.jit import Array
 from .tasks import Batch, Routine
 
 

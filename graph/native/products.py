@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.intrinsics import Pointer, pointer
-from ...core.jit import Array, inline
+from ...core.cpu.intrinsics import Pointer, pointer
+from ...core.cpu.jit import Array, inline
 from .intrinsics import address_of, call_task
 from .tasks import Batch, Routine, Scratch
 from .vectors import (

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ...core.intrinsics import Pointer, pointer, select
-from ...core.jit import Array, inline
+from ...core.cpu.intrinsics import Pointer, pointer, select
+from ...core.cpu.jit import Array, inline
 from .tasks import Batch, Routine, Scratch
 
 #: Columns that are reduced together, and the lanes into which a long row is folded.

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from ...core.intrinsics import (
+from ...core.cpu.intrinsics import (
     Pointer,
     load_acquire,
     pointer,
@@ -20,7 +20,7 @@ from ...core.intrinsics import (
     store_release,
     yield_cpu,
 )
-from ...core.jit import Array, Ints, Out, inline, kernel
+from ...core.cpu.jit import Array, Ints, Out, inline, kernel
 from .intrinsics import address_of, address_to, call_task, fetch_increment, set_flushing
 from .tasks import Batch
 

@@ -2,9 +2,9 @@
 
 import math
 
-from ...core import portable
-from ...core.intrinsics import select
-from ...core.jit import inline
+from ...core.cpu import portable
+from ...core.cpu.intrinsics import select
+from ...core.cpu.jit import inline
 
 exp, sigmoid, softplus = portable.exp, portable.sigmoid, portable.softplus
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from ...core.intrinsics import pointer
-from ...core.jit import OPTIONS, Array
-from ..types import DTYPES, name_dtype
+from ...core.cpu.intrinsics import pointer
+from ...core.cpu.jit import OPTIONS, Array
+from ..ir.types import DTYPES, name_dtype
 from .compiler import compile_task
 from .intrinsics import address_to
 

@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from ...core.intrinsics import call_by_name, intrinsic
-from ...core.simd import CPU_FEATURES, TRIPLE
+from ...core.cpu.intrinsics import call_by_name, intrinsic
+from ...core.cpu.simd import CPU_FEATURES, TRIPLE
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 

@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...core.intrinsics import Pointer, pointer, select
-from ...core.jit import Array, inline
+from ...core.cpu.intrinsics import Pointer, pointer, select
+from ...core.cpu.jit import Array, inline
 from .products import PRODUCTS_PER_WORK, call_product, find_product
 from .reductions import plan_reduction
 from .tasks import Batch, Routine, Scratch, is_native

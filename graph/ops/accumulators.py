@@ -8,12 +8,12 @@ import numpy as np
 
 from ... import accumulators as sums
 from ...accumulators.stats import check_shapes
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ...core.jit import Array
-from ..op import Op, register_op
-from ..scopes import check_name
+from ..ir.op import Op, register_op
+from ..ir.scopes import check_name
+from ..ir.types import INTEGERS, PartialShape, Shape, TensorType, check_rank, merge_sizes
 from ..symbol import Operand, Symbol, apply, list_tensors
-from ..types import INTEGERS, PartialShape, Shape, TensorType, check_rank, merge_sizes
 
 _Sizes: TypeAlias = tuple[int, ...]
 _Handle: TypeAlias = tuple[str, _Sizes, _Sizes]

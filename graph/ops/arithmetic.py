@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ...core.jit import Array
-from ..op import register_op
+from ..ir.op import register_op
+from ..ir.types import FLOATS, PartialShape
 from ..symbol import Operand, Symbol, apply
-from ..types import FLOATS, PartialShape
 from .elementwise import ElementwiseOp, read_scalar, share_shape
 from .logic import where
 

@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ...core.jit import Array
-from ..op import Op, register_op
+from ..ir.op import Op, register_op
+from ..ir.types import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
 from ..symbol import Operand, Symbol, apply
-from ..types import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
 
 
 @register_op("auc")

@@ -4,11 +4,19 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ...core.jit import Array
-from ..op import Op, make_op, numbered, register_op
+from ..ir.op import Op, make_op, numbered, register_op
+from ..ir.types import (
+    FLOATS,
+    PartialShape,
+    Shape,
+    TensorType,
+    broadcast_shapes,
+    check_shape,
+    promote,
+)
 from ..symbol import Operand, Symbol, apply, list_tensors
-from ..types import FLOATS, PartialShape, Shape, TensorType, broadcast_shapes, check_shape, promote
 from .elementwise import ElementwiseOp
 from .logic import cast
 from .shaping import as_axes, reshape

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..autodiff import pull_back
-from ..op import Op, as_tuple
+from ..ir.op import Op, as_tuple
 from ..symbol import Symbol
 
 

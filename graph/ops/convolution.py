@@ -10,14 +10,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ...core.jit import Array
+from ..ir.op import Op, Uniform, register_op
+from ..ir.types import PartialShape, Shape, TensorType, check_rank, merge_shapes
 from ..native.products import PRODUCTS_PER_WORK
 from ..native.tasks import Batch
 from ..native.windows import Axis, plan_convolution
-from ..op import Op, Uniform, register_op
 from ..symbol import Operand, Symbol, apply
-from ..types import PartialShape, Shape, TensorType, check_rank, merge_shapes
 from .composite import CompositeOp
 from .indexing import check_sizes
 from .shaping import reshape

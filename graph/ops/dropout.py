@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ...core.hashing import uniforms
-from ...core.jit import Array
+from ..ir.op import Op, register_op
+from ..ir.sources import RandomKey
+from ..ir.types import PartialShape, Shape, TensorType
 from ..native.masks import plan_mask
 from ..native.tasks import Batch
-from ..op import Op, register_op
-from ..sources import RandomKey
 from ..symbol import Operand, Symbol, apply
-from ..types import PartialShape, Shape, TensorType
 from .logic import where
 
 

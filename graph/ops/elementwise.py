@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from ...core.jit import Array
+from ...core.cpu.jit import Array
+from ..ir.op import Op, as_tuple
+from ..ir.sources import Constant
+from ..ir.types import PartialShape, Shape, broadcast_shapes, merge_shapes, name_dtype
 from ..native.loops import Formula, plan_loop
 from ..native.tasks import SCALAR_CLASSES, Batch
-from ..op import Op, as_tuple
-from ..sources import Constant
 from ..symbol import Symbol, apply
-from ..types import PartialShape, Shape, broadcast_shapes, merge_shapes, name_dtype
 
 
 class ElementwiseOp(Op):

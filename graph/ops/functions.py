@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.jit import Array, Floats, Out, kernel
-from ..op import register_op
+from ...core.cpu.jit import Array, Floats, Out, kernel
+from ..ir.op import register_op
 from ..symbol import Operand, Symbol, apply
 from .elementwise import ElementwiseOp
 from .logic import where

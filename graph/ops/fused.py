@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ...core.jit import Array
-from ..evaluation import convert_operands, run_kernel
-from ..inference import apply_rules
+from ..ir.evaluation import convert_operands, run_kernel
+from ..ir.inference import apply_rules
+from ..ir.op import Op, numbered, register_op
+from ..ir.sources import Constant
+from ..ir.types import Shape, TensorType, name_dtype
 from ..native.loops import plan_loop
 from ..native.tasks import Batch
-from ..op import Op, numbered, register_op
-from ..sources import Constant
 from ..symbol import Symbol, apply
-from ..types import Shape, TensorType, name_dtype
 from .composite import CompositeOp
 from .elementwise import ElementwiseOp
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ...core.jit import Array
+from ..ir.op import Op, Uniform, register_op
+from ..ir.types import DTYPES, PartialShape, Shape, check_axis, check_rank, merge_shapes, name_dtype
 from ..native.indexing import plan_gather, plan_one_hot, plan_scatter
 from ..native.tasks import Batch
-from ..op import Op, Uniform, register_op
 from ..symbol import Operand, Symbol, apply
-from ..types import DTYPES, PartialShape, Shape, check_axis, check_rank, merge_shapes, name_dtype
 from .composite import CompositeOp
 
 

@@ -8,12 +8,20 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ...core.jit import Array
-from ..op import Op, numbered, register_op
-from ..params import as_sizes
+from ..ir.op import Op, numbered, register_op
+from ..ir.params import as_sizes
+from ..ir.types import (
+    INTEGERS,
+    PartialShape,
+    Shape,
+    check_axes,
+    check_axis,
+    merge_shapes,
+    merge_sizes,
+)
 from ..symbol import Operand, Symbol, apply, list_tensors
-from ..types import INTEGERS, PartialShape, Shape, check_axes, check_axis, merge_shapes, merge_sizes
 from .elementwise import share_shape
 from .shaping import copying, expand_dims, squeeze
 

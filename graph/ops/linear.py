@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ...core.jit import Array
-from ..native.products import PRODUCTS_PER_WORK, plan_product
-from ..native.tasks import Batch
-from ..op import Op, Uniform, register_op
-from ..symbol import Operand, Symbol, apply
-from ..types import (
+from ..ir.op import Op, Uniform, register_op
+from ..ir.types import (
     PartialShape,
     Shape,
     TensorType,
@@ -20,6 +17,9 @@ from ..types import (
     merge_sizes,
     multiply_sizes,
 )
+from ..native.products import PRODUCTS_PER_WORK, plan_product
+from ..native.tasks import Batch
+from ..symbol import Operand, Symbol, apply
 from .broadcasting import SumLike, sum_like
 from .composite import CompositeOp
 from .indexing import check_sizes

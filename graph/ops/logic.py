@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ...core.jit import Array
-from ..op import Op, register_op
+from ..ir.op import Op, register_op
+from ..ir.types import DTYPES, FLOATS, INTEGERS, Shape, TensorType, name_dtype
 from ..symbol import Operand, Symbol, apply
-from ..types import DTYPES, FLOATS, INTEGERS, Shape, TensorType, name_dtype
 from .elementwise import ElementwiseOp
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ...core.jit import Array
-from ..op import Op, register_op
+from ..ir.op import Op, register_op
+from ..ir.types import PartialShape, Shape, check_axis, merge_shapes
 from ..symbol import Operand, Symbol, apply
-from ..types import PartialShape, Shape, check_axis, merge_shapes
 from .broadcasting import sum_like
 from .composite import CompositeOp
 from .functions import sqrt

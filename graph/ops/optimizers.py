@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ...core.jit import Array
-from ..op import Op, register_op
+from ..ir.op import Op, register_op
+from ..ir.types import PartialShape, Shape, TensorType
 from ..symbol import Operand, Symbol, apply
-from ..types import PartialShape, Shape, TensorType
 from .arithmetic import maximum
 from .elementwise import share_shape
 from .functions import sqrt

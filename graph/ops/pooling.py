@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ...core.jit import Array
+from ..ir.op import Op, register_op
+from ..ir.types import Shape, check_rank, merge_shapes
 from ..native.tasks import Batch
 from ..native.windows import Axis, plan_pool_argmax, plan_pool_mean, plan_pool_pick
-from ..op import Op, register_op
 from ..symbol import Operand, Symbol, apply
-from ..types import Shape, check_rank, merge_shapes
 from .indexing import check_indices
 from .windows import Pair, as_pair, check_pairs, count_windows, pad_image, unpad_image, view_taps
 

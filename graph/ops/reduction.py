@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ...core.jit import Array
+from ..ir.op import Op, register_op
+from ..ir.types import FLOATS, Shape, check_axes, float_for
 from ..native.reductions import plan_reduction
 from ..native.tasks import Batch
-from ..op import Op, register_op
 from ..symbol import Operand, Symbol, apply
-from ..types import FLOATS, Shape, check_axes, float_for
 from .broadcasting import broadcast_like
 from .functions import abs, exp, log
 from .logic import where

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ...core.jit import Array
-from ..op import Op, register_op
-from ..params import as_sizes
+from ..ir.op import Op, register_op
+from ..ir.params import as_sizes
+from ..ir.types import PartialShape, Shape, check_axes, check_rank, merge_sizes, multiply_sizes
 from ..symbol import Operand, Symbol, apply
-from ..types import PartialShape, Shape, check_axes, check_rank, merge_sizes, multiply_sizes
 
 
 def copying(target: Array, source: Array) -> Callable[[], None]:

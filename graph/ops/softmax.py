@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ...core.jit import Array
-from ..op import Op, register_op
+from ...core.cpu.jit import Array
+from ..ir.op import Op, register_op
+from ..ir.types import PartialShape, Shape, TensorType
 from ..symbol import Operand, Symbol, apply
-from ..types import PartialShape, Shape, TensorType
 from .elementwise import ElementwiseOp, share_shape
 from .functions import exp, log, sigmoid
 from .indexing import OneHotLike, check_indices

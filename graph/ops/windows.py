@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ...core.jit import Array
+from ..ir.params import as_sizes
 from ..native.windows import Axis
-from ..params import as_sizes
 
 Pair: TypeAlias = tuple[int, int]
 

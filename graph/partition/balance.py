@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import SettingError
-from ...core.jit import Array
 from ..autodiff import backpropagate
-from ..inference import Types, infer_types
-from ..node import Operation, walk_from
+from ..ir.inference import Types, infer_types
+from ..ir.node import Operation, walk_from
+from ..ir.scopes import isolated
+from ..ir.sources import Source
+from ..ir.types import DTYPES, FLOATS, PartialShape
 from ..passes.backends import find_backend
 from ..runtime.lowered import Lowered, lower
-from ..scopes import isolated
-from ..sources import Source
 from ..symbol import Symbol, apply
-from ..types import DTYPES, FLOATS, PartialShape
 from .placement import regroup, spread
 
 #: The work of sending an element forwards and its gradient back, for each of the two stages.

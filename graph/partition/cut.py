@@ -10,13 +10,13 @@ import itertools
 from collections.abc import Container, Mapping
 
 from ...core.errors import GraphError
-from ..node import Operation, Output
-from ..op import Op
+from ..ir.node import Operation, Output
+from ..ir.op import Op
+from ..ir.sources import Source
+from ..ir.types import TensorType
 from ..passes.specialize import BACKWARD, HIDDEN
 from ..runtime.lowered import Lowered, Pass
 from ..runtime.signals import Receive, Send
-from ..sources import Source
-from ..types import TensorType
 from .placement import spread
 
 NOTHING = TensorType((), "bool")

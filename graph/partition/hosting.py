@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from ...accumulators import AccumulatorRegistry
+from ...core.cpu.jit import Array
+from ...core.cpu.threads import STEP_DEADLINE_S
 from ...core.errors import GraphError, LinkError
-from ...core.jit import Array
-from ...core.threads import STEP_DEADLINE_S
 from ..passes.specialize import HIDDEN
 from ..runtime.lowered import Lowered
 from ..runtime.program import Program

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from ...core.errors import GraphError, list_choices
-from ..node import Operation, walk_from
-from ..scopes import update_attrs
-from ..sources import Source
+from ..ir.node import Operation, walk_from
+from ..ir.scopes import update_attrs
+from ..ir.sources import Source
 from ..symbol import Symbol
 
 

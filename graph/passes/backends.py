@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ...core.errors import GraphError, list_choices
-from ..scopes import isolated
+from ..ir.scopes import isolated
 from ..symbol import Symbol
 from .fuse import fuse
 from .simplify import simplify

@@ -7,11 +7,11 @@ member stood, so every other consumer comes later, and no cycle can arise.
 import collections
 from collections.abc import Sequence
 
-from ..node import Operation, Output, walk, walk_from
-from ..op import Op
+from ..ir.node import Operation, Output, walk, walk_from
+from ..ir.op import Op
+from ..ir.sources import Constant
 from ..ops.elementwise import ElementwiseOp
 from ..ops.fused import Fused
-from ..sources import Constant
 from ..symbol import Symbol
 from .rewrite import find_pinned, relink
 from .specialize import BACKWARD

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ...core.errors import GraphError
-from ..inference import infer_node
-from ..node import Operation, Output, walk_from
-from ..scopes import SCOPE, Scope
+from ..ir.inference import infer_node
+from ..ir.node import Operation, Output, walk_from
+from ..ir.scopes import SCOPE, Scope
 from ..symbol import Symbol
 
 #: Returns the values that replace a node's outputs, or None to leave it to the next rule.

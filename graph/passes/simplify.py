@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from ...core.errors import StampflowError
-from ..evaluation import evaluate
-from ..inference import blame, infer_node
-from ..node import Operation, Output
-from ..op import as_tuple
-from ..sources import Blank, Constant, RandomKey
+from ..ir.evaluation import evaluate
+from ..ir.inference import blame, infer_node
+from ..ir.node import Operation, Output
+from ..ir.op import as_tuple
+from ..ir.sources import Blank, Constant, RandomKey
 from ..symbol import Symbol, apply, as_symbol
 from .rewrite import Rule, check_replacement, rewrite
 from .specialize import settle_inputs

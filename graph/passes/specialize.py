@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ...core.errors import GraphError
-from ..evaluation import convert_number
-from ..inference import Types, blame
-from ..node import Operation, Output
-from ..op import Op
+from ..ir.evaluation import convert_number
+from ..ir.inference import Types, blame
+from ..ir.node import Operation, Output
+from ..ir.op import Op
+from ..ir.sources import Blank, Constant, RandomKey, Variable
+from ..ir.states import StateTracker
+from ..ir.types import TensorType
 from ..ops.logic import cast
-from ..sources import Blank, Constant, RandomKey, Variable
-from ..states import StateTracker
 from ..symbol import Symbol, apply
-from ..types import TensorType
 from .rewrite import Rewriter, Rule, resubmit
 
 #: Names that no user can give, since theirs are printable.

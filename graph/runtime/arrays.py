@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError, list_choices
-from ...core.jit import Array
-from ..inference import Types, infer_types
-from ..literals import read_value
-from ..node import Operation, index_variables, split_variables, walk_from
-from ..op import Uniform
-from ..params import check_kind
-from ..sources import Variable
+from ..ir.inference import Types, infer_types
+from ..ir.literals import read_value
+from ..ir.node import Operation, index_variables, split_variables, walk_from
+from ..ir.op import Uniform
+from ..ir.params import check_kind
+from ..ir.sources import Variable
+from ..ir.types import DTYPES, FLOATS, PartialShape, TensorType, check_shape, name_dtype
 from ..symbol import Arrays, GradReq, Symbol
-from ..types import DTYPES, FLOATS, PartialShape, TensorType, check_shape, name_dtype
 from .initial import find_starts, initialize_missing
 from .workspace import allocate
 

@@ -7,24 +7,24 @@ import numpy as np
 
 from ...accumulators import AccumulatorRegistry
 from ...core.checks import check_integer
+from ...core.cpu.jit import Array
+from ...core.cpu.threads import resolve_threads
 from ...core.errors import GraphError, ShapeError, list_choices
 from ...core.hashing import derive_key
-from ...core.jit import Array
-from ...core.threads import resolve_threads
 from ..autodiff import differentiate
-from ..evaluation import read_only
-from ..inference import Types, infer_types
-from ..literals import read_value
-from ..node import Operation, Output, index_variables, walk
-from ..params import check_kind
+from ..ir.evaluation import read_only
+from ..ir.inference import Types, infer_types
+from ..ir.literals import read_value
+from ..ir.node import Operation, Output, index_variables, walk
+from ..ir.params import check_kind
+from ..ir.scopes import isolated
+from ..ir.sources import Variable
+from ..ir.types import FLOATS, TensorType, name_dtype
 from ..partition.hosting import PlacedProgram, read_contexts
 from ..partition.placement import place
 from ..passes.backends import find_backend
 from ..passes.specialize import HIDDEN
-from ..scopes import isolated
-from ..sources import Variable
 from ..symbol import Symbol
-from ..types import FLOATS, TensorType, name_dtype
 from .arrays import ExecutorArrays
 from .lowered import lower
 from .program import Program

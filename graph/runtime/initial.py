@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ...core.checks import check_integer
+from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ...core.hashing import derive_key
-from ...core.jit import Array
-from ..inference import Types
-from ..node import Operation
-from ..op import Uniform
-from ..types import FLOATS, TensorType
+from ..ir.inference import Types
+from ..ir.node import Operation
+from ..ir.op import Uniform
+from ..ir.types import FLOATS, TensorType
 from .workspace import allocate
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from ..inference import Types
-from ..node import Operation, Output, walk, walk_from
+from ..ir.inference import Types
+from ..ir.node import Operation, Output, walk, walk_from
 from ..passes.backends import Backend, Transform, run_transforms
 from ..passes.specialize import specialize
 from ..symbol import Symbol

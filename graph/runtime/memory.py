@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 
 from ...core.tensors import ALIGNMENT
-from ..node import Operation, Output
-from ..sources import Source
-from ..types import DTYPES
+from ..ir.node import Operation, Output
+from ..ir.sources import Source
+from ..ir.types import DTYPES
 from .schedule import Phase, Schedule, is_loop
 
 

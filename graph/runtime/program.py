@@ -10,15 +10,15 @@ import numpy as np
 from numba.core.errors import NumbaError
 
 from ...accumulators import AccumulatorRegistry
+from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ...core.jit import Array
-from ..evaluation import evaluate, read_only
+from ..ir.evaluation import evaluate, read_only
+from ..ir.node import Operation, Output
+from ..ir.sources import Source
+from ..ir.types import DTYPES
 from ..native.runner import TaskList
 from ..native.tasks import Batch
-from ..node import Operation, Output
 from ..ops.shaping import copying
-from ..sources import Source
-from ..types import DTYPES
 from .lowered import Lowered
 from .memory import plan_memory
 from .schedule import Phase, make_schedule

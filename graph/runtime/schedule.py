@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..node import Operation, Output
+from ..ir.node import Operation, Output
 from ..ops.elementwise import ElementwiseOp
 from ..ops.fused import Fused
 from ..ops.shaping import Copy

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
+from ...core.cpu.jit import Array
 from ...core.group import Group
-from ...core.jit import Array
-from ..op import Op
+from ..ir.op import Op
 
 
 class Port(Protocol):

@@ -6,8 +6,8 @@ import threading
 import numpy as np
 
 from ...core import tensors
-from ...core.jit import Array
-from ..types import DTYPES
+from ...core.cpu.jit import Array
+from ..ir.types import DTYPES
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> Array:

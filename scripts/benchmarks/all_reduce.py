@@ -9,15 +9,15 @@ import numpy as np
 from gloo import start_pair
 from harness import describe_machine
 
-from stampflow.actors.mesh import Mesh, Place, Wiring
+from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 
 LINKS = "shared_memory", "flight"
 SIZES_KIB = 1, 16, 128, 1024, 4096, 16384, 65536
 
 
 def open_ports(rank, kept):
-    places = [Place("127.0.0.1", "local", 0)] * 2
-    kept |= {link: Mesh(rank, Wiring(places, link, b"s" * 32, 30)) for link in LINKS}
+    places = [WorkerAddress("127.0.0.1", "local", 0)] * 2
+    kept |= {link: Mesh(rank, Topology(places, link, b"s" * 32, 30)) for link in LINKS}
     kept["stamps"] = itertools.count()
     return {link: kept[link].addresses for link in LINKS}
 

@@ -12,8 +12,8 @@ import numpy as np
 from fit import WORKS, fit_stampflow
 from harness import describe_machine
 
-from stampflow.core.intrinsics import pointer
-from stampflow.core.threads import ThreadPool
+from stampflow.core.cpu.intrinsics import pointer
+from stampflow.core.cpu.threads import ThreadPool
 from stampflow.trees.histograms import HistogramBuilder
 from stampflow.trees.rounds import Rounds
 

@@ -18,7 +18,7 @@ import stampflow as sf
 from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.group import LinkedGroup
 from stampflow.actors.job import Job
-from stampflow.cluster.crew import Crew
+from stampflow.cluster.worker_group import WorkerGroup
 
 RANKS = 2, 4, 8, 16, 32, 64
 
@@ -27,7 +27,7 @@ class Threads(sf.Cluster):
     """A cluster whose workers are threads."""
 
     def __init__(self, size):
-        self._threads, self._crew = 1, Crew.in_process(size)
+        self._threads, self._crew = 1, WorkerGroup.in_process(size)
 
     def _lend_crew(self, announce):
         return self._crew

@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...core.errors import DataError
-from ..batch import Batch, to_one_array
-from ..chunks import Facts, Mapper, Source
-from ..kinds import Sighting
 from ..limits import MAX_LINE_BYTES, TOO_LONG
-from ..reading import name_option
-from ..sighting import move, sight_strings
+from ..schema.column_stats import move, sight_strings
+from ..schema.kinds import ColumnStats
+from ..shards.batch import Batch, to_one_array
 from . import csv_cuts
+from .chunks import Facts, Mapper, Source
 from .csv_cuts import Dialect
 from .csv_head import OPEN_QUOTE, find_layout
+from .read_options import name_option
 from .text import NAME_IT, BadRowError, Text
 
 CHUNK_BYTES = 8 << 20
@@ -43,7 +43,7 @@ class CsvChunk:
 
     def inspect(self, names: Sequence[str]) -> Facts:
         file, n_rows, n_blank, is_clean = self.text.file, 0, 0, True
-        sightings: dict[str, list[Sighting]] = {name: [] for name in names}
+        sightings: dict[str, list[ColumnStats]] = {name: [] for name in names}
         encodings, warnings = set(), set()
         unnamed = [position for position, name in enumerate(self.header) if names and not name]
         try:

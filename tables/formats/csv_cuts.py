@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...core.jit import Bytes, Bytes2, Ints, Out, inline, kernel
+from ...core.cpu.jit import Bytes, Bytes2, Ints, Out, inline, kernel
 
 RECORD_START, _FIELD_START, _UNQUOTED, QUOTED, _AFTER_QUOTE = _STATES = range(5)
 

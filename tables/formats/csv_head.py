@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 from ...core.errors import DataError
-from ..batch import matrix_column_name
 from ..limits import MAX_LINE_BYTES, TOO_LONG
-from ..reading import Reading, name_option
-from ..spellings import BLANKS, fold_name
+from ..schema.column_format import BLANKS, fold_name
+from ..shards.batch import matrix_column_name
 from . import csv_cuts
 from .csv_cuts import Dialect
+from .read_options import ReadOptions, name_option
 from .text import HEAD_BYTES, NAME_IT, Text
 
 OPEN_QUOTE = "a quote opens here and is never closed"
@@ -75,7 +75,7 @@ def find_layout(text: Text, wanted: Set[str]) -> CsvLayout:
     return CsvLayout(dialect)
 
 
-def _skip_preamble(head: bytes, reading: Reading) -> tuple[int, str]:
+def _skip_preamble(head: bytes, reading: ReadOptions) -> tuple[int, str]:
     """Return where the table may begin, and the delimiters that it may have."""
     start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
     for _, line in zip(range(reading.skip_rows or 0), _LINE.finditer(head, start), strict=False):

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ..batch import Batch
-from ..chunks import Facts, Source, rows_per_batch, split_columns
-from ..files import File
-from ..kinds import Sighting, is_text
-from ..sighting import move, sight_typed
+from ..schema.column_stats import move, sight_typed
+from ..schema.kinds import ColumnStats, is_text
+from ..shards.batch import Batch
+from .chunks import Facts, Source, rows_per_batch, split_columns
+from .files import File
 
 _CHUNK_BYTES = 32 << 20
 
@@ -45,7 +45,7 @@ class IpcChunk:
 def inspect_batches(batches: Iterator[Batch], names: Sequence[str]) -> Facts:
     """Count and sight typed rows by reading them."""
     n_rows = 0
-    sightings: dict[str, list[Sighting]] = {name: [] for name in names}
+    sightings: dict[str, list[ColumnStats]] = {name: [] for name in names}
     for batch in batches:
         for name in names:
             sightings[name] += move(sight_typed(batch.source, batch.columns[name]), n_rows)

@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from ...core.errors import DataError
-from ..batch import Batch
-from ..chunks import Facts, Source, run_in_order
-from ..kinds import Sighting
 from ..limits import MAX_COLUMNS
-from ..sighting import move, sight_strings, sight_typed
+from ..schema.column_stats import move, sight_strings, sight_typed
+from ..schema.kinds import ColumnStats
+from ..shards.batch import Batch
+from .chunks import Facts, Source, run_in_order
 from .text import BadRowError, Lines, Text
 
 #: Arrow's reader recurses, and would exhaust the stack on a line with very many more brackets.
@@ -37,7 +37,7 @@ class JsonChunk:
         if self.facts is not None:
             return self.facts
         file, n_rows = self.lines.text.file, 0
-        sightings: dict[str, list[Sighting]] = defaultdict(list)
+        sightings: dict[str, list[ColumnStats]] = defaultdict(list)
         types: dict[str, pa.DataType] = {}
         try:
             for block in self.lines.read():
@@ -69,7 +69,7 @@ class JsonChunk:
             raise DataError(f"cannot read {source}: {error.args[-1]}") from None
 
 
-def _sight(source: str, column: pa.Array, missing: Sequence[str] | None) -> list[Sighting]:
+def _sight(source: str, column: pa.Array, missing: Sequence[str] | None) -> list[ColumnStats]:
     if column.type == pa.string():
         return sight_strings(source, column, missing)
     sightings = sight_typed(source, column)

@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...core.cpu.jit import Array, Ints
 from ...core.errors import DataError
-from ...core.jit import Array, Ints
-from ..batch import Batch, find_first_invalid, matrix_column_name
-from ..chunks import Facts, Source, run_in_order
-from ..kinds import Kind, Sighting
 from ..limits import MAX_SPARSE_COLUMNS
-from ..sparse import SparseRows
+from ..schema.kinds import ColumnStats, Kind
+from ..shards.batch import Batch, find_first_invalid, matrix_column_name
+from ..shards.sparse import SparseRows
+from .chunks import Facts, Source, run_in_order
 from .text import HEAD_BYTES, BadRowError, Lines, Text
 
 LABEL, QUERY = "label", "qid"
@@ -181,7 +181,7 @@ def finish_libsvm(
     for (source, _), own in zip(inspected, found, strict=True):
         # The first chunk speaks for the whole file.
         seen = [
-            Sighting(Kind.NUMBER, sum(facts.n_rows for _, facts in own), source.name, "numbers")
+            ColumnStats(Kind.NUMBER, sum(facts.n_rows for _, facts in own), source.name, "numbers")
         ]
         sightings, known = dict.fromkeys(columns, seen), []
         for chunk, facts in own:

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ...core.cpu.jit import Array
 from ...core.errors import DataError
-from ...core.jit import Array
 from ...core.tensors import Parcel
-from ..batch import Batch, matrix_column_name, to_arrow, to_one_array
-from ..chunks import Facts, Source, split_columns
-from ..kinds import Sighting, sight_type
 from ..limits import check_width
-from ..sighting import sight_typed
-from ..sparse import SparseRows, is_scipy_sparse
+from ..schema.column_stats import sight_typed
+from ..schema.kinds import ColumnStats, sight_type
+from ..shards.batch import Batch, matrix_column_name, to_arrow, to_one_array
+from ..shards.sparse import SparseRows, is_scipy_sparse
+from .chunks import Facts, Source, split_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class MemoryChunk:
         table = self.values.table
         return Facts(len(table), {name: sight_typed(self.name, table[name]) for name in names})
 
-    def _sight_constants(self, matrix: Array, seen: Sighting) -> dict[str, list[Sighting]]:
+    def _sight_constants(self, matrix: Array, seen: ColumnStats) -> dict[str, list[ColumnStats]]:
         same, start = np.arange(matrix.shape[1]), 0
         while len(same) and start < len(matrix):  # Most columns are ruled out at once.
             rows = matrix[start : start + min(start + 16, 4096), same]

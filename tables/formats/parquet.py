@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..batch import Batch
-from ..chunks import Facts, Source, rows_per_batch, split_columns
-from ..files import File
-from ..kinds import Sighting, is_text, sight_type
 from ..limits import check_width
-from ..sighting import looks_like_dates
-from ..spellings import BLANKS
+from ..schema.column_format import BLANKS
+from ..schema.column_stats import looks_like_dates
+from ..schema.kinds import ColumnStats, is_text, sight_type
+from ..shards.batch import Batch
+from .chunks import Facts, Source, rows_per_batch, split_columns
+from .files import File
 from .ipc import inspect_batches
 
 #: Small row groups are read together, because each chunk parses the file's footer again.
@@ -96,7 +96,7 @@ def _may_be_dates(statistics: Sequence[pq.Statistics | None]) -> bool:
 
 def _sight(
     source: str, arrow_type: pa.DataType, n_rows: int, statistics: Sequence[Any]
-) -> list[Sighting]:
+) -> list[ColumnStats]:
     """A writer picks any type for a column of nulls, so such a column is no evidence."""
     if not all(own is not None and own.has_null_count for own in statistics):
         return sight_type(source, arrow_type, n_rows)

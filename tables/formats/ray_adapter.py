@@ -9,10 +9,10 @@ import pyarrow as pa
 import ray
 from ray.exceptions import RayError
 
+from ...core.cpu.threads import STEP_DEADLINE_S
 from ...core.errors import DataError
-from ...core.threads import STEP_DEADLINE_S
-from ..batch import Batch, to_one_array
-from ..chunks import Facts, Mapper, Source, rows_per_batch, split_columns
+from ..shards.batch import Batch, to_one_array
+from .chunks import Facts, Mapper, Source, rows_per_batch, split_columns
 from .ipc import inspect_batches
 
 

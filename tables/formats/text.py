@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from ...core.errors import DataError
-from ..files import File
 from ..limits import MAX_LINE_BYTES, TOO_LONG
-from ..reading import name_option
+from .files import File
+from .read_options import name_option
 
 HEAD_BYTES = 1 << 16
 #: What a file is taken for if it is not UTF-8, and reads as a Western language.

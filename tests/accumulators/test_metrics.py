@@ -7,7 +7,7 @@ from sklearn import metrics
 
 from stampflow.accumulators.exchange import Exchange
 from stampflow.accumulators.metrics import Metrics
-from stampflow.core.threads import ThreadPool
+from stampflow.core.cpu.threads import ThreadPool
 from support import run_ranks
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stampflow as sf
-from stampflow.accumulators.tree import TreeAccumulator, list_subtrees
+from stampflow.accumulators.pairwise import PairwiseSum, list_subtrees
 
 
 def sum_plainly(terms):
@@ -27,7 +27,7 @@ def test_any_runs_in_any_order_give_the_same_bits(n_terms):
         subtrees = [
             tree for run in itertools.pairwise(cuts) for tree in list_subtrees(range(*run), n_terms)
         ]
-        accumulator = TreeAccumulator(7, n_terms)
+        accumulator = PairwiseSum(7, n_terms)
         for i in rng.permutation(len(subtrees)):
             values = sum_plainly(terms[subtrees[i]])
             values.flags.writeable = rng.random() < 0.5
@@ -38,7 +38,7 @@ def test_any_runs_in_any_order_give_the_same_bits(n_terms):
 
 
 def test_a_flush_waits_for_every_term_and_a_run_must_be_a_subtree():
-    accumulator = TreeAccumulator(0, 4)
+    accumulator = PairwiseSum(0, 4)
     accumulator.add(0, range(2), np.ones(1))
     with pytest.raises(sf.StampError, match=r"senders \[2, 3\] have not added"):
         accumulator.flush(0, 1)

@@ -20,15 +20,15 @@ import pyarrow.flight
 import pytest
 
 from stampflow.actors.links import flight
-from stampflow.actors.mesh import Mesh, Place, Wiring
+from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 from stampflow.core.errors import ClusterError, LinkError
 from stampflow.core.group import QUEUE_MESSAGES
 from support import REPOSITORY, in_threads, wait_until
 
 SECRET = b"only the job knows these bytes.."
-PLACES = [Place("127.0.0.2", "a", 0), Place("127.0.0.3", "b", 0)]
+PLACES = [WorkerAddress("127.0.0.2", "a", 0), WorkerAddress("127.0.0.3", "b", 0)]
 TIMEOUT_S = 0.6
-WIRING = Wiring(PLACES, "flight", SECRET, TIMEOUT_S, 30)
+WIRING = Topology(PLACES, "flight", SECRET, TIMEOUT_S, 30)
 PATIENT = replace(WIRING, connect_timeout_s=30)
 
 
@@ -234,7 +234,7 @@ def test_a_frozen_rank_is_accused_and_accuses_no_one():
 
 
 def test_a_failure_to_connect_names_only_the_peers_that_were_not_reached():
-    wiring = replace(WIRING, places=[*PLACES, Place("127.0.0.4", "c", 0)])
+    wiring = replace(WIRING, places=[*PLACES, WorkerAddress("127.0.0.4", "c", 0)])
     meshes = [Mesh(rank, wiring) for rank in range(3)]
     addresses = [mesh.addresses for mesh in meshes]
     with socket.create_server(("127.0.0.1", 0)) as mute:

@@ -10,7 +10,7 @@ import pytest
 from stampflow.actors.links import flight
 from stampflow.actors.links.channel import Identity
 from stampflow.actors.links.shared_memory import SharedMemoryPort
-from stampflow.actors.mesh import Mesh, Place, Wiring
+from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 from support import in_threads, run_ranks
 
 SECRET = b"s" * 32
@@ -81,8 +81,14 @@ def test_shared_memory_segments_are_reused():
 def test_links_follow_the_nodes_and_their_given_addresses(monkeypatch):
     """Two jobs at once, on two 'nodes' whose host name would resolve to another address."""
     monkeypatch.setattr(socket, "gethostbyname", lambda _name: pytest.fail("a name was looked up"))
-    places = [Place("127.0.0.2", "a", 0), Place("127.0.0.2", "a", 0), Place("127.0.0.3", "b", 0)]
-    jobs = [[Mesh(r, Wiring(places, "auto", b"%d" % j, 30, 30)) for r in range(3)] for j in (0, 1)]
+    places = [
+        WorkerAddress("127.0.0.2", "a", 0),
+        WorkerAddress("127.0.0.2", "a", 0),
+        WorkerAddress("127.0.0.3", "b", 0),
+    ]
+    jobs = [
+        [Mesh(r, Topology(places, "auto", b"%d" % j, 30, 30)) for r in range(3)] for j in (0, 1)
+    ]
     assert [sorted(mesh.addresses) for mesh in jobs[0]] == [["flight", "shared_memory"]] * 2 + [
         ["flight"]
     ]

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 import stampflow as sf
-from stampflow import cli
+from stampflow.cli import app as cli
 from support import BUSY_MLP, REPOSITORY, SAMPLED, fit, for_label, make_table, run_python, write
 
 TABLE, VALID = (for_label(make_table(900, seed), "grade", weighted=True) for seed in (0, 1))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stampflow as sf
-from stampflow.tables.choice import RowChoice
+from stampflow.tables.shards.row_split import RowSplit
 from support import InProcessCluster, fit, for_label, make_table, write
 
 FEW = sf.BoostedTrees(rounds=3, max_depth=3, subsample=0.8)
@@ -25,7 +25,7 @@ def test_each_fold_is_a_model_of_the_other_rows_measured_on_its_own():
     roles = {"weight": "w", "offset": "c", "ignore": "flag", "categorical": "city"}
     result, times_held = validate(seed=4, **roles), np.zeros(len(TABLE), int)
     for fold, model in enumerate(result.models):
-        is_held = RowChoice(4, fold / 3, (fold + 1) / 3).keeps(np.arange(len(TABLE)))
+        is_held = RowSplit(4, fold / 3, (fold + 1) / 3).keeps(np.arange(len(TABLE)))
         wanted = fit(TABLE.filter(~is_held), "value", FEW, **roles)
         assert model.fingerprint == wanted.fingerprint
         assert result.metrics["rmse"][fold] == wanted.evaluate(TABLE.filter(is_held))["rmse"]
@@ -62,7 +62,7 @@ def test_early_stopping_watches_the_fold_and_each_fold_resumes(tmp_path):
 
 
 def test_a_metric_that_is_undefined_on_a_fold_has_no_mean():
-    folds = [RowChoice(0, k / 3, (k + 1) / 3).keeps(np.arange(400)) for k in range(3)]
+    folds = [RowSplit(0, k / 3, (k + 1) / 3).keeps(np.arange(400)) for k in range(3)]
     result = validate(label=~folds[0] & (np.arange(400) % 2 == 0))
     assert math.isnan(result.mean["auc"])
     assert math.isnan(result.std["auc"])

@@ -16,9 +16,9 @@ import stampflow.graph as sg
 from graph_cases import CASES, run
 from made_trees import draw_rows, draw_tree, leaf, make_chain, make_model, split
 from stampflow.core.onnx_graph import OnnxGraph
-from stampflow.graph.to_onnx import RULES, add_symbol
-from stampflow.graph.types import TensorType
-from stampflow.trees import to_xgboost
+from stampflow.graph.interop.to_onnx import RULES, add_symbol
+from stampflow.graph.ir.types import TensorType
+from stampflow.trees.interop import to_xgboost
 from support import fit, for_label, make_table
 
 TABLE = make_table(600)

@@ -19,11 +19,11 @@ import pytest
 
 import stampflow as sf
 from simulation import CALL_FAULTS, Schedule, SimulatedCluster
-from stampflow import cli
+from stampflow.cli import app as cli
+from stampflow.cli.flags import run_file
+from stampflow.cli.predictions import write_predictions
 from stampflow.cluster import scoring
-from stampflow.cluster.crew import Crew
-from stampflow.flags import run_file
-from stampflow.predictions import write_predictions
+from stampflow.cluster.worker_group import WorkerGroup
 from stampflow.progress import Reporter
 from stampflow.tables.formats import csv as csv_reader
 from stampflow.tables.labelled import Labelled
@@ -64,7 +64,9 @@ def command(monkeypatch, capsys):
 
 def predict(model, data, out, crew=None, **keywords):
     with Reporter(None, "", quiet=True) as report:
-        write_predictions(model, Labelled(data), out, crew or Crew.in_process(), report, **keywords)
+        write_predictions(
+            model, Labelled(data), out, crew or WorkerGroup.in_process(), report, **keywords
+        )
     return out.read_bytes()
 
 
@@ -85,7 +87,7 @@ def write_parts(folder):
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_any_number_of_workers_writes_the_same_bytes(model, tmp_path, name):
     data, out = write_parts(tmp_path), tmp_path / name
-    crews = [Crew.in_process(*shape) for shape in ((1, 1), (1, 3), (3, 1), (7, 2))]
+    crews = [WorkerGroup.in_process(*shape) for shape in ((1, 1), (1, 3), (3, 1), (7, 2))]
     assert len({predict(model, data, out, crew, keep=["id", "city"]) for crew in crews}) == 1
     nulls = pyarrow.csv.ConvertOptions(strings_can_be_null=True)
     lines = pyarrow.csv.ParseOptions(newlines_in_values=True)
@@ -215,7 +217,9 @@ def test_a_table_of_no_rows_gives_the_columns(model, tmp_path):
 def test_unseen_categories_get_one_warning(model, tmp_path):
     table = TABLE.drop_columns("city").append_column("city", pa.array(["new", None] * 300))
     with pytest.warns(sf.StampflowWarning, match="300 in 'city'") as caught:
-        predict(model, write(table, tmp_path / "t.csv"), tmp_path / "out", Crew.in_process(3))
+        predict(
+            model, write(table, tmp_path / "t.csv"), tmp_path / "out", WorkerGroup.in_process(3)
+        )
     assert len(caught) == 1
 
 
@@ -273,7 +277,7 @@ def test_sparse_rows_are_not_made_dense(tmp_path, monkeypatch):
     model = fit(path, "label", FEW)
     wanted = model.predict(path)
     monkeypatch.delattr(type(model._learned), "score")
-    predict(model, path, tmp_path / "p.parquet", Crew.in_process(2), keep=["label"])
+    predict(model, path, tmp_path / "p.parquet", WorkerGroup.in_process(2), keep=["label"])
     found = pq.read_table(tmp_path / "p.parquet")
     np.testing.assert_array_equal(found["prediction"], wanted)
     np.testing.assert_array_equal(found["label"], np.arange(200) % 5)

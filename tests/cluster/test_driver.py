@@ -4,7 +4,7 @@ import pytest
 
 import stampflow as sf
 from stampflow.cluster.driver import next_window
-from stampflow.core.schedule import Window
+from stampflow.core.steps import Window
 from stampflow.trees.booster import Booster
 from stampflow.trees.rounds import Rounds
 from support import LINKS, InProcessCluster, fit, for_label, make_table

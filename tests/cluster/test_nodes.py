@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 
 import stampflow as sf
-from stampflow.cluster.ray_jobs import has_jobs_extra
+from stampflow.cluster.ray.jobs import has_jobs_extra
 from support import (
     BUSY_MLP,
     REPOSITORY,

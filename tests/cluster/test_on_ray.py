@@ -133,7 +133,7 @@ def test_other_workers_threads_and_links(wanted, workers, threads, link):
 
 def test_the_driver_reads_no_file(cluster, wanted, tmp_path, monkeypatch):
     path = write(TABLE, tmp_path / "t.csv")
-    monkeypatch.setattr("stampflow.tables.files.File.open", lambda _: pytest.fail("it did"))
+    monkeypatch.setattr("stampflow.tables.formats.files.File.open", lambda _: pytest.fail("it did"))
     monkeypatch.setattr("stampflow.cluster.preflight.find_sizes", lambda _: [path.stat().st_size])
     assert train_on(cluster, path).fingerprint == wanted.fingerprint
 

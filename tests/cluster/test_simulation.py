@@ -134,11 +134,11 @@ def test_retries_are_bounded_and_an_error_of_the_users_is_not_retried(monkeypatc
 )
 def test_a_node_that_is_not_fit_is_named_before_training(monkeypatch, tmp_path, fault, message):
     from stampflow.actors.job import Job
-    from stampflow.actors.mesh import Place
+    from stampflow.actors.mesh import WorkerAddress
     from support import InProcessCluster, write
 
-    look, cluster = Job.look_around, InProcessCluster(2)
-    places = [Place(f"10.0.0.{rank}", f"node {rank}", 0) for rank in range(2)]
+    look, cluster = Job.preflight, InProcessCluster(2)
+    places = [WorkerAddress(f"10.0.0.{rank}", f"node {rank}", 0) for rank in range(2)]
     workers = cluster._crew.workers
     monkeypatch.setattr(cluster._crew.seats, "muster", lambda: (workers, places))
 
@@ -148,6 +148,6 @@ def test_a_node_that_is_not_fit_is_named_before_training(monkeypatch, tmp_path, 
             return version, sizes
         return ("0.0", sizes) if fault == "version" else (version, [None])
 
-    monkeypatch.setattr(Job, "look_around", look_badly)
+    monkeypatch.setattr(Job, "preflight", look_badly)
     with pytest.raises(sf.StampflowError, match=message):
         sf.train(write(TABLE, tmp_path / "t.csv"), "high", cluster=cluster)

@@ -4,7 +4,13 @@ import pytest
 
 import stampflow as sf
 from stampflow.core.group import QUEUE_MESSAGES
-from stampflow.core.pipeline import Transfer, check_deadlock, count_in_flight, gpipe, one_f_one_b
+from stampflow.nets.planning.pipeline import (
+    Transfer,
+    check_deadlock,
+    count_in_flight,
+    gpipe,
+    one_f_one_b,
+)
 
 
 def spell(schedule):

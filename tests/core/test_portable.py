@@ -3,8 +3,8 @@ import math
 import numpy as np
 from scipy import special
 
+from stampflow.core.cpu.portable import exp, logs, softplus, to_probabilities
 from stampflow.core.hashing import derive_key, uniforms
-from stampflow.core.portable import exp, logs, softplus, to_probabilities
 
 
 def ulps(found, wanted):

@@ -6,7 +6,7 @@ import pytest
 import threadpoolctl
 
 import stampflow as sf
-from stampflow.core import threads
+from stampflow.core.cpu import threads
 from stampflow.trees.booster import Booster
 from support import fit, for_label, make_table
 

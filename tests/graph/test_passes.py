@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stampflow.graph as sg
-from stampflow.graph.node import walk_from
+from stampflow.graph.ir.node import walk_from
 
 
 def rewrite(symbol):

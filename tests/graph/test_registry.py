@@ -5,7 +5,7 @@ import pytest
 
 import stampflow.graph as sg
 from graph_cases import CASES, check_gradients, list_floats, make_accumulators, real, run, weigh
-from stampflow.graph.op import as_tuple, find_op
+from stampflow.graph.ir.op import as_tuple, find_op
 
 #: They declare that they have no gradient, and finite differences would disagree.
 WITHOUT_GRADIENT = {

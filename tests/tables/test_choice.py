@@ -6,10 +6,10 @@ import pyarrow.csv
 import pytest
 
 import stampflow as sf
-from stampflow.tables.choice import RowChoice
+from stampflow.tables.shards.row_split import RowSplit
 
 TREES = sf.BoostedTrees(rounds=3, seed=5)
-HELD = RowChoice(5, 0.0, 0.25).keeps(np.arange(400))
+HELD = RowSplit(5, 0.0, 0.25).keeps(np.arange(400))
 
 
 def make_table():
@@ -18,7 +18,7 @@ def make_table():
 
 
 def test_folds_cover_each_row_once():
-    folds = [RowChoice(1, k / 5, (k + 1) / 5).keeps(np.arange(5000)) for k in range(5)]
+    folds = [RowSplit(1, k / 5, (k + 1) / 5).keeps(np.arange(5000)) for k in range(5)]
     assert (np.sum(folds, axis=0) == 1).all()
     assert all(900 < fold.sum() < 1100 for fold in folds)
 

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pytest
 
 import stampflow as sf
-from stampflow.core.threads import ThreadPool
+from stampflow.core.cpu.threads import ThreadPool
 from stampflow.tables.formats import csv
+from stampflow.tables.formats.sources import list_columns, open_sources
 from stampflow.tables.index import index_table
-from stampflow.tables.sources import list_columns, open_sources
 from support import fit, for_label, make_table, write
 
 AWKWARD = (

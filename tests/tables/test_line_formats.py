@@ -8,7 +8,7 @@ import scipy.sparse
 
 import stampflow as sf
 from stampflow.tables.formats import csv
-from stampflow.tables.sparse import SparseRows
+from stampflow.tables.shards.sparse import SparseRows
 from support import fit
 
 TREES = sf.BoostedTrees(rounds=3, max_depth=3, colsample=0.8)

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pytest
 
 import stampflow as sf
-from stampflow.tables.batch import Batch
 from stampflow.tables.formats import parquet
+from stampflow.tables.shards.batch import Batch
 from support import fit, for_label, make_table, write
 
 TABLE = for_label(make_table(1500), "high")

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import stampflow as sf
-from stampflow.tables import dates
+from stampflow.tables.schema import dates
 from support import fit, write
 
 #: One round that reproduces each group's mean label.

@@ -155,8 +155,8 @@ def test_a_sparse_matrix_gives_the_model_of_its_dense_twin(changes, tmp_path):
 
 
 def test_a_sparse_matrix_is_never_made_dense(monkeypatch, tmp_path):
-    monkeypatch.delattr("stampflow.tables.sparse.SparseRows.to_block")
-    monkeypatch.delattr("stampflow.tables.sparse.SparseRows.take_column")
+    monkeypatch.delattr("stampflow.tables.shards.sparse.SparseRows.to_block")
+    monkeypatch.delattr("stampflow.tables.shards.sparse.SparseRows.take_column")
     x = scipy.sparse.random_array((5000, 300), density=0.01, rng=0, format="csr")
     y = x[:, :5].sum(axis=1)
     model = fit(x, y, valid=(x[:99], y[:99]), checkpoint_dir=tmp_path, log=tmp_path / "log")

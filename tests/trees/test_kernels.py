@@ -3,11 +3,11 @@ import pytest
 
 from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.group import LinkedGroup
-from stampflow.core.threads import ThreadPool
+from stampflow.core.cpu.threads import ThreadPool
+from stampflow.objectives.base import Derivatives
 from stampflow.trees import binning
 from stampflow.trees.dense_adder import DenseAdder
 from stampflow.trees.histograms import BinLayout, HistogramBuilder
-from stampflow.trees.objectives.base import Derivatives
 from stampflow.trees.partition import RowPartition
 from stampflow.trees.quantize import PACKED_ROWS, Quantizer
 from stampflow.trees.records import MASK, RECORD_WORDS

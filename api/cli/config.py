@@ -1,0 +1,90 @@
+"""`--config job.toml`: flags in a file. Each key is a flag's name, and flags override them."""
+
+import csv
+import io
+import tomllib
+from collections.abc import Callable
+from inspect import signature
+from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin
+
+from ..core.errors import SettingError, list_choices
+
+#: These flags take NAME=NUMBER, which a file can give as a table.
+_PAIRED = "monotone", "class_weight"
+_MOST_BYTES = 16 << 20
+
+
+def read_config(path: Path, command: Callable[..., Any]) -> dict[str, Any]:
+    """Return the file's values for a command's parameters, as they would have been typed."""
+    by_key = {name.removeprefix("as_"): own for name, own in signature(command).parameters.items()}
+    del by_key["config"], by_key["context"]
+    values: dict[str, Any] = {}
+    for written, value in _parse(path).items():
+        if (key := written.replace("-", "_")) not in by_key:
+            if isinstance(value, dict):
+                raise SettingError(f"{path}: it has no sections, so take out the line [{written}]")
+            raise SettingError(f"{path}: there is no key {written!r}; {list_choices(key, by_key)}")
+        if (parameter := by_key[key]).name in values:
+            raise SettingError(f"{path}: {key} is given twice")
+        try:
+            values[parameter.name] = _as_typed(key, value, _find_type(parameter.annotation))
+        except ValueError as error:
+            raise SettingError(f"{path}: {written} takes {error}, not {value!r:.80}") from None
+    return values
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MOST_BYTES + 1)
+        if len(text) > _MOST_BYTES:
+            raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB")
+        return tomllib.loads(text.decode("utf-8-sig"))
+    except OSError as error:
+        raise SettingError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise SettingError(f"{path} is not TOML: {error}") from None
+
+
+def _find_type(annotation: Any) -> Any:
+    """Return `int` for `Annotated[int | None, ...]`, and `list` for any list."""
+    kind = get_args(annotation)[0]
+    kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+    return get_origin(kind) or kind
+
+
+def _as_typed(key: str, value: Any, kind: type) -> bool | str | list[str]:
+    """Raise `ValueError`, with what is wanted, for a value of the wrong type."""
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError("true or false")
+        return value
+    if isinstance(value, dict) and key in _PAIRED:
+        return [f"{name}={_to_word(number)}" for name, number in value.items()]
+    if isinstance(value, list) and key == "names":
+        return _join(value)
+    if kind is not list:
+        if kind is int and type(value) is not int:
+            raise ValueError("a whole number")
+        if kind is float and type(value) not in (int, float):
+            raise ValueError("a number")
+        return _to_word(value)
+    items = value if isinstance(value, list) else [value]
+    if key == "missing" and not items:  # Unlike no flag at all, this says that there is no word.
+        return [""]
+    has_groups = key == "interactions"
+    return [_join(own) if has_groups and isinstance(own, list) else _to_word(own) for own in items]
+
+
+def _to_word(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError("a string or a number")
+    return str(value)
+
+
+def _join(names: list[Any]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(map(_to_word, names))
+    return line.getvalue()

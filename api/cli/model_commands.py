@@ -1,0 +1,179 @@
+"""The commands that read a saved model."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .options import (
+    Address,
+    AsJson,
+    Data,
+    DropMissing,
+    MaxRetries,
+    MinWorkers,
+    ModelFile,
+    Ops,
+    Threads,
+    Timeout,
+    Workers,
+    check_destinations,
+    option,
+    start_cluster,
+    with_reading_flags,
+)
+
+if TYPE_CHECKING:
+    from ..model import Model
+    from ..tables.labelled import ColumnNames
+
+_Column = Annotated[str | None, option("If not the one that training had.", metavar="COL")]
+_Columns = Annotated[
+    list[str] | None, option("If not as in training. Repeat it for several.", metavar="COL")
+]
+
+
+def add_model_commands(app: typer.Typer) -> None:
+    for command in (predict, evaluate, inspect, export):
+        app.command()(command)
+
+
+def _load(model: Path, ops: list[Path] | None) -> "Model":
+    from ..model import load
+    from .flags import run_file
+
+    for path in ops or ():
+        run_file(path)
+    return load(model)
+
+
+def _as_names(columns: list[str] | None) -> "ColumnNames | None":
+    from ..tables.labelled import ColumnNames
+
+    return ColumnNames(columns) if columns else None
+
+
+def _announce(out: Path, message: str) -> None:
+    """A pipe may be standard output itself."""
+    print(message, file=sys.stdout if out.is_file() else sys.stderr)
+
+
+@with_reading_flags
+def predict(
+    model: ModelFile,
+    data: Data,
+    out: Annotated[Path, option("A .parquet file, or else CSV.", metavar="FILE")],
+    keep: Annotated[list[str] | None, option("A column to copy to --out.", metavar="COL")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Write scores, not predictions.")] = False,
+    offset: _Columns = None,
+    workers: Workers = None,
+    address: Address = None,
+    timeout_s: Timeout = None,
+    min_workers: MinWorkers = None,
+    max_retries: MaxRetries = None,
+    ops: Ops = None,
+    threads: Threads = None,
+    log: Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+) -> None:
+    """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
+    flags = dict(locals())
+    from ..progress import Reporter
+    from ..running import borrow_crew, exiting_on_sigterm
+    from ..tables.labelled import Labelled
+    from .predictions import write_predictions
+
+    trained, table = _load(model, ops), Labelled(data, offset=_as_names(offset))
+    check_destinations([out, log], [model, *data])
+    with (
+        Reporter(log, "", quiet) as report,
+        start_cluster(flags) as cluster,
+        borrow_crew(cluster, threads, report.say) as crew,
+        exiting_on_sigterm(),  # So that the unfinished file is removed.
+    ):
+        n_rows = write_predictions(trained, table, out, crew, report, keep=keep or (), raw=raw)
+    _announce(out, f"Wrote {n_rows:,} rows to {out}")
+
+
+@with_reading_flags
+def evaluate(
+    model: ModelFile,
+    data: Data,
+    label: _Columns = None,
+    weight: _Column = None,
+    offset: _Columns = None,
+    query: _Column = None,
+    drop_missing_labels: DropMissing = False,
+    ops: Ops = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a model on a table with labels."""
+    from ..progress import describe_metrics, to_json
+
+    metrics = _load(model, ops).evaluate(
+        data,
+        _as_names(label),
+        weight=weight,
+        offset=_as_names(offset),
+        query=query,
+        drop_missing_labels=drop_missing_labels,
+        threads=threads,
+    )
+    print(to_json(metrics) if as_json else describe_metrics(metrics))
+
+
+def export(
+    model: ModelFile,
+    out: Annotated[Path, option("The file to write.", metavar="FILE")],
+    to: Annotated[
+        str | None,
+        typer.Option("--format", help="onnx or xgboost. By default, xgboost for a .json file."),
+    ] = None,
+    ops: Ops = None,
+) -> None:
+    """Write a model as ONNX, or trees as XGBoost's JSON."""
+    trained = _load(model, ops)
+    check_destinations([out], [model])
+    chosen = to if to is not None else "xgboost" if out.suffix.lower() == ".json" else "onnx"
+    trained.export(out, format=chosen)
+    _announce(out, f"Wrote {out} in the {chosen} format")
+
+
+def inspect(
+    model: ModelFile,
+    tree: Annotated[int | None, option("Show this tree, counted from 0.", metavar="N")] = None,
+    ops: Ops = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a model is, and how it was trained."""
+    from ..progress import to_json
+
+    trained = _load(model, ops)
+    if tree is not None:
+        text = trained.dump(tree)
+        print(to_json({"tree": tree, "dump": text}) if as_json else text)
+        return
+    about = trained.inspect()
+    if as_json:
+        print(to_json(about))
+        return
+    features = about.pop("features")
+    if about["model"] == "trees":
+        gains = trained.importance("gain")
+        features = [feature | {"gain": gains[feature["name"]]} for feature in features]
+    for name, value in about.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{key}={item}" for key, item in value.items())
+        print(f"{name:<19}{value}")
+    keys = list(dict.fromkeys(key for feature in features for key in feature))
+    rows = [["feature", *keys[1:]], *([_show(f.get(key, "")) for key in keys] for f in features)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print()
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _show(value: object) -> str:
+    return format(value, ".6g") if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""Starting, describing and stopping the nodes of a lasting cluster."""

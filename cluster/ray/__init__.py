@@ -1,0 +1,1 @@
+"""The driver's code that imports Ray."""

@@ -1,0 +1,127 @@
+"""The keeper: the process that starts one Ray node, records it, and takes it along when it ends.
+
+`nodes.start_node` runs this module, with the node's settings as its one argument.
+"""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import sys
+import time
+import traceback
+from typing import Any
+
+from ray._private import ray_constants, services
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray.exceptions import AuthenticationError
+
+from ...core.errors import ClusterError
+from ..addresses import dial, is_loopback
+from ..launch.node_state import NodeRecord, NodeState, token_environment
+from ..launch.nodes import REASON, NodeSettings
+from ..launch.processes import identify, list_family
+from .jobs import has_jobs_extra
+from .private_home import PrivateHome, environment
+
+
+def _start(settings: NodeSettings, state: NodeState, home: PrivateHome) -> Node:
+    ip = settings.node_ip or (
+        dial(settings.address) if settings.address else services.get_node_ip_address()
+    )
+    # Unless told that there is no cluster, Ray trades a loopback address for an outward one.
+    ray_constants.ENABLE_RAY_CLUSTER = not is_loopback(ip)
+    variables = home.environment() | token_environment(state.token_file)
+    variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(not is_loopback(ip)))
+    # A submitted job runs `python`, which must be this one.
+    variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    options: dict[str, Any] = {"gcs_address": settings.address}
+    if settings.address is None:
+        options = {
+            "gcs_server_port": settings.port,
+            "include_dashboard": has_jobs_extra(),
+            "dashboard_host": ip,
+            "dashboard_port": settings.jobs_port,
+            "no_monitor": True,  # It serves the autoscaler, and these nodes are started by hand.
+        }
+    parameters = RayParams(
+        node_ip_address=ip,
+        num_cpus=settings.cpus,
+        temp_dir=str(home.path),
+        dashboard_agent_listen_port=0,
+        **options,
+    )
+    _give_workers_home(os.path.expanduser("~"))
+    with environment(variables):
+        return Node(parameters, head=settings.address is None, shutdown_at_exit=False)
+
+
+def _give_workers_home(real_home: str) -> None:
+    """Workers and jobs descend from the raylet, and need the user's credentials and caches."""
+    start_raylet = services.start_raylet
+
+    def start_at_home(*arguments: Any, **options: Any) -> Any:
+        with environment({"HOME": real_home}):
+            return start_raylet(*arguments, **options)
+
+    services.start_raylet = start_at_home
+
+
+def _keep(settings: NodeSettings, state: NodeState, home: PrivateHome) -> None:
+    node = _start(settings, state, home)
+    keeper = identify(os.getpid())
+    assert keeper is not None
+    record = NodeRecord(
+        address=node.gcs_address,
+        node_ip=node.node_ip_address,
+        is_head=node.head,
+        ray_folder=str(home.path),
+        jobs_url=f"http://{node.webui_url}" if node.webui_url else None,
+        processes=list_family([keeper]),
+    )
+    state.write(record)
+    vital = {ray_constants.PROCESS_TYPE_RAYLET, ray_constants.PROCESS_TYPE_GCS_SERVER}
+    while not (dead := vital.intersection(name for name, _ in node.dead_processes())):
+        time.sleep(0.5)
+    raise ClusterError(f"Ray's {min(dead)} ended; it was killed, or lost touch with the head")
+
+
+def _explain(error: Exception, settings: NodeSettings) -> str:
+    if isinstance(error, AuthenticationError):
+        return (
+            f"the head at {settings.address} refused the token; give a copy of the file that "
+            "`stampflow cluster status` names there as --token-file"
+        )
+    return " ".join(str(error).split())[:500]
+
+
+def _leave(_number: int, _frame: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise SystemExit
+
+
+def main() -> None:
+    logging.basicConfig()
+    settings, state, home = NodeSettings(**json.loads(sys.argv[1])), NodeState(), PrivateHome()
+    saved_logs = state.folder / "ray-logs"
+    signal.signal(signal.SIGTERM, _leave)
+    try:
+        shutil.rmtree(saved_logs, ignore_errors=True)
+        _keep(settings, state, home)
+    except SystemExit:
+        state.forget()
+    except Exception as error:
+        traceback.print_exc()
+        print(f"{REASON}{_explain(error, settings)}", flush=True)
+        if (logs := home.path / "session_latest" / "logs").is_dir():
+            shutil.copytree(logs, saved_logs, symlinks=True)
+    finally:
+        for process in list_family(filter(None, [identify(os.getpid())]))[1:]:
+            process.send(signal.SIGKILL)
+        home.remove()
+
+
+if __name__ == "__main__":
+    main()

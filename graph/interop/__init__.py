@@ -1,0 +1,1 @@
+"""Importing and exporting graphs in other libraries' formats."""

@@ -1,0 +1,138 @@
+"""Translations of the layers of a network."""
+
+from ...build import create
+from ...ops.arithmetic import clip
+from ...ops.broadcasting import broadcast_like
+from ...ops.convolution import Conv2d
+from ...ops.dropout import dropout
+from ...ops.indexing import Embedding
+from ...ops.linear import Dense
+from ...ops.logic import cast
+from ...ops.normalization import BatchNorm, LayerNorm
+from ...ops.pooling import AvgPool, MaxPool, PoolPick
+from ...ops.reduction import mean
+from ...ops.shaping import reshape, stop_gradient, transpose
+from ...ops.softmax import log_softmax, softmax
+from ...symbol import Symbol, apply
+from .ops import PlaneArgmax
+from .table import Call, translates
+
+
+def _read_affine_inputs(call: Call) -> list[Symbol]:
+    return call.inputs("data", "weight", *(() if call.flag("no_bias") else ("bias",)))
+
+
+@translates("FullyConnected")
+def _fully_connected(call: Call) -> Symbol:
+    inputs = _read_affine_inputs(call)
+    op = Dense(call.integer("num_hidden"), len(inputs) == 3, call.flag("flatten", True))
+    return apply(op, *inputs)
+
+
+@translates("Embedding")
+def _embedding(call: Call) -> Symbol:
+    """An id out of range takes the nearest row."""
+    (ids, weight), vocabulary = call.inputs("data", "weight"), call.integer("input_dim")
+    call.ignore("sparse_grad", "dtype")  # The weight's own dtype prevails.
+    op = Embedding(vocabulary, call.integer("output_dim"))
+    return apply(op, clip(cast(ids, "int64"), 0, vocabulary - 1), weight)
+
+
+@translates("Dropout")
+def _dropout(call: Call) -> Symbol:
+    call.ignore("cudnn_off")
+    if call.integers("axes"):
+        call.refuse("axes")
+    is_always = call.choice("mode", "training", "always") == "always"
+    return dropout(call.input(), call.number("p", 0.5), training=is_always or None)
+
+
+@translates("BatchNorm", "BatchNorm_v1", "CuDNNBatchNorm")
+def _batch_norm(call: Call) -> Symbol:
+    x, gamma, *rest = call.inputs("data", "gamma", "beta", states=("moving_mean", "moving_var"))
+    call.ignore("cudnn_off")
+    call.require_false("output_mean_var")
+    call.require_unset("min_calib_range", "max_calib_range")
+    if call.flag("fix_gamma", True):
+        # Anything to the power 0 is 1. So gamma stays an argument, whose shape is inferred.
+        gamma = create("power", stop_gradient(gamma), broadcast_like(0, gamma), broadcast=False)
+    op = BatchNorm(
+        axis=call.integer("axis", 1),
+        epsilon=call.number("eps", 1e-3),
+        momentum=call.number("momentum", 0.9),
+        training=False if call.flag("use_global_stats") else None,
+    )
+    return apply(op, x, gamma, *rest)
+
+
+@translates("LayerNorm")
+def _layer_norm(call: Call) -> Symbol:
+    call.require_false("output_mean_var")
+    op = LayerNorm(axis=call.integer("axis", -1), epsilon=call.number("eps", 1e-5))
+    return apply(op, *call.inputs("data", "gamma", "beta"))
+
+
+@translates("Convolution", "Convolution_v1")
+def _convolution(call: Call) -> Symbol:
+    inputs = _read_affine_inputs(call)
+    call.ignore("workspace", "cudnn_tune", "cudnn_off")
+    call.choice("layout", "NCHW")
+    op = Conv2d(
+        kernel_size=call.pair("kernel"),
+        stride=call.pair("stride", 1),
+        padding=call.pair("pad", 0),
+        dilation=call.pair("dilate", 1),
+        groups=call.integer("num_group", 1),
+        filters=call.integer("num_filter"),
+        use_bias=len(inputs) == 3,
+    )
+    return apply(op, *inputs)
+
+
+@translates("Pooling")
+def _pooling(call: Call) -> Symbol:
+    x, is_max = call.input(), call.choice("pool_type", "max", "avg") == "max"
+    counts_padding = call.flag("count_include_pad", True)
+    call.ignore("cudnn_off", "p_value")
+    call.choice("layout", "NCHW")
+    if call.flag("global_pool"):
+        call.pair("kernel", 1)
+        call.ignore("stride", "pad", "pooling_convention")
+        if is_max:
+            return apply(PoolPick(), x, apply(PlaneArgmax(), x))
+        return mean(reshape(x, (None,) * 4), (2, 3), keepdims=True)  # Any other rank raises.
+    window = call.pair("kernel"), call.pair("stride", 1), call.pair("pad", 0)
+    is_full = call.choice("pooling_convention", "valid", "full") == "full"
+    if is_full and any(stride + pad > taps for taps, stride, pad in zip(*window, strict=True)):
+        call.refuse(
+            "pooling_convention",
+            "stride + pad exceeds the kernel, so MXNet may add a window with no pixel in it",
+        )
+    op = MaxPool(*window, is_full) if is_max else AvgPool(*window, is_full, counts_padding)
+    return apply(op, x)
+
+
+def _read_logits(call: Call) -> tuple[Symbol, int]:
+    call.require_false("use_length")
+    x = cast(call.input(), call.dtype()) if call.has("dtype") else call.input()
+    temperature = call.number("temperature", 1.0)
+    return x if temperature == 1 else x / temperature, call.integer("axis", -1)
+
+
+@translates("softmax")
+def _softmax(call: Call) -> Symbol:
+    return softmax(*_read_logits(call))
+
+
+@translates("log_softmax")
+def _log_softmax(call: Call) -> Symbol:
+    return log_softmax(*_read_logits(call))
+
+
+@translates("SoftmaxActivation")
+def _softmax_activation(call: Call) -> Symbol:
+    x = call.input()
+    if call.choice("mode", "instance", "channel") == "channel":
+        return softmax(x, 1)
+    # The transpose admits only a matrix. Of higher ranks, MXNet's manual and kernel disagree.
+    return softmax(transpose(x, (0, 1)))

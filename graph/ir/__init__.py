@@ -1,0 +1,1 @@
+"""The intermediate representation: nodes, ops, types, and shape inference."""

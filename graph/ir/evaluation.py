@@ -1,0 +1,84 @@
+"""Running one node's NumPy kernel, with the checks that had to wait for real arrays."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...accumulators import AccumulatorRegistry
+from ...core.cpu.jit import Array
+from ...core.errors import GraphError, ShapeError, StampflowError
+from .inference import blame, infer_node
+from .literals import convert
+from .node import Operation
+from .op import Op, as_tuple
+from .types import DTYPES, FLOATS, TensorType, merge_shapes
+
+
+def evaluate(
+    node: Operation,
+    arrays: Sequence[Array],
+    registry: AccumulatorRegistry | None = None,
+    *,
+    converted: bool = False,
+) -> list[Array]:
+    """Return the outputs and the new states of a node whose inputs carry types.
+
+    The results are read-only, and share no memory with the inputs.
+    """
+    given, types = tuple([source.type for source in node.inputs]), node.types
+    if types is None or not all(kind.is_static for kind in given):
+        given = tuple(kind._replace(shape=a.shape) for kind, a in zip(given, arrays, strict=True))
+        types = infer_node(node, given, types)[1]
+    try:
+        with np.errstate(all="ignore"):  # As in compiled code, NaN and infinity are just values.
+            operands = arrays if converted else convert_operands(node.op, given, arrays)
+            return run_kernel(node.op, operands, types, registry)
+    except StampflowError as error:
+        raise blame(node, given, error) from None
+    except Exception as error:
+        raise blame(node, given, error) from error
+
+
+def convert_operands(op: Op, types: Sequence[TensorType], arrays: Sequence[Array]) -> list[Array]:
+    operands = list(arrays)
+    for i, dtype in enumerate(op.operand_dtypes(*types)[: op.count_read(len(types))]):
+        if types[i].dtype != dtype:
+            array = arrays[i]
+            operands[i] = convert_number(array, dtype) if types[i].weak else array.astype(dtype)
+    return operands
+
+
+def convert_number(number: Array, dtype: str) -> Array:
+    """A Python number is rounded to fit a float dtype, and must fit an integer one exactly."""
+    return convert(number.astype(np.float64) if dtype in FLOATS else number, dtype)
+
+
+def run_kernel(
+    op: Op,
+    arrays: Sequence[Array],
+    types: Sequence[TensorType],
+    registry: AccumulatorRegistry | None,
+) -> list[Array]:
+    results = as_tuple(op.kernel(registry, *arrays) if op.uses_accumulators else op.kernel(*arrays))
+    if len(results) != len(types):
+        raise GraphError(f"its kernel gave {len(results)} result(s), not {len(types)}")
+    return list(map(_settle, results, types))
+
+
+def _settle(result: object, kind: TensorType) -> Array:
+    array, dtype = np.asarray(result), DTYPES[kind.dtype]
+    if array.dtype != dtype and not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise GraphError(f"its kernel gave {array.dtype} values, where {kind.dtype} is needed")
+    if array.shape != kind.shape:
+        try:
+            merge_shapes(array.shape, kind.shape)
+        except ShapeError:
+            raise ShapeError(f"it gave the shape {array.shape}, where {kind} is needed") from None
+    # Kernels are given views, so an array that owns its data is none of their inputs.
+    return read_only(array.astype(dtype, copy=array.base is not None))
+
+
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

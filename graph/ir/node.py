@@ -1,0 +1,287 @@
+"""The graph itself: operations, their outputs, and the order in which they are walked."""
+
+import operator
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...core.errors import GraphError, GraphIndexError
+from .op import Op, make_op
+from .scopes import SCOPE, check_name, locate_caller, next_name, read_attr
+from .sources import Source, Variable
+from .types import TensorType
+
+
+class Output(NamedTuple):
+    """One value of the graph."""
+
+    operation: "Operation"
+    index: int  # type: ignore[assignment]
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation.name}:{self.index}"
+
+    @property
+    def type(self) -> TensorType:
+        """For nodes that carry their types: those of a graph that is being compiled or traced."""
+        assert self.operation.types is not None
+        return self.operation.types[self.index]
+
+
+class Operation:
+    """A node: an op applied to inputs. It is equal only to itself.
+
+    An input given as None is bound later, by `bind_input`. Control inputs run first, but are not
+    inputs. If `op` is a name, `params` are its parameters.
+    """
+
+    __slots__ = (
+        "_inputs",
+        "_is_used",
+        "attrs",
+        "control_inputs",
+        "location",
+        "name",
+        "num_outputs",
+        "op",
+        "types",
+    )
+
+    def __init__(
+        self,
+        op: Op | str,
+        inputs: Sequence[Any] = (),
+        *,
+        name: str | None = None,
+        control_inputs: Iterable["Operation"] = (),
+        **params: Any,
+    ) -> None:
+        self.op = check_op(op, params)
+        scope = SCOPE.get()
+        self.name: str = name_node(self.op, name)
+        self.location: str = scope.location or locate_caller()
+        #: Replaced as a whole when it changes, since nodes share it.
+        self.attrs: Mapping[str, str] = scope.attrs
+        self.types: tuple[TensorType, ...] | None = None
+        self.control_inputs: tuple[Operation, ...] = ()
+        self._is_used = False
+        names = self.op.input_names(len(inputs))
+        if len(names) != len(inputs):
+            raise GraphError(
+                f"{self} takes {len(names)} inputs ({', '.join(names)}), not {len(inputs)}"
+            )
+        self.num_outputs = len(self.op.output_names(len(inputs)))
+        self._inputs: tuple[Any, ...] = tuple(
+            None if source is None else self._admit(input_name, source)
+            for input_name, source in zip(names, inputs, strict=True)
+        )
+        inherited = () if isinstance(self.op, Source) else scope.control_inputs
+        for earlier in (*control_inputs, *inherited):
+            self.add_control_input(earlier)
+
+    @property
+    def num_inputs(self) -> int:
+        return len(self._inputs)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self.op.input_names(len(self._inputs))
+
+    @property
+    def inputs(self) -> tuple[Output, ...]:
+        if None in self._inputs:
+            return tuple(map(self.input, range(len(self._inputs))))  # Raises.
+        return self._inputs
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        """All the outputs. A node that is being compiled also has one for each new state."""
+        return tuple([Output(self, i) for i in range(len(self.types or ()) or self.num_outputs)])
+
+    @property
+    def is_variable(self) -> bool:
+        return isinstance(self.op, Variable)
+
+    @property
+    def group(self) -> str | None:
+        """The placement group that the node is tagged with."""
+        return read_attr(self.attrs, "ctx_group") if self.attrs else None
+
+    def input(self, index: int) -> Output:
+        source: Output | None = self._inputs[self._check_index(index, len(self._inputs), "input")]
+        if source is None:
+            raise GraphError(f"input {index} ({self.input_names[index]}) of {self} is not bound")
+        return source
+
+    def output(self, index: int) -> Output:
+        return Output(self, self._check_index(index, self.num_outputs, "output"))
+
+    def bind_input(self, index: int, source: Any) -> None:
+        """Fill an input that was left open. One that is bound stays as it is."""
+        index = self._check_index(index, len(self._inputs), "input")
+        if self._inputs[index] is not None:
+            raise GraphError(f"input {index} of {self} is already bound")
+        self._refuse_cycle(to_output(source).operation)
+        bound = self._admit(self.input_names[index], source)
+        self._inputs = (*self._inputs[:index], bound, *self._inputs[index + 1 :])
+
+    def add_control_input(self, earlier: "Operation") -> None:
+        """Make `earlier` run whenever this node does, and before it."""
+        if not isinstance(earlier, Operation):
+            raise GraphError(f"a control input is an Operation, not {earlier!r}")
+        if isinstance(self.op, Source):
+            raise GraphError(f"{self} does not run, so it cannot have a control input")
+        if earlier not in self.control_inputs:
+            self._refuse_cycle(earlier)
+            earlier._is_used = True
+            self.control_inputs = (*self.control_inputs, earlier)
+
+    def derive(
+        self,
+        inputs: tuple[Output, ...],
+        control_inputs: tuple["Operation", ...] = (),
+        op: Op | None = None,
+    ) -> "Operation":
+        """Return a copy on other inputs, which the caller knows to be equivalent."""
+        copy = object.__new__(Operation)
+        copy.op, copy._inputs, copy.control_inputs = op or self.op, inputs, control_inputs
+        copy.name, copy.location, copy.attrs = self.name, self.location, self.attrs
+        copy.num_outputs, copy.types, copy._is_used = self.num_outputs, self.types, True
+        return copy
+
+    @staticmethod
+    def assemble(
+        op: Op,
+        inputs: tuple[Output, ...],
+        types: tuple[TensorType, ...],
+        name: str,
+        location: str,
+        attrs: Mapping[str, str],
+    ) -> "Operation":
+        """Return a node of a compiled graph, without the checks that its parts have passed."""
+        node = object.__new__(Operation)
+        node.op, node._inputs, node.control_inputs, node.types = op, inputs, (), types
+        node.name, node.location, node.attrs = name, location, attrs
+        node.num_outputs, node._is_used = len(types), True
+        return node
+
+    def list_states(self) -> list["Operation"]:
+        """Return the variables that this node updates."""
+        names = self.input_names if self.op.states else ()
+        return [self.input(names.index(state)).operation for state in self.op.states]
+
+    def _admit(self, input_name: str, source: Any) -> Output:
+        output = to_output(source)
+        if input_name in self.op.states and not output.operation.is_variable:
+            raise GraphError(
+                f"{self} updates its input {input_name!r}, which must therefore be a variable, "
+                f"not {output.operation}"
+            )
+        output.operation._is_used = True
+        return output
+
+    def _refuse_cycle(self, earlier: "Operation") -> None:
+        # A node that nothing uses closes no cycle, so building in order never searches the graph.
+        if earlier is self or (self._is_used and self in walk([earlier], edges=_bound_edges)):
+            raise GraphError(f"{self} cannot depend on {earlier}: that would make a cycle")
+
+    def _check_index(self, index: Any, count: int, what: str) -> int:
+        if isinstance(index, bool) or not hasattr(index, "__index__") or not 0 <= index < count:
+            raise GraphIndexError(f"{self} has {count} {what}(s), so it has no {what} {index!r}")
+        return operator.index(index)
+
+    def __str__(self) -> str:
+        return f"{self.op.name} {self.name!r} ({self.location})"
+
+    def __repr__(self) -> str:
+        return f"<Operation {self}>"
+
+
+def check_op(op: Op | str, params: Mapping[str, Any]) -> Op:
+    if isinstance(op, str):
+        return make_op(op, params)
+    if not isinstance(op, Op) or params:
+        raise GraphError(f"expected an op's name with parameters, or an Op without, not {op!r}")
+    if "name" not in vars(type(op)):
+        raise GraphError(f"{type(op).__name__} must be registered with @register_op before use")
+    return op
+
+
+def name_node(op: Op, name: str | None) -> str:
+    return SCOPE.get().name or next_name(op.name) if name is None else check_name(name)
+
+
+def to_output(source: Any) -> Output:
+    """Accept an `Output`, or a symbol that has just one."""
+    output = source if isinstance(source, Output) else getattr(source, "as_output", None)
+    if not isinstance(output, Output) or not isinstance(output.operation, Operation):
+        raise GraphError(f"expected a Symbol or an Output, not {source!r:.80}")
+    if output.operation.types is None:
+        output.operation._check_index(output.index, output.operation.num_outputs, "output")
+    return output
+
+
+def all_edges(node: Operation) -> Iterable[Operation]:
+    return [source.operation for source in node.inputs] + list(node.control_inputs)
+
+
+def data_edges(node: Operation) -> Iterable[Operation]:
+    return [source.operation for source in node.inputs]
+
+
+def _bound_edges(node: Operation) -> Iterable[Operation]:
+    return [source.operation for source in node._inputs if source] + list(node.control_inputs)
+
+
+def walk(
+    roots: Iterable[Operation],
+    skip: Container[Operation] = (),
+    edges: Callable[[Operation], Iterable[Operation]] = all_edges,
+) -> list[Operation]:
+    """Return what the roots depend on, and them, depth first: each node after its inputs."""
+    order: list[Operation] = []
+    seen: set[Operation] = set()
+    path: list[Operation] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen and node not in skip:
+                seen.add(node)
+                path.append(node)
+                pending.append(iter(edges(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def walk_from(heads: Iterable[Output]) -> list[Operation]:
+    return walk(head.operation for head in heads)
+
+
+def index_variables(nodes: Iterable[Operation]) -> dict[str, Operation]:
+    """Return the variables by name, in order."""
+    variables: dict[str, Operation] = {}
+    for node in nodes:
+        if node.is_variable and variables.setdefault(node.name, node) is not node:
+            raise GraphError(
+                f"two variables are named {node.name!r}, from {variables[node.name].location} and "
+                f"{node.location}; rename one, or use one symbol in both places to share it"
+            )
+    return variables
+
+
+def split_variables(nodes: Sequence[Operation]) -> tuple[list[Operation], list[Operation]]:
+    """Return the arguments, and the auxiliary states: the variables that some op updates."""
+    updated = {state for node in nodes for state in node.list_states()}
+    variables = [node for node in nodes if node.is_variable]
+    return [v for v in variables if v not in updated], [v for v in variables if v in updated]
+
+
+def name_output(output: Output) -> str:
+    node = output.operation
+    if node.is_variable:
+        return node.name
+    return f"{node.name}_{node.op.output_names(node.num_inputs)[output.index]}"

@@ -1,0 +1,252 @@
+"""What an op is, and the registry of them."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+
+from ...core.cpu.jit import Array
+from ...core.errors import GraphError, UnknownOpError, list_choices
+from .params import check_param, is_savable, list_params
+from .types import PartialShape, TensorType, float_for, promote
+
+_OpClass = TypeVar("_OpClass", bound="type[Op]")
+_OPERANDS = ("as given", "alike", "numbers", "floats", "wide floats")
+_REGISTRY: dict[str, "type[Op]"] = {}
+
+
+@dataclass_transform(frozen_default=True)
+class Op:
+    """A kind of node: its shape rule, its kernel and its gradient.
+
+    A subclass is a frozen dataclass whose fields are the op's static parameters. They are checked
+    against their annotations. Each rule takes one positional argument per input, and returns one
+    result, or a sequence if there are several.
+    """
+
+    name: ClassVar[str]
+    inputs: ClassVar[tuple[str, ...]] = ("x",)
+    outputs: ClassVar[tuple[str, ...]] = ("output",)
+    #: Inputs that must be variables, which the op updates. The kernel returns their new values
+    #: after its outputs, and leaves its arguments as they are.
+    states: ClassVar[tuple[str, ...]] = ()
+    #: Whether the kernel has effects of its own. It then runs once per pass, in a fixed order.
+    stateful: ClassVar[bool] = False
+    #: False declares that no gradient flows through the op, so it needs no `gradient`.
+    differentiable: ClassVar[bool] = True
+    #: The inputs' dtypes: "as given", or one common dtype of "alike", "numbers", "floats" or
+    #: "wide floats", which are float32 at least.
+    operands: ClassVar[str] = "as given"
+    #: Inputs, such as indices, that keep their dtype whatever `operands` says.
+    unconverted: ClassVar[tuple[str, ...]] = ()
+    #: Whether the output is the first input's data, unmoved, so that they can share memory.
+    is_view: ClassVar[bool] = False
+    #: Whether the kernel is first given the executor's `AccumulatorRegistry`.
+    uses_accumulators: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+    def __post_init__(self) -> None:
+        try:
+            for name, hint in list_params(type(self)).items():
+                object.__setattr__(self, name, check_param(name, getattr(self, name), hint))
+            self.check()
+        except GraphError as error:
+            raise type(error)(f"{getattr(self, 'name', type(self).__name__)}: {error}") from None
+
+    def check(self) -> None:
+        """Raise `GraphError` if the parameters' values cannot be used."""
+
+    def input_names(self, count: int) -> tuple[str, ...]:
+        """Override `inputs` if they depend on the parameters, or on the `count` given."""
+        return self.inputs
+
+    def output_names(self, count: int) -> tuple[str, ...]:
+        """Override `outputs` if they depend on the parameters, or on the `count` of inputs."""
+        return self.outputs
+
+    def count_read(self, count: int) -> int:
+        """Return how many leading inputs the kernel reads. Of the rest it needs only the types."""
+        return count
+
+    def shape(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the output's shape from the inputs', or raise `ShapeError`.
+
+        Ranks are known, but any size may be None. A check that needs such a size is skipped: the
+        rule is applied again to the real shapes, before the kernel runs.
+        """
+        raise NotImplementedError
+
+    def input_shapes(
+        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
+    ) -> Mapping[str, PartialShape]:
+        """Return the shapes that inputs must have, by name, given what is known so far."""
+        return {}
+
+    def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
+        """Return the dtypes in which the kernel is given its inputs."""
+        if self.operands == "as given":
+            numbers = [kind for kind in types if kind.dtype != "str"]
+            return tuple(promote([kind, *numbers]) if kind.weak else kind.dtype for kind in types)
+        fixed = self.unconverted + self.states
+        names = self.input_names(len(types))[: self.count_read(len(types))]
+        free = [i for i, name in enumerate(names) if name not in fixed]
+        common = promote([types[i] for i in free])
+        if self.operands != "alike":
+            if common == "str":
+                raise GraphError("it takes numbers, not strings")
+            number = "int64" if common == "bool" else common
+            common = float_for(common) if self.operands.endswith("floats") else number
+            common = max(common, "float32") if self.operands == "wide floats" else common
+        return tuple(common if i in free else kind.dtype for i, kind in enumerate(types))
+
+    def dtype(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the dtype of every output, or of each. By default it is the first input's."""
+        return args[0] if args else "float32"
+
+    def kernel(self, *args: Any, **kwargs: Any) -> Any:
+        """Compute the outputs from read-only NumPy arrays."""
+        raise NotImplementedError
+
+    def gradient(self, *args: Any, **kwargs: Any) -> Any:
+        """`gradient(g, y, *inputs)`: return a symbol for each input's gradient, or None for none.
+
+        `y` is the output and `g` its gradient. If there are several outputs, both are lists.
+        """
+        raise GraphError("it has no gradient rule; define one, or set `differentiable = False`")
+
+    def default_input(self, name: str) -> "Op | None":
+        """Return the op that makes an omitted input. By default that is a new variable."""
+        return None
+
+    def variable_dtype(self, name: str) -> str | None:
+        """Return the dtype of the variable made for an omitted input. None follows the data."""
+        return None
+
+    def initial_value(self, name: str, shape: tuple[int, ...]) -> "float | Uniform | None":
+        """Return how a variable that feeds this input starts, if the op has a view on that."""
+        return 0.0 if name in self.states or name == "bias" else None
+
+    def in_mode(self, is_train: bool) -> Self:
+        """Return the op with its `training` parameter decided, if it has one that is open."""
+        if getattr(self, "training", False) is None:
+            return replace(self, training=is_train)  # type: ignore[type-var]
+        return self
+
+    def updates_states(self) -> bool:
+        return bool(self.states)
+
+    def expand(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the same value made of simpler ops, or None. The inputs have static types.
+
+        The "fused" backend applies this. As with the kernel, new states follow the outputs.
+        """
+        return None
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Sequence[Any] | None:
+        """Return actions that compute into these buffers without allocating, or None.
+
+        An action is a native task, or a function of no arguments. All buffers are contiguous.
+        """
+        return None
+
+    def estimate_work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
+        """Return the cost in simple operations on one element, by which stages are balanced."""
+        read = inputs[: self.count_read(len(inputs))]
+        return 0 if self.is_view or not inputs else sum(t.size for t in (*read, *outputs)) // 2
+
+    def list_accumulators(self) -> list[str]:
+        """Return the names of the accumulators that the kernel uses."""
+        return []
+
+    def params(self) -> dict[str, Any]:
+        """Return the parameters that differ from their defaults."""
+        pairs = ((field, getattr(self, field.name)) for field in fields(self))  # type: ignore[arg-type]
+        return {f.name: value for f, value in pairs if f.default is MISSING or value != f.default}
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """An initial value drawn evenly from `-limit` to `limit`."""
+
+    limit: float
+
+    @classmethod
+    def for_fans(cls, fan_in: int, fan_out: int) -> "Uniform":
+        """Glorot's limit, which keeps the variance of values and of gradients about level."""
+        return cls(math.sqrt(6 / max(fan_in + fan_out, 1)))
+
+
+def register_op(name: str) -> Callable[[_OpClass], _OpClass]:
+    """Return a class decorator that makes an `Op` known by `name`, to `create` and to files.
+
+    A name belongs to one class, which may be defined again, as when a notebook's cell is rerun.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][\w.]*", name, re.ASCII):
+        raise GraphError(f'register_op takes a name, as in @register_op("cube"), not {name!r}')
+
+    def register(op_class: _OpClass) -> _OpClass:
+        if not (isinstance(op_class, type) and issubclass(op_class, Op)):
+            raise GraphError(f"op {name!r} must be a subclass of Op")
+        if _qualify(_REGISTRY.get(name, op_class)) != _qualify(op_class):
+            raise GraphError(f"op {name!r} is already registered, by {_qualify(_REGISTRY[name])}")
+        for rule in ("shape", "kernel"):
+            if getattr(op_class, rule) is getattr(Op, rule):
+                raise GraphError(f"op {name!r} needs a `{rule}` method")
+        if op_class.operands not in _OPERANDS:
+            raise GraphError(f"the `operands` of op {name!r} must be one of {_OPERANDS}")
+        for param, hint in list_params(op_class).items():
+            if hasattr(Op, param) or param == "name":
+                raise GraphError(f"op {name!r} cannot have a parameter named {param!r}")
+            if not is_savable(hint, Op):
+                raise GraphError(
+                    f"parameter {param!r} of op {name!r} could not be saved; annotate it with "
+                    "bool, int, float, str or None, or with tuples or unions of those"
+                )
+        op_class.name = name
+        _REGISTRY[name] = op_class
+        return op_class
+
+    return register
+
+
+def _qualify(op_class: type) -> str:
+    return f"{op_class.__module__}.{op_class.__qualname__}"
+
+
+def list_ops() -> list[str]:
+    """Return the names of the registered ops."""
+    return sorted(_REGISTRY)
+
+
+def find_op(name: str) -> type[Op]:
+    if not isinstance(name, str) or name not in _REGISTRY:
+        raise UnknownOpError(
+            f"no op named {name!r} is registered; {list_choices(str(name), list_ops(), 6)} "
+            "(a custom op must be registered before it is used or loaded)"
+        )
+    return _REGISTRY[name]
+
+
+def make_op(name: str, params: Mapping[str, Any]) -> Op:
+    op_class = find_op(name)
+    known = list_params(op_class)
+    for param in params:
+        if param not in known:
+            raise GraphError(f"{name} has no parameter {param!r}; {list_choices(param, known)}")
+    for field in fields(op_class):  # type: ignore[arg-type]
+        if field.default is MISSING and field.name not in params:
+            raise GraphError(f"{name} needs the parameter {field.name!r}")
+    return op_class(**params)
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    """Return what a rule gave for one or for several outputs, as a tuple of them."""
+    return tuple(result) if isinstance(result, list | tuple) else (result,)
+
+
+def numbered(stem: str, count: int) -> tuple[str, ...]:
+    """Return names for any number of inputs or outputs, but at least one."""
+    return tuple(f"{stem}{i}" for i in range(max(count, 1)))

@@ -1,0 +1,119 @@
+"""An op's parameters, checked against its annotations. They may come from a caller or a file."""
+
+import functools
+import math
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from numbers import Integral, Real
+from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
+
+from ...core.errors import GraphError
+
+_WORDS = {
+    bool: "True or False",
+    int: "an integer",
+    float: "a finite number",
+    str: "a string",
+    type(None): "None",
+}
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def list_params(op_class: Any) -> Mapping[str, Any]:
+    """Return the annotation of each parameter."""
+    return _read_hints(op_class)
+
+
+@functools.cache
+def _read_hints(op_class: type) -> Mapping[str, Any]:
+    hints = typing.get_type_hints(op_class)
+    return {field.name: hints[field.name] for field in fields(op_class)}
+
+
+def check_param(name: str, value: Any, hint: Any) -> Any:
+    """Return the value in its hashable form: lists as tuples, NumPy's scalars as Python's."""
+    try:
+        return _coerce(value, hint)
+    except _MismatchError:
+        raise GraphError(f"{name} must be {describe_hint(hint)}, not {value!r:.80}") from None
+
+
+def check_kind(name: str, value: object, kind: Any, words: str) -> None:
+    if not isinstance(value, kind):
+        raise GraphError(f"{name} must be {words}, not {value!r:.80}")
+
+
+def as_sizes(value: Any) -> Any:
+    """Return a sequence or an array of numbers as a tuple, and anything else as it is."""
+    is_many = isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return tuple(value) if is_many else value
+
+
+def _is_union(hint: Any) -> bool:
+    return get_origin(hint) in (types.UnionType, typing.Union)
+
+
+def _coerce(value: Any, hint: Any) -> Any:
+    parts = get_args(hint)
+    is_flag = isinstance(value, bool | np.bool_)
+    if _is_union(hint):
+        for part in parts:
+            try:
+                return _coerce(value, part)
+            except _MismatchError:
+                continue
+    elif get_origin(hint) is Literal:
+        if isinstance(value, str) and value in parts:
+            return value
+    elif get_origin(hint) is tuple:
+        if isinstance(value, list | tuple):
+            parts = parts[:1] * len(value) if parts[-1] is ... else parts
+            if len(parts) == len(value):
+                return tuple(map(_coerce, value, parts))
+    elif hint is bool:
+        if is_flag:
+            return bool(value)
+    elif hint is int:
+        if isinstance(value, Integral) and not is_flag and abs(int(value)) < 2**63:
+            return int(value)
+    elif hint is float:
+        if isinstance(value, Real) and not is_flag and -math.inf < _to_float(value) < math.inf:
+            return float(value)
+    elif isinstance(value, get_origin(hint) or hint):
+        return value
+    raise _MismatchError
+
+
+def _to_float(value: Real) -> float:
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+
+
+def describe_hint(hint: Any) -> str:
+    parts = get_args(hint)
+    if _is_union(hint):
+        return " or ".join(map(describe_hint, parts))
+    if get_origin(hint) is Literal:
+        return " or ".join(map(repr, parts))
+    if get_origin(hint) is tuple:
+        count = "" if parts[-1] is ... else f" of {len(parts)} items"
+        return f"a tuple{count} (each {describe_hint(parts[0])})"
+    return _WORDS.get(hint) or f"a {getattr(hint, '__name__', hint)}"
+
+
+def is_savable(hint: Any, also: type) -> bool:
+    """Whether every value of this annotation can be written to a graph's file."""
+    if _is_union(hint) or get_origin(hint) is tuple:
+        return all(part is ... or is_savable(part, also) for part in get_args(hint))
+    if get_origin(hint) is Literal:
+        return all(isinstance(part, str) for part in get_args(hint))
+    return hint in _WORDS or hint is also or (get_origin(hint) or hint) is np.ndarray

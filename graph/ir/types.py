@@ -1,0 +1,163 @@
+"""Shapes, dtypes and the rules that combine them. Inside the library a dtype is its name."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...core.cpu.jit import Array
+from ...core.errors import GraphError, ShapeError, list_choices
+
+#: `None` is a size that is not known yet.
+Shape: TypeAlias = tuple[int | None, ...]
+#: `None` is a shape of which not even the rank is known.
+PartialShape: TypeAlias = Shape | None
+
+FLOATS = ("float16", "float32", "float64")
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+DTYPES = {name: np.dtype(name) for name in (*FLOATS, *INTEGERS, "bool")}
+DTYPES["str"] = np.dtypes.StringDType()
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class TensorType(NamedTuple):
+    """What is known of a value. A weak one is a Python number, which adapts to what it meets."""
+
+    shape: PartialShape
+    dtype: str
+    weak: bool = False
+
+    @classmethod
+    def of(cls, array: Array) -> "TensorType":
+        return cls(array.shape, name_dtype(array.dtype))
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape, which must be static."""
+        assert self.is_static
+        return self.shape  # type: ignore[return-value]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return f"{self.dtype}[...]"
+        return f"{self.dtype}[{','.join('?' if n is None else str(n) for n in self.shape)}]"
+
+
+def name_dtype(dtype: Any) -> str:
+    """Return the name of anything that NumPy takes for a dtype."""
+    if isinstance(dtype, str) and dtype in DTYPES:
+        return dtype
+    try:
+        found = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is not None:
+        if name := _NAMES.get(found) or ("str" if found.kind in "UT" else None):
+            return name
+        if found.name in DTYPES:  # In the other byte order.
+            return str(found.name)
+    raise GraphError(f"{dtype!r} is not a supported dtype; {list_choices(str(dtype), DTYPES, 13)}")
+
+
+def check_shape(name: str, shape: Any) -> Shape:
+    if isinstance(shape, tuple | list):
+        is_size = [
+            isinstance(n, Integral) and not isinstance(n, bool) and int(n) >= 0 for n in shape
+        ]
+        if all(ok or n is None for ok, n in zip(is_size, shape, strict=True)):
+            return tuple(None if n is None else int(n) for n in shape)
+    raise ShapeError(
+        f"the shape of {name!r} must be a tuple of sizes, with None for an unknown one, "
+        f"not {shape!r}"
+    )
+
+
+def promote(types: Sequence[TensorType]) -> str:
+    """Return the dtype in which these values are combined.
+
+    This is NumPy's rule, except that integers do not widen a float, so a mask keeps float32.
+    """
+    strong = {kind.dtype for kind in types if not kind.weak}
+    weak = {kind.dtype for kind in types if kind.weak}
+    if "str" in strong | weak:
+        if len(strong | weak) > 1:
+            raise GraphError("strings and numbers cannot be combined")
+        return "str"
+    if floats := strong.intersection(FLOATS):
+        return max(floats)
+    common = functools.reduce(np.promote_types, strong, np.dtype(bool)).name
+    if "float64" in weak:
+        return float_for(common)
+    return "int64" if common == "bool" and "int64" in weak else common
+
+
+def float_for(dtype: str) -> str:
+    """Return the float dtype that holds values of `dtype`."""
+    return dtype if dtype in FLOATS else "float64" if DTYPES[dtype].itemsize >= 4 else "float32"
+
+
+def merge_shapes(first: PartialShape, second: PartialShape) -> PartialShape:
+    """Return all that two descriptions of one shape say. Raises `ShapeError` if they differ."""
+    if first is None or second is None or first == second:
+        return second if first is None else first
+    if len(first) != len(second):
+        raise ShapeError(f"the ranks {len(first)} and {len(second)} differ")
+    return tuple(merge_sizes(a, b) for a, b in zip(first, second, strict=True))
+
+
+def merge_sizes(first: int | None, second: int | None, what: str = "sizes") -> int | None:
+    if first is not None and second is not None and first != second:
+        raise ShapeError(f"the {what} {first} and {second} differ")
+    return second if first is None else first
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's broadcasting. An unknown size may turn out to be 1, so it yields to any other."""
+    rank = max(map(len, shapes))
+    result: list[int | None] = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        known = sorted({n for n in sizes if n is not None and n != 1})
+        if len(known) > 1:
+            raise ShapeError(f"the sizes {known[0]} and {known[1]} cannot be broadcast together")
+        result.append(known[0] if known else None if None in sizes else 1)
+    return tuple(result)
+
+
+def multiply_sizes(sizes: Iterable[int | None]) -> int | None:
+    given = list(sizes)
+    known = [n for n in given if n is not None]
+    return math.prod(known) if len(known) == len(given) or 0 in known else None
+
+
+def check_axis(axis: int, rank: int) -> int:
+    """Return the axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise ShapeError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def check_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
+    """Return the axes counted from the front, in the order given. `None` means all."""
+    if axes is None:
+        return tuple(range(rank))
+    checked = tuple(check_axis(axis, rank) for axis in ([axes] if isinstance(axes, int) else axes))
+    if len(set(checked)) < len(checked):
+        raise ShapeError(f"an axis is repeated in {axes}")
+    return checked
+
+
+def check_rank(name: str, shape: Shape, rank: int, *, or_more: bool = False) -> None:
+    if len(shape) < rank or (len(shape) > rank and not or_more):
+        wanted = f"{rank} or more" if or_more else rank
+        raise ShapeError(f"{name} needs rank {wanted}, not {len(shape)}")

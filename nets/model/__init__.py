@@ -1,0 +1,1 @@
+"""The trained network: its input scaling, prediction and export."""

@@ -1,0 +1,206 @@
+"""Turning a table's values into a network's inputs, by statistics of all the training rows."""
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from ...accumulators.exact import ExactSums
+from ...core.cpu.jit import Array, Floats, Floats2, Ints
+from ...graph.ir.types import TensorType
+from ...tables.schema.kinds import Kind
+from ...tables.schema.schema import Feature, Schema
+from ...tables.shards.shard import Shard
+
+#: The names of the graph's inputs. A tensor column's has its position among the features.
+NUMBERS, CODES, TENSOR, LABEL, WEIGHT = (
+    f"input:{word}" for word in ("numbers", "codes", "tensor", "label", "weight")
+)
+#: No training row is this many deviations from the mean. A later one is held here.
+FURTHEST = 1e6
+_CELLS_IN_CACHE = 1 << 15
+
+#: A row per feature, and then one for the label.
+SCALING_SCHEMA = pa.schema(
+    [
+        pa.field("center", pa.float64(), False),
+        pa.field("scale", pa.float64(), False),
+        pa.field("has_missing", pa.bool_(), False),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Moments:
+    """One shard's exact sums for each feature, and then for the label and for the weight."""
+
+    n_present: Ints
+    n_missing: Ints
+    #: Terms whose exact total is each column's sum of values and of squares: (terms, columns, 2).
+    sums: Array
+
+
+def _list_owners(features: Sequence[Feature]) -> Ints:
+    """Return the feature of each row of a streamed block. A tensor has a row per element."""
+    return np.repeat(np.arange(len(features)), [feature.size for feature in features])
+
+
+def measure_moments(
+    schema: Schema, shard: Shard, labels: Floats, weights: Floats | None
+) -> Moments:
+    n_columns = len(schema.features) + 2
+    counts, sums = np.zeros((2, n_columns), np.int64), ExactSums(2)
+    lock = threading.Lock()
+
+    def add(owners: Ints, values: Floats2) -> None:
+        own, is_missing = ExactSums(2), np.isnan(values)
+        step = max(1, _CELLS_IN_CACHE // len(values))
+        for start in range(0, values.shape[1], step):
+            x = np.nan_to_num(values[:, start : start + step].T, nan=0.0, posinf=0.0, neginf=0.0)
+            slots = np.tile(owners.astype(np.uint32), len(x))
+            for terms in _list_terms(x.ravel()):
+                own.add(n_columns, slots, terms)
+        with lock:
+            sums.merge(n_columns, np.arange(n_columns, dtype=np.uint32), own)
+            np.add.at(counts[1], owners, n_missing := is_missing.sum(1))
+            np.add.at(counts[0], owners, values.shape[1] - n_missing)
+
+    positions = np.flatnonzero([feature.vocabulary is None for feature in schema.features])
+    if numeric := [schema.features[i] for i in positions]:
+        owners = positions[_list_owners(numeric)]
+        shard.stream(numeric, lambda _, values: add(owners, values), finite=True)
+    for column, values in enumerate((labels, weights), len(schema.features)):
+        if values is not None and len(values):
+            add(np.array([column]), values[None])
+    terms = sums.expand(n_columns) if counts.any() else [np.zeros((n_columns, 2))]
+    return Moments(counts[0], counts[1], np.array(terms))
+
+
+def _list_terms(x: Floats) -> list[Floats2]:
+    """Return (value, square) pairs. A second array has what rounding took from the squares."""
+    square = x * x
+    terms = [np.column_stack([x, square])]
+    scaled = x * (2.0**27 + 1)
+    high = scaled - (scaled - x)  # The first 26 bits, whose products are exact.
+    if (low := x - high).any():
+        lost = ((high * high - square) + 2 * high * low) + low * low
+        terms.append(np.column_stack([np.zeros_like(x), lost]))
+    return terms
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """A number becomes `(x - center) / scale`, and a missing one 0.
+
+    A column of numbers that had missing values in training also gets an input that is 1 where it
+    is missing. A category's id is its code plus 1, and 0 if it is missing or new.
+    """
+
+    schema: Schema
+    table: pa.Table
+
+    @classmethod
+    def fit(cls, schema: Schema, shards: Sequence[Moments], scales_label: bool) -> Self:
+        n_present = np.sum([shard.n_present for shard in shards], axis=0).tolist()
+        n_missing = np.sum([shard.n_missing for shard in shards], axis=0)
+        sums = np.concatenate([shard.sums for shard in shards])
+        pairs = [describe(n, sums[:, i]) for i, n in enumerate(n_present[:-1])]
+        pairs[-1] = pairs[-1] if scales_label else (0.0, 1.0)
+        columns = [*zip(*pairs, strict=True), n_missing[:-1] > 0]
+        return cls(schema, pa.table(list(map(np.array, columns)), schema=SCALING_SCHEMA))
+
+    def validate(self) -> None:
+        table = self.table
+        if table.schema != SCALING_SCHEMA or len(table) != len(self.schema.features) + 1:
+            raise ValueError("its scaling does not fit its features")
+        if not (np.isfinite(self._centers).all() and (self._scales > 0).all()):
+            raise ValueError("its scaling is not valid")
+
+    @functools.cached_property
+    def numbers(self) -> list[int]:
+        """The positions of the features that are one number."""
+        kinds = [feature.kind for feature in self.schema.features]
+        return [i for i, k in enumerate(kinds) if not k.is_categorical and k is not Kind.TENSOR]
+
+    @functools.cached_property
+    def flagged(self) -> list[int]:
+        has_missing = self.table["has_missing"].to_pylist()
+        return [i for i in self.numbers if has_missing[i]]
+
+    @functools.cached_property
+    def categories(self) -> list[int]:
+        return [i for i, feature in enumerate(self.schema.features) if feature.kind.is_categorical]
+
+    @functools.cached_property
+    def tensors(self) -> list[int]:
+        return [i for i, feature in enumerate(self.schema.features) if feature.kind is Kind.TENSOR]
+
+    @functools.cached_property
+    def types(self) -> dict[str, TensorType]:
+        """The type of one row of each input that the features make."""
+        return {
+            NUMBERS: TensorType((len(self.numbers) + len(self.flagged),), "float32"),
+            CODES: TensorType((len(self.categories),), "int32"),
+            **{
+                f"{TENSOR}{i}": TensorType(self.schema.features[i].shape, "float32")
+                for i in self.tensors
+            },
+        }
+
+    def encode(self, values: Floats2) -> dict[str, Array]:
+        """Return the inputs for a streamed block."""
+        n_rows, firsts = values.shape[1], self._firsts
+        codes = np.nan_to_num(values[firsts[self.categories]].T + 1, nan=0.0).astype(np.int32)
+        is_missing = np.isnan(values)
+        with np.errstate(over="ignore"):
+            scaled = (values - self._centers[self._owners, None]) / self._scales[self._owners, None]
+        rows = np.clip(scaled, -FURTHEST, FURTHEST, out=scaled).astype(np.float32)
+        rows[is_missing] = 0
+        numbers = np.concatenate([rows[firsts[self.numbers]], is_missing[firsts[self.flagged]]])
+        inputs = {NUMBERS: numbers.T, CODES: codes}
+        for i in self.tensors:
+            shape = self.schema.features[i].shape
+            inputs[f"{TENSOR}{i}"] = rows[firsts[i] : firsts[i + 1]].T.reshape(n_rows, *shape)
+        return inputs
+
+    def scale_labels(self, labels: Floats) -> Floats:
+        return (labels - float(self._centers[-1])) / float(self._scales[-1])
+
+    def unscale_scores(self, scores: Array) -> Floats2:
+        """Return a network's (rows, outputs) as (outputs, rows), in the label's own units."""
+        wide: Floats2 = np.array(scores.T, np.float64, order="C")
+        return wide * float(self._scales[-1]) + float(self._centers[-1])
+
+    @functools.cached_property
+    def _owners(self) -> Ints:
+        return _list_owners(self.schema.features)
+
+    @functools.cached_property
+    def _firsts(self) -> Ints:
+        return np.cumsum([0, *(feature.size for feature in self.schema.features)])
+
+    @functools.cached_property
+    def _centers(self) -> Floats:
+        return np.array(self.table["center"])
+
+    @functools.cached_property
+    def _scales(self) -> Floats:
+        return np.array(self.table["scale"])
+
+
+def describe(count: int, terms: Array) -> tuple[float, float]:
+    """Return the mean and the standard deviation, which is taken as 1 for equal values."""
+    total, squares = (sum(map(Fraction, own.tolist()), Fraction()) for own in terms.T)
+    mean = total / max(count, 1)
+    return float(mean), math.sqrt(max(squares / max(count, 1) - mean * mean, Fraction())) or 1.0
+
+
+def find_mean_weight(shards: Sequence[Moments]) -> float | None:
+    count = sum(int(shard.n_present[-1]) for shard in shards)
+    return describe(count, np.concatenate([s.sums[:, -1] for s in shards]))[0] if count else None

@@ -1,0 +1,1 @@
+"""What the driver prepares: the traced network, its stages and their schedules."""

@@ -1,0 +1,122 @@
+"""A plan for people to read: the partition, each worker's memory and traffic, and the schedule."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ...accumulators.pairwise import list_subtrees
+from ...graph import Symbol
+from ...graph.ir.node import walk_from
+from ...graph.ir.sources import Source
+from ...graph.partition.balance import count_bytes, estimate_work
+from ...graph.runtime.lowered import Lowered
+from ...graph.runtime.memory import plan_memory
+from ...graph.runtime.schedule import make_schedule
+from ...graph.runtime.signals import Send, Signal
+from ..training.grad_reducer import count_waiting
+from .pipeline import count_in_flight
+from .plan import GRADIENT, IDS, Plan
+
+_FLOAT_BYTES = 4
+
+
+def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
+    """Return plain JSON values. Bytes are for a step with a full batch."""
+    batching, grid = plan.batching, plan.grid
+    parts = [own.training[max(own.training)] for own in plan.stages.values()]
+    work = [sum(estimate_work(_list_ops(part))) for part in parts]
+    ops = [node for node in walk_from(placed.heads) if not isinstance(node.op, Source)]
+    stages = [
+        {
+            "ops": [node.name for node in ops if node.group == str(stage)],
+            "parameters": sum(parameter.size for parameter in own.layout.parameters),
+            "share_of_work": work[stage] / max(sum(work), 1),
+        }
+        for stage, own in plan.stages.items()
+    ]
+    return {
+        "rows": batching.n_rows,
+        "batch_size": batching.batch_size,
+        "micro_batches": batching.n_lanes,
+        "steps": plan.n_steps,
+        "replicas": grid.n_replicas,
+        "idle_workers": n_workers - grid.size,
+        "stages": stages,
+        "workers": [_describe_worker(plan, rank, parts) for rank in range(grid.size)],
+    }
+
+
+def _list_ops(part: Lowered) -> list[Any]:
+    return [
+        node for nodes in part.list_nodes() for node in nodes if not isinstance(node.op, Signal)
+    ]
+
+
+def _describe_worker(plan: Plan, rank: int, parts: Sequence[Lowered]) -> dict[str, Any]:
+    grid, batching = plan.grid, plan.batching
+    replica, stage = divmod(rank, grid.n_stages)
+    own, part, lanes = plan.stages[stage], parts[stage], grid.find_lanes(replica)
+    layout, n_states = own.layout, plan.optimizer.n_states
+    shares = [(bucket, bucket.find_share(replica, grid.n_replicas)) for bucket in layout.buckets]
+    owned = sum(share.stop - share.start for _, share in shares)
+    updated = sum(share.stop - share.start for bucket, share in shares if not bucket.is_state)
+    n_buffers = 1 + max(count_waiting(lanes, lane, grid.n_lanes) for lane in lanes)
+    row_bytes = count_bytes(tuple(plan.inputs[name] for name in plan.reads[stage]))
+    sends = [e.operation for e in part.forward.effects + part.backward.effects]
+    keys = [prefix + key for names in own.lookups for key in names for prefix in (GRADIENT, IDS)]
+    sparse = count_bytes(tuple(part.backward.writes[key].type for key in keys))
+    n_subtrees, n_peers = len(list_subtrees(lanes, grid.n_lanes)), grid.n_replicas - 1
+    return {
+        "rank": rank,
+        "replica": replica,
+        "stage": stage,
+        "memory_bytes": {
+            "weights": _FLOAT_BYTES * sum(parameter.size for parameter in layout.parameters),
+            "gradients": _FLOAT_BYTES * n_buffers * layout.size,
+            "optimizer": _FLOAT_BYTES * n_states * (updated + sum(t.size for t in layout.tables)),
+            "activations": plan_memory(make_schedule(part)).arena_bytes
+            * count_in_flight(plan.schedules[rank]),
+            "rows": row_bytes * sum(batching.count_before(lane, batching.n_rows) for lane in lanes),
+        },
+        "sent_bytes": {
+            "to stages": len(lanes)
+            * count_bytes(tuple(n.inputs[0].type for n in sends if isinstance(n.op, Send))),
+            "to replicas": _FLOAT_BYTES * (n_subtrees * (layout.size - owned) + n_peers * owned)
+            + n_peers * len(lanes) * sparse,
+        },
+        "schedule": " ".join(map(str, plan.schedules[rank])),
+    }
+
+
+def format_plan(about: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines that show what `describe_plan` gave."""
+    yield (
+        f"{about['rows']:,} rows, in {about['steps']:,} steps of {about['batch_size']} rows, "
+        f"each in {about['micro_batches']} micro-batch(es)."
+    )
+    idle = f", and {about['idle_workers']} idle worker(s)" if about["idle_workers"] else ""
+    yield f"{about['replicas']} replica(s) of {len(about['stages'])} stage(s){idle}.\n"
+    for i, stage in enumerate(about["stages"]):
+        ops = (
+            stage["ops"]
+            if len(stage["ops"]) <= 8
+            else [*stage["ops"][:4], "...", *stage["ops"][-3:]]
+        )
+        yield (
+            f"stage {i}: {stage['share_of_work']:.0%} of the work, {stage['parameters']:,} "
+            f"parameters: {', '.join(ops)}"
+        )
+    for key, title in (("memory_bytes", "Memory"), ("sent_bytes", "Sent per step")):
+        yield f"\n{title:<30}" + "".join(f"{name:>13}" for name in about["workers"][0][key])
+        for worker in about["workers"]:
+            yield _name(worker) + "".join(f"{_show(n):>13}" for n in worker[key].values())
+    yield "\nSchedule (F is a micro-batch's forward pass, and B its backward pass)"
+    yield from (f"{_name(worker)}  {worker['schedule']}" for worker in about["workers"])
+
+
+def _name(worker: Mapping[str, Any]) -> str:
+    return "worker {rank} (replica {replica}, stage {stage})".format_map(worker).ljust(30)
+
+
+def _show(n_bytes: int) -> str:
+    level = min(max(n_bytes.bit_length() - 1, 0) // 10, 3)
+    return f"{n_bytes / 1024**level:.{min(level, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[level]}"

@@ -1,0 +1,74 @@
+"""The optimizer, compiled for flat runs of weights, and the norm by which gradients are clipped."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ... import graph
+from ...accumulators.exact import sum_to_limbs
+from ...core.cpu.intrinsics import pointer
+from ...core.cpu.jit import Array, Floats, Ints, Out, Singles, kernel
+from ...graph.ir.scopes import isolated
+from ..planning.plan import Plan
+from ..series import power
+
+#: PyTorch's, which keeps a norm of 0 from being divided by.
+_CLIP_EPSILON = 1e-6
+
+
+class Updater:
+    def __init__(self, plan: Plan, threads: int) -> None:
+        self._plan, self._threads = plan, threads
+        optimizer = plan.optimizer
+        self.n_states = optimizer.n_states
+        self._scalars: dict[str, Array] = {
+            "rate": np.zeros((), np.float32),
+            "scale": np.ones((), np.float32),
+        }
+        self._scalars |= {beta: np.zeros(()) for beta in optimizer.betas}
+        with isolated():
+            w, g, rate, scale = map(graph.variable, ("w", "g", "rate", "scale"))
+            more = [graph.variable(f"state{i}") for i in range(self.n_states)]
+            more += [graph.variable(beta, (), "float64") for beta in optimizer.betas]
+            update = optimizer.update(w, g * scale, rate, more)
+            with graph.control_dependencies(update):
+                self._symbol = graph.identity(False)
+
+    def begin_step(self, step: int) -> None:
+        plan = self._plan
+        self._scalars["rate"][...] = plan.optimizer.rate.at(
+            step, plan.batching.steps_per_epoch, plan.horizon
+        )
+        for beta in plan.optimizer.betas:
+            self._scalars[beta][...] = power(getattr(plan.optimizer, beta), step + 1)
+
+    def clip(self, norm: float) -> None:
+        assert self._plan.clip_norm is not None
+        self._scalars["scale"][...] = min(1.0, self._plan.clip_norm / (norm + _CLIP_EPSILON))
+
+    def bind(
+        self, weights: Array, gradients: Array, states: Sequence[Array]
+    ) -> Callable[[], object]:
+        """Return a call that updates these flat arrays in place."""
+        written = {"w": weights} | {f"state{i}": state for i, state in enumerate(states)}
+        given = {"g": gradients, **self._scalars}
+        return self._symbol.bind(given, None, "null", written, threads=self._threads).forward
+
+
+def sum_squares(values: Array, width: int) -> Ints:
+    """Return the sum of squares as limbs. It is exact but within each run of `width` elements."""
+    sums = np.empty(len(values) // width)
+    _sum_squares(values, width, sums)
+    return sum_to_limbs(sums)
+
+
+@kernel
+def _sum_squares(values: Singles, width: int, sums: Out[Floats]) -> None:
+    for run in range(len(sums)):
+        own, a, b, c, d = pointer(values, run * width), 0.0, 0.0, 0.0, 0.0
+        for i in range(0, width - 3, 4):  # Four sums, so that their additions overlap.
+            a, b = a + np.float64(own[i]) ** 2, b + np.float64(own[i + 1]) ** 2
+            c, d = c + np.float64(own[i + 2]) ** 2, d + np.float64(own[i + 3]) ** 2
+        for i in range(width // 4 * 4, width):
+            a += np.float64(own[i]) ** 2
+        sums[run] = (a + b) + (c + d)

@@ -1,0 +1,116 @@
+"""A chunk is a run of whole rows of one source, which a worker can read by itself."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias
+
+import pyarrow as pa
+
+from ...core.errors import DataError
+from ..limits import check_width
+from ..schema.kinds import ColumnStats
+from ..shards.batch import Batch
+from .read_options import ReadOptions
+
+#: Applies a function to each item, on threads or on workers, and returns the results in order.
+Mapper: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+
+_BATCH_CELLS = 1 << 20
+
+
+def rows_per_batch(n_columns: int) -> int:
+    """Enough rows to hide the cost of a Python call per column, in a few megabytes."""
+    return max(4096, min(65536, _BATCH_CELLS // max(n_columns, 1)))
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What inspecting a chunk found. Row numbers count from the chunk's start."""
+
+    n_rows: int
+    sightings: Mapping[str, Sequence[ColumnStats]]
+    #: What is wrong with the row after the first `n_rows`, if the chunk could not be read further.
+    fault: str | None = None
+    #: A chunk that knows what was found, and so reads the same rows with less work.
+    chunk: "Chunk | None" = None
+    #: The encodings that its text was found to have.
+    encodings: frozenset[str] = frozenset()
+    #: Lines of bare delimiters, which are not among its rows.
+    n_blank: int = 0
+    warnings: tuple[str, ...] = ()
+
+
+class Chunk(Protocol):
+    def inspect(self, names: Sequence[str]) -> Facts:
+        """Count the rows, and gather evidence on the kinds of these columns."""
+
+    def read(self, names: Sequence[str]) -> Iterator[Batch]:
+        """Yield these columns. Row numbers count from the chunk's start."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file or an object in memory, with its columns and its chunks."""
+
+    name: str
+    columns: tuple[str, ...]
+    chunks: tuple[Chunk, ...]
+    #: "memory", or one of `FORMATS`.
+    format: str = "memory"
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    #: What the account of a training says of it, and what that warns of.
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    #: Why some columns cannot be read. That is an error only if they are needed.
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    #: Columns that are not features unless they are asked for, each with what it is.
+    spare: Mapping[str, str] = field(default_factory=dict)
+    #: Columns that its folders' names give, with their values.
+    constants: Mapping[str, str | None] = field(default_factory=dict)
+    #: The chunks' own names for those of `columns` that they call otherwise.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    #: Whether `inspect` reads no file, so that the driver can call it.
+    is_at_hand: bool = True
+    #: False if its first rows have numbers or dates that need evidence to be read.
+    is_plain: bool = True
+    #: Whether its columns have no names of their own, as an array's have none.
+    is_positional: bool = False
+    delimiter: str | None = None
+
+    def __post_init__(self) -> None:
+        is_sparse = any(getattr(chunk, "is_sparse", False) for chunk in self.chunks)
+        check_width(self.name, len(self.columns), is_sparse=is_sparse or self.format == "libsvm")
+        if len(set(self.columns)) < len(self.columns):
+            ((name, _),) = Counter(self.columns).most_common(1)
+            remedy = "; rename one, or give Files(names=[...], header=True) (--names, --header)"
+            raise DataError(
+                f"{self.name} has more than one column named {name!r}"
+                + remedy * (self.format == "csv")
+            )
+
+
+def split_columns(schema: pa.Schema) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Return a schema's columns, and which of them are a row index that pandas stored."""
+    columns = tuple(name for name in schema.names if not name.startswith("__index_level_"))
+    try:
+        stored = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
+        index: Set[str] = {name for name in stored if isinstance(name, str)}
+    except (LookupError, TypeError, ValueError):
+        index = set()
+    return columns, {name: "a pandas index" for name in columns if name in index}
+
+
+def refuse_row(source: str, n_good_rows: int, reason: str) -> DataError:
+    return DataError(f"{source}, row {n_good_rows + 1}: {reason}")
+
+
+def run_in_order(source: str, facts: Sequence[Facts]) -> Iterator[tuple[int, Facts]]:
+    """Yield the facts of a source's chunks, each with the rows before it. Raise any fault."""
+    offset = 0
+    for own in facts:
+        if own.fault:
+            raise refuse_row(source, offset + own.n_rows, own.fault)
+        yield offset, own
+        offset += own.n_rows

@@ -1,0 +1,194 @@
+"""From what the user calls data to sources, whose columns have the names that will be asked for."""
+
+import functools
+import itertools
+import os
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import replace
+from typing import Any
+
+from ...core.errors import DataError
+from ..schema.column_format import fold_name
+from . import csv
+from .chunks import Chunk, Facts, Mapper, Source
+from .files import File, find_files, natural_key
+from .ipc import open_ipc
+from .jsonl import finish_jsonl, open_jsonl
+from .libsvm import finish_libsvm, looks_like_libsvm, open_libsvm
+from .memory import open_memory
+from .parquet import open_parquet
+from .read_options import Files
+from .text import Text
+
+_MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_ENDINGS = {
+    r"parquet|pq": "parquet",
+    r"jsonl?|ndjson": "jsonl",
+    r"(lib)?svm|svmlight": "libsvm",
+    r"csv|tsv": "csv",
+}
+_FOREIGN = {
+    b"PK\3\4": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
+    b"\xfd7zXZ": "compressed with xz; unpack it, or use gzip or zstd",
+    b"FEA1": "Feather of version 1; write it again with a current PyArrow",
+}
+
+
+def is_location(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike | Files)
+
+
+def list_locations(data: Any) -> list[Any]:
+    """Return the paths, globs, URIs and `Files` that `data` is made of, or none if it is not."""
+    items = list(data) if isinstance(data, list | tuple) else [data]
+    return items if all(map(is_location, items)) else []
+
+
+def open_sources(
+    data: Any,
+    mapper: Mapper,
+    *,
+    name: str = "the table",
+    keep_order: bool = True,
+    matrix_columns: Sequence[str] | None = None,
+    wanted: Sequence[str] = (),
+) -> list[Source]:
+    """Find the table's files and read their headers, or wrap an object in memory.
+
+    The files of a folder or a glob are in natural order. So are those of a list, unless
+    `keep_order`, which is needed wherever rows are paired with an array. A file's column that
+    differs from a `wanted` name only in case, spaces or underscores takes that name.
+    """
+    if isinstance(data, list | tuple) and not data:
+        raise DataError("the list of data files is empty")
+    if isinstance(data, getattr(sys.modules.get("ray.data"), "Dataset", ())):
+        from .ray_adapter import open_dataset
+
+        return [open_dataset(data, name, mapper)]
+    if not (locations := list_locations(data)):
+        return [open_memory(data, name, matrix_columns)]
+    files = [file for location in locations for file in find_files(location)]
+    path, count = Counter(file.path for file in files).most_common(1)[0]
+    if count > 1:
+        twice = next(file.name for file in files if file.path == path)
+        raise DataError(f"{twice} is listed {count} times, so its rows would count {count} times")
+    if not keep_order:
+        files.sort(key=natural_key)
+    folded = frozenset(map(fold_name, wanted))
+    sources = mapper(functools.partial(_open, wanted=folded, chunk_bytes=csv.CHUNK_BYTES), files)
+    sources = _add_folder_columns(_discover(sources, set(wanted), mapper), files)
+    return _match_names(sources, wanted)
+
+
+def _open(file: File, wanted: Set[str], chunk_bytes: int) -> Source:
+    with file.open() as stream:
+        magic = stream.read(8)
+    if foreign := next((what for start, what in _FOREIGN.items() if magic.startswith(start)), None):
+        raise DataError(f"{file.name} is {foreign}")
+    by_magic = (name for start, name in _MAGIC.items() if magic.startswith(start))
+    by_ending = (
+        name
+        for ending, name in _ENDINGS.items()
+        if re.search(rf"(?i)\.({ending})(\.(gz|zst|zstd|bz2))?$", file.path)
+    )
+    format = file.reading.format or next(itertools.chain(by_magic, by_ending), None)
+    if format in ("parquet", "arrow"):
+        source = open_parquet(file) if format == "parquet" else open_ipc(file)
+        return replace(source, reading=file.reading)
+    text = Text.detect(file)
+    format = format or _sniff(text.head())
+    if format == "csv":
+        source = csv.open_csv(text, wanted, chunk_bytes)
+    else:
+        source = (open_jsonl if format == "jsonl" else open_libsvm)(text, chunk_bytes)
+    return replace(source, reading=file.reading)
+
+
+def _sniff(head: bytes) -> str:
+    head = head.removeprefix(b"\xef\xbb\xbf")
+    if re.match(rb'\s*(\[\s*)?\{\s*["}]', head):
+        return "jsonl"
+    return "libsvm" if looks_like_libsvm(head) else "csv"
+
+
+def _inspect_all(chunk: Chunk) -> Facts:
+    return chunk.inspect(())
+
+
+def _discover(sources: Sequence[Source], wanted: Set[str], mapper: Mapper) -> list[Source]:
+    """Read through the files that have no header, to learn their columns."""
+    unknown = [source for source in sources if source.format in ("jsonl", "libsvm")]
+    facts = iter(mapper(_inspect_all, [chunk for source in unknown for chunk in source.chunks]))
+    inspected = [(source, [next(facts) for _ in source.chunks]) for source in unknown]
+    known = [finish_jsonl(*pair) for pair in inspected if pair[0].format == "jsonl"]
+    if sparse := [pair for pair in inspected if pair[0].format == "libsvm"]:
+        known += finish_libsvm(sparse, wanted)
+    by_name = {source.name: source for source in known}
+    return [by_name.get(source.name, source) for source in sources]
+
+
+def _add_folder_columns(sources: Sequence[Source], files: Sequence[File]) -> list[Source]:
+    """A folder called year=2013 gives a column. If all files agree, it may be just a name."""
+    keys = [file.list_folder_keys() for file in files]
+    values: dict[str, set[str | None]] = defaultdict(set)
+    for key, value in (pair for own in keys for pair in own.items()):
+        values[key].add(value)
+    added = []
+    for source, own in zip(sources, keys, strict=True):
+        if constants := {key: value for key, value in own.items() if key not in source.columns}:
+            same = {key: "a folder's name" for key in constants if len(values[key]) == 1}
+            columns, spare = (*source.columns, *constants), {**source.spare, **same}
+            source = replace(source, columns=columns, constants=constants, spare=spare)
+        added.append(source)
+    return added
+
+
+def _by_fold(names: Iterable[str]) -> dict[str, str]:
+    """Leave out the names that are alike, since nothing could choose between them."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[fold_name(name)].append(name)
+    return {key: group[0] for key, group in groups.items() if len(group) == 1}
+
+
+def _match_names(sources: Sequence[Source], wanted: Sequence[str]) -> list[Source]:
+    """Each name is spelled as it is wanted, or else as in the first file that has it."""
+    known, matched = set(wanted), []
+    for source in sources:
+        own = set(source.columns)
+        if (lacking := known - own) and (strange := own - known):
+            ours, theirs = _by_fold(lacking), _by_fold(strange)
+            source = rename(source, {theirs[key]: ours[key] for key in ours.keys() & theirs.keys()})
+        known.update(source.columns if source.chunks else ())
+        matched.append(source)
+    return matched
+
+
+def rename(source: Source, names: dict[str, str]) -> Source:
+    """Return a source that calls each column in `names` by its value there."""
+
+    def rekey(by_name: Any) -> dict[str, Any]:
+        return {names.get(name, name): value for name, value in by_name.items()}
+
+    aliases = {old: old for old, new in names.items() if old != new} | dict(source.aliases)
+    return replace(
+        source,
+        columns=tuple(names.get(name, name) for name in source.columns),
+        aliases=rekey(aliases),
+        spare=rekey(source.spare),
+        constants=rekey(source.constants),
+    )
+
+
+def list_columns(sources: Sequence[Source]) -> list[str]:
+    """Return every column that a source with rows has, in the order of first appearance."""
+    return list(dict.fromkeys(name for source in with_rows(sources) for name in source.columns))
+
+
+def with_rows(sources: Sequence[Source]) -> Sequence[Source]:
+    """An empty file's columns do not matter, unless all the files are empty."""
+    return [source for source in sources if source.chunks] or sources

@@ -1,0 +1,1 @@
+"""Inferring the types of columns, and the schema that a model keeps."""

@@ -1,0 +1,94 @@
+"""How a column's values are spelled in text, and the reading of them."""
+
+import contextlib
+import functools
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from . import dates, numerals
+from .kinds import Kind
+
+#: Besides an empty field, these are missing values in every column of a text file.
+MISSING_WORDS = (
+    *("NA", "N/A", "n/a", "#N/A", "#NA", "#N/A N/A", "<NA>"),
+    *("NaN", "nan", "NaT", "NULL", "null", "Null", "(null)", "\\N"),
+)
+#: Among numbers, booleans and times these too are missing, and all are in any letter case.
+#: Elsewhere they are often real categories.
+BLANKS = frozenset({"", "none", "n.a.", "-nan", "+nan", *map(str.lower, MISSING_WORDS)})
+_BLANKS = pa.array(sorted(BLANKS))
+
+
+@dataclass(frozen=True)
+class ColumnFormat:
+    """What is settled about one column. A model keeps what its training settled."""
+
+    decimal: str | None = None
+    #: Whether the mark that is not the decimal one stands between thousands.
+    is_grouped: bool = False
+    date_order: str | None = None
+    #: The user's words for a missing value, in place of `MISSING_WORDS`.
+    missing: tuple[str, ...] | None = None
+    #: Whether training saw no value in it, so that the model has no use for any.
+    is_empty: bool = False
+
+    @functools.cached_property
+    def missing_numbers(self) -> list[float]:
+        """Words such as -999 also stand for that number in a typed column."""
+        words = (word.replace(self.decimal or ".", ".") for word in self.missing or ())
+        return [float(word) for word in words if re.fullmatch(r"[-+]?(\d+\.?\d*|inf)", word)]
+
+    @property
+    def hides_numbers(self) -> bool:
+        return self.is_empty or bool(self.missing_numbers)
+
+
+PLAIN = ColumnFormat()
+
+
+def tidy(strings: pa.Array, missing: Sequence[str] | None) -> pa.Array:
+    """Trim spaces, and turn the spellings of a missing number, boolean or time into nulls."""
+    trimmed = pc.utf8_trim_whitespace(strings)
+    is_blank = pc.is_in(pc.ascii_lower(trimmed), _BLANKS)
+    if missing:
+        is_blank = pc.or_(is_blank, pc.is_in(trimmed, pa.array(missing)))
+    return pc.if_else(is_blank, None, trimmed)
+
+
+def parse(strings: pa.Array, kind: Kind, spelling: ColumnFormat) -> pa.Array:
+    """Return the strings as a typed array, or raise `ArrowInvalid` if one is not of this kind."""
+    if kind is Kind.BOOLEAN:
+        return tidy(strings, spelling.missing).cast(pa.bool_())
+    if kind is Kind.TIME:
+        return dates.parse(tidy(strings, spelling.missing), spelling.date_order)
+    if is_pointed := spelling.decimal != ",":
+        with contextlib.suppress(pa.ArrowInvalid):
+            return numerals.parse_plain(strings)
+    strings = tidy(strings, spelling.missing)
+    if is_pointed:
+        with contextlib.suppress(pa.ArrowInvalid):
+            return numerals.parse_plain(strings)
+    return numerals.parse(strings, spelling.decimal or ".", spelling.is_grouped)
+
+
+def compose(strings: pa.Array) -> pa.Array:
+    """Return text in Unicode's composed form, NFC, so that an accent has one spelling."""
+    is_other = pc.invert(pc.string_is_ascii(strings)).fill_null(False)
+    if not pc.any(is_other).as_py():
+        return strings
+    composed = [unicodedata.normalize("NFC", s) for s in strings.filter(is_other).to_pylist()]
+    return pc.replace_with_mask(strings, is_other, pa.array(composed, strings.type))
+
+
+def fold(text: str) -> str:
+    """Return what two spellings of one name have in common: no case, and no stray spaces."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def fold_name(name: str) -> str:
+    return fold(name.replace("_", " "))

@@ -1,0 +1,202 @@
+"""What kind of values a column holds, decided from evidence on all of its rows."""
+
+import enum
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from ...core.errors import DataError
+
+
+class Kind(enum.StrEnum):
+    NUMBER = "number"
+    BOOLEAN = "boolean"
+    #: Dates, times and durations, which are read as seconds.
+    TIME = "time"
+    TEXT = "text"
+    #: Numbers that name categories.
+    CODE = "code"
+    #: Numbers in one shape for all rows: fixed-size lists, or Arrow's fixed-shape tensors.
+    TENSOR = "tensor"
+    #: Other nested or binary values, which cannot be read.
+    OTHER = "other"
+    #: What looks like a number or a date and cannot be read as one, such as $5 or 13/13/2024.
+    LOCAL = "local"
+
+    @property
+    def is_categorical(self) -> bool:
+        return self in (Kind.TEXT, Kind.CODE)
+
+
+class Form(enum.Enum):
+    """How a number or a date is written, as far as that bears on the other values of its column."""
+
+    CLEAR = "1234, or 31 Jan 2024"
+    POINT = "1.5"
+    COMMA = "1,5"
+    POINT_GROUPED = "1,234.5"
+    COMMA_GROUPED = "1.234,5"
+    POINT_OR_GROUP = "1.234"
+    COMMA_OR_GROUP = "1,234"
+    DAY_FIRST = "31/01/2024"
+    MONTH_FIRST = "01/31/2024"
+    DAY_OR_MONTH = "01/02/2024"
+    SHORT_YEAR = "01/02/24"
+    CLOCK = "13:05"
+
+
+def is_text(arrow_type: pa.DataType) -> bool:
+    return arrow_type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def kind_of_type(arrow_type: pa.DataType) -> Kind:
+    types = pa.types
+    if types.is_dictionary(arrow_type):
+        kind = kind_of_type(arrow_type.value_type)
+        return Kind.CODE if kind is Kind.NUMBER else kind
+    if types.is_integer(arrow_type) or types.is_floating(arrow_type):
+        return Kind.NUMBER
+    if types.is_decimal(arrow_type):
+        return Kind.NUMBER
+    if types.is_boolean(arrow_type):
+        return Kind.BOOLEAN
+    if types.is_temporal(arrow_type) and not types.is_interval(arrow_type):
+        return Kind.TIME
+    if is_text(arrow_type):
+        return Kind.TEXT
+    return Kind.TENSOR if find_shape(arrow_type) else Kind.OTHER
+
+
+def find_shape(arrow_type: pa.DataType) -> tuple[int, ...]:
+    """Return the shape of a tensor column's values, or () for any other type."""
+    shape: list[int] = []
+    if isinstance(arrow_type, pa.FixedShapeTensorType):
+        order = arrow_type.permutation or []
+        shape = arrow_type.shape if order == sorted(order) else []
+        arrow_type = arrow_type.value_type
+    while pa.types.is_fixed_size_list(arrow_type):
+        shape, arrow_type = [*shape, arrow_type.list_size], arrow_type.value_type
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
+    return tuple(shape) if all(shape) and any(test(arrow_type) for test in tests) else ()
+
+
+@dataclass(frozen=True)
+class ColumnStats:
+    """`count` values of one kind in one column of a chunk.
+
+    In a CSV file, `row` and `value` give the first of them. In a typed file, `value` names the
+    column's type and `row` is None.
+    """
+
+    kind: Kind
+    count: int
+    source: str
+    value: str
+    row: int | None = None
+    #: Whether the type is a floating-point one. Class labels are given back as floats if so.
+    floats: bool = False
+    shape: tuple[int, ...] = ()
+    form: Form = Form.CLEAR
+    #: The one value that they all have, if that is known.
+    sole: str | None = None
+    #: The least and the greatest, if they are known to be whole numbers.
+    ends: tuple[float, float] | None = None
+
+    def with_range(self, low: float | None, high: float | None, *, is_whole: bool) -> "ColumnStats":
+        if low is None or high is None:
+            return self
+        sole = repr(float(low)).removesuffix(".0") if low == high else None
+        return replace(self, sole=sole, ends=(low, high) if is_whole else None)
+
+    def locate(self, column: str) -> str:
+        return f"{self.source}, column {column!r}, row {(self.row or 0) + 1}: {self.value!r}"
+
+    def describe(self) -> str:
+        if self.row is None:
+            return f"{self.value} in {self.source}"
+        return f"{self.kind} in {self.source} (row {self.row + 1}: {self.value!r})"
+
+
+def sight_type(source: str, arrow_type: pa.DataType, count: int) -> list[ColumnStats]:
+    """Return the evidence of a typed column that has `count` values."""
+    if count == 0 or pa.types.is_null(arrow_type):
+        return []
+    floats = pa.types.is_floating(getattr(arrow_type, "value_type", arrow_type))
+    kind, shape = kind_of_type(arrow_type), find_shape(arrow_type)
+    return [ColumnStats(kind, count, source, str(arrow_type), floats=floats, shape=shape)]
+
+
+def decide_kind(
+    name: str, sightings: Sequence[ColumnStats], *, categorical: bool, is_label: bool = False
+) -> Kind:
+    """Return the column's kind, or raise an error that shows the values that disagree.
+
+    `categorical` says that the user declared it so. A column with no values holds numbers.
+    """
+    if len(sightings) == 1 and sightings[0].kind is Kind.NUMBER and not categorical:
+        return Kind.NUMBER  # A sparse table may have millions of these.
+    counts: Counter[Kind] = Counter()
+    firsts: dict[Kind, ColumnStats] = {}
+    for sighting in sightings:
+        counts[sighting.kind] += sighting.count
+        firsts.setdefault(sighting.kind, sighting)
+    if Kind.OTHER in counts:
+        is_list = "list" in firsts[Kind.OTHER].value
+        raise DataError(
+            f"column {name!r} is {firsts[Kind.OTHER].describe()}, which cannot be read; "
+            f"leave it out with ignore=[{name!r}] (--ignore)"
+            + ", or for a network make it a fixed-size list of numbers"
+            * is_list
+        )
+    if tensor := firsts.get(Kind.TENSOR):
+        if other := next((s for s in sightings if s.shape != tensor.shape), None):
+            raise DataError(f"column {name!r} is {tensor.describe()} but {other.describe()}")
+        if categorical or is_label:
+            role = "the label" if is_label else "categorical"
+            raise DataError(f"column {name!r} is {tensor.describe()}, so it cannot be {role}")
+    if categorical and counts.keys() != {Kind.BOOLEAN}:
+        # Codes in CSV keep their spelling, since 250.1 and 250.10 may be two diagnoses.
+        is_spelled = not is_label and all(sighting.row is not None for sighting in sightings)
+        is_numeric = counts.keys() <= {Kind.NUMBER, Kind.CODE}
+        return Kind.CODE if is_numeric and not is_spelled else Kind.TEXT
+    remedy = f"correct that, or read it as categories with categorical=[{name!r}] (--categorical)"
+    is_mostly_text = 2 * counts[Kind.TEXT] > counts.total()
+    if Kind.LOCAL in counts and not is_mostly_text:
+        raise DataError(
+            f"{firsts[Kind.LOCAL].locate(name)} looks like a number or a date that cannot be "
+            "read: a number takes no unit, currency, brackets or sign after it, and a date needs a "
+            f"day, a month and a year; {remedy}"
+        )
+    if len(counts) <= 1:
+        return next(iter(counts), Kind.NUMBER)
+    if is_mostly_text and not _has_typed_values(sightings):
+        return Kind.TEXT  # Codes such as A1, B2 and 33 are all text, however the files are cut.
+    if disagreement := _find_disagreeing_files(sightings):
+        one, other = disagreement
+        raise DataError(f"column {name!r} is {one.describe()} but {other.describe()}; {remedy}")
+    if is_mostly_text:
+        return Kind.TEXT
+    usual = max((kind for kind in counts if kind is not Kind.TEXT), key=counts.__getitem__)
+    stray = next(sighting for kind, sighting in firsts.items() if kind is not usual)
+    raise DataError(
+        f"{stray.locate(name)} is not a {usual}, unlike {counts[usual]:,} of the column's "
+        f"{counts.total():,} values; {remedy}. If it means that the value is missing, pass "
+        f"Files(missing=[{stray.value!r}]) (--missing)"
+    )
+
+
+def _has_typed_values(sightings: Sequence[ColumnStats]) -> bool:
+    return any(seen.row is None and seen.kind is not Kind.TEXT for seen in sightings)
+
+
+def _find_disagreeing_files(
+    sightings: Sequence[ColumnStats],
+) -> tuple[ColumnStats, ColumnStats] | None:
+    """Return the evidence of two files that each hold one kind, but not the same one."""
+    by_source: dict[str, dict[Kind, ColumnStats]] = {}
+    for sighting in sightings:
+        by_source.setdefault(sighting.source, {}).setdefault(sighting.kind, sighting)
+    pure = [next(iter(kinds.values())) for kinds in by_source.values() if len(kinds) == 1]
+    return next(((pure[0], other) for other in pure if other.kind is not pure[0].kind), None)

@@ -1,0 +1,159 @@
+"""The survey of a table: what each shard reports, and the schema that follows from the reports."""
+
+import functools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
+
+from ...core.errors import DataError
+from ...core.tensors import Parcel
+from ..limits import MAX_CLASSES
+from ..shards.row_split import RowSplit
+from .kinds import ColumnStats, Kind
+from .schema import ClassLabel, Column, Feature, Target, blur_class
+
+#: Several spellings of a class may be counted before they are found to be one.
+MOST_LABELS = 4 * MAX_CLASSES
+
+
+@dataclass(frozen=True)
+class TargetColumns:
+    """What a survey reads, and how."""
+
+    labels: tuple[Column, ...]
+    weight: str | None = None
+    offsets: tuple[str, ...] = ()
+    query: str | None = None
+    #: It decides which labels are allowed.
+    objective: str = "auto"
+    drop_missing_labels: bool = False
+    #: The columns whose values are counted for a vocabulary.
+    categorical: tuple[Column, ...] = ()
+    #: For a table other than the training one: the target that its labels must fit.
+    target: Target | None = None
+    rows: RowSplit | None = None
+
+    def list_columns(self) -> list[str]:
+        others = (name for name in (self.weight, *self.offsets, self.query) if name is not None)
+        return [*(column.name for column in (*self.labels, *self.categorical)), *others]
+
+
+@dataclass(frozen=True)
+class LabelStats:
+    """Facts about the rows that count: those with a label, and a weight above 0."""
+
+    n_rows: int = 0
+    n_unlabelled: int = 0
+    #: The rows of each distinct label, or None once there are more than `MOST_LABELS`.
+    labels: Counter[str | float] | None = field(default_factory=Counter)
+    #: For each categorical column, tables of `value` and `count`. A value may be in several.
+    counts: dict[str, list[Parcel]] = field(default_factory=dict)
+    #: Held-out rows that were dropped, by their class, which no training row has.
+    strangers: Counter[str] = field(default_factory=Counter)
+    #: By categorical column and word, the values such as NA that were taken for missing.
+    blanks: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+    def review(self, table: str) -> list[str]:
+        """Refuse a table in which no row counts. Otherwise return what to warn of."""
+        if not self.n_rows:
+            known = "a class that training saw" if self.strangers else "a label"
+            raise DataError(f"{table} has no row with {known} and a weight above 0")
+        warnings = []
+        if self.n_unlabelled:
+            warnings.append(f"dropped {self.n_unlabelled:,} rows of {table} that have no label")
+        if self.strangers:
+            names = ", ".join(sorted(self.strangers)[:10])
+            warnings.append(
+                f"only held-out rows have the class {names}, so the model cannot predict it; "
+                f"those {self.strangers.total():,} rows are left out of its metrics"
+            )
+        return warnings
+
+
+def merge_surveys(surveys: Iterable[LabelStats]) -> LabelStats:
+    merged = functools.reduce(_merge_two, surveys, LabelStats())
+    counts = {name: [_total(tables)] for name, tables in merged.counts.items()}
+    return replace(merged, counts=counts)
+
+
+def _merge_two(a: LabelStats, b: LabelStats) -> LabelStats:
+    labels = None if a.labels is None or b.labels is None else a.labels + b.labels
+    return LabelStats(
+        a.n_rows + b.n_rows,
+        a.n_unlabelled + b.n_unlabelled,
+        labels if labels is not None and len(labels) <= MOST_LABELS else None,
+        {name: a.counts.get(name, []) + b.counts.get(name, []) for name in a.counts | b.counts},
+        a.strangers + b.strangers,
+        a.blanks + b.blanks,
+    )
+
+
+def _total(parcels: Sequence[Parcel]) -> Parcel:
+    table = pa.concat_tables(parcel.table for parcel in parcels)
+    sums = table.group_by("value", use_threads=False).aggregate([("count", "sum")])
+    return Parcel(pa.table({"value": sums["value"], "count": sums["count_sum"]}))
+
+
+def make_feature(column: Column, survey: LabelStats, sightings: Sequence[ColumnStats]) -> Feature:
+    if not column.kind.is_categorical:
+        return Feature(column.name, column.kind, shape=sightings[0].shape if sightings else ())
+    (counts,) = survey.counts[column.name]
+    ordered = counts.table.sort_by([("count", "descending"), ("value", "ascending")])
+    return Feature(column.name, column.kind, ordered["value"].combine_chunks())
+
+
+def group_spellings(labels: Counter[str | float]) -> list[list[str | float]]:
+    """Return the spellings of each class. That which the class takes comes first."""
+    groups = defaultdict(list)
+    for label in labels:
+        groups[blur_class(label)].append(label)
+
+    def rank(label: str | float) -> tuple[bool, int, str]:
+        is_rounded = not isinstance(label, str) and label == blur_class(label)
+        return is_rounded, -labels[label], str(label).swapcase()
+
+    return [sorted(group, key=rank) for group in groups.values()]
+
+
+def choose_target(
+    columns: Sequence[Column], objective: str, labels: Set[str | float] | None, *, floats: bool
+) -> Target:
+    """Resolve `objective`, which may be "auto". `floats` says that the label's type is a float."""
+    label, *more = columns
+    what = f"the label {label.name!r}"
+    if objective == "auto":
+        is_two_valued = labels is not None and len(labels) == 2
+        if more or (label.kind in (Kind.NUMBER, Kind.TIME) and not is_two_valued):
+            objective = "squared_error"
+        else:
+            objective = "binary" if is_two_valued else "multiclass"
+    if more and objective in ("binary", "multiclass", "quantile", "lambdarank"):
+        raise DataError(f"the {objective} objective takes one label, not {len(columns)}")
+    if objective not in ("binary", "multiclass"):
+        if text := next((column for column in columns if column.kind is Kind.TEXT), None):
+            raise DataError(f"the label {text.name!r} holds text, and {objective} needs numbers")
+        return Target(label, objective, more_labels=tuple(more))
+    if labels is None or len(labels) > MAX_CLASSES:
+        raise DataError(f"{what} has more than {MAX_CLASSES:,} values, too many to be classes")
+    classes = _as_in_table(labels, label.kind, floats)
+    if len(classes) == 1:
+        raise DataError(f"{what} has the one value {classes[0]!r}, so there is nothing to classify")
+    if objective == "binary" and len(classes) > 2:
+        raise DataError(
+            f"{what} has {len(classes)} values ({', '.join(map(repr, classes[:5]))}"
+            f"{', ...' if len(classes) > 5 else ''}), and the binary objective needs 2"
+        )
+    return Target(label, objective, classes)
+
+
+def _as_in_table(labels: Set[str | float], kind: Kind, floats: bool) -> tuple[ClassLabel, ...]:
+    if kind is Kind.TEXT:
+        return tuple(sorted(map(str, labels)))
+    numbers = sorted(map(float, labels))
+    if kind is Kind.BOOLEAN:
+        return tuple(map(bool, numbers))
+    is_whole = all(number == math.floor(number) and abs(number) < 2**63 for number in numbers)
+    return tuple(map(int, numbers)) if is_whole and not floats else tuple(numbers)

@@ -1,0 +1,220 @@
+"""The schema that a model is trained with, and reads every later table by."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...core.cpu.jit import Array, Floats, Floats2
+from ...core.cpu.portable import exps, to_probabilities
+from ...core.errors import SettingError, list_choices
+from ..limits import LARGEST
+from ..shards.batch import Batch
+from ..shards.sparse import SparseRows
+from .column_format import ColumnFormat, compose, fold
+from .kinds import Kind
+
+ClassLabel: TypeAlias = str | bool | int | float
+
+#: Those that networks have too.
+BASIC_OBJECTIVES = ("binary", "multiclass", "squared_error")
+#: Their scores are the logarithms of their predictions.
+LOG_OBJECTIVES = ("poisson", "gamma", "tweedie")
+NAMED_OBJECTIVES = (
+    *BASIC_OBJECTIVES,
+    *("absolute_error", "huber", "quantile"),
+    *LOG_OBJECTIVES,
+    "lambdarank",
+)
+#: "custom" stands for a function of the user's.
+OBJECTIVES = (*NAMED_OBJECTIVES, "custom")
+_FEW_CELLS = 1 << 14
+
+
+def check_objective(name: str, known: Sequence[str] = BASIC_OBJECTIVES) -> str:
+    if name not in (choices := ("auto", *known)):
+        problem = "only trees have the" if name in NAMED_OBJECTIVES else "there is no"
+        raise SettingError(f"{problem} objective {name!r}; {list_choices(str(name), choices)}")
+    return name
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Feature(Column):
+    #: A categorical column's values as text, the most frequent first. Codes are positions in it.
+    vocabulary: pa.Array | None = None
+    #: A tensor column's shape.
+    shape: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def codes(self) -> dict[str | None, int]:
+        assert self.vocabulary is not None
+        codes = {value: code for code, value in enumerate(compose(self.vocabulary).to_pylist())}
+        # A typed " a" arrives from CSV as "a", and a CSV's "3.0" from a typed table as "3".
+        return {value.strip().removesuffix(".0"): code for value, code in codes.items()} | codes
+
+    def encode(self, batch: Batch) -> tuple[Floats, int]:
+        """Return the column as float64 with NaN for missing, and the count of unseen categories."""
+        if self.shape:
+            return batch.tensors(self.name, self.shape).T, 0
+        if self.vocabulary is None:
+            return batch.numbers(self.name, self.kind), 0
+        distinct, indices = batch.categories(self.name, self.kind)
+        codes = np.array([self.codes.get(value, np.nan) for value in [*distinct.to_pylist(), None]])
+        unseen = np.append(np.isnan(codes[:-1]) & ~batch.spells_missing(self.name, distinct), False)
+        return codes[indices], int(unseen[indices].sum())
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is predicted. A classifier's `classes` are sorted, and as they were in the table."""
+
+    label: Column
+    objective: str
+    classes: tuple[ClassLabel, ...] = ()
+    #: The labels after the first, in a regression of several.
+    more_labels: tuple[Column, ...] = ()
+    #: For the quantile objective, ascending. Each has an output.
+    quantiles: tuple[float, ...] = ()
+
+    @property
+    def labels(self) -> tuple[Column, ...]:
+        return self.label, *self.more_labels
+
+    @property
+    def n_outputs(self) -> int:
+        if self.objective == "multiclass":
+            return len(self.classes)
+        return len(self.quantiles or self.labels)
+
+    @property
+    def output_names(self) -> list[str]:
+        """What each output stands for: a class, a quantile or a label."""
+        if self.objective == "multiclass":
+            return [str(c).lower() if isinstance(c, bool) else str(c) for c in self.classes]
+        return list(map(str, self.quantiles)) or [label.name for label in self.labels]
+
+    def inverse_link(self, scores: Floats2) -> Floats2:
+        """Turn (outputs, rows) scores into predictions, or into (classes, rows) probabilities."""
+        if self.classes:
+            return to_probabilities(scores)
+        if self.objective in LOG_OBJECTIVES:
+            return exps(scores.reshape(-1)).reshape(scores.shape)
+        # Sorting keeps quantiles from crossing, and never raises their summed loss.
+        return np.sort(scores, axis=0) if len(self.quantiles) > 1 else scores
+
+    def encode(self, labels: pa.Array) -> Floats:
+        """Return the values, or the class numbers with NaN for a class that is not known."""
+        if self.classes:
+            known, distinct = pa.array(self.classes).cast(labels.type, safe=False), labels.unique()
+            numbers = pa.array(map(_match(known.to_pylist()), distinct.to_pylist()), pa.float64())
+            labels = numbers.take(pc.index_in(labels, distinct))
+        encoded: Floats = labels.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return encoded
+
+
+def blur_class(label: str | float) -> str | float:
+    """Return what two spellings of one class share: its letters, or its value as a float32."""
+    if isinstance(label, str):
+        return fold(label)
+    return label if not abs(label) < 2**23 or label == int(label) else float(np.float32(label))
+
+
+def _match(classes: Sequence[str | float]) -> Callable[[str | float | None], int | None]:
+    """A label is the class that it equals, or else the only one that it is a spelling of."""
+    exact = {label: number for number, label in enumerate(classes)}
+    counts = Counter(map(blur_class, classes))
+    near = {key: i for i, key in enumerate(map(blur_class, classes)) if counts[key] == 1}
+    return lambda label: None if label is None else exact.get(label, near.get(blur_class(label)))
+
+
+@dataclass(frozen=True)
+class Schema:
+    features: tuple[Feature, ...]
+    target: Target
+    #: The name of the weight column, if the rows were weighted.
+    weight: str | None = None
+    #: The number of columns of the training table, if that was an array without names.
+    matrix_width: int | None = None
+    #: The columns that are added to the scores: none, one for all outputs, or one for each.
+    offsets: tuple[str, ...] = ()
+    #: The column that groups the rows of a ranking.
+    query: str | None = None
+    #: What training settled about the columns that it read from text, or in which it saw no value.
+    spellings: Mapping[str, ColumnFormat] = field(default_factory=dict)
+
+    def encode_few(self, data: object) -> Floats2 | None:
+        """Return (features, rows) for a small array with nothing to match, convert or refuse.
+
+        Indexing it as a table would take far longer than scoring it.
+        """
+        if type(data) is not np.ndarray or data.dtype.kind != "f" or data.size > _FEW_CELLS:
+            return None
+        if not data.size or data.shape[1:] != self._plain_shape:
+            return None
+        values = np.array(data.T, np.float64, order="C")
+        return None if (np.abs(values) > LARGEST).any() else values
+
+    @functools.cached_property
+    def _plain_shape(self) -> tuple[int] | None:
+        is_whole = self.matrix_width in (None, len(self.features)) and not self.offsets
+        is_plain = is_whole and are_plain_numbers(self.features, self.spellings)
+        return (len(self.features),) if is_plain else None
+
+
+def are_plain_numbers(features: Sequence[Feature], spellings: Mapping[str, ColumnFormat]) -> bool:
+    """Whether a matrix holds these as the model takes them."""
+    return all(feature.kind is Kind.NUMBER for feature in features) and not any(
+        spelling.hides_numbers for spelling in spellings.values()
+    )
+
+
+def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2, Counter[str]]:
+    """Return a (features, rows) matrix, and the count of unseen categories in each column.
+
+    A tensor counts as a feature per element.
+    """
+    out = np.empty((sum(feature.size for feature in features), len(batch)))
+    unseen: Counter[str] = Counter()
+    matrix = batch.matrix
+    is_plain = are_plain_numbers(features, batch.spellings) and not any(
+        feature.name in batch.columns for feature in features
+    )
+    if isinstance(matrix, SparseRows) and is_plain:
+        return batch.sparse([f.name for f in features]).to_block(len(features)), unseen
+    if isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f" and is_plain:
+        _transpose(matrix, [batch.positions[feature.name] for feature in features], out)
+        return out, unseen
+    start = 0
+    for feature in features:
+        out[start : start + feature.size], unseen[feature.name] = feature.encode(batch)
+        start += feature.size
+    return out, +unseen
+
+
+def _transpose(matrix: Array, positions: list[int], out: Floats2) -> None:
+    """Copy columns into rows, a cache-sized tile at a time."""
+    columns = slice(None) if positions == list(range(matrix.shape[1])) else positions
+    step = max(256, (1 << 16) // matrix.shape[1])
+    for start in range(0, len(matrix), step):
+        out[:, start : start + step] = matrix[start : start + step, columns].T
+
+
+def describe_unseen(unseen: Counter[str]) -> str:
+    places = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
+    return f"categories not seen in training were treated as missing: {places}"

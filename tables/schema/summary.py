@@ -1,0 +1,192 @@
+"""The account of how training read each column, and the warnings that follow from it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..formats.read_options import name_option
+from ..index import TableIndex
+from .column_format import ColumnFormat, fold
+from .kinds import ColumnStats, Form, Kind
+from .label_stats import LabelStats
+from .schema import Column, Feature, Schema
+
+#: The most columns in a log's event, names in a line, and lines of notes.
+_MOST_LOGGED, _MOST_NAMED, _MOST_LINES = 1000, 8, 8
+#: In a smaller table, every value may well be different.
+_ROWS_FOR_IDS = 50
+_ID_NAME = re.compile(r"(?i:(^|[ _.-])(id|uuid|key|index))$|[a-z]I[dD]$")
+_ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
+_PLURALS = {Kind.TEXT: "categories", Kind.CODE: "categories"}
+
+
+@dataclass
+class Entry:
+    name: str
+    role: str
+    #: None for a column that was not read.
+    kind: Kind | None
+    notes: list[str] = field(default_factory=list)
+
+
+class SchemaSummary:
+    """`spellings` are by source, and `unused` says why each of some columns is not read."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        index: TableIndex,
+        survey: LabelStats,
+        spellings: Mapping[str, Mapping[str, ColumnFormat]],
+        unused: Mapping[str, str],
+    ) -> None:
+        self._schema, self._index, self._survey = schema, index, survey
+        self._spellings: dict[str, set[ColumnFormat]] = defaultdict(set)
+        for own in spellings.values():
+            for name, spelling in own.items():
+                self._spellings[name].add(spelling)
+        self._blanks: dict[str, dict[str, int]] = defaultdict(dict)
+        for (name, word), count in sorted(survey.blanks.items()):
+            self._blanks[name][word] = count
+        self._n_rows = index.n_rows
+        others = {"weight": [schema.weight], "offset": schema.offsets, "query": [schema.query]}
+        self.entries = [
+            *(self._enter(label, "label") for label in schema.target.labels),
+            *(
+                self._enter(Column(name, Kind.TEXT if role == "query" else Kind.NUMBER), role)
+                for role, names in others.items()
+                for name in filter(None, names)
+            ),
+            *(self._enter(feature, "feature") for feature in schema.features),
+            *(Entry(name, "ignored", None, [why] if why else []) for name, why in unused.items()),
+        ]
+
+    def _enter(self, column: Column, role: str) -> Entry:
+        name, notes = column.name, list[str]()
+        for spelling in self._spellings.get(name, ()):
+            notes += _describe(spelling)
+        if column.kind is Kind.TIME:
+            forms = {seen.form for seen in self._index.sightings[name]}
+            notes += ["two-digit years, read as 1969 to 2068"] * (Form.SHORT_YEAR in forms)
+        if blanks := self._blanks.get(name):
+            notes.append(f"{', '.join(blanks)} read as missing in {sum(blanks.values()):,} row(s)")
+        if isinstance(column, Feature):
+            notes += ["constant"] * self._is_constant(column) + ["id-like"] * self._is_id(column)
+            words = [] if column.vocabulary is None else column.vocabulary[:1000].to_pylist()
+            if len(set(map(fold, words))) < len(words):
+                notes.append("some categories differ only in letter case or spaces, and stay apart")
+        return Entry(name, role, column.kind, sorted(set(notes)) if notes else notes)
+
+    def _is_constant(self, feature: Feature) -> bool:
+        """One value and gaps is not constant: a model can learn from the gaps."""
+        if feature.vocabulary is not None:
+            return len(feature.vocabulary) <= 1 and self._count(feature) in (0, self._survey.n_rows)
+        sightings = self._index.sightings[feature.name]
+        if not sightings or sightings[0].sole is None:
+            return not sightings
+        is_full = sum(seen.count for seen in sightings) == self._n_rows
+        return is_full and len({seen.sole for seen in sightings}) == 1
+
+    def _count(self, feature: Feature) -> int:
+        (counts,) = self._survey.counts[feature.name]
+        return int(pc.sum(counts.table["count"], min_count=0).as_py())
+
+    def _is_id(self, feature: Feature) -> bool:
+        if feature.vocabulary is not None:
+            n_words = len(feature.vocabulary)
+            return n_words >= _ROWS_FOR_IDS and n_words >= 0.95 * self._count(feature)
+        sightings = self._index.sightings[feature.name]
+        ends = [seen.ends for seen in sightings if seen.ends]
+        if self._n_rows < _ROWS_FOR_IDS or not ends or len(ends) < len(sightings):
+            return False
+        # It numbers the rows, or it is named as an id and has room for one for each row.
+        n_values = max(high for _, high in ends) - min(low for low, _ in ends) + 1
+        is_named = bool(_ID_NAME.search(feature.name))
+        return n_values == self._n_rows or (is_named and n_values > self._n_rows)
+
+    def to_json(self) -> dict[str, Any]:
+        """Of a very wide table, the columns that are plain features are listed last, or not."""
+        entries = self.entries
+        if len(entries) > _MOST_LOGGED:
+            entries = sorted(entries, key=lambda own: own.role == "feature" and not own.notes)
+        columns = [
+            {"name": e.name, "role": e.role, "kind": e.kind and str(e.kind), "notes": e.notes}
+            for e in entries[:_MOST_LOGGED]
+        ]
+        return {"columns": columns, "total": len(self.entries), "files": self._note_files("notes")}
+
+    def _note_files(self, attribute: str) -> list[str]:
+        by_text = defaultdict(list)
+        for source in self._index.sources:
+            for text in getattr(source, attribute):
+                by_text[text].append(source.name)
+        return [
+            f"{names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: {text}"
+            for text, names in by_text.items()
+        ]
+
+    def to_text(self) -> str:
+        by_use, by_note = defaultdict(list), defaultdict(list)
+        for entry in self.entries:
+            plural = entry.kind and _PLURALS.get(entry.kind, f"{entry.kind}s")
+            by_use[plural if entry.role == "feature" else entry.role].append(entry.name)
+            for note in entry.notes:
+                by_note[note].append(entry.name)
+        notes = [f"{_list(names)}: {note}" for note, names in by_note.items()]
+        notes = [*self._note_files("notes"), *notes]
+        if len(notes) > _MOST_LINES:
+            notes[_MOST_LINES:] = [f"and {len(notes) - _MOST_LINES:,} more notes, in the log"]
+        uses = (f"{use:<12}{_list(names)}" for use, names in by_use.items())
+        return "\n  ".join(["Columns:", *uses, *notes])
+
+    def list_warnings(self) -> Iterator[str]:
+        yield from self._note_files("warnings")
+        for note, problem in (
+            ("constant", "a constant column teaches a model nothing"),
+            ("id-like", "an id-like column lets a model learn its rows by heart"),
+        ):
+            if names := [entry.name for entry in self.entries if note in entry.notes]:
+                yield f"{problem}: {_list(names)}; ignore=[{names[0]!r}] (--ignore) leaves it out"
+        for feature in self._schema.features:
+            if feature.kind is Kind.TEXT and feature.vocabulary is not None:
+                yield from self._doubt_text(feature.name, feature.vocabulary[:100])
+
+    def _doubt_text(self, name: str, values: pa.Array) -> Iterator[str]:
+        sightings: Sequence[ColumnStats] = self._index.sightings[name]
+        if "NA" in self._blanks.get(name, ()) and _share(values, "^[A-Z]{2,4}$") > 0.9:
+            yield (
+                f"column {name!r} has codes such as {values[0].as_py()!r}, and its 'NA' is read as "
+                f"missing; {name_option('missing', '')} keeps that as a category"
+            )
+        is_typed = all(seen.row is None and seen.value.endswith("string") for seen in sightings)
+        if is_typed and len(values) > 10 and _share(values, r"^\s*-?\d+[.,]\d+\s*$") > 0.5:
+            yield (
+                f"column {name!r} is read as categories, since its type is text; but it has "
+                f"numbers such as {values[0].as_py()[:60]!r}. Convert it, if they are quantities"
+            )
+
+
+def _share(values: pa.Array, pattern: str) -> float:
+    return float(pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0)
+
+
+def _describe(spelling: ColumnFormat) -> Iterator[str]:
+    if spelling.decimal == ",":
+        yield "decimal comma"
+    if spelling.is_grouped:
+        yield f"{'points' if spelling.decimal == ',' else 'commas'} between thousands"
+    if spelling.date_order:
+        yield _ORDERS[spelling.date_order]
+    if words := list(filter(None, spelling.missing or ())):
+        yield f"{', '.join(words)} read as missing"
+
+
+def _list(names: Sequence[str]) -> str:
+    shown = (name[:40] if name.isprintable() else repr(name[:40]) for name in names[:_MOST_NAMED])
+    more = len(names) - _MOST_NAMED
+    return ", ".join(shown) + f" and {more:,} more" * (more > 0)

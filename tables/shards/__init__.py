@@ -1,0 +1,1 @@
+"""Reading one worker's rows of a table, in batches."""

@@ -1,0 +1,252 @@
+"""A run of rows from one source, and the reading of its columns as numbers or as categories."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...core.cpu.jit import Array, Floats
+from ...core.errors import DataError
+from ..formats.read_options import name_option
+from ..schema.column_format import MISSING_WORDS, PLAIN, ColumnFormat, compose, parse
+from ..schema.kinds import Kind, find_shape, is_text, kind_of_type
+from ..schema.numerals import GAPS
+from .sparse import SparseRows
+
+_EXACT_INTEGERS = 2.0**53
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def matrix_column_name(position: int) -> str:
+    return f"f{position}"
+
+
+def to_arrow(values: Any, what: str) -> pa.Array:
+    """Return a one-dimensional sequence as an Arrow array. A NaN becomes a null."""
+    try:
+        array = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
+    except (pa.ArrowException, LookupError, TypeError, ValueError, OverflowError) as error:
+        raise DataError(f"{what} is not one column of one type: {error}") from error
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def to_one_array(column: pa.ChunkedArray) -> pa.Array:
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    if pa.types.is_dictionary(column.type):  # Their union may not fit the chunks' index type.
+        column = column.cast(pa.dictionary(pa.int64(), column.type.value_type))
+    return column.combine_chunks()
+
+
+def find_first_invalid(values: pa.Array, convert: Callable[[pa.Array], Any]) -> int:
+    """Given that `convert` raises `ArrowInvalid` for the values, return the one at fault."""
+    good, bad = 0, len(values)  # It lies in this range.
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        try:
+            convert(values[good:middle])
+            good = middle
+        except pa.ArrowInvalid:
+            bad = middle
+    return good
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Rows held as Arrow `columns`, or as a `matrix` whose columns `positions` names."""
+
+    source: str
+    #: Each row's position in its source, counted from 0. Errors count from 1, after any header.
+    rows: Array
+    columns: Mapping[str, pa.Array] = field(default_factory=dict)
+    matrix: Array | SparseRows | None = None
+    positions: Mapping[str, int] = field(default_factory=dict)
+    #: Whether the columns are raw CSV fields, in which words such as NA mean a missing value.
+    spelled: bool = False
+    #: A column that is not listed is `PLAIN`.
+    spellings: Mapping[str, ColumnFormat] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, rows: slice | Array) -> "Batch":
+        """Return a range of the rows, or the rows at some positions."""
+        columns = {
+            name: column[rows] if isinstance(rows, slice) else column.take(rows)
+            for name, column in self.columns.items()
+        }
+        matrix = self.matrix
+        if matrix is not None:
+            matrix = matrix.select(rows) if isinstance(matrix, SparseRows) else matrix[rows]
+        return replace(self, rows=self.rows[rows], columns=columns, matrix=matrix)
+
+    def filter(self, keep: Array) -> "Batch":
+        return self if keep.all() else self.select(np.flatnonzero(keep))
+
+    def refuse(self, name: str, index: int, reason: str) -> NoReturn:
+        raise DataError(f"{self.source}, column {name!r}, row {self.rows[index] + 1}: {reason}")
+
+    def numbers(self, name: str, kind: Kind) -> Floats:
+        """Return a column as float64, with NaN where a value is missing."""
+        column, spelling = self.column(name), self.spellings.get(name, PLAIN)
+        if column.null_count == len(column) or spelling.is_empty:
+            return np.full(len(column), np.nan)
+        typed = self._parse(name, column, kind) if is_text(column.type) else column
+        found = kind_of_type(typed.type)
+        if found in (Kind.OTHER, Kind.TENSOR) or (found is Kind.TIME) != (kind is Kind.TIME):
+            raise DataError(f"{self.source}, column {name!r}: it holds {typed.type}, not a {kind}")
+        if found is Kind.TIME:
+            return _to_seconds(typed)
+        if pa.types.is_decimal(typed.type):  # Its text is rounded correctly; its own cast is not.
+            column = typed = typed.cast(pa.string())
+        values: Floats = typed.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        if not pa.types.is_floating(column.type):
+            self._refuse_merged_integers(name, column, values)
+        if spelling.missing_numbers:
+            narrow = np.float32 if typed.type == pa.float32() else np.float64
+            return np.where(
+                np.isin(values, np.array(spelling.missing_numbers, narrow)), np.nan, values
+            )
+        return values
+
+    def tensors(self, name: str, shape: tuple[int, ...]) -> Array:
+        """Return a tensor column as float64 of shape (rows, elements), with NaN for missing."""
+        column, out = self.column(name), np.full((len(self), math.prod(shape)), np.nan)
+        if column.null_count == len(column):
+            return out
+        if find_shape(column.type) != shape:
+            raise DataError(
+                f"{self.source}, column {name!r}: it holds {column.type}, not tensors of {shape}"
+            )
+        values, is_present = getattr(column, "storage", column), np.ones(len(self), bool)
+        while pa.types.is_fixed_size_list(values.type):
+            is_present[is_present] = values.is_valid().to_numpy(zero_copy_only=False)
+            is_present, values = np.repeat(is_present, values.type.list_size), values.flatten()
+        numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        out.reshape(-1)[is_present] = numbers
+        return out
+
+    def categories(self, name: str, kind: Kind) -> tuple[pa.Array, Array]:
+        """Return a column's distinct values as text, and each row's index into them.
+
+        A missing value has the index `len(distinct)`. The words of `MISSING_WORDS` are kept.
+        """
+        column = self.column(name)
+        if column.null_count == len(column):
+            return pa.array([], pa.string()), np.zeros(len(column), np.int32)
+        if (found := kind_of_type(column.type)) in (Kind.OTHER, Kind.TENSOR):
+            raise DataError(f"{self.source}, column {name!r}: {column.type} is not a category")
+        if pa.types.is_decimal(column.type):
+            column = column.cast(pa.string())
+        elif pa.types.is_timestamp(column.type):  # One instant has one text in every unit.
+            column = column.cast(pa.timestamp("us"), safe=False)
+        encoded = column.dictionary_encode()
+        distinct = encoded.dictionary
+        if kind is Kind.CODE or found is Kind.NUMBER:
+            distinct = pa.array(map(_spell_code, distinct.to_pylist()), pa.string())
+        text = compose(distinct.cast(pa.string()))
+        if self.spelled:
+            text = pc.utf8_trim_whitespace(text)
+        # Encode again: two spellings of a code may have become one, and some values nulls.
+        blanks = pa.array(["", *(self.spellings.get(name, PLAIN).missing or ())])
+        again = pc.if_else(pc.is_in(text, blanks), None, text).dictionary_encode()
+        indices = again.indices.take(encoded.indices).fill_null(len(again.dictionary))
+        return again.dictionary, indices.to_numpy()
+
+    def spells_missing(self, name: str, distinct: pa.Array) -> Array:
+        """Return which of these category values are the usual words for a missing value."""
+        has_words = self.spelled and self.spellings.get(name, PLAIN).missing is None
+        words = pa.array(MISSING_WORDS if has_words else (), pa.string())
+        mask: Array = pc.is_in(distinct, words).to_numpy(zero_copy_only=False)
+        return mask
+
+    def sparse(self, names: Sequence[str]) -> SparseRows:
+        """Return these columns of a sparse matrix, numbered from 0."""
+        assert isinstance(self.matrix, SparseRows)
+        try:
+            positions = [self.positions[name] for name in names]
+        except KeyError as error:
+            raise DataError(f"{self.source}: its column {error} cannot be a feature") from None
+        return self.matrix.keep_columns(positions, len(self.positions))
+
+    def column(self, name: str) -> pa.Array:
+        if name not in self.columns and isinstance(self.matrix, SparseRows):
+            return to_arrow(self.matrix.take_column(self.positions[name]), f"column {name!r}")
+        if name not in self.columns and isinstance(self.matrix, np.ndarray):
+            return to_arrow(self.matrix[:, self.positions[name]], f"column {name!r}")
+        column = self.columns[name]
+        if pa.types.is_dictionary(column.type):
+            return _plain_text(column.dictionary).take(column.indices)
+        return _plain_text(column)
+
+    def _parse(self, name: str, strings: pa.Array, kind: Kind) -> pa.Array:
+        spelling = self.spellings.get(name, PLAIN)
+        try:
+            return parse(strings, kind, spelling)
+        except pa.ArrowInvalid:
+            index = find_first_invalid(strings, lambda part: parse(part, kind, spelling))
+        value = (strings[index].as_py() or "").strip()[:60]
+        self.refuse(name, index, f"{value!r} is not a {kind}{_advise(value, kind, spelling)}")
+
+    def _refuse_merged_integers(self, name: str, column: pa.Array, values: Floats) -> None:
+        marks = f"[{GAPS}{'.' if self.spellings.get(name, PLAIN).decimal == ',' else ','}]"
+        for index in np.flatnonzero(np.abs(values) >= _EXACT_INTEGERS).tolist():
+            text = re.sub(marks, "", str(column[index].as_py()).strip())
+            if text.lstrip("+-").isdecimal() and (len(text) > 310 or int(text) != float(text)):
+                self.refuse(
+                    name,
+                    index,
+                    f"float64 cannot tell {text[:60]} from its neighbours; if it is an id, use "
+                    f"categorical=[{name!r}] or ignore=[{name!r}] (--categorical, --ignore)",
+                )
+
+
+def _advise(value: str, kind: Kind, spelling: ColumnFormat) -> str:
+    """Return the end of a message on a value that cannot be read."""
+    if kind is Kind.NUMBER and re.fullmatch(r"[-+]?[\d.,]*[.,]\d+", value):
+        mark = spelling.decimal or "."
+        return (
+            f" with the decimal mark {mark!r}; pass {name_option('decimal', '.')} or "
+            f"{name_option('decimal', ',')} to say which this file has"
+        )
+    if kind is Kind.TIME and re.match(r"\d\d?[-/.]\d\d?[-/.]\d", value):
+        order = f" in the order {spelling.date_order}" * bool(spelling.date_order)
+        return f"{order}; say this file's order, as in {name_option('date_order', 'mdy')}"
+    return f"; if it means that the value is missing, pass Files(missing=[{value!r}]) (--missing)"
+
+
+def _plain_text(column: pa.Array) -> pa.Array:
+    """Few Arrow kernels take string views."""
+    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+
+
+def _to_seconds(column: pa.Array) -> Floats:
+    if pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("ms"))
+    ticks = column.view(pa.int64() if column.type.bit_width == 64 else pa.int32())
+    # Whole seconds and their fraction apart, so that one instant is one float in every unit.
+    per_second = _PER_SECOND[column.type.unit]
+    whole, part = np.divmod(ticks.fill_null(0).to_numpy(), per_second)
+    missing = column.is_null().to_numpy(zero_copy_only=False)
+    return np.where(missing, np.nan, whole + part / per_second)
+
+
+def _spell_code(value: Any) -> str | None:
+    """Return one text for a number, whether it came as 3, 3.0 or "03"."""
+    text = str(value)
+    try:
+        return str(int(text))
+    except ValueError:
+        pass
+    try:
+        number = float(text)
+    except ValueError:
+        return text
+    if math.isnan(number):
+        return None
+    return str(int(number)) if number.is_integer() else repr(number)

@@ -1,0 +1,35 @@
+"""Choosing rows by a hash, for a validation share or the folds of a cross-validation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...core.cpu.jit import Array, Floats, Ints, Out, kernel
+from ...core.hashing import derive_key, uniform
+
+
+@dataclass(frozen=True)
+class RowSplit:
+    """The rows whose hash is in [`low`, `high`), or with `inside=False` all the others.
+
+    The hash is a number in [0, 1), made from `seed` and a row's position in the whole table, before
+    any row is dropped. If the table has queries it is made from the query, which so stays whole.
+    """
+
+    seed: int
+    low: float
+    high: float
+    inside: bool = True
+
+    def keeps(self, ids: Ints) -> Array:
+        """Return which of these positions, or hashes of queries, are chosen."""
+        hashes = np.empty(len(ids))
+        _hash_ids(derive_key(self.seed, "rows"), ids, hashes)
+        is_inside = (self.low <= hashes) & (hashes < self.high)
+        return is_inside if self.inside else ~is_inside
+
+
+@kernel
+def _hash_ids(key: int, ids: Ints, out: Out[Floats]) -> None:
+    for i in range(len(ids)):
+        out[i] = uniform(key, ids[i])

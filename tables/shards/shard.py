@@ -1,0 +1,164 @@
+"""One rank's rows of a table. They are streamed: only labels and weights are held."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ...core.cpu.jit import Array, Floats2
+from ...core.cpu.threads import ThreadPool
+from ..index import Piece
+from ..limits import LARGEST
+from ..schema.label_stats import LabelStats, TargetColumns, merge_surveys
+from ..schema.schema import Feature, Target, are_plain_numbers, encode_features
+from .batch import Batch
+from .sparse import SparseRows
+from .targets import Surveyed, Targets, join_targets, read_offsets, survey_batch
+
+_Result = TypeVar("_Result")
+
+#: The most elements of one tensor column, or of a sparse matrix, that are decoded at a time.
+_BLOCK_CELLS = 1 << 18
+
+
+class Shard:
+    """`survey` drops rows with no label, a weight of 0 or not chosen, as if they were not there.
+
+    So a row's id is its position among the rows of the whole table that remain.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], pool: ThreadPool) -> None:
+        self._pieces = pieces
+        self._pool = pool
+        self._counted = [np.ones(piece.stop - piece.start, bool) for piece in pieces]
+        self._held: list[Surveyed] = []
+        self._roles = TargetColumns(())
+
+    @property
+    def n_rows(self) -> int:
+        return int(sum(map(np.count_nonzero, self._counted)))
+
+    def survey(self, roles: TargetColumns) -> LabelStats:
+        """Read and check all that is not a feature, and count the categories."""
+
+        def survey_piece(piece: Piece) -> list[Surveyed]:
+            shift = piece.position - piece.offset - piece.start
+            return [
+                survey_batch(batch, roles, batch.rows + shift)
+                for batch in piece.read(roles.list_columns())
+            ]
+
+        by_piece = self._pool.map(survey_piece, self._pieces)
+        self._counted = [np.concatenate([held.counted for held in batches]) for batches in by_piece]
+        self._held, self._roles = [held for batches in by_piece for held in batches], roles
+        return merge_surveys(held.survey for held in self._held)
+
+    def read_targets(self, target: Target) -> Targets:
+        """Return what the survey read."""
+        return join_targets(self._held, self._roles, target)
+
+    def read_offsets(self, names: Sequence[str]) -> Floats2:
+        """Return (columns, rows) offsets. This needs no survey."""
+        blocks = self.scan(names, lambda _, batch: read_offsets(batch, names))
+        return np.concatenate([np.empty((len(names), 0)), *blocks], axis=1)
+
+    def is_sparse(self, features: Sequence[Feature]) -> bool:
+        """Whether `stream_sparse` can read these."""
+        return self._has_sparse_pieces() and all(
+            are_plain_numbers(features, own)
+            for own in {id(p.spellings): p.spellings for p in self._pieces}.values()
+        )
+
+    def _has_sparse_pieces(self) -> bool:
+        return {getattr(piece.chunk, "is_sparse", False) for piece in self._pieces} == {True}
+
+    def scan(
+        self,
+        names: Sequence[str],
+        visit: Callable[[int, Batch], _Result],
+        wanted: Array | None = None,
+    ) -> list[_Result]:
+        """Call `visit(start, batch)` from the pool's threads, and return the results in order.
+
+        `wanted` is a mask that picks rows, and `start` counts the picked rows before the batch.
+        """
+        masks = self._counted
+        if wanted is not None and masks:
+            picked = np.concatenate(masks)
+            picked[picked] = wanted
+            masks = np.split(picked, np.cumsum([len(mask) for mask in masks[:-1]], dtype=int))
+        starts = np.cumsum([0, *map(np.count_nonzero, masks)])
+
+        def scan_piece(index: int) -> list[_Result]:
+            start, mask, results = int(starts[index]), masks[index], []
+            for whole in self._pieces[index].read(names):
+                batch, mask = whole.filter(mask[: len(whole)]), mask[len(whole) :]
+                results.append(visit(start, batch))
+                start += len(batch)
+            return results
+
+        return [result for own in self._pool.map(scan_piece, range(len(masks))) for result in own]
+
+    def stream(
+        self,
+        features: Sequence[Feature],
+        visit: Callable[[int, Floats2], None],
+        wanted: Array | None = None,
+        *,
+        finite: bool = False,
+    ) -> Counter[str]:
+        """`scan` for (features, rows) blocks. Return the count of unseen categories by column.
+
+        With `finite`, an infinite or enormous value is refused.
+        """
+        sizes = [feature.size for feature in features]
+        step = max(1, _BLOCK_CELLS // (sum if self._has_sparse_pieces() else max)(sizes))
+
+        def stream_batch(start: int, batch: Batch) -> Counter[str]:
+            unseen: Counter[str] = Counter()
+            for block in _cut(batch, step):
+                values, counts = encode_features(features, block)
+                if finite:
+                    _check_finite(features, block, values)
+                visit(start, values)
+                start += values.shape[1]
+                unseen += counts
+            return unseen
+
+        return sum(self.scan([f.name for f in features], stream_batch, wanted), Counter())
+
+    def stream_sparse(
+        self,
+        features: Sequence[Feature],
+        visit: Callable[[int, SparseRows], _Result],
+        wanted: Array | None = None,
+    ) -> list[_Result]:
+        """`scan` for float64 entries, whose columns are positions among the features."""
+        names = [feature.name for feature in features]
+        return self.scan(names, lambda start, batch: visit(start, batch.sparse(names)), wanted)
+
+
+@dataclass(frozen=True)
+class ShardCache:
+    """A rank's data for one job. It outlasts a recovery that leaves the rank its share."""
+
+    pool: ThreadPool
+    #: Of the "train" table, and of any "valid" one.
+    shards: dict[str, Shard] = field(default_factory=dict)
+    #: What the model's family has made of them.
+    kept: dict[str, Any] = field(default_factory=dict)
+
+
+def _cut(batch: Batch, step: int) -> list[Batch]:
+    starts = range(0, len(batch), step)
+    return [batch.select(slice(at, at + step)) for at in starts] if len(starts) > 1 else [batch]
+
+
+def _check_finite(features: Sequence[Feature], batch: Batch, values: Floats2) -> None:
+    if (is_bad := np.abs(values) > LARGEST).any():
+        index, row = np.argwhere(is_bad.T)[0]
+        name = [feature.name for feature in features for _ in range(feature.size)][row]
+        reason = f"a network cannot take the value {values[row, index]}; make it missing, or finite"
+        batch.refuse(name, int(index), reason)

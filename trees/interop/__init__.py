@@ -1,0 +1,1 @@
+"""Exporting trees in other libraries' formats."""

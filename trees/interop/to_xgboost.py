@@ -1,0 +1,318 @@
+"""Trees as the JSON model of XGBoost 3.1 or later, which computes in float32."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...core.cpu.jit import Array, Floats, Ints
+from ...core.errors import SettingError
+from ...tables.schema.kinds import Kind
+from ...tables.schema.schema import LOG_OBJECTIVES, Feature, Schema
+from ...tables.shards.batch import matrix_column_name
+from ..model.ensemble import Ensemble
+from ..model.forest import Forest, list_levels
+from ..settings import BoostedTrees
+
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+#: The share of its parent's cover that stands for none.
+_NO_SHARE = 1e-8
+#: From here on, float32 skips whole numbers. From half of it on, it has none between them.
+_WHOLE = 2**24
+#: The most of a column's cut range that may lie within a rounding of a cut, without a warning.
+_BLURRED_SHARE = 1e-3
+#: Each split lists its categories. This many take about half a gigabyte.
+_MOST_LISTED = 1 << 26
+_NO_PARENT = 2**31 - 1
+_INT64_CATEGORIES = 15
+#: Stands for the trees in the document, since they are written one at a time.
+_TREES = '"trees":[]'
+
+
+class XGBoostModel:
+    """Making one refuses what the format cannot hold."""
+
+    def __init__(self, ensemble: Ensemble, schema: Schema, settings: BoostedTrees) -> None:
+        self._schema, self._settings, self._forest = schema, settings, Forest.of(ensemble)
+        self._base_scores = ensemble.base_scores
+        self._levels = {
+            i: list_levels(ensemble, i, len(feature.vocabulary))
+            for i, feature in enumerate(schema.features)
+            if feature.vocabulary is not None
+        }
+        # A model that was trained on an array takes that array: all its columns, as they are.
+        self._width = schema.matrix_width or len(schema.features)
+        self._places = np.arange(self._width)
+        if schema.matrix_width:
+            places = {matrix_column_name(i): i for i in range(self._width)}
+            self._places = np.array([places[feature.name] for feature in schema.features])
+        self._codes = {
+            i: _read_codes(schema.features[i]) if schema.matrix_width else np.arange(len(levels))
+            for i, levels in self._levels.items()
+        }
+        self._check_target()
+        self._check_columns()
+        self._blurred = self._check_cuts()
+
+    def list_warnings(self) -> Iterator[str]:
+        if self._blurred:
+            yield (
+                "XGBoost rounds its input to float32, which is too coarse for the splits on "
+                f"{_list_names(self._blurred)}: a value near a split may take the other side. "
+                "Shift or scale such a column before training, or use the format 'onnx'"
+            )
+        vocabularies = {f.name: f.vocabulary or () for f in self._schema.features}
+        if names := [n for n, own in vocabularies.items() if not "".join(map(str, own)).isascii()]:
+            yield (
+                f"some categories of {_list_names(names)} are not ASCII, and XGBoost 3.2 mistakes "
+                "those of a pandas frame for others; give it an Arrow table"
+            )
+
+    def encode(self, attributes: Mapping[str, str]) -> Iterator[bytes]:
+        """Yield the file's parts."""
+        before, _, after = _to_json(self._describe(attributes)).partition(_TREES)
+        yield (before + _TREES[:-1]).encode()
+        for number, tree in enumerate(self._list_trees()):
+            yield ("," * (number > 0) + _to_json(self._describe_tree(number, tree))).encode()
+        yield f"]{after}".encode()
+
+    def _check_target(self) -> None:
+        if offsets := self._schema.offsets:
+            raise _refuse(f"the offset {offsets[0]!r}", "it has no place for one")
+        if len(self._schema.target.quantiles) > 1:
+            raise _refuse("the objective 'quantile' with several quantiles", "it lets them cross")
+        values = self._forest.values[self._forest.lefts == 0]
+        if np.abs(self._base_scores).max() + np.abs(values).max(initial=0) > _LARGEST:
+            label = self._schema.target.label.name
+            raise _refuse(f"the scores for {label!r}", "they are beyond the range of float32")
+
+    def _check_columns(self) -> None:
+        forest = self._forest
+        for feature in self._schema.features:
+            if not feature.name.isprintable() or set(feature.name) & set("[]<"):
+                reason = "a name cannot have [, ], < or a control character"
+                raise _refuse(f"the column {feature.name!r}", reason)
+        for i, levels in self._levels.items():
+            own = forest.features == i
+            is_left = np.unpackbits(forest.masks[own], axis=1, bitorder="little")
+            counts = (is_left != forest.missing_left[own, None]).sum(0)
+            if (n_listed := int(counts[levels].sum())) > _MOST_LISTED or len(levels) >= _WHOLE:
+                reason = f"its splits would list {n_listed:,} of {len(levels):,} categories in all"
+                raise _refuse(f"the column {self._schema.features[i].name!r}", reason)
+
+    def _check_cuts(self) -> list[str]:
+        """Return the columns whose cuts are finer than float32."""
+        forest, blurred = self._forest, []
+        is_cut = forest.on_number & np.isfinite(forest.thresholds)
+        pairs = np.unique(np.stack([forest.features[is_cut], forest.thresholds[is_cut]], 1), axis=0)
+        positions, starts = np.unique(pairs[:, 0].astype(int), return_index=True)
+        for i, cuts in zip(positions, np.split(pairs[:, 1], starts)[1:], strict=True):
+            name, furthest = self._schema.features[i].name, cuts[np.abs(cuts).argmax()]
+            if abs(furthest) >= _LARGEST:
+                reason = f"it is cut at {furthest:g}, beyond the range of float32"
+                raise _refuse(f"the column {name!r}", reason)
+            conditions = _to_conditions(cuts)
+            steps = conditions.astype(np.float64) - np.nextafter(conditions, -np.inf)
+            is_narrow = len(cuts) > 1 and steps.sum() > _BLURRED_SHARE * np.ptp(cuts)
+            is_tiny = (cuts != 0) & (np.abs(cuts) < _SMALLEST)
+            is_merged = (conditions[1:] == conditions[:-1]).any()
+            if abs(furthest) > _WHOLE / 2 or is_narrow or is_merged or is_tiny.any():
+                blurred.append(name)
+        return blurred
+
+    def _list_trees(self) -> Iterator[Forest]:
+        """The first round's leaves take in the base scores.
+
+        XGBoost keeps its own as a prediction in float32, so a probability near 1 would lose most
+        of its digits.
+        """
+        n_outputs = len(self._base_scores)
+        trees = self._forest.list_scalar_trees() if len(self._forest) else _list_stumps(n_outputs)
+        for tree in itertools.islice(trees, n_outputs):
+            yield replace(tree, values=tree.values + self._base_scores[tree.outputs[0]])
+        yield from trees
+
+    def _describe(self, attributes: Mapping[str, str]) -> dict[str, Any]:
+        features, target = self._schema.features, self._schema.target
+        outputs = [int(tree.outputs[0]) for tree in self._list_trees()]
+        is_multiclass = target.objective == "multiclass"
+        neutral = 0.5 if target.objective == "binary" else float(target.objective in LOG_OBJECTIVES)
+        # With names, XGBoost would refuse a bare array.
+        named = () if self._schema.matrix_width else features
+        types = np.full(self._width, "float")
+        types[self._places[list(self._levels)]] = "c"
+        trees = {
+            "trees": [],
+            "cats": _describe_categories(named),
+            "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(outputs))},
+            "iteration_indptr": list(range(0, len(outputs) + 1, target.n_outputs)),
+            "tree_info": outputs,
+        }
+        learner = {
+            "gradient_booster": {"name": "gbtree", "model": trees},
+            "attributes": attributes,
+            "feature_names": [feature.name for feature in named],
+            "feature_types": types.tolist(),
+            "learner_model_param": {
+                "base_score": _to_json([neutral] * target.n_outputs),
+                "boost_from_average": "0",
+                "num_class": str(target.n_outputs if is_multiclass else 0),
+                "num_feature": str(self._width),
+                "num_target": str(1 if is_multiclass else target.n_outputs),
+            },
+            "objective": self._describe_objective(),
+        }
+        return {"learner": learner, "version": [3, 1, 0]}
+
+    def _describe_objective(self) -> dict[str, Any]:
+        """Return one with the same link. XGBoost too saves a custom loss as the squared error."""
+        target, own = self._schema.target, self._settings
+        plain = "reg_loss_param", "scale_pos_weight", 1
+        name, group, key, value = {
+            "binary": ("binary:logistic", *plain),
+            "multiclass": ("multi:softprob", "softmax_multiclass_param", "num_class", 0),
+            "squared_error": ("reg:squarederror", *plain),
+            "custom": ("reg:squarederror", *plain),
+            "absolute_error": ("reg:absoluteerror", *plain),
+            "huber": ("reg:pseudohubererror", "pseudo_huber_param", "huber_slope", own.huber_delta),
+            "quantile": (
+                *("reg:quantileerror", "quantile_loss_param", "quantile_alpha"),
+                list(target.quantiles),
+            ),
+            "poisson": ("count:poisson", "poisson_regression_param", "max_delta_step", 0.7),
+            "gamma": ("reg:gamma", *plain),
+            "tweedie": (
+                *("reg:tweedie", "tweedie_regression_param", "tweedie_variance_power"),
+                own.tweedie_power,
+            ),
+            "lambdarank": ("rank:ndcg", "lambdarank_param", "ndcg_exp_gain", 1),
+        }[target.objective]
+        return {"name": name, group: {key: str(target.n_outputs if key == "num_class" else value)}}
+
+    def _describe_tree(self, number: int, tree: Forest) -> dict[str, Any]:
+        is_split, n_nodes = tree.lefts > 0, len(tree)
+        # No `x < c` holds for all numbers. But `x < -inf` holds for none, so such children swap.
+        # A category that is not listed goes left, so that is made the side of missing values.
+        swaps = np.where(tree.on_category, ~tree.missing_left, tree.thresholds == np.inf) & is_split
+        order, firsts = np.arange(n_nodes), tree.lefts[swaps]
+        order[firsts], order[firsts + 1] = firsts + 1, firsts
+        conditions = np.where(swaps & tree.on_number, -np.inf, _to_conditions(tree.thresholds))
+        lefts = np.where(is_split, tree.lefts, -1)[order]
+        parents = np.full(n_nodes, _NO_PARENT)
+        parents[lefts[lefts > 0]] = parents[lefts[lefts > 0] + 1] = np.flatnonzero(lefts > 0)
+        on_category = np.flatnonzero(tree.on_category[order])
+        listed = [self._list_right_codes(tree, node) for node in order[on_category]]
+        sizes = np.array(list(map(len, listed)), np.int64)
+        columns = {
+            "base_weights": _shorten(tree.values[order, 0]),
+            "categories": np.concatenate([np.empty(0, np.int64), *listed]),
+            "categories_nodes": on_category,
+            "categories_segments": np.cumsum(sizes) - sizes,
+            "categories_sizes": sizes,
+            "default_left": (tree.missing_left ^ swaps)[order].astype(int),
+            "left_children": lefts,
+            "right_children": lefts + (lefts > 0),
+            "parents": parents,
+            "loss_changes": _shorten(np.minimum(tree.gains[order], _LARGEST)),
+            "split_conditions": _shorten(np.where(is_split, conditions, tree.values[:, 0])[order]),
+            "split_indices": np.where(is_split, self._places[tree.features], 0)[order],
+            "split_type": tree.on_category[order].astype(int),
+            "sum_hessian": _shorten(_find_positive_covers(tree)[order]),
+        }
+        counts = {
+            "num_deleted": "0",
+            "num_feature": str(self._width),
+            "num_nodes": str(n_nodes),
+            "size_leaf_vector": "1",
+        }
+        return {"id": number, "tree_param": counts} | {k: v.tolist() for k, v in columns.items()}
+
+    def _list_right_codes(self, tree: Forest, node: int) -> Ints:
+        """XGBoost refuses an empty list, so that one gets a code that no category has."""
+        levels, codes = self._levels[tree.features[node]], self._codes[tree.features[node]]
+        listed = np.sort(codes[tree.find_left_levels(node)[levels] != tree.missing_left[node]])
+        return listed if len(listed) else np.array([codes.max(initial=0) + 1])
+
+
+def _to_conditions(thresholds: Floats) -> Array:
+    """Return the least float32 above each. For a float32, `x < condition` is `x <= threshold`."""
+    with np.errstate(over="ignore"):
+        nearest = thresholds.astype(np.float32)
+        return np.where(nearest > thresholds, nearest, np.nextafter(nearest, np.inf))
+
+
+def _find_positive_covers(tree: Forest) -> Floats:
+    """XGBoost's SHAP divides by them. These give children the shares that ours does."""
+    covers = tree.covers.copy()
+    if not (covers > 0).all():
+        covers[0] = covers[0] or 1.0
+        for node in np.flatnonzero(tree.lefts).tolist():
+            pair = covers[tree.lefts[node] :][:2]
+            shares = np.maximum(pair / pair.sum(), _NO_SHARE) if pair.sum() > 0 else 0.5
+            pair[:] = covers[node] * shares
+    return np.clip(covers, _SMALLEST, _LARGEST)
+
+
+def _shorten(values: Array) -> Floats:
+    """Return floats that print with just the digits of the nearest float32."""
+    return values.astype(np.float32).astype(str).astype(np.float64)
+
+
+def _list_stumps(n_outputs: int) -> Iterator[Forest]:
+    zero, no, masks = np.zeros(1, np.int64), np.zeros(1, bool), np.zeros((1, 0), np.uint8)
+    figures = np.zeros(1), np.ones(1), np.zeros((1, 1))
+    for output in range(n_outputs):
+        yield Forest(zero, zero + output, zero, zero - 1, np.zeros(1), no, no, masks, *figures)
+
+
+def _describe_categories(features: tuple[Feature, ...]) -> dict[str, Any]:
+    """Return the tables by which XGBoost turns a data frame's categories into our codes."""
+    if all(feature.vocabulary is None for feature in features):
+        return {"enc": [], "feature_segments": [], "sorted_idx": []}
+    columns: list[dict[str, Any]] = []
+    segments, ranked = [0], list[int]()
+    for feature in features:
+        words = [] if feature.vocabulary is None else feature.vocabulary.to_pylist()
+        keys: list[Any]
+        if feature.kind is Kind.CODE and words and all(map(_is_int64, words)):
+            keys = list(map(int, words))
+            columns.append({"type": _INT64_CATEGORIES, "values": keys})
+        else:
+            # It stores, and so sorts, text as signed bytes.
+            keys = [np.frombuffer(word.encode(), np.int8).tolist() for word in words]
+            offsets = [0, *itertools.accumulate(map(len, keys))] if keys else []
+            columns.append({"offsets": offsets, "values": list(itertools.chain(*keys))})
+        ranked += sorted(range(len(keys)), key=keys.__getitem__)
+        segments.append(len(ranked))
+    return {"enc": columns, "feature_segments": segments, "sorted_idx": ranked}
+
+
+def _read_codes(feature: Feature) -> Ints:
+    """Return the categories of an array's column, which XGBoost takes for codes."""
+    assert feature.vocabulary is not None
+    words = feature.vocabulary.to_pylist()
+    for word in words:
+        if feature.kind is not Kind.CODE or not word.isdecimal() or int(word) >= _WHOLE - 1:
+            reason = f"an array's categories must be whole, from 0 to 2**24 - 2, unlike {word!r}"
+            raise _refuse(f"the column {feature.name!r}", reason)
+    return np.array(list(map(int, words)), np.int64)
+
+
+def _is_int64(word: str) -> bool:
+    return word.removeprefix("-").isdecimal() and abs(int(word)) < 2**63
+
+
+def _to_json(value: Any) -> str:
+    """XGBoost reads `Infinity`, but no \\u escape."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _list_names(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:10])) + f" and {len(names) - 10:,} more" * (len(names) > 10)
+
+
+def _refuse(what: str, reason: str) -> SettingError:
+    return SettingError(f"XGBoost's format cannot hold {what}: {reason}; the format 'onnx' can")

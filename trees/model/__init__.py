@@ -1,0 +1,1 @@
+"""The trained ensemble: its nodes, prediction and explanation."""

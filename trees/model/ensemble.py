@@ -1,0 +1,198 @@
+"""A trained ensemble, and the checks that stand between a saved one and the predictor's kernel."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from ...core.cpu.jit import Array, Floats, Floats2, Ints
+from ...tables.schema.schema import Schema
+from ...tables.shards.sparse import SparseRows
+from ..binning import Bins
+from ..categories import Groups
+from ..settings import MAX_BINS, MAX_DEPTH
+from .nodes import NODE_SCHEMA
+from .predictor import Predictor, make_predictors
+
+#: One row. `levels` is 0 for a numeric feature. A category's level is its code, unless its feature
+#: has a size in `group_sizes`: then it is in that feature's run of `groups`.
+START_SCHEMA = pa.schema(
+    [
+        pa.field("base_scores", pa.list_(pa.float64()), False),
+        pa.field("levels", pa.list_(pa.int32()), False),
+        pa.field("group_sizes", pa.list_(pa.int32()), False),
+        pa.field("groups", pa.list_(pa.uint8()), False),
+    ]
+)
+
+
+def describe_start(base_scores: Floats, bins: Bins, groups: Groups) -> pa.Table:
+    levels = np.where(bins.is_categorical, bins.widths - 1, 0)
+    columns = base_scores, levels, groups.sizes, groups.levels[0]
+    return pa.table([[column.tolist()] for column in columns], schema=START_SCHEMA)
+
+
+@dataclass(frozen=True, eq=False)
+class Ensemble:
+    """A row's scores are the base scores, plus the value of its leaf in each tree in turn."""
+
+    start: pa.Table
+    nodes: pa.Table
+
+    family = "trees"
+    needs_finite = False
+
+    @classmethod
+    def restore(cls, schema: Schema, tables: Mapping[str, pa.Table]) -> Self:
+        """Undo `store`. Raises `ValueError` unless the parts fit together."""
+        ensemble = cls(tables["start"], tables["nodes"])
+        ensemble.validate()
+        shape = sum(feature.size for feature in schema.features), schema.target.n_outputs
+        if (len(ensemble.levels), len(ensemble.base_scores)) != shape:
+            raise ValueError("its trees do not fit its features and classes")
+        counts = np.array([len(feature.vocabulary or ()) for feature in schema.features])
+        sizes, is_text = ensemble.groups.sizes, [f.kind.is_categorical for f in schema.features]
+        _require((ensemble.levels > 0) == is_text, "category levels")
+        _require(np.where(sizes, sizes == counts, ensemble.levels >= counts), "category levels")
+        return ensemble
+
+    def store(self) -> dict[str, pa.Table]:
+        return {"start": self.start, "nodes": self.nodes.combine_chunks()}
+
+    def list_learned(self) -> list[pa.Table]:
+        return [self.start, self.nodes]
+
+    @functools.cached_property
+    def base_scores(self) -> Floats:
+        return np.array(self.start["base_scores"][0].as_py(), np.float64)
+
+    @functools.cached_property
+    def levels(self) -> Ints:
+        return np.array(self.start["levels"][0].as_py(), np.int64)
+
+    @functools.cached_property
+    def groups(self) -> Groups:
+        sizes, levels = (
+            self.start[name][0].values.to_numpy() for name in ("group_sizes", "groups")
+        )
+        return Groups(sizes.astype(np.int64), levels[None])
+
+    @property
+    def n_trees(self) -> int:
+        return int(self.nodes["tree"][-1].as_py()) + 1 if len(self.nodes) else 0
+
+    @property
+    def tree_width(self) -> int:
+        """The outputs that one tree adds to."""
+        return len(self.nodes["value"][0]) if len(self.nodes) else 1
+
+    @property
+    def n_rounds(self) -> int:
+        return self.n_trees * self.tree_width // len(self.base_scores)
+
+    def keep_rounds(self, rounds: int) -> "Ensemble":
+        n_trees = rounds * len(self.base_scores) // self.tree_width
+        return Ensemble(
+            self.start, self.nodes[: int(np.searchsorted(self._column("tree"), n_trees))]
+        )
+
+    def to_levels(self, values: Floats2) -> Floats2:
+        """Return (features, rows) values with levels in place of the categories' codes."""
+        if self.groups.sizes.any():
+            self.groups.apply(values := values.copy())
+        return values
+
+    def score(self, values: Floats2) -> Floats2:
+        """Return (outputs, rows) scores for (features, rows) values."""
+        return self.score_levels(self.to_levels(values))
+
+    def score_levels(self, values: Floats2) -> Floats2:
+        scores = np.repeat(self.base_scores[:, None], values.shape[1], axis=1)
+        for predictor in self._predictors:
+            predictor.add_scores(values, scores)
+        return scores
+
+    def score_sparse(self, rows: SparseRows) -> Floats2:
+        scores = np.repeat(self.base_scores[:, None], len(rows), axis=1)
+        for predictor in self._predictors:
+            predictor.add_sparse_scores(rows, scores)
+        return scores
+
+    @functools.cached_property
+    def _predictors(self) -> list[Predictor]:
+        return make_predictors(self.levels, self.nodes, self._depths)
+
+    def describe(self) -> str:
+        return f"{self.n_trees} trees"
+
+    def summarize(self) -> dict[str, Any]:
+        return {
+            "trees": self.n_trees,
+            "rounds": self.n_rounds,
+            "leaves": int((self._column("feature") < 0).sum()),
+            "depth": int(self._depths.max(initial=0)),
+            "base_scores": self.base_scores.tolist(),
+        }
+
+    def describe_features(self) -> list[dict[str, Any]]:
+        features = self._column("feature")
+        counts = np.bincount(features[features >= 0], minlength=len(self.levels))
+        return [{"splits": count} for count in counts.tolist()]
+
+    def validate(self) -> None:
+        """Raise `ValueError` unless every walk from a root ends in a leaf, within all bounds."""
+        _require(self.start.schema == START_SCHEMA and len(self.start) == 1, "start")
+        _require(self.nodes.schema == NODE_SCHEMA, "node columns")
+        _require(not any(column.null_count for column in self.nodes.columns), "node columns")
+        _require(np.isfinite(self.base_scores), "base scores")
+        _require((self.levels >= 0) & (self.levels <= MAX_BINS), "category levels")
+        sizes, groups = self.groups.sizes, self.groups.levels[0]
+        _require(len(sizes) == len(self.levels) and sizes.min(initial=0) >= 0, "groups")
+        _require(sizes.sum() == len(groups), "groups")
+        _require(groups < np.repeat(self.levels, sizes), "groups")
+        trees, lefts, features = map(self._column, ("tree", "left", "feature"))
+        _require(np.isin(np.diff(trees, prepend=-1), (0, 1)) & (trees >= 0), "tree numbers")
+        roots, is_split = np.searchsorted(trees, trees), lefts != 0
+        # In breadth-first order, a tree's k-th split has the children 2k + 1 and 2k + 2.
+        earlier = np.cumsum(is_split) - is_split
+        _require((lefts == 2 * (earlier - earlier[roots]) + 1)[is_split], "children")
+        _require((lefts > np.arange(len(trees)) - roots)[is_split], "children")
+        _require(np.bincount(trees) == 2 * np.bincount(trees, is_split) + 1, "tree sizes")
+        is_known = (features >= 0) & (features < len(self.levels))
+        _require(np.where(is_split, is_known, features == -1), "features")
+        _require(~np.isnan(self._column("threshold")), "thresholds")
+        sizes = np.array([len(mask) for mask in self.nodes["categories"].to_pylist()], np.int64)
+        _require(sizes == np.where(is_split, (self.levels[features] + 7) // 8, 0), "categories")
+        values = self.nodes["value"].combine_chunks()
+        widths, outputs = values.value_lengths().to_numpy(), self._column("output")
+        _require((widths == widths[:1]) & (widths > 0), "leaf widths")
+        _require((outputs >= 0) & (outputs <= len(self.base_scores) - widths), "outputs")
+        _require(np.isfinite(values.flatten().to_numpy(zero_copy_only=False)), "leaf values")
+        _ = self._predictors  # They have limits of their own.
+
+    @functools.cached_property
+    def _depths(self) -> Ints:
+        """The depth of each tree."""
+        trees, lefts = self._column("tree"), self._column("left")
+        roots = np.searchsorted(trees, np.arange(self.n_trees))
+        depths, level = np.zeros(self.n_trees, np.int64), roots
+        for depth in range(1, MAX_DEPTH + 2):
+            parents = level[lefts[level] > 0]
+            if not len(parents):
+                return depths
+            depths[trees[parents]] = depth
+            firsts = roots[trees[parents]] + lefts[parents]
+            level = np.concatenate([firsts, firsts + 1])
+        raise ValueError("its depths are not valid")
+
+    def _column(self, name: str) -> Array:
+        column: Array = self.nodes[name].to_numpy()
+        return column
+
+
+def _require(condition: Array | bool, what: str) -> None:
+    if not np.all(condition):
+        raise ValueError(f"its {what} are not valid")

@@ -1,0 +1,216 @@
+"""The compiled batch predictor.
+
+Values are first binned by the thresholds that the model uses. A block of rows then takes a tree in
+two stages, with no branch on the data.
+
+1. The tree's *crown* is its first 255 splits that have only splits on numbers above them. Each is
+   applied to the whole block at once, as a few operations on vectors of bytes.
+2. Any other split is one test of a bit, and a leaf is a node that leads to itself. So the rows walk
+   what is left level by level, and their loads overlap.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...core.cpu.intrinsics import Pointer, pointer
+from ...core.cpu.jit import Bytes2, Floats2, Indices, Indices2, Ints, Ints2, Out, inline, kernel
+from ...core.cpu.simd import DESCENDING, descend
+from ...tables.shards.sparse import SparseRows
+from ..binning import N_BINS, Bins, category_edges
+
+_BLOCK_ROWS = DESCENDING
+#: A place in the crown is a byte.
+_MOST_TESTS = 255
+#: The columns of the table of trees. The last is the depth that remains below the crown.
+_ROOT, _DEPTH, _OUTPUT, _FIRST_TEST, _N_TESTS, _REST = range(6)
+#: Below this depth, few of a block's rows are still on their way. Each goes on alone.
+_LEVELS = 10
+#: The most bins that a batch of sparse rows is spread over at a time.
+_SPARSE_CELLS = 1 << 22
+
+
+class _TooManyThresholdsError(ValueError):
+    pass
+
+
+def make_predictors(levels: Ints, nodes: pa.Table, depths: Ints) -> "list[Predictor]":
+    """Return predictors for runs of the trees. One is enough, unless training was continued."""
+    try:
+        return [Predictor(levels, nodes, depths)] if len(depths) else []
+    except _TooManyThresholdsError:
+        if (half := len(depths) // 2) == 0:
+            raise
+    trees = nodes["tree"].to_numpy()
+    cut = int(np.searchsorted(trees, trees[0] + half))
+    first = make_predictors(levels, nodes[:cut], depths[:half])
+    return first + make_predictors(levels, nodes[cut:], depths[half:])
+
+
+class Predictor:
+    def __init__(self, levels: Ints, nodes: pa.Table, depths: Ints) -> None:
+        names = "tree", "output", "left", "feature", "threshold", "missing_left"
+        trees, outputs, lefts, features, thresholds, missing_left = (
+            nodes[name].to_numpy() for name in names
+        )
+        trees = trees - trees[0]
+        roots = np.searchsorted(trees, np.arange(len(depths)))
+        self._trees = np.zeros((len(depths), 6), np.int64)
+        self._trees[:, :3] = np.stack([roots, depths, outputs[roots]], axis=1)
+        self._values = nodes["value"].combine_chunks().flatten().to_numpy().reshape(len(nodes), -1)
+        # Only the features that have splits are binned. A leaf reads the first.
+        self._used, places = np.unique(np.maximum(features, 0).astype(int), return_inverse=True)
+        self._places = np.full(len(levels), -1)
+        self._places[self._used] = np.arange(len(self._used))
+
+        goes_right = np.zeros((len(nodes), N_BINS // 8), np.uint8)
+        tails = np.packbits(~np.tri(N_BINS, dtype=bool), axis=1, bitorder="little")
+        by_feature = np.argsort(features, kind="stable")
+        bounds = np.searchsorted(features[by_feature], [self._used, self._used + 1])
+        edges, last_bins = [], np.zeros(len(nodes), np.int64)
+        for feature, start, stop in zip(self._used, *bounds, strict=True):
+            splits, n_levels = by_feature[start:stop], levels[feature]
+            if n_levels:
+                edges.append(category_edges(n_levels))
+                goes_right[splits] = _invert_categories(nodes["categories"].take(splits), n_levels)
+                continue
+            # Nothing exceeds infinity, so that threshold needs no edge.
+            edges.append(np.unique(thresholds[splits][thresholds[splits] < np.inf]))
+            if len(edges[-1]) > N_BINS - 2:
+                raise _TooManyThresholdsError(f"a tree has too many cuts of feature {feature}")
+            last_bins[splits] = np.searchsorted(edges[-1], thresholds[splits]) + 1
+            goes_right[splits] = tails[last_bins[splits]]
+        goes_right[:, 0] |= (lefts > 0) & ~missing_left
+        self._goes_right = goes_right.view("<u4").astype(np.uint32, copy=False)
+        self._bins = Bins.from_edges(edges, levels[self._used] > 0)
+        following = np.where(lefts > 0, roots[trees] + lefts, np.arange(len(nodes)))
+        self._steps = np.stack([places, following], axis=1).astype(np.uint32)
+        self._tests = np.empty((np.count_nonzero(last_bins), 5), np.uint32)
+        self._ends = np.zeros(len(self._tests) + len(depths), np.uint32)
+        _find_crowns(
+            *(self._steps, self._goes_right, last_bins, np.empty((2, len(nodes)), np.int64)),
+            *(self._trees, self._tests, self._ends),
+        )
+
+    def add_scores(self, values: Floats2, scores: Floats2) -> None:
+        columns = np.empty((len(self._used), values.shape[1]), np.uint8)
+        self._bins.assign(values, 0, columns, self._used)
+        self._add(columns, 0, scores)
+
+    def add_sparse_scores(self, rows: SparseRows, scores: Floats2) -> None:
+        zero_bins, step = self._bins.find_zero_bins(), max(1, _SPARSE_CELLS // len(self._used))
+        for start in range(0, len(rows), step):
+            own = rows.select(slice(start, start + step))
+            places = self._places[own.columns]
+            is_used, columns = places >= 0, np.repeat(zero_bins[:, None], len(own), axis=1)
+            found = self._bins.assign_entries(places[is_used], own.values[is_used])
+            columns[places[is_used], own.list_rows()[is_used]] = found
+            self._add(columns, start, scores)
+
+    def _add(self, columns: Bytes2, first: int, scores: Floats2) -> None:
+        model = self._trees, self._tests, self._ends, self._steps, self._goes_right, self._values
+        block = np.empty((len(columns) + 1, _BLOCK_ROWS), np.uint8)
+        _add_trees(columns, *model, first, block, np.empty(_BLOCK_ROWS, np.uint32), scores)
+
+
+def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
+    """Turn masks of the levels that go left into masks of the bins that go right."""
+    packed = np.frombuffer(b"".join(masks.to_pylist()), np.uint8).reshape(-1, (n_levels + 7) // 8)
+    goes_left = np.unpackbits(packed, axis=1, count=n_levels, bitorder="little")
+    goes_right = np.zeros((len(packed), N_BINS), np.uint8)
+    goes_right[:, 1 : n_levels + 1] = 1 - goes_left
+    return np.packbits(goes_right, axis=1, bitorder="little")
+
+
+@kernel
+def _find_crowns(
+    steps: Indices2,
+    goes_right: Indices2,
+    last_bins: Ints,
+    scratch: Out[Ints2],
+    trees: Out[Ints2],
+    tests: Out[Indices2],
+    ends: Out[Indices],
+) -> None:
+    """Write `descend`'s tests, and each place's node. A tree has one more place than tests.
+
+    A left child keeps its parent's place. `last_bins` is 0 unless a node splits on a number.
+    """
+    places, heights, n_tests = scratch[0], scratch[1], 0
+    for node in range(len(steps) - 1, -1, -1):
+        left, places[node] = np.int64(steps[node, 1]), -1
+        heights[node] = 0 if left == node else 1 + max(heights[left], heights[left + 1])
+    for index in range(len(trees)):
+        tree, own = trees[index], ends[n_tests + index :]
+        places[tree[_ROOT]], tree[_FIRST_TEST] = 0, n_tests
+        stop = trees[index + 1, _ROOT] if index + 1 < len(trees) else len(steps)
+        for node in range(tree[_ROOT], stop):
+            if places[node] < 0:
+                continue
+            if not last_bins[node] or tree[_N_TESTS] == _MOST_TESTS:
+                own[places[node]], tree[_REST] = node, max(tree[_REST], heights[node])
+                continue
+            tree[_N_TESTS] += 1
+            left, test, n_tests = np.int64(steps[node, 1]), tests[n_tests], n_tests + 1
+            places[left], places[left + 1] = places[node], tree[_N_TESTS]
+            # Less 1, the bin of missing values is the greatest. Less 128, a byte sorts as signed.
+            shift = 128 + np.int64(goes_right[node, 0] & 1)
+            test[0] = steps[node, 0] * _BLOCK_ROWS
+            for k, byte in enumerate(
+                (shift, last_bins[node] - shift, places[node], tree[_N_TESTS])
+            ):
+                test[k + 1] = (byte & 255) * 0x01010101
+
+
+@inline
+def _follow(node: Any, bins: Pointer, step: Pointer, masks: Pointer) -> Any:
+    b = np.int64(bins[np.int64(step[2 * node]) * _BLOCK_ROWS])
+    return step[2 * node + 1] + ((np.int64(masks[8 * node + (b >> 5)]) >> (b & 31)) & 1)
+
+
+@kernel
+def _add_trees(
+    columns: Bytes2,
+    trees: Ints2,
+    tests: Indices2,
+    ends: Indices,
+    steps: Indices2,
+    goes_right: Indices2,
+    values: Floats2,
+    first: int,
+    block: Out[Bytes2],
+    at: Out[Indices],
+    scores: Out[Floats2],
+) -> None:
+    """`steps` has each node's feature and left child. `block` and `at` are scratch."""
+    n_features, n_rows = columns.shape
+    bins, step, masks = pointer(block, 0), pointer(steps, 0), pointer(goes_right, 0)
+    places, width = pointer(block[n_features], 0), values.shape[1]
+    for start in range(0, n_rows, _BLOCK_ROWS):
+        count = min(_BLOCK_ROWS, n_rows - start)
+        for feature in range(n_features):
+            source = pointer(columns[feature], start)
+            for i in range(count):
+                bins[feature * _BLOCK_ROWS + i] = source[i]
+        for index in range(len(trees)):
+            tree, depth = trees[index], trees[index, _DEPTH]
+            # A test of a block costs about as much as three steps of one row.
+            if count * (depth - tree[_REST]) > 3 * tree[_N_TESTS]:
+                descend(bins, pointer(tests, 5 * tree[_FIRST_TEST]), tree[_N_TESTS], places)
+                depth, nodes = tree[_REST], pointer(ends, tree[_FIRST_TEST] + index)
+                for i in range(count):
+                    at[i] = nodes[places[i]]
+            else:
+                for i in range(count):
+                    at[i] = tree[_ROOT]
+            for _ in range(min(depth, _LEVELS)):
+                for i in range(count):
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), step, masks)
+            for i in range(count if depth > _LEVELS else 0):
+                while step[2 * np.int64(at[i]) + 1] != at[i]:
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), step, masks)
+            for k in range(width):
+                out, own = pointer(scores[tree[_OUTPUT] + k], first + start), pointer(values, k)
+                for i in range(count):
+                    out[i] += own[np.int64(at[i]) * width]
