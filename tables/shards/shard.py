@@ -149,6 +149,8 @@ class ShardCache:
     shards: dict[str, Shard] = field(default_factory=dict)
     #: What the model's family has made of them.
     kept: dict[str, Any] = field(default_factory=dict)
+    #: What belongs to one fit alone, such as the scores that a recovery may go back to.
+    job_state: dict[str, Any] = field(default_factory=dict)
 
 
 def _cut(batch: Batch, step: int) -> list[Batch]:
