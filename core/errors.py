@@ -80,11 +80,11 @@ def warn(message: str) -> None:
 
 
 def list_choices(name: str, choices: Iterable[str], limit: int = 12) -> str:
-    """Return the end of a message about an unknown `name`: its likely meaning, or the choices."""
+    """Return the end of a message about an unknown `name`: the closest choice, or all of them."""
     choices = list(choices)
     by_folded = {choice.casefold(): choice for choice in choices}
-    if close := difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.75):
-        return f"did you mean {by_folded[close[0]]!r}?"
+    if matches := difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.75):
+        return f"did you mean {by_folded[matches[0]]!r}?"
     if not choices:
         return "there are none"
     more = f" and {len(choices) - limit} more" if len(choices) > limit else ""

@@ -11,7 +11,7 @@ from .errors import SettingError
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
-    """Refuse a destination before the work is done whose result it should hold."""
+    """Raise `SettingError` if `path` cannot be written. Call it before the work, not after."""
     target = Path(path)
     if target.is_dir():
         raise SettingError(f"cannot write {target}: it is a folder")
@@ -36,15 +36,15 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
         return
     target = Path(path).resolve()
-    draft = target.with_name(f".stampflow-{secrets.token_hex(6)}.tmp")
+    temporary = target.with_name(f".stampflow-{secrets.token_hex(6)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     folder = os.open(target.parent, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.

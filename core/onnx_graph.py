@@ -15,11 +15,14 @@ _OPSETS = {"": 21, "ai.onnx.ml": 5}
 _IR_VERSION = 10
 _ML_OPS = "TreeEnsemble", "LabelEncoder"
 #: The most that one protocol buffer holds.
-_MOST_BYTES = 2**31 - 1
+_MAX_BYTES = 2**31 - 1
 
 
 class OnnxGraph:
-    """A value is known by its name. Inputs and outputs have the rows as their first axis."""
+    """An ONNX model under construction.
+
+    A value is known by its name. Inputs and outputs have the rows as their first axis.
+    """
 
     def __init__(self) -> None:
         opsets = [helper.make_opsetid(*pair) for pair in _OPSETS.items()]
@@ -33,10 +36,12 @@ class OnnxGraph:
         self._numbers, self._public, self._n_bytes = itertools.count(), set[str](), 0
 
     def add_input(self, name: str, dtype: Any, shape: Sequence[int] = ()) -> str:
+        """Declare an input whose rows have this shape, and return its name."""
         self._graph.input.append(self._declare(name, dtype, shape))
         return name
 
     def add_output(self, name: str, value: str, dtype: Any, shape: Sequence[int] = ()) -> None:
+        """Declare `value` an output called `name`, whose rows have this shape."""
         self._graph.output.append(self._declare(name, dtype, shape))
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
 
@@ -44,16 +49,16 @@ class OnnxGraph:
         """Add a node, and return its first output. An input that is not a name is a constant."""
         names = [x if isinstance(x, str) else self.add_constant(x) for x in inputs]
         outputs = [self._make_name() for _ in range(n_outputs)]
-        given = {
+        converted = {
             key: self._to_tensor(value) if isinstance(value, np.ndarray) else value
             for key, value in attributes.items()
         }
         domain = "ai.onnx.ml" if op in _ML_OPS else None
-        self._graph.node.append(helper.make_node(op, names, outputs, domain=domain, **given))
+        self._graph.node.append(helper.make_node(op, names, outputs, domain=domain, **converted))
         return outputs[0]
 
     def add_constant(self, value: Any) -> str:
-        """Python's numbers become int64 and float64."""
+        """Add a constant, and return its name. Python's numbers become int64 and float64."""
         tensor = self._to_tensor(np.asarray(value))
         tensor.name = self._make_name()
         self._graph.initializer.append(tensor)
@@ -62,8 +67,9 @@ class OnnxGraph:
     def cast(self, value: str, dtype: Any) -> str:
         return self.add("Cast", value, to=_to_element_type(dtype))
 
-    def encode(self, notes: Mapping[str, str]) -> bytes:
-        helper.set_model_props(self._model, dict(notes))
+    def encode(self, metadata: Mapping[str, str]) -> bytes:
+        """Return the model as the bytes of a file, once ONNX's checker has passed it."""
+        helper.set_model_props(self._model, dict(metadata))
         self._check_size(self._model.ByteSize())
         encoded: bytes = self._model.SerializeToString(deterministic=True)
         try:
@@ -87,7 +93,7 @@ class OnnxGraph:
         return numpy_helper.from_array(array)
 
     def _check_size(self, n_bytes: int) -> None:
-        if n_bytes > _MOST_BYTES:
+        if n_bytes > _MAX_BYTES:
             raise SettingError("ONNX cannot hold this model: it needs more than a file's 2 GiB")
 
 

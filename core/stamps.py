@@ -1,4 +1,6 @@
-"""A stamp is an int64 that names a generation of the worker set and a round of aggregation.
+"""Stamps, which tell a current message from a stale one.
+
+A stamp is an int64 that names a generation of the worker set and a round of aggregation.
 
     bit 63   62 ........ 40   39 ........ 0
        0       generation         round
@@ -12,15 +14,18 @@ _ROUND_BITS = 40
 
 
 def first_stamp(generation: int) -> int:
+    """Return the stamp of a generation's round 0."""
     return check_stamp(generation << _ROUND_BITS)
 
 
 def check_stamp(stamp: object, name: str = "stamp") -> int:
+    """Accept any integer that fits an int64."""
     if type(stamp) is int and 0 <= stamp < 2**63:  # A tree takes hundreds of these checks.
         return stamp
     return check_integer(name, stamp, -(2**63), 2**63 - 1)
 
 
 def describe_stamp(stamp: int) -> str:
+    """Return the generation and the round, for a message."""
     generation, round_index = divmod(stamp, 1 << _ROUND_BITS)
     return f"generation {generation}, exchange {round_index}"

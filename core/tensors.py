@@ -12,16 +12,16 @@ import pyarrow as pa
 
 from .cpu.jit import Array
 
-_HEAD = struct.Struct("<cBB")  # The kind of number, its size in bytes, the number of axes.
+_HEADER = struct.Struct("<cBB")  # The kind of number, its size in bytes, the number of axes.
 ALIGNMENT = 64
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> Array:
     """Return zeros that start on a cache line."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    spare = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    start = -spare.ctypes.data % ALIGNMENT
-    return spare[start : start + nbytes].view(dtype).reshape(shape)
+    padded = np.zeros(nbytes + ALIGNMENT, np.uint8)
+    start = -padded.ctypes.data % ALIGNMENT
+    return padded[start : start + nbytes].view(dtype).reshape(shape)
 
 
 def split_tensor(array: Array) -> tuple[bytes, pa.Buffer]:
@@ -29,15 +29,15 @@ def split_tensor(array: Array) -> tuple[bytes, pa.Buffer]:
     dtype = array.dtype
     if dtype.kind not in "biuf" or not dtype.isnative:
         raise TypeError(f"a tensor holds numbers in native byte order, not {dtype}")
-    head = _HEAD.pack(dtype.kind.encode(), dtype.itemsize, array.ndim)
+    header = _HEADER.pack(dtype.kind.encode(), dtype.itemsize, array.ndim)
     data = pa.py_buffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-    return head + struct.pack(f"<{array.ndim}q", *array.shape), data
+    return header + struct.pack(f"<{array.ndim}q", *array.shape), data
 
 
 def view_tensor(description: bytes, data: pa.Buffer) -> Array:
     """Undo `split_tensor`. The result is a read-only view, unless `data` is misaligned."""
-    kind, itemsize, ndim = _HEAD.unpack_from(description)
-    shape = struct.unpack_from(f"<{ndim}q", description, _HEAD.size)
+    kind, itemsize, ndim = _HEADER.unpack_from(description)
+    shape = struct.unpack_from(f"<{ndim}q", description, _HEADER.size)
     array = np.frombuffer(data, f"{kind.decode()}{itemsize}", math.prod(shape)).reshape(shape)
     if not array.flags.aligned:
         array = array.copy()
@@ -54,6 +54,7 @@ def table_to_buffer(table: pa.Table) -> pa.Buffer:
 
 
 def table_from_buffer(buffer: pa.Buffer | bytes) -> pa.Table:
+    """Undo `table_to_buffer`. The table is a view of the buffer."""
     return pa.ipc.open_stream(buffer).read_all()
 
 
@@ -61,7 +62,7 @@ def hash_table(table: pa.Table) -> str:
     """Return a SHA-256 of a table's values, which ignores how Arrow happens to hold them."""
     digest = hashlib.sha256()
 
-    def absorb(values: Array) -> None:
+    def update_with(values: Array) -> None:
         digest.update(len(values).to_bytes(8, "little"))
         digest.update(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data)
 
@@ -70,20 +71,20 @@ def hash_table(table: pa.Table) -> str:
         if array.type in (pa.binary(), pa.string()):
             starts = np.frombuffer(array.buffers()[1] or bytes(4), np.int32)
             starts = starts[array.offset : array.offset + len(array) + 1]
-            absorb(np.diff(starts).astype(np.int64))
+            update_with(np.diff(starts).astype(np.int64))
             data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
-            absorb(data[starts[0] : starts[-1]] if len(array) else data[:0])
+            update_with(data[starts[0] : starts[-1]] if len(array) else data[:0])
         elif pa.types.is_list(array.type):
-            absorb(array.value_lengths().to_numpy())
-            absorb(array.flatten().to_numpy())
+            update_with(array.value_lengths().to_numpy())
+            update_with(array.flatten().to_numpy())
         else:
-            absorb(array.to_numpy(zero_copy_only=False))
+            update_with(array.to_numpy(zero_copy_only=False))
     return digest.hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
 class Parcel:
-    """A table that crosses processes as one IPC buffer, which Ray ships without pickling it.
+    """Wraps a table so that it crosses processes as one IPC buffer, which Ray does not pickle.
 
     A bare slice of a table would take all the rows of its parent along. What arrives may be a view
     of Ray's object store, which must be detached if it is to outlive the cluster.

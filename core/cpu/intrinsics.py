@@ -17,12 +17,16 @@ intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = _numba_intrinsic
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 
+def _data(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Emit the address of the first element of the pointer or array `args[0]`."""
+    if isinstance(signature.args[0], types.Array):
+        return context.make_array(signature.args[0])(context, builder, args[0]).data
+    return args[0]
+
+
 def _element(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Emit the address of element `args[1]` of the pointer or flattened array `args[0]`."""
-    base, base_type = args[0], signature.args[0]
-    if isinstance(base_type, types.Array):
-        base = context.make_array(base_type)(context, builder, base).data
-    return builder.gep(base, [args[1]])
+    return builder.gep(_data(context, builder, signature, args), [args[1]])
 
 
 @intrinsic
@@ -40,30 +44,30 @@ def prefetch(_typing: Any, base: Any, _offset: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.bitcast(_element(context, builder, signature, args), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         read, all_levels, data = _INT32(0), _INT32(3), _INT32(1)
-        builder.call(function, [address, read, all_levels, data])
+        call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, all_levels, data])
         return context.get_dummy_value()
 
     return types.void(base, types.int64), emit
 
 
 class _SharedRange(types.SimpleIteratorType):  # type: ignore[misc]
+    """The Numba type of the iterator that `shared_range` returns."""
+
     def __init__(self) -> None:
         super().__init__("stampflow_shared_range", types.int64)
 
 
-def _model_shared_range(manager: Any, kind: Any) -> Any:
+def _model_shared_range(manager: Any, numba_type: Any) -> Any:
     members = [("next", types.CPointer(types.int64)), ("stop", types.int64), ("step", types.int64)]
-    return models.StructModel(manager, kind, members)
+    return models.StructModel(manager, numba_type, members)
 
 
 def _advance(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     state = context.make_helper(builder, signature.args[0], args[0])
-    taken = builder.atomic_rmw("add", state.next, state.step, "monotonic")
-    result.set_valid(builder.icmp_signed("<", taken, state.stop))
-    result.yield_(taken)
+    drawn = builder.atomic_rmw("add", state.next, state.step, "monotonic")
+    result.set_valid(builder.icmp_signed("<", drawn, state.stop))
+    result.yield_(drawn)
 
 
 register_model(_SharedRange)(_model_shared_range)
@@ -71,19 +75,20 @@ lower_builtin("iternext", _SharedRange)(iternext_impl(RefType.UNTRACKED)(_advanc
 
 
 @intrinsic
-def shared_range(_typing: Any, tickets: Any, _stop: Any, _step: Any) -> Any:
-    """`shared_range(tickets, stop, step)`: `range(0, stop, step)`, dealt out among threads.
+def shared_range(_typing: Any, counter: Any, _stop: Any, _step: Any) -> Any:
+    """`shared_range(counter, stop, step)`: `range(0, stop, step)`, shared out among threads.
 
-    Each number goes to one of the threads that loop over the same `tickets`: whichever asks first.
+    Each number goes to one of the threads that loop over the same `counter`: whichever asks first.
+    The counter is an int64 array or pointer, and starts at 0.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         state = context.make_helper(builder, signature.return_type)
-        state.next = context.make_array(tickets)(context, builder, args[0]).data
+        state.next = _data(context, builder, signature, args)
         state.stop, state.step = args[1:]
         return state._getvalue()
 
-    return _SharedRange()(tickets, types.int64, types.int64), emit
+    return _SharedRange()(counter, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -113,9 +118,10 @@ def bits_to_float(_typing: Any, _bits: Any) -> Any:
     return types.float64(types.int64), _bitcast
 
 
-def call_by_name(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+def call_by_name(builder: Any, name: str, return_type: Any, args: list[Any]) -> Any:
+    """Emit a call of an LLVM intrinsic or of a function of the C library."""
+    function_type = ir.FunctionType(return_type, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), args)
 
 
 @intrinsic
@@ -138,6 +144,8 @@ def yield_cpu(_typing: Any) -> Any:
 
 @intrinsic
 def read_clock_ns(_typing: Any) -> Any:
+    """Return the time of the monotonic clock, in nanoseconds."""
+
     def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
         slot = cgutils.alloca_once(builder, _INT64, size=2)
         call_by_name(builder, "clock_gettime", _INT32, [_INT32(time.CLOCK_MONOTONIC), slot])
@@ -155,6 +163,8 @@ def load_acquire(_typing: Any, pointer: Any) -> Any:
 
 @intrinsic
 def store_release(_typing: Any, pointer: Any, _value: Any) -> Any:
+    """Write an int64, after all that this thread wrote before."""
+
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         builder.store_atomic(args[1], args[0], "release", 8)
         return context.get_dummy_value()
@@ -182,3 +192,64 @@ def use_widest_vectors(_typing: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(), emit
+
+
+@intrinsic
+def address_of(_typing: Any, pointer: Any) -> Any:
+    """`address_of(pointer)`: the pointer as an integer."""
+    return types.int64(pointer), lambda _c, builder, _s, a: builder.ptrtoint(a[0], _INT64)
+
+
+@intrinsic
+def address_to(_typing: Any, _address: Any, scalar_class: Any) -> Any:
+    """`address_to(integer, np.float32)`: that address as a pointer to such numbers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(scalar_class.instance_type)(types.int64, scalar_class), emit
+
+
+@intrinsic
+def call_address(_typing: Any, _address: Any, task_args: Any, _scratch: Any) -> Any:
+    """`call_address(address, args, scratch_address)`: call a C function and return its status.
+
+    `args` is a pointer to int64, or a tuple of them.
+    """
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        address, arguments, scratch = args
+        if isinstance(task_args, types.UniTuple):
+            arguments = builder.bitcast(
+                cgutils.alloca_once_value(builder, arguments), _INT64.as_pointer()
+            )
+        function_type = ir.FunctionType(_INT64, [arguments.type, _INT64])
+        return builder.call(
+            builder.inttoptr(address, function_type.as_pointer()), [arguments, scratch]
+        )
+
+    return types.int64(types.int64, task_args, types.int64), emit
+
+
+@intrinsic
+def flush_subnormals(_typing: Any, _mode: Any) -> Any:
+    """`before = flush_subnormals(-1)` makes this thread treat subnormal numbers as 0, on x86.
+
+    `flush_subnormals(before)` undoes it. Some CPUs take a hundred times as long over such a number.
+    """
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if not context.codegen().magic_tuple()[0].startswith("x86_64"):
+            return _INT64(0)
+        slot, both_bits = cgutils.alloca_once(builder, _INT32), _INT32(0x8040)
+        address = builder.bitcast(slot, cgutils.voidptr_t)
+        call_by_name(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [address])
+        before, new_bits = (
+            builder.load(slot),
+            builder.and_(builder.trunc(args[0], _INT32), both_bits),
+        )
+        builder.store(builder.or_(builder.and_(before, builder.not_(both_bits)), new_bits), slot)
+        call_by_name(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [address])
+        return builder.zext(before, _INT64)
+
+    return types.int64(types.int64), emit

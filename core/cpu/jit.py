@@ -1,4 +1,4 @@
-"""How kernels are declared, compiled and cached.
+"""Declaring kernels, and compiling them with Numba.
 
 A kernel is a free function over arrays and scalars. Its annotations are its one Numba signature:
 arrays are C-contiguous, and read-only unless marked `Out`. Kernels release the GIL, allocate
@@ -8,17 +8,19 @@ nothing and never use `fastmath`, so their results do not depend on the CPU's ve
 import contextlib
 import functools
 import hashlib
-import pickle
+import os
+import sys
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_type_hints
 
 import numba
 import numpy as np
 from numba.core import event
-from numba.extending import is_jitted
 from numpy.typing import NDArray
+
+from .cache import compile_cached
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Array = TypeVar("_Array")
@@ -38,20 +40,26 @@ Bytes2: TypeAlias = Annotated[NDArray[np.uint8], "uint8", 2]
 Out: TypeAlias = Annotated[_Array, "out"]
 
 _SCALARS = {int: numba.int64, float: numba.float64, bool: numba.boolean}
-OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+njit = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
+#: Every C function is `int64 function(int64* args, int64 scratch_address)`.
+_cfunc = functools.partial(numba.cfunc, "int64(CPointer(int64), int64)", **_OPTIONS)
 
-#: These are inlined into kernels all over.
-_INLINED_FILES = ("jit.py", "intrinsics.py", "../hashing.py", "portable.py", "simd.py")
-
-#: No folder can be written, the disk is full, or an entry is damaged. Every process then compiles.
-CACHE_ERRORS = (OSError, RuntimeError, EOFError, pickle.UnpicklingError)
-
-_compile_lock = threading.RLock()
+#: The C functions by their Python function or source. Their machine code lives as long as they do.
+_c_functions: dict[object, Any] = {}
+_lock = threading.RLock()
+# A child that was forked during a compile would find the lock held for good.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def inline(function: _Function) -> _Function:
-    """Declare a helper for kernels. Another file must import it by its own name."""
-    return cast(_Function, numba.njit(forceinline=True, **OPTIONS)(function))
+    """Declare a helper that kernels can call.
+
+    Call it by a bare name, not as `module.helper`: that is how the cache finds what a kernel uses.
+    """
+    return cast(_Function, njit(forceinline=True)(function))
 
 
 def kernel(function: _Function) -> _Function:
@@ -62,21 +70,17 @@ def kernel(function: _Function) -> _Function:
     def call(*args: Any) -> Any:
         nonlocal compiled
         if compiled is None:
-            with _compile_lock:
-                compiled = compiled or _compile(function)
+            with _lock:
+                compiled = compiled or _compile_kernel(function)
         return compiled(*args)
 
     return cast(_Function, call)
 
 
-def _compile(function: Callable[..., Any]) -> Any:
+def _compile_kernel(function: Callable[..., Any]) -> Any:
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
-    function.__qualname__ = f"{function.__name__}_{_digest_helpers(function)}"
-    try:
-        return numba.njit([signature], cache=True, **OPTIONS)(function)
-    except CACHE_ERRORS:
-        return numba.njit([signature], **OPTIONS)(function)
+    return compile_cached(function, functools.partial(njit, [signature]))
 
 
 def _numba_type(hint: Any) -> Any:
@@ -86,18 +90,28 @@ def _numba_type(hint: Any) -> Any:
     return numba.types.Array(getattr(numba, dtype), ndim, "C", readonly="out" not in marks)
 
 
-def _digest_helpers(function: Callable[..., Any]) -> str:
-    """Numba notices a change to a kernel's own file only. So this is in its name in the cache."""
-    helpers = [value for value in function.__globals__.values() if is_jitted(value)]
-    paths = sorted({helper.py_func.__code__.co_filename for helper in helpers})
-    sources = (Path(path).read_bytes() for path in paths)
-    return hashlib.sha256(b"".join([digest_inlined_files().encode(), *sources])).hexdigest()[:8]
+def compile_function(function: Callable[[Any, int], int]) -> int:
+    """Compile `function(args, scratch_address)` as a C function, and return its address."""
+    with _lock:
+        if function not in _c_functions:
+            _c_functions[function] = compile_cached(function, _cfunc)
+        return int(_c_functions[function].address)
 
 
-@functools.cache
-def digest_inlined_files() -> str:
-    sources = b"".join((Path(__file__).parent / name).read_bytes() for name in _INLINED_FILES)
-    return hashlib.sha256(sources).hexdigest()[:8]
+def compile_source(source: str, namespace: Mapping[str, Any]) -> int:
+    """Like `compile_function`, for the function `run` in `source`, whose globals are `namespace`.
+
+    Equal sources must mean the same, whatever the namespace.
+    """
+    with _lock:
+        if source not in _c_functions:
+            # Numba finds a cached function's globals by the name of its module.
+            name = f"stampflow_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+            module = sys.modules[name] = types.ModuleType(name)
+            vars(module).update(namespace)
+            exec(compile(source, f"<{name}>", "exec"), vars(module))
+            _c_functions[source] = compile_cached(module.run, _cfunc, source)
+        return int(_c_functions[source].address)
 
 
 @contextlib.contextmanager

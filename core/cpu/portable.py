@@ -34,6 +34,7 @@ def _power_of_two(exponent: int) -> float:
 
 @inline
 def exp(x: float) -> float:
+    """The exponential of `x`."""
     x = -746.0 if x < -746.0 else x
     x = 710.0 if x > 710.0 else x
     k = (x * _LOG2_E + _ROUNDER) - _ROUNDER
@@ -80,6 +81,7 @@ def softplus(x: float) -> float:
 
 @inline
 def sigmoid(x: float) -> float:
+    """`1 / (1 + exp(-x))`, without overflow."""
     tail = exp(-abs(x))
     return (1.0 if x >= 0.0 else tail) / (1.0 + tail)
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +15,8 @@ import pyarrow as pa
 import threadpoolctl
 
 from ..checks import check_integer
-from .helpers import Helpers
+from ..tensors import ALIGNMENT, allocate
+from . import handoff
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -31,9 +33,9 @@ def available_cpus() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
     limits += cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
-    granted = os.environ.get("OMP_NUM_THREADS", "")
-    if granted.isdecimal():
-        limits.append(int(granted))
+    omp_threads = os.environ.get("OMP_NUM_THREADS", "")
+    if omp_threads.isdecimal():
+        limits.append(int(omp_threads))
     return max(1, min(limits))
 
 
@@ -50,8 +52,8 @@ def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:
             root, files = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         else:
             continue
-        own = Path(group.lstrip("/"))
-        for folder in (own, *own.parents):
+        cgroup = Path(group.lstrip("/"))
+        for folder in (cgroup, *cgroup.parents):
             try:
                 text = " ".join((root / folder / name).read_text() for name in files)
                 quota, period = map(int, text.split())
@@ -62,12 +64,13 @@ def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:
 
 
 def resolve_threads(threads: int | None) -> int:
+    """Return a user's `threads` setting, checked, or the available CPUs if it is None."""
     return available_cpus() if threads is None else check_integer("threads", threads, 1, 1024)
 
 
 @contextlib.contextmanager
 def limit_library_threads(threads: int) -> Iterator[None]:
-    """Hold BLAS, OpenMP and Arrow to `threads`, and restore their settings afterwards."""
+    """Limit BLAS, OpenMP and Arrow to `threads`, and restore their settings afterwards."""
     before = pa.cpu_count()
     pa.set_cpu_count(threads)
     try:
@@ -78,36 +81,97 @@ def limit_library_threads(threads: int) -> Iterator[None]:
 
 
 class ThreadPool:
-    """The calling thread and `threads - 1` helpers. No result may depend on their number.
+    """The calling thread and `threads - 1` helper threads. No result may depend on their number.
 
-    Numba's own threading layers are not used: they belong to the process, while several ranks
-    can share one process, and the only layer that is always present aborts on concurrent use.
+    Numba's own threading layers are not used: they belong to the process, while several ranks can
+    share one process, and the only layer that is always present aborts on concurrent use.
     """
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="stampflow")
-        self._lingering: Helpers | None = None
-        self._is_running = threading.Lock()
+        self._lock = threading.Lock()
+        self._control = handoff.make_control(threads)
+        self._counter = self._control[:1]
+        self._sleepers = np.zeros(threads, np.int64)
+        self._kernel_call: tuple[Callable[..., None], tuple[Any, ...]] | None = None
+        self._errors: list[BaseException] = []
+        self._scratch_bytes = 0
 
     def run(self, kernel: Callable[..., None], *args: Any) -> None:
-        """Call `kernel(thread, tickets, *args)` on each thread, and wait for them all.
+        """Call `kernel(thread, counter, *args)` on each thread, and wait for them all.
 
-        The kernel draws its tasks from `shared_range` until they run out. So a helper
-        that has not begun by the time the caller is through has nothing to do.
+        The kernel draws its tasks from `shared_range(counter, ...)` until they run out. So a helper
+        that has not begun by the time the caller is through has nothing to do. If the pool is busy,
+        the caller does all the work.
         """
-        if self.threads == 1 or not self._is_running.acquire(blocking=False):
+        if self.threads == 1 or not self._lock.acquire(blocking=False):
             kernel(0, np.zeros(1, np.int64), *args)
             return
         try:
-            if self._lingering is None:
-                self._lingering = Helpers(self._helpers, self.threads, STEP_DEADLINE_S)
-            self._lingering.run(kernel, args)
+            self._kernel_call, self._errors = (kernel, args), []
+            try:
+                self._offer(self.threads, function=0, argument=0)
+                kernel(0, self._counter, *args)
+            finally:
+                self._withdraw()
+                self._kernel_call = None
+            if self._errors:
+                raise self._errors[0]
         finally:
-            self._is_running.release()
+            self._lock.release()
+
+    def run_function(
+        self, function: int, argument: int, n_threads: int, scratch_bytes: int
+    ) -> None:
+        """Call the C function `function(argument, scratch_address)` on up to `n_threads` threads.
+
+        As in `run`, it must share its work out through a counter. Each thread has scratch memory of
+        its own, and no helper takes the GIL.
+        """
+        with self._lock:
+            if scratch_bytes > self._scratch_bytes:
+                self._scratch_bytes = -(-scratch_bytes // ALIGNMENT) * ALIGNMENT
+                self._scratch = allocate((self.threads, self._scratch_bytes), "uint8")
+                self._control[handoff.SCRATCH_ADDRESS] = self._scratch.ctypes.data
+                self._control[handoff.SCRATCH_STRIDE] = self._scratch_bytes
+            try:
+                if n_threads > 1:
+                    self._offer(n_threads, function, argument)
+                handoff.run_function(self._control, n_threads, function, argument)
+            except BaseException:  # After Ctrl-C, no offer may outlive the memory that it names.
+                self._withdraw()
+                raise
+
+    def _offer(self, n_threads: int, function: int, argument: int) -> None:
+        for i in range(handoff.offer(self._control, n_threads, function, argument, self._sleepers)):
+            # If Python is shutting down, or there can be no more threads, the others do the work.
+            with contextlib.suppress(RuntimeError):
+                self._helpers.submit(self._help, int(self._sleepers[i]))
+
+    def _withdraw(self) -> None:
+        deadline = time.monotonic() + STEP_DEADLINE_S
+        while not handoff.withdraw(self._control, self.threads):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"a kernel's thread has not ended in {STEP_DEADLINE_S:g} s")
+            time.sleep(1e-4)
+
+    def _help(self, thread: int) -> None:
+        """Work as a helper until no job has come for a while."""
+        has_worked = False
+        while handoff.wait_for_kernel(self._control, thread, has_worked):
+            assert self._kernel_call is not None
+            try:
+                self._kernel_call[0](thread, self._counter, *self._kernel_call[1])
+            except BaseException as error:
+                self._errors.append(error)
+            has_worked = True
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-        """Return the results in order. Of several errors, raise that of the earliest item."""
+        """Return `function(item)` for each item, in order.
+
+        If several items fail, the earliest one's error is raised.
+        """
         work = list(items)
         if self.threads == 1 or len(work) <= 1:
             return [function(item) for item in work]
@@ -139,6 +203,7 @@ class ThreadPool:
         return results
 
     def close(self) -> None:
+        """Let the helper threads end, without waiting for them."""
         self._helpers.shutdown(wait=False, cancel_futures=True)
 
     def __enter__(self) -> Self:
@@ -146,3 +211,19 @@ class ThreadPool:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+_local = threading.local()
+# A forked child has the pools of its parent, but not their threads.
+os.register_at_fork(after_in_child=lambda: vars(_local).clear())
+
+
+def local_pool(threads: int) -> ThreadPool:
+    """Return the calling thread's pool, of at least `threads`, for code that is not passed one.
+
+    All the graphs that one thread runs thereby share their helpers and their scratch memory.
+    """
+    pool: ThreadPool | None = getattr(_local, "pool", None)
+    if pool is None or pool.threads < threads:
+        pool = _local.pool = ThreadPool(threads)
+    return pool

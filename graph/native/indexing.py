@@ -7,30 +7,34 @@ import numpy as np
 
 from ...core.cpu.intrinsics import Pointer, pointer
 from ...core.cpu.jit import Array, inline
-from .tasks import Batch, Routine, is_native
+from .tasks import ParallelFor, TaskKernel, is_native
 
 
-def plan_one_hot(out: Array, indices: Array) -> list[Batch] | None:
+def plan_one_hot(out: Array, indices: Array) -> list[ParallelFor] | None:
     if not is_native(out, indices):
         return None
-    return [_one_hot.batch(indices.size, out.size, out, indices, out.shape[-1])]
+    return [_one_hot.bind(indices.size, out.size, out, indices, out.shape[-1])]
 
 
-def plan_gather(out: Array, x: Array, indices: Array, axis: int, wrap: bool) -> list[Batch] | None:
+def plan_gather(
+    out: Array, x: Array, indices: Array, axis: int, wrap: bool
+) -> list[ParallelFor] | None:
     if not is_native(out, indices):
         return None
     width = math.prod(x.shape[axis + 1 :])
     sizes = indices.size, x.shape[axis], width, wrap
-    return [_gather.batch(out.size // width, 2 * out.size, out, x, indices, *sizes)]
+    return [_gather.bind(out.size // width, 2 * out.size, out, x, indices, *sizes)]
 
 
-def plan_scatter(out: Array, x: Array, indices: Array, axis: int, wrap: bool) -> list[Batch] | None:
+def plan_scatter(
+    out: Array, x: Array, indices: Array, axis: int, wrap: bool
+) -> list[ParallelFor] | None:
     """A task owns a range of rows and goes through all the indices, so sums keep their order."""
     if not is_native(out, indices):
         return None
     outer, width = math.prod(out.shape[:axis]), math.prod(out.shape[axis + 1 :])
     sizes = outer, indices.size, out.shape[axis], width, wrap
-    return [_scatter.batch(out.shape[axis], out.size // 2, out, x, indices, *sizes)]
+    return [_scatter.bind(out.shape[axis], out.size // 2, out, x, indices, *sizes)]
 
 
 @inline
@@ -42,7 +46,7 @@ def _locate(index: Any, length: int, wrap: int) -> int:
     return int(value + length if value < 0 else value)
 
 
-@Routine
+@TaskKernel
 def _one_hot(start: int, stop: int, out: Pointer, indices: Pointer, depth: int) -> int:
     for j in range(start * depth, stop * depth):
         out[j] = 0
@@ -54,7 +58,7 @@ def _one_hot(start: int, stop: int, out: Pointer, indices: Pointer, depth: int) 
     return 0
 
 
-@Routine
+@TaskKernel
 def _gather(
     start: int,
     stop: int,
@@ -77,7 +81,7 @@ def _gather(
     return 0
 
 
-@Routine
+@TaskKernel
 def _scatter(
     start: int,
     stop: int,

@@ -12,20 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.cpu.intrinsics import select
-from ...core.cpu.jit import Array
+from ...core.cpu.jit import Array, compile_source
 from ..ir.types import name_dtype
-from . import scalars
-from .compiler import compile_task
-from .tasks import BASE_NAMES, SCALAR_CLASSES, Batch, point_to
+from .scalars import FUNCTIONS
+from .tasks import BASE_NAMESPACE, SCALAR_CLASSES, ParallelFor, point_to
 
-_FUNCTIONS = "exp", "log", "log1p", "tanh", "sigmoid", "softplus", "normal_cdf"
-_NAMES = {
-    **BASE_NAMES,
-    **{name: getattr(scalars, name) for name in _FUNCTIONS},
-    "math": math,
-    "np": np,
-    "select": select,
-}
+_NAMESPACE = {**BASE_NAMESPACE, **FUNCTIONS, "math": math, "np": np, "select": select}
 
 
 class Formula(NamedTuple):
@@ -41,8 +33,8 @@ def plan_loop(
     results: Sequence[int],
     outputs: Sequence[Array],
     inputs: Sequence[Array],
-) -> Batch:
-    """Return tasks that write the values `results` to `outputs`, which have one shape.
+) -> ParallelFor:
+    """Return a loop that writes the values numbered `results` to `outputs`, which have one shape.
 
     An output may be one of the inputs.
     """
@@ -54,20 +46,20 @@ def plan_loop(
         if targets[-1] == len(arrays):
             arrays.append(output)
     sizes, strides = _collapse(outputs[0].shape, arrays)
-    moves = [own[-1] != 0 or i in targets for i, own in enumerate(strides)]
+    is_stepped = [array_strides[-1] != 0 or i in targets for i, array_strides in enumerate(strides)]
     body = _write_body(formulas, results, targets, len(inputs))
     lines = _write_loops(
-        [name_dtype(a.dtype) for a in arrays], moves, len(inputs), len(sizes), body
+        [name_dtype(a.dtype) for a in arrays], is_stepped, len(inputs), len(sizes), body
     )
-    address = compile_task("\n".join(lines) + "\n", _NAMES)
+    address = compile_source("\n".join(lines) + "\n", _NAMESPACE)
 
-    words = list(sizes)
-    for array, own in zip(arrays, strides, strict=True):
-        words += [array.ctypes.data, *own[:-1]]
-    slow = sum(f"{name}(" in formula.template for formula in formulas for name in _FUNCTIONS)
-    work = outputs[0].size * (len(arrays) + len(formulas) // 4 + 8 * slow) // 2
+    args = list(sizes)
+    for array, array_strides in zip(arrays, strides, strict=True):
+        args += [array.ctypes.data, *array_strides[:-1]]
+    n_slow_calls = sum(f"{name}(" in formula.template for formula in formulas for name in FUNCTIONS)
+    work = outputs[0].size * (len(arrays) + len(formulas) // 4 + 8 * n_slow_calls) // 2
     count, align = (sizes[0], 16) if len(sizes) == 1 else (math.prod(sizes[:-1]), 1)
-    return Batch(address, count, words, work, arrays, align=align)
+    return ParallelFor(address, count, args, work, arrays, align=align)
 
 
 def _collapse(shape: Sequence[int], arrays: Sequence[Array]) -> tuple[list[int], list[list[int]]]:
@@ -89,6 +81,7 @@ def _collapse(shape: Sequence[int], arrays: Sequence[Array]) -> tuple[list[int],
 def _write_body(
     formulas: Sequence[Formula], results: Sequence[int], targets: Sequence[int], n_inputs: int
 ) -> Iterator[str]:
+    """Yield the lines that compute and store one element."""
     for number, (template, operands, dtype) in enumerate(formulas, n_inputs):
         assert dtype in SCALAR_CLASSES
         expression = template.format(*(f"v{operand:d}" for operand in operands), T=dtype)
@@ -98,29 +91,33 @@ def _write_body(
 
 
 def _write_loops(
-    dtypes: Sequence[str], moves: Sequence[bool], n_inputs: int, rank: int, body: Iterator[str]
+    dtypes: Sequence[str], is_stepped: Sequence[bool], n_inputs: int, rank: int, body: Iterator[str]
 ) -> Iterator[str]:
-    """The words are the range, the sizes, and for each array its address and outer strides."""
-    yield "def run(words, scratch):"
-    outer = range(rank - 1)
+    """Yield the lines of the function.
+
+    Its `args` are the range, the sizes, and for each array its address and outer strides.
+    """
+    yield "def run(args, scratch):"
+    outer, stepped = range(rank - 1), [k for k in range(n_inputs) if is_stepped[k]]
     for axis in range(rank):
-        yield f"    n{axis} = words[{2 + axis}]"
+        yield f"    n{axis} = args[{2 + axis}]"
     for k, dtype in enumerate(dtypes):
         first = 2 + rank * (k + 1)
-        yield f"    {'base' if outer else 'p'}{k} = {point_to(f'words[{first}]', dtype)}"
+        yield f"    {'base' if outer else 'p'}{k} = {point_to(f'args[{first}]', dtype)}"
         for axis in outer:
-            yield f"    s{k}_{axis} = words[{first + 1 + axis}]"
-    pad = "    "
+            yield f"    s{k}_{axis} = args[{first + 1 + axis}]"
+    indent = "    "
     if outer:
-        yield "    for row in range(words[0], words[1]):"
-        pad = "        "
-        yield f"{pad}i0 = row"
+        yield "    for row in range(args[0], args[1]):"
+        indent = "        "
+        yield f"{indent}i0 = row"
         for axis in reversed(outer[1:]):
-            yield f"{pad}i0, i{axis} = divmod(i0, n{axis})"
+            yield f"{indent}i0, i{axis} = divmod(i0, n{axis})"
         for k in range(len(dtypes)):
-            yield f"{pad}p{k} = pointer(base{k}, {' + '.join(f'i{a} * s{k}_{a}' for a in outer)})"
-    yield from (f"{pad}v{k} = {dtypes[k]}(p{k}[0])" for k in range(n_inputs) if not moves[k])
-    yield f"{pad}for i in range({f'n{rank - 1}' if outer else 'words[0], words[1]'}):"
-    yield from (f"{pad}    v{k} = {dtypes[k]}(p{k}[i])" for k in range(n_inputs) if moves[k])
-    yield from (f"{pad}    {line}" for line in body)
+            offset = " + ".join(f"i{axis} * s{k}_{axis}" for axis in outer)
+            yield f"{indent}p{k} = pointer(base{k}, {offset})"
+    yield from (f"{indent}v{k} = {dtypes[k]}(p{k}[0])" for k in range(n_inputs) if k not in stepped)
+    yield f"{indent}for i in range({f'n{rank - 1}' if outer else 'args[0], args[1]'}):"
+    yield from (f"{indent}    v{k} = {dtypes[k]}(p{k}[i])" for k in stepped)
+    yield from (f"{indent}    {line}" for line in body)
     yield "    return 0"

@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ...core.cpu.intrinsics import Pointer, pointer
+from ...core.cpu.intrinsics import Pointer, address_of, call_address, pointer
 from ...core.cpu.jit import Array, inline
-from .intrinsics import address_of, call_task
-from .tasks import Batch, Routine, Scratch
+from .tasks import ParallelFor, Scratch, TaskKernel
 from .vectors import (
     SQUARE,
     TILE_ROWS,
@@ -46,7 +45,7 @@ _wide, _narrow = (define_tile(n, _ROW_STEP, 1) for n in (2, 1))
 _wide_flipped, _narrow_flipped = (define_tile(n, 1, TILE_ROWS) for n in (2, 1))
 
 
-def plan_product(out: Array, a: Array, b: Array, flip_a: bool, flip_b: bool) -> Batch | None:
+def plan_product(out: Array, a: Array, b: Array, flip_a: bool, flip_b: bool) -> ParallelFor | None:
     """Return tasks for `out = a @ b`, on matrices or on stacks of them that broadcast."""
     if out.dtype not in (np.float32, np.float64):
         return None
@@ -64,17 +63,17 @@ def plan_product(out: Array, a: Array, b: Array, flip_a: bool, flip_b: bool) -> 
     work = (out.size * k // PRODUCTS_PER_WORK + out.size + a.size) * out.itemsize // 4
     sizes = int(flip_a), int(flip_b), m, n, k, 0
     panels = Scratch(out.dtype, _PANELS)
-    batch = _multiply.batch(count, work, panels, out, a, b, starts, width, *sizes)
-    return replace(batch, parts_per_thread=1, flushes=True)
+    loop = _multiply.bind(count, work, panels, out, a, b, starts, width, *sizes)
+    return replace(loop, tasks_per_thread=1, flushes_subnormals=True)
 
 
 @functools.cache
 def find_product(dtype: np.dtype[Any]) -> tuple[int, Scratch]:
     """Return the first two arguments of `call_product`, for another task to be given."""
     one = np.zeros((1, 1), dtype)
-    batch = plan_product(one, one, one, False, False)
-    assert batch is not None
-    return batch.address, Scratch(dtype, _PANELS)
+    loop = plan_product(one, one, one, False, False)
+    assert loop is not None
+    return loop.address, Scratch(dtype, _PANELS)
 
 
 @inline
@@ -90,12 +89,12 @@ def call_product(
     flip_a, flip_b, m, n, k, add = sizes
     count = (m + TILE_ROWS - 1) // TILE_ROWS * ((n + _STRIP - 1) // _STRIP)
     x, y, z = address_of(out), address_of(a), address_of(b)
-    call_task(
+    call_address(
         address, (0, count, 0, x, y, z, 0, _STRIP, flip_a, flip_b, m, n, k, add), address_of(panels)
     )
 
 
-@Routine
+@TaskKernel
 def _multiply(
     start: int,
     stop: int,

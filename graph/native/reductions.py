@@ -6,23 +6,23 @@ import numpy as np
 
 from ...core.cpu.intrinsics import Pointer, pointer, select
 from ...core.cpu.jit import Array, inline
-from .tasks import Batch, Routine, Scratch
+from .tasks import ParallelFor, Scratch, TaskKernel
 
 #: Columns that are reduced together, and the lanes into which a long row is folded.
 _BLOCK = 256
 _LANES = 32
 
 
-def plan_reduction(out: Array, x: Array, first: int, last: int, is_max: bool) -> Batch | None:
+def plan_reduction(out: Array, x: Array, first: int, last: int, is_max: bool) -> ParallelFor | None:
     """Return tasks that reduce the axes `first` to `last`, inclusive."""
     if x.dtype not in (np.float32, np.float64):
         return None
     length, width = math.prod(x.shape[first : last + 1]), math.prod(x.shape[last + 1 :])
     totals = Scratch(np.float64, _BLOCK)
     if width == 1:
-        return _reduce_rows.batch(out.size, x.size, out, x, totals, length, is_max)
+        return _reduce_rows.bind(out.size, x.size, out, x, totals, length, is_max)
     count = out.size // width * -(-width // _BLOCK)
-    return _reduce_columns.batch(count, x.size, out, x, totals, length, width, is_max)
+    return _reduce_columns.bind(count, x.size, out, x, totals, length, width, is_max)
 
 
 @inline
@@ -44,7 +44,7 @@ def _reduce_block(
             totals[j] = _combine(totals[j], float(np.float64(row[j])), is_max)
 
 
-@Routine
+@TaskKernel
 def _reduce_columns(
     start: int,
     stop: int,
@@ -67,7 +67,7 @@ def _reduce_columns(
     return 0
 
 
-@Routine
+@TaskKernel
 def _reduce_rows(
     start: int, stop: int, out: Pointer, x: Pointer, totals: Pointer, length: int, is_max: int
 ) -> int:

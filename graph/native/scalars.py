@@ -2,23 +2,23 @@
 
 import math
 
-from ...core.cpu import portable
 from ...core.cpu.intrinsics import select
 from ...core.cpu.jit import inline
-
-exp, sigmoid, softplus = portable.exp, portable.sigmoid, portable.softplus
+from ...core.cpu.portable import exp, sigmoid, softplus
+from ...core.cpu.portable import log as log_of_positive
 
 
 @inline
 def log(x: float) -> float:
+    """The natural logarithm, with IEEE's results for 0, negative numbers, infinity and NaN."""
     special = select(x == 0.0, -math.inf, select(x < 0.0, math.nan, x))
-    result: float = select((x > 0.0) & (x < math.inf), portable.log(x), special)
+    result: float = select((x > 0.0) & (x < math.inf), log_of_positive(x), special)
     return result
 
 
 @inline
 def log1p(x: float) -> float:
-    """The ratio undoes the rounding of `1 + x`."""
+    """`log(1 + x)`. The ratio undoes the rounding of `1 + x`."""
     rounded = 1.0 + x
     scaled = log(rounded) * (x / (rounded - 1.0))
     result: float = select((rounded == 1.0) | (x == math.inf), x, scaled)
@@ -27,7 +27,8 @@ def log1p(x: float) -> float:
 
 @inline
 def tanh(x: float) -> float:
-    tail, square = portable.exp(-2.0 * abs(x)), x * x
+    """The hyperbolic tangent."""
+    tail, square = exp(-2.0 * abs(x)), x * x
     far = math.copysign((1.0 - tail) / (1.0 + tail), x)
     # Near 0 that subtraction cancels, and a few terms of the series are exact enough.
     series = 1 / 3 - square * (2 / 15 - square * (17 / 315 - square * (62 / 2835)))
@@ -64,11 +65,16 @@ _ERFC = (
 
 @inline
 def normal_cdf(x: float) -> float:
+    """The standard normal distribution function."""
     z = select(abs(x) > 40.0, 40.0, abs(x)) * 0.7071067811865476
     inverse = 1.0 / (z + 3.0)
     t, series = (z - 3.0) * inverse, 0.0
     for coefficient in _ERFC:
         series = series * t + coefficient
-    tail = 0.5 * series * inverse * portable.exp(-0.5 * x * x)
+    tail = 0.5 * series * inverse * exp(-0.5 * x * x)
     result: float = select(x < 0.0, tail, 1.0 - tail)
     return result
+
+
+#: What the `source` of an elementwise op can call.
+FUNCTIONS = {f.__name__: f for f in (exp, log, log1p, tanh, sigmoid, softplus, normal_cdf)}

@@ -1,55 +1,55 @@
-"""Tasks: compiled calls on fixed buffers. No result depends on how work is cut into them."""
+"""Tasks: calls of compiled functions on fixed buffers, each for a part of a range.
+
+No result depends on how a range is split into tasks.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
-from ...core.cpu.intrinsics import pointer
-from ...core.cpu.jit import OPTIONS, Array
+from ...core.cpu.intrinsics import address_to, pointer
+from ...core.cpu.jit import Array, compile_source, njit
 from ..ir.types import DTYPES, name_dtype
-from .compiler import compile_task
-from .intrinsics import address_to
 
 #: The dtypes that compiled code handles, and the names by which generated source knows them.
 SCALAR_CLASSES = {n: dtype.type for n, dtype in DTYPES.items() if n not in ("float16", "str")}
-BASE_NAMES = {**SCALAR_CLASSES, "address_to": address_to, "pointer": pointer}
+BASE_NAMESPACE = {**SCALAR_CLASSES, "address_to": address_to, "pointer": pointer}
 
 #: Work is counted in simple operations on one element, of about a quarter of a nanosecond each.
 _TASK_WORK = 1 << 14
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Calls of one function that are independent of each other, each on a part of `range(count)`.
+class ParallelFor:
+    """A loop over `range(count)` whose iterations are independent, so threads can share it.
 
-    The function's arguments are a range's two ends and then `words`. It returns 0, or 1 if its
-    input is invalid. The NumPy kernel is then asked to say why.
+    A task calls the C function at `address` with the two ends of its part and then `args`. That
+    returns 0, or 1 if its input is invalid. The NumPy kernel is then asked to say why.
     """
 
     address: int
     count: int
-    words: Sequence[int]
+    args: Sequence[int]
     work: int
-    #: The arrays whose addresses are among the words.
+    #: The arrays whose addresses are among `args`.
     arrays: Sequence[Array]
     scratch_bytes: int = 0
-    #: Parts begin at multiples of this.
+    #: Tasks begin at multiples of this.
     align: int = 1
-    #: Several parts even out the threads' loads, but some work has a cost per part.
-    parts_per_thread: int = 4
+    #: Several tasks even out the threads' loads, but some work has a cost per task.
+    tasks_per_thread: int = 4
     #: Whether subnormal numbers count as 0.
-    flushes: bool = False
+    flushes_subnormals: bool = False
 
-    def cut(self, threads: int) -> list[tuple[int, int]]:
-        """Return even parts that are worth a task each."""
-        worth = min(self.work // _TASK_WORK, self.count // self.align)
-        parts = max(1, min(worth, threads * self.parts_per_thread if threads > 1 else 1))
-        parts -= parts % threads if parts > threads else 0
-        ends = [self.count * i // parts // self.align * self.align for i in range(parts)]
+    def split(self, threads: int) -> list[tuple[int, int]]:
+        """Return each task's (start, stop). They are about equal, and none is too small to pay."""
+        n_worthwhile = min(self.work // _TASK_WORK, self.count // self.align)
+        n_tasks = max(1, min(n_worthwhile, threads * self.tasks_per_thread if threads > 1 else 1))
+        n_tasks -= n_tasks % threads if n_tasks > threads else 0
+        ends = [self.count * i // n_tasks // self.align * self.align for i in range(n_tasks)]
         return list(itertools.pairwise([*ends, self.count]))
 
 
@@ -67,40 +67,43 @@ def point_to(address: str, dtype: str) -> str:
 
 
 def is_native(*arrays: Array) -> bool:
+    """Return whether compiled code handles the dtypes of all these arrays."""
     return all(name_dtype(array.dtype) in SCALAR_CLASSES for array in arrays)
 
 
-class Routine:
-    """Wraps `body(start, stop, *arguments) -> status`, which is compiled for each set of dtypes.
+class TaskKernel:
+    """Decorates `body(start, stop, *arguments) -> status`, the body of a `ParallelFor`.
 
-    Arrays reach it as pointers, so nothing checks its indices. It is also compiled for each value
-    of a bool argument.
+    It is compiled for each set of dtypes, and for each value of a bool argument. Arrays reach it as
+    pointers, so nothing checks its indices.
     """
 
     def __init__(self, body: Callable[..., int]) -> None:
-        self._title = f"{body.__module__}.{body.__name__}"
-        self._names = {**BASE_NAMES, "body": numba.njit(inline="always", **OPTIONS)(body)}
+        self._body_name = f"{body.__module__}.{body.__name__}"
+        self._namespace = {**BASE_NAMESPACE, "body": njit(inline="always")(body)}
 
-    def batch(self, count: int, work: int, *arguments: Array | Scratch | int) -> Batch:
-        """Return tasks that cover `range(count)`, given the `work` of it all."""
-        words: list[int] = []
-        terms, scratch_bytes = ["words[0]", "words[1]"], 0
+    def bind(self, count: int, work: int, *arguments: Array | Scratch | int) -> ParallelFor:
+        """Return the loop over `range(count)` on these arguments. `work` is the cost of it all."""
+        args: list[int] = []
+        terms, scratch_bytes = ["args[0]", "args[1]"], 0
         for argument in arguments:
-            word = f"words[{len(words) + 2}]"
+            slot = f"args[{len(args) + 2}]"
             if isinstance(argument, Scratch):
-                terms.append(point_to(f"scratch + {word}", name_dtype(argument.dtype)))
-                words.append(scratch_bytes)
+                terms.append(point_to(f"scratch + {slot}", name_dtype(argument.dtype)))
+                args.append(scratch_bytes)
                 scratch_bytes += -(-argument.size * np.dtype(argument.dtype).itemsize // 64) * 64
             elif isinstance(argument, np.ndarray):
                 assert argument.flags.c_contiguous
-                terms.append(point_to(word, name_dtype(argument.dtype)))
-                words.append(argument.ctypes.data)
+                terms.append(point_to(slot, name_dtype(argument.dtype)))
+                args.append(argument.ctypes.data)
             elif isinstance(argument, bool):
                 terms.append(str(int(argument)))
             else:
-                terms.append(word)
-                words.append(int(argument))
-        source = f"# {self._title}\ndef run(words, scratch):\n    return body({', '.join(terms)})\n"
+                terms.append(slot)
+                args.append(int(argument))
+        source = (
+            f"# {self._body_name}\ndef run(args, scratch):\n    return body({', '.join(terms)})\n"
+        )
         arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
-        address = compile_task(source, self._names)
-        return Batch(address, count, words, work, arrays, scratch_bytes)
+        address = compile_source(source, self._namespace)
+        return ParallelFor(address, count, args, work, arrays, scratch_bytes)

@@ -14,7 +14,7 @@ from ...core.cpu.intrinsics import Pointer, pointer, select
 from ...core.cpu.jit import Array, inline
 from .products import PRODUCTS_PER_WORK, call_product, find_product
 from .reductions import plan_reduction
-from .tasks import Batch, Routine, Scratch, is_native
+from .tasks import ParallelFor, Scratch, TaskKernel, is_native
 from .vectors import copy
 
 #: The weight's gradient is summed over this many parts of the batch, and then over those.
@@ -34,7 +34,7 @@ class Axis(NamedTuple):
 
 def plan_convolution(
     result: Literal["output", "input", "weight"], x: Array, w: Array, y: Array, axes: list[Axis]
-) -> list[Batch] | None:
+) -> list[ParallelFor] | None:
     """Return tasks that compute one of the three from the others. The last two are gradients."""
     if x.dtype not in (np.float32, np.float64):
         return None
@@ -48,16 +48,16 @@ def plan_convolution(
     )
     work = y.size * depth // PRODUCTS_PER_WORK + len(x) * n_groups * depth * n_pixels
     if result != "weight":
-        batch = _convolve.batch(len(x) * n_groups, work, x, w, y, *shared, result == "output")
-        return [replace(batch, flushes=True)]
+        loop = _convolve.bind(len(x) * n_groups, work, x, w, y, *shared, result == "output")
+        return [replace(loop, flushes_subnormals=True)]
     parts = np.empty((min(len(x), _WEIGHT_PARTS), w.size), w.dtype)
     total = plan_reduction(w, parts, 0, 0, is_max=False)
     assert total is not None
-    batch = _correlate.batch(len(parts), work, x, parts, y, *shared, len(x), len(parts))
-    return [replace(batch, flushes=True), total]
+    loop = _correlate.bind(len(parts), work, x, parts, y, *shared, len(x), len(parts))
+    return [replace(loop, flushes_subnormals=True), total]
 
 
-def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> list[Batch] | None:
+def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> list[ParallelFor] | None:
     """A tap in the padding is moved to the nearest pixel, which is in its window too."""
     if not is_native(x):
         return None
@@ -73,24 +73,24 @@ def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> list[Batch] | No
     n_planes, n_windows = math.prod(x.shape[:2]), out[0, 0].size
     sizes = x[0, 0].size, n_windows, len(taps) // n_windows
     spare = Scratch(x.dtype, 2 * n_windows)
-    return [_pool_argmax.batch(n_planes, 3 * n_planes * len(taps), out, x, taps, spare, *sizes)]
+    return [_pool_argmax.bind(n_planes, 3 * n_planes * len(taps), out, x, taps, spare, *sizes)]
 
 
-def plan_pool_pick(x: Array, y: Array, places: Array, is_forward: bool) -> list[Batch] | None:
+def plan_pool_pick(x: Array, y: Array, places: Array, is_forward: bool) -> list[ParallelFor] | None:
     """Copy each plane's values at `places` into `y`, or add those of `y` into a zeroed `x`."""
     if not is_native(x) or places.dtype != np.int32:
         return None
     sizes = x[0, 0].size, y[0, 0].size, is_forward
-    return [_pool_pick.batch(math.prod(x.shape[:2]), x.size + 2 * y.size, x, y, places, *sizes)]
+    return [_pool_pick.bind(math.prod(x.shape[:2]), x.size + 2 * y.size, x, y, places, *sizes)]
 
 
 def plan_pool_mean(
     x: Array, y: Array, counts: Array, axes: list[Axis], is_forward: bool
-) -> list[Batch] | None:
+) -> list[ParallelFor] | None:
     if not is_native(x):
         return None
     rest = counts.astype(np.float64), np.array(axes).ravel(), is_forward
-    return [_pool_mean.batch(math.prod(x.shape[:2]), 8 * x.size, x, y, *rest)]
+    return [_pool_mean.bind(math.prod(x.shape[:2]), 8 * x.size, x, y, *rest)]
 
 
 @inline
@@ -168,7 +168,7 @@ def _move_run(
         pixels[p] += taps[p]
 
 
-@Routine
+@TaskKernel
 def _convolve(
     start: int,
     stop: int,
@@ -203,7 +203,7 @@ def _convolve(
     return 0
 
 
-@Routine
+@TaskKernel
 def _correlate(
     start: int,
     stop: int,
@@ -240,7 +240,7 @@ def _span(axes: Pointer, which: int, window: int) -> tuple[int, int]:
     return max(first, 0), min(first + n_taps, size)
 
 
-@Routine
+@TaskKernel
 def _pool_argmax(
     start: int,
     stop: int,
@@ -268,7 +268,7 @@ def _pool_argmax(
     return 0
 
 
-@Routine
+@TaskKernel
 def _pool_pick(
     start: int,
     stop: int,
@@ -293,7 +293,7 @@ def _pool_pick(
     return 0
 
 
-@Routine
+@TaskKernel
 def _pool_mean(
     start: int, stop: int, x: Pointer, y: Pointer, counts: Pointer, axes: Pointer, is_forward: int
 ) -> int:

@@ -15,7 +15,7 @@ from ...core.errors import ShapeError
 from ..ir.op import Op, Uniform, register_op
 from ..ir.types import PartialShape, Shape, TensorType, check_rank, merge_shapes
 from ..native.products import PRODUCTS_PER_WORK
-from ..native.tasks import Batch
+from ..native.tasks import ParallelFor
 from ..native.windows import Axis, plan_convolution
 from ..symbol import Operand, Symbol, apply
 from .composite import CompositeOp
@@ -107,7 +107,7 @@ class Convolve(_Geometry):
         taps: int = y.size * math.prod(window)
         return taps // PRODUCTS_PER_WORK + taps * self.groups // max(int(n_filters), 1)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         named = self._name([*inputs[:2], *outputs])
         x, weight = named["x"], named["weight"]
         y = named.get("g", outputs[0])

@@ -11,7 +11,7 @@ from ..ir.op import Op, register_op
 from ..ir.sources import RandomKey
 from ..ir.types import PartialShape, Shape, TensorType
 from ..native.masks import plan_mask
-from ..native.tasks import Batch
+from ..native.tasks import ParallelFor
 from ..symbol import Operand, Symbol, apply
 from .logic import where
 
@@ -57,7 +57,7 @@ class KeepMask(_Random):
     def kernel(self, key: Array, x: Array) -> Array:
         return uniforms(int(key), 0, x.size).reshape(x.shape) >= self.rate
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch]:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor]:
         return [plan_mask(outputs[0], inputs[0], self.rate)]
 
 

@@ -8,7 +8,7 @@ from ..ir.op import Op, as_tuple
 from ..ir.sources import Constant
 from ..ir.types import PartialShape, Shape, broadcast_shapes, merge_shapes, name_dtype
 from ..native.loops import Formula, plan_loop
-from ..native.tasks import SCALAR_CLASSES, Batch
+from ..native.tasks import SCALAR_CLASSES, ParallelFor
 from ..symbol import Symbol, apply
 
 
@@ -50,7 +50,7 @@ class ElementwiseOp(Op):
             return None
         return Formula(template, operands, dtype)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         dtypes = [name_dtype(x.dtype) for x in inputs]
         formula = self.find_formula(tuple(range(len(inputs))), dtypes)
         return [plan_loop([formula], [len(inputs)], outputs, inputs)] if formula else None

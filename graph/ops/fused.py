@@ -11,7 +11,7 @@ from ..ir.op import Op, numbered, register_op
 from ..ir.sources import Constant
 from ..ir.types import Shape, TensorType, name_dtype
 from ..native.loops import plan_loop
-from ..native.tasks import Batch
+from ..native.tasks import ParallelFor
 from ..symbol import Symbol, apply
 from .composite import CompositeOp
 from .elementwise import ElementwiseOp
@@ -74,7 +74,7 @@ class Fused(CompositeOp):
     def compose(self, *inputs: Symbol) -> list[Symbol]:
         return self._pick(self._trace(inputs, lambda op, own: apply(op, *own)))
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch]:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor]:
         """Every step has a formula: a node that was fused without types is expanded before this."""
         dtypes, formulas = [name_dtype(x.dtype) for x in inputs], []
         for op, operands in self.steps:

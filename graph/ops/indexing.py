@@ -11,7 +11,7 @@ from ...core.errors import GraphError, ShapeError
 from ..ir.op import Op, Uniform, register_op
 from ..ir.types import DTYPES, PartialShape, Shape, check_axis, check_rank, merge_shapes, name_dtype
 from ..native.indexing import plan_gather, plan_one_hot, plan_scatter
-from ..native.tasks import Batch
+from ..native.tasks import ParallelFor
 from ..symbol import Operand, Symbol, apply
 from .composite import CompositeOp
 
@@ -53,7 +53,7 @@ class Gather(Op):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol, indices: Symbol) -> list[Symbol | None]:
         return [apply(ScatterAdd(self.axis, self.wrap), g, indices, x), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         x, indices = inputs
         return plan_gather(outputs[0], x, indices, self.axis % x.ndim, self.wrap)
 
@@ -86,7 +86,7 @@ class ScatterAdd(Op):
     ) -> list[Symbol | None]:
         return [apply(Gather(self.axis, self.wrap), g, indices), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         x, indices, like = inputs
         return plan_scatter(outputs[0], x, indices, self.axis % like.ndim, self.wrap)
 
@@ -147,7 +147,7 @@ class OneHot(Op):
         places = check_indices(indices, self.depth, wrap=False)
         return (places[..., None] == np.arange(self.depth)).astype(DTYPES[self.type])
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         return plan_one_hot(outputs[0], inputs[0])
 
 

@@ -18,7 +18,7 @@ from ..ir.types import (
     multiply_sizes,
 )
 from ..native.products import PRODUCTS_PER_WORK, plan_product
-from ..native.tasks import Batch
+from ..native.tasks import ParallelFor
 from ..symbol import Operand, Symbol, apply
 from .broadcasting import SumLike, sum_like
 from .composite import CompositeOp
@@ -106,7 +106,7 @@ class MatMul(Op):
         depth = inputs[0].sizes[-2 if self.transpose_a else -1]
         return outputs[0].size * depth // PRODUCTS_PER_WORK + super().estimate_work(inputs, outputs)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         a, b = inputs
         if min(a.ndim, b.ndim) < 2:
             return None

@@ -10,7 +10,7 @@ from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import Op, register_op
 from ..ir.types import Shape, check_rank, merge_shapes
-from ..native.tasks import Batch
+from ..native.tasks import ParallelFor
 from ..native.windows import Axis, plan_pool_argmax, plan_pool_mean, plan_pool_pick
 from ..symbol import Operand, Symbol, apply
 from .indexing import check_indices
@@ -82,7 +82,7 @@ class PoolArgmax(_Pool):
         is_top = ((taps == taps.max(0)) | np.isnan(taps)) & (places >= 0)
         return np.take_along_axis(places, is_top.argmax(0)[None], 0)[0]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         return plan_pool_argmax(outputs[0], inputs[0], self.lay_windows(inputs[0]))
 
 
@@ -105,7 +105,7 @@ class PoolPick(Op):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol, places: Symbol) -> list[Symbol | None]:
         return [apply(PoolUnpick(), g, places, x), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         return plan_pool_pick(inputs[0], outputs[0], inputs[1], is_forward=True)
 
 
@@ -131,7 +131,7 @@ class PoolUnpick(Op):
     ) -> list[Symbol | None]:
         return [apply(PoolPick(), h, places), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         return plan_pool_pick(outputs[0], inputs[0], inputs[1], is_forward=False)
 
 
@@ -163,7 +163,7 @@ class AvgPool(_Averaging):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return apply(self.as_kind(AvgUnpool), g, x)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         axes = self.lay_windows(inputs[0])
         return plan_pool_mean(inputs[0], outputs[0], self.count_pixels(axes), axes, is_forward=True)
 
@@ -189,7 +189,7 @@ class AvgUnpool(_Averaging):
     def gradient(self, h: Symbol, y: Symbol, g: Symbol, like: Symbol) -> Symbol:
         return apply(self.as_kind(AvgPool), h)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         axes = self.lay_windows(outputs[0])
         return plan_pool_mean(
             outputs[0], inputs[0], self.count_pixels(axes), axes, is_forward=False

@@ -13,7 +13,7 @@ from ...core.errors import ShapeError
 from ..ir.op import Op, register_op
 from ..ir.types import FLOATS, Shape, check_axes, float_for
 from ..native.reductions import plan_reduction
-from ..native.tasks import Batch
+from ..native.tasks import ParallelFor
 from ..symbol import Operand, Symbol, apply
 from .broadcasting import broadcast_like
 from .functions import abs, exp, log
@@ -53,7 +53,7 @@ class _Folding(_Reduction):
             x = apply(replace(self, axis=axes, keepdims=True), x)
         return reshape(x, self.shape(sizes))
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Batch] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
         stages = _find_runs(check_axes(self.axis, inputs[0].ndim))
         if len(stages) != 1:
             return None

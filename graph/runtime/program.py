@@ -17,7 +17,7 @@ from ..ir.node import Operation, Output
 from ..ir.sources import Source
 from ..ir.types import DTYPES
 from ..native.runner import TaskList
-from ..native.tasks import Batch
+from ..native.tasks import ParallelFor
 from ..ops.shaping import copying
 from .lowered import Lowered
 from .memory import plan_memory
@@ -30,7 +30,7 @@ _WINDOW = 8
 
 
 class _Step(NamedTuple):
-    action: Batch | Callable[[], object]
+    action: ParallelFor | Callable[[], object]
     node: Operation | None = None
     #: Whether it must wait for all before it to succeed.
     is_fence: bool = False
@@ -71,13 +71,15 @@ class Program:
         updates = [step for node in phase.updates for step in self._plan_node(node)]
         for i, (action, node, _) in enumerate(updates):
             # The state of a unit that gets no gradient decays until it is subnormal, and stays so.
-            if isinstance(action, Batch) and phase is self.schedule.forward:
-                action = replace(action, flushes=True)
+            if isinstance(action, ParallelFor) and phase is self.schedule.forward:
+                action = replace(action, flushes_subnormals=True)
             steps.append(_Step(action, node, is_fence=i == 0))
         marked = {name for n in phase.body if isinstance(n.op, Mark) for name in n.op.names}
         steps += self._plan_writes({n: v for n, v in phase.writes.items() if n not in marked})
         calls: list[Any] = []
-        for is_native, run in itertools.groupby(steps, lambda step: isinstance(step.action, Batch)):
+        for is_native, run in itertools.groupby(
+            steps, lambda step: isinstance(step.action, ParallelFor)
+        ):
             own = list(run)
             calls += [self._join(own)] if is_native else [step.action for step in own]
         return calls
@@ -169,7 +171,7 @@ class Program:
 
     def _join(self, steps: Sequence[_Step]) -> Callable[[], None]:
         """Make consecutive batches one call, in which each waits only for those that it must."""
-        batches = [step.action for step in steps if isinstance(step.action, Batch)]
+        batches = [step.action for step in steps if isinstance(step.action, ParallelFor)]
         nodes = [step.node for step in steps if step.node is not None]
         reads = [
             self._list_spans(node.inputs[: node.op.count_read(node.num_inputs)]) for node in nodes

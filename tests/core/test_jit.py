@@ -1,10 +1,23 @@
+"""The disk cache of machine code."""
+
 from support import run_python
 
 PROGRAM = """
 from stampflow.core.hashing import uniforms
-from stampflow.core.jit import announcing_compiles
+from stampflow.core.cpu.jit import announcing_compiles
 with announcing_compiles(print):
     uniforms(1, 0, 4)
+"""
+
+KERNEL = """
+from stampflow.core.cpu.jit import kernel
+from middle import LIMIT, middle
+
+@kernel
+def compute(x: int) -> int:
+    return middle(x) + LIMIT
+
+print(compute(1))
 """
 
 
@@ -13,3 +26,32 @@ def test_a_first_compile_is_announced_once_and_then_cached(tmp_path):
     assert run_python("-c", PROGRAM, env=env).stdout.count("Compiling kernels") == 1
     assert list(tmp_path.rglob("*.nbc"))
     assert run_python("-c", PROGRAM, env=env).stdout == ""
+
+    for entry in tmp_path.rglob("*.nbi"):
+        entry.write_bytes(b"")
+    assert run_python("-c", PROGRAM, env=env).stdout.count("Compiling kernels") == 1
+
+
+def test_an_unusable_folder_is_passed_over(tmp_path):
+    (tmp_path / "file").touch()
+    env = {"NUMBA_CACHE_DIR": str(tmp_path / "file"), "XDG_CACHE_HOME": str(tmp_path)}
+    run_python("-c", PROGRAM, env=env)
+    assert list((tmp_path / "stampflow").rglob("*.nbc"))
+
+
+def test_a_change_to_a_helpers_helper_or_to_an_imported_constant_is_noticed(tmp_path):
+    def run(factor, limit):
+        header = "from stampflow.core.cpu.jit import inline\n"
+        files = {
+            "limits": f"LIMIT = {limit}\n",
+            "inner": f"{header}@inline\ndef inner(x): return {factor} * x\n",
+            "middle": f"{header}from inner import inner\nfrom limits import LIMIT\n"
+            "@inline\ndef middle(x): return inner(x)\n",
+            "main": KERNEL,
+        }
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(text)
+        env = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        return int(run_python("-B", tmp_path / "main.py", env=env).stdout)
+
+    assert [run(2, 10), run(3, 10), run(3, 20)] == [12, 13, 23]

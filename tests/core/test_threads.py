@@ -1,12 +1,16 @@
 import os
 import threading
+import time
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import threadpoolctl
 
 import stampflow as sf
 from stampflow.core.cpu import threads
+from stampflow.core.cpu.intrinsics import shared_range
+from stampflow.core.cpu.jit import Ints, Out, compile_function, kernel
 from stampflow.trees.booster import Booster
 from support import fit, for_label, make_table
 
@@ -62,3 +66,28 @@ def test_map_keeps_order_and_raises_the_earliest_error():
         assert pool.map(lambda item: item * item, range(50)) == [i * i for i in range(50)]
         with pytest.raises(ValueError, match="item 0"):
             pool.map(fail, range(2))
+
+
+@kernel
+def count_by_kernel(thread: int, counter: Out[Ints], counts: Out[Ints]) -> None:
+    for i in shared_range(counter, len(counts), 1):
+        counts[i] += 1
+
+
+def count_by_function(table, scratch):
+    for i in shared_range(table, table[1], 1):
+        table[2 + i] += 1
+    return 0
+
+
+def test_kernels_and_c_functions_take_turns_on_one_pool_and_each_task_runs_once():
+    table = np.array([0, 20_000, *[0] * 20_000])
+    function = compile_function(count_by_function)
+    with threads.ThreadPool(4) as pool:
+        for turn in range(300):
+            pool.run(count_by_kernel, table[2:])
+            table[0] = 0
+            pool.run_function(function, table.ctypes.data, 1 + turn % 4, scratch_bytes=turn)
+            assert (table[2:] == 2 * (turn + 1)).all()
+            if turn % 50 == 0:
+                time.sleep(0.01)  # The helpers fall asleep.

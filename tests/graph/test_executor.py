@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stampflow.graph as sg
-from stampflow.graph.native import runner
+from stampflow.core.cpu.threads import ThreadPool
 
 both_backends = pytest.mark.parametrize("backend", ["numpy", "fused"])
 
@@ -171,8 +171,8 @@ def test_backward_sees_the_weight_that_forward_used(backend):
 
 
 def test_training_learns_and_gives_the_same_bits_on_any_number_of_threads(monkeypatch):
-    helped, work = [], runner._help
-    monkeypatch.setattr(runner, "_help", lambda *a: helped.append(True) or work(*a))
+    helped, work = [], ThreadPool._help
+    monkeypatch.setattr(ThreadPool, "_help", lambda *a: helped.append(True) or work(*a))
     batch, results = make_batch(512, 100), []
     for threads in (1, 2, 5):
         executor = make_step([300, 200, 2]).simple_bind("null", threads=threads, **batch)

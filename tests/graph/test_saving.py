@@ -108,7 +108,7 @@ print(len(compiles.buffer) > 0)
     env = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     runs = [run_python("-c", program, cwd=tmp_path, env=env).stdout for _ in range(2)]
     assert runs == ["True\n", "False\n"]
-    (source,) = (path.read_text() for path in (tmp_path / "cache").rglob("*.py"))
+    (source,) = (path.read_text() for path in (tmp_path / "cache").rglob("*generated*.py"))
     assert "tanh(" in source
     assert "SystemExit" not in source
     assert "1234" not in source
