@@ -17,17 +17,17 @@ def leaf(*values, cover=1.0):
 def split(feature, test, left, right, missing_left=False):
     """`test` is a threshold, or the set of levels that go left."""
     cover, value = left["cover"] + right["cover"], left["value"]
-    own = {"feature": feature, "test": test, "missing_left": missing_left, "gain": 1.5}
-    return own | {"children": (left, right), "cover": cover, "value": value}
+    node = {"feature": feature, "test": test, "missing_left": missing_left, "gain": 1.5}
+    return node | {"children": (left, right), "cover": cover, "value": value}
 
 
 def make_model(trees, columns, base=(0.25,)):
     """`columns` has, by name, None for numbers or the categories. Each tree feeds every output."""
     features = tuple(
-        Feature(name, Kind.TEXT, pa.array(words)) if words else Feature(name, Kind.NUMBER)
-        for name, words in columns.items()
+        Feature(name, Kind.TEXT, pa.array(categories)) if categories else Feature(name, Kind.NUMBER)
+        for name, categories in columns.items()
     )
-    levels, rows = [len(words or ()) for words in columns.values()], []
+    levels, rows = [len(categories or ()) for categories in columns.values()], []
     for number, root in enumerate(trees):
         nodes = [root]
         for node in nodes:
@@ -52,8 +52,10 @@ def draw_tree(rng, columns, depth, width=1, covers=(1.0, 2.0, 7.0)):
     if depth == 0 or rng.random() < 0.15:
         return leaf(*rng.normal(size=width), cover=rng.choice(covers))
     feature = int(rng.integers(len(columns)))
-    if words := list(columns.values())[feature]:
-        test = set(np.flatnonzero(rng.random(len(words)) < rng.choice([0, 0.3, 0.5, 1])).tolist())
+    if categories := list(columns.values())[feature]:
+        test = set(
+            np.flatnonzero(rng.random(len(categories)) < rng.choice([0, 0.3, 0.5, 1])).tolist()
+        )
     else:
         test = rng.choice([-1, -0.5, 0, 0.5, 1, np.inf])
     children = (draw_tree(rng, columns, depth - 1, width, covers) for _ in range(2))
@@ -64,8 +66,8 @@ def draw_rows(rng, columns, n_rows):
     numbers = [-1.5, -1, -0.5, 0, 0.25, 1, 2]
     return pa.table(
         {
-            name: pa.array(rng.choice(words or numbers, n_rows), mask=rng.random(n_rows) < 0.2)
-            for name, words in columns.items()
+            name: pa.array(rng.choice(categories or numbers, n_rows), mask=rng.random(n_rows) < 0.2)
+            for name, categories in columns.items()
         }
     )
 

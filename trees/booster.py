@@ -2,162 +2,175 @@
 
 import math
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
-from ..core.cpu.jit import Bytes, Floats
+from ..core.cpu.jit import Floats2
 from ..core.steps import Commit, Point, Resume, Scored, Window
 from ..core.tensors import Parcel, hash_table
 from ..objectives import make_objective
+from ..objectives.base import Derivatives
 from ..objectives.classification import sum_classes
 from ..tables.schema.schema import Schema
 from ..tables.shards.shard import ShardCache
+from ..tables.shards.sparse import SparseRows
 from ..tables.shards.targets import Targets
-from .binning import Bins, fit_bins
-from .categories import Groups, assign_folds, count_grouped, fit_groups
-from .model.ensemble import Ensemble, describe_start
-from .model.nodes import to_table
+from .backends.base import Backend
+from .backends.cpu.backend import CpuBackend
+from .binning.dataset import CACHE_NAME, load_dataset
+from .model.ensemble import Ensemble, make_start_table
+from .model.nodes import to_node_table
 from .plan import TreePlan
-from .quantize import Quantizer
-from .rounds import Ground, Rounds
-from .rows import BinnedRows
+from .rounds import Rounds
 
 
 class Booster:
-    """A `Learner` whose steps are boosting rounds. Making one bins the shards."""
+    """A `Learner` whose steps are boosting rounds. Making one bins the shards, if need be."""
 
     def __init__(
-        self, plan: TreePlan, schema: Schema, held: ShardCache, exchange: Exchange, resume: Resume
+        self, plan: TreePlan, schema: Schema, cache: ShardCache, exchange: Exchange, resume: Resume
     ) -> None:
-        self._plan, self._settings, self._schema, self._held = plan, plan.settings, schema, held
+        settings, target, pool = plan.settings, schema.target, cache.pool
+        self._plan, self._schema, self._cache = plan, schema, cache
         self._exchange, self._progress = exchange, resume.progress
-        self._earlier = plan.earlier and Ensemble(*(part.table for part in plan.earlier))
-        self._n_earlier = self._earlier.n_rounds if self._earlier else 0
-        sizes = np.concatenate(exchange.gather(np.array([held.shards["train"].n_rows])))
-        first_id = int(sizes[: exchange.rank].sum())
-        self._ids, self._n_rows = range(first_id, first_id + sizes[exchange.rank]), int(sizes.sum())
+        init_model = plan.earlier and Ensemble(plan.earlier[0].table, plan.earlier[1].table)
+        self._first_round = init_model.n_rounds if init_model else 0
 
-        targets = {part: shard.read_targets(schema.target) for part, shard in held.shards.items()}
-        weighed = self._weigh_classes(targets["train"])
-        tools = schema.target, plan.settings
-        self._objective = self._judge = make_objective(*tools, weighed, exchange, held.pool)
-        if (judged := targets.get("valid", targets["train"])) is not weighed:
-            self._judge = make_objective(*tools, judged, exchange, held.pool)
-        base_scores = self._earlier.base_scores if self._earlier else self._objective.base_score()
+        #: The table that the metrics are from, and that early stopping watches.
+        self._eval_part = "valid" if "valid" in cache.shards else "train"
+        targets = {part: shard.read_targets(target) for part, shard in cache.shards.items()}
+        weighted = self._apply_class_weights(targets["train"])
+        self._objective = self._evaluator = make_objective(
+            target, settings, weighted, exchange, pool
+        )
+        if (evaluated := targets[self._eval_part]) is not weighted:
+            self._evaluator = make_objective(target, settings, evaluated, exchange, pool)
+        base_scores = init_model.base_scores if init_model else self._objective.base_score()
 
-        ground = self._prepare_ground(base_scores)
-        self._bins, self._watched = ground.bins, ground.valid or ground.train
-        self._tables = list(dict.fromkeys([ground.train, self._watched]))
-        self.unseen: Counter[str] = sum((rows.unseen for rows in self._tables), Counter())
-        nodes = [self._earlier.nodes] if self._earlier else []
-        ensemble = Ensemble(self._start, pa.concat_tables([*nodes, resume.learned.table]))
-        for rows in self._tables:
-            rows.go_to(self._n_earlier + resume.progress.step, ensemble)
-        self._kept_scores = self._watched.scores
-        if plan.settings.early_stopping is not None:
-            best = self._n_earlier + resume.progress.best_step
-            self._kept_scores = self._watched.find_scores(best, ensemble)
-        rounding = self._ids, self._n_rows, weighed.weights, self._objective.has_outliers
-        quantizer = Quantizer(*rounding, exchange, held.pool)
-        self._rounds = Rounds(plan, ground, self._objective, quantizer, exchange, held.pool)
+        def compute_base_gradients() -> Derivatives:
+            return self._objective.differentiate(base_scores[:, None].repeat(weighted.n_rows, 1))
+
+        if CACHE_NAME not in cache.kept:  # Any saved scores are of other rows.
+            cache.job_state.pop("scores", None)
+        #: By round and table: the scores that a recovery may go back to.
+        self._saved: dict[int, dict[str, Floats2]] = cache.job_state.setdefault("scores", {})
+        inherited = (init_model.levels, init_model.groups) if init_model else None
+        self._dataset = dataset = load_dataset(
+            schema.features, settings, inherited, compute_base_gradients, cache, exchange
+        )
+        self.unseen = sum((shard.unseen for shard in dataset.shards.values()), Counter[str]())
+        self._start = make_start_table(base_scores, dataset.bins, dataset.groups)
+        self._backend: Backend = CpuBackend(
+            plan, dataset, self._objective, weighted.weights, exchange, pool
+        )
+        nodes = [init_model.nodes] if init_model else []
+        self._restore_scores(
+            Ensemble(self._start, pa.concat_tables([*nodes, resume.learned.table]))
+        )
+        self._rounds = Rounds(plan, dataset.bins, self._objective, self._backend, exchange)
 
     def run(self, window: Window) -> Commit:
+        """Boost the rounds of a window, unless early stopping ends it sooner."""
         assert window.start == self._progress.step
-        patience, judge, scores = self._settings.early_stopping, self._judge, self._watched.scores
+        patience = self._plan.settings.early_stopping
+        backend, evaluator, part = self._backend, self._evaluator, self._eval_part
         trees, curve = [], []
         for step in range(window.start, window.stop):
-            trees += self._rounds.boost(self._n_earlier + step)
-            curve += self._trace(step + 1) if window.traces else []
-            loss = None if patience is None else judge.loss_sign * judge.loss(scores)
+            trees += self._rounds.boost(self._first_round + step)
+            curve += self._measure_curve(step + 1) if window.traces else []
+            loss = None
+            if patience is not None:
+                loss = evaluator.loss_sign * backend.compute_loss(evaluator, part)
             self._progress = self._progress.advance(loss)
             if patience is not None and self._progress.best_step == self._progress.step:
-                self._kept_scores[:] = scores
+                backend.copy_scores(part, "best")
             if self._progress.is_exhausted(patience):
                 break
-        for rows in self._tables if window.saves else ():
-            rows.remember(self._n_earlier + window.start, self._n_earlier + self._progress.step)
-        nodes = to_table(trees, self._bins)
+        if window.saves:
+            self._save_scores(committed=self._first_round + window.start)
+        nodes = to_node_table(trees, self._dataset.bins)
         return Commit(
-            self._progress,
-            self._progress.is_exhausted(patience),
-            {judge.loss_name: judge.loss(scores)},
-            hash_table(nodes),
-            Parcel(nodes) if self._exchange.rank == 0 else None,
-            curve,
+            progress=self._progress,
+            stopped=self._progress.is_exhausted(patience),
+            loss={evaluator.loss_name: backend.compute_loss(evaluator, part)},
+            digest=hash_table(nodes),
+            learned=Parcel(nodes) if self._exchange.rank == 0 else None,
+            curve=curve,
         )
 
     def measure(self) -> dict[str, float]:
-        del self._rounds  # No round follows, and the metrics can use the room.
+        """Return the metrics of the best round if stopping early, and else of the last."""
+        stops_early = self._plan.settings.early_stopping is not None
+        self._final_scores = self._backend.read_scores("best" if stops_early else self._eval_part)
+        del self._rounds, self._backend  # No round follows, and the metrics can use the room.
         self._objective.free_buffers()
-        return self._judge.measure(self._kept_scores)
+        return self._evaluator.measure(self._final_scores)
 
     def list_scored(self) -> Scored:
-        return self._judge.list_scored(self._kept_scores)
+        return self._evaluator.list_scored(self._final_scores)
 
     def collect(self) -> Parcel | None:
         return Parcel(self._start) if self._exchange.rank == 0 else None
 
-    def _trace(self, step: int) -> list[Point]:
-        tables = zip(("train", "valid"), self._tables, (self._objective, self._judge), strict=False)
+    def _measure_curve(self, step: int) -> list[Point]:
+        objectives = {self._eval_part: self._evaluator, "train": self._objective}
         return [
-            Point(step, name, own.loss_name, own.loss(rows.scores)) for name, rows, own in tables
+            Point(step, part, objective.loss_name, self._backend.compute_loss(objective, part))
+            for part, objective in sorted(objectives.items())
         ]
 
-    def _weigh_classes(self, rows: Targets) -> Targets:
-        if self._settings.class_weight is None:
-            return rows
-        classes, factors = rows.labels[0].astype(np.int64), self._plan.class_weights
-        weights = np.ones(rows.n_rows) if rows.weights is None else rows.weights
+    def _apply_class_weights(self, targets: Targets) -> Targets:
+        if self._plan.settings.class_weight is None:
+            return targets
+        classes, factors = targets.labels[0].astype(np.int64), self._plan.class_weights
+        weights = np.ones(targets.n_rows) if targets.weights is None else targets.weights
         if factors is None:
-            totals = sum_classes(rows, len(self._schema.target.classes), self._exchange)
+            totals = sum_classes(targets, len(self._schema.target.classes), self._exchange)
             factors = math.fsum(totals) / (len(totals) * np.where(totals > 0, totals, 1.0))
-        return replace(rows, weights=weights * factors[classes])
+        return replace(targets, weights=weights * factors[classes])
 
-    def _prepare_ground(self, base_scores: Floats) -> Ground:
-        """Bin the shards, unless they are still there from before a recovery."""
-        held, features, settings = self._held, self._schema.features, self._settings
-        earlier_sizes = self._earlier.groups.sizes if self._earlier else None
-        sizes = (
-            count_grouped(features, settings.max_bins) if earlier_sizes is None else earlier_sizes
-        )
-        folds = (
-            assign_folds(settings.seed, self._ids.start, len(self._ids)) if sizes.any() else None
-        )
-        if (coding := self._borrow_coding()) is None:
-            groups = self._find_groups(base_scores, folds)
-            levels = self._earlier.levels if self._earlier else groups.count_levels(features)
-            sample = features, levels, held.shards["train"], self._ids, self._n_rows
-            coding = fit_bins(*sample, settings, self._exchange, held.pool), groups
-        held.kept["coding"], self._start = coding, describe_start(base_scores, *coding)
-        for part, shard in held.shards.items():
-            if part not in held.kept:
-                own_folds = folds if part == "train" else None
-                held.kept[part] = BinnedRows(shard, self._schema, *coding, own_folds, held.pool)
-        return Ground(coding[0], held.kept["train"], held.kept.get("valid"), self._ids.start)
+    def _save_scores(self, committed: int) -> None:
+        """Save the present scores, which may never be committed, beside the last commit's."""
+        for n_rounds in self._saved.keys() - {committed}:
+            del self._saved[n_rounds]
+        self._saved[self._first_round + self._progress.step] = {
+            part: self._backend.read_scores(part).copy() for part in self._dataset.shards
+        }
 
-    def _find_groups(self, base_scores: Floats, folds: Bytes | None) -> Groups:
-        """An earlier model keeps its groups. Their folds come back only with the same table."""
-        features, max_bins = self._schema.features, self._settings.max_bins
-        groups = Groups(np.zeros(len(features), np.int64), np.empty((1, 0), np.uint8))
-        if folds is not None and count_grouped(features, max_bins).any():
-            scores = np.repeat(base_scores[:, None], len(folds), axis=1)
-            start, shard = self._objective.differentiate(scores), self._held.shards["train"]
-            groups = fit_groups(features, shard, folds, start, max_bins, self._exchange)
-        if self._earlier and not np.array_equal(groups.levels[:1], self._earlier.groups.levels):
-            return self._earlier.groups
-        return groups
+    def _restore_scores(self, ensemble: Ensemble) -> None:
+        """Give the backend the scores of the last commit, whose trees `ensemble` has."""
+        n_rounds = self._first_round + self._progress.step
+        for part in self._dataset.shards:
+            self._backend.write_scores(part, self._find_scores(part, n_rounds, ensemble))
+        if n_rounds:
+            self._save_scores(committed=n_rounds)
+        if self._plan.settings.early_stopping is not None:
+            best = self._first_round + self._progress.best_step
+            self._backend.write_scores("best", self._find_scores(self._eval_part, best, ensemble))
 
-    def _borrow_coding(self) -> tuple[Bins, Groups] | None:
-        """Return those that any rank still has from before a recovery."""
-        own, exchange = self._held.kept.get("coding"), self._exchange
-        holders = np.flatnonzero(np.concatenate(exchange.gather(np.array([own is not None]))))
-        if not len(holders):
-            return None
-        arrays = [np.empty(0)] * 5
-        if own is not None and exchange.rank == holders[0]:
-            arrays = [getattr(part, field.name) for part in own for field in fields(part)]
-        found = [exchange.gather(array)[holders[0]].copy() for array in arrays]
-        return Bins(*found[:3]), Groups(*found[3:])
+    def _find_scores(self, part: str, n_rounds: int, ensemble: Ensemble) -> Floats2:
+        """Return a table's scores after that many rounds: a copy of saved ones, or predictions.
+
+        Predicting adds the same numbers in the same order as training did.
+        """
+        if n_rounds in self._saved:
+            return self._saved[n_rounds][part].copy()
+        shard, features = self._cache.shards[part], self._schema.features
+        model = ensemble.keep_rounds(n_rounds)
+        scores = np.repeat(model.base_scores[:, None], shard.n_rows, axis=1)
+
+        def score_block(start: int, values: Floats2) -> None:
+            self._dataset.groups.to_levels(values, self._dataset.shards[part].folds, start)
+            scores[:, start : start + values.shape[1]] = model.score_levels(values)
+
+        def score_sparse_block(start: int, rows: SparseRows) -> None:
+            scores[:, start : start + len(rows)] = model.score_sparse(rows)
+
+        if n_rounds and shard.is_sparse(features):
+            shard.stream_sparse(features, score_sparse_block)
+        elif n_rounds:
+            shard.stream(features, score_block)
+        return scores

@@ -14,11 +14,12 @@ from harness import describe_machine
 
 from stampflow.core.cpu.intrinsics import pointer
 from stampflow.core.cpu.threads import ThreadPool
-from stampflow.trees.histograms import HistogramBuilder
+from stampflow.trees.backends.cpu.backend import CpuBackend
 from stampflow.trees.rounds import Rounds
 
 STAGES = {
-    "_add": "histograms",
+    "_add_dense_rows": "histograms",
+    "_add_sparse_rows": "histograms",
     "_search": "search",
     "_split_rows": "partition",
     "_split_sparse_rows": "partition",
@@ -36,11 +37,11 @@ def chain(x, count):
 @numba.njit
 def scatter(bins, sums, repeats):
     """The least that a histogram must do, with all of its data in the L1 cache."""
-    for word in range(repeats):
+    for value in range(repeats):
         for row in range(len(bins)):
-            own = pointer(bins, 16 * row)
+            row_bins = pointer(bins, 16 * row)
             for feature in range(16):
-                pointer(sums, 256 * feature)[own[feature]] += word
+                pointer(sums, 256 * feature)[row_bins[feature]] += value
 
 
 def time_best(function, *arguments):
@@ -62,18 +63,20 @@ def profile(x, y, settings):
         def timed(self, *arguments):
             began = time.perf_counter()
             result = original(self, *arguments)
-            seconds[name(*arguments)] += time.perf_counter() - began
+            seconds[name(self, *arguments)] += time.perf_counter() - began
             return result
 
         return mock.patch.object(owner, method, timed)
 
-    def count_rows(partition, _words, nodes, _planes):
-        rows.append(int((partition.end[nodes] - partition.begin[nodes]).sum()))
+    def count_rows(backend, nodes, _first_slots):
+        rows.append(int(backend.count_rows(np.stack([nodes, nodes], axis=1))[:, 0].sum()))
 
     with (
-        timing(ThreadPool, "run", lambda kernel, *_: STAGES.get(kernel.__name__, "other kernels")),
-        timing(Rounds, "boost", lambda _: "rounds"),
-        timing(HistogramBuilder, "build", count_rows),
+        timing(
+            ThreadPool, "run", lambda _, kernel, *__: STAGES.get(kernel.__name__, "other kernels")
+        ),
+        timing(Rounds, "boost", lambda *_: "rounds"),
+        timing(CpuBackend, "build_histograms", count_rows),
     ):
         began = time.perf_counter()
         fit_stampflow(x, y, settings, len(np.unique(y)), 1)

@@ -10,8 +10,8 @@ import pytest
 import stampflow as sf
 from simulation import CALL_FAULTS, LINK_FAULTS, Schedule, SimulatedCluster
 from stampflow.actors.group import LinkedGroup
+from stampflow.trees.binning.dataset import bin_shard
 from stampflow.trees.rounds import Rounds
-from stampflow.trees.rows import BinnedRows
 from support import BUSY_MLP, SAMPLED, fit, for_label, make_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers idle")
@@ -93,7 +93,7 @@ def test_survivors_keep_their_data_and_a_job_shrinks_and_grows_again(monkeypatch
     wanted = fit(TABLE, "high", settings).fingerprint
     monkeypatch.setattr("stampflow.cluster.driver._WINDOW_GROWTH", 1)
     monkeypatch.setattr(
-        "stampflow.trees.booster.BinnedRows", lambda *a: loads.append(1) or BinnedRows(*a)
+        "stampflow.trees.binning.dataset.bin_shard", lambda *a: loads.append(1) or bin_shard(*a)
     )
     for wait, sizes, n_loads in [(0, [3], 3 + 1), (5, [2], 3 + 2 + 3)]:
         schedule, log = crash_at_call(settings, 1, 20, 3), tmp_path / str(wait)

@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 import stampflow as sf
-from stampflow.trees import quantize
+from stampflow.trees.backends.cpu import quantize
 from support import fit, for_label, make_table
 
 
@@ -79,8 +79,8 @@ def test_the_same_trees_as_an_exhaustive_search(objective, sums, changes, monkey
         objective=objective, rounds=3, max_depth=3, learning_rate=0.4, **changes
     )
     model, wanted = fit(x, y, settings, weight=w), boost(x, y, w, settings)
-    found = model.predict(x)[None] if model.classes is None else model.predict_proba(x).T
-    np.testing.assert_allclose(found[-len(wanted) :], wanted, rtol=1e-9, atol=1e-9)
+    predicted = model.predict(x)[None] if model.classes is None else model.predict_proba(x).T
+    np.testing.assert_allclose(predicted[-len(wanted) :], wanted, rtol=1e-9, atol=1e-9)
 
 
 def test_a_categorical_split_is_the_best_of_all_subsets():

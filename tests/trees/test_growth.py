@@ -9,8 +9,7 @@ import pytest
 from scipy import special
 
 import stampflow as sf
-from stampflow.trees import grower
-from stampflow.trees.store import HistogramStore
+from stampflow.trees.growing import grower
 from support import fit, for_label, make_table
 
 RNG = np.random.default_rng(4)
@@ -49,7 +48,7 @@ def find_split(settings, g, h, rows):
             and np.linalg.norm(h[side].sum(0)) >= settings.min_child_weight
             for side in sides
         ):
-            scores = [solve(settings, g, h, own)[1] for own in (*sides, rows)]
+            scores = [solve(settings, g, h, node)[1] for node in (*sides, rows)]
             best = max(best, (scores[0] + scores[1] - scores[2], sides), key=lambda pair: pair[0])
     return best
 
@@ -124,17 +123,18 @@ def test_best_first_in_batches_is_the_tree_of_single_steps(monkeypatch):
 )
 def test_a_budget_for_histograms_is_kept_and_changes_no_tree(changes, monkeypatch):
     table, settings = for_label(make_table(3000), "grade"), sf.BoostedTrees(rounds=2, **changes)
-    wanted, sizes, place = fit(table, "grade", settings), [], HistogramStore.place
+    wanted, sizes, search = fit(table, "grade", settings), [], grower.TreeGrower._search
 
-    def watch(store, *families):
-        sizes.append(store.n_used * store.planes[:1].nbytes)
-        return place(store, *families)
+    def watch(self, pairs):
+        pool = self._histograms
+        sizes.append((pool.n_slots - pool.n_free) * self._backend._splitter._cache[:1].nbytes)
+        return search(self, pairs)
 
-    monkeypatch.setattr(HistogramStore, "place", watch)
+    monkeypatch.setattr(grower.TreeGrower, "_search", watch)
     fit(table, "grade", settings)
     assert max(sizes) > 60_000
     sizes.clear()
-    monkeypatch.setattr(grower, "_HELD_BYTES", 50_000)
+    monkeypatch.setattr(grower, "_CACHE_BYTES", 50_000)
     assert fit(table, "grade", settings).fingerprint == wanted.fingerprint
     assert 0 < max(sizes) <= 50_000
     assert fit(table, "grade", settings, workers=2).fingerprint == wanted.fingerprint
@@ -148,7 +148,7 @@ def test_max_leaves_lifts_only_the_default_depth():
 
 @pytest.mark.parametrize("multiclass", ["tree_per_class", "diagonal_hessian"])
 def test_no_leaf_has_too_few_rows_packed_wide_or_by_category(multiclass, monkeypatch):
-    monkeypatch.setattr("stampflow.trees.store.PACKED_ROWS", 1000)
+    monkeypatch.setattr("stampflow.trees.growing.histogram_pool.MAX_PACKED_ROWS", 1000)
     table = for_label(make_table(4000), "value")
     settings = sf.BoostedTrees(rounds=4, max_depth=9, min_leaf_rows=37, multiclass=multiclass)
     model = fit(table, ["value", "c"], settings)
@@ -187,9 +187,12 @@ def test_a_constraint_that_the_data_obeys_helps():
     )
     free, bound = (
         fit(
-            x[:3000], y[:3000], sf.BoostedTrees(rounds=50, monotone=own), valid=(x[3000:], y[3000:])
+            x[:3000],
+            y[:3000],
+            sf.BoostedTrees(rounds=50, monotone=signs),
+            valid=(x[3000:], y[3000:]),
         )
-        for own in (None, {0: 1, 1: -1})
+        for signs in (None, {0: 1, 1: -1})
     )
     assert bound.metrics["rmse"] < free.metrics["rmse"]
 
@@ -210,9 +213,9 @@ def list_paths(model):
 def test_features_meet_only_within_their_groups():
     table = for_label(make_table(2000), "value")
     model = fit(table, "value", sf.BoostedTrees(rounds=40, interactions=[["a", "b"], ["b", 2]]))
-    found = {frozenset(path) for tree in list_paths(model) for path in tree}
-    assert all(path <= {0, 1} or path <= {1, 2} or path <= {3, 4, 5} for path in found)
-    assert found >= {frozenset({0, 1}), frozenset({3, 5})}
+    paths = {frozenset(path) for tree in list_paths(model) for path in tree}
+    assert all(path <= {0, 1} or path <= {1, 2} or path <= {3, 4, 5} for path in paths)
+    assert paths >= {frozenset({0, 1}), frozenset({3, 5})}
 
 
 def test_columns_are_sampled_by_level_and_by_node():

@@ -5,12 +5,12 @@ from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.group import LinkedGroup
 from stampflow.core.cpu.threads import ThreadPool
 from stampflow.objectives.base import Derivatives
-from stampflow.trees import binning
-from stampflow.trees.dense_adder import DenseAdder
-from stampflow.trees.histograms import BinLayout, HistogramBuilder
-from stampflow.trees.partition import RowPartition
-from stampflow.trees.quantize import PACKED_ROWS, Quantizer
-from stampflow.trees.records import MASK, RECORD_WORDS
+from stampflow.trees.backends.base import MAX_PACKED_ROWS, HistogramLayout
+from stampflow.trees.backends.cpu.histograms import make_histogram_builder
+from stampflow.trees.backends.cpu.partition import RowPartition
+from stampflow.trees.backends.cpu.quantize import Quantizer
+from stampflow.trees.binning.bins import BinMapper, _find_edges
+from stampflow.trees.structure import MASK, SPLIT_SIZE
 
 
 @pytest.fixture(params=[1, 3])
@@ -21,7 +21,7 @@ def pool(request):
 
 def find_edges(values, max_bins):
     edges = np.full(256, np.nan)
-    binning._find_edges(np.sort(values), max_bins, np.empty(len(values), np.int64), edges)
+    _find_edges(np.sort(values), max_bins, np.empty(len(values), np.int64), edges)
     return edges[~np.isnan(edges)]
 
 
@@ -44,7 +44,7 @@ def test_bins_are_those_of_searchsorted(n_edges):
     edges = np.arange(n_edges, dtype=float)
     values = np.concatenate([edges, edges + 0.5, [-np.inf, np.inf, np.nan]])
     out = np.zeros((1, len(values) + 2), np.uint8)
-    binning.Bins.from_edges([edges], np.array([False])).assign(values[None], 2, out)
+    BinMapper.from_edges([edges], np.array([False])).transform(values[None], 2, out)
     wanted = np.where(np.isnan(values), 0, np.searchsorted(edges, values) + 1)
     np.testing.assert_array_equal(out[0], [0, 0, *wanted])
 
@@ -57,7 +57,7 @@ def test_bins_are_those_of_searchsorted_however_the_edges_are_spread(seed):
     edges = np.unique([*extremes, *usual])
     values = np.concatenate([edges, np.nextafter(edges, np.inf), [-np.inf, 0, np.inf]])
     out = np.zeros((1, len(values)), np.uint8)
-    binning.Bins.from_edges([edges], np.array([False])).assign(values[None], 0, out)
+    BinMapper.from_edges([edges], np.array([False])).transform(values[None], 0, out)
     np.testing.assert_array_equal(out[0], np.searchsorted(edges, values) + 1)
 
 
@@ -65,37 +65,37 @@ def test_bins_are_those_of_searchsorted_however_the_edges_are_spread(seed):
 @pytest.mark.parametrize("packed", [True, False])
 def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, packed):
     rng, n_rows = np.random.default_rng(0), 150_001
-    widths = rng.choice([2, 7, 256], n_features + 1)
-    columns = rng.integers(0, widths[:, None], (n_features + 1, n_rows)).astype(np.uint8)
-    columns[0] = np.arange(n_rows) < PACKED_ROWS  # Node 1 has as many rows as packing allows,
-    columns[1, :PACKED_ROWS] = 1  # all in one bin, and with the largest values.
+    n_bins = rng.choice([2, 7, 256], n_features + 1)
+    columns = rng.integers(0, n_bins[:, None], (n_features + 1, n_rows)).astype(np.uint8)
+    columns[0] = np.arange(n_rows) < MAX_PACKED_ROWS  # Node 1 has as many rows as packing allows,
+    columns[1, :MAX_PACKED_ROWS] = 1  # all in one bin, and with the largest values.
     g, h = rng.integers(-(2**15), 2**15, n_rows), rng.integers(0, 2**15, n_rows)
-    g[:PACKED_ROWS], h[:PACKED_ROWS] = -(2**15), 2**15
+    g[:MAX_PACKED_ROWS], h[:MAX_PACKED_ROWS] = -(2**15), 2**15
     rows = RowPartition(columns, pool)
     rows.reset()
-    records = np.zeros((3, RECORD_WORDS), np.int64)
-    records[0, MASK] = 0b10
-    rows.split(np.array([0]), np.array([1, 0, 0]), records)
+    splits = np.zeros((3, SPLIT_SIZE), np.int64)
+    splits[0, MASK] = 0b10
+    rows.split(np.array([0]), np.array([1, 0, 0]), splits)
     counts = rows.count(np.array([[0, -1], [1, 2]]))
-    assert counts.tolist() == [[n_rows, 0], [PACKED_ROWS, n_rows - PACKED_ROWS]]
+    assert counts.tolist() == [[n_rows, 0], [MAX_PACKED_ROWS, n_rows - MAX_PACKED_ROWS]]
 
     features, builder = (
         np.arange(1, n_features + 1),
-        HistogramBuilder(DenseAdder(columns, pool), LinkedGroup(), pool, False),
+        make_histogram_builder(rows, LinkedGroup(), pool),
     )
-    builder.use(BinLayout.make(features, widths, n_ranks=3))
-    words = ((g << 32) + h)[None] if packed else np.stack([g, h])
-    planes = np.array([0, 1, 3] if packed else [0, 2, 4])
+    builder.set_layout(HistogramLayout.make(features, n_bins, n_ranks=3, counts_rows=False))
+    quantized = ((g << 32) + h)[None] if packed else np.stack([g, h])
+    first_slots = np.array([0, 1, 3] if packed else [0, 2, 4])
     for _ in range(2):  # The second build finds the first one's leftovers.
-        found = np.concatenate(builder.build(rows, words, np.array([1, 2]), planes), axis=1)
+        histograms = np.concatenate(builder.build(quantized, np.array([1, 2]), first_slots), axis=1)
     if packed:
-        found = [found[0] >> 32, found[0] & 0xFFFFFFFF, *found[1:]]
+        histograms = [histograms[0] >> 32, histograms[0] & 0xFFFFFFFF, *histograms[1:]]
     wanted = [
-        np.concatenate([np.bincount(columns[f, node], v[node], widths[f]) for f in features])
+        np.concatenate([np.bincount(columns[f, node], v[node], n_bins[f]) for f in features])
         for node in (columns[0] == 1, columns[0] == 0)
         for v in (g, h)
     ]
-    np.testing.assert_array_equal(found, wanted)
+    np.testing.assert_array_equal(histograms, wanted)
 
 
 def test_rounding_has_no_bias_and_follows_the_rows_id(pool):
@@ -104,8 +104,8 @@ def test_rounding_has_no_bias_and_follows_the_rows_id(pool):
         g, h = np.full(len(rows), -3.3 / 2**14), np.full(len(rows), 0.01 / 2**14)
         return quantizer.quantize(Derivatives(g[None], h[None], np.ones((1, 2))), 12345).values[0]
 
-    words = pack(range(200_000))
-    assert set(words >> 32) == {-4, -3}
-    assert np.mean(words >> 32) == pytest.approx(-3.3, abs=0.004)
-    assert np.mean(words & 0xFFFFFFFF) == pytest.approx(0.01, abs=0.001)
-    np.testing.assert_array_equal(pack(range(777, 800)), words[777:800])
+    quantized = pack(range(200_000))
+    assert set(quantized >> 32) == {-4, -3}
+    assert np.mean(quantized >> 32) == pytest.approx(-3.3, abs=0.004)
+    assert np.mean(quantized & 0xFFFFFFFF) == pytest.approx(0.01, abs=0.001)
+    np.testing.assert_array_equal(pack(range(777, 800)), quantized[777:800])

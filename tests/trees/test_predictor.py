@@ -10,7 +10,7 @@ from support import fit, for_label, make_table
     "shape", [{"max_depth": 1}, {"max_depth": 8}, {"max_leaves": 256}, {"max_leaves": 900}]
 )
 def test_scores_are_the_sums_of_the_leaves_that_a_plain_walk_ends_in(shape, ignore):
-    """Crowns are whole trees here, or end at a category or at their 255th split."""
+    """The predictor's tops are whole trees here, or end at a category or their 255th split."""
     table, later = (for_label(make_table(4000, seed), "value") for seed in (0, 1))
     model = fit(table, "value", sf.BoostedTrees(rounds=3, **shape), ignore=ignore)
     nodes, wanted = model._learned.nodes, np.full(4000, model._learned.base_scores[0])

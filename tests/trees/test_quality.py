@@ -7,7 +7,7 @@ from sklearn import datasets, metrics
 
 import stampflow as sf
 from stampflow.cli.demo import split_flights
-from stampflow.trees import quantize
+from stampflow.trees.backends.cpu import quantize
 from support import fit
 
 SHARED = {"n_estimators": 100, "learning_rate": 0.1, "max_depth": 6, "reg_lambda": 1, "n_jobs": 1}
@@ -32,17 +32,17 @@ def test_level_with_the_worse_peer_on_small_tables(name):
     kind, losses = "Regressor" if name == "diabetes" else "Classifier", []
     objective = {"diabetes": "squared_error", "breast_cancer": "binary"}.get(name, "multiclass")
     for split in range(5):
-        held = np.arange(len(y)) % 5 == split
+        is_held_out = np.arange(len(y)) % 5 == split
         models = (
-            fit(x[~held], y[~held], sf.BoostedTrees(objective=objective)),
-            getattr(xgboost, f"XGB{kind}")(**SHARED).fit(x[~held], y[~held]),
-            getattr(lightgbm, f"LGBM{kind}")(**LIGHTGBM).fit(x[~held], y[~held]),
+            fit(x[~is_held_out], y[~is_held_out], sf.BoostedTrees(objective=objective)),
+            getattr(xgboost, f"XGB{kind}")(**SHARED).fit(x[~is_held_out], y[~is_held_out]),
+            getattr(lightgbm, f"LGBM{kind}")(**LIGHTGBM).fit(x[~is_held_out], y[~is_held_out]),
         )
         losses.append(
             [
-                metrics.root_mean_squared_error(y[held], model.predict(x[held]))
+                metrics.root_mean_squared_error(y[is_held_out], model.predict(x[is_held_out]))
                 if name == "diabetes"
-                else metrics.log_loss(y[held], model.predict_proba(x[held]))
+                else metrics.log_loss(y[is_held_out], model.predict_proba(x[is_held_out]))
                 for model in models
             ]
         )
@@ -88,8 +88,8 @@ def test_outliers_and_skewed_weights_cost_nothing_beside_wide_sums(case, n_rows,
             monkeypatch.setattr(quantize.Quantizer, "_is_too_coarse", lambda *_: force == "wide")
         settings = sf.BoostedTrees(rounds=60, learning_rate=0.3, l2=0.1)
         model = fit(x, y, settings, weight=weights, workers=2)
-        found = model.predict_proba(clean_x)[:, 1] if model.classes else model.predict(clean_x)
-        return np.quantile(np.abs(found - clean_y), 0.9)
+        predicted = model.predict_proba(clean_x)[:, 1] if model.classes else model.predict(clean_x)
+        return np.quantile(np.abs(predicted - clean_y), 0.9)
 
     chosen, wide, packed = clean_error(), clean_error(force="wide"), clean_error(force="packed")
     assert chosen <= 1.02 * wide

@@ -6,7 +6,8 @@ import pytest
 
 import stampflow as sf
 from stampflow.cluster import driver
-from stampflow.trees import binning, grower
+from stampflow.trees.binning import bins
+from stampflow.trees.growing import grower
 from support import LINKS, SAMPLED, fit, for_label, make_table, run_python, write
 
 LABELS = ["value", "high", "grade"]
@@ -21,8 +22,8 @@ def train(label, n_rows=6000, **keywords):
 
 @pytest.mark.parametrize("label", LABELS)
 def test_threads_workers_and_links(label, monkeypatch):
-    monkeypatch.setattr(binning, "_SAMPLE_ROWS", 1000)  # So the bins come from a true sample.
-    monkeypatch.setattr(binning, "_LEAST_SAMPLE_ROWS", 1000)
+    monkeypatch.setattr(bins, "_SAMPLE_ROWS", 1000)  # So the bins come from a true sample.
+    monkeypatch.setattr(bins, "_MIN_SAMPLE_ROWS", 1000)
     wanted = train(label, threads=1)
     assert train(label, threads=2) == wanted
     for link in LINKS:
@@ -51,8 +52,8 @@ assert numba.config.CPU_NAME == "generic"
 tests = runpy.run_path({__file__!r})
 print([tests["train"](label) for label in tests["LABELS"]])
 """
-    found = run_python("-c", program, env={"NUMBA_CPU_NAME": "generic"}).stdout
-    assert found.strip() == repr([train(label) for label in LABELS])
+    printed = run_python("-c", program, env={"NUMBA_CPU_NAME": "generic"}).stdout
+    assert printed.strip() == repr([train(label) for label in LABELS])
 
 
 def test_the_fingerprint_follows_what_was_learned_and_nothing_else():
@@ -108,10 +109,12 @@ def test_early_stopping_is_one_global_decision_that_counts_each_row_once(tmp_pat
     model = fit(table, "value", patient, valid=tmp_path, workers=4)
     assert fit(table, "value", patient, valid=valid).fingerprint == model.fingerprint
 
-    kept = model.inspect()["rounds"]
-    plain = [fit(table, "value", sf.BoostedTrees(rounds=n, **settings)) for n in range(1, kept + 5)]
+    n_rounds = model.inspect()["rounds"]
+    plain = [
+        fit(table, "value", sf.BoostedTrees(rounds=n, **settings)) for n in range(1, n_rounds + 5)
+    ]
     errors = [np.sqrt(np.mean((m.predict(valid) - valid["value"].to_numpy()) ** 2)) for m in plain]
-    assert np.argmin(errors) + 1 == kept
-    assert model.fingerprint == plain[kept - 1].fingerprint
+    assert np.argmin(errors) + 1 == n_rounds
+    assert model.fingerprint == plain[n_rounds - 1].fingerprint
     assert model.metrics["rmse"] == pytest.approx(min(errors), rel=1e-12)
     assert model.metrics == model.evaluate(valid)

@@ -15,7 +15,7 @@ _SHOWN_CATEGORIES = 20
 
 
 def dump_tree(ensemble: Ensemble, forest: Forest, schema: Schema, number: int) -> str:
-    """Each line has a node's number, the test that leads to it from its parent, and its figures."""
+    """Return a line per node, with the test that leads to it, its gain or values, and its cover."""
     if not ensemble.n_trees:
         raise SettingError("the model has no trees")
     number = check_integer("tree", number, 0, ensemble.n_trees - 1)
@@ -28,14 +28,15 @@ def dump_tree(ensemble: Ensemble, forest: Forest, schema: Schema, number: int) -
         if left := int(tree.lefts[node]):
             yes, no = _describe_sides(ensemble, tree, schema, node)
             pending += [(left + 1, depth + 1, no), (left, depth + 1, yes)]
-            figure = f"gain {tree.gains[node]:.6g}"
+            outcome = f"gain {tree.gains[node]:.6g}"
         else:
-            figure = "leaf " + " ".join(f"{value:+.6g}" for value in tree.values[node])
-        lines.append(f"{'  ' * depth}[{node}] {test}: {figure}, cover {tree.covers[node]:.6g}")
+            outcome = "leaf " + " ".join(f"{value:+.6g}" for value in tree.values[node])
+        lines.append(f"{'  ' * depth}[{node}] {test}: {outcome}, cover {tree.covers[node]:.6g}")
     return "\n".join(lines)
 
 
 def _describe_sides(ensemble: Ensemble, tree: Forest, schema: Schema, node: int) -> list[str]:
+    """Return the tests that lead to a split's left child and to its right one."""
     position, threshold = int(tree.features[node]), float(tree.thresholds[node])
     feature = schema.features[position]
     # A side that only missing values reach has no test.
@@ -44,10 +45,10 @@ def _describe_sides(ensemble: Ensemble, tree: Forest, schema: Schema, node: int)
         levels = list_levels(ensemble, position, len(feature.vocabulary))
         is_left, tests = tree.find_left_levels(node)[levels], []
         for codes in map(np.flatnonzero, (is_left, ~is_left)):
-            words = feature.vocabulary.take(codes[:_SHOWN_CATEGORIES]).to_pylist()
-            more = f" and {len(codes) - len(words):,} more" * (len(codes) > len(words))
-            shown = ", ".join(words if feature.kind is Kind.CODE else map(repr, words))
-            tests.append(f"in {{{shown}{more}}}" if words else None)
+            names = feature.vocabulary.take(codes[:_SHOWN_CATEGORIES]).to_pylist()
+            more = f" and {len(codes) - len(names):,} more" * (len(codes) > len(names))
+            shown = ", ".join(names if feature.kind is Kind.CODE else map(repr, names))
+            tests.append(f"in {{{shown}{more}}}" if names else None)
     elif threshold == np.inf:
         tests = ["is present", None]
     elif feature.kind is Kind.BOOLEAN and 0 <= threshold < 1:

@@ -11,13 +11,14 @@ import pyarrow as pa
 from ...core.cpu.jit import Array, Floats, Floats2, Ints
 from ...tables.schema.schema import Schema
 from ...tables.shards.sparse import SparseRows
-from ..binning import Bins
-from ..categories import Groups
+from ..binning.bins import BinMapper
+from ..binning.categories import CategoryGroups
 from ..settings import MAX_BINS, MAX_DEPTH
 from .nodes import NODE_SCHEMA
-from .predictor import Predictor, make_predictors
+from .predictor import TreePredictor, make_predictors
 
-#: One row. `levels` is 0 for a numeric feature. A category's level is its code, unless its feature
+#: What an ensemble has besides its nodes, in one row.
+#: `levels` is 0 for a numeric feature. A category's level is its code, unless its feature
 #: has a size in `group_sizes`: then it is in that feature's run of `groups`.
 START_SCHEMA = pa.schema(
     [
@@ -29,15 +30,15 @@ START_SCHEMA = pa.schema(
 )
 
 
-def describe_start(base_scores: Floats, bins: Bins, groups: Groups) -> pa.Table:
-    levels = np.where(bins.is_categorical, bins.widths - 1, 0)
+def make_start_table(base_scores: Floats, bins: BinMapper, groups: CategoryGroups) -> pa.Table:
+    levels = np.where(bins.is_categorical, bins.n_bins - 1, 0)
     columns = base_scores, levels, groups.sizes, groups.levels[0]
     return pa.table([[column.tolist()] for column in columns], schema=START_SCHEMA)
 
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """A row's scores are the base scores, plus the value of its leaf in each tree in turn."""
+    """Trained trees. A row's scores are the base scores, plus its leaf's value in each tree."""
 
     start: pa.Table
     nodes: pa.Table
@@ -74,11 +75,11 @@ class Ensemble:
         return np.array(self.start["levels"][0].as_py(), np.int64)
 
     @functools.cached_property
-    def groups(self) -> Groups:
+    def groups(self) -> CategoryGroups:
         sizes, levels = (
             self.start[name][0].values.to_numpy() for name in ("group_sizes", "groups")
         )
-        return Groups(sizes.astype(np.int64), levels[None])
+        return CategoryGroups(sizes.astype(np.int64), levels[None])
 
     @property
     def n_trees(self) -> int:
@@ -102,7 +103,7 @@ class Ensemble:
     def to_levels(self, values: Floats2) -> Floats2:
         """Return (features, rows) values with levels in place of the categories' codes."""
         if self.groups.sizes.any():
-            self.groups.apply(values := values.copy())
+            self.groups.to_levels(values := values.copy())
         return values
 
     def score(self, values: Floats2) -> Floats2:
@@ -110,6 +111,7 @@ class Ensemble:
         return self.score_levels(self.to_levels(values))
 
     def score_levels(self, values: Floats2) -> Floats2:
+        """`score` for values whose categories are levels already."""
         scores = np.repeat(self.base_scores[:, None], values.shape[1], axis=1)
         for predictor in self._predictors:
             predictor.add_scores(values, scores)
@@ -122,7 +124,7 @@ class Ensemble:
         return scores
 
     @functools.cached_property
-    def _predictors(self) -> list[Predictor]:
+    def _predictors(self) -> list[TreePredictor]:
         return make_predictors(self.levels, self.nodes, self._depths)
 
     def describe(self) -> str:
@@ -157,8 +159,8 @@ class Ensemble:
         _require(np.isin(np.diff(trees, prepend=-1), (0, 1)) & (trees >= 0), "tree numbers")
         roots, is_split = np.searchsorted(trees, trees), lefts != 0
         # In breadth-first order, a tree's k-th split has the children 2k + 1 and 2k + 2.
-        earlier = np.cumsum(is_split) - is_split
-        _require((lefts == 2 * (earlier - earlier[roots]) + 1)[is_split], "children")
+        n_before = np.cumsum(is_split) - is_split
+        _require((lefts == 2 * (n_before - n_before[roots]) + 1)[is_split], "children")
         _require((lefts > np.arange(len(trees)) - roots)[is_split], "children")
         _require(np.bincount(trees) == 2 * np.bincount(trees, is_split) + 1, "tree sizes")
         is_known = (features >= 0) & (features < len(self.levels))

@@ -1,4 +1,4 @@
-"""What trees can say about themselves, and about the rows of a table."""
+"""Explaining trees: importances, dumps, SHAP values and leaf indices."""
 
 import functools
 from collections import Counter
@@ -11,11 +11,10 @@ from ...core.cpu.threads import ThreadPool
 from ...core.errors import SettingError, list_choices
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import Shard
-from ..routes import Routes
 from .dump import dump_tree
 from .ensemble import Ensemble
 from .forest import Forest
-from .shap import Shapley
+from .shap import TreeShap
 
 _IMPORTANCES = "gain", "split"
 #: A thread's task. It is small, so that even a short table keeps several busy.
@@ -23,7 +22,7 @@ _TASK_ROWS = 256
 
 
 class Explainer:
-    """The methods that read a shard also return the counts of its unseen categories."""
+    """Explains one ensemble. A method that reads a shard also counts its unseen categories."""
 
     def __init__(self, ensemble: Ensemble, schema: Schema) -> None:
         self._ensemble, self._schema, self._forest = ensemble, schema, Forest.of(ensemble)
@@ -45,29 +44,27 @@ class Explainer:
         """Return (rows, outputs, features + 1) Shapley values, with the bias last."""
         sizes = self._schema.target.n_outputs, len(self._schema.features) + 1
         out = np.zeros((shard.n_rows, *sizes))
-        return out, self._fill(out, self._shapley.explain, shard, pool)
+        return out, self._fill(out, self._tree_shap.explain, shard, pool)
 
     def find_leaves(self, shard: Shard, pool: ThreadPool) -> tuple[Array, Counter[str]]:
         out = np.empty((shard.n_rows, self._ensemble.n_trees), np.int32)
-        return out, self._fill(out, self._routes.find_leaves, shard, pool)
+        return out, self._fill(out, self._forest.find_leaves, shard, pool)
 
     @functools.cached_property
-    def _shapley(self) -> Shapley:
-        return Shapley(self._forest, self._ensemble.base_scores)
-
-    @functools.cached_property
-    def _routes(self) -> Routes:
-        return Routes(self._forest)
+    def _tree_shap(self) -> TreeShap:
+        return TreeShap(self._forest, self._ensemble.base_scores)
 
     def _fill(
         self, out: Array, fill: Callable[[Floats2, Array], None], shard: Shard, pool: ThreadPool
     ) -> Counter[str]:
+        """Call `fill(levels, rows of out)` for each block of the shard, on the pool's threads."""
+
         def fill_block(first: int, values: Floats2) -> None:
             levels = self._ensemble.to_levels(values)
 
             def fill_task(start: int) -> None:
-                own = np.ascontiguousarray(levels[:, start : start + _TASK_ROWS])
-                fill(own, out[first + start :][: own.shape[1]])
+                block = np.ascontiguousarray(levels[:, start : start + _TASK_ROWS])
+                fill(block, out[first + start :][: block.shape[1]])
 
             pool.map(fill_task, range(0, levels.shape[1], _TASK_ROWS))
 

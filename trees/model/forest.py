@@ -8,9 +8,23 @@ from typing import Self
 
 import numpy as np
 
-from ...core.cpu.jit import Array, Bytes2, Floats, Floats2, Ints
-from ..binning import N_BINS
+from ...core.cpu.jit import (
+    Array,
+    Bytes2,
+    Floats,
+    Floats2,
+    Indices2,
+    Ints,
+    Ints2,
+    Out,
+    inline,
+    kernel,
+)
+from ..binning.bins import N_BINS
 from .ensemble import Ensemble
+
+#: The columns of `Forest.splits`.
+LEFT, FEATURE, ON_CATEGORY, MISSING_LEFT = range(4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,22 +47,25 @@ class Forest:
     @classmethod
     def of(cls, ensemble: Ensemble) -> Self:
         nodes = ensemble.nodes
-        trees, outputs, lefts, features = (
-            nodes[name].to_numpy().astype(np.int64)
-            for name in ("tree", "output", "left", "feature")
-        )
-        thresholds, missing_left, gains, covers = (
-            nodes[name].to_numpy() for name in ("threshold", "missing_left", "gain", "cover")
-        )
+        lefts, features = (nodes[name].to_numpy().astype(np.int64) for name in ("left", "feature"))
         on_category = (lefts > 0) & (ensemble.levels[features] > 0)
         masks = np.zeros((len(nodes), N_BINS // 8), np.uint8)
         listed = nodes["categories"].filter(on_category).to_pylist()
         padded = b"".join(mask.ljust(N_BINS // 8, b"\0") for mask in listed)
         masks[on_category] = np.frombuffer(padded, np.uint8).reshape(-1, N_BINS // 8)
-        flat = nodes["value"].combine_chunks().flatten().to_numpy()
-        tests = features, thresholds, missing_left, on_category, masks
+        values = nodes["value"].combine_chunks().flatten().to_numpy()
         return cls(
-            trees, outputs, lefts, *tests, gains, covers, flat.reshape(-1, ensemble.tree_width)
+            trees=nodes["tree"].to_numpy().astype(np.int64),
+            outputs=nodes["output"].to_numpy().astype(np.int64),
+            lefts=lefts,
+            features=features,
+            thresholds=nodes["threshold"].to_numpy(),
+            missing_left=nodes["missing_left"].to_numpy(),
+            on_category=on_category,
+            masks=masks,
+            gains=nodes["gain"].to_numpy(),
+            covers=nodes["cover"].to_numpy(),
+            values=values.reshape(-1, ensemble.tree_width),
         )
 
     def __len__(self) -> int:
@@ -64,9 +81,20 @@ class Forest:
         is_numeric: Array = (self.lefts > 0) & ~self.on_category
         return is_numeric
 
+    @functools.cached_property
+    def splits(self) -> Ints2:
+        """The integer fields that `goes_left` reads, with a row per node."""
+        return np.stack([self.lefts, self.features, self.on_category, self.missing_left], axis=1)
+
+    def find_leaves(self, values: Floats2, out: Array) -> None:
+        """Fill int32 (rows, trees) with each row's leaf, for (features, rows) levels."""
+        _find_leaves(
+            self.bounds, self.splits, self.thresholds, self.masks, values, out.view(np.uint32)
+        )
+
     def list_trees(self) -> Iterator["Forest"]:
         for start, stop in itertools.pairwise(self.bounds.tolist()):
-            yield Forest(*(getattr(self, field.name)[start:stop] for field in fields(self)))
+            yield Forest(**{f.name: getattr(self, f.name)[start:stop] for f in fields(self)})
 
     def list_scalar_trees(self) -> Iterator["Forest"]:
         """Yield a tree with vector leaves once for each of its outputs."""
@@ -84,3 +112,34 @@ def list_levels(ensemble: Ensemble, feature: int, n_codes: int) -> Ints:
     if ensemble.groups.sizes[feature]:
         return np.asarray(ensemble.groups.find_levels(feature)[0], np.int64)
     return np.arange(n_codes)
+
+
+@inline
+def goes_left(x: float, node: int, splits: Ints2, thresholds: Floats, masks: Bytes2) -> bool:
+    """Whether the value or level `x` goes left at a node. The arrays are a `Forest`'s."""
+    if np.isnan(x):
+        return bool(splits[node, MISSING_LEFT])
+    if splits[node, ON_CATEGORY]:
+        return bool((masks[node, int(x) >> 3] >> (int(x) & 7)) & 1)
+    return bool(x <= thresholds[node])
+
+
+@kernel
+def _find_leaves(
+    bounds: Ints,
+    splits: Ints2,
+    thresholds: Floats,
+    masks: Bytes2,
+    values: Floats2,
+    out: Out[Indices2],
+) -> None:
+    for tree in range(len(bounds) - 1):
+        root = bounds[tree]
+        for row in range(values.shape[1]):
+            node = root
+            while splits[node, LEFT]:
+                is_left = goes_left(
+                    values[splits[node, FEATURE], row], node, splits, thresholds, masks
+                )
+                node = root + splits[node, LEFT] + (0 if is_left else 1)
+            out[row, tree] = node - root

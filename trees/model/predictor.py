@@ -3,7 +3,7 @@
 Values are first binned by the thresholds that the model uses. A block of rows then takes a tree in
 two stages, with no branch on the data.
 
-1. The tree's *crown* is its first 255 splits that have only splits on numbers above them. Each is
+1. The tree's *top* is its first 255 splits that have only splits on numbers above them. Each is
    applied to the whole block at once, as a few operations on vectors of bytes.
 2. Any other split is one test of a bit, and a leaf is a node that leads to itself. So the rows walk
    what is left level by level, and their loads overlap.
@@ -18,12 +18,12 @@ from ...core.cpu.intrinsics import Pointer, pointer
 from ...core.cpu.jit import Bytes2, Floats2, Indices, Indices2, Ints, Ints2, Out, inline, kernel
 from ...core.cpu.simd import DESCENDING, descend
 from ...tables.shards.sparse import SparseRows
-from ..binning import N_BINS, Bins, category_edges
+from ..binning.bins import N_BINS, BinMapper, category_edges
 
 _BLOCK_ROWS = DESCENDING
-#: A place in the crown is a byte.
-_MOST_TESTS = 255
-#: The columns of the table of trees. The last is the depth that remains below the crown.
+#: A row leaves the top by an *exit*, whose number is a byte.
+_MAX_TESTS = 255
+#: The columns of the table of trees. The last is the depth that remains below the top.
 _ROOT, _DEPTH, _OUTPUT, _FIRST_TEST, _N_TESTS, _REST = range(6)
 #: Below this depth, few of a block's rows are still on their way. Each goes on alone.
 _LEVELS = 10
@@ -35,10 +35,10 @@ class _TooManyThresholdsError(ValueError):
     pass
 
 
-def make_predictors(levels: Ints, nodes: pa.Table, depths: Ints) -> "list[Predictor]":
+def make_predictors(levels: Ints, nodes: pa.Table, depths: Ints) -> "list[TreePredictor]":
     """Return predictors for runs of the trees. One is enough, unless training was continued."""
     try:
-        return [Predictor(levels, nodes, depths)] if len(depths) else []
+        return [TreePredictor(levels, nodes, depths)] if len(depths) else []
     except _TooManyThresholdsError:
         if (half := len(depths) // 2) == 0:
             raise
@@ -48,7 +48,9 @@ def make_predictors(levels: Ints, nodes: pa.Table, depths: Ints) -> "list[Predic
     return first + make_predictors(levels, nodes[cut:], depths[half:])
 
 
-class Predictor:
+class TreePredictor:
+    """A run of trees, laid out for the kernel. `levels` is `Ensemble.levels`."""
+
     def __init__(self, levels: Ints, nodes: pa.Table, depths: Ints) -> None:
         names = "tree", "output", "left", "feature", "threshold", "missing_left"
         trees, outputs, lefts, features, thresholds, missing_left = (
@@ -60,9 +62,9 @@ class Predictor:
         self._trees[:, :3] = np.stack([roots, depths, outputs[roots]], axis=1)
         self._values = nodes["value"].combine_chunks().flatten().to_numpy().reshape(len(nodes), -1)
         # Only the features that have splits are binned. A leaf reads the first.
-        self._used, places = np.unique(np.maximum(features, 0).astype(int), return_inverse=True)
-        self._places = np.full(len(levels), -1)
-        self._places[self._used] = np.arange(len(self._used))
+        self._used, used_ids = np.unique(np.maximum(features, 0).astype(int), return_inverse=True)
+        self._used_ids = np.full(len(levels), -1)
+        self._used_ids[self._used] = np.arange(len(self._used))
 
         goes_right = np.zeros((len(nodes), N_BINS // 8), np.uint8)
         tails = np.packbits(~np.tri(N_BINS, dtype=bool), axis=1, bitorder="little")
@@ -83,35 +85,47 @@ class Predictor:
             goes_right[splits] = tails[last_bins[splits]]
         goes_right[:, 0] |= (lefts > 0) & ~missing_left
         self._goes_right = goes_right.view("<u4").astype(np.uint32, copy=False)
-        self._bins = Bins.from_edges(edges, levels[self._used] > 0)
+        self._bins = BinMapper.from_edges(edges, levels[self._used] > 0)
         following = np.where(lefts > 0, roots[trees] + lefts, np.arange(len(nodes)))
-        self._steps = np.stack([places, following], axis=1).astype(np.uint32)
+        self._links = np.stack([used_ids, following], axis=1).astype(np.uint32)
         self._tests = np.empty((np.count_nonzero(last_bins), 5), np.uint32)
         self._ends = np.zeros(len(self._tests) + len(depths), np.uint32)
-        _find_crowns(
-            *(self._steps, self._goes_right, last_bins, np.empty((2, len(nodes)), np.int64)),
-            *(self._trees, self._tests, self._ends),
+        scratch = np.empty((2, len(nodes)), np.int64)
+        _compile_tops(
+            self._links, self._goes_right, last_bins, scratch, self._trees, self._tests, self._ends
         )
 
     def add_scores(self, values: Floats2, scores: Floats2) -> None:
+        """Add the trees' values to (outputs, rows) scores, for (features, rows) levels."""
         columns = np.empty((len(self._used), values.shape[1]), np.uint8)
-        self._bins.assign(values, 0, columns, self._used)
+        self._bins.transform(values, 0, columns, self._used)
         self._add(columns, 0, scores)
 
     def add_sparse_scores(self, rows: SparseRows, scores: Floats2) -> None:
         zero_bins, step = self._bins.find_zero_bins(), max(1, _SPARSE_CELLS // len(self._used))
         for start in range(0, len(rows), step):
-            own = rows.select(slice(start, start + step))
-            places = self._places[own.columns]
-            is_used, columns = places >= 0, np.repeat(zero_bins[:, None], len(own), axis=1)
-            found = self._bins.assign_entries(places[is_used], own.values[is_used])
-            columns[places[is_used], own.list_rows()[is_used]] = found
+            batch = rows.select(slice(start, start + step))
+            used_ids = self._used_ids[batch.columns]
+            is_used, columns = used_ids >= 0, np.repeat(zero_bins[:, None], len(batch), axis=1)
+            bins = self._bins.transform_entries(used_ids[is_used], batch.values[is_used])
+            columns[used_ids[is_used], batch.list_rows()[is_used]] = bins
             self._add(columns, start, scores)
 
     def _add(self, columns: Bytes2, first: int, scores: Floats2) -> None:
-        model = self._trees, self._tests, self._ends, self._steps, self._goes_right, self._values
         block = np.empty((len(columns) + 1, _BLOCK_ROWS), np.uint8)
-        _add_trees(columns, *model, first, block, np.empty(_BLOCK_ROWS, np.uint32), scores)
+        _add_trees(
+            columns,
+            self._trees,
+            self._tests,
+            self._ends,
+            self._links,
+            self._goes_right,
+            self._values,
+            first,
+            block,
+            np.empty(_BLOCK_ROWS, np.uint32),
+            scores,
+        )
 
 
 def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
@@ -124,8 +138,8 @@ def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
 
 
 @kernel
-def _find_crowns(
-    steps: Indices2,
+def _compile_tops(
+    links: Indices2,
     goes_right: Indices2,
     last_bins: Ints,
     scratch: Out[Ints2],
@@ -133,40 +147,40 @@ def _find_crowns(
     tests: Out[Indices2],
     ends: Out[Indices],
 ) -> None:
-    """Write `descend`'s tests, and each place's node. A tree has one more place than tests.
+    """Write `descend`'s tests for each tree's top, and to `ends` the node at each exit.
 
-    A left child keeps its parent's place. `last_bins` is 0 unless a node splits on a number.
+    A tree has one more exit than tests, and a left child keeps its parent's. `last_bins` is 0
+    unless a node splits on a number.
     """
-    places, heights, n_tests = scratch[0], scratch[1], 0
-    for node in range(len(steps) - 1, -1, -1):
-        left, places[node] = np.int64(steps[node, 1]), -1
+    exits, heights, n_tests = scratch[0], scratch[1], 0
+    for node in range(len(links) - 1, -1, -1):
+        left, exits[node] = np.int64(links[node, 1]), -1
         heights[node] = 0 if left == node else 1 + max(heights[left], heights[left + 1])
     for index in range(len(trees)):
-        tree, own = trees[index], ends[n_tests + index :]
-        places[tree[_ROOT]], tree[_FIRST_TEST] = 0, n_tests
-        stop = trees[index + 1, _ROOT] if index + 1 < len(trees) else len(steps)
+        tree, exit_nodes = trees[index], ends[n_tests + index :]
+        exits[tree[_ROOT]], tree[_FIRST_TEST] = 0, n_tests
+        stop = trees[index + 1, _ROOT] if index + 1 < len(trees) else len(links)
         for node in range(tree[_ROOT], stop):
-            if places[node] < 0:
+            if exits[node] < 0:
                 continue
-            if not last_bins[node] or tree[_N_TESTS] == _MOST_TESTS:
-                own[places[node]], tree[_REST] = node, max(tree[_REST], heights[node])
+            if not last_bins[node] or tree[_N_TESTS] == _MAX_TESTS:
+                exit_nodes[exits[node]], tree[_REST] = node, max(tree[_REST], heights[node])
                 continue
             tree[_N_TESTS] += 1
-            left, test, n_tests = np.int64(steps[node, 1]), tests[n_tests], n_tests + 1
-            places[left], places[left + 1] = places[node], tree[_N_TESTS]
+            left, test, n_tests = np.int64(links[node, 1]), tests[n_tests], n_tests + 1
+            exits[left], exits[left + 1] = exits[node], tree[_N_TESTS]
             # Less 1, the bin of missing values is the greatest. Less 128, a byte sorts as signed.
             shift = 128 + np.int64(goes_right[node, 0] & 1)
-            test[0] = steps[node, 0] * _BLOCK_ROWS
-            for k, byte in enumerate(
-                (shift, last_bins[node] - shift, places[node], tree[_N_TESTS])
-            ):
+            test[0] = links[node, 0] * _BLOCK_ROWS
+            for k, byte in enumerate((shift, last_bins[node] - shift, exits[node], tree[_N_TESTS])):
                 test[k + 1] = (byte & 255) * 0x01010101
 
 
 @inline
-def _follow(node: Any, bins: Pointer, step: Pointer, masks: Pointer) -> Any:
-    b = np.int64(bins[np.int64(step[2 * node]) * _BLOCK_ROWS])
-    return step[2 * node + 1] + ((np.int64(masks[8 * node + (b >> 5)]) >> (b & 31)) & 1)
+def _follow(node: Any, bins: Pointer, link: Pointer, masks: Pointer) -> Any:
+    """Return the child that a row goes to, or the node itself if it is a leaf."""
+    b = np.int64(bins[np.int64(link[2 * node]) * _BLOCK_ROWS])
+    return link[2 * node + 1] + ((np.int64(masks[8 * node + (b >> 5)]) >> (b & 31)) & 1)
 
 
 @kernel
@@ -175,7 +189,7 @@ def _add_trees(
     trees: Ints2,
     tests: Indices2,
     ends: Indices,
-    steps: Indices2,
+    links: Indices2,
     goes_right: Indices2,
     values: Floats2,
     first: int,
@@ -183,10 +197,13 @@ def _add_trees(
     at: Out[Indices],
     scores: Out[Floats2],
 ) -> None:
-    """`steps` has each node's feature and left child. `block` and `at` are scratch."""
+    """Add every tree's leaf values to `scores`, from row `first` on, for (features, rows) bins.
+
+    `links` has each node's feature and left child. `block` and `at` are scratch.
+    """
     n_features, n_rows = columns.shape
-    bins, step, masks = pointer(block, 0), pointer(steps, 0), pointer(goes_right, 0)
-    places, width = pointer(block[n_features], 0), values.shape[1]
+    bins, link, masks = pointer(block, 0), pointer(links, 0), pointer(goes_right, 0)
+    exits, width = pointer(block[n_features], 0), values.shape[1]
     for start in range(0, n_rows, _BLOCK_ROWS):
         count = min(_BLOCK_ROWS, n_rows - start)
         for feature in range(n_features):
@@ -197,20 +214,23 @@ def _add_trees(
             tree, depth = trees[index], trees[index, _DEPTH]
             # A test of a block costs about as much as three steps of one row.
             if count * (depth - tree[_REST]) > 3 * tree[_N_TESTS]:
-                descend(bins, pointer(tests, 5 * tree[_FIRST_TEST]), tree[_N_TESTS], places)
+                descend(bins, pointer(tests, 5 * tree[_FIRST_TEST]), tree[_N_TESTS], exits)
                 depth, nodes = tree[_REST], pointer(ends, tree[_FIRST_TEST] + index)
                 for i in range(count):
-                    at[i] = nodes[places[i]]
+                    at[i] = nodes[exits[i]]
             else:
                 for i in range(count):
                     at[i] = tree[_ROOT]
             for _ in range(min(depth, _LEVELS)):
                 for i in range(count):
-                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), step, masks)
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, masks)
             for i in range(count if depth > _LEVELS else 0):
-                while step[2 * np.int64(at[i]) + 1] != at[i]:
-                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), step, masks)
+                while link[2 * np.int64(at[i]) + 1] != at[i]:
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, masks)
             for k in range(width):
-                out, own = pointer(scores[tree[_OUTPUT] + k], first + start), pointer(values, k)
+                out, leaf_values = (
+                    pointer(scores[tree[_OUTPUT] + k], first + start),
+                    pointer(values, k),
+                )
                 for i in range(count):
-                    out[i] += own[np.int64(at[i]) * width]
+                    out[i] += leaf_values[np.int64(at[i]) * width]

@@ -21,30 +21,32 @@ import numpy as np
 
 from ...core.cpu.intrinsics import pointer
 from ...core.cpu.jit import Array, Bytes2, Floats, Floats2, Ints, Ints2, Out, kernel
-from ..routes import FEATURE, LEFT, Routes, goes_left
-from .forest import Forest
+from .forest import FEATURE, LEFT, Forest, goes_left
 
 #: The rows that go through a tree together, in the lanes of the vector unit.
 _ROWS = 64
 #: Of a row at a node: it left the path at an earlier edge of this feature, at this edge, or not.
 _OFF, _LEAVING, _ON = range(3)
-_EARLIER, _PLACE = range(2)
+#: The columns of `links` and of `shares`. See `_trace_paths`.
+_EARLIER, _USED_FEATURE = range(2)
 _SHARE, _Z = range(2)
 
 
-class Shapley:
+class TreeShap:
+    """Computes the SHAP values of one forest, with its paths traced once."""
+
     def __init__(self, forest: Forest, base_scores: Floats) -> None:
-        self._routes, self._values = Routes(forest), forest.values
+        self._forest = forest
         self._used = np.unique(forest.features[forest.lefts > 0])
-        self._largest = int(np.diff(forest.bounds).max(initial=0))
+        self._max_nodes = int(np.diff(forest.bounds).max(initial=0))
         earlier, self._shares, reach, n_distinct = _trace_paths(forest)
         self._links = np.stack([earlier, np.searchsorted(self._used, forest.features)], axis=1)
 
         roots = forest.bounds[:-1]
         orders = (np.maximum.reduceat(n_distinct, roots) + 1) // 2
-        known, which = np.unique(orders, return_inverse=True)
-        self._points = np.concatenate([np.empty((0, 2)), *map(_find_points, known.tolist())])
-        stops = np.cumsum(known)[which]
+        distinct, which = np.unique(orders, return_inverse=True)
+        self._points = np.concatenate([np.empty((0, 2)), *map(_find_points, distinct.tolist())])
+        stops = np.cumsum(distinct)[which]
         self._trees = np.stack([forest.outputs[roots], stops - orders, stops], axis=1)
 
         #: What each output is when no feature is known.
@@ -55,16 +57,33 @@ class Shapley:
 
     def explain(self, values: Floats2, out: Array) -> None:
         """Fill zeroed (rows, outputs, features + 1) for (features, rows) levels."""
-        n_outputs, n_used = len(self.bias), len(self._used)
-        model = *self._routes.arrays, self._trees, self._links, self._shares, self._values
-        states = np.empty((self._largest, _ROWS), np.uint8)
-        products, sums = np.empty((2, self._largest, _ROWS))
+        forest, n_outputs, n_used = self._forest, len(self.bias), len(self._used)
+        states = np.empty((self._max_nodes, _ROWS), np.uint8)
+        products, sums = np.empty((2, self._max_nodes, _ROWS))
         for start in range(0, len(out), _ROWS):
-            own, found = out[start : start + _ROWS], np.zeros((n_used, n_outputs, _ROWS))
+            block_out, contributions = (
+                out[start : start + _ROWS],
+                np.zeros((n_used, n_outputs, _ROWS)),
+            )
             block = np.ascontiguousarray(values[:, start : start + _ROWS])
-            flat = found.reshape(n_used, n_outputs * _ROWS)
-            _add_shapley(*model, self._points, block, states, products, sums, flat)
-            own[:, :, self._used] = found[:, :, : len(own)].T
+            flat = contributions.reshape(n_used, n_outputs * _ROWS)
+            _add_shapley(
+                forest.bounds,
+                forest.splits,
+                forest.thresholds,
+                forest.masks,
+                self._trees,
+                self._links,
+                self._shares,
+                forest.values,
+                self._points,
+                block,
+                states,
+                products,
+                sums,
+                flat,
+            )
+            block_out[:, :, self._used] = contributions[:, :, : len(block_out)].T
         out[:, :, -1] = self.bias
 
 
@@ -83,8 +102,8 @@ def _trace_paths(forest: Forest) -> tuple[Ints, Floats2, Floats, Ints]:
         lefts = roots[splits] + forest.lefts[splits]
         above, pending = splits.copy(), np.arange(len(splits))
         while len(pending):
-            found = tested[above[pending]]
-            pending = pending[(found >= 0) & (found != forest.features[splits[pending]])]
+            features = tested[above[pending]]
+            pending = pending[(features >= 0) & (features != forest.features[splits[pending]])]
             above[pending] = parents[above[pending]]
         total = covers[lefts] + covers[lefts + 1]
         for children in (lefts, lefts + 1):
@@ -130,12 +149,13 @@ def _add_shapley(
     states: Out[Bytes2],
     products: Out[Floats2],
     sums: Out[Floats2],
-    found: Out[Floats2],
+    contributions: Out[Floats2],
 ) -> None:
-    """Add to `found`, which is (used features, outputs * `_ROWS`). The other three are scratch.
+    """Add a block's Shapley values to `contributions`: (used features, outputs * `_ROWS`).
 
-    `trees` has the first output, and the range of the tree's `points`. Children follow their
-    parents, so a pass down is a loop over the nodes, and a pass up is that loop reversed.
+    The three arrays before it are scratch. `trees` has the first output, and the range of the
+    tree's `points`. Children follow their parents, so a pass down is a loop over the nodes, and a
+    pass up is that loop reversed.
     """
     n_rows = values.shape[1]
     for tree in range(len(trees)):
@@ -159,31 +179,37 @@ def _add_shapley(
                     z, off = shares[root + child, _Z], shares[root + child, _SHARE]
                     before = shares[root + links[root + child, _EARLIER], _Z] * (1 - t) + t
                     leaving, on = z * (1 - t) / before, (z * (1 - t) + t) / before
-                    state, own = pointer(states, child * _ROWS), pointer(products, child * _ROWS)
+                    state, at_node = (
+                        pointer(states, child * _ROWS),
+                        pointer(products, child * _ROWS),
+                    )
                     for i in range(n_rows):
                         factor = leaving if state[i] == _LEAVING else off
-                        own[i] = above[i] * (on if state[i] == _ON else factor)
+                        at_node[i] = above[i] * (on if state[i] == _ON else factor)
 
             for k in range(leaves.shape[1]):
                 for node in range(n_nodes - 1, -1, -1):
                     left, total = splits[root + node, LEFT], pointer(sums, node * _ROWS)
                     if not left:
-                        value, own = leaves[root + node, k], pointer(products, node * _ROWS)
+                        value, at_node = leaves[root + node, k], pointer(products, node * _ROWS)
                         for i in range(n_rows):
-                            total[i] = value * own[i]
+                            total[i] = value * at_node[i]
                         continue
-                    row = links[root + node, _PLACE] * found.shape[1]
-                    out = pointer(found, row + (trees[tree, 0] + k) * _ROWS)
+                    row = links[root + node, _USED_FEATURE] * contributions.shape[1]
+                    out = pointer(contributions, row + (trees[tree, 0] + k) * _ROWS)
                     z = shares[root + links[root + left, _EARLIER], _Z]
-                    given = (1 - z) / (z * (1 - t) + t)
-                    leaving = weight * (-1 / (1 - t) - given)
+                    taken_back = (1 - z) / (z * (1 - t) + t)
+                    leaving = weight * (-1 / (1 - t) - taken_back)
                     for child in range(left, left + 2):
                         z = shares[root + child, _Z]
-                        on = weight * ((1 - z) / (z * (1 - t) + t) - given)
-                        state, own = pointer(states, child * _ROWS), pointer(sums, child * _ROWS)
+                        on = weight * ((1 - z) / (z * (1 - t) + t) - taken_back)
+                        state, at_node = (
+                            pointer(states, child * _ROWS),
+                            pointer(sums, child * _ROWS),
+                        )
                         for i in range(n_rows):
                             factor = leaving if state[i] == _LEAVING else 0.0
-                            out[i] += own[i] * (on if state[i] == _ON else factor)
+                            out[i] += at_node[i] * (on if state[i] == _ON else factor)
                     first, second = pointer(sums, left * _ROWS), pointer(sums, (left + 1) * _ROWS)
                     for i in range(n_rows):
                         total[i] = first[i] + second[i]

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.cpu.intrinsics import Pointer, pointer, shared_range
-from ..core.cpu.jit import (
-    Array,
+from ....core.cpu.intrinsics import Pointer, pointer, shared_range
+from ....core.cpu.jit import (
     Bytes,
     Bytes2,
     Floats,
@@ -27,94 +26,120 @@ from ..core.cpu.jit import (
     inline,
     kernel,
 )
-from ..core.cpu.simd import DEALT, deal_out
-from ..core.cpu.threads import ThreadPool
-from ..core.hashing import uniform
-from .records import FEATURE, unpack_masks
-from .sparse_bins import SparseBins
+from ....core.cpu.simd import DEALT, deal_out
+from ....core.cpu.threads import ThreadPool
+from ....core.hashing import uniform
+from ...binning.sparse import SparseBins
+from ...structure import FEATURE, TreeStructure, make_room, unpack_masks
 
 MAX_CHUNK_ROWS = 1 << 15
-_LEAST_CHUNK_ROWS = 1 << 12
+_MIN_CHUNK_ROWS = 1 << 12
 #: The rows whose sides are looked up before any of them is moved.
 _RUN_ROWS = 1024
 
 
-def make_room(array: Array, n_rows: int, fill: int = 0) -> Array:
-    """Return `array`, or a longer copy of it, with at least `n_rows` rows."""
-    if n_rows <= len(array):
-        return array
-    grown = np.zeros((max(n_rows, 2 * len(array)), *array.shape[1:]), array.dtype)
-    grown[: len(array)] = array
-    if fill:
-        grown[len(array) :] = fill
-    return grown
-
-
 @dataclass(frozen=True, eq=False)
-class Sample:
+class RowSample:
     """The rows whose draw, a hash of `key` and their id, is below their chance."""
 
     first_id: int
     key: int
     chance: float
-    #: Each row's own, or else empty.
+    #: A chance for each row, or else empty.
     chances: Floats
 
 
-_ALL_ROWS = Sample(0, 0, 1.0, np.empty(0))
+_ALL_ROWS = RowSample(0, 0, 1.0, np.empty(0))
 
 
 class RowPartition:
     """Some of a shard's rows, spread over the nodes of one tree. Node 0 is the root."""
 
     def __init__(self, columns: Bytes2 | SparseBins, pool: ThreadPool) -> None:
-        self._columns = columns
-        self._pool = pool
+        self.columns, self._pool = columns, pool
         n_rows = columns.shape[1]
         # Threads get equal numbers of equal chunks.
         n_chunks = -(-n_rows // (MAX_CHUNK_ROWS * pool.threads)) * pool.threads
-        self.chunk_rows = max(_LEAST_CHUNK_ROWS, -(-n_rows // max(n_chunks, 1)))
+        self.chunk_rows = max(_MIN_CHUNK_ROWS, -(-n_rows // max(n_chunks, 1)))
         n_chunks = -(-n_rows // self.chunk_rows)
         self.order = np.empty((n_chunks, self.chunk_rows), np.uint16)
         self.begin = np.zeros((1, n_chunks), np.uint32)
         self.end = np.zeros((1, n_chunks), np.uint32)
-        self._scratch = np.empty((pool.threads, self.chunk_rows + DEALT), np.uint16)
+        self._rights = np.empty((pool.threads, self.chunk_rows + DEALT), np.uint16)
         self._sides = np.empty((pool.threads, _RUN_ROWS), np.uint8)
         self._spread = np.zeros((pool.threads, self.chunk_rows), np.uint8)
 
-    def reset(self, sample: Sample = _ALL_ROWS, *, inside: bool = True) -> None:
+    def reset(self, sample: RowSample = _ALL_ROWS, *, inside: bool = True) -> None:
         """Put into the root the rows of the sample, or all the others."""
-        draws = sample.first_id, sample.key, sample.chance, sample.chances, inside
-        self._pool.run(_fill_root, self._columns.shape[1], *draws, self.order, self.end)
+        self._pool.run(
+            _fill_root,
+            self.columns.shape[1],
+            sample.first_id,
+            sample.key,
+            sample.chance,
+            sample.chances,
+            inside,
+            self.order,
+            self.end,
+        )
 
-    def split(self, nodes: Ints, lefts: Ints, records: Ints2) -> None:
-        """Move the rows of each node to its children. A node comes after its parent.
-
-        `lefts` and `records` are a shape's.
-        """
+    def split(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:
+        """`Backend.partition_rows`. In `nodes`, a node comes after its parent."""
         if len(lefts) > len(self.begin):
             self.begin = make_room(self.begin, len(lefts))
             self.end = make_room(self.end, len(lefts))
-        splits = nodes, lefts, records[nodes, FEATURE]
-        state = self.order, self.begin, self.end, self._scratch, self._sides
-        goes_left, columns = unpack_masks(records, nodes), self._columns
+        features, goes_left = splits[nodes, FEATURE], unpack_masks(splits, nodes)
+        columns, order, begin, end = self.columns, self.order, self.begin, self.end
+        rights, sides = self._rights, self._sides
         if isinstance(columns, SparseBins):
-            flips = np.arange(goes_left.shape[1]) ^ columns.zero_bins[splits[2], None]
+            flips = np.arange(goes_left.shape[1]) ^ columns.zero_bins[features, None]
             goes_left = np.take_along_axis(goes_left, flips, axis=1)
-            entries = columns.column_starts, columns.rows, columns.flipped_bins
-            self._pool.run(_split_sparse_rows, *entries, *splits, goes_left, *state, self._spread)
+            self._pool.run(
+                _split_sparse_rows,
+                columns.column_starts,
+                columns.rows,
+                columns.flipped_bins,
+                nodes,
+                lefts,
+                features,
+                goes_left,
+                order,
+                begin,
+                end,
+                rights,
+                sides,
+                self._spread,
+            )
         else:
-            self._pool.run(_split_rows, columns, *splits, goes_left, *state)
+            self._pool.run(
+                _split_rows,
+                columns,
+                nodes,
+                lefts,
+                features,
+                goes_left,
+                order,
+                begin,
+                end,
+                rights,
+                sides,
+            )
+
+    def route(self, structure: TreeStructure, leaf_ids: Indices) -> None:
+        """Move the rows from the root down a finished tree, and write their leaf ids."""
+        nodes, lefts = structure.nodes, structure.lefts
+        self.split(nodes[lefts[nodes] > 0], lefts, structure.splits)
+        self.write_leaf_ids(structure.leaves, leaf_ids)
 
     def count(self, nodes: Ints2) -> Ints2:
-        """Return how many of this rank's rows are in the first two nodes of each row. -1 has 0."""
+        """`Backend.count_rows`. The node -1 has 0."""
         counts = np.empty((len(nodes), 2), np.int64)
         _count(self.begin, self.end, nodes, counts)
         return counts
 
-    def locate(self, leaves: Ints, places: Indices) -> None:
-        """Write for each row in one of the leaves the position of that among them."""
-        self._pool.run(_locate, self.order, self.begin, self.end, leaves, places)
+    def write_leaf_ids(self, leaves: Ints, leaf_ids: Indices) -> None:
+        """For each row that is in one of `leaves`, write that leaf's position among them."""
+        self._pool.run(_write_leaf_ids, self.order, self.begin, self.end, leaves, leaf_ids)
 
 
 @inline
@@ -144,6 +169,7 @@ def _fill_root(
     order: Out[Shorts2],
     end: Out[Indices2],
 ) -> None:
+    """List each chunk's rows that are inside the `RowSample`, or those that are outside it."""
     n_chunks, chunk_rows = order.shape
     for chunk in shared_range(tickets, n_chunks, 1):
         first = chunk * chunk_rows
@@ -171,17 +197,17 @@ def _move(
 
 
 @inline
-def _divide(
+def _split_chunk(
     bins: Pointer,
     table: Pointer,
-    place: tuple[int, int, int],
+    task: tuple[int, int, int],
     order: Shorts2,
     begin: Indices2,
     end: Indices2,
     scratch: tuple[Pointer, Pointer],
 ) -> None:
-    """Divide one chunk's rows of one node, by the entry of `table` for the bin of each."""
-    node, left, chunk = place
+    """Partition one chunk's rows of one node, stably. `table` has 1 for a bin that goes left."""
+    node, left, chunk = task
     start, stop = np.int64(begin[node, chunk]), np.int64(end[node, chunk])
     rows = pointer(order, chunk * order.shape[1] + start)
     rights, sides = scratch
@@ -197,11 +223,11 @@ def _divide(
     n_unrolled = (stop - start) & ~3
     for i in range(n_dealt, n_unrolled, 4):
         a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
-        found = table[bins[a]], table[bins[b]], table[bins[c]], table[bins[d]]
-        n_left = _move(a, found[0], i, n_left, rows, rights)
-        n_left = _move(b, found[1], i + 1, n_left, rows, rights)
-        n_left = _move(c, found[2], i + 2, n_left, rows, rights)
-        n_left = _move(d, found[3], i + 3, n_left, rows, rights)
+        is_left = table[bins[a]], table[bins[b]], table[bins[c]], table[bins[d]]
+        n_left = _move(a, is_left[0], i, n_left, rows, rights)
+        n_left = _move(b, is_left[1], i + 1, n_left, rows, rights)
+        n_left = _move(c, is_left[2], i + 2, n_left, rows, rights)
+        n_left = _move(d, is_left[3], i + 3, n_left, rows, rights)
     for i in range(n_unrolled, stop - start):
         n_left = _move(rows[i], table[bins[rows[i]]], i, n_left, rows, rights)
     for i in range(stop - start - n_left):
@@ -225,18 +251,19 @@ def _split_rows(
     rights: Out[Shorts2],
     sides: Out[Bytes2],
 ) -> None:
+    """Partition each of `nodes`, by its feature and its row of `goes_left`: (nodes, bins)."""
     n_chunks, chunk_rows = order.shape
     scratch = pointer(rights[thread], 0), pointer(sides[thread], 0)
     for chunk in shared_range(tickets, n_chunks, 1):
         for split in range(len(nodes)):
             bins = pointer(columns, features[split] * columns.shape[1] + chunk * chunk_rows)
             table = pointer(goes_left, split * goes_left.shape[1])
-            place = nodes[split], lefts[nodes[split]], chunk
-            _divide(bins, table, place, order, begin, end, scratch)
+            task = nodes[split], lefts[nodes[split]], chunk
+            _split_chunk(bins, table, task, order, begin, end, scratch)
 
 
 @inline
-def _find_first(rows: Indices, low: int, high: int, row: int) -> int:
+def _lower_bound(rows: Indices, low: int, high: int, row: int) -> int:
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if rows[middle] < row else (low, middle)
@@ -261,7 +288,7 @@ def _split_sparse_rows(
     sides: Out[Bytes2],
     spread: Out[Bytes2],
 ) -> None:
-    """A chunk of the split's feature is spread over zeros, used, and wiped away again."""
+    """`_split_rows` for sparse bins. A chunk of a feature is made dense in `spread`, then wiped."""
     n_chunks, chunk_rows = order.shape
     scratch = pointer(rights[thread], 0), pointer(sides[thread], 0)
     bins = pointer(spread[thread], 0)
@@ -269,30 +296,30 @@ def _split_sparse_rows(
         first = chunk * chunk_rows
         for split in range(len(nodes)):
             last = column_starts[features[split] + 1]
-            start = _find_first(entry_rows, column_starts[features[split]], last, first)
-            stop = _find_first(entry_rows, start, last, first + chunk_rows)
+            start = _lower_bound(entry_rows, column_starts[features[split]], last, first)
+            stop = _lower_bound(entry_rows, start, last, first + chunk_rows)
             for i in range(start, stop):
                 bins[entry_rows[i] - first] = entry_bins[i]
             table = pointer(goes_left, split * goes_left.shape[1])
-            place = nodes[split], lefts[nodes[split]], chunk
-            _divide(bins, table, place, order, begin, end, scratch)
+            task = nodes[split], lefts[nodes[split]], chunk
+            _split_chunk(bins, table, task, order, begin, end, scratch)
             for i in range(start, stop):
                 bins[entry_rows[i] - first] = 0
 
 
 @kernel
-def _locate(
+def _write_leaf_ids(
     thread: int,
     tickets: Out[Ints],
     order: Shorts2,
     begin: Indices2,
     end: Indices2,
     leaves: Ints,
-    places: Out[Indices],
+    leaf_ids: Out[Indices],
 ) -> None:
     n_chunks, chunk_rows = order.shape
     for chunk in shared_range(tickets, n_chunks, 1):
-        rows, own = pointer(order, chunk * chunk_rows), pointer(places, chunk * chunk_rows)
-        for place, leaf in enumerate(leaves):
+        rows, out = pointer(order, chunk * chunk_rows), pointer(leaf_ids, chunk * chunk_rows)
+        for leaf_id, leaf in enumerate(leaves):
             for i in range(np.int64(begin[leaf, chunk]), np.int64(end[leaf, chunk])):
-                own[rows[i]] = place
+                out[rows[i]] = leaf_id

@@ -1,30 +1,17 @@
 """What each node of a tree may do: the features it may split on, and the bounds of its value."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from ..core.cpu.jit import Array, Bytes2, Floats2, Ints, Ints2
-from ..core.hashing import derive_key, uniforms
-from .partition import make_room
-from .plan import TreePlan
-from .records import FEATURE, MIDDLE
+from ...core.cpu.jit import Array, Floats2, Ints, Ints2
+from ...core.hashing import derive_key, uniforms
+from ..backends.base import NodeConstraints
+from ..plan import TreePlan
+from ..structure import FEATURE, MID_STEP, make_room
+
+_UNCONSTRAINED = NodeConstraints(np.empty((0, 0), np.uint8), np.empty((0, 2)))
 
 
-@dataclass(frozen=True, eq=False)
-class NodeLimits:
-    """A row for each node of a search. An array has no rows if there is no such limit."""
-
-    #: (nodes, features): 1 if the node may split on it.
-    allowed: Bytes2
-    #: (nodes, 2): the least and the greatest step, in the units of the search.
-    bounds: Floats2
-
-
-_NO_LIMITS = NodeLimits(np.empty((0, 0), np.uint8), np.empty((0, 2)))
-
-
-def pick_share(features: Ints, share: float, key: int) -> Ints:
+def _sample_features(features: Ints, share: float, key: int) -> Ints:
     """Return a random share of the features, and at least one."""
     if share == 1:
         return features
@@ -32,69 +19,79 @@ def pick_share(features: Ints, share: float, key: int) -> Ints:
     return features[np.sort(np.argsort(uniforms(key, 0, len(features)), kind="stable")[:count])]
 
 
-class Limits:
-    """A node's limits follow from the path to it, so the order of growth does not matter."""
+class Constraints:
+    """One tree's column samples, interaction constraints and monotone bounds.
+
+    A node's constraints follow from the path to it, so the order of growth does not matter.
+    """
 
     def __init__(self, plan: TreePlan, key: int) -> None:
         settings = plan.settings
         self._plan, self._key = plan, key
         self._level_share, self._node_share = settings.colsample_level, settings.colsample_node
-        self.features = pick_share(np.arange(len(plan.directions)), settings.colsample, key)
+        self.features = _sample_features(np.arange(len(plan.directions)), settings.colsample, key)
         self._is_monotone = bool(plan.directions.any())
         self._is_sampled = self._level_share < 1 or self._node_share < 1
-        self._is_free = not (self._is_monotone or self._is_sampled or len(plan.interactions))
+        self._is_unconstrained = not (
+            self._is_monotone or self._is_sampled or len(plan.interactions)
+        )
         self._keys = {0: key}
         self._bounds = np.array([[-np.inf, np.inf]])
         #: For each node, the groups of `interactions` that hold every feature above it.
         self._groups: Array = np.ones((1, len(plan.interactions)), bool)
 
-    def inherit(self, parents: Ints, all_lefts: Ints, all_records: Ints2) -> None:
-        if self._is_free:
+    def inherit(self, parents: Ints, all_lefts: Ints, all_splits: Ints2) -> None:
+        """Derive the constraints of the children of nodes that have just been split."""
+        if self._is_unconstrained:
             return
         plan, stop = self._plan, len(all_lefts)
-        lefts, records = all_lefts[parents], all_records[parents]
+        lefts, splits = all_lefts[parents], all_splits[parents]
         if self._node_share < 1:
             for parent, left in zip(parents.tolist(), lefts.tolist(), strict=True):
                 for side in range(2):
                     self._keys[left + side] = derive_key(self._keys[parent], "child", side)
         if len(plan.interactions):
             self._groups = make_room(self._groups, stop)
-            remaining = self._groups[parents] & plan.interactions.T[records[:, FEATURE]]
+            remaining = self._groups[parents] & plan.interactions.T[splits[:, FEATURE]]
             self._groups[lefts] = self._groups[lefts + 1] = remaining
         if self._is_monotone:
             self._bounds = make_room(self._bounds, stop)
             # Each layer of a tree that is boosted by layers has units, and steps, of its own.
-            directions = plan.directions[records[:, FEATURE]] * (not plan.settings.layer_by_layer)
-            divide_bounds(self._bounds, parents, lefts, directions, records[:, MIDDLE].view(float))
+            directions = plan.directions[splits[:, FEATURE]] * (not plan.settings.layer_by_layer)
+            divide_bounds(self._bounds, parents, lefts, directions, splits[:, MID_STEP].view(float))
 
-    def describe(self, families: Ints2, all_depths: Ints) -> NodeLimits:
-        """Return the limits of each family's node and sibling in turn."""
-        if self._is_free:
-            return _NO_LIMITS
-        nodes = np.maximum(families[:, :2].reshape(-1), 0)  # The root stands in for no sibling.
+    def for_pairs(self, pairs: Ints2, all_depths: Ints) -> NodeConstraints:
+        """Return the constraints of each pair's node and sibling in turn."""
+        if self._is_unconstrained:
+            return _UNCONSTRAINED
+        nodes = np.maximum(pairs[:, :2].reshape(-1), 0)  # The root stands in for no sibling.
         depths = all_depths[nodes]
         bounds = self._bounds[nodes] if self._is_monotone else np.empty((0, 2))
         interactions = self._plan.interactions
         is_limited = self._is_sampled or len(interactions)
         allowed = np.zeros((len(nodes) if is_limited else 0, interactions.shape[1]), np.uint8)
         by_depth: dict[int, Ints] = {}
-        for own, node, depth in zip(allowed, nodes.tolist(), depths.tolist(), strict=False):
+        for node_allowed, node, depth in zip(
+            allowed, nodes.tolist(), depths.tolist(), strict=False
+        ):
             if depth not in by_depth:
                 key = derive_key(self._key, "level", depth)
-                by_depth[depth] = pick_share(self.features, self._level_share, key)
+                by_depth[depth] = _sample_features(self.features, self._level_share, key)
             features = by_depth[depth]
             if len(interactions):
                 features = features[interactions[self._groups[node]].any(axis=0)[features]]
             if self._node_share < 1:
-                features = pick_share(features, self._node_share, derive_key(self._keys[node], ""))
-            own[features] = 1
-        return NodeLimits(allowed, bounds)
+                features = _sample_features(
+                    features, self._node_share, derive_key(self._keys[node], "")
+                )
+            node_allowed[features] = 1
+        return NodeConstraints(allowed, bounds)
 
 
 def divide_bounds(
     bounds: Floats2, parents: Ints, lefts: Ints, directions: Ints, middles: Array
 ) -> None:
-    """Below a monotone split, one side stays at or under the middle, the other at or over it."""
+    """Give children their parents' bounds. A monotone split cuts those at its middle."""
     bounds[lefts] = bounds[lefts + 1] = bounds[parents]
     is_bound, is_falling = directions != 0, directions < 0
     bounds[(lefts + is_falling)[is_bound], 1] = middles[is_bound]

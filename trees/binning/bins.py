@@ -10,84 +10,103 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..accumulators.exchange import Exchange
-from ..core.cpu.intrinsics import pointer
-from ..core.cpu.jit import Array, Bytes, Bytes2, Floats, Floats2, Ints, Out, inline, kernel
-from ..core.cpu.threads import ThreadPool
-from ..core.hashing import derive_key, uniforms
-from ..tables.schema.schema import Feature
-from ..tables.shards.shard import Shard
-from .settings import BoostedTrees
+from ...accumulators.exchange import Exchange
+from ...core.cpu.intrinsics import pointer
+from ...core.cpu.jit import Array, Bytes, Bytes2, Floats, Floats2, Ints, Out, inline, kernel
+from ...core.cpu.threads import ThreadPool
+from ...core.hashing import derive_key, uniforms
+from ...tables.schema.schema import Feature
+from ...tables.shards.shard import Shard
+from ..settings import BoostedTrees
 
 #: Every bin number fits a byte.
 N_BINS = 256
 _SAMPLE_ROWS = 1 << 17
-#: A wide table gets a smaller sample, down to `_LEAST_SAMPLE_ROWS`, to bound its memory.
+#: A wide table gets a smaller sample, down to `_MIN_SAMPLE_ROWS`, to bound its memory.
 _SAMPLE_CELLS = 1 << 24
-_LEAST_SAMPLE_ROWS = 1 << 14
-_CELLS = 1024
+_MIN_SAMPLE_ROWS = 1 << 14
+_GRID_CELLS = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Bins:
+class BinMapper:
+    """The edges of every feature's bins, which map values to bins."""
+
     #: (features, 256), ascending, and padded with infinity.
     edges: Floats2
-    #: For each feature, the number of its bins, with that for missing values.
-    widths: Ints
+    #: For each feature, the number of its bins, including the one for missing values.
+    n_bins: Ints
     is_categorical: Array
 
     @classmethod
-    def from_edges(cls, edges: Sequence[Floats], is_categorical: Array) -> "Bins":
+    def from_edges(cls, edges: Sequence[Floats], is_categorical: Array) -> "BinMapper":
         padded = np.full((len(edges), N_BINS), np.inf)
-        for row, own in zip(padded, edges, strict=True):
-            row[: len(own)] = own
-        return cls(padded, np.array([len(own) + 2 for own in edges], np.int64), is_categorical)
+        for row, feature_edges in zip(padded, edges, strict=True):
+            row[: len(feature_edges)] = feature_edges
+        return cls(
+            padded,
+            np.array([len(feature_edges) + 2 for feature_edges in edges], np.int64),
+            is_categorical,
+        )
 
-    def assign(
-        self, values: Floats2, start: int, columns: Bytes2, picks: Ints | None = None
+    def transform(
+        self, values: Floats2, start: int, columns: Bytes2, source_rows: Ints | None = None
     ) -> None:
         """Write the bins of (features, rows) `values` into `columns`, from row `start` on.
 
-        `picks` has the row of `values` for each feature, if that has others too.
+        `source_rows` has the row of `values` for each feature, if that has others too.
         """
-        picks = np.arange(len(self.widths)) if picks is None else picks
-        _assign_bins(values, picks, self.edges, *self._grids, start, columns)
+        source_rows = np.arange(len(self.n_bins)) if source_rows is None else source_rows
+        grids, firsts = self._grids
+        _bin_columns(values, source_rows, self.edges, grids, firsts, start, columns)
 
     @functools.cached_property
     def _grids(self) -> tuple[Floats2, Bytes2]:
-        """Equal cells over each feature's edges, so that a search can start near its end."""
-        grids = np.empty((len(self.edges), 3)), np.empty((len(self.edges), _CELLS), np.uint8)
-        _lay_grids(self.edges, self.widths, *grids)
-        return grids
+        """Equal cells over each feature's edges, so that a search can start near its result."""
+        grids, firsts = (
+            np.empty((len(self.edges), 3)),
+            np.empty((len(self.edges), _GRID_CELLS), np.uint8),
+        )
+        _fill_grids(self.edges, self.n_bins, grids, firsts)
+        return grids, firsts
 
-    def assign_entries(self, features: Array, values: Floats) -> Bytes:
-        found = np.empty(len(values), np.uint8)
-        _assign_entries(np.asarray(features, np.int64), values, self.edges, found)
-        return found
+    def transform_entries(self, features: Array, values: Floats) -> Bytes:
+        """Return the bin of each `values[i]`, which is a value of the feature `features[i]`."""
+        bins = np.empty(len(values), np.uint8)
+        _bin_entries(np.asarray(features, np.int64), values, self.edges, bins)
+        return bins
 
     def find_zero_bins(self) -> Bytes:
-        return self.assign_entries(np.arange(len(self.widths)), np.zeros(len(self.widths)))
+        return self.transform_entries(np.arange(len(self.n_bins)), np.zeros(len(self.n_bins)))
 
 
 def category_edges(n_levels: int) -> Floats:
     return np.arange(0.5, n_levels - 1, dtype=np.float64)
 
 
+def count_sample_rows(features: Sequence[Feature]) -> int:
+    """Return about how many rows are sampled to find the edges. A shorter table is used whole."""
+    n_numeric = sum(feature.vocabulary is None for feature in features)
+    return max(_MIN_SAMPLE_ROWS, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(n_numeric, 1)))
+
+
 def fit_bins(
     features: Sequence[Feature],
-    levels: Ints,
+    n_levels: Ints,
     shard: Shard,
-    rows: range,
+    row_ids: range,
     n_rows: int,
     settings: BoostedTrees,
     exchange: Exchange,
     pool: ThreadPool,
-) -> Bins:
-    """Find the same bins on every rank. This shard has the ids `rows`, of `n_rows` in all."""
+) -> BinMapper:
+    """Return the same bins on every rank, from quantiles of a sample. It takes one pass.
+
+    `n_levels` is 0 for a numeric feature. This shard has the rows `row_ids`, of `n_rows` in all.
+    """
     numeric = [feature for feature in features if feature.vocabulary is None]
-    n_wanted = max(_LEAST_SAMPLE_ROWS, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(len(numeric), 1)))
-    draws = uniforms(derive_key(settings.seed, "bins"), rows.start, len(rows))
-    sampled = draws < n_wanted / n_rows
+    draws = uniforms(derive_key(settings.seed, "bins"), row_ids.start, len(row_ids))
+    sampled = draws < count_sample_rows(features) / n_rows
     values, sizes = _read_sample(numeric, shard, sampled)
     # Each rank receives the whole sample of some features, and shares their edges.
     shares = np.array_split(sizes, exchange.size)
@@ -99,23 +118,23 @@ def fit_bins(
         )
     ]
     n_sampled = int(exchange.sum(np.array([sampled.sum()]))[0])
-    own = np.full((len(shares[exchange.rank]), N_BINS), np.nan)
+    owned_edges = np.full((len(shares[exchange.rank]), N_BINS), np.nan)
 
-    def find(index: int) -> None:
-        listed = [part[index] for part in parts]
-        values = np.concatenate([*listed, np.zeros(n_sampled - sum(map(len, listed)))])
+    def find_owned_edges(index: int) -> None:
+        received = [part[index] for part in parts]
+        values = np.concatenate([*received, np.zeros(n_sampled - sum(map(len, received)))])
         values.sort()
         values = values[: np.searchsorted(values, np.nan)]
-        _find_edges(values, settings.max_bins, np.empty(len(values), np.int64), own[index])
+        _find_edges(values, settings.max_bins, np.empty(len(values), np.int64), owned_edges[index])
 
-    pool.map(find, range(len(own)))
-    found = (row[~np.isnan(row)] for row in np.concatenate(exchange.gather(own)))
-    edges = [category_edges(n_levels) if n_levels else next(found) for n_levels in levels]
-    return Bins.from_edges(edges, levels > 0)
+    pool.map(find_owned_edges, range(len(owned_edges)))
+    numeric_edges = (row[~np.isnan(row)] for row in np.concatenate(exchange.gather(owned_edges)))
+    edges = [category_edges(count) if count else next(numeric_edges) for count in n_levels]
+    return BinMapper.from_edges(edges, n_levels > 0)
 
 
 def _read_sample(features: Sequence[Feature], shard: Shard, sampled: Array) -> tuple[Floats, Ints]:
-    """Return the values, feature by feature, and how many each has. Zeros may be left out."""
+    """Return the sampled values, feature by feature, and their counts. Zeros may be left out."""
     if features and shard.is_sparse(features):
         batches = shard.stream_sparse(features, lambda _, rows: rows, sampled)
         columns = np.concatenate([rows.columns for rows in batches])
@@ -153,13 +172,13 @@ def _find_edges(ordered: Floats, max_bins: int, counts: Out[Ints], edges: Out[Fl
         counts[n_distinct - 1] += 1
     size, n_heavy = len(ordered) / max_bins, 0
     while n_distinct > max_bins:
-        n_found, light_rows = 0, 0
+        n_over, light_rows = 0, 0
         for j in range(n_distinct):
-            n_found += counts[j] > size
+            n_over += counts[j] > size
             light_rows += 0 if counts[j] > size else counts[j]
-        if n_found == n_heavy:
+        if n_over == n_heavy:
             break
-        size, n_heavy = light_rows / (max_bins - n_found), n_found
+        size, n_heavy = light_rows / (max_bins - n_over), n_over
     # If such values are few, each ends the bin before it early, so that it has its own to itself.
     isolates = 0 < 4 * n_heavy <= max_bins
     heavy_size = size
@@ -171,53 +190,54 @@ def _find_edges(ordered: Floats, max_bins: int, counts: Out[Ints], edges: Out[Fl
         share = min(counts[j] / size, 1.0) if n_distinct > max_bins else 1.0
         if isolates and counts[j] > heavy_size:
             filled, share = np.ceil(filled), 1.0
-        own_bin = min(int(filled + 0.5 * share), max_bins - 1)
-        if own_bin > last_bin:
+        this_bin = min(int(filled + 0.5 * share), max_bins - 1)
+        if this_bin > last_bin:
             edges[n_edges] = _between(ordered[position - 1], ordered[position])
             n_edges += 1
-        filled, position, last_bin = filled + share, position + counts[j], own_bin
+        filled, position, last_bin = filled + share, position + counts[j], this_bin
 
 
 @inline
 def _find_cell(x: float, low: float, scale: float) -> int:
-    """It never falls as `x` rises, so rounding cannot put a value on the wrong side of an edge."""
-    place = (x - low) * scale
-    place = place if place > 0.0 else 0.0
-    return int(place if place < _CELLS - 1.0 else _CELLS - 1.0)
+    """Return the grid cell of `x`. It never falls as `x` rises, so rounding does no harm."""
+    cell = (x - low) * scale
+    cell = cell if cell > 0.0 else 0.0
+    return int(cell if cell < _GRID_CELLS - 1.0 else _GRID_CELLS - 1.0)
 
 
 @kernel
-def _lay_grids(edges: Floats2, widths: Ints, grids: Out[Floats2], firsts: Out[Bytes2]) -> None:
-    """Write each grid's start, scale and steps of search, and each cell's first edge."""
+def _fill_grids(edges: Floats2, n_bins: Ints, grids: Out[Floats2], firsts: Out[Bytes2]) -> None:
+    """Write each grid's start, scale and number of search steps, and each cell's first edge."""
     for feature in range(len(edges)):
-        own, n_edges = edges[feature], widths[feature] - 2
-        low, passed, n_steps = own[0], 0, 0
-        scale = _CELLS / (own[max(n_edges - 1, 0)] - low)
-        for cell in range(_CELLS):
+        feature_edges, n_edges = edges[feature], n_bins[feature] - 2
+        low, passed, n_steps = feature_edges[0], 0, 0
+        scale = _GRID_CELLS / (feature_edges[max(n_edges - 1, 0)] - low)
+        for cell in range(_GRID_CELLS):
             first = firsts[feature, cell] = passed
-            while passed < n_edges and _find_cell(own[passed], low, scale) <= cell:
+            while passed < n_edges and _find_cell(feature_edges[passed], low, scale) <= cell:
                 passed += 1
             while (passed - first) >> n_steps:
                 n_steps += 1
-        for cell in range(_CELLS):  # A search must not run off the feature's edges.
+        for cell in range(_GRID_CELLS):  # A search must not run off the feature's edges.
             firsts[feature, cell] = min(firsts[feature, cell], N_BINS - (1 << n_steps))
         grids[feature, 0], grids[feature, 1], grids[feature, 2] = low, scale, n_steps
 
 
 @kernel
-def _assign_bins(
+def _bin_columns(
     values: Floats2,
-    picks: Ints,
+    source_rows: Ints,
     edges: Floats2,
     grids: Floats2,
     firsts: Bytes2,
     start: int,
     columns: Out[Bytes2],
 ) -> None:
+    """Write each value's bin, by a binary search that starts at its cell's first edge."""
     n_rows = values.shape[1]
-    for feature in range(len(picks)):
-        own, first = pointer(edges[feature], 0), pointer(firsts[feature], 0)
-        source, out = pointer(values[picks[feature]], 0), pointer(columns[feature], start)
+    for feature in range(len(source_rows)):
+        feature_edges, first = pointer(edges[feature], 0), pointer(firsts[feature], 0)
+        source, out = pointer(values[source_rows[feature]], 0), pointer(columns[feature], start)
         low, scale, n_steps = grids[feature, 0], grids[feature, 1], int(grids[feature, 2])
         # Four binary searches at once hide each other's latency. Each comparison is shifted in as
         # a bit: written as a choice between two values, LLVM would make a branch of it.
@@ -227,7 +247,7 @@ def _assign_bins(
             a, b = int(first[_find_cell(w, low, scale)]), int(first[_find_cell(x, low, scale)])
             c, d = int(first[_find_cell(y, low, scale)]), int(first[_find_cell(z, low, scale)])
             for bit in range(n_steps - 1, -1, -1):
-                middle = pointer(own, (1 << bit) - 1)
+                middle = pointer(feature_edges, (1 << bit) - 1)
                 a += int(middle[a] < w) << bit
                 b += int(middle[b] < x) << bit
                 c += int(middle[c] < y) << bit
@@ -236,9 +256,9 @@ def _assign_bins(
 
 
 @kernel
-def _assign_entries(features: Ints, values: Floats, edges: Floats2, found: Out[Bytes]) -> None:
+def _bin_entries(features: Ints, values: Floats, edges: Floats2, bins: Out[Bytes]) -> None:
     for i in range(len(values)):
-        own, below = pointer(edges, features[i] * N_BINS), 0
+        feature_edges, below = pointer(edges, features[i] * N_BINS), 0
         for bit in range(7, -1, -1):
-            below |= int(own[below + (1 << bit) - 1] < values[i]) << bit
-        found[i] = below + (values[i] == values[i])
+            below |= int(feature_edges[below + (1 << bit) - 1] < values[i]) << bit
+        bins[i] = below + (values[i] == values[i])

@@ -1,0 +1,413 @@
+"""Building this rank's histograms for a set of nodes: most of the work of training.
+
+Each rank owns a run of the features, and its share of all the slots is contiguous, ready to send:
+
+    | rank 0: slot 0, slot 1, ... | rank 1: slot 0, slot 1, ... |
+
+A *strip* holds the dense bins of up to 64 features row by row, so a row is one cache line. The sums
+of 16 of them, a *block*, fit the L1 cache. So a batch of rows is gone through once for each block
+of the strip, and only the first pass waits for memory. A thread sums into its scratch, and then
+flushes that into the slot, under a lock for each strip.
+"""
+
+import abc
+import itertools
+
+import numpy as np
+
+from ....core.cpu.intrinsics import Pointer, atomic_swap, pointer, prefetch, shared_range
+from ....core.cpu.jit import (
+    Bytes,
+    Bytes2,
+    Indices,
+    Indices2,
+    Ints,
+    Ints2,
+    Out,
+    Shorts2,
+    inline,
+    kernel,
+)
+from ....core.cpu.threads import ThreadPool
+from ....core.group import Group
+from ....core.tensors import allocate
+from ...binning.bins import N_BINS
+from ...binning.sparse import SparseBins
+from ..base import HistogramLayout
+from .partition import MAX_CHUNK_ROWS, RowPartition, count_rows
+
+_STRIP, _BLOCK = 64, 16
+#: Their lines of one strip stay in the L2 cache.
+_BATCH_ROWS = 4096
+#: How far ahead a row's data is asked for: from memory, and from the L2 cache.
+_PREFETCH_ROWS, _NEAR_ROWS = 48, 8
+#: The states of a lock.
+_UNTOUCHED, _BUSY, _WRITTEN = range(3)
+
+
+class HistogramBuilder(abc.ABC):
+    """Sums the quantized gradients of a partition's rows, by node, feature and bin."""
+
+    def __init__(self, rows: RowPartition, group: Group, pool: ThreadPool) -> None:
+        self._rows, self._group, self._pool = rows, group, pool
+        self._out = np.empty(0, np.int64)
+        self._row_lists = np.zeros((pool.threads, MAX_CHUNK_ROWS + _PREFETCH_ROWS), np.int64)
+
+    def set_layout(self, layout: HistogramLayout) -> None:
+        cuts, n_owned = layout.offsets[layout.rank_bounds], np.diff(layout.rank_bounds)
+        starts, sizes = np.repeat(cuts[:-1], n_owned), np.repeat(np.diff(cuts), n_owned)
+        #: For each feature: its owner's first bin and number of bins, its offset there, its bins.
+        self._spans = np.stack(
+            [starts, sizes, layout.offsets[:-1] - starts, np.diff(layout.offsets)], axis=1
+        )
+        self._layout, self._cuts = layout, cuts.tolist()
+
+    def build(self, gradients: Ints2, nodes: Ints, first_slots: Ints) -> list[Ints2]:
+        """`Backend.build_histograms`, for (channels, rows) quantized gradients."""
+        n_slots, cuts, rows = int(first_slots[-1]), self._cuts, self._rows
+        if len(self._out) < n_slots * cuts[-1]:
+            self._out = self._group.allocate(2 * n_slots * cuts[-1], "int64")
+        tasks = np.empty((len(nodes) * (len(rows.order) + 1), 4), np.int64)
+        tasks = tasks[: _plan_tasks(rows.begin, rows.end, nodes, self._pool.threads, tasks)]
+        locks = np.zeros((n_slots, -(-len(self._spans) // _STRIP)), np.int64)
+        self._run_kernel(gradients, nodes, first_slots, tasks, locks)
+        return [
+            self._out[start * n_slots : stop * n_slots].reshape(n_slots, stop - start)
+            for start, stop in itertools.pairwise(cuts)
+        ]
+
+    @abc.abstractmethod
+    def _run_kernel(
+        self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
+    ) -> None: ...
+
+
+class _DenseBuilder(HistogramBuilder):
+    def __init__(self, columns: Bytes2, rows: RowPartition, group: Group, pool: ThreadPool) -> None:
+        super().__init__(rows, group, pool)
+        self._columns, self._strips = columns, np.empty(0, np.uint8)
+        self._gathered = np.empty((pool.threads, MAX_CHUNK_ROWS), np.int64)
+        self._sums = allocate((pool.threads, _STRIP * N_BINS), "int64")
+
+    def set_layout(self, layout: HistogramLayout) -> None:
+        super().set_layout(layout)
+        n_whole, rest = divmod(len(layout.features) - 1, _STRIP)
+        n_bytes = (n_whole * _STRIP + max(4, 1 << rest.bit_length())) * self._columns.shape[1]
+        if len(self._strips) != n_bytes:
+            self._strips = allocate((n_bytes,), "uint8")
+        self._pool.run(_fill_strips, self._columns, layout.features, self._strips)
+
+    def _run_kernel(
+        self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
+    ) -> None:
+        self._pool.run(
+            _add_dense_rows,
+            self._strips,
+            self._gathered,
+            self._sums,
+            gradients,
+            self._layout.counts_rows,
+            self._rows.order,
+            self._rows.begin,
+            self._rows.end,
+            nodes,
+            first_slots,
+            tasks,
+            self._spans,
+            self._row_lists,
+            locks,
+            self._out,
+        )
+
+
+class _SparseBuilder(HistogramBuilder):
+    def __init__(
+        self, bins: SparseBins, rows: RowPartition, group: Group, pool: ThreadPool
+    ) -> None:
+        super().__init__(rows, group, pool)
+        self._bins, self._sums = bins, np.zeros((pool.threads, bins.offsets[-1]), np.int64)
+
+    def _run_kernel(
+        self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
+    ) -> None:
+        self._pool.run(
+            _add_sparse_rows,
+            self._bins.row_starts,
+            self._bins.cells,
+            self._bins.offsets,
+            self._bins.zero_bins,
+            self._layout.features,
+            self._sums,
+            gradients,
+            self._layout.counts_rows,
+            self._rows.order,
+            self._rows.begin,
+            self._rows.end,
+            nodes,
+            first_slots,
+            tasks,
+            self._spans,
+            self._row_lists,
+            locks,
+            self._out,
+        )
+
+
+def make_histogram_builder(rows: RowPartition, group: Group, pool: ThreadPool) -> HistogramBuilder:
+    if isinstance(rows.columns, SparseBins):
+        return _SparseBuilder(rows.columns, rows, group, pool)
+    return _DenseBuilder(rows.columns, rows, group, pool)
+
+
+@kernel
+def _plan_tasks(
+    begin: Indices2, end: Indices2, nodes: Ints, threads: int, tasks: Out[Ints2]
+) -> int:
+    """Write tasks (index of the node, first chunk, stop chunk, rows), and return their number.
+
+    A large node is shared among threads by rows. A small one is a single task. None has so many
+    rows that packed sums could overflow.
+    """
+    n_chunks, total = begin.shape[1], 0
+    for node in nodes:
+        for chunk in range(n_chunks):
+            total += count_rows(begin, end, node, chunk)
+    limit = MAX_CHUNK_ROWS if threads == 1 else min(MAX_CHUNK_ROWS, total // (4 * threads))
+    n_tasks = 0
+    for index in range(len(nodes)):
+        first, n_rows = 0, 0
+        for chunk in range(n_chunks + 1):
+            more = count_rows(begin, end, nodes[index], chunk) if chunk < n_chunks else 0
+            if chunk == n_chunks or (n_rows and n_rows + more > limit):
+                task = tasks[n_tasks]
+                task[0], task[1], task[2], task[3] = index, first, chunk, n_rows
+                n_tasks, first, n_rows = n_tasks + 1, chunk, 0
+            n_rows += more
+    n_large = 0  # These go first, so that the threads end together.
+    for i in range(n_tasks):
+        if 16 * threads * tasks[i, 3] > total:
+            for k in range(4):
+                tasks[i, k], tasks[n_large, k] = tasks[n_large, k], tasks[i, k]
+            n_large += 1
+    return n_tasks
+
+
+@inline
+def _list_rows(
+    order: Shorts2, begin: Indices2, end: Indices2, node: int, task: Ints, rows: Pointer
+) -> int:
+    """Write the shard's numbers of a node's rows in a task's chunks, and return their count."""
+    count = 0
+    for chunk in range(task[1], task[2]):
+        first, size = chunk * order.shape[1], count_rows(begin, end, node, chunk)
+        local, out = pointer(order, first + begin[node, chunk]), pointer(rows, count)
+        for i in range(size):
+            out[i] = first + local[i]
+        count += size
+    return count
+
+
+@inline
+def _find_slot(first_slots: Ints, index: int, channel: int, n_channels: int) -> tuple[int, bool]:
+    """Return the slot for a channel of the gradients, and whether it is unpacked into two."""
+    is_unpacked = first_slots[index + 1] - first_slots[index] > n_channels
+    return first_slots[index] + channel + (
+        is_unpacked and channel > 0
+    ), is_unpacked and channel == 0
+
+
+@inline
+def _lock(locks: Ints2, slot: int, strip: int) -> int:
+    """Take a strip's lock, in a few microseconds at most. Return `keep` for `_flush`."""
+    state = _BUSY
+    while state == _BUSY:
+        state = atomic_swap(locks, slot * locks.shape[1] + strip, _BUSY)
+    return 0 if state == _UNTOUCHED else -1
+
+
+@inline
+def _unlock(locks: Ints2, slot: int, strip: int) -> None:
+    atomic_swap(locks, slot * locks.shape[1] + strip, _WRITTEN)
+
+
+@inline
+def _flush(
+    sums: Pointer, span: Ints, slot: int, n_slots: int, histograms: Ints, unpack: bool, keep: int
+) -> None:
+    """Move one feature's sums to a slot, and leave zeros. `keep` is -1 to add, 0 to overwrite."""
+    stride, width = span[1], span[3]
+    out = pointer(histograms, span[0] * n_slots + slot * stride + span[2])
+    if unpack:
+        for b in range(width):
+            out[b] = (out[b] & keep) + (sums[b] >> 32)
+        for b in range(width):
+            out[stride + b] = (out[stride + b] & keep) + (sums[b] & 0xFFFFFFFF)
+    elif keep:
+        for b in range(width):
+            out[b] += sums[b]
+    else:
+        for b in range(width):
+            out[b] = sums[b]
+    for b in range(width):
+        sums[b] = 0
+
+
+@inline
+def _measure_strip(n_features: int, strip: int) -> tuple[int, int]:
+    """Return a strip's number of features, and the logarithm of its bytes per row."""
+    size, shift = min(_STRIP, n_features - strip * _STRIP), 2
+    while 1 << shift < size:
+        shift += 1
+    return size, shift
+
+
+@kernel
+def _fill_strips(
+    thread: int, tickets: Out[Ints], columns: Bytes2, features: Ints, strips: Out[Bytes]
+) -> None:
+    """Copy some features of (features, rows) `columns` into row-major strips."""
+    n_rows = columns.shape[1]
+    for start in shared_range(tickets, n_rows, 256):
+        for strip in range(-(-len(features) // _STRIP)):
+            size, shift = _measure_strip(len(features), strip)
+            for j in range((size + 3) & ~3):
+                # Padding repeats the last feature: equal bins would make each addition wait.
+                source = pointer(columns[features[strip * _STRIP + min(j, size - 1)]], start)
+                out = pointer(strips, strip * _STRIP * n_rows + (start << shift) + j)
+                for i in range(min(256, n_rows - start)):
+                    out[i << shift] = source[i]
+
+
+@inline
+def _add_four(sums: Pointer, first: int, bins: Pointer, value: int) -> None:
+    for position in range(first, first + 4):
+        sums[position * N_BINS + bins[position]] += value
+
+
+@inline
+def _add_row(sums: Pointer, n_features: int, bins: Pointer, value: int) -> None:
+    _add_four(sums, 0, bins, value)
+    if n_features > 4:
+        _add_four(sums, 4, bins, value)
+    if n_features > 8:
+        _add_four(sums, 8, bins, value)
+    if n_features > 12:
+        _add_four(sums, 12, bins, value)
+
+
+@kernel
+def _add_dense_rows(
+    thread: int,
+    tickets: Out[Ints],
+    strips: Bytes,
+    gather_scratch: Out[Ints2],
+    sum_scratch: Out[Ints2],
+    gradients: Ints2,
+    counts_rows: bool,
+    order: Shorts2,
+    begin: Indices2,
+    end: Indices2,
+    nodes: Ints,
+    first_slots: Ints,
+    tasks: Ints2,
+    spans: Ints2,
+    row_scratch: Out[Ints2],
+    locks: Out[Ints2],
+    out: Out[Ints],
+) -> None:
+    """Sum each task's rows of the strips into its node's slots of `out`."""
+    n_channels, n_rows = len(gradients) + counts_rows, gradients.shape[1]
+    rows, gathered = pointer(row_scratch[thread], 0), pointer(gather_scratch[thread], 0)
+    sums = pointer(sum_scratch[thread], 0)
+    for ticket in shared_range(tickets, len(tasks), 1):
+        index = tasks[ticket, 0]
+        count = _list_rows(order, begin, end, nodes[index], tasks[ticket], rows)
+        for channel in range(n_channels):
+            slot, unpack = _find_slot(first_slots, index, channel, n_channels)
+            values, is_count = pointer(gradients, channel * n_rows), channel == len(gradients)
+            for i in range(count if is_count else 0):
+                gathered[i] = 1
+            for strip in range(locks.shape[1]):
+                size, shift = _measure_strip(len(spans), strip)
+                for start in range(0, count, _BATCH_ROWS):
+                    stop = min(start + _BATCH_ROWS, count)
+                    for first in range(0, size, _BLOCK):
+                        bins = pointer(strips, strip * _STRIP * n_rows + first)
+                        block, width = pointer(sums, first * N_BINS), size - first
+                        if strip or first or is_count:
+                            ahead = _NEAR_ROWS if first else _PREFETCH_ROWS
+                            for i in range(start, stop):
+                                prefetch(bins, rows[i + ahead] << shift)
+                                _add_row(block, width, pointer(bins, rows[i] << shift), gathered[i])
+                            continue
+                        for i in range(start, stop):
+                            prefetch(bins, rows[i + _PREFETCH_ROWS] << shift)
+                            prefetch(values, rows[i + _PREFETCH_ROWS])
+                            value = gathered[i] = values[rows[i]]
+                            _add_row(block, width, pointer(bins, rows[i] << shift), value)
+                keep = _lock(locks, slot, strip)
+                for j in range(size):
+                    span = spans[strip * _STRIP + j]
+                    _flush(
+                        pointer(sums, j * N_BINS), span, slot, first_slots[-1], out, unpack, keep
+                    )
+                _unlock(locks, slot, strip)
+                for b in range(size * N_BINS, ((size + 3) & ~3) * N_BINS):
+                    sums[b] = 0
+
+
+@kernel
+def _add_sparse_rows(
+    thread: int,
+    tickets: Out[Ints],
+    row_starts: Ints,
+    cells: Indices,
+    offsets: Ints,
+    zero_bins: Bytes,
+    features: Ints,
+    sum_scratch: Out[Ints2],
+    gradients: Ints2,
+    counts_rows: bool,
+    order: Shorts2,
+    begin: Indices2,
+    end: Indices2,
+    nodes: Ints,
+    first_slots: Ints,
+    tasks: Ints2,
+    spans: Ints2,
+    row_scratch: Out[Ints2],
+    locks: Out[Ints2],
+    out: Out[Ints],
+) -> None:
+    """`_add_dense_rows` for sparse bins. The bin for 0 gets what the others leave of the total."""
+    rows, sums = pointer(row_scratch[thread], 0), pointer(sum_scratch[thread], 0)
+    starts, entries, n_channels = (
+        pointer(row_starts, 0),
+        pointer(cells, 0),
+        len(gradients) + counts_rows,
+    )
+    for ticket in shared_range(tickets, len(tasks), 1):
+        index = tasks[ticket, 0]
+        count = _list_rows(order, begin, end, nodes[index], tasks[ticket], rows)
+        for channel in range(n_channels):
+            slot, unpack = _find_slot(first_slots, index, channel, n_channels)
+            values, total = pointer(gradients, channel * gradients.shape[1]), 0
+            for i in range(count):
+                prefetch(starts, rows[i + _PREFETCH_ROWS // 2])
+                prefetch(values, rows[i + _PREFETCH_ROWS // 4])
+                prefetch(entries, starts[rows[i + _PREFETCH_ROWS // 4]])
+                value = 1 if channel == len(gradients) else values[rows[i]]
+                total += value
+                for entry in range(starts[rows[i]], starts[rows[i] + 1]):
+                    sums[entries[entry]] += value
+            for strip in range(locks.shape[1]):
+                keep = _lock(locks, slot, strip)
+                for j in range(strip * _STRIP, min((strip + 1) * _STRIP, len(spans))):
+                    bins, rest = pointer(sums, offsets[features[j]]), total
+                    for b in range(spans[j, 3]):
+                        rest -= bins[b]
+                    bins[zero_bins[features[j]]] = rest
+                    _flush(bins, spans[j], slot, first_slots[-1], out, unpack, keep)
+                _unlock(locks, slot, strip)
+            for b in range(offsets[-1] if len(features) < len(zero_bins) else 0):
+                sums[b] = 0

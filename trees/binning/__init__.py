@@ -1,0 +1,1 @@
+"""Turning feature values into bins, once, before any tree is grown."""

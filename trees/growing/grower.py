@@ -1,0 +1,195 @@
+"""Growing the structure of one tree, in step with the other ranks.
+
+To expand a set of nodes takes three rounds of the exchange:
+
+1. Each rank moves its rows to the children. Their sizes are summed, so all agree on the smaller.
+2. Each builds histograms of the smaller children, and sends them to the features' owners.
+3. Each owner subtracts them from their parents' and searches both. The best splits are gathered.
+"""
+
+import numpy as np
+
+from ...accumulators.exchange import Exchange
+from ...core.cpu.jit import Ints, Ints2, Out, kernel
+from ..backends.base import Backend, HistogramLayout
+from ..plan import TreePlan
+from ..structure import GAIN, SPLIT_SIZE, TreeStructure, best_splits, make_room
+from .best_first import plan_best_first
+from .constraints import Constraints
+from .histogram_pool import IS_CACHED, NODE, PARENT_NODE, SIBLING_NODE, HistogramPool
+
+#: The histograms built for one exchange. Larger sets of nodes are expanded in batches, deepest
+#: first, which also bounds the histograms that wait. It does not change the tree.
+_EXCHANGE_BYTES = 8 << 20
+#: The histograms that wait on one rank. A node whose histogram is evicted has both children built.
+_CACHE_BYTES = 256 << 20
+_INITIAL_NODES = 512
+
+
+class TreeGrower:
+    """Decides which nodes to split, and reduces their histograms. The backend has the rows."""
+
+    def __init__(self, plan: TreePlan, n_bins: Ints, backend: Backend, exchange: Exchange) -> None:
+        self._plan, self._n_bins, self._backend, self._exchange = plan, n_bins, backend, exchange
+        self._max_depth = plan.settings.depth_limit
+        self._histograms, self._features = HistogramPool(), np.empty(0, np.int64)
+
+    @property
+    def structure(self) -> TreeStructure:
+        return TreeStructure(self._lefts[: self._n_nodes], self._splits[: self._n_nodes])
+
+    def start_tree(self, outputs: slice, key: int) -> None:
+        """Begin a tree for these outputs. `key` decides its samples of features."""
+        self._constraints = Constraints(self._plan, key)
+        if not np.array_equal(self._constraints.features, self._features):
+            self._features, counts_rows = (
+                self._constraints.features,
+                self._plan.settings.min_leaf_rows > 1,
+            )
+            self._layout = HistogramLayout.make(
+                self._features, self._n_bins, self._exchange.size, counts_rows
+            )
+        self._backend.start_tree(outputs, self._layout)
+        self._n_nodes, self._newest = 1, np.zeros(1, np.int64)
+        self._lefts, self._depths = np.zeros((2, _INITIAL_NODES), np.int64)
+        self._splits = np.zeros((_INITIAL_NODES, SPLIT_SIZE), np.int64)
+
+    def grow(self, n_channels: int) -> None:
+        """Grow the whole tree, on gradients with that many channels. The rows end in its leaves."""
+        self._reset_histograms(n_channels)
+        pending, max_leaves = self._search_unpaired(self._newest), self._plan.settings.max_leaves
+        while max_leaves is None and len(pending):
+            waiting, batch = pending[: -self._batch_size], pending[-self._batch_size :]
+            children = self._expand(batch)
+            pending = np.concatenate([waiting, children]) if len(waiting) else children
+        while max_leaves is not None:
+            order, unexpanded = plan_best_first(self.structure, max_leaves)
+            if not len(unexpanded):  # Undo the splits that the order did not reach.
+                lefts, self._lefts[:] = self._lefts[order], 0
+                self._lefts[order] = lefts
+                return
+            self._expand(unexpanded[: self._batch_size])
+
+    def add_layer(self, n_channels: int) -> Ints:
+        """Split the newest leaves once, on new gradients. Return those that had a split."""
+        self._reset_histograms(n_channels)
+        nodes, first = self._search_unpaired(self._newest), self._n_nodes
+        if len(nodes):
+            self._split(nodes)
+        self._newest = np.arange(first, self._n_nodes)
+        return nodes
+
+    def _reset_histograms(self, n_channels: int) -> None:
+        self._histograms.reset(n_channels, self._layout.counts_rows, len(self._lefts))
+        slot_bytes = 8 * int(self._layout.offsets[-1])
+        self._batch_size = max(1, _EXCHANGE_BYTES // (self._histograms.min_channels * slot_bytes))
+        self._max_slots = _CACHE_BYTES * self._exchange.size // slot_bytes
+
+    def _split(self, nodes: Ints) -> Ints2:
+        """Give the nodes children, and return the pairs of those that may be split again."""
+        first, stop, pool = self._n_nodes, self._n_nodes + 2 * len(nodes), self._histograms
+        if stop > len(self._lefts):
+            self._lefts, self._depths = make_room(self._lefts, stop), make_room(self._depths, stop)
+            self._splits = make_room(self._splits, stop)
+            pool.node_slots = make_room(pool.node_slots, stop, fill=-1)
+        self._n_nodes, pairs = stop, np.empty((2 * len(nodes), 4), np.int64)
+        n_pairs = _add_children(
+            nodes, first, self._max_depth, pool.node_slots, self._lefts, self._depths, pairs
+        )
+        self._constraints.inherit(nodes, self._lefts, self._splits)
+        self._backend.partition_rows(nodes, self._lefts, self._splits)
+        return pairs[:n_pairs]
+
+    def _expand(self, nodes: Ints) -> Ints:
+        """Split any set of nodes by their best splits. Return the children that have one too."""
+        pairs = self._split(nodes)
+        return self._search(pairs) if len(pairs) else nodes[:0]
+
+    def _search_unpaired(self, nodes: Ints) -> Ints:
+        """`_search` for nodes of one depth, without their parents' histograms."""
+        pairs, by_layers = np.full((len(nodes), 4), -1), self._plan.settings.layer_by_layer
+        pairs[:, NODE] = nodes
+        pairs[:, IS_CACHED] = not by_layers and self._depths[nodes[0]] + 1 < self._max_depth
+        starts = range(0, len(nodes), self._batch_size)
+        return np.concatenate([self._search(pairs[at : at + self._batch_size]) for at in starts])
+
+    def _search(self, pairs: Ints2) -> Ints:
+        """Find the best split of each node of the pairs. Return the nodes that have one."""
+        backend, exchange, pool = self._backend, self._exchange, self._histograms
+        n_rows = exchange.sum(backend.count_rows(pairs))
+        smaller = np.empty(len(pairs), np.int64)
+        _put_smaller_first(pairs, n_rows, smaller)
+        first_slots, slots = pool.assign(pairs, n_rows)
+        # A peer has read its share by the time its splits arrive, and so before the next build.
+        built = exchange.sum_to_owners(backend.build_histograms(smaller, first_slots), lend=True)
+
+        constraints = self._constraints.for_pairs(pairs, self._depths)
+        local_best = backend.find_splits(built, slots, pool.n_slots, n_rows, constraints)
+        best = best_splits(np.array(exchange.gather(local_best)))
+        sorted_nodes = np.empty((2, len(best)), np.int64)
+        n_splits, n_leaves = _store_splits(pairs, best, self._splits, sorted_nodes)
+        if n_leaves:
+            pool.release(sorted_nodes[1, :n_leaves])
+        if (excess := pool.n_slots - pool.n_free - self._max_slots) > 0:
+            self._evict(excess)
+        return sorted_nodes[0, :n_splits]
+
+    def _evict(self, n_slots: int) -> None:
+        """Free that many slots, of the nodes that would wait longest: the oldest, or the worst."""
+        node_slots = self._histograms.node_slots
+        nodes = np.flatnonzero(node_slots[:, 0] >= 0)
+        if self._plan.settings.max_leaves:
+            nodes = nodes[np.argsort(self._splits[nodes, GAIN], kind="stable")]
+        freed = np.cumsum(np.count_nonzero(node_slots[nodes] >= 0, axis=1))
+        self._histograms.release(nodes[: 1 + freed.searchsorted(n_slots)])
+
+
+@kernel
+def _add_children(
+    nodes: Ints,
+    first: int,
+    max_depth: int,
+    node_slots: Ints2,
+    lefts: Out[Ints],
+    depths: Out[Ints],
+    pairs: Out[Ints2],
+) -> int:
+    """Number the children from `first` on. Write their pairs, and return how many there are."""
+    count = 0
+    for i, node in enumerate(nodes):
+        left, depth, is_cached = first + 2 * i, depths[node] + 1, node_slots[node, 0] >= 0
+        lefts[node], depths[left], depths[left + 1] = left, depth, depth
+        for side in range(0 if depth >= max_depth else 1 if is_cached else 2):
+            pair = pairs[count]
+            pair[NODE], pair[IS_CACHED] = left + side, depth + 1 < max_depth
+            pair[SIBLING_NODE], pair[PARENT_NODE] = (left + 1, node) if is_cached else (-1, -1)
+            count += 1
+    return count
+
+
+@kernel
+def _put_smaller_first(pairs: Out[Ints2], n_rows: Out[Ints2], smaller: Out[Ints]) -> None:
+    """Make the node with fewer rows the first of each pair, and list those nodes."""
+    for i in range(len(pairs)):
+        pair = pairs[i]
+        if pair[SIBLING_NODE] >= 0 and n_rows[i, 1] < n_rows[i, 0]:
+            pair[NODE], pair[SIBLING_NODE] = pair[SIBLING_NODE], pair[NODE]
+            n_rows[i, 0], n_rows[i, 1] = n_rows[i, 1], n_rows[i, 0]
+        smaller[i] = pair[NODE]
+
+
+@kernel
+def _store_splits(
+    pairs: Ints2, best: Ints2, splits: Out[Ints2], sorted_nodes: Out[Ints2]
+) -> tuple[int, int]:
+    """Copy `best` to `splits`. List the nodes with a split and those without, and count both."""
+    n_splits, n_leaves = 0, 0
+    for i in range(len(best)):
+        node = pairs[i >> 1, i & 1]
+        if best[i, GAIN] > 0:
+            for field in range(SPLIT_SIZE):
+                splits[node, field] = best[i, field]
+            sorted_nodes[0, n_splits], n_splits = node, n_splits + 1
+        elif node >= 0:
+            sorted_nodes[1, n_leaves], n_leaves = node, n_leaves + 1
+    return n_splits, n_leaves

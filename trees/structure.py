@@ -1,0 +1,139 @@
+"""A tree while it is grown: its nodes, their splits and their statistics, as small host arrays.
+
+A split is a row of int64: the bits of its gain (0 for no split), its feature, its last bin on the
+left, the bits of the mean of its children's Newton steps, and a mask of 256 bits with the bins that
+go left. Ties go to the lowest feature, then to missing values on the right, then to the lowest cut.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core.cpu.jit import Array, Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
+from .binning.bins import N_BINS
+
+GAIN, FEATURE, LAST_BIN, MID_STEP, MASK = range(5)
+SPLIT_SIZE = MASK + N_BINS // 64
+
+
+@dataclass(frozen=True, eq=False)
+class TreeStructure:
+    """A tree's nodes, each after its parent. Any that the root does not lead to do not count."""
+
+    #: Each node's left child, or 0 for a leaf. The right child follows it.
+    lefts: Ints
+    #: (nodes, `SPLIT_SIZE`): each node's best split.
+    splits: Ints2
+
+    @functools.cached_property
+    def levels(self) -> list[Ints]:
+        """The nodes of each depth, from left to right."""
+        levels, lefts = [np.zeros(1, np.int64)], self.lefts
+        while len(firsts := lefts[levels[-1]][lefts[levels[-1]] > 0]):
+            levels.append(np.stack([firsts, firsts + 1], axis=1).reshape(-1))
+        return levels
+
+    @functools.cached_property
+    def nodes(self) -> Ints:
+        """The nodes that the root leads to, in breadth-first order."""
+        order = np.empty(len(self.lefts), np.int64)
+        return order[: _list_nodes(self.lefts, order)]
+
+    @functools.cached_property
+    def leaves(self) -> Ints:
+        return np.asarray(self.nodes[self.lefts[self.nodes] == 0])
+
+    def sum_upwards(self, leaf_values: Array) -> Array:
+        """Return for each node the sum of the (leaves, k) values of the leaves below it."""
+        sums = np.zeros((len(self.lefts), *leaf_values.shape[1:]), leaf_values.dtype)
+        sums[self.leaves] = leaf_values
+        (_sum_ints if sums.dtype == np.int64 else _sum_floats)(self.nodes, self.lefts, sums)
+        return sums
+
+
+@dataclass(frozen=True, eq=False)
+class NodeStats:
+    """The gain, the cover (sum of hessians) and the values of each node of a structure."""
+
+    gains: Floats
+    covers: Floats
+    values: Floats2
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """A finished tree, and its number in the ensemble."""
+
+    number: int
+    #: The first score that it adds to.
+    output: int
+    structure: TreeStructure
+    stats: NodeStats
+
+
+def make_room(array: Array, n_rows: int, fill: int = 0) -> Array:
+    """Return `array`, or a longer copy of it, with at least `n_rows` rows."""
+    if n_rows <= len(array):
+        return array
+    grown = np.zeros((max(n_rows, 2 * len(array)), *array.shape[1:]), array.dtype)
+    grown[: len(array)] = array
+    if fill:
+        grown[len(array) :] = fill
+    return grown
+
+
+def unpack_masks(splits: Ints2, nodes: Ints) -> Bytes2:
+    """Return 1 or 0 for each of the nodes and each bin: whether the bin goes left."""
+    masks = np.asarray(splits[nodes, MASK:], "<i8", order="C").view(np.uint8)
+    return np.unpackbits(masks, axis=1, bitorder="little")
+
+
+def best_splits(candidates: Ints3) -> Ints2:
+    """Return each node's best of (candidates, nodes, `SPLIT_SIZE`). The first wins a tie."""
+    if len(candidates) == 1:
+        return np.asarray(candidates[0])
+    best = np.empty(candidates.shape[1:], np.int64)
+    _pick_best(candidates, best)
+    return best
+
+
+@kernel
+def _pick_best(candidates: Ints3, best: Out[Ints2]) -> None:
+    for node in range(len(best)):
+        winner = 0
+        for candidate in range(len(candidates)):
+            if candidates[candidate, node, GAIN] > candidates[winner, node, GAIN]:
+                winner = candidate
+        for field in range(SPLIT_SIZE):
+            best[node, field] = candidates[winner, node, field]
+
+
+@kernel
+def _list_nodes(lefts: Ints, order: Out[Ints]) -> int:
+    """Write the nodes in breadth-first order, and return how many there are."""
+    order[0], done, count = 0, 0, 1
+    while done < count:
+        if lefts[order[done]]:
+            order[count], order[count + 1] = lefts[order[done]], lefts[order[done]] + 1
+            count += 2
+        done += 1
+    return count
+
+
+@inline
+def _sum_children(nodes: Ints, lefts: Ints, sums: Array) -> None:
+    for i in range(len(nodes) - 1, -1, -1):
+        left = lefts[nodes[i]]
+        for k in range(sums.shape[1] if left else 0):
+            sums[nodes[i], k] = sums[left, k] + sums[left + 1, k]
+
+
+@kernel
+def _sum_ints(nodes: Ints, lefts: Ints, sums: Out[Ints2]) -> None:
+    _sum_children(nodes, lefts, sums)
+
+
+@kernel
+def _sum_floats(nodes: Ints, lefts: Ints, sums: Out[Floats2]) -> None:
+    _sum_children(nodes, lefts, sums)
