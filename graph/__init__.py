@@ -1,14 +1,19 @@
-"""Dataflow graphs on NumPy arrays: symbols, shape inference, autodiff and a compiled executor."""
+"""Dataflow graphs on NumPy arrays: symbols, shape inference, autodiff and a compiled executor.
+
+Imports point down this list: `eager/` and `interop/`; `build.py` and `ops/`; `symbol.py`;
+`executor.py`; `partition/`; `runtime/`; `passes/`; `ir/` and `native/`. So all below `symbol.py`
+works on plain nodes, and knows the built-in ops by their registered names only.
+"""
 
 from ..core.errors import GraphError, ShapeError
-from .autodiff import grad
-from .build import attr_scope, constant, control_dependencies, create, group, variable
+from .build import attr_scope, constant, control_dependencies, create, grad, group, variable
 from .eager.run import run_model
 from .eager.weights import update_weights
-from .interop.mxnet.params import load_params
+from .executor import Executor
+from .interop.mxnet import load_params
 from .ir.node import Operation, Output
-from .ir.op import Op, list_ops, register_op
-from .loading import from_json, load
+from .ir.op import list_ops, register_op
+from .ops import fused as _fused  # noqa: F401 - it has no function, but must be registered.
 from .ops.accumulators import (
     AccumulatorHandle,
     accumulator_add,
@@ -32,11 +37,11 @@ from .ops.arithmetic import (
     subtract,
 )
 from .ops.auc import auc
+from .ops.base import Op
 from .ops.broadcasting import broadcast_tensors, broadcast_to, sum_like
 from .ops.convolution import conv2d
 from .ops.dropout import dropout
 from .ops.elementwise import ElementwiseOp
-from .ops.functions import abs, exp, gelu, log, log1p, relu, sigmoid, softplus, sqrt, tanh
 from .ops.indexing import embedding, gather, one_hot
 from .ops.joining import concat, slice, split, stack
 from .ops.linear import bilinear, dense, matmul
@@ -47,8 +52,8 @@ from .ops.pooling import avg_pool, max_pool
 from .ops.reduction import logsumexp, max, mean, sum
 from .ops.shaping import expand_dims, flatten, identity, reshape, squeeze, stop_gradient, transpose
 from .ops.softmax import log_softmax, sigmoid_cross_entropy, softmax, softmax_cross_entropy
-from .runtime.executor import Executor
-from .symbol import Symbol, apply
+from .ops.unary import abs, exp, gelu, log, log1p, relu, sigmoid, softplus, sqrt, tanh
+from .symbol import Symbol, apply, from_json, load
 
 __all__ = [
     "AccumulatorHandle",

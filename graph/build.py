@@ -1,22 +1,24 @@
-"""The functions that start a graph, and the scopes in which it is built."""
+"""The functions that start a graph or differentiate one, and the scopes in which it is built."""
 
 import inspect
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from ..core.errors import GraphError, ShapeError, list_choices
+from .ir.builder import add_node
+from .ir.leaves import Constant, Variable
 from .ir.literals import to_array
-from .ir.node import Operation
-from .ir.op import find_op, make_op
-from .ir.params import list_params
-from .ir.scopes import Adding, check_name, update_attrs
-from .ir.sources import Constant, Variable
+from .ir.node import Operation, Output, index_variables, walk_from
+from .ir.op import as_tuple, find_op, make_op
+from .ir.params import check_instance, list_params
+from .ir.scopes import SCOPE, ScopeExtension, ScopeOverride, check_name, update_attrs
 from .ir.types import check_shape, name_dtype
+from .passes.autodiff import differentiate, gradient_scope
 from .symbol import Operand, Symbol, apply, as_symbol
 
 
@@ -62,12 +64,12 @@ def create(op_name: str, /, *inputs: Operand, name: str | None = None, **keyword
     """Add a node by its op's name. Keywords are those of its function, its parameters or inputs."""
     if function := _find_function(op_name, inputs, keywords):
         return function(*inputs, name=name, **keywords)
-    known = list_params(find_op(op_name))
-    op = make_op(op_name, {key: value for key, value in keywords.items() if key in known})
+    params = list_params(find_op(op_name))
+    op = make_op(op_name, {key: value for key, value in keywords.items() if key in params})
     names = op.input_names(len(inputs))
     for key in keywords:
-        if key not in known and key not in names[len(inputs) :]:
-            choices = list_choices(key, [*known, *names[len(inputs) :]])
+        if key not in params and key not in names[len(inputs) :]:
+            choices = list_choices(key, [*params, *names[len(inputs) :]])
             raise GraphError(f"{op_name} has no parameter or open input {key!r}; {choices}")
     return apply(op, *inputs, *map(keywords.get, names[len(inputs) :]), name=name)
 
@@ -91,10 +93,57 @@ def _find_function(
 
 def attr_scope(**attrs: str) -> AbstractContextManager[None]:
     """Tag the nodes made in a `with` block. `ctx_group="name"` is their placement group."""
-    return Adding(attrs=update_attrs({}, attrs))
+    return ScopeExtension(attrs=update_attrs({}, attrs))
 
 
 def control_dependencies(*earlier: Symbol | Sequence[Symbol]) -> AbstractContextManager[None]:
     """Make the nodes of `earlier` run before each node that is made in a `with` block."""
     heads = group(*earlier).heads if _flatten(earlier) else ()
-    return Adding(control_inputs=tuple(head.operation for head in heads))
+    return ScopeExtension(control_inputs=tuple(head.operation for head in heads))
+
+
+@overload
+def grad(y: Symbol, xs: Symbol | str, out_grads: Any = None) -> Symbol: ...  # type: ignore[overload-overlap]
+@overload
+def grad(y: Symbol, xs: Sequence[Symbol | str], out_grads: Any = None) -> list[Symbol]: ...
+def grad(y: Symbol, xs: Any, out_grads: Any = None) -> Symbol | list[Symbol]:
+    """Return the gradient of the sum of all of `y` with respect to each of `xs`.
+
+    `xs` holds symbols or the names of variables; for just one, a symbol is returned. `out_grads`
+    weighs each output of `y`. Integers, and whatever `y` does not depend on, get zeros.
+    """
+    if not isinstance(y, Symbol):
+        raise GraphError(f"grad differentiates a Symbol, not {y!r:.80}")
+    check_instance("xs", xs, Iterable, "a symbol, a name, or a list of those")
+    is_one = isinstance(xs, Symbol | str)
+    variables = index_variables(walk_from(y.heads))
+    targets = [_find_target(x, variables) for x in ([xs] if isinstance(xs, str) else xs)]
+    weights = [1] * len(y) if out_grads is None else out_grads
+    weights = list(weights if isinstance(weights, Symbol) else as_tuple(weights))
+    if len(weights) != len(y):
+        raise GraphError(f"y has {len(y)} output(s), but out_grads has {len(weights)}")
+
+    # A tape runs each node as it is made. Here it waits, since a rule also makes unwanted ones.
+    recorder = SCOPE.get().recorder
+    with ScopeOverride(recorder=None):
+        head_grads: list[Output] = []
+        for weight, head in zip(weights, y.heads, strict=True):
+            with gradient_scope(head.operation):
+                head_grads += add_node("broadcast_like", weight, head)
+        results = differentiate(
+            y.heads, head_grads, targets, getattr(recorder, "gradient_rules", {})
+        )
+    heads = [recorder(result.operation)[0] if recorder else result for result in results]
+    return Symbol(heads, y.backend) if is_one else [Symbol(head, y.backend) for head in heads]
+
+
+def _find_target(x: object, variables: Mapping[str, Operation]) -> Output:
+    """A variable is known by its name, so one from before a copy or a save still serves."""
+    if isinstance(x, str):
+        if x not in variables:
+            raise GraphError(f"y has no input {x!r}; {list_choices(x, variables)}")
+        return variables[x].output(0)
+    if not isinstance(x, Symbol):
+        raise GraphError(f"xs must hold symbols or names, not {x!r:.80}")
+    node, index = x.as_output
+    return Output(variables.get(node.name, node) if node.is_variable else node, index)

@@ -1,4 +1,4 @@
-"""`run_model`."""
+"""`run_model`, which runs a Python function of symbols on arrays."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -10,10 +10,9 @@ from ...accumulators import AccumulatorRegistry
 from ...core.checks import check_integer
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ..autodiff import GradientRule
 from ..ir.literals import read_value
-from ..ir.op import find_op
-from ..ir.params import check_kind
+from ..ir.op import GradientRule, find_op
+from ..ir.params import check_instance
 from ..ir.types import TensorType
 from .recording import name_input
 from .tape import Tape
@@ -41,9 +40,9 @@ def run_model(
     """
     if not isinstance(inputs, list | tuple):
         raise GraphError(f"inputs must be a list with an entry per argument, not {inputs!r:.80}")
-    check_kind("registry", registry, Mapping | None, "a dict of gradient rules")
+    check_instance("registry", registry, Mapping | None, "a dict of gradient rules")
     for function in (fn, *(registry or {}).values()):
-        check_kind("fn, and each rule,", function, Callable, "a function")
+        check_instance("fn, and each rule,", function, Callable, "a function")
     rules = {find_op(name).name: rule for name, rule in (registry or {}).items()}
     seed = None if seed is None else check_integer("seed", seed, 0)
     named = {name_input(i): value for i, value in enumerate(inputs)}

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ...accumulators import AccumulatorRegistry
 from ...core.cpu.jit import Array
-from ..autodiff import GradientRule
 from ..ir.evaluation import evaluate, read_only
+from ..ir.leaves import Placeholder, RandomKey
 from ..ir.node import Operation, Output, walk
-from ..ir.sources import Blank, RandomKey
+from ..ir.op import GradientRule
 from ..ir.states import StateTracker
 from .recording import Recording
 
 
 class Tape(Recording):
+    """A recording that also computes each node, with its NumPy kernel."""
+
     def __init__(
         self,
         is_train: bool,
@@ -26,35 +28,37 @@ class Tape(Recording):
         self._values: dict[Operation, list[Array]] = {}
         self._states = StateTracker(is_train)
 
-    def __call__(self, made: Operation) -> Sequence[Output]:
-        outputs = super().__call__(made)
-        if not isinstance(made.op, RandomKey):
-            for node in walk([made], self._values, _list_needed):
+    def __call__(self, new_node: Operation) -> Sequence[Output]:
+        outputs = super().__call__(new_node)
+        if not isinstance(new_node.op, RandomKey):
+            for node in walk([new_node], self._values, _list_needed):
                 self._values[node] = self._compute(node)
         return outputs
 
     def read(self, value: Output) -> Array:
+        """Return a value, computing it first if need be."""
         self(value.operation)
         return self._values[value.operation][value.index]
 
     def read_states(self) -> dict[str, Array]:
+        """Return the newest value of each input that an op has updated."""
         return {state.name: self.read(value) for state, value in self._states.latest.items()}
 
     def _compute(self, node: Operation) -> list[Array]:
-        if node in self.keys:
+        if node in self.random_keys:
             return [read_only(self.draw_key(node, self._seed))]
         if node.is_variable:
             return [read_only(self._inputs[node.name])]
-        ready = node.derive(self._states.resolve_inputs(node), op=node.op.in_mode(self.is_train))
+        ready = node.copy_with(self._states.resolve_inputs(node), op=node.op.in_mode(self.is_train))
         results = evaluate(ready, list(map(self._find, ready.inputs)), self._accumulators)
         pairs = zip(node.types or (), results, strict=True)
-        node.types = tuple(kind._replace(shape=result.shape) for kind, result in pairs)
+        node.types = tuple(t._replace(shape=result.shape) for t, result in pairs)
         return results
 
     def _find(self, value: Output) -> Array:
         if value.operation in self._values:
             return self._values[value.operation][value.index]
-        return Blank(value.type.sizes, value.type.dtype).kernel()
+        return Placeholder(value.type.sizes, value.type.dtype).kernel()
 
 
 def _list_needed(node: Operation) -> Iterable[Operation]:

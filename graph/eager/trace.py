@@ -8,8 +8,8 @@ from ...accumulators import AccumulatorRegistry
 from ...core.cpu.jit import Array
 from ...core.cpu.threads import STEP_DEADLINE_S
 from ...core.errors import GraphError
-from ..autodiff import GradientRule
 from ..build import constant, control_dependencies, group
+from ..ir.op import GradientRule
 from ..ir.scopes import isolated
 from ..ir.types import TensorType
 from ..ops.shaping import identity
@@ -19,6 +19,8 @@ from .recording import Recording
 
 
 class Trace(Recording):
+    """A recording of one call of a function, bound to an executor that repeats it."""
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -33,8 +35,8 @@ class Trace(Recording):
             with control_dependencies([Symbol(node) for node in self.effects]):
                 first = identity(constant(False))
             symbol = group(first, [Symbol(output) for output in self._outputs if output])
-        kinds = {name: self.variables[name].outputs[0].type for name in symbol.list_inputs()}
-        self._arrays = {name: allocate(kind.sizes, kind.dtype) for name, kind in kinds.items()}
+        input_types = {name: self.variables[name].outputs[0].type for name in symbol.list_inputs()}
+        self._arrays = {name: allocate(t.sizes, t.dtype) for name, t in input_types.items()}
         args = dict(self._arrays)
         aux = {name: args.pop(name) for name in symbol.list_auxiliary_states()}
         self._executor = symbol.bind(args, None, "null", aux)
@@ -46,14 +48,14 @@ class Trace(Recording):
         self, inputs: Mapping[str, Array], seed: int | None, accumulators: AccumulatorRegistry
     ) -> tuple[list[Array | None], dict[str, Array]]:
         """Return copies of the results, and of the inputs that were updated."""
-        given = {**inputs, **{key.name: self.draw_key(key, seed) for key in self.keys}}
+        values = {**inputs, **{key.name: self.draw_key(key, seed) for key in self.random_keys}}
         if not self._lock.acquire(timeout=STEP_DEADLINE_S):
             raise GraphError("another thread has been running this function for too long")
         try:
             self._executor.accumulators = accumulators
-            used = {name: given[name] for name in self._arrays}
-            found = iter(self._executor.forward(self.is_train, **used)[1:])
-            results = [None if output is None else next(found).copy() for output in self._outputs]
+            used = {name: values[name] for name in self._arrays}
+            outputs = iter(self._executor.forward(self.is_train, **used)[1:])
+            results = [None if output is None else next(outputs).copy() for output in self._outputs]
             return results, {name: self._arrays[name].copy() for name in self._updated}
         finally:
             self._lock.release()

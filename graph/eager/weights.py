@@ -18,11 +18,9 @@ def update_weights(grads: Any, weights: Any, learning_rate: Any) -> Any:
     the weights to update. No array in a list or a plain dict is changed. If a gradient is None or
     misshapen, no weight is.
     """
-    rate = (
-        learning_rate.item()
-        if isinstance(learning_rate, np.ndarray | np.generic) and learning_rate.size == 1
-        else learning_rate
-    )
+    rate = learning_rate
+    if isinstance(rate, np.ndarray | np.generic) and rate.size == 1:
+        rate = rate.item()
     if not isinstance(rate, Symbol) and not (isinstance(rate, Real) and math.isfinite(rate)):
         raise GraphError(f"learning_rate must be a finite number, not {learning_rate!r}")
     are_sized = isinstance(grads, Sized) and isinstance(weights, Sized)

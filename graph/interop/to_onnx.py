@@ -1,4 +1,4 @@
-"""A graph's inference pass as ONNX nodes, for any number of rows."""
+"""Exporting a graph's inference pass as ONNX nodes, for any number of rows."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,22 +11,22 @@ from ...core.errors import SettingError
 from ...core.onnx_graph import OnnxGraph
 from ..ir.evaluation import convert_number
 from ..ir.inference import infer_types
+from ..ir.leaves import Constant
 from ..ir.node import Operation, Output, data_edges, walk, walk_from
 from ..ir.op import as_tuple
-from ..ir.sources import Constant
 from ..ir.types import TensorType, check_axes
-from ..ops.composite import CompositeOp
+from ..ops.base import CompositeOp
 from ..passes.rewrite import rewrite
 from ..symbol import Symbol
 
 #: Shapes are inferred for both. A size that differs between them follows the rows.
 _TRIAL_ROWS = 1009, 1013
-_FAR = 2**63 - 1
+_INT64_MAX = 2**63 - 1
 
 
 @dataclass(frozen=True)
-class _Site:
-    """The node that is being translated. A size that follows the rows is -1."""
+class _Context:
+    """What a rule knows of the node that it translates. A size that follows the rows is -1."""
 
     graph: OnnxGraph
     node: Operation
@@ -57,12 +57,17 @@ def add_symbol(
     row_types: Mapping[str, TensorType],
     weights: Mapping[str, Array],
 ) -> str:
-    """Return the symbol's value, given each input's value and the type of one of its rows."""
-    symbol = rewrite(symbol, _decompose)
+    """Add a symbol's nodes to an ONNX graph, and return the name of its output.
+
+    `inputs` has each input's ONNX name, and `row_types` the type of one of its rows.
+    """
+    symbol = Symbol(rewrite(symbol.heads, _decompose))
     shapes = {name: weights[name].shape for name in symbol.list_inputs() if name not in inputs}
     nodes = walk_from(symbol.heads)
     first, second = (
-        infer_types(nodes, shapes | {n: (rows, *kind.sizes) for n, kind in row_types.items()})
+        infer_types(
+            nodes, shapes | {n: (rows, *value_type.sizes) for n, value_type in row_types.items()}
+        )
         for rows in _TRIAL_ROWS
     )
     values: dict[Operation, Sequence[str]] = {}
@@ -74,26 +79,26 @@ def add_symbol(
         return tuple(a if a == b and a is not None else -1 for a, b in zip(one, other, strict=True))
 
     def read(source: Output, dtype: str) -> str:
-        node, kind = source.operation, first[source.operation][source.index]
+        node, value_type = source.operation, first[source.operation][source.index]
         if isinstance(node.op, Constant):
             value = node.op.value
             return graph.add_constant(
-                convert_number(value, dtype) if kind.weak else value.astype(dtype)
+                convert_number(value, dtype) if value_type.weak else value.astype(dtype)
             )
-        found = values[node][source.index]
-        return found if kind.dtype == dtype else graph.cast(found, dtype)
+        name = values[node][source.index]
+        return name if value_type.dtype == dtype else graph.cast(name, dtype)
 
     for node in walk([symbol.as_output.operation], edges=_list_needed):
         if node.is_variable:
             values[node] = [inputs.get(node.name) or graph.add_constant(weights[node.name])]
         elif not isinstance(node.op, Constant):
             sizes = list(map(find_shape, node.inputs))
-            site = _Site(graph, node, sizes, find_shape(node.output(0)), first[node][0].dtype)
+            ctx = _Context(graph, node, sizes, find_shape(node.output(0)), first[node][0].dtype)
             if (rule := _find_rule(node)) is None:
-                raise site.refuse(f"it has no counterpart for the op {node.op.name!r}")
+                raise ctx.refuse(f"it has no counterpart for the op {node.op.name!r}")
             dtypes = node.op.operand_dtypes(*(first[s.operation][s.index] for s in node.inputs))
             operands = map(read, node.inputs[: len(_list_needed(node))], dtypes)
-            values[node] = as_tuple(rule(site, *operands))
+            values[node] = as_tuple(rule(ctx, *operands))
     return read(symbol.as_output, "float32")
 
 
@@ -110,145 +115,145 @@ def _decompose(node: Operation) -> Sequence[Output] | None:
 def _list_needed(node: Operation) -> list[Operation]:
     """Return the sources of the leading inputs whose values inference reads."""
     sources = list(data_edges(node))
-    return sources[:1] if _find_rule(node) in (_reshape, _keep) else sources
+    return sources[:1] if _find_rule(node) in (_reshape, _identity) else sources
 
 
 def _as(name: str, *later: str) -> Callable[..., str]:
     """Return the rule for an op that is one ONNX op, or a chain of them."""
 
-    def rule(site: _Site, *operands: str) -> str:
-        value = site.add(name, *operands)
+    def rule(ctx: _Context, *operands: str) -> str:
+        value = ctx.add(name, *operands)
         for op in later:
-            value = site.add(op, value)
+            value = ctx.add(op, value)
         return value
 
     return rule
 
 
 def _logical(name: str) -> Callable[..., str]:
-    return lambda site, *operands: site.add(name, *(site.graph.cast(x, "bool") for x in operands))
+    return lambda ctx, *operands: ctx.add(name, *(ctx.graph.cast(x, "bool") for x in operands))
 
 
 def _reducing(name: str) -> Callable[..., str]:
-    def rule(site: _Site, x: str) -> str:
-        axes = np.array(check_axes(site.op.axis, len(site.shapes[0])), np.int64)
-        return site.add(name, x, axes, keepdims=int(site.op.keepdims), noop_with_empty_axes=1)
+    def rule(ctx: _Context, x: str) -> str:
+        axes = np.array(check_axes(ctx.op.axis, len(ctx.shapes[0])), np.int64)
+        return ctx.add(name, x, axes, keepdims=int(ctx.op.keepdims), noop_with_empty_axes=1)
 
     return rule
 
 
-def _keep(_site: _Site, x: str) -> str:
+def _identity(_site: _Context, x: str) -> str:
     return x
 
 
-def _reshape(site: _Site, x: str) -> str:
-    if site.shape == site.shapes[0] and site.shape.count(-1) <= 1:
+def _reshape(ctx: _Context, x: str) -> str:
+    if ctx.shape == ctx.shapes[0] and ctx.shape.count(-1) <= 1:
         return x
-    return site.add("Reshape", x, _spell_shape(site, site.shape))
+    return ctx.add("Reshape", x, _shape_constant(ctx, ctx.shape))
 
 
-def _spell_shape(site: _Site, shape: Sequence[int]) -> Array:
+def _shape_constant(ctx: _Context, shape: Sequence[int]) -> Array:
     if shape.count(-1) > 1 or 0 in shape:
-        raise site.refuse("an axis is empty, or several depend on the number of rows")
+        raise ctx.refuse("an axis is empty, or several depend on the number of rows")
     return np.array(shape, np.int64)
 
 
-def _broadcast(site: _Site, x: str, *others: str) -> str:
+def _broadcast(ctx: _Context, x: str, *others: str) -> str:
     for other in others:
-        x = site.add("Expand", x, site.add("Shape", other))
+        x = ctx.add("Expand", x, ctx.add("Shape", other))
     return x
 
 
-def _mod(site: _Site, a: str, b: str) -> str:
+def _mod(ctx: _Context, a: str, b: str) -> str:
     """ONNX's has the dividend's sign for floats, and is undefined for a divisor of 0."""
-    zero = site.number(0)
-    is_void = site.add("Equal", b, zero)
-    b = site.add("Where", is_void, site.number(1), b)
+    zero = ctx.number(0)
+    is_void = ctx.add("Equal", b, zero)
+    b = ctx.add("Where", is_void, ctx.number(1), b)
     if zero.dtype.kind != "f":
-        return site.add("Mod", a, b)
-    rest = site.add("Mod", a, b, fmod=1)
-    is_opposed = site.add("Less", site.add("Mul", site.add("Sign", rest), b), zero)
-    rest = site.add("Where", is_opposed, site.add("Add", rest, b), rest)
-    return site.add("Where", is_void, zero, rest)
+        return ctx.add("Mod", a, b)
+    rest = ctx.add("Mod", a, b, fmod=1)
+    is_opposed = ctx.add("Less", ctx.add("Mul", ctx.add("Sign", rest), b), zero)
+    rest = ctx.add("Where", is_opposed, ctx.add("Add", rest, b), rest)
+    return ctx.add("Where", is_void, zero, rest)
 
 
-def _log1p(site: _Site, x: str) -> str:
-    return site.graph.cast(
-        site.add("Log", site.add("Add", site.graph.cast(x, "float64"), 1.0)), site.dtype
+def _log1p(ctx: _Context, x: str) -> str:
+    return ctx.graph.cast(
+        ctx.add("Log", ctx.add("Add", ctx.graph.cast(x, "float64"), 1.0)), ctx.dtype
     )
 
 
-def _one_hot(site: _Site, indices: str) -> str:
-    column = site.add("Unsqueeze", site.graph.cast(indices, "int64"), [-1])
-    return site.graph.cast(site.add("Equal", column, np.arange(site.op.depth)), site.dtype)
+def _one_hot(ctx: _Context, indices: str) -> str:
+    column = ctx.add("Unsqueeze", ctx.graph.cast(indices, "int64"), [-1])
+    return ctx.graph.cast(ctx.add("Equal", column, np.arange(ctx.op.depth)), ctx.dtype)
 
 
-def _concat(site: _Site, *parts: str) -> str:
-    if site.op.axis is None:
-        raise site.refuse("its axis is a symbol")
-    return site.add("Concat", *parts, axis=site.op.axis)
+def _concat(ctx: _Context, *parts: str) -> str:
+    if ctx.op.axis is None:
+        raise ctx.refuse("its axis is a symbol")
+    return ctx.add("Concat", *parts, axis=ctx.op.axis)
 
 
-def _stack(site: _Site, *parts: str) -> str:
-    axis = site.op.axis
-    return site.add("Concat", *(site.add("Unsqueeze", x, [axis]) for x in parts), axis=axis)
+def _stack(ctx: _Context, *parts: str) -> str:
+    axis = ctx.op.axis
+    return ctx.add("Concat", *(ctx.add("Unsqueeze", x, [axis]) for x in parts), axis=axis)
 
 
-def _cut(site: _Site, x: str, ranges: Iterable[Sequence[int | None]]) -> str:
-    for axis, start, stop, given_step in ranges:
-        step = given_step or 1
-        first, last = (0, _FAR) if step > 0 else (-1, -_FAR - 1)
+def _slice(ctx: _Context, x: str, ranges: Iterable[Sequence[int | None]]) -> str:
+    for axis, start, stop, step_or_none in ranges:
+        step = step_or_none or 1
+        first, last = (0, _INT64_MAX) if step > 0 else (-1, -_INT64_MAX - 1)
         bounds = [first if start is None else start], [last if stop is None else stop]
-        x = site.add("Slice", x, *bounds, [axis], [step])
+        x = ctx.add("Slice", x, *bounds, [axis], [step])
     return x
 
 
-def _split(site: _Site, x: str) -> list[str]:
-    axis, edges = site.op.axis, site.op.sections
+def _split(ctx: _Context, x: str) -> list[str]:
+    axis, edges = ctx.op.axis, ctx.op.sections
     if isinstance(edges, int):
-        if site.shape[axis] < 0:
-            raise site.refuse("it splits the rows")
-        edges = [site.shape[axis] * i for i in range(1, edges)]
+        if ctx.shape[axis] < 0:
+            raise ctx.refuse("it splits the rows")
+        edges = [ctx.shape[axis] * i for i in range(1, edges)]
     pairs = zip([0, *edges], [*edges, None], strict=True)
-    return [_cut(site, x, [(axis, start, stop, 1)]) for start, stop in pairs]
+    return [_slice(ctx, x, [(axis, start, stop, 1)]) for start, stop in pairs]
 
 
-def _swap_last(site: _Site, x: str, rank: int) -> str:
-    return site.add("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
+def _swap_last(ctx: _Context, x: str, rank: int) -> str:
+    return ctx.add("Transpose", x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
-def _transpose(site: _Site, x: str) -> str:
-    rank, axes = len(site.shape), site.op.axes
+def _transpose(ctx: _Context, x: str) -> str:
+    rank, axes = len(ctx.shape), ctx.op.axes
     order = list(range(rank))[::-1] if axes is None else list(check_axes(axes, rank))
-    return site.add("Transpose", x, perm=order) if order else x
+    return ctx.add("Transpose", x, perm=order) if order else x
 
 
-def _matmul(site: _Site, a: str, b: str) -> str:
-    a = _swap_last(site, a, len(site.shapes[0])) if site.op.transpose_a else a
-    b = _swap_last(site, b, len(site.shapes[1])) if site.op.transpose_b else b
-    return site.add("MatMul", a, b)
+def _matmul(ctx: _Context, a: str, b: str) -> str:
+    a = _swap_last(ctx, a, len(ctx.shapes[0])) if ctx.op.transpose_a else a
+    b = _swap_last(ctx, b, len(ctx.shapes[1])) if ctx.op.transpose_b else b
+    return ctx.add("MatMul", a, b)
 
 
-def _dense(site: _Site, x: str, weight: str, *bias: str) -> str:
-    if site.op.flatten or len(site.shapes[0]) == 2:
-        rows = site.add("Flatten", x) if site.op.flatten else x
-        return site.add("Gemm", rows, weight, *bias, transB=1)
-    y = site.add("MatMul", x, _swap_last(site, weight, 2))
-    return site.add("Add", y, *bias) if bias else y
+def _dense(ctx: _Context, x: str, weight: str, *bias: str) -> str:
+    if ctx.op.flatten or len(ctx.shapes[0]) == 2:
+        rows = ctx.add("Flatten", x) if ctx.op.flatten else x
+        return ctx.add("Gemm", rows, weight, *bias, transB=1)
+    y = ctx.add("MatMul", x, _swap_last(ctx, weight, 2))
+    return ctx.add("Add", y, *bias) if bias else y
 
 
-def _conv2d(site: _Site, *operands: str) -> str:
-    op = site.op
+def _conv2d(ctx: _Context, *operands: str) -> str:
+    op = ctx.op
     steps = {"strides": op.stride, "pads": op.padding * 2, "dilations": op.dilation}
-    return site.add("Conv", *operands, group=op.groups, **steps)
+    return ctx.add("Conv", *operands, group=op.groups, **steps)
 
 
-def _pool(site: _Site, x: str) -> str:
+def _pool(ctx: _Context, x: str) -> str:
     """The padding is spelled out, since runtimes differ on where `ceil_mode` puts windows."""
-    op = site.op
-    if -1 in site.shapes[0][2:]:
-        raise site.refuse("its planes depend on the number of rows")
-    axes = op.lay_windows(np.broadcast_to(0, (1, 1, *site.shapes[0][2:])))
+    op = ctx.op
+    if -1 in ctx.shapes[0][2:]:
+        raise ctx.refuse("its planes depend on the number of rows")
+    axes = op.window_axes(np.broadcast_to(0, (1, 1, *ctx.shapes[0][2:])))
     ends = [max(0, (a.n_windows - 1) * a.stride + a.n_taps - a.size - a.padding) for a in axes]
     steps = {
         "kernel_shape": op.kernel_size,
@@ -256,62 +261,62 @@ def _pool(site: _Site, x: str) -> str:
         "pads": [*op.padding, *ends],
     }
     if op.name == "max_pool":
-        return site.add("MaxPool", x, **steps)
-    means = site.add("AveragePool", x, count_include_pad=1, **steps)
-    return site.add("Mul", means, site.number(np.prod(op.kernel_size) / op.count_pixels(axes)))
+        return ctx.add("MaxPool", x, **steps)
+    means = ctx.add("AveragePool", x, count_include_pad=1, **steps)
+    return ctx.add("Mul", means, ctx.number(np.prod(op.kernel_size) / op.count_pixels(axes)))
 
 
-def _normalize(site: _Site, centred: str, variance: str, gamma: str, beta: str) -> str:
-    spread = site.add("Sqrt", site.add("Add", variance, site.number(site.op.epsilon)))
-    scaled = site.add("Mul", site.add("Div", centred, spread), _along(site, gamma))
-    return site.add("Add", scaled, _along(site, beta))
+def _normalize(ctx: _Context, centred: str, variance: str, gamma: str, beta: str) -> str:
+    deviation = ctx.add("Sqrt", ctx.add("Add", variance, ctx.number(ctx.op.epsilon)))
+    scaled = ctx.add("Mul", ctx.add("Div", centred, deviation), _along(ctx, gamma))
+    return ctx.add("Add", scaled, _along(ctx, beta))
 
 
-def _along(site: _Site, vector: str) -> str:
-    shape = [1] * len(site.shape)
-    shape[site.op.axis] = -1
-    return site.add("Reshape", vector, shape)
+def _along(ctx: _Context, vector: str) -> str:
+    shape = [1] * len(ctx.shape)
+    shape[ctx.op.axis] = -1
+    return ctx.add("Reshape", vector, shape)
 
 
-def _batch_norm(site: _Site, x: str, gamma: str, beta: str, *moving: str) -> str:
-    mean, variance = (_along(site, site.graph.cast(state, site.dtype)) for state in moving)
-    return _normalize(site, site.add("Sub", x, mean), variance, gamma, beta)
+def _batch_norm(ctx: _Context, x: str, gamma: str, beta: str, *moving: str) -> str:
+    mean, variance = (_along(ctx, ctx.graph.cast(state, ctx.dtype)) for state in moving)
+    return _normalize(ctx, ctx.add("Sub", x, mean), variance, gamma, beta)
 
 
-def _layer_norm(site: _Site, x: str, gamma: str, beta: str) -> str:
-    centred = site.add("Sub", x, site.add("ReduceMean", x, [site.op.axis]))
-    variance = site.add("ReduceMean", site.add("Mul", centred, centred), [site.op.axis])
-    return _normalize(site, centred, variance, gamma, beta)
+def _layer_norm(ctx: _Context, x: str, gamma: str, beta: str) -> str:
+    centred = ctx.add("Sub", x, ctx.add("ReduceMean", x, [ctx.op.axis]))
+    variance = ctx.add("ReduceMean", ctx.add("Mul", centred, centred), [ctx.op.axis])
+    return _normalize(ctx, centred, variance, gamma, beta)
 
 
-def _gather(site: _Site, x: str, indices: str, axis: int) -> str:
-    return site.add("Gather", x, site.graph.cast(indices, "int64"), axis=axis)
+def _gather(ctx: _Context, x: str, indices: str, axis: int) -> str:
+    return ctx.add("Gather", x, ctx.graph.cast(indices, "int64"), axis=axis)
 
 
-#: `rule(site, *operands)` by the op's name. Views need none, nor does a `CompositeOp` of these.
+#: `rule(ctx, *operands)` by the op's name. Views need none, nor does a `CompositeOp` of these.
 RULES: dict[str, Callable[..., Any]] = {
     "abs": _as("Abs"),
     "add": _as("Add"),
     "avg_pool": _pool,
     "batch_norm": _batch_norm,
-    "broadcast_like": lambda s, x, like: _broadcast(s, s.graph.cast(x, s.dtype), like),
-    "broadcast_tensors": lambda s, *xs: [_broadcast(s, x, *xs) for x in xs],
-    "broadcast_to": lambda s, x: s.add("Expand", x, _spell_shape(s, s.shape)),
+    "broadcast_like": lambda ctx, x, like: _broadcast(ctx, ctx.graph.cast(x, ctx.dtype), like),
+    "broadcast_tensors": lambda ctx, *xs: [_broadcast(ctx, x, *xs) for x in xs],
+    "broadcast_to": lambda ctx, x: ctx.add("Expand", x, _shape_constant(ctx, ctx.shape)),
     "by_mode": lambda _, _in_training, in_inference: in_inference,
-    "cast": lambda s, x: s.graph.cast(x, s.dtype),
-    "cast_like": lambda s, x, _like: s.graph.cast(x, s.dtype),
-    "clip": lambda s, x, low, high: s.add("Min", s.add("Max", x, low), high),
+    "cast": lambda ctx, x: ctx.graph.cast(x, ctx.dtype),
+    "cast_like": lambda ctx, x, _like: ctx.graph.cast(x, ctx.dtype),
+    "clip": lambda ctx, x, low, high: ctx.add("Min", ctx.add("Max", x, low), high),
     "concat": _concat,
     "conv2d": _conv2d,
-    "copy": _keep,
+    "copy": _identity,
     "dense": _dense,
     "divide": _as("Div"),
-    "dropout": _keep,
-    "embedding": lambda s, ids, weight: _gather(s, weight, ids, 0),
+    "dropout": _identity,
+    "embedding": lambda ctx, ids, weight: _gather(ctx, weight, ids, 0),
     "equal": _as("Equal"),
     "exp": _as("Exp"),
-    "gather": lambda s, x, indices: _gather(s, x, indices, s.op.axis),
-    "gelu": lambda s, x: s.add("Gelu", x, approximate="tanh" if s.op.approximate else "none"),
+    "gather": lambda ctx, x, indices: _gather(ctx, x, indices, ctx.op.axis),
+    "gelu": lambda ctx, x: ctx.add("Gelu", x, approximate="tanh" if ctx.op.approximate else "none"),
     "greater": _as("Greater"),
     "greater_equal": _as("GreaterOrEqual"),
     "layer_norm": _layer_norm,
@@ -319,7 +324,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "less_equal": _as("LessOrEqual"),
     "log": _as("Log"),
     "log1p": _log1p,
-    "log_softmax": lambda s, x: s.add("LogSoftmax", x, axis=s.op.axis),
+    "log_softmax": lambda ctx, x: ctx.add("LogSoftmax", x, axis=ctx.op.axis),
     "logical_and": _logical("And"),
     "logical_not": _logical("Not"),
     "logical_or": _logical("Or"),
@@ -340,8 +345,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "relu": _as("Relu"),
     "round": _as("Round"),
     "sigmoid": _as("Sigmoid"),
-    "slice": lambda s, x: _cut(s, x, s.op.ranges),
-    "softmax": lambda s, x: s.add("Softmax", x, axis=s.op.axis),
+    "slice": lambda ctx, x: _slice(ctx, x, ctx.op.ranges),
+    "softmax": lambda ctx, x: ctx.add("Softmax", x, axis=ctx.op.axis),
     "softplus": _as("Softplus"),
     "split": _split,
     "sqrt": _as("Sqrt"),
@@ -350,5 +355,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "sum": _reducing("ReduceSum"),
     "tanh": _as("Tanh"),
     "transpose": _transpose,
-    "where": lambda s, condition, a, b: s.add("Where", s.graph.cast(condition, "bool"), a, b),
+    "where": lambda ctx, condition, a, b: ctx.add("Where", ctx.graph.cast(condition, "bool"), a, b),
 }

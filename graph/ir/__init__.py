@@ -1,1 +1,1 @@
-"""The intermediate representation: nodes, ops, types, and shape inference."""
+"""The intermediate representation: nodes, types, the op registry, shape inference and JSON."""

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from ...core.errors import GraphError, ShapeError, StampflowError, list_choices
+from .leaves import Constant, Variable
 from .node import Operation, Output, index_variables
-from .op import Op, as_tuple
-from .sources import Constant, Variable
+from .op import BaseOp, as_tuple
 from .types import FLOATS, PartialShape, TensorType, check_shape, merge_shapes, name_dtype
 
 Types: TypeAlias = tuple[TensorType, ...]
@@ -41,50 +41,58 @@ def infer_node(node: Operation, inputs: Types, outputs: Types | None = None) -> 
     try:
         return apply_rules(node.op, inputs, outputs)
     except StampflowError as error:
-        raise blame(node, inputs, error) from None
+        raise annotate_error(node, inputs, error) from None
     except Exception as error:
-        raise blame(node, inputs, error) from error
+        raise annotate_error(node, inputs, error) from error
 
 
-def blame(node: Operation, inputs: Sequence[TensorType], error: Exception) -> StampflowError:
-    """Return the error with the op, the user's line and the inputs' types."""
-    given = ", ".join(f"{n}: {kind}" for n, kind in zip(node.input_names, inputs, strict=False))
-    tail = f" [{given}]" if given else ""
+def annotate_error(
+    node: Operation, inputs: Sequence[TensorType], error: Exception
+) -> StampflowError:
+    """Return a copy of the error that names the node, the user's line and the inputs' types."""
+    described = ", ".join(f"{n}: {t}" for n, t in zip(node.input_names, inputs, strict=False))
+    tail = f" [{described}]" if described else ""
     if isinstance(error, StampflowError):
         return type(error)(f"{node}: {error}{tail}")
     return GraphError(f"{node}: {type(error).__name__}: {error}{tail}")
 
 
 @functools.lru_cache(maxsize=4096)
-def apply_rules(op: Op, inputs: Types, known: Types | None) -> tuple[Types, Types]:
+def apply_rules(op: BaseOp, inputs: Types, known: Types | None) -> tuple[Types, Types]:
+    """Run an op's shape and dtype rules. Return the types of its inputs and of its outputs."""
     names, count = op.input_names(len(inputs)), len(op.output_names(len(inputs)))
-    before = [kind.shape for kind in known[:count]] if known else [None] * count
-    shapes = [kind.shape for kind in inputs]
-    for name, wanted in op.input_shapes(tuple(shapes), before).items():
+    known_shapes = [t.shape for t in known[:count]] if known else [None] * count
+    shapes = [t.shape for t in inputs]
+    for name, required in op.input_shapes(tuple(shapes), known_shapes).items():
         i = names.index(name)
         try:
-            shapes[i] = merge_shapes(shapes[i], wanted)
+            shapes[i] = merge_shapes(shapes[i], required)
         except ShapeError:
-            raise ShapeError(f"{name} needs the shape {wanted}, not {shapes[i]}") from None
-    inputs = tuple(kind._replace(shape=s) for kind, s in zip(inputs, shapes, strict=True))
+            raise ShapeError(f"{name} needs the shape {required}, not {shapes[i]}") from None
+    inputs = tuple(t._replace(shape=s) for t, s in zip(inputs, shapes, strict=True))
 
     dtypes = as_tuple(op.dtype(*op.operand_dtypes(*inputs)))
-    found: Sequence[PartialShape] = [None] * count
+    output_shapes: Sequence[PartialShape] = [None] * count
     if None not in shapes:
-        found = [op.shape(*shapes)] if count == 1 else op.shape(*shapes)
-        found = [None if shape is None else check_shape("an output", shape) for shape in found]
+        output_shapes = [op.shape(*shapes)] if count == 1 else op.shape(*shapes)
+        output_shapes = [
+            None if shape is None else check_shape("an output", shape) for shape in output_shapes
+        ]
     outputs = []
     dtypes = dtypes * count if len(dtypes) == 1 else dtypes
-    for shape, wanted, dtype in zip(found, before, dtypes, strict=True):
+    for shape, required, dtype in zip(output_shapes, known_shapes, dtypes, strict=True):
         try:
-            outputs.append(TensorType(merge_shapes(shape, wanted), name_dtype(dtype)))
+            outputs.append(TensorType(merge_shapes(shape, required), name_dtype(dtype)))
         except ShapeError:
-            raise ShapeError(f"it gives the shape {shape}, where {wanted} is needed") from None
+            raise ShapeError(f"it gives the shape {shape}, where {required} is needed") from None
     return inputs, (*outputs, *(inputs[names.index(state)] for state in op.states))
 
 
 class _Solver:
-    """A value is refined only a few times, so the work is linear in the size of the graph."""
+    """Applies the nodes' rules until no type changes.
+
+    A value is refined only a few times, so the work is linear in the size of the graph.
+    """
 
     def __init__(self, nodes: Sequence[Operation]) -> None:
         self._nodes = nodes
@@ -106,7 +114,7 @@ class _Solver:
         for node in self._nodes:
             if not node.is_variable:
                 if self._untyped:
-                    self._settle_dtypes(node)
+                    self._infer_variable_dtypes(node)
                 self._visit(node)
         while self._pending:
             node = next(iter(self._pending))
@@ -114,11 +122,11 @@ class _Solver:
             self._visit(node)
         return self._types
 
-    def _settle_dtypes(self, node: Operation) -> None:
+    def _infer_variable_dtypes(self, node: Operation) -> None:
         """A variable without a dtype takes that of the floats which it first meets."""
         untyped = self._untyped.intersection(source.operation for source in node.inputs)
         typed = [self._types[s.operation][s.index] for s in node.inputs if s[0] not in untyped]
-        floats = (kind.dtype for kind in typed if kind.dtype in FLOATS and not kind.weak)
+        floats = (t.dtype for t in typed if t.dtype in FLOATS and not t.weak)
         dtype = next(floats, "float32")
         for variable in untyped:
             self._types[variable] = (self._types[variable][0]._replace(dtype=dtype),)
@@ -126,23 +134,23 @@ class _Solver:
 
     def _visit(self, node: Operation) -> None:
         sources, before = node.inputs, self._types.get(node)
-        given = tuple([self._types[operation][index] for operation, index in sources])
-        inputs, self._types[node] = infer_node(node, given, before)
+        known = tuple([self._types[operation][index] for operation, index in sources])
+        inputs, self._types[node] = infer_node(node, known, before)
         if before is not None and before != self._types[node]:
-            self._wake(node)
-        if inputs != given:
-            for source, old, new in zip(sources, given, inputs, strict=True):
+            self._revisit(node)
+        if inputs != known:
+            for source, old, new in zip(sources, known, inputs, strict=True):
                 if old != new:
                     self._refine(source, new)
 
-    def _refine(self, source: Output, kind: TensorType) -> None:
+    def _refine(self, source: Output, value_type: TensorType) -> None:
         """If one value is two inputs of a node that disagree, its next visit will say so."""
         types = list(self._types[source.operation])
-        types[source.index] = kind
+        types[source.index] = value_type
         self._types[source.operation] = tuple(types)
-        self._wake(source.operation)
+        self._revisit(source.operation)
 
-    def _wake(self, changed: Operation) -> None:
+    def _revisit(self, changed: Operation) -> None:
         for node in (changed, *self._consumers[changed]):
             if node in self._types and not node.is_variable:
                 self._pending[node] = None

@@ -8,7 +8,7 @@ from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from .types import DTYPES, FLOATS, name_dtype
 
-_KINDS = {bool: "bool", int: "int64", float: "float32", str: "str"}
+_PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float32", str: "str"}
 _MAX_RANK = 64
 
 
@@ -25,32 +25,34 @@ def to_array(value: Any, dtype: str | None = None) -> Array:
         if array.dtype == object:
             return to_array(array.tolist(), dtype)
         return convert(array, dtype or name_dtype(array.dtype))
-    _, kind = _describe(value, (), mixed=dtype is not None)
-    array = np.array(value, DTYPES["str"] if kind == "str" else None)
-    if array.dtype == object or (kind == "int64" and dtype is None and array.dtype.kind == "f"):
+    _, natural_dtype = _describe(value, (), mixed=dtype is not None)
+    array = np.array(value, DTYPES["str"] if natural_dtype == "str" else None)
+    if array.dtype == object or (
+        natural_dtype == "int64" and dtype is None and array.dtype.kind == "f"
+    ):
         raise GraphError("an integer is too large for int64")
-    return convert(array, dtype or kind)
+    return convert(array, dtype or natural_dtype)
 
 
-def _describe(value: Any, place: tuple[int, ...], mixed: bool) -> tuple[tuple[int, ...], str]:
-    """Return the shape and the dtype of the literal that lies at `place` in the whole."""
+def _describe(value: Any, path: tuple[int, ...], mixed: bool) -> tuple[tuple[int, ...], str]:
+    """Return the shape and the dtype of the literal that lies at `path` in the whole."""
     if isinstance(value, np.ndarray | np.generic):
         return value.shape, name_dtype(value.dtype)
     if not isinstance(value, list | tuple | range):
-        for kind, dtype in _KINDS.items():
-            if isinstance(value, kind):
+        for python_type, dtype in _PYTHON_DTYPES.items():
+            if isinstance(value, python_type):
                 return (), dtype
-        where = f" at {list(place)}" if place else ""
+        where = f" at {list(path)}" if path else ""
         raise GraphError(f"expected a number, a string or a list{where}, not {value!r:.80}")
     if not value:
         return (0,), "float32"
-    if len(place) == _MAX_RANK:
+    if len(path) == _MAX_RANK:
         raise ShapeError(f"lists are nested more than {_MAX_RANK} deep")
-    shape, dtype = _describe(value[0], (*place, 0), mixed)
-    is_uniform = type(value[0]) in _KINDS and len(set(map(type, value))) == 1
+    shape, dtype = _describe(value[0], (*path, 0), mixed)
+    is_uniform = type(value[0]) in _PYTHON_DTYPES and len(set(map(type, value))) == 1
     for i in range(1, 1 if is_uniform else len(value)):
-        other_shape, other = _describe(value[i], (*place, i), mixed)
-        pair = f"items {[*place, 0]} and {[*place, i]} of a list"
+        other_shape, other = _describe(value[i], (*path, i), mixed)
+        pair = f"items {[*path, 0]} and {[*path, i]} of a list"
         if other_shape != shape:
             raise ShapeError(f"{pair} must have one shape, not {shape} and {other_shape}")
         if other != dtype and (not mixed or "str" in (other, dtype)):

@@ -1,18 +1,18 @@
-"""The graph itself: operations, their outputs, and the order in which they are walked."""
+"""The nodes of a graph, their outputs, and sorting them topologically."""
 
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...core.errors import GraphError, GraphIndexError
-from .op import Op, make_op
+from .leaves import LeafOp, Variable
+from .op import BaseOp, make_op
 from .scopes import SCOPE, check_name, locate_caller, next_name, read_attr
-from .sources import Source, Variable
 from .types import TensorType
 
 
 class Output(NamedTuple):
-    """One value of the graph."""
+    """One value of the graph: a node, and which of its outputs."""
 
     operation: "Operation"
     index: int  # type: ignore[assignment]
@@ -23,7 +23,7 @@ class Output(NamedTuple):
 
     @property
     def type(self) -> TensorType:
-        """For nodes that carry their types: those of a graph that is being compiled or traced."""
+        """The shape and dtype. Only nodes that are being compiled or traced carry them."""
         assert self.operation.types is not None
         return self.operation.types[self.index]
 
@@ -36,8 +36,8 @@ class Operation:
     """
 
     __slots__ = (
+        "_has_consumer",
         "_inputs",
-        "_is_used",
         "attrs",
         "control_inputs",
         "location",
@@ -49,7 +49,7 @@ class Operation:
 
     def __init__(
         self,
-        op: Op | str,
+        op: BaseOp | str,
         inputs: Sequence[Any] = (),
         *,
         name: str | None = None,
@@ -64,7 +64,7 @@ class Operation:
         self.attrs: Mapping[str, str] = scope.attrs
         self.types: tuple[TensorType, ...] | None = None
         self.control_inputs: tuple[Operation, ...] = ()
-        self._is_used = False
+        self._has_consumer = False
         names = self.op.input_names(len(inputs))
         if len(names) != len(inputs):
             raise GraphError(
@@ -72,10 +72,10 @@ class Operation:
             )
         self.num_outputs = len(self.op.output_names(len(inputs)))
         self._inputs: tuple[Any, ...] = tuple(
-            None if source is None else self._admit(input_name, source)
+            None if source is None else self._connect(input_name, source)
             for input_name, source in zip(names, inputs, strict=True)
         )
-        inherited = () if isinstance(self.op, Source) else scope.control_inputs
+        inherited = () if isinstance(self.op, LeafOp) else scope.control_inputs
         for earlier in (*control_inputs, *inherited):
             self.add_control_input(earlier)
 
@@ -108,6 +108,7 @@ class Operation:
         return read_attr(self.attrs, "ctx_group") if self.attrs else None
 
     def input(self, index: int) -> Output:
+        """Return the value that feeds an input."""
         source: Output | None = self._inputs[self._check_index(index, len(self._inputs), "input")]
         if source is None:
             raise GraphError(f"input {index} ({self.input_names[index]}) of {self} is not bound")
@@ -122,36 +123,36 @@ class Operation:
         if self._inputs[index] is not None:
             raise GraphError(f"input {index} of {self} is already bound")
         self._refuse_cycle(to_output(source).operation)
-        bound = self._admit(self.input_names[index], source)
+        bound = self._connect(self.input_names[index], source)
         self._inputs = (*self._inputs[:index], bound, *self._inputs[index + 1 :])
 
     def add_control_input(self, earlier: "Operation") -> None:
         """Make `earlier` run whenever this node does, and before it."""
         if not isinstance(earlier, Operation):
             raise GraphError(f"a control input is an Operation, not {earlier!r}")
-        if isinstance(self.op, Source):
+        if isinstance(self.op, LeafOp):
             raise GraphError(f"{self} does not run, so it cannot have a control input")
         if earlier not in self.control_inputs:
             self._refuse_cycle(earlier)
-            earlier._is_used = True
+            earlier._has_consumer = True
             self.control_inputs = (*self.control_inputs, earlier)
 
-    def derive(
+    def copy_with(
         self,
         inputs: tuple[Output, ...],
         control_inputs: tuple["Operation", ...] = (),
-        op: Op | None = None,
+        op: BaseOp | None = None,
     ) -> "Operation":
-        """Return a copy on other inputs, which the caller knows to be equivalent."""
+        """Return a copy on other inputs, unchecked: the caller knows them to be equivalent."""
         copy = object.__new__(Operation)
         copy.op, copy._inputs, copy.control_inputs = op or self.op, inputs, control_inputs
         copy.name, copy.location, copy.attrs = self.name, self.location, self.attrs
-        copy.num_outputs, copy.types, copy._is_used = self.num_outputs, self.types, True
+        copy.num_outputs, copy.types, copy._has_consumer = self.num_outputs, self.types, True
         return copy
 
     @staticmethod
     def assemble(
-        op: Op,
+        op: BaseOp,
         inputs: tuple[Output, ...],
         types: tuple[TensorType, ...],
         name: str,
@@ -162,7 +163,7 @@ class Operation:
         node = object.__new__(Operation)
         node.op, node._inputs, node.control_inputs, node.types = op, inputs, (), types
         node.name, node.location, node.attrs = name, location, attrs
-        node.num_outputs, node._is_used = len(types), True
+        node.num_outputs, node._has_consumer = len(types), True
         return node
 
     def list_states(self) -> list["Operation"]:
@@ -170,19 +171,19 @@ class Operation:
         names = self.input_names if self.op.states else ()
         return [self.input(names.index(state)).operation for state in self.op.states]
 
-    def _admit(self, input_name: str, source: Any) -> Output:
+    def _connect(self, input_name: str, source: Any) -> Output:
         output = to_output(source)
         if input_name in self.op.states and not output.operation.is_variable:
             raise GraphError(
                 f"{self} updates its input {input_name!r}, which must therefore be a variable, "
                 f"not {output.operation}"
             )
-        output.operation._is_used = True
+        output.operation._has_consumer = True
         return output
 
     def _refuse_cycle(self, earlier: "Operation") -> None:
         # A node that nothing uses closes no cycle, so building in order never searches the graph.
-        if earlier is self or (self._is_used and self in walk([earlier], edges=_bound_edges)):
+        if earlier is self or (self._has_consumer and self in walk([earlier], edges=_bound_edges)):
             raise GraphError(f"{self} cannot depend on {earlier}: that would make a cycle")
 
     def _check_index(self, index: Any, count: int, what: str) -> int:
@@ -197,18 +198,20 @@ class Operation:
         return f"<Operation {self}>"
 
 
-def check_op(op: Op | str, params: Mapping[str, Any]) -> Op:
+def check_op(op: BaseOp | str, params: Mapping[str, Any]) -> BaseOp:
+    """Return a registered op, given itself or its name and parameters."""
     if isinstance(op, str):
         return make_op(op, params)
-    if not isinstance(op, Op) or params:
+    if not isinstance(op, BaseOp) or params:
         raise GraphError(f"expected an op's name with parameters, or an Op without, not {op!r}")
     if "name" not in vars(type(op)):
         raise GraphError(f"{type(op).__name__} must be registered with @register_op before use")
     return op
 
 
-def name_node(op: Op, name: str | None) -> str:
-    return SCOPE.get().name or next_name(op.name) if name is None else check_name(name)
+def name_node(op: BaseOp, name: str | None) -> str:
+    """Return the name for a new node: the user's, the scope's, or a numbered one."""
+    return (SCOPE.get().name or next_name(op.name)) if name is None else check_name(name)
 
 
 def to_output(source: Any) -> Output:
@@ -222,10 +225,12 @@ def to_output(source: Any) -> Output:
 
 
 def all_edges(node: Operation) -> Iterable[Operation]:
+    """Return the nodes that must run before this one: its inputs and its control inputs."""
     return [source.operation for source in node.inputs] + list(node.control_inputs)
 
 
 def data_edges(node: Operation) -> Iterable[Operation]:
+    """Return the nodes whose outputs this one takes."""
     return [source.operation for source in node.inputs]
 
 
@@ -238,7 +243,7 @@ def walk(
     skip: Container[Operation] = (),
     edges: Callable[[Operation], Iterable[Operation]] = all_edges,
 ) -> list[Operation]:
-    """Return what the roots depend on, and them, depth first: each node after its inputs."""
+    """Return the roots and all that they depend on, depth first: each node after its inputs."""
     order: list[Operation] = []
     seen: set[Operation] = set()
     path: list[Operation] = []
@@ -258,6 +263,7 @@ def walk(
 
 
 def walk_from(heads: Iterable[Output]) -> list[Operation]:
+    """Return the nodes of the graph that has these outputs, in the order of `walk`."""
     return walk(head.operation for head in heads)
 
 
@@ -281,6 +287,7 @@ def split_variables(nodes: Sequence[Operation]) -> tuple[list[Operation], list[O
 
 
 def name_output(output: Output) -> str:
+    """Return the name under which `list_outputs` shows a value."""
     node = output.operation
     if node.is_variable:
         return node.name

@@ -1,28 +1,29 @@
-"""What an op is, and the registry of them."""
+"""`BaseOp`, which is all that the compiler knows of an op, and the registry of ops by name."""
 
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, UnknownOpError, list_choices
 from .params import check_param, is_savable, list_params
-from .types import PartialShape, TensorType, float_for, promote
+from .types import NamedShapes, Shapes, TensorType, float_for, promote
 
-_OpClass = TypeVar("_OpClass", bound="type[Op]")
+#: Called like `Op.gradient`, with the op first: `rule(op, g, y, *inputs)`.
+GradientRule: TypeAlias = Callable[..., Any]
+_OpClass = TypeVar("_OpClass", bound="type[BaseOp]")
 _OPERANDS = ("as given", "alike", "numbers", "floats", "wide floats")
-_REGISTRY: dict[str, "type[Op]"] = {}
+_REGISTRY: dict[str, "type[BaseOp]"] = {}
 
 
 @dataclass_transform(frozen_default=True)
-class Op:
-    """A kind of node: its shape rule, its kernel and its gradient.
+class BaseOp:
+    """An op's static parameters, and its rules for shapes, dtypes and arrays.
 
-    A subclass is a frozen dataclass whose fields are the op's static parameters. They are checked
-    against their annotations. Each rule takes one positional argument per input, and returns one
-    result, or a sequence if there are several.
+    Subclass `Op`, which adds the rules that are written with symbols. Only ops without inputs, and
+    those that the compiler inserts, derive from this class directly.
     """
 
     name: ClassVar[str]
@@ -40,6 +41,10 @@ class Op:
     operands: ClassVar[str] = "as given"
     #: Inputs, such as indices, that keep their dtype whatever `operands` says.
     unconverted: ClassVar[tuple[str, ...]] = ()
+    #: The last inputs, of which only the shape and dtype are needed. They are then not computed.
+    unread: ClassVar[tuple[str, ...]] = ()
+    #: Whether each element of an output depends only on the same element of each input.
+    is_elementwise: ClassVar[bool] = False
     #: Whether the output is the first input's data, unmoved, so that they can share memory.
     is_view: ClassVar[bool] = False
     #: Whether the kernel is first given the executor's `AccumulatorRegistry`.
@@ -69,7 +74,7 @@ class Op:
 
     def count_read(self, count: int) -> int:
         """Return how many leading inputs the kernel reads. Of the rest it needs only the types."""
-        return count
+        return count - len(self.unread)
 
     def shape(self, *args: Any, **kwargs: Any) -> Any:
         """Return the output's shape from the inputs', or raise `ShapeError`.
@@ -79,17 +84,15 @@ class Op:
         """
         raise NotImplementedError
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         """Return the shapes that inputs must have, by name, given what is known so far."""
         return {}
 
     def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
         """Return the dtypes in which the kernel is given its inputs."""
         if self.operands == "as given":
-            numbers = [kind for kind in types if kind.dtype != "str"]
-            return tuple(promote([kind, *numbers]) if kind.weak else kind.dtype for kind in types)
+            numbers = [t for t in types if t.dtype != "str"]
+            return tuple(promote([t, *numbers]) if t.weak else t.dtype for t in types)
         fixed = self.unconverted + self.states
         names = self.input_names(len(types))[: self.count_read(len(types))]
         free = [i for i, name in enumerate(names) if name not in fixed]
@@ -100,7 +103,7 @@ class Op:
             number = "int64" if common == "bool" else common
             common = float_for(common) if self.operands.endswith("floats") else number
             common = max(common, "float32") if self.operands == "wide floats" else common
-        return tuple(common if i in free else kind.dtype for i, kind in enumerate(types))
+        return tuple(common if i in free else t.dtype for i, t in enumerate(types))
 
     def dtype(self, *args: Any, **kwargs: Any) -> Any:
         """Return the dtype of every output, or of each. By default it is the first input's."""
@@ -110,14 +113,21 @@ class Op:
         """Compute the outputs from read-only NumPy arrays."""
         raise NotImplementedError
 
-    def gradient(self, *args: Any, **kwargs: Any) -> Any:
-        """`gradient(g, y, *inputs)`: return a symbol for each input's gradient, or None for none.
+    def build_gradient(
+        self, node: Any, out_grads: Sequence[Any], rule: GradientRule | None
+    ) -> Sequence[Any]:
+        """For the compiler: add an `Operation`'s gradient, and return an `Output` per input."""
+        raise NotImplementedError
 
-        `y` is the output and `g` its gradient. If there are several outputs, both are lists.
-        """
-        raise GraphError("it has no gradient rule; define one, or set `differentiable = False`")
+    def build_expansion(self, node: Any) -> Sequence[Any] | None:
+        """For the compiler: add simpler nodes that replace an `Operation`, or return None."""
+        return None
 
-    def default_input(self, name: str) -> "Op | None":
+    def can_fuse(self, dtypes: Sequence[str] | None) -> bool:
+        """Return whether the op can be a step of a generated loop. None is for unknown dtypes."""
+        return False
+
+    def default_input(self, name: str) -> "BaseOp | None":
         """Return the op that makes an omitted input. By default that is a new variable."""
         return None
 
@@ -126,29 +136,23 @@ class Op:
         return None
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> "float | Uniform | None":
-        """Return how a variable that feeds this input starts, if the op has a view on that."""
+        """Return the initial value of a variable that feeds this input, if the op prefers one."""
         return 0.0 if name in self.states or name == "bias" else None
 
     def in_mode(self, is_train: bool) -> Self:
-        """Return the op with its `training` parameter decided, if it has one that is open."""
+        """Return the op with its `training` parameter set, if it has one that is still None."""
         if getattr(self, "training", False) is None:
             return replace(self, training=is_train)  # type: ignore[type-var]
         return self
 
     def updates_states(self) -> bool:
+        """Return whether the op, in the mode that it is set to, changes its `states`."""
         return bool(self.states)
-
-    def expand(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the same value made of simpler ops, or None. The inputs have static types.
-
-        The "fused" backend applies this. As with the kernel, new states follow the outputs.
-        """
-        return None
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Sequence[Any] | None:
         """Return actions that compute into these buffers without allocating, or None.
 
-        An action is a native task, or a function of no arguments. All buffers are contiguous.
+        An action is a `ParallelFor`, or a function of no arguments. All buffers are contiguous.
         """
         return None
 
@@ -188,19 +192,19 @@ def register_op(name: str) -> Callable[[_OpClass], _OpClass]:
         raise GraphError(f'register_op takes a name, as in @register_op("cube"), not {name!r}')
 
     def register(op_class: _OpClass) -> _OpClass:
-        if not (isinstance(op_class, type) and issubclass(op_class, Op)):
+        if not (isinstance(op_class, type) and issubclass(op_class, BaseOp)):
             raise GraphError(f"op {name!r} must be a subclass of Op")
         if _qualify(_REGISTRY.get(name, op_class)) != _qualify(op_class):
             raise GraphError(f"op {name!r} is already registered, by {_qualify(_REGISTRY[name])}")
         for rule in ("shape", "kernel"):
-            if getattr(op_class, rule) is getattr(Op, rule):
+            if getattr(op_class, rule) is getattr(BaseOp, rule):
                 raise GraphError(f"op {name!r} needs a `{rule}` method")
         if op_class.operands not in _OPERANDS:
             raise GraphError(f"the `operands` of op {name!r} must be one of {_OPERANDS}")
         for param, hint in list_params(op_class).items():
-            if hasattr(Op, param) or param == "name":
+            if hasattr(BaseOp, param) or param in ("name", "gradient", "expand"):
                 raise GraphError(f"op {name!r} cannot have a parameter named {param!r}")
-            if not is_savable(hint, Op):
+            if not is_savable(hint, BaseOp):
                 raise GraphError(
                     f"parameter {param!r} of op {name!r} could not be saved; annotate it with "
                     "bool, int, float, str or None, or with tuples or unions of those"
@@ -221,7 +225,8 @@ def list_ops() -> list[str]:
     return sorted(_REGISTRY)
 
 
-def find_op(name: str) -> type[Op]:
+def find_op(name: str) -> type[BaseOp]:
+    """Return the class that is registered under this name."""
     if not isinstance(name, str) or name not in _REGISTRY:
         raise UnknownOpError(
             f"no op named {name!r} is registered; {list_choices(str(name), list_ops(), 6)} "
@@ -230,12 +235,13 @@ def find_op(name: str) -> type[Op]:
     return _REGISTRY[name]
 
 
-def make_op(name: str, params: Mapping[str, Any]) -> Op:
+def make_op(name: str, params: Mapping[str, Any]) -> BaseOp:
+    """Return an op by its name and its parameters, which are checked."""
     op_class = find_op(name)
-    known = list_params(op_class)
+    declared = list_params(op_class)
     for param in params:
-        if param not in known:
-            raise GraphError(f"{name} has no parameter {param!r}; {list_choices(param, known)}")
+        if param not in declared:
+            raise GraphError(f"{name} has no parameter {param!r}; {list_choices(param, declared)}")
     for field in fields(op_class):  # type: ignore[arg-type]
         if field.default is MISSING and field.name not in params:
             raise GraphError(f"{name} needs the parameter {field.name!r}")

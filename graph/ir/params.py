@@ -13,7 +13,7 @@ import numpy as np
 
 from ...core.errors import GraphError
 
-_WORDS = {
+_DESCRIPTIONS = {
     bool: "True or False",
     int: "an integer",
     float: "a finite number",
@@ -23,7 +23,7 @@ _WORDS = {
 
 
 class _MismatchError(Exception):
-    pass
+    """A value does not fit an annotation."""
 
 
 def list_params(op_class: Any) -> Mapping[str, Any]:
@@ -45,9 +45,10 @@ def check_param(name: str, value: Any, hint: Any) -> Any:
         raise GraphError(f"{name} must be {describe_hint(hint)}, not {value!r:.80}") from None
 
 
-def check_kind(name: str, value: object, kind: Any, words: str) -> None:
-    if not isinstance(value, kind):
-        raise GraphError(f"{name} must be {words}, not {value!r:.80}")
+def check_instance(name: str, value: object, expected: Any, description: str) -> None:
+    """Raise `GraphError` unless an argument is an instance of `expected`."""
+    if not isinstance(value, expected):
+        raise GraphError(f"{name} must be {description}, not {value!r:.80}")
 
 
 def as_sizes(value: Any) -> Any:
@@ -99,6 +100,7 @@ def _to_float(value: Real) -> float:
 
 
 def describe_hint(hint: Any) -> str:
+    """Return an annotation in plain words, for a message."""
     parts = get_args(hint)
     if _is_union(hint):
         return " or ".join(map(describe_hint, parts))
@@ -107,13 +109,14 @@ def describe_hint(hint: Any) -> str:
     if get_origin(hint) is tuple:
         count = "" if parts[-1] is ... else f" of {len(parts)} items"
         return f"a tuple{count} (each {describe_hint(parts[0])})"
-    return _WORDS.get(hint) or f"a {getattr(hint, '__name__', hint)}"
+    return _DESCRIPTIONS.get(hint) or f"a {getattr(hint, '__name__', hint)}"
 
 
-def is_savable(hint: Any, also: type) -> bool:
+def is_savable(hint: Any, op_base: type) -> bool:
     """Whether every value of this annotation can be written to a graph's file."""
     if _is_union(hint) or get_origin(hint) is tuple:
-        return all(part is ... or is_savable(part, also) for part in get_args(hint))
+        return all(part is ... or is_savable(part, op_base) for part in get_args(hint))
     if get_origin(hint) is Literal:
         return all(isinstance(part, str) for part in get_args(hint))
-    return hint in _WORDS or hint is also or (get_origin(hint) or hint) is np.ndarray
+    is_op = isinstance(hint, type) and issubclass(hint, op_base)
+    return is_op or hint in _DESCRIPTIONS or (get_origin(hint) or hint) is np.ndarray

@@ -1,4 +1,4 @@
-"""What a new node takes from its surroundings: its name, attributes, control inputs and place."""
+"""What a new node inherits from the `with` blocks around it: name, attributes, control inputs."""
 
 import collections
 import itertools
@@ -16,12 +16,14 @@ _counters: dict[str, "itertools.count[int]"] = collections.defaultdict(itertools
 
 
 class Scope(NamedTuple):
+    """The defaults for new nodes. `SCOPE` holds the current ones."""
+
     attrs: Mapping[str, str] = {}
     control_inputs: tuple[Any, ...] = ()
-    #: Nodes that are derived from another, such as its gradient, take a name and a place from it.
+    #: Nodes that are derived from another, such as its gradient, take its name and source line.
     name: str | None = None
     location: str | None = None
-    #: Is shown each new node, and returns the outputs to use for it.
+    #: Is called with each new node, and returns the outputs to use for it.
     recorder: Callable[[Any], Any] | None = None
     #: Numbers the nodes that have no name, by op.
     counters: Mapping[str, "itertools.count[int]"] = _counters
@@ -30,7 +32,7 @@ class Scope(NamedTuple):
 SCOPE: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039 - it is immutable.
 
 
-class Within:
+class ScopeOverride:
     """A block in which some fields of the scope are replaced."""
 
     def __init__(self, **changes: Any) -> None:
@@ -38,29 +40,29 @@ class Within:
         self._tokens: list[Token[Scope]] = []
 
     def __enter__(self) -> None:
-        self._tokens.append(SCOPE.set(self._derive(SCOPE.get())))
+        self._tokens.append(SCOPE.set(self._apply(SCOPE.get())))
 
     def __exit__(self, *_: object) -> None:
         SCOPE.reset(self._tokens.pop())
 
-    def _derive(self, outer: Scope) -> Scope:
+    def _apply(self, outer: Scope) -> Scope:
         return outer._replace(**self._changes)
 
 
-def isolated(**changes: Any) -> Within:
+def isolated(**changes: Any) -> ScopeOverride:
     """Return a block that takes nothing from the blocks around it."""
-    return Within(**Scope(**changes)._asdict())
+    return ScopeOverride(**Scope(**changes)._asdict())
 
 
-def numbering_afresh() -> Within:
+def numbering_afresh() -> ScopeOverride:
     """Return an isolated block in which names do not depend on what was built before."""
     return isolated(counters=collections.defaultdict(itertools.count))
 
 
-class Adding(Within):
+class ScopeExtension(ScopeOverride):
     """A block in which attributes and control inputs are added to those of the outer blocks."""
 
-    def _derive(self, outer: Scope) -> Scope:
+    def _apply(self, outer: Scope) -> Scope:
         return outer._replace(
             attrs=update_attrs(outer.attrs, self._changes.get("attrs", {})),
             control_inputs=outer.control_inputs + self._changes.get("control_inputs", ()),
@@ -68,20 +70,22 @@ class Adding(Within):
 
 
 #: MXNet spells these both bare and in double underscores, and either spelling finds them here.
-_TWINS = {key: f"__{key}__" for key in ("ctx_group", "lr_mult", "wd_mult")}
-_TWINS |= {spelled: key for key, spelled in _TWINS.items()}
+_OTHER_SPELLING = {key: f"__{key}__" for key in ("ctx_group", "lr_mult", "wd_mult")}
+_OTHER_SPELLING |= {spelled: key for key, spelled in _OTHER_SPELLING.items()}
 
 
 def read_attr(attrs: Mapping[str, str], key: str) -> str | None:
-    return attrs.get(key, attrs.get(_TWINS.get(key, key)))
+    """Return an attribute in either of its spellings, or None."""
+    return attrs.get(key, attrs.get(_OTHER_SPELLING.get(key, key)))
 
 
 def update_attrs(attrs: Mapping[str, str], changes: Mapping[str, str]) -> dict[str, str]:
+    """Return a copy of `attrs` with these changes, which must be strings."""
     updated = dict(attrs)
     for key, value in changes.items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise GraphError(f"attributes and their names are strings, unlike {key!r}: {value!r}")
-        updated.pop(_TWINS.get(key, key), None)
+        updated.pop(_OTHER_SPELLING.get(key, key), None)
         updated[key] = value
     return updated
 

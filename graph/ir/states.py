@@ -9,24 +9,28 @@ from .node import Operation, Output
 
 
 class StateTracker:
+    """Follows the updates of variables through one pass over a graph."""
+
     def __init__(self, is_train: bool) -> None:
         self._is_train = is_train
         #: Each updated variable's newest value. It is an extra output of the node that made it.
         self.latest: dict[Operation, Output] = {}
-        self._turns: dict[Operation, int] = {}
+        self._positions: dict[Operation, int] = {}
 
     def resolve_inputs(self, node: Operation) -> tuple[Output, ...]:
         """Return what the node reads, and note what it writes. Call it once per node, in order."""
         if not node.op.states and not node.control_inputs:
             return node.inputs
         updated: dict[Operation, Output] = {}
-        for earlier in sorted(node.control_inputs, key=lambda own: self._turns.get(own, -1)):
+        for earlier in sorted(
+            node.control_inputs, key=lambda control: self._positions.get(control, -1)
+        ):
             updated |= self._list_updates(earlier)
         inputs = tuple(
             (self.latest if name in node.op.states else updated).get(source.operation, source)
             for name, source in zip(node.input_names, node.inputs, strict=True)
         )
-        self._turns[node] = len(self._turns)
+        self._positions[node] = len(self._positions)
         self.latest |= self._list_updates(node)
         return inputs
 

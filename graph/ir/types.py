@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +15,8 @@ from ...core.errors import GraphError, ShapeError, list_choices
 Shape: TypeAlias = tuple[int | None, ...]
 #: `None` is a shape of which not even the rank is known.
 PartialShape: TypeAlias = Shape | None
+Shapes: TypeAlias = Sequence[PartialShape]
+NamedShapes: TypeAlias = Mapping[str, PartialShape]
 
 FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -24,7 +26,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class TensorType(NamedTuple):
-    """What is known of a value. A weak one is a Python number, which adapts to what it meets."""
+    """A value's shape and dtype. A weak value is a Python number, which adopts another's dtype."""
 
     shape: PartialShape
     dtype: str
@@ -36,6 +38,7 @@ class TensorType(NamedTuple):
 
     @property
     def is_static(self) -> bool:
+        """Whether the rank and all the sizes are known."""
         return self.shape is not None and None not in self.shape
 
     @property
@@ -59,18 +62,19 @@ def name_dtype(dtype: Any) -> str:
     if isinstance(dtype, str) and dtype in DTYPES:
         return dtype
     try:
-        found = None if dtype is None else np.dtype(dtype)
+        parsed = None if dtype is None else np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
-        found = None
-    if found is not None:
-        if name := _NAMES.get(found) or ("str" if found.kind in "UT" else None):
+        parsed = None
+    if parsed is not None:
+        if name := _NAMES.get(parsed) or ("str" if parsed.kind in "UT" else None):
             return name
-        if found.name in DTYPES:  # In the other byte order.
-            return str(found.name)
+        if parsed.name in DTYPES:  # In the other byte order.
+            return str(parsed.name)
     raise GraphError(f"{dtype!r} is not a supported dtype; {list_choices(str(dtype), DTYPES, 13)}")
 
 
 def check_shape(name: str, shape: Any) -> Shape:
+    """Return a user's shape as a tuple of Python integers and None."""
     if isinstance(shape, tuple | list):
         is_size = [
             isinstance(n, Integral) and not isinstance(n, bool) and int(n) >= 0 for n in shape
@@ -88,8 +92,8 @@ def promote(types: Sequence[TensorType]) -> str:
 
     This is NumPy's rule, except that integers do not widen a float, so a mask keeps float32.
     """
-    strong = {kind.dtype for kind in types if not kind.weak}
-    weak = {kind.dtype for kind in types if kind.weak}
+    strong = {t.dtype for t in types if not t.weak}
+    weak = {t.dtype for t in types if t.weak}
     if "str" in strong | weak:
         if len(strong | weak) > 1:
             raise GraphError("strings and numbers cannot be combined")
@@ -117,6 +121,7 @@ def merge_shapes(first: PartialShape, second: PartialShape) -> PartialShape:
 
 
 def merge_sizes(first: int | None, second: int | None, what: str = "sizes") -> int | None:
+    """Return whichever of two sizes is known. Raises `ShapeError` if they differ."""
     if first is not None and second is not None and first != second:
         raise ShapeError(f"the {what} {first} and {second} differ")
     return second if first is None else first
@@ -135,9 +140,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def multiply_sizes(sizes: Iterable[int | None]) -> int | None:
-    given = list(sizes)
-    known = [n for n in given if n is not None]
-    return math.prod(known) if len(known) == len(given) or 0 in known else None
+    """Return the product, or None if it depends on an unknown size."""
+    listed = list(sizes)
+    known = [n for n in listed if n is not None]
+    return math.prod(known) if len(known) == len(listed) or 0 in known else None
 
 
 def check_axis(axis: int, rank: int) -> int:
@@ -158,6 +164,7 @@ def check_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
 
 
 def check_rank(name: str, shape: Shape, rank: int, *, or_more: bool = False) -> None:
+    """Raise `ShapeError` unless the shape has this rank."""
     if len(shape) < rank or (len(shape) > rank and not or_more):
-        wanted = f"{rank} or more" if or_more else rank
-        raise ShapeError(f"{name} needs rank {wanted}, not {len(shape)}")
+        expected = f"{rank} or more" if or_more else rank
+        raise ShapeError(f"{name} needs rank {expected}, not {len(shape)}")

@@ -1,1 +1,4 @@
-"""Compiled tasks, and the threads that run a list of them without returning to Python."""
+"""Compiled forms of the ops, and running a list of them on threads without returning to Python.
+
+A `plan_*` function returns the loops that compute an op, or None if it cannot handle the dtypes.
+"""

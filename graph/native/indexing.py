@@ -1,4 +1,4 @@
-"""Tasks that read and write at given indices, each of which they check."""
+"""Compiled `one_hot`, `gather` and `scatter_add`. They check every index."""
 
 import math
 from typing import Any
@@ -7,34 +7,34 @@ import numpy as np
 
 from ...core.cpu.intrinsics import Pointer, pointer
 from ...core.cpu.jit import Array, inline
-from .tasks import ParallelFor, TaskKernel, is_native
+from .tasks import Plan, TaskKernel, is_native
 
 
-def plan_one_hot(out: Array, indices: Array) -> list[ParallelFor] | None:
+def plan_one_hot(out: Array, indices: Array) -> Plan:
     if not is_native(out, indices):
         return None
     return [_one_hot.bind(indices.size, out.size, out, indices, out.shape[-1])]
 
 
-def plan_gather(
-    out: Array, x: Array, indices: Array, axis: int, wrap: bool
-) -> list[ParallelFor] | None:
+def plan_gather(out: Array, x: Array, indices: Array, axis: int, wrap: bool) -> Plan:
     if not is_native(out, indices):
         return None
     width = math.prod(x.shape[axis + 1 :])
-    sizes = indices.size, x.shape[axis], width, wrap
-    return [_gather.bind(out.size // width, 2 * out.size, out, x, indices, *sizes)]
+    count, length = indices.size, x.shape[axis]
+    return [
+        _gather.bind(out.size // width, 2 * out.size, out, x, indices, count, length, width, wrap)
+    ]
 
 
-def plan_scatter(
-    out: Array, x: Array, indices: Array, axis: int, wrap: bool
-) -> list[ParallelFor] | None:
-    """A task owns a range of rows and goes through all the indices, so sums keep their order."""
+def plan_scatter(out: Array, x: Array, indices: Array, axis: int, wrap: bool) -> Plan:
+    """Plan `scatter_add`. A task owns some rows and reads all indices, so sums keep their order."""
     if not is_native(out, indices):
         return None
     outer, width = math.prod(out.shape[:axis]), math.prod(out.shape[axis + 1 :])
-    sizes = outer, indices.size, out.shape[axis], width, wrap
-    return [_scatter.bind(out.shape[axis], out.size // 2, out, x, indices, *sizes)]
+    count, length = indices.size, out.shape[axis]
+    return [
+        _scatter.bind(length, out.size // 2, out, x, indices, outer, count, length, width, wrap)
+    ]
 
 
 @inline

@@ -5,7 +5,7 @@ then over those runs. So it does not depend on the other rows and columns, on th
 width of the CPU's vectors. BLAS promises none of that.
 
 For each run, a strip of the right matrix is packed into panels two vectors wide, which stay in the
-second cache. A few rows of the left one at a time are packed into the first, and sweep over them.
+L2 cache. A few rows of the left one at a time are packed into L1, and sweep over them.
 """
 
 import functools
@@ -45,8 +45,10 @@ _wide, _narrow = (define_tile(n, _ROW_STEP, 1) for n in (2, 1))
 _wide_flipped, _narrow_flipped = (define_tile(n, 1, TILE_ROWS) for n in (2, 1))
 
 
-def plan_product(out: Array, a: Array, b: Array, flip_a: bool, flip_b: bool) -> ParallelFor | None:
-    """Return tasks for `out = a @ b`, on matrices or on stacks of them that broadcast."""
+def plan_product(
+    out: Array, a: Array, b: Array, flip_a: bool, flip_b: bool
+) -> list[ParallelFor] | None:
+    """Plan `out = a @ b`, on matrices or on stacks of them that broadcast."""
     if out.dtype not in (np.float32, np.float64):
         return None
     *stack, m, n = out.shape
@@ -61,19 +63,20 @@ def plan_product(out: Array, a: Array, b: Array, flip_a: bool, flip_b: bool) -> 
     width = -(-n // (32 * n_strips)) * 32
     count = len(starts) * -(-m // TILE_ROWS) * -(-n // width)
     work = (out.size * k // PRODUCTS_PER_WORK + out.size + a.size) * out.itemsize // 4
-    sizes = int(flip_a), int(flip_b), m, n, k, 0
-    panels = Scratch(out.dtype, _PANELS)
-    loop = _multiply.bind(count, work, panels, out, a, b, starts, width, *sizes)
-    return replace(loop, tasks_per_thread=1, flushes_subnormals=True)
+    panels, add = Scratch(out.dtype, _PANELS), 0
+    loop = _multiply.bind(
+        count, work, panels, out, a, b, starts, width, int(flip_a), int(flip_b), m, n, k, add
+    )
+    return [replace(loop, tasks_per_thread=1, flushes_subnormals=True)]
 
 
 @functools.cache
 def find_product(dtype: np.dtype[Any]) -> tuple[int, Scratch]:
     """Return the first two arguments of `call_product`, for another task to be given."""
     one = np.zeros((1, 1), dtype)
-    loop = plan_product(one, one, one, False, False)
-    assert loop is not None
-    return loop.address, Scratch(dtype, _PANELS)
+    loops = plan_product(one, one, one, flip_a=False, flip_b=False)
+    assert loops is not None
+    return loops[0].address, Scratch(dtype, _PANELS)
 
 
 @inline
@@ -209,39 +212,39 @@ def _sweep(
     """
     next_b, b_step, b_rows = ahead
     packed, lanes = pointer(panels, DEPTH * _WIDE_STRIP), count_lanes(out)
-    spare = pointer(packed, _BLOCK * _ROW_STEP)
+    edge_tile = pointer(packed, _BLOCK * _ROW_STEP)
     # A tile prefetches 64 cache lines: 16 short rows of a transposed matrix, or 4 long ones.
-    shift, per_tile, wanted, fetched = (2, 16, depth, 0) if flip_a else (4, 4, TILE_ROWS, 0)
+    shift, per_tile, n_to_fetch, fetched = (2, 16, depth, 0) if flip_a else (4, 4, TILE_ROWS, 0)
     for i in range(0, m, TILE_ROWS):
-        n_rows, place = min(TILE_ROWS, m - i), i % _BLOCK if flip_a else 0
+        n_rows, row_in_block = min(TILE_ROWS, m - i), i % _BLOCK if flip_a else 0
         if not flip_a:
             _pack_left(packed, pointer(a, i * step), step, depth, n_rows)
-        elif not place:
+        elif not row_in_block:
             _pack_flipped_left(packed, pointer(a, i), step, depth, min(_BLOCK, m - i))
-        rows, fetched = pointer(packed, place * _ROW_STEP), fetched if place else 0
-        later = pointer(a, i - place + _BLOCK if flip_a else (i + TILE_ROWS) * step)
+        rows, fetched = pointer(packed, row_in_block * _ROW_STEP), fetched if row_in_block else 0
+        later = pointer(a, i - row_in_block + _BLOCK if flip_a else (i + TILE_ROWS) * step)
         for j in range(0, n, 2 * lanes):
             columns, n_columns = pointer(panels, j * depth), min(2 * lanes, n - j)
             corner = pointer(out, i * out_step + j)
             is_whole = n_rows == TILE_ROWS and n_columns % lanes == 0
-            target, adds, target_step = (corner, add, out_step) if is_whole else (spare, 0, 32)
-            coming, coming_step, lines = rows, 0, shift
-            if fetched < wanted:
-                coming, coming_step = pointer(later, fetched * step), step
+            target, adds, target_step = (corner, add, out_step) if is_whole else (edge_tile, 0, 32)
+            prefetched, prefetch_step, lines = rows, 0, shift
+            if fetched < n_to_fetch:
+                prefetched, prefetch_step = pointer(later, fetched * step), step
                 fetched += per_tile
             elif b_rows > 0 and m - i <= _LAST_ROWS:
-                coming, coming_step, lines = next_b, b_step, 4
+                prefetched, prefetch_step, lines = next_b, b_step, 4
                 next_b, b_rows = pointer(next_b, 4 * b_step), b_rows - 4
-            sizes = depth, adds, target_step, coming_step, lines
+            sizes = depth, adds, target_step, prefetch_step, lines
             if flip_a and n_columns > lanes:
-                _wide_flipped(target, rows, columns, coming, sizes)
+                _wide_flipped(target, rows, columns, prefetched, sizes)
             elif flip_a:
-                _narrow_flipped(target, rows, columns, coming, sizes)
+                _narrow_flipped(target, rows, columns, prefetched, sizes)
             elif n_columns > lanes:
-                _wide(target, rows, columns, coming, sizes)
+                _wide(target, rows, columns, prefetched, sizes)
             else:
-                _narrow(target, rows, columns, coming, sizes)
+                _narrow(target, rows, columns, prefetched, sizes)
             for r in range(0 if is_whole else n_rows):
-                found, row = pointer(spare, r * 32), pointer(corner, r * out_step)
+                computed, row = pointer(edge_tile, r * 32), pointer(corner, r * out_step)
                 for c in range(n_columns):
-                    row[c] = row[c] + found[c] if add else found[c]
+                    row[c] = row[c] + computed[c] if add else computed[c]

@@ -13,16 +13,18 @@ _BLOCK = 256
 _LANES = 32
 
 
-def plan_reduction(out: Array, x: Array, first: int, last: int, is_max: bool) -> ParallelFor | None:
-    """Return tasks that reduce the axes `first` to `last`, inclusive."""
+def plan_reduction(
+    out: Array, x: Array, first: int, last: int, is_max: bool
+) -> list[ParallelFor] | None:
+    """Plan a sum or a maximum over the axes `first` to `last`, inclusive."""
     if x.dtype not in (np.float32, np.float64):
         return None
     length, width = math.prod(x.shape[first : last + 1]), math.prod(x.shape[last + 1 :])
     totals = Scratch(np.float64, _BLOCK)
     if width == 1:
-        return _reduce_rows.bind(out.size, x.size, out, x, totals, length, is_max)
+        return [_reduce_rows.bind(out.size, x.size, out, x, totals, length, is_max)]
     count = out.size // width * -(-width // _BLOCK)
-    return _reduce_columns.bind(count, x.size, out, x, totals, length, width, is_max)
+    return [_reduce_columns.bind(count, x.size, out, x, totals, length, width, is_max)]
 
 
 @inline
@@ -56,8 +58,8 @@ def _reduce_columns(
     is_max: int,
 ) -> int:
     for block in range(start, stop):
-        matrix, place = divmod(block, (width + _BLOCK - 1) // _BLOCK)
-        first = place * _BLOCK
+        matrix, block_in_row = divmod(block, (width + _BLOCK - 1) // _BLOCK)
+        first = block_in_row * _BLOCK
         count = min(_BLOCK, width - first)
         _reduce_block(
             totals, pointer(x, matrix * length * width + first), length, count, width, is_max

@@ -3,10 +3,11 @@
 No result depends on how a range is split into tasks.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -51,6 +52,15 @@ class ParallelFor:
         n_tasks -= n_tasks % threads if n_tasks > threads else 0
         ends = [self.count * i // n_tasks // self.align * self.align for i in range(n_tasks)]
         return list(itertools.pairwise([*ends, self.count]))
+
+
+#: What `Op.plan` returns: compiled loops and Python calls, or None to use the op's kernel.
+Plan: TypeAlias = Sequence[ParallelFor | Callable[[], None]] | None
+
+
+def plan_copy(target: Array, source: Array) -> Callable[[], None]:
+    """Return a call that copies between two views, which are made once."""
+    return functools.partial(np.copyto, target, source)
 
 
 class Scratch(NamedTuple):

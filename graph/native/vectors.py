@@ -54,7 +54,7 @@ class _Vectors:
         self.type = ir.VectorType(context.get_value_type(dtype), lanes)
 
     def at(self, base: Any, index: Any, step: Any = 1, offset: int = 0) -> Any:
-        """Return the address of `base[index * step + offset]`."""
+        """Emit the address of `base[index * step + offset]`."""
         index, step = (_INT64(n) if isinstance(n, int) else n for n in (index, step))
         return self.builder.gep(
             base, [self.builder.add(self.builder.mul(index, step), _INT64(offset))]
@@ -70,7 +70,7 @@ class _Vectors:
         mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
         return self.builder.shuffle_vector(first, second, mask)
 
-    def spread(self, address: Any) -> Any:
+    def broadcast(self, address: Any) -> Any:
         one = self.builder.insert_element(self.type(None), self.builder.load(address), _INT32(0))
         return self.shuffle(one, one, [0] * self.lanes)
 
@@ -112,27 +112,27 @@ def transpose_square(_typing: Any, target: Any, _target_step: Any, source: Any, 
 
 
 def define_tile(n_vectors: int, row_step: int, depth_step: int) -> Callable[..., None]:
-    """Return `tile(out, a, b, coming, (depth, add, out_step, coming_step, shift))`.
+    """Return `tile(out, a, b, prefetched, (depth, add, out_step, prefetch_step, shift))`.
 
     It sets a tile of `out` to `a @ b`, or adds that. `a[i, p]` lies at `i * row_step + p *
     depth_step`, and a row of `b` takes two vectors' room. Meanwhile it prefetches `depth / 4` cache
-    lines at `coming`, from rows of `2 ** shift` lines.
+    lines at `prefetched`, from rows of `2 ** shift` lines.
     """
 
-    def tile(_typing: Any, out: Any, a: Any, b: Any, coming: Any, _sizes: Any) -> Any:
+    def tile(_typing: Any, out: Any, a: Any, b: Any, prefetched: Any, _sizes: Any) -> Any:
         def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
             v = _Vectors(context, builder, out.dtype, VECTOR_BYTES * 8 // out.dtype.bitwidth)
             sizes = cgutils.unpack_tuple(builder, args[4])
             _emit_tile(v, n_vectors, (row_step, depth_step), *args[:4], *sizes)
             return context.get_dummy_value()
 
-        return types.void(out, a, b, coming, types.UniTuple(types.int64, 5)), emit
+        return types.void(out, a, b, prefetched, types.UniTuple(types.int64, 5)), emit
 
     return intrinsic(tile)
 
 
 def _emit_tile(v: _Vectors, n_vectors: int, a_steps: tuple[int, int], *args: Any) -> None:
-    out, a, b, coming, depth, add, out_step, coming_step, shift = args
+    out, a, b, prefetched, depth, add, out_step, prefetch_step, shift = args
     builder, columns = v.builder, range(0, n_vectors * v.lanes, v.lanes)
     totals = {
         (i, j): cgutils.alloca_once_value(builder, v.type(None))
@@ -143,36 +143,36 @@ def _emit_tile(v: _Vectors, n_vectors: int, a_steps: tuple[int, int], *args: Any
     def accumulate(left: Any, right: Any) -> None:
         factors = {j: v.load(v.at(right, j)) for j in columns}
         for i in range(TILE_ROWS):
-            number = v.spread(v.at(left, i, a_steps[0]))
+            number = v.broadcast(v.at(left, i, a_steps[0]))
             for j, factor in factors.items():
                 total = v.multiply_add(number, factor, builder.load(totals[i, j]))
                 builder.store(total, totals[i, j])
 
-    def take_turn(turn: Any) -> None:
-        row = builder.lshr(turn, shift)
-        line = builder.sub(turn, builder.shl(row, shift))
+    def emit_iteration(iteration: Any) -> None:
+        row = builder.lshr(iteration, shift)
+        line = builder.sub(iteration, builder.shl(row, shift))
         v.prefetch(
-            v.at(v.at(coming, row, coming_step), line, v.lanes * _LINE_BYTES // VECTOR_BYTES)
+            v.at(v.at(prefetched, row, prefetch_step), line, v.lanes * _LINE_BYTES // VECTOR_BYTES)
         )
         for p in range(4):
             accumulate(
-                v.at(a, turn, 4 * a_steps[1], p * a_steps[1]),
-                v.at(b, turn, 8 * v.lanes, 2 * p * v.lanes),
+                v.at(a, iteration, 4 * a_steps[1], p * a_steps[1]),
+                v.at(b, iteration, 8 * v.lanes, 2 * p * v.lanes),
             )
 
-    turns, last = builder.lshr(depth, _INT64(2)), _INT64(TILE_ROWS - 1)
-    with v.repeat(_INT64(0), turns) as turn:
-        # The tile's own rows are prefetched one per turn. All at once, they would stall the CPU.
-        row = builder.select(builder.icmp_signed("<", turn, last), turn, last)
+    n_iterations, last = builder.lshr(depth, _INT64(2)), _INT64(TILE_ROWS - 1)
+    with v.repeat(_INT64(0), n_iterations) as iteration:
+        # The tile's rows are prefetched one at a time. All at once, they would stall the CPU.
+        row = builder.select(builder.icmp_signed("<", iteration, last), iteration, last)
         for j in columns:
             v.prefetch(v.at(out, row, out_step, j))
-        take_turn(turn)
-    with v.repeat(builder.shl(turns, _INT64(2)), depth) as p:
+        emit_iteration(iteration)
+    with v.repeat(builder.shl(n_iterations, _INT64(2)), depth) as p:
         accumulate(v.at(a, p, a_steps[1]), v.at(b, p, 2 * v.lanes))
 
     with builder.if_else(builder.trunc(add, ir.IntType(1))) as branches:
         for branch, is_added in zip(branches, (True, False), strict=True):
             with branch:
                 for (i, j), total in totals.items():
-                    place, value = v.at(out, i, out_step, j), builder.load(total)
-                    v.store(builder.fadd(v.load(place), value) if is_added else value, place)
+                    address, value = v.at(out, i, out_step, j), builder.load(total)
+                    v.store(builder.fadd(v.load(address), value) if is_added else value, address)

@@ -1,7 +1,7 @@
-"""Tasks for convolution and pooling, on images laid out as (batch, channels, height, width).
+"""Compiled convolution and pooling, on images laid out as (batch, channels, height, width).
 
-A convolution unfolds one image at a time into a matrix with a column per output pixel. That
-matrix stays in the cache for its product, which one for the whole batch would not.
+A convolution unfolds one image at a time into a matrix with a column per output pixel. That matrix
+stays in the cache for its product, which one for the whole batch would not.
 """
 
 import math
@@ -14,7 +14,7 @@ from ...core.cpu.intrinsics import Pointer, pointer, select
 from ...core.cpu.jit import Array, inline
 from .products import PRODUCTS_PER_WORK, call_product, find_product
 from .reductions import plan_reduction
-from .tasks import ParallelFor, Scratch, TaskKernel, is_native
+from .tasks import Plan, Scratch, TaskKernel, is_native
 from .vectors import copy
 
 #: The weight's gradient is summed over this many parts of the batch, and then over those.
@@ -34,8 +34,8 @@ class Axis(NamedTuple):
 
 def plan_convolution(
     result: Literal["output", "input", "weight"], x: Array, w: Array, y: Array, axes: list[Axis]
-) -> list[ParallelFor] | None:
-    """Return tasks that compute one of the three from the others. The last two are gradients."""
+) -> Plan:
+    """Plan the output `y`, or the gradient `x` or `w`, as computed from the other two."""
     if x.dtype not in (np.float32, np.float64):
         return None
     n_groups, depth, n_pixels = x.shape[1] // w.shape[1], w[0].size, y[0, 0].size
@@ -54,11 +54,14 @@ def plan_convolution(
     total = plan_reduction(w, parts, 0, 0, is_max=False)
     assert total is not None
     loop = _correlate.bind(len(parts), work, x, parts, y, *shared, len(x), len(parts))
-    return [replace(loop, flushes_subnormals=True), total]
+    return [replace(loop, flushes_subnormals=True), *total]
 
 
-def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> list[ParallelFor] | None:
-    """A tap in the padding is moved to the nearest pixel, which is in its window too."""
+def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> Plan:
+    """Plan the index of each window's first maximum.
+
+    A tap in the padding is moved to the nearest pixel, which is in its window too.
+    """
     if not is_native(x):
         return None
     rows, columns = (
@@ -71,26 +74,28 @@ def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> list[ParallelFor
     )
     taps = (rows[:, None, :, None] * axes[1].size + columns[:, None]).astype(np.int32).ravel()
     n_planes, n_windows = math.prod(x.shape[:2]), out[0, 0].size
-    sizes = x[0, 0].size, n_windows, len(taps) // n_windows
-    spare = Scratch(x.dtype, 2 * n_windows)
-    return [_pool_argmax.bind(n_planes, 3 * n_planes * len(taps), out, x, taps, spare, *sizes)]
+    work, best, n_taps = (
+        3 * n_planes * len(taps),
+        Scratch(x.dtype, 2 * n_windows),
+        len(taps) // n_windows,
+    )
+    return [_pool_argmax.bind(n_planes, work, out, x, taps, best, x[0, 0].size, n_windows, n_taps)]
 
 
-def plan_pool_pick(x: Array, y: Array, places: Array, is_forward: bool) -> list[ParallelFor] | None:
-    """Copy each plane's values at `places` into `y`, or add those of `y` into a zeroed `x`."""
-    if not is_native(x) or places.dtype != np.int32:
+def plan_pool_pick(x: Array, y: Array, indices: Array, is_forward: bool) -> Plan:
+    """Plan copying each plane's pixels at `indices` to `y`, or adding `y` into a zeroed `x`."""
+    if not is_native(x) or indices.dtype != np.int32:
         return None
-    sizes = x[0, 0].size, y[0, 0].size, is_forward
-    return [_pool_pick.bind(math.prod(x.shape[:2]), x.size + 2 * y.size, x, y, places, *sizes)]
+    n_planes, work = math.prod(x.shape[:2]), x.size + 2 * y.size
+    return [_pool_pick.bind(n_planes, work, x, y, indices, x[0, 0].size, y[0, 0].size, is_forward)]
 
 
-def plan_pool_mean(
-    x: Array, y: Array, counts: Array, axes: list[Axis], is_forward: bool
-) -> list[ParallelFor] | None:
+def plan_pool_mean(x: Array, y: Array, counts: Array, axes: list[Axis], is_forward: bool) -> Plan:
+    """Plan the windows' means `y`, or spreading the gradient `y` over a zeroed `x`."""
     if not is_native(x):
         return None
-    rest = counts.astype(np.float64), np.array(axes).ravel(), is_forward
-    return [_pool_mean.bind(math.prod(x.shape[:2]), 8 * x.size, x, y, *rest)]
+    counts, geometry = counts.astype(np.float64), np.array(axes).ravel()
+    return [_pool_mean.bind(math.prod(x.shape[:2]), 8 * x.size, x, y, counts, geometry, is_forward)]
 
 
 @inline
@@ -113,7 +118,7 @@ def _move_taps(
     """Copy an image into its matrix of taps, or add the matrix back into the image."""
     height, out_height, n_rows, stride_y, pad_y, dilation_y = _read_axis(axes, 0)
     width, out_width, n_columns, stride_x, pad_x, dilation_x = _read_axis(axes, 1)
-    n_pixels = out_height * out_width
+    n_pixels, is_one_run = out_height * out_width, stride_y == stride_x == 1 and out_width == width
     for i in range(n_rows):
         top, bottom = _find_inside(height, out_height, stride_y, i * dilation_y - pad_y)
         for j in range(n_columns):
@@ -122,12 +127,7 @@ def _move_taps(
             for channel in range(n_channels):
                 taps = pointer(columns, ((channel * n_rows + i) * n_columns + j) * n_pixels)
                 plane = pointer(image, channel * height * width + corner)
-                if (
-                    stride_y == stride_x == 1
-                    and out_width == width
-                    and top < bottom
-                    and left < right
-                ):
+                if is_one_run and top < bottom and left < right:
                     inside = pointer(taps, top * width + left)
                     count = (bottom - top - 1) * width + right - left
                     if unfold:
@@ -144,12 +144,12 @@ def _move_taps(
                         taps[p] = 0
                 for row in range(top, bottom):
                     pixels = pointer(plane, row * stride_y * width)
-                    own = pointer(taps, row * out_width + left)
+                    tap_row = pointer(taps, row * out_width + left)
                     for p in range(right - left):
                         if unfold:
-                            own[p] = pixels[p * stride_x]
+                            tap_row[p] = pixels[p * stride_x]
                         else:
-                            pixels[p * stride_x] += own[p]
+                            pixels[p * stride_x] += tap_row[p]
 
 
 @inline
@@ -253,18 +253,21 @@ def _pool_argmax(
     n_taps: int,
 ) -> int:
     """Each tap's pixels are gathered first, so that comparing them vectorises."""
-    seen = pointer(best, n_windows)
+    candidates = pointer(best, n_windows)
     for plane in range(start, stop):
-        pixels, places = pointer(x, plane * size), pointer(out, plane * n_windows)
+        pixels, indices = pointer(x, plane * size), pointer(out, plane * n_windows)
         for i in range(n_windows):
-            places[i], best[i] = taps[i], pixels[taps[i]]
+            indices[i], best[i] = taps[i], pixels[taps[i]]
         for tap in range(1, n_taps):
-            own = pointer(taps, tap * n_windows)
+            tap_indices = pointer(taps, tap * n_windows)
             for i in range(n_windows):
-                seen[i] = pixels[own[i]]
+                candidates[i] = pixels[tap_indices[i]]
             for i in range(n_windows):
-                wins = (not seen[i] <= best[i]) & (best[i] == best[i])  # The first NaN wins.
-                places[i], best[i] = select(wins, own[i], places[i]), select(wins, seen[i], best[i])
+                wins = (not candidates[i] <= best[i]) & (best[i] == best[i])  # The first NaN wins.
+                indices[i], best[i] = (
+                    select(wins, tap_indices[i], indices[i]),
+                    select(wins, candidates[i], best[i]),
+                )
     return 0
 
 
@@ -274,7 +277,7 @@ def _pool_pick(
     stop: int,
     x: Pointer,
     y: Pointer,
-    places: Pointer,
+    indices: Pointer,
     size: int,
     out_size: int,
     is_forward: int,
@@ -284,12 +287,12 @@ def _pool_pick(
         for p in range(0 if is_forward else size):
             pixels[p] = 0
         for i in range(plane * out_size, (plane + 1) * out_size):
-            if not 0 <= places[i] < size:
+            if not 0 <= indices[i] < size:
                 return 1
             if is_forward:
-                y[i] = pixels[places[i]]
+                y[i] = pixels[indices[i]]
             else:
-                pixels[places[i]] += y[i]
+                pixels[indices[i]] += y[i]
     return 0
 
 
@@ -299,10 +302,8 @@ def _pool_mean(
 ) -> int:
     height, out_height, width, out_width = axes[0], axes[1], axes[6], axes[7]
     for plane in range(start, stop):
-        pixels, means = (
-            pointer(x, plane * height * width),
-            pointer(y, plane * out_height * out_width),
-        )
+        pixels = pointer(x, plane * height * width)
+        means = pointer(y, plane * out_height * out_width)
         for p in range(0 if is_forward else height * width):
             pixels[p] = 0
         for row in range(out_height):

@@ -1,19 +1,30 @@
 """Stamped accumulators as ops. They live by name in the executor's registry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ... import accumulators as sums
+from ... import accumulators
+from ...accumulators import AccumulatorRegistry
 from ...accumulators.stats import check_shapes
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import Op, register_op
+from ..ir.op import register_op
 from ..ir.scopes import check_name
-from ..ir.types import INTEGERS, PartialShape, Shape, TensorType, check_rank, merge_sizes
+from ..ir.types import (
+    INTEGERS,
+    NamedShapes,
+    PartialShape,
+    Shape,
+    Shapes,
+    TensorType,
+    check_rank,
+    merge_sizes,
+)
 from ..symbol import Operand, Symbol, apply, list_tensors
+from .base import Op
 
 _Sizes: TypeAlias = tuple[int, ...]
 _Handle: TypeAlias = tuple[str, _Sizes, _Sizes]
@@ -35,13 +46,13 @@ class AccumulatorHandle:
         object.__setattr__(self, "hessian_shape", shapes[1])
 
 
-def _spell(handle: AccumulatorHandle) -> _Handle:
+def _as_param(handle: AccumulatorHandle) -> _Handle:
     if not isinstance(handle, AccumulatorHandle):
         raise GraphError(f"expected an AccumulatorHandle, not {handle!r:.80}")
     return handle.name, tuple(handle.gradient_shape), tuple(handle.hessian_shape)
 
 
-def _require_rows(
+def _row_shapes(
     shapes: Sequence[PartialShape], slot: Sequence[Shape], suffix: str = ""
 ) -> dict[str, PartialShape]:
     """Return the shapes of one add's four arrays, which have one number of rows."""
@@ -52,18 +63,18 @@ def _require_rows(
     return {name + suffix: (rows, *tail) for name, tail in zip(_ROWS, tails, strict=False)}
 
 
-def _unpack(stats: sums.Stats) -> list[Array]:
+def _unpack(stats: accumulators.Stats) -> list[Array]:
     return [getattr(stats, name) for name in _ROWS]
 
 
-class _OnRows(Op):
-    """Its inputs are integers, but for gradients and hessians."""
+class _RowsOp(Op):
+    """The base of ops on rows of statistics. All inputs but gradients and hessians are integers."""
 
     differentiable = False
     output_dtypes: ClassVar[tuple[str, ...]] = ("bool",)
 
     def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
-        return tuple(kind.dtype for kind in types)
+        return tuple(t.dtype for t in types)
 
     def dtype(self, *dtypes: str) -> tuple[str, ...]:
         for name, dtype in zip(self.input_names(len(dtypes)), dtypes, strict=True):
@@ -75,28 +86,30 @@ class _OnRows(Op):
         return None if name.startswith(_ROWS[2:]) else "int64"
 
 
-class _Stateful(_OnRows):
+class _AccumulatorOp(_RowsOp):
+    """The base of ops that use accumulators in the executor's registry."""
+
     stateful = uses_accumulators = True
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         names = self.input_names(len(inputs))
         return {name: () for name in names if not name.startswith(_ROWS)}
 
     def shape(self, *_: Shape) -> Any:
         return ()
 
-    def find(self, registry: sums.AccumulatorRegistry, handle: _Handle) -> sums.StatsAccumulator:
-        found = registry[handle[0]]
-        if (shapes := (found.gradient_shape, found.hessian_shape)) != handle[1:]:
+    def find(self, registry: AccumulatorRegistry, handle: _Handle) -> accumulators.StatsAccumulator:
+        accumulator = registry[handle[0]]
+        if (shapes := (accumulator.gradient_shape, accumulator.hessian_shape)) != handle[1:]:
             raise ShapeError(
                 f"{handle[0]!r} was created with the shapes {shapes}, not {handle[1:]}"
             )
-        return found
+        return accumulator
 
 
-class _OnOne(_Stateful):
+class _SingleAccumulatorOp(_AccumulatorOp):
+    """The base of ops on one accumulator."""
+
     handle: _Handle
 
     def list_accumulators(self) -> list[str]:
@@ -104,24 +117,30 @@ class _OnOne(_Stateful):
 
 
 @register_op("accumulator_create")
-class Create(_OnOne):
+class Create(_SingleAccumulatorOp):
+    """Creates an accumulator, unless it exists."""
+
     inputs = ("stamp",)
 
-    def kernel(self, registry: sums.AccumulatorRegistry, stamp: Array) -> bool:
+    def kernel(self, registry: AccumulatorRegistry, stamp: Array) -> bool:
         registry.create(self.handle[0], int(stamp), *self.handle[1:])
         return True
 
 
 @register_op("accumulator_is_initialized")
-class IsInitialized(_OnOne):
+class IsInitialized(_SingleAccumulatorOp):
+    """Whether an accumulator exists."""
+
     inputs = ()
 
-    def kernel(self, registry: sums.AccumulatorRegistry) -> bool:
+    def kernel(self, registry: AccumulatorRegistry) -> bool:
         return registry.is_initialized(self.handle[0])
 
 
 @register_op("accumulator_add")
-class Add(_Stateful):
+class Add(_AccumulatorOp):
+    """Adds rows to each of several accumulators."""
+
     handles: tuple[_Handle, ...]
     has_sender: bool = False
 
@@ -132,99 +151,105 @@ class Add(_Stateful):
         rows = (f"{name}{i}" for i in range(len(self.handles)) for name in _ROWS)
         return ("stamp", *rows, *["sender"] * self.has_sender)
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
-        wanted = dict(super().input_shapes(inputs, outputs))
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+        shapes = dict(super().input_shapes(inputs, outputs))
         for i, handle in enumerate(self.handles):
-            wanted |= _require_rows(inputs[1 + 4 * i : 5 + 4 * i], handle[1:], str(i))
-        return wanted
+            shapes |= _row_shapes(inputs[1 + 4 * i : 5 + 4 * i], handle[1:], str(i))
+        return shapes
 
     def shape(self, *_: Shape) -> Shape:
         return (len(self.handles),)
 
-    def kernel(self, registry: sums.AccumulatorRegistry, stamp: Array, *rest: Array) -> Array:
+    def kernel(self, registry: AccumulatorRegistry, stamp: Array, *rest: Array) -> Array:
         targets = [self.find(registry, handle) for handle in self.handles]
-        a, b, c, d = (rest[i : 4 * len(targets) : 4] for i in range(4))
+        partitions, features, gradients, hessians = (
+            rest[i : 4 * len(targets) : 4] for i in range(4)
+        )
         sender = int(rest[-1]) if self.has_sender else None
-        return np.array(sums.add_many(targets, int(stamp), a, b, c, d, sender), bool)
+        accepted = accumulators.add_many(
+            targets, int(stamp), partitions, features, gradients, hessians, sender
+        )
+        return np.array(accepted, bool)
 
 
 @register_op("accumulator_flush")
-class Flush(_OnOne):
+class Flush(_SingleAccumulatorOp):
+    """Gives an accumulator's sums, and empties it for the next stamp."""
+
     inputs: ClassVar[tuple[str, ...]] = ("stamp", "next_stamp")
     outputs: ClassVar[tuple[str, ...]] = ("num_updates", *_ROWS)
     output_dtypes: ClassVar[tuple[str, ...]] = ("int64",) * 3 + ("float64",) * 2
 
     def shape(self, *_: Shape) -> list[PartialShape]:
         scalars: list[PartialShape] = [()] * (len(self.outputs) - 4)
-        return [*scalars, *_require_rows([], self.handle[1:]).values()]
+        return [*scalars, *_row_shapes([], self.handle[1:]).values()]
 
-    def kernel(self, registry: sums.AccumulatorRegistry, *stamps: Array) -> list[Any]:
+    def kernel(self, registry: AccumulatorRegistry, *stamps: Array) -> list[Any]:
         stats = self.find(registry, self.handle).flush(*map(int, stamps))
         return [stats.num_updates, *_unpack(stats)]
 
 
 @register_op("accumulator_serialize")
 class Serialize(Flush):
+    """Gives an accumulator's stamp and sums, and leaves it as it is."""
+
     inputs = ()
     outputs = ("stamp", *Flush.outputs)
     output_dtypes = ("int64", *Flush.output_dtypes)
 
-    def kernel(self, registry: sums.AccumulatorRegistry, *_: Array) -> list[Any]:
+    def kernel(self, registry: AccumulatorRegistry, *_: Array) -> list[Any]:
         stats = self.find(registry, self.handle).serialize()
         return [stats.stamp, stats.num_updates, *_unpack(stats)]
 
 
 @register_op("accumulator_deserialize")
-class Deserialize(_OnOne):
+class Deserialize(_SingleAccumulatorOp):
+    """Replaces an accumulator's stamp and sums."""
+
     inputs = Serialize.outputs
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
-        return {
-            **super().input_shapes(inputs, outputs),
-            **_require_rows(inputs[2:], self.handle[1:]),
-        }
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+        return {**super().input_shapes(inputs, outputs), **_row_shapes(inputs[2:], self.handle[1:])}
 
-    def kernel(self, registry: sums.AccumulatorRegistry, *arrays: Array) -> bool:
-        stamp, num_updates, a, b, c, d = arrays
-        stats = sums.Stats(int(stamp), int(num_updates), a, b, c, d)
+    def kernel(self, registry: AccumulatorRegistry, *arrays: Array) -> bool:
+        stamp, num_updates, partitions, features, gradients, hessians = arrays
+        stats = accumulators.Stats(
+            int(stamp), int(num_updates), partitions, features, gradients, hessians
+        )
         self.find(registry, self.handle).deserialize(stats)
         return True
 
 
 @register_op("make_summary")
-class MakeSummary(_OnRows):
+class MakeSummary(_RowsOp):
+    """Sums the rows that belong to the same slot."""
+
     inputs = outputs = _ROWS
     output_dtypes = Flush.output_dtypes[1:]
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
-        return _require_rows(inputs, [])
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+        return _row_shapes(inputs, [])
 
     def shape(self, _: Shape, __: Shape, gradients: Shape, hessians: Shape) -> list[PartialShape]:
         check_rank("gradients", gradients, 1, or_more=True)
         check_rank("hessians", hessians, 1, or_more=True)
         if (len(gradients) == 1) != (len(hessians) == 1):
             raise ShapeError("a slot's gradient and hessian must be both scalars or both tensors")
-        return list(_require_rows([], [gradients[1:], hessians[1:]]).values())
+        return list(_row_shapes([], [gradients[1:], hessians[1:]]).values())
 
     def kernel(self, *arrays: Array) -> list[Array]:
-        return _unpack(sums.make_summary(*arrays))
+        return _unpack(accumulators.make_summary(*arrays))
 
 
 def accumulator_create(
     handle: AccumulatorHandle, stamp: Operand, *, name: str | None = None
 ) -> Symbol:
-    """Create it empty. One that exists stays as it is."""
-    return apply(Create(_spell(handle)), stamp, name=name)
+    """Create an empty accumulator. One that exists stays as it is."""
+    return apply(Create(_as_param(handle)), stamp, name=name)
 
 
 def accumulator_is_initialized(handle: AccumulatorHandle, *, name: str | None = None) -> Symbol:
-    return apply(IsInitialized(_spell(handle)), name=name)
+    return apply(IsInitialized(_as_param(handle)), name=name)
 
 
 def accumulator_add(
@@ -247,7 +272,7 @@ def accumulator_add(
         handles, lists = [handles], [[entry] for entry in lists]
     if any(len(entries) != len(handles) for entries in lists):
         raise GraphError(f"{len(handles)} handles need as many entries in each of {_ROWS}")
-    op = Add(tuple(map(_spell, handles)), sender is not None)
+    op = Add(tuple(map(_as_param, handles)), sender is not None)
     rows = list_tensors(entry for entries in zip(*lists, strict=True) for entry in entries)
     return apply(op, stamp, *rows, *[sender] * op.has_sender, name=name)
 
@@ -256,12 +281,12 @@ def accumulator_flush(
     handle: AccumulatorHandle, stamp: Operand, next_stamp: Operand, *, name: str | None = None
 ) -> Symbol:
     """Give num_updates, partition_ids, feature_ids, gradients and hessians, and start anew."""
-    return apply(Flush(_spell(handle)), stamp, next_stamp, name=name)
+    return apply(Flush(_as_param(handle)), stamp, next_stamp, name=name)
 
 
 def accumulator_serialize(handle: AccumulatorHandle, *, name: str | None = None) -> Symbol:
     """Give the stamp, and then what a flush would. Sums are rounded, and senders are left out."""
-    return apply(Serialize(_spell(handle)), name=name)
+    return apply(Serialize(_as_param(handle)), name=name)
 
 
 def accumulator_deserialize(
@@ -277,7 +302,7 @@ def accumulator_deserialize(
 ) -> Symbol:
     """Replace the whole state by the outputs of `accumulator_serialize`."""
     inputs = stamp, num_updates, partition_ids, feature_ids, gradients, hessians
-    return apply(Deserialize(_spell(handle)), *inputs, name=name)
+    return apply(Deserialize(_as_param(handle)), *inputs, name=name)
 
 
 def make_summary(

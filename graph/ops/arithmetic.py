@@ -1,6 +1,5 @@
-"""The arithmetic operators, and the ops that choose between their inputs by size."""
+"""The arithmetic operators, and `maximum`, `minimum` and `clip`."""
 
-from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -8,30 +7,31 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.types import FLOATS, PartialShape
+from ..ir.types import FLOATS, NamedShapes, Shapes
 from ..symbol import Operand, Symbol, apply
 from .elementwise import ElementwiseOp, read_scalar, share_shape
 from .logic import where
 
 
 class _Binary(ElementwiseOp):
-    """Without `broadcast` the shapes must be equal, so each can be inferred from the other."""
+    """The base of elementwise ops of two inputs.
+
+    Without `broadcast` the shapes must be equal, so each can be inferred from the other.
+    """
 
     inputs: ClassVar[tuple[str, ...]] = ("a", "b")
     broadcast: bool = True
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {} if self.broadcast else share_shape(self.inputs, [*inputs, *outputs])
 
 
 @register_op("add")
 class Add(_Binary):
-    source = "{0} + {1}"
+    """`a + b`."""
 
-    def kernel(self, a: Array, b: Array) -> Array:
-        return a + b
+    source = "{0} + {1}"
+    kernel = np.add
 
     def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
         return g, g
@@ -39,10 +39,10 @@ class Add(_Binary):
 
 @register_op("subtract")
 class Subtract(_Binary):
-    source = "{0} - {1}"
+    """`a - b`."""
 
-    def kernel(self, a: Array, b: Array) -> Array:
-        return a - b
+    source = "{0} - {1}"
+    kernel = np.subtract
 
     def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
         return g, -g
@@ -50,10 +50,10 @@ class Subtract(_Binary):
 
 @register_op("multiply")
 class Multiply(_Binary):
-    source = "{0} * {1}"
+    """`a * b`."""
 
-    def kernel(self, a: Array, b: Array) -> Array:
-        return a * b
+    source = "{0} * {1}"
+    kernel = np.multiply
 
     def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
         return g * b, g * a
@@ -61,11 +61,11 @@ class Multiply(_Binary):
 
 @register_op("divide")
 class Divide(_Binary):
+    """`a / b`, in floats."""
+
     operands = "floats"
     source = "{0} / {1}"
-
-    def kernel(self, a: Array, b: Array) -> Array:
-        return a / b
+    kernel = np.divide
 
     def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
         share = g / b
@@ -74,7 +74,7 @@ class Divide(_Binary):
 
 @register_op("mod")
 class Mod(_Binary):
-    """The remainder has the divisor's sign, as in Python, and `a % 0` is 0."""
+    """`a % b`. The remainder has the divisor's sign, as in Python, and `a % 0` is 0."""
 
     def choose_source(self, *dtypes: str) -> str | None:
         return "select({1} == 0, {T}(0), {T}({0} % {1}))" if dtypes[0] in FLOATS else None
@@ -89,6 +89,8 @@ class Mod(_Binary):
 
 @register_op("power")
 class Power(_Binary):
+    """`a ** b`."""
+
     def choose_source(self, *dtypes: str) -> str | None:
         return "math.pow({0}, {1})" if dtypes[0] in FLOATS else None
 
@@ -113,10 +115,10 @@ class Power(_Binary):
 
 @register_op("negative")
 class Negative(ElementwiseOp):
-    source = "-{0}"
+    """`-x`."""
 
-    def kernel(self, x: Array) -> Array:
-        return -x
+    source = "-{0}"
+    kernel = np.negative
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return -g
@@ -124,39 +126,41 @@ class Negative(ElementwiseOp):
 
 @register_op("round")
 class Round(ElementwiseOp):
+    """The nearest whole number, with ties to even."""
+
     operands = "floats"
     differentiable = False
     source = "np.rint({0})"
-
-    def kernel(self, x: Array) -> Array:
-        return np.rint(x)
+    kernel = np.rint
 
 
-@register_op("maximum")
-class Maximum(_Binary):
-    """NaN wins. Equal inputs share the gradient evenly."""
-
-    source = "select(({0} >= {1}) | ({0} != {0}), {0}, {1})"
-
-    def kernel(self, a: Array, b: Array) -> Array:
-        return np.maximum(a, b)
+class _Extremum(_Binary):
+    """The base of `Maximum` and `Minimum`. NaN wins, and equal inputs share the gradient evenly."""
 
     def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
         share = where(a == b, 0.5 * g, g)
         return where(a == y, share, 0), where(b == y, share, 0)
 
 
-@register_op("minimum")
-class Minimum(Maximum):
-    source = "select(({0} <= {1}) | ({0} != {0}), {0}, {1})"
+@register_op("maximum")
+class Maximum(_Extremum):
+    """The larger input."""
 
-    def kernel(self, a: Array, b: Array) -> Array:
-        return np.minimum(a, b)
+    source = "select(({0} >= {1}) | ({0} != {0}), {0}, {1})"
+    kernel = np.maximum
+
+
+@register_op("minimum")
+class Minimum(_Extremum):
+    """The smaller input."""
+
+    source = "select(({0} <= {1}) | ({0} != {0}), {0}, {1})"
+    kernel = np.minimum
 
 
 @register_op("clip")
 class Clip(ElementwiseOp):
-    """At a bound, the gradient goes to `x`."""
+    """`x`, limited to a range. At a bound, the gradient goes to `x`."""
 
     inputs = ("x", "low", "high")
 
@@ -164,8 +168,8 @@ class Clip(ElementwiseOp):
         return np.clip(x, low, high)
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol, low: Symbol, high: Symbol) -> list[Symbol]:
-        moved = where(y == x, 0, g)
-        return [where(y == x, g, 0), where(y == high, 0, moved), where(y == high, moved, 0)]
+        at_bound = where(y == x, 0, g)
+        return [where(y == x, g, 0), where(y == high, 0, at_bound), where(y == high, at_bound, 0)]
 
     def expand(self, x: Symbol, low: Symbol, high: Symbol) -> Symbol:
         return minimum(maximum(x, low), high)
@@ -211,7 +215,7 @@ def minimum(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
 def clip(
     x: Operand, low: Operand = None, high: Operand = None, *, name: str | None = None
 ) -> Symbol:
-    """Hold `x` between the bounds, either of which may be None."""
+    """Limit `x` to the bounds, either of which may be None."""
     if low is None and high is None:
         raise GraphError("clip needs a low bound, a high bound, or both")
     if low is None or high is None:

@@ -1,20 +1,23 @@
 """The area under a curve, streamed through histograms of the predictions."""
 
-from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import Op, register_op
-from ..ir.types import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
+from ..ir.op import register_op
+from ..ir.types import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
 from ..symbol import Operand, Symbol, apply
+from .base import Op
 
 
 @register_op("auc")
 class Auc(Op):
-    """A state is one histogram, or a ring of one per step, their total, and a step count."""
+    """Updates histograms of the positive and negative rows' predictions, and gives the area.
+
+    A state is one histogram, or a ring of one per step, their total, and a step count.
+    """
 
     curve: Literal["ROC", "PR"] = "ROC"
     num_thresholds: int = 4095
@@ -27,9 +30,7 @@ class Auc(Op):
         if min(self.num_thresholds, self.slide_steps) < 0:
             raise GraphError("num_thresholds and slide_steps must be 0 or more")
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         bins, steps = self.num_thresholds + 1, self.slide_steps
         return dict.fromkeys(self.states, ((steps + 1) * bins + 1,) if steps else (1, bins))
 
@@ -77,11 +78,13 @@ class Auc(Op):
 
     def _measure(self, positives: Array, negatives: Array) -> float:
         """The histograms run from the highest prediction down."""
-        found, false = np.cumsum(positives, dtype=float), np.cumsum(negatives, dtype=float)
+        true_positives = np.cumsum(positives, dtype=float)
+        false_positives = np.cumsum(negatives, dtype=float)
         if self.curve == "PR":
-            precisions = found / np.maximum(found + false, 1)
-            return float((positives * precisions).sum() / max(found[-1], 1))
-        return float((negatives * (found - positives / 2)).sum() / max(found[-1] * false[-1], 1))
+            precisions = true_positives / np.maximum(true_positives + false_positives, 1)
+            return float((positives * precisions).sum() / max(true_positives[-1], 1))
+        n_pairs = true_positives[-1] * false_positives[-1]
+        return float((negatives * (true_positives - positives / 2)).sum() / max(n_pairs, 1))
 
 
 def auc(

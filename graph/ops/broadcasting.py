@@ -1,22 +1,24 @@
 """Broadcasting as an op of its own, and the sum that undoes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ..ir.op import Op, make_op, numbered, register_op
+from ..ir.op import make_op, numbered, register_op
 from ..ir.types import (
     FLOATS,
-    PartialShape,
+    NamedShapes,
     Shape,
+    Shapes,
     TensorType,
     broadcast_shapes,
     check_shape,
     promote,
 )
 from ..symbol import Operand, Symbol, apply, list_tensors
+from .base import Op
 from .elementwise import ElementwiseOp
 from .logic import cast
 from .shaping import as_axes, reshape
@@ -30,6 +32,8 @@ def _check_fits(small: Shape, large: Shape) -> None:
 
 @register_op("broadcast_to")
 class BroadcastTo(ElementwiseOp):
+    """`x`, broadcast to a fixed shape."""
+
     dims: tuple[int, ...]
     operands = "alike"
     source = "{0}"
@@ -41,9 +45,7 @@ class BroadcastTo(ElementwiseOp):
         _check_fits(x, self.dims)
         return self.dims
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {}
 
     def kernel(self, x: Array) -> Array:
@@ -57,12 +59,9 @@ class BroadcastTo(ElementwiseOp):
 
 
 class _Like(Op):
-    """The output has the type of `like`, whose values are not read."""
+    """The base of ops whose output has the shape and dtype of the input `like`."""
 
-    inputs = ("x", "like")
-
-    def count_read(self, count: int) -> int:
-        return 1
+    inputs, unread = ("x", "like"), ("like",)
 
     def dtype(self, x: str, like: str) -> str:
         return like
@@ -70,6 +69,8 @@ class _Like(Op):
 
 @register_op("broadcast_like")
 class BroadcastLike(_Like):
+    """`x`, broadcast and cast to match `like`."""
+
     def shape(self, x: Shape, like: Shape) -> Shape:
         _check_fits(x, like)
         return like
@@ -111,11 +112,8 @@ class SumLike(_Like):
         if like.type.dtype not in FLOATS:
             return broadcast_to(np.zeros((), like.dtype), sizes)
         axes = _find_broadcast_axes(x.type.sizes, sizes)
-        return cast(reshape(apply(_sum_over(axes), x) if axes else x, sizes), like.dtype)
-
-
-def _sum_over(axes: tuple[int, ...]) -> Op:
-    return make_op("sum", {"axis": axes, "keepdims": True})
+        total = apply(make_op("sum", {"axis": axes, "keepdims": True}), x) if axes else x
+        return cast(reshape(total, sizes), like.dtype)
 
 
 def _find_broadcast_axes(large: Sequence[int], small: Sequence[int]) -> tuple[int, ...]:
@@ -125,7 +123,7 @@ def _find_broadcast_axes(large: Sequence[int], small: Sequence[int]) -> tuple[in
 
 @register_op("broadcast_tensors")
 class BroadcastTensors(Op):
-    """Each output keeps its input's dtype."""
+    """All the inputs, broadcast to their common shape. Each keeps its dtype."""
 
     def input_names(self, count: int) -> tuple[str, ...]:
         return numbered("x", count)
@@ -146,7 +144,7 @@ class BroadcastTensors(Op):
         return np.broadcast_arrays(*arrays)
 
     def gradient(self, g: Symbol | list[Symbol], y: object, *inputs: Symbol) -> list[Symbol]:
-        return [sum_like(own, x) for own, x in zip(g, inputs, strict=True)]
+        return [sum_like(out_grad, x) for out_grad, x in zip(g, inputs, strict=True)]
 
     def expand(self, *inputs: Symbol) -> list[Symbol]:
         sizes = np.broadcast_shapes(*(x.type.sizes for x in inputs))

@@ -5,26 +5,28 @@ contract one form, and each one's gradients are the other two.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ..ir.op import Op, Uniform, register_op
-from ..ir.types import PartialShape, Shape, TensorType, check_rank, merge_shapes
+from ..ir.op import Uniform, register_op
+from ..ir.types import NamedShapes, Shape, Shapes, TensorType, check_rank, merge_shapes
 from ..native.products import PRODUCTS_PER_WORK
-from ..native.tasks import ParallelFor
+from ..native.tasks import Plan
 from ..native.windows import Axis, plan_convolution
 from ..symbol import Operand, Symbol, apply
-from .composite import CompositeOp
+from .base import CompositeOp, Op
 from .indexing import check_sizes
 from .shaping import reshape
 from .windows import Pair, as_pair, check_pairs, count_windows, pad_image, unpad_image, view_taps
 
 
-class _Geometry(Op):
+class _ConvolutionBase(Op):
+    """The parameters and the shape rule that a convolution and its gradients share."""
+
     stride: Pair = (1, 1)
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
@@ -46,18 +48,22 @@ class _Geometry(Op):
         sizes = map(count_windows, x[2:], weight[2:], self.stride, self.padding, self.dilation)
         return x[0], weight[0], *sizes
 
-    def lay_windows(self, x: Array, weight: Array) -> list[Axis]:
+    def window_axes(self, x: Array, weight: Array) -> list[Axis]:
         counts = self.output_shape(x.shape, weight.shape)[2:]
-        steps = self.stride, self.padding, self.dilation
-        return list(map(Axis, x.shape[2:], counts, weight.shape[2:], *steps))
+        sizes, taps = x.shape[2:], weight.shape[2:]
+        return list(map(Axis, sizes, counts, taps, self.stride, self.padding, self.dilation))
 
     def contraction(self, result: Literal["output", "input", "weight"]) -> "Convolve":
+        """Return the op that computes the output, or one of the two gradients."""
         return Convolve(self.stride, self.padding, self.dilation, self.groups, result)
 
 
 @register_op("convolve")
-class Convolve(_Geometry):
-    """The output from (x, weight), or a gradient from (g, the other one, and this one's type)."""
+class Convolve(_ConvolutionBase):
+    """A convolution without bias, or its gradient for the input or for the weight.
+
+    The output comes from (x, weight), and a gradient from (g, the other one, and this one's type).
+    """
 
     result: Literal["output", "input", "weight"] = "output"
 
@@ -69,15 +75,15 @@ class Convolve(_Geometry):
         return 2
 
     def shape(self, *shapes: Shape) -> Shape:
-        named = self._name(shapes)
+        named = self._by_name(shapes)
         y = self.output_shape(named["x"], named["weight"])
         merge_shapes(y, named.get("g"))
         return y if self.result == "output" else shapes[2]
 
     def kernel(self, *arrays: Array) -> Any:
-        named = self._name(arrays)
+        named = self._by_name(arrays)
         x, weight = named["x"], named["weight"]
-        axes, n, groups = self.lay_windows(x, weight), len(x), self.groups
+        axes, n, groups = self.window_axes(x, weight), len(x), self.groups
         sizes = axes[0].n_windows, axes[1].n_windows
         filters = weight.reshape(groups, len(weight) // groups, math.prod(weight.shape[1:]))
         if self.result != "output":
@@ -96,29 +102,33 @@ class Convolve(_Geometry):
 
     def gradient(self, g: Symbol, y: Symbol, *inputs: Symbol) -> list[Symbol]:
         # The incoming gradient takes the place of whichever of the three this op computed.
-        named = self._name(inputs) | {{"output": "g", "input": "x"}.get(self.result, "weight"): g}
+        named = self._by_name(inputs) | {
+            {"output": "g", "input": "x"}.get(self.result, "weight"): g
+        }
         results: dict[str, Any] = {"g": "output", "x": "input", "weight": "weight"}
         ops = [self.contraction(results[name]) for name in self.input_names(3)[:2]]
         return [apply(op, *map(named.get, op.input_names(3))) for op in ops]
 
     def estimate_work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
-        named = self._name(inputs)
+        named = self._by_name(inputs)
         y, (n_filters, *window) = named.get("g", outputs[0]), named["weight"].sizes
         taps: int = y.size * math.prod(window)
         return taps // PRODUCTS_PER_WORK + taps * self.groups // max(int(n_filters), 1)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
-        named = self._name([*inputs[:2], *outputs])
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        named = self._by_name([*inputs[:2], *outputs])
         x, weight = named["x"], named["weight"]
         y = named.get("g", outputs[0])
-        return plan_convolution(self.result, x, weight, y, self.lay_windows(x, weight))
+        return plan_convolution(self.result, x, weight, y, self.window_axes(x, weight))
 
-    def _name(self, values: Sequence[Any]) -> dict[str, Any]:
+    def _by_name(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.input_names(3), values, strict=False))
 
 
 @register_op("conv2d")
-class Conv2d(_Geometry, CompositeOp):
+class Conv2d(_ConvolutionBase, CompositeOp):
+    """The convolution layer, which infers the shapes of its weight and its bias."""
+
     filters: int | None = None
     kernel_size: Pair | None = None
     use_bias: bool = True
@@ -131,15 +141,13 @@ class Conv2d(_Geometry, CompositeOp):
     def input_names(self, count: int) -> tuple[str, ...]:
         return ("x", "weight", "bias") if self.use_bias else ("x", "weight")
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         x, weight = inputs[0] or (None,) * 4, inputs[1]
         check_rank("x", x, 4)
         filters = self.filters or (weight[0] if weight else None)
         channels = None if x[1] is None or x[1] % self.groups else x[1] // self.groups
-        wanted = {"x": x, "weight": (filters, channels, *(self.kernel_size or (None, None)))}
-        return wanted | ({"bias": (filters,)} if self.use_bias else {})
+        shapes = {"x": x, "weight": (filters, channels, *(self.kernel_size or (None, None)))}
+        return shapes | ({"bias": (filters,)} if self.use_bias else {})
 
     def shape(self, x: Shape, weight: Shape, *_: Shape) -> Shape:
         return self.output_shape(x, weight)
@@ -175,6 +183,13 @@ def conv2d(
     name: str | None = None,
 ) -> Symbol:
     """Cross-correlate (batch, channels, h, w) with (filters, channels / groups, kh, kw)."""
-    steps = as_pair(stride), as_pair(padding), as_pair(dilation)
-    op = Conv2d(*steps, groups, filters, as_pair(kernel_size), use_bias)
+    op = Conv2d(
+        stride=as_pair(stride),
+        padding=as_pair(padding),
+        dilation=as_pair(dilation),
+        groups=groups,
+        filters=filters,
+        kernel_size=as_pair(kernel_size),
+        use_bias=use_bias,
+    )
     return apply(op, x, weight, *([bias] if use_bias or bias is not None else []), name=name)

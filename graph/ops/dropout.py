@@ -1,54 +1,54 @@
 """Dropout. A mask is a hash of a key and of each element's position, so nothing has state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from ...core.cpu.intrinsics import Pointer
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ...core.hashing import uniforms
-from ..ir.op import Op, register_op
-from ..ir.sources import RandomKey
-from ..ir.types import PartialShape, Shape, TensorType
-from ..native.masks import plan_mask
-from ..native.tasks import ParallelFor
+from ...core.hashing import uniform, uniforms
+from ..ir.leaves import RandomKey
+from ..ir.op import register_op
+from ..ir.types import NamedShapes, Shape, Shapes, TensorType
+from ..native.tasks import Plan, TaskKernel
 from ..symbol import Operand, Symbol, apply
+from .base import Op
 from .logic import where
 
 
 class _Random(Op):
+    """The base of ops that drop a share `rate` of the elements, chosen by a key."""
+
     rate: float
 
     def check(self) -> None:
         if not 0 <= self.rate < 1:
             raise GraphError(f"the rate must be at least 0 and below 1, not {self.rate}")
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {"key": (), "x": outputs[0]}
 
     def check_key(self, dtype: str) -> None:
         if dtype != "int64":
             raise GraphError("the key must be an int64")
 
-    def default_input(self, name: str) -> Op | None:
+    def default_input(self, name: str) -> RandomKey | None:
         return RandomKey() if name == "key" else None
 
 
 @register_op("keep_mask")
 class KeepMask(_Random):
-    inputs = ("key", "x")
-    differentiable = False
+    """A mask in the shape of `x`, true where dropout keeps the element."""
 
-    def count_read(self, count: int) -> int:
-        return 1
+    inputs, unread = ("key", "x"), ("x",)
+    differentiable = False
 
     def shape(self, key: Shape, x: Shape) -> Shape:
         return x
 
     def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
-        return tuple(kind.dtype for kind in types)
+        return tuple(t.dtype for t in types)
 
     def dtype(self, key: str, x: str) -> str:
         self.check_key(key)
@@ -57,12 +57,23 @@ class KeepMask(_Random):
     def kernel(self, key: Array, x: Array) -> Array:
         return uniforms(int(key), 0, x.size).reshape(x.shape) >= self.rate
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor]:
-        return [plan_mask(outputs[0], inputs[0], self.rate)]
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        mask, key = outputs[0], inputs[0]
+        return [_draw_mask.bind(mask.size, 4 * mask.size, mask, key, np.array(self.rate))]
+
+
+@TaskKernel
+def _draw_mask(start: int, stop: int, out: Pointer, key: Pointer, rate: Pointer) -> int:
+    stream, threshold = key[0], rate[0]
+    for i in range(start, stop):
+        out[i] = uniform(stream, i) >= threshold
+    return 0
 
 
 @register_op("dropout")
 class Dropout(_Random):
+    """In training, zeroes random elements and scales the rest."""
+
     training: bool | None = None
     inputs = ("x", "key")
     operands, unconverted = "floats", ("key",)

@@ -1,21 +1,33 @@
 """The base of ops that compute each element from the same elements of their inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ...core.cpu.jit import Array
-from ..ir.op import Op, as_tuple
-from ..ir.sources import Constant
-from ..ir.types import PartialShape, Shape, broadcast_shapes, merge_shapes, name_dtype
+from ..ir.leaves import Constant
+from ..ir.op import as_tuple
+from ..ir.types import (
+    NamedShapes,
+    PartialShape,
+    Shape,
+    Shapes,
+    broadcast_shapes,
+    merge_shapes,
+    name_dtype,
+)
 from ..native.loops import Formula, plan_loop
-from ..native.tasks import SCALAR_CLASSES, ParallelFor
+from ..native.tasks import SCALAR_CLASSES, Plan
 from ..symbol import Symbol, apply
+from .base import Op
 
 
 class ElementwiseOp(Op):
-    """A broadcasting op. It defines `kernel`, `partials` and, to be fused, `source`."""
+    """An op that broadcasts its inputs, and computes each element from theirs.
 
-    operands = "numbers"
+    A subclass defines `kernel`, `partials` and, to be fused, `source`.
+    """
+
+    operands, is_elementwise = "numbers", True
     #: A Numba expression for one element. `{0}`, `{1}`, ... are the inputs, and `{T}` makes a
     #: number of the output's dtype. `math`, `np` and `select(condition, a, b)` are at hand.
     source: ClassVar[str | None] = None
@@ -23,9 +35,7 @@ class ElementwiseOp(Op):
     def shape(self, *args: Any, **kwargs: Any) -> Any:
         return broadcast_shapes(*args)
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         """An input that may be broadcast could have several shapes, so only a lone one is known."""
         return {self.inputs[0]: outputs[0]} if len(inputs) == 1 else {}
 
@@ -44,13 +54,17 @@ class ElementwiseOp(Op):
         """Return the template for these inputs, or None if only the kernel can compute them."""
         return self.source
 
+    def can_fuse(self, dtypes: Sequence[str] | None) -> bool:
+        return dtypes is None or self.find_formula((), dtypes) is not None
+
     def find_formula(self, operands: tuple[int, ...], dtypes: Sequence[str]) -> Formula | None:
+        """Return this op as a step of a generated loop, or None if it cannot be one."""
         dtype, template = name_dtype(self.dtype(*dtypes)), self.choose_source(*dtypes)
         if template is None or not SCALAR_CLASSES.keys() >= {dtype, *dtypes}:
             return None
         return Formula(template, operands, dtype)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         dtypes = [name_dtype(x.dtype) for x in inputs]
         formula = self.find_formula(tuple(range(len(inputs))), dtypes)
         return [plan_loop([formula], [len(inputs)], outputs, inputs)] if formula else None

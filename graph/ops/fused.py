@@ -7,31 +7,33 @@ from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.evaluation import convert_operands, run_kernel
 from ..ir.inference import apply_rules
-from ..ir.op import Op, numbered, register_op
-from ..ir.sources import Constant
+from ..ir.leaves import Constant
+from ..ir.op import BaseOp, numbered, register_op
 from ..ir.types import Shape, TensorType, name_dtype
 from ..native.loops import plan_loop
-from ..native.tasks import ParallelFor
+from ..native.tasks import Plan
 from ..symbol import Symbol, apply
-from .composite import CompositeOp
+from .base import CompositeOp
 from .elementwise import ElementwiseOp
 
 
 @register_op("fused")
 class Fused(CompositeOp):
-    """A step is an op and the values that it takes. The inputs are numbered before the steps."""
+    """Several elementwise ops, which the fusion pass has merged.
+
+    A step is an op and the numbers of the values that it takes. The inputs are numbered before the
+    steps.
+    """
 
     arity: int
-    steps: tuple[tuple[Op, tuple[int, ...]], ...]
+    steps: tuple[tuple[BaseOp, tuple[int, ...]], ...]
     results: tuple[int, ...]
+    is_elementwise = True
 
     def check(self) -> None:
         count = self.arity + len(self.steps)
-        if (
-            not 1 <= self.arity <= 1024
-            or not self.results
-            or not all(0 <= r < count for r in self.results)
-        ):
+        has_results = self.results and all(0 <= result < count for result in self.results)
+        if not 1 <= self.arity <= 1024 or not has_results:
             raise GraphError("it needs inputs, and results that are among its values")
         for number, (op, operands) in enumerate(self.steps, self.arity):
             if not isinstance(op, ElementwiseOp | Constant) or op.stateful or op.states:
@@ -45,7 +47,7 @@ class Fused(CompositeOp):
     def output_names(self, count: int) -> tuple[str, ...]:
         return numbered("output", len(self.results)) if len(self.results) > 1 else ("output",)
 
-    def _trace(self, inputs: Sequence[Any], step: Callable[[Op, list[Any]], Any]) -> list[Any]:
+    def _trace(self, inputs: Sequence[Any], step: Callable[[BaseOp, list[Any]], Any]) -> list[Any]:
         values = list(inputs)
         for op, operands in self.steps:
             values.append(step(op, [values[i] for i in operands]))
@@ -55,26 +57,31 @@ class Fused(CompositeOp):
         return [values[i] for i in self.results]
 
     def shape(self, *shapes: Shape) -> Any:
-        found = self._pick(self._trace(shapes, lambda op, own: op.shape(*own)))
-        return found if len(found) > 1 else found[0]
+        results = self._pick(self._trace(shapes, lambda op, operands: op.shape(*operands)))
+        return results if len(results) > 1 else results[0]
 
     def dtype(self, *dtypes: str) -> list[str]:
         types = self._trace([TensorType(None, dtype) for dtype in dtypes], _infer_step)
-        return [kind.dtype for kind in self._pick(types)]
+        return [t.dtype for t in self._pick(types)]
 
     def kernel(self, *arrays: Array) -> list[Array]:
-        def run(op: Op, own: list[tuple[TensorType, Array]]) -> tuple[TensorType, Array]:
-            types, values = [kind for kind, _ in own], [value for _, value in own]
-            kind = _infer_step(op, types)
-            return kind, run_kernel(op, convert_operands(op, types, values), [kind], None)[0]
+        def run(op: BaseOp, operands: list[tuple[TensorType, Array]]) -> tuple[TensorType, Array]:
+            types, values = (
+                [value_type for value_type, _ in operands],
+                [value for _, value in operands],
+            )
+            value_type = _infer_step(op, types)
+            return value_type, run_kernel(
+                op, convert_operands(op, types, values), [value_type], None
+            )[0]
 
         pairs = self._trace([(TensorType.of(array), array) for array in arrays], run)
         return [value for _, value in self._pick(pairs)]
 
     def compose(self, *inputs: Symbol) -> list[Symbol]:
-        return self._pick(self._trace(inputs, lambda op, own: apply(op, *own)))
+        return self._pick(self._trace(inputs, lambda op, operands: apply(op, *operands)))
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor]:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         """Every step has a formula: a node that was fused without types is expanded before this."""
         dtypes, formulas = [name_dtype(x.dtype) for x in inputs], []
         for op, operands in self.steps:
@@ -86,5 +93,5 @@ class Fused(CompositeOp):
         return [plan_loop(formulas, self.results, outputs, inputs)]
 
 
-def _infer_step(op: Op, types: Sequence[TensorType]) -> TensorType:
+def _infer_step(op: BaseOp, types: Sequence[TensorType]) -> TensorType:
     return op.type if isinstance(op, Constant) else apply_rules(op, tuple(types), None)[1][0]

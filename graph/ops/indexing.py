@@ -1,19 +1,28 @@
 """Ops that select by index. Indices may be floats, if they are whole; one out of range raises."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import Op, Uniform, register_op
-from ..ir.types import DTYPES, PartialShape, Shape, check_axis, check_rank, merge_shapes, name_dtype
+from ..ir.op import Uniform, register_op
+from ..ir.types import (
+    DTYPES,
+    NamedShapes,
+    Shape,
+    Shapes,
+    check_axis,
+    check_rank,
+    merge_shapes,
+    name_dtype,
+)
 from ..native.indexing import plan_gather, plan_one_hot, plan_scatter
-from ..native.tasks import ParallelFor
+from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply
-from .composite import CompositeOp
+from .base import CompositeOp, Op
 
 
 def check_indices(indices: Array, length: int, *, wrap: bool, what: str = "index") -> Array:
@@ -23,16 +32,18 @@ def check_indices(indices: Array, length: int, *, wrap: bool, what: str = "index
     low = -length if wrap else 0
     is_valid = (indices >= low) & (indices < length) & (indices % 1 == 0)
     if not is_valid.all():
-        place = np.argwhere(~is_valid)[0].tolist()
+        position = np.argwhere(~is_valid)[0].tolist()
         raise GraphError(
-            f"the {what} at {place} is {indices[tuple(place)]}, but must be a whole number from "
-            f"{low} to {length - 1}"
+            f"the {what} at {position} is {indices[tuple(position)]}, but must be a whole "
+            f"number from {low} to {length - 1}"
         )
     return indices.astype(np.intp, copy=False)
 
 
 @register_op("gather")
 class Gather(Op):
+    """The slices of `x` at `indices` along an axis. With `wrap`, an index may be negative."""
+
     axis: int = 0
     wrap: bool = True
     inputs = ("x", "indices")
@@ -53,22 +64,19 @@ class Gather(Op):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol, indices: Symbol) -> list[Symbol | None]:
         return [apply(ScatterAdd(self.axis, self.wrap), g, indices, x), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         x, indices = inputs
         return plan_gather(outputs[0], x, indices, self.axis % x.ndim, self.wrap)
 
 
 @register_op("scatter_add")
 class ScatterAdd(Op):
-    """Zeros in the shape of `like`, plus each part of `x` where `gather` would take it from."""
+    """The gradient of `gather`: zeros shaped as `like`, plus each slice of `x` at its index."""
 
     axis: int = 0
     wrap: bool = True
-    inputs = ("x", "indices", "like")
+    inputs, unread = ("x", "indices", "like"), ("like",)
     operands, unconverted = "numbers", ("indices",)
-
-    def count_read(self, count: int) -> int:
-        return 2
 
     def shape(self, x: Shape, indices: Shape, like: Shape) -> Shape:
         merge_shapes(x, Gather(self.axis).shape(like, indices))
@@ -76,9 +84,9 @@ class ScatterAdd(Op):
 
     def kernel(self, x: Array, indices: Array, like: Array) -> Array:
         out = np.zeros(like.shape, x.dtype)
-        places = check_indices(indices, like.shape[self.axis], wrap=self.wrap)
+        positions = check_indices(indices, like.shape[self.axis], wrap=self.wrap)
         before: list[Any] = [slice(None)] * (self.axis % like.ndim)
-        np.add.at(out, (*before, places), x)
+        np.add.at(out, (*before, positions), x)
         return out
 
     def gradient(
@@ -86,13 +94,15 @@ class ScatterAdd(Op):
     ) -> list[Symbol | None]:
         return [apply(Gather(self.axis, self.wrap), g, indices), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         x, indices, like = inputs
         return plan_scatter(outputs[0], x, indices, self.axis % like.ndim, self.wrap)
 
 
 @register_op("embedding")
 class Embedding(CompositeOp):
+    """The rows of `weight` at `ids`."""
+
     vocabulary: int | None = None
     width: int | None = None
     inputs = ("ids", "weight")
@@ -100,9 +110,7 @@ class Embedding(CompositeOp):
     def check(self) -> None:
         check_sizes(vocabulary=self.vocabulary, width=self.width)
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {"weight": (self.vocabulary, self.width)}
 
     def shape(self, ids: Shape, weight: Shape) -> Shape:
@@ -126,6 +134,8 @@ class Embedding(CompositeOp):
 
 @register_op("one_hot")
 class OneHot(Op):
+    """A new last axis of `depth` zeros, with a one at each index."""
+
     depth: int
     type: str = "float32"
     inputs = ("indices",)
@@ -144,10 +154,10 @@ class OneHot(Op):
         return self.type
 
     def kernel(self, indices: Array) -> Any:
-        places = check_indices(indices, self.depth, wrap=False)
-        return (places[..., None] == np.arange(self.depth)).astype(DTYPES[self.type])
+        positions = check_indices(indices, self.depth, wrap=False)
+        return (positions[..., None] == np.arange(self.depth)).astype(DTYPES[self.type])
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         return plan_one_hot(outputs[0], inputs[0])
 
 
@@ -155,11 +165,8 @@ class OneHot(Op):
 class OneHotLike(Op):
     """A mask in the shape of `like`, true at each index along the last axis."""
 
-    inputs = ("indices", "like")
+    inputs, unread = ("indices", "like"), ("like",)
     differentiable = False
-
-    def count_read(self, count: int) -> int:
-        return 1
 
     def shape(self, indices: Shape, like: Shape) -> Shape:
         check_rank("like", like, 1, or_more=True)
@@ -179,6 +186,7 @@ class OneHotLike(Op):
 
 
 def check_sizes(**sizes: int | None) -> None:
+    """Raise `GraphError` for a parameter that is set, and below 1."""
     for name, size in sizes.items():
         if size is not None and size < 1:
             raise GraphError(f"{name} must be 1 or more, not {size}")
@@ -192,6 +200,7 @@ def gather(x: Operand, indices: Operand, axis: int = 0, *, name: str | None = No
 def one_hot(
     indices: Operand, depth: int, dtype: object = "float32", *, name: str | None = None
 ) -> Symbol:
+    """Add a last axis of `depth` zeros, with a one at each index."""
     return apply(OneHot(depth, name_dtype(dtype)), indices, name=name)
 
 

@@ -3,29 +3,32 @@
 import builtins
 import itertools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import Op, numbered, register_op
+from ..ir.op import numbered, register_op
 from ..ir.params import as_sizes
 from ..ir.types import (
     INTEGERS,
+    NamedShapes,
     PartialShape,
     Shape,
+    Shapes,
     check_axes,
     check_axis,
     merge_shapes,
     merge_sizes,
 )
+from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply, list_tensors
+from .base import Op
 from .elementwise import share_shape
-from .shaping import copying, expand_dims, squeeze
+from .shaping import expand_dims, squeeze
 
-Actions: TypeAlias = list[Callable[[], None]]
 _Bound: TypeAlias = int | None
 
 
@@ -45,19 +48,18 @@ def _one_or_all(items: Sequence[Any]) -> Any:
 
 @register_op("concat")
 class Concat(Op):
-    """With `axis=None` the axis is the last input, and every size waits for run time."""
+    """Joins tensors along an axis.
+
+    With `axis=None` the axis is the last input, and no size is known until it runs.
+    """
 
     axis: int | None = 0
     operands, unconverted = "alike", ("axis",)
 
     def input_names(self, count: int) -> tuple[str, ...]:
-        return (
-            numbered("x", count) if self.axis is not None else (*numbered("x", count - 1), "axis")
-        )
+        return (*numbered("x", count - 1), "axis") if self.axis is None else numbered("x", count)
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         if self.axis is None:
             return {}
         known = [_with_size(s, self.axis, None) for s in (*inputs, *outputs) if s is not None]
@@ -91,10 +93,10 @@ class Concat(Op):
             return list(apply(SplitLike(self.axis), g, *inputs))
         return [*apply(SplitLike(None), g, inputs[-1], *inputs[:-1]), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Actions | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         if self.axis is None:
             return None
-        return list(map(copying, _cut_like(outputs[0], inputs, self.axis), inputs))
+        return list(map(plan_copy, _cut_like(outputs[0], inputs, self.axis), inputs))
 
 
 @register_op("split_like")
@@ -130,12 +132,14 @@ class SplitLike(Op):
             return [concat(g, rest[0]), None]
         return [concat(g, self.axis)]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Actions | None:
-        return None if self.axis is None else list(map(copying, outputs, self.kernel(*inputs)))
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return None if self.axis is None else list(map(plan_copy, outputs, self.kernel(*inputs)))
 
 
 @register_op("split")
 class Split(Op):
+    """Cuts a tensor into equal parts, or at given indices."""
+
     sections: int | tuple[int, ...]
     axis: int = 0
 
@@ -171,21 +175,21 @@ class Split(Op):
     def gradient(self, g: Any, y: object, x: Symbol) -> Symbol:
         return concat(g, self.axis)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Actions:
-        return list(map(copying, outputs, self.kernel(*inputs)))
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return list(map(plan_copy, outputs, self.kernel(*inputs)))
 
 
 @register_op("stack")
 class Stack(Op):
+    """Joins tensors of one shape along a new axis."""
+
     axis: int = 0
     operands = "alike"
 
     def input_names(self, count: int) -> tuple[str, ...]:
         return numbered("x", count)
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return share_shape(numbered("x", len(inputs)), inputs)
 
     def shape(self, *shapes: Shape) -> Shape:
@@ -204,7 +208,7 @@ class Stack(Op):
 
 @register_op("slice")
 class Slice(Op):
-    """Each range is (axis, start, stop, step), read as Python reads a slice."""
+    """A strided slice. Each range is (axis, start, stop, step), read as Python reads a slice."""
 
     ranges: tuple[tuple[int, _Bound, _Bound, _Bound], ...]
 
@@ -213,8 +217,12 @@ class Slice(Op):
             raise GraphError("a step cannot be 0")
 
     def locate(self, rank: int) -> tuple[Any, ...]:
+        """Return the NumPy index that takes the slice from an array of this rank."""
         axes = check_axes([axis for axis, *_ in self.ranges], rank)
-        cuts = {axis: builtins.slice(*own[1:]) for axis, own in zip(axes, self.ranges, strict=True)}
+        cuts = {
+            axis: builtins.slice(*bounds[1:])
+            for axis, bounds in zip(axes, self.ranges, strict=True)
+        }
         return (*(cuts.get(i, builtins.slice(None)) for i in range(rank)), ...)
 
     def shape(self, x: Shape) -> Shape:
@@ -227,19 +235,16 @@ class Slice(Op):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return apply(Unslice(self.ranges), g, x)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Actions:
-        return [copying(outputs[0], self.kernel(*inputs))]
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return [plan_copy(outputs[0], self.kernel(*inputs))]
 
 
 @register_op("unslice")
 class Unslice(Op):
-    """Zeros in the shape of `like`, with `x` in the place that `slice` would take from."""
+    """The gradient of `slice`: zeros in the shape of `like`, with `x` in the slice."""
 
     ranges: tuple[tuple[int, _Bound, _Bound, _Bound], ...]
-    inputs = ("x", "like")
-
-    def count_read(self, count: int) -> int:
-        return 1
+    inputs, unread = ("x", "like"), ("like",)
 
     def shape(self, x: Shape, like: Shape) -> Shape:
         merge_shapes(x, Slice(self.ranges).shape(like))
@@ -253,9 +258,9 @@ class Unslice(Op):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol, like: Symbol) -> Symbol:
         return apply(Slice(self.ranges), g)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Actions:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         (out,), x = outputs, inputs[0]
-        return [copying(out, np.zeros((), x.dtype)), copying(Slice(self.ranges).kernel(out), x)]
+        return [plan_copy(out, np.zeros((), x.dtype)), plan_copy(Slice(self.ranges).kernel(out), x)]
 
 
 def concat(
@@ -288,11 +293,13 @@ def slice(
     name: str | None = None,
 ) -> Symbol:
     """Take `start:stop:step` on one axis, or given lists, on several. Axes default to the first."""
-    given = [axis, start, stop, step]
-    counts = {len(part) for part in given if isinstance(part, Sequence)} or {1}
+    arguments = [axis, start, stop, step]
+    counts = {len(part) for part in arguments if isinstance(part, Sequence)} or {1}
     if len(counts) > 1:
-        raise GraphError(f"slice: axis, start, stop and step must be equally long, unlike {given}")
+        raise GraphError(
+            f"slice: axis, start, stop and step must be equally long, unlike {arguments}"
+        )
     count = counts.pop()
-    given[0] = range(count) if axis is None else axis
-    columns = [part if isinstance(part, Sequence) else [part] * count for part in given]
+    arguments[0] = range(count) if axis is None else axis
+    columns = [part if isinstance(part, Sequence) else [part] * count for part in arguments]
     return apply(Slice(tuple(zip(*columns, strict=True))), x, name=name)

@@ -1,16 +1,18 @@
 """Matrix products, and the layers that are one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ..ir.op import Op, Uniform, register_op
+from ..ir.op import Uniform, register_op
 from ..ir.types import (
+    NamedShapes,
     PartialShape,
     Shape,
+    Shapes,
     TensorType,
     broadcast_shapes,
     check_rank,
@@ -18,10 +20,10 @@ from ..ir.types import (
     multiply_sizes,
 )
 from ..native.products import PRODUCTS_PER_WORK, plan_product
-from ..native.tasks import ParallelFor
+from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply
+from .base import CompositeOp, Op
 from .broadcasting import SumLike, sum_like
-from .composite import CompositeOp
 from .indexing import check_sizes
 from .reduction import sum
 from .shaping import Transpose, View, expand_dims, flatten, reshape, reshape_like
@@ -52,9 +54,7 @@ class MatMul(Op):
     inputs = ("a", "b")
     operands = "numbers"
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         a, b = inputs
         if not a or not b:
             return {}
@@ -80,12 +80,15 @@ class MatMul(Op):
         flip_a, flip_b = self.transpose_a, self.transpose_b
         left, right = apply(AsMatrix(False), a), apply(AsMatrix(True), b)
         g = reshape_like(g, apply(self, left, right))
-        by_a = (flip_b, True, right, g) if flip_a else (False, not flip_b, g, right)
-        by_b = (True, flip_a, g, left) if flip_b else (not flip_a, False, left, g)
-        return [
-            reshape_like(apply(MatMulLike(*by_a[:2]), *by_a[2:], left), a),
-            reshape_like(apply(MatMulLike(*by_b[:2]), *by_b[2:], right), b),
-        ]
+        if flip_a:
+            by_a = apply(MatMulLike(flip_b, True), right, g, left)
+        else:
+            by_a = apply(MatMulLike(False, not flip_b), g, right, left)
+        if flip_b:
+            by_b = apply(MatMulLike(True, flip_a), g, left, right)
+        else:
+            by_b = apply(MatMulLike(not flip_a, False), left, g, right)
+        return [reshape_like(by_a, a), reshape_like(by_b, b)]
 
     def expand(self, a: Symbol, b: Symbol) -> Symbol | None:
         """Leaves products of matrices, or of true stacks, and absorbs transposes."""
@@ -106,12 +109,11 @@ class MatMul(Op):
         depth = inputs[0].sizes[-2 if self.transpose_a else -1]
         return outputs[0].size * depth // PRODUCTS_PER_WORK + super().estimate_work(inputs, outputs)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         a, b = inputs
         if min(a.ndim, b.ndim) < 2:
             return None
-        batch = plan_product(outputs[0], a, b, self.transpose_a, self.transpose_b)
-        return [batch] if batch else None
+        return plan_product(outputs[0], a, b, self.transpose_a, self.transpose_b)
 
 
 def _swaps_last_axes(x: Symbol) -> bool:
@@ -127,15 +129,12 @@ class MatMulLike(CompositeOp):
 
     transpose_a: bool = False
     transpose_b: bool = False
-    inputs = ("a", "b", "like")
+    inputs, unread = ("a", "b", "like"), ("like",)
     operands = "numbers"
 
     @property
     def product(self) -> MatMul:
         return MatMul(self.transpose_a, self.transpose_b)
-
-    def count_read(self, count: int) -> int:
-        return 2
 
     def shape(self, a: Shape, b: Shape, like: Shape) -> Shape:
         self.product.input_shapes([a, b], [None])
@@ -163,6 +162,8 @@ class MatMulLike(CompositeOp):
 
 @register_op("dense")
 class Dense(Op):
+    """The fully connected layer, `x @ weight.T + bias`."""
+
     units: int | None = None
     use_bias: bool = True
     flatten: bool = False
@@ -174,19 +175,17 @@ class Dense(Op):
     def input_names(self, count: int) -> tuple[str, ...]:
         return ("x", "weight", "bias") if self.use_bias else ("x", "weight")
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         x, weight, *_ = inputs
         units, width = weight if weight and len(weight) == 2 else (None, None)
         units = self.units or units
-        wanted: dict[str, PartialShape] = {}
+        shapes: dict[str, PartialShape] = {}
         if x and self.flatten:
             width = multiply_sizes(x[1:])
         elif x:
             width = width if x[-1] is None else x[-1]
-            wanted["x"] = (*x[:-1], width)
-        return {**wanted, "weight": (units, width), **({"bias": (units,)} if self.use_bias else {})}
+            shapes["x"] = (*x[:-1], width)
+        return {**shapes, "weight": (units, width), **({"bias": (units,)} if self.use_bias else {})}
 
     def shape(self, x: Shape, weight: Shape, *_: Shape) -> Shape:
         check_rank("x", x, 1, or_more=True)
@@ -217,26 +216,26 @@ class Dense(Op):
 
 @register_op("bilinear")
 class Bilinear(CompositeOp):
+    """`x[b] @ weight[k] @ y[b] + bias[k]`, for each row `b` and output `k`."""
+
     use_bias: bool = False
     operands = "floats"
 
     def input_names(self, count: int) -> tuple[str, ...]:
         return ("x", "y", "weight", "bias") if self.use_bias else ("x", "y", "weight")
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         x, y, weight = (
             shape if shape and len(shape) == rank else (None,) * rank
             for shape, rank in zip(inputs, (2, 2, 3), strict=False)
         )
         rows = merge_sizes(x[0], y[0], "batch sizes")
         m, n = weight[1] if x[1] is None else x[1], weight[2] if y[1] is None else y[1]
-        wanted = {"x": (rows, m), "y": (rows, n), "weight": (weight[0], m, n)}
+        shapes = {"x": (rows, m), "y": (rows, n), "weight": (weight[0], m, n)}
         if self.use_bias:
             is_vector = inputs[3] is not None and len(inputs[3]) == 1
-            wanted["bias"] = (weight[0],) if is_vector else (1, weight[0])
-        return wanted
+            shapes["bias"] = (weight[0],) if is_vector else (1, weight[0])
+        return shapes
 
     def shape(self, x: Shape, y: Shape, weight: Shape, *_: Shape) -> Shape:
         return x[0], weight[0]

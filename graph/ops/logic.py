@@ -1,88 +1,106 @@
 """Comparisons, masks, `where` and `cast`."""
 
-import operator
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ..ir.op import Op, register_op
+from ..ir.op import register_op
 from ..ir.types import DTYPES, FLOATS, INTEGERS, Shape, TensorType, name_dtype
 from ..symbol import Operand, Symbol, apply
+from .base import Op
 from .elementwise import ElementwiseOp
 
 
-class _Test(ElementwiseOp):
+class _Predicate(ElementwiseOp):
+    """The base of elementwise ops that give bool."""
+
     inputs: ClassVar[tuple[str, ...]] = ("a", "b")
     operands = "alike"
     differentiable = False
-    function: ClassVar[Callable[..., Any]]
 
     def dtype(self, *dtypes: str) -> str:
         return "bool"
 
-    def kernel(self, *arrays: Array) -> Any:
-        return type(self).function(*arrays)
-
 
 @register_op("equal")
-class Equal(_Test):
-    function, source = operator.eq, "{0} == {1}"
+class Equal(_Predicate):
+    """`a == b`."""
+
+    kernel, source = np.equal, "{0} == {1}"
 
 
 @register_op("not_equal")
-class NotEqual(_Test):
-    function, source = operator.ne, "{0} != {1}"
+class NotEqual(_Predicate):
+    """`a != b`."""
+
+    kernel, source = np.not_equal, "{0} != {1}"
 
 
 @register_op("less")
-class Less(_Test):
-    function, source = operator.lt, "{0} < {1}"
+class Less(_Predicate):
+    """`a < b`."""
+
+    kernel, source = np.less, "{0} < {1}"
 
 
 @register_op("less_equal")
-class LessEqual(_Test):
-    function, source = operator.le, "{0} <= {1}"
+class LessEqual(_Predicate):
+    """`a <= b`."""
+
+    kernel, source = np.less_equal, "{0} <= {1}"
 
 
 @register_op("greater")
-class Greater(_Test):
-    function, source = operator.gt, "{0} > {1}"
+class Greater(_Predicate):
+    """`a > b`."""
+
+    kernel, source = np.greater, "{0} > {1}"
 
 
 @register_op("greater_equal")
-class GreaterEqual(_Test):
-    function, source = operator.ge, "{0} >= {1}"
+class GreaterEqual(_Predicate):
+    """`a >= b`."""
+
+    kernel, source = np.greater_equal, "{0} >= {1}"
 
 
-class _Logical(_Test):
+class _Logical(_Predicate):
+    """The base of ops that take bool only. On integers, `&`, `|` and `~` mean something else."""
+
     def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
-        """On integers, NumPy's `&`, `|` and `~` mean something else."""
-        if any(kind.dtype != "bool" for kind in types):
+        if any(t.dtype != "bool" for t in types):
             raise GraphError("it takes bool; compare the values with 0 first")
         return ("bool",) * len(types)
 
 
 @register_op("logical_and")
 class LogicalAnd(_Logical):
-    function, source = operator.and_, "{0} & {1}"
+    """`a & b`."""
+
+    kernel, source = np.logical_and, "{0} & {1}"
 
 
 @register_op("logical_or")
 class LogicalOr(_Logical):
-    function, source = operator.or_, "{0} | {1}"
+    """`a | b`."""
+
+    kernel, source = np.logical_or, "{0} | {1}"
 
 
 @register_op("logical_not")
 class LogicalNot(_Logical):
+    """`~x`."""
+
     inputs = ("x",)
-    function, source = operator.invert, "not {0}"
+    kernel, source = np.logical_not, "not {0}"
 
 
 @register_op("where")
 class Where(ElementwiseOp):
+    """`a` where the condition holds, and `b` elsewhere."""
+
     inputs = ("condition", "a", "b")
     operands, unconverted = "alike", ("condition",)
     source = "select({0} != 0, {1}, {2})"
@@ -99,6 +117,8 @@ class Where(ElementwiseOp):
 
 @register_op("cast")
 class Cast(ElementwiseOp):
+    """`x` in another dtype."""
+
     to: str
     operands = "alike"
 
@@ -130,10 +150,9 @@ class Cast(ElementwiseOp):
 
 @register_op("cast_like")
 class CastLike(Op):
-    inputs = ("x", "like")
+    """`x` in the dtype of `like`."""
 
-    def count_read(self, count: int) -> int:
-        return 1
+    inputs, unread = ("x", "like"), ("like",)
 
     def shape(self, x: Shape, like: Shape) -> Shape:
         return x

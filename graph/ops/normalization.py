@@ -1,22 +1,21 @@
 """Batch and layer normalisation."""
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ..ir.op import Op, register_op
-from ..ir.types import PartialShape, Shape, check_axis, merge_shapes
+from ..ir.op import register_op
+from ..ir.types import NamedShapes, PartialShape, Shape, Shapes, check_axis, merge_shapes
 from ..symbol import Operand, Symbol, apply
+from .base import CompositeOp, Op
 from .broadcasting import sum_like
-from .composite import CompositeOp
-from .functions import sqrt
 from .logic import cast
 from .reduction import count, mean
 from .shaping import View, reshape_like
+from .unary import sqrt
 
 
 @register_op("by_mode")
@@ -55,6 +54,8 @@ class AlongAxis(View):
 
 
 class _Normalization(Op):
+    """The base of normalisations, whose other inputs are vectors along `axis`."""
+
     operands = "wide floats"
     axis: int
     epsilon: float
@@ -63,9 +64,7 @@ class _Normalization(Op):
         if self.epsilon < 0:
             raise GraphError(f"epsilon must be 0 or more, not {self.epsilon}")
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         x = merge_shapes(inputs[0], outputs[0])
         size = None if x is None else x[check_axis(self.axis, len(x))]
         return {"x": x, **dict.fromkeys(self.inputs[1:], (size,))}
@@ -76,22 +75,24 @@ class _Normalization(Op):
     def initial_value(self, name: str, shape: tuple[int, ...]) -> float | None:
         return None if name == "x" else float(name in ("gamma", "moving_var"))
 
-    def spread(self, x: Array, *vectors: Array) -> list[Array]:
+    def align_arrays(self, x: Array, *vectors: Array) -> list[Array]:
         shape = AlongAxis(self.axis).shape(vectors[0].shape, x.shape)
         return [vector.reshape(shape) for vector in vectors]  # type: ignore[arg-type]
 
-    def along(self, vector: Symbol, x: Symbol) -> Symbol:
+    def align(self, vector: Symbol, x: Symbol) -> Symbol:
         return apply(AlongAxis(self.axis), vector, x)
 
 
 @register_op("layer_norm")
 class LayerNorm(_Normalization, CompositeOp):
+    """Normalises `x` over one axis, then scales it by `gamma` and shifts it by `beta`."""
+
     axis: int = -1
     epsilon: float = 1e-5
     inputs = ("x", "gamma", "beta")
 
     def kernel(self, x: Array, gamma: Array, beta: Array) -> Any:
-        gamma, beta = self.spread(x, gamma, beta)
+        gamma, beta = self.align_arrays(x, gamma, beta)
         centred = x - _mean(x, (self.axis,))
         return centred / np.sqrt(_mean(centred**2, (self.axis,)) + self.epsilon) * gamma + beta
 
@@ -101,7 +102,7 @@ class LayerNorm(_Normalization, CompositeOp):
     def compose(self, x: Symbol, gamma: Symbol, beta: Symbol) -> Symbol:
         centred = x - mean(x, self.axis, keepdims=True)
         scale = 1 / sqrt(mean(centred * centred, self.axis, keepdims=True) + self.epsilon)
-        return centred * scale * self.along(gamma, x) + self.along(beta, x)
+        return centred * scale * self.align(gamma, x) + self.align(beta, x)
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Any:
@@ -111,6 +112,8 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Any:
 
 @register_op("batch_norm")
 class BatchNorm(_Normalization):
+    """Normalises each channel over the batch, and updates moving statistics for inference."""
+
     axis: int = 1
     epsilon: float = 1e-5
     momentum: float = 0.9
@@ -127,7 +130,7 @@ class BatchNorm(_Normalization):
         return self.training is not False
 
     def kernel(self, x: Array, *vectors: Array) -> list[Array]:
-        gamma, beta, *moving = self.spread(x, *vectors)
+        gamma, beta, *moving = self.align_arrays(x, *vectors)
         centre, variance = (value.astype(x.dtype) for value in moving)
         if self.training:
             self._check_batch(x.size)
@@ -141,7 +144,7 @@ class BatchNorm(_Normalization):
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol, *vectors: Symbol) -> list[Symbol | None]:
         x, *wide = (apply("cast_like", value, y) for value in (x, *vectors))
-        gamma, _, moving_mean, moving_var = (self.along(vector, x) for vector in wide)
+        gamma, _, moving_mean, moving_var = (self.align(vector, x) for vector in wide)
         by_mode = ByMode(self.training)
         batch_mean, batch_var = self._measure(x, gamma)
         scale = 1 / sqrt(apply(by_mode, batch_var, moving_var) + self.epsilon)
@@ -149,18 +152,13 @@ class BatchNorm(_Normalization):
         by_gamma, by_beta = sum_like(g * normal, gamma), sum_like(g, gamma)
         share = count(gamma, None) / count(x, None)
         # In training the statistics move with x, which takes their part out of its gradient.
-        moved = g - by_beta * share - normal * (by_gamma * share)
-        by_x = apply(by_mode, moved, g) * (gamma * scale)
-        return [
-            by_x,
-            reshape_like(by_gamma, vectors[0]),
-            reshape_like(by_beta, vectors[1]),
-            None,
-            None,
-        ]
+        corrected = g - by_beta * share - normal * (by_gamma * share)
+        by_x = apply(by_mode, corrected, g) * (gamma * scale)
+        by_gamma, by_beta = reshape_like(by_gamma, vectors[0]), reshape_like(by_beta, vectors[1])
+        return [by_x, by_gamma, by_beta, None, None]
 
     def expand(self, x: Symbol, *vectors: Symbol) -> list[Symbol]:
-        gamma, beta, centre, variance = (self.along(cast(v, x.dtype), x) for v in vectors)
+        gamma, beta, centre, variance = (self.align(cast(v, x.dtype), x) for v in vectors)
         moving = list(vectors[2:])
         if self.training:
             self._check_batch(x.type.size)
@@ -214,4 +212,5 @@ def layer_norm(
     epsilon: float = 1e-5,
     name: str | None = None,
 ) -> Symbol:
+    """Normalise over `axis` to mean 0 and variance 1, then scale by `gamma` and add `beta`."""
     return apply(LayerNorm(axis, epsilon), x, gamma, beta, name=name)

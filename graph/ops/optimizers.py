@@ -1,19 +1,20 @@
 """Optimizer updates. Each updates a variable and its own state, and returns the new weight."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from ..ir.op import Op, register_op
-from ..ir.types import PartialShape, Shape, TensorType
+from ..ir.op import register_op
+from ..ir.types import NamedShapes, Shape, Shapes, TensorType
 from ..symbol import Operand, Symbol, apply
 from .arithmetic import maximum
+from .base import Op
 from .elementwise import share_shape
-from .functions import sqrt
 from .logic import cast
+from .unary import sqrt
 
 
 class _Symbols:
@@ -23,7 +24,10 @@ class _Symbols:
 
 
 class _Update(Op):
-    """`step(np, ...)` is the kernel, and `step(_Symbols, ...)` the same equations as a graph."""
+    """The base of optimizer ops, each of which writes its equations once, in `step`.
+
+    `step(np, ...)` is the kernel, and `step(_Symbols, ...)` builds the same as a graph.
+    """
 
     differentiable = False
     #: Scalar inputs that stay in float64, since `1 - beta ** t` cancels.
@@ -37,9 +41,7 @@ class _Update(Op):
             if value < 0:
                 raise GraphError(f"{name} must be 0 or more, not {value}")
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         named = dict(zip(self.inputs, inputs, strict=True))
         alike = ("gradient", *self.states)
         return dict.fromkeys(self.inputs, ()) | share_shape(alike, [named[name] for name in alike])
@@ -48,16 +50,15 @@ class _Update(Op):
         return weight
 
     def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
-        named = {name: kind.dtype for name, kind in zip(self.inputs, types, strict=True)}
+        named = {name: t.dtype for name, t in zip(self.inputs, types, strict=True)}
         is_wide = named["weight"] in ("float32", "float64")  # In float16, epsilon would be 0.
         if not is_wide or any(named[s] != named["weight"] for s in self.states):
             raise GraphError("the weight and its state must be all float32, or all float64")
         return tuple("float64" if name in self.powers else named["weight"] for name in self.inputs)
 
     def default_input(self, name: str) -> Op | None:
-        return (
-            NextPower(getattr(self, name.removesuffix("_power"))) if name in self.powers else None
-        )
+        beta = name.removesuffix("_power")
+        return NextPower(getattr(self, beta)) if name in self.powers else None
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> float | None:
         return 0.0 if name in self.states[1:] else None
@@ -73,6 +74,8 @@ class _Update(Op):
 
 @register_op("sgd_update")
 class SgdUpdate(_Update):
+    """A step of plain gradient descent."""
+
     weight_decay: float = 0.0
     inputs = ("weight", "gradient", "learning_rate")
     states = ("weight",)
@@ -83,6 +86,8 @@ class SgdUpdate(_Update):
 
 @register_op("momentum_update")
 class MomentumUpdate(_Update):
+    """A step of gradient descent with momentum."""
+
     momentum: float = 0.9
     nesterov: bool = False
     weight_decay: float = 0.0
@@ -97,21 +102,15 @@ class MomentumUpdate(_Update):
 
 @register_op("adam_update")
 class AdamUpdate(_Update):
+    """A step of AdamW."""
+
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
     weight_decay: float = 0.0
-    inputs = (
-        "weight",
-        "gradient",
-        "learning_rate",
-        "mean",
-        "variance",
-        "beta1_power",
-        "beta2_power",
-    )
-    states = ("weight", "mean", "variance")
     powers = ("beta1_power", "beta2_power")
+    inputs = ("weight", "gradient", "learning_rate", "mean", "variance", *powers)
+    states = ("weight", "mean", "variance")
 
     def step(self, xp: Any, w: Any, g: Any, rate: Any, m: Any, v: Any, *powers: Any) -> list[Any]:
         m = self.beta1 * m + (1 - self.beta1) * g
@@ -124,6 +123,8 @@ class AdamUpdate(_Update):
 
 @register_op("adamax_update")
 class AdamaxUpdate(_Update):
+    """A step of Adamax."""
+
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
@@ -139,6 +140,8 @@ class AdamaxUpdate(_Update):
 
 @register_op("adadelta_update")
 class AdadeltaUpdate(_Update):
+    """A step of Adadelta."""
+
     rho: float = 0.9
     epsilon: float = 1e-6
     inputs = ("weight", "gradient", "learning_rate", "gradient_squares", "update_squares")
@@ -158,9 +161,7 @@ class NextPower(Op):
     inputs = states = ("value",)
     differentiable = False
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {"value": ()}
 
     def shape(self, power: Shape) -> Shape:
@@ -197,7 +198,7 @@ def sgd_update(
     velocity: Symbol | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """`g += weight_decay * w; v = momentum * v + g; w -= rate * v`.
+    """SGD: `g += weight_decay * w; v = momentum * v + g; w -= rate * v`.
 
     With `nesterov`, the step is `g + momentum * v`. Without momentum there is no state.
     """
@@ -226,8 +227,10 @@ def adam_update(
 
     A power, `beta ** t`, that is given is the caller's to advance. One left out advances itself.
     """
-    op, powers = AdamUpdate(beta1, beta2, epsilon, weight_decay), (beta1_power, beta2_power)
-    return _update(op, weight, gradient, learning_rate, mean, variance, *powers, name=name)
+    op = AdamUpdate(beta1, beta2, epsilon, weight_decay)
+    return _update(
+        op, weight, gradient, learning_rate, mean, variance, beta1_power, beta2_power, name=name
+    )
 
 
 def adamax_update(
@@ -243,8 +246,9 @@ def adamax_update(
     beta1_power: Operand = None,
     name: str | None = None,
 ) -> Symbol:
-    """`m = b1*m + (1 - b1)*g; u = max(|g|, b2*u + epsilon); w -= rate / (1 - b1**t) * m / u`.
+    """Adamax, which is Adam with a running maximum in place of the variance.
 
+    `m = b1*m + (1 - b1)*g; u = max(|g|, b2*u + epsilon); w -= rate / (1 - b1**t) * m / u`.
     PyTorch adds epsilon to `|g|` instead. `beta1_power` is as in `adam_update`.
     """
     op = AdamaxUpdate(beta1, beta2, epsilon)
@@ -262,9 +266,10 @@ def adadelta_update(
     update_squares: Symbol | None = None,
     name: str | None = None,
 ) -> Symbol:
-    """`a = rho*a + (1-rho)*g*g; d = -g*sqrt((b + eps)/(a + eps)); b = rho*b + (1-rho)*d*d`.
+    """Adadelta, with `a` the gradient's squares and `b` the update's.
 
+    `a = rho*a + (1-rho)*g*g; d = -g*sqrt((b + eps)/(a + eps)); b = rho*b + (1-rho)*d*d`.
     Then `w += rate * d`.
     """
-    inputs = weight, gradient, learning_rate, gradient_squares, update_squares
-    return _update(AdadeltaUpdate(rho, epsilon), *inputs, name=name)
+    op = AdadeltaUpdate(rho, epsilon)
+    return _update(op, weight, gradient, learning_rate, gradient_squares, update_squares, name=name)

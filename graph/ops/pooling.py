@@ -1,5 +1,6 @@
 """Maximum and average pooling, on images laid out as (batch, channels, height, width)."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -8,18 +9,21 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import Op, register_op
+from ..ir.op import register_op
 from ..ir.types import Shape, check_rank, merge_shapes
-from ..native.tasks import ParallelFor
+from ..native.tasks import Plan
 from ..native.windows import Axis, plan_pool_argmax, plan_pool_mean, plan_pool_pick
 from ..symbol import Operand, Symbol, apply
+from .base import Op
 from .indexing import check_indices
 from .windows import Pair, as_pair, check_pairs, count_windows, pad_image, unpad_image, view_taps
 
-_Kind = TypeVar("_Kind", bound="_Pool")
+_PoolOp = TypeVar("_PoolOp", bound="_Pool")
 
 
 class _Pool(Op):
+    """The parameters and the shape rule that the pooling ops share."""
+
     kernel_size: Pair
     stride: Pair | None = None
     padding: Pair = (0, 0)
@@ -34,20 +38,21 @@ class _Pool(Op):
 
     def shape(self, x: Shape, *_: Shape) -> Shape:
         check_rank("x", x, 4)
-        steps = self.kernel_size, self.stride or self.kernel_size, self.padding
-        return *x[:2], *map(count_windows, x[2:], *steps, (1, 1), [self.ceil_mode] * 2)
+        count = functools.partial(count_windows, dilation=1, ceil=self.ceil_mode)
+        stride = self.stride or self.kernel_size
+        return *x[:2], *map(count, x[2:], self.kernel_size, stride, self.padding)
 
-    def lay_windows(self, x: Array) -> list[Axis]:
-        steps = self.kernel_size, self.stride or self.kernel_size, self.padding, (1, 1)
-        return list(map(Axis, x.shape[2:], _Pool.shape(self, x.shape)[2:], *steps))
+    def window_axes(self, x: Array) -> list[Axis]:
+        counts, stride = _Pool.shape(self, x.shape)[2:], self.stride or self.kernel_size
+        return list(map(Axis, x.shape[2:], counts, self.kernel_size, stride, self.padding, (1, 1)))
 
 
 @register_op("max_pool")
 class MaxPool(_Pool):
-    """A window's gradient goes to the first of its maxima."""
+    """The maximum of each window. Its gradient goes to the first of the maxima."""
 
     def kernel(self, x: Array) -> Any:
-        axes = self.lay_windows(x)
+        axes = self.window_axes(x)
         return np.max(list(view_taps(pad_image(x, axes, -np.inf), axes)), 0)
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
@@ -75,67 +80,70 @@ class PoolArgmax(_Pool):
         return "int32"
 
     def kernel(self, x: Array) -> Any:
-        axes = self.lay_windows(x)
+        axes = self.window_axes(x)
         positions = np.arange(math.prod(x.shape[2:])).reshape(1, 1, *x.shape[2:])
-        places = np.stack(list(view_taps(pad_image(positions, axes, -1), axes)))
+        indices = np.stack(list(view_taps(pad_image(positions, axes, -1), axes)))
         taps = np.stack(list(view_taps(pad_image(x, axes, -np.inf), axes)))
-        is_top = ((taps == taps.max(0)) | np.isnan(taps)) & (places >= 0)
-        return np.take_along_axis(places, is_top.argmax(0)[None], 0)[0]
+        is_top = ((taps == taps.max(0)) | np.isnan(taps)) & (indices >= 0)
+        return np.take_along_axis(indices, is_top.argmax(0)[None], 0)[0]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
-        return plan_pool_argmax(outputs[0], inputs[0], self.lay_windows(inputs[0]))
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return plan_pool_argmax(outputs[0], inputs[0], self.window_axes(inputs[0]))
 
 
-def _locate(places: Array, x: Array) -> tuple[Array, ...]:
-    flat = check_indices(places, math.prod(x.shape[2:]), wrap=False)
-    return *np.indices(places.shape, sparse=True)[:2], *np.divmod(flat, x.shape[3])
+def _locate(indices: Array, x: Array) -> tuple[Array, ...]:
+    flat = check_indices(indices, math.prod(x.shape[2:]), wrap=False)
+    return *np.indices(indices.shape, sparse=True)[:2], *np.divmod(flat, x.shape[3])
 
 
 @register_op("pool_pick")
 class PoolPick(Op):
-    inputs = ("x", "places")
+    """The pixels at `indices` in each flattened plane."""
 
-    def shape(self, x: Shape, places: Shape) -> Shape:
+    inputs = ("x", "indices")
+
+    def shape(self, x: Shape, indices: Shape) -> Shape:
         check_rank("x", x, 4)
-        return merge_shapes(places, (*x[:2], None, None)) or ()
+        return merge_shapes(indices, (*x[:2], None, None)) or ()
 
-    def kernel(self, x: Array, places: Array) -> Array:
-        return x[_locate(places, x)]
+    def kernel(self, x: Array, indices: Array) -> Array:
+        return x[_locate(indices, x)]
 
-    def gradient(self, g: Symbol, y: Symbol, x: Symbol, places: Symbol) -> list[Symbol | None]:
-        return [apply(PoolUnpick(), g, places, x), None]
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol, indices: Symbol) -> list[Symbol | None]:
+        return [apply(PoolUnpick(), g, indices, x), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         return plan_pool_pick(inputs[0], outputs[0], inputs[1], is_forward=True)
 
 
 @register_op("pool_unpick")
 class PoolUnpick(Op):
-    inputs = ("g", "places", "like")
-    operands, unconverted = "floats", ("places",)
+    """The gradient of `PoolPick`: zeros in the shape of `like`, plus `g` at `indices`."""
 
-    def count_read(self, count: int) -> int:
-        return 2
+    inputs, unread = ("g", "indices", "like"), ("like",)
+    operands, unconverted = "floats", ("indices",)
 
-    def shape(self, g: Shape, places: Shape, like: Shape) -> Shape:
-        merge_shapes(g, PoolPick().shape(like, places))
+    def shape(self, g: Shape, indices: Shape, like: Shape) -> Shape:
+        merge_shapes(g, PoolPick().shape(like, indices))
         return like
 
-    def kernel(self, g: Array, places: Array, like: Array) -> Array:
+    def kernel(self, g: Array, indices: Array, like: Array) -> Array:
         out = np.zeros(like.shape, g.dtype)
-        np.add.at(out, _locate(places, like), g)
+        np.add.at(out, _locate(indices, like), g)
         return out
 
     def gradient(
-        self, h: Symbol, y: Symbol, g: Symbol, places: Symbol, _: Symbol
+        self, h: Symbol, y: Symbol, g: Symbol, indices: Symbol, _: Symbol
     ) -> list[Symbol | None]:
-        return [apply(PoolPick(), h, places), None]
+        return [apply(PoolPick(), h, indices), None]
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         return plan_pool_pick(outputs[0], inputs[0], inputs[1], is_forward=False)
 
 
 class _Averaging(_Pool):
+    """The base of average pooling and of its gradient."""
+
     count_include_pad: bool = True
 
     def count_pixels(self, axes: Sequence[Axis]) -> Array:
@@ -149,48 +157,49 @@ class _Averaging(_Pool):
             )
         return np.outer(*counts)
 
-    def as_kind(self, kind: type[_Kind]) -> _Kind:
-        return kind(**self.params())
+    def as_op(self, op_class: type[_PoolOp]) -> _PoolOp:
+        return op_class(**self.params())
 
 
 @register_op("avg_pool")
 class AvgPool(_Averaging):
+    """The mean of each window."""
+
     def kernel(self, x: Array) -> Array:
-        axes = self.lay_windows(x)
+        axes = self.window_axes(x)
         taps = list(view_taps(pad_image(x, axes, 0), axes))
         return np.sum(taps, 0, np.float64) / self.count_pixels(axes)
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return apply(self.as_kind(AvgUnpool), g, x)
+        return apply(self.as_op(AvgUnpool), g, x)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
-        axes = self.lay_windows(inputs[0])
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        axes = self.window_axes(inputs[0])
         return plan_pool_mean(inputs[0], outputs[0], self.count_pixels(axes), axes, is_forward=True)
 
 
 @register_op("avg_unpool")
 class AvgUnpool(_Averaging):
-    inputs = ("g", "like")
+    """The gradient of `AvgPool`, which spreads each element of `g` over its window."""
 
-    def count_read(self, count: int) -> int:
-        return 1
+    inputs, unread = ("g", "like"), ("like",)
 
     def shape(self, x: Shape, *like: Shape) -> Shape:
         merge_shapes(x, super().shape(like[0]))
         return like[0]
 
     def kernel(self, g: Array, like: Array) -> Array:
-        axes = self.lay_windows(like)
+        axes = self.window_axes(like)
         padded = pad_image(np.zeros(like.shape), axes, 0)
         for tap in view_taps(padded, axes):
             tap += g / self.count_pixels(axes)
         return unpad_image(padded, axes)
 
     def gradient(self, h: Symbol, y: Symbol, g: Symbol, like: Symbol) -> Symbol:
-        return apply(self.as_kind(AvgPool), h)
+        return apply(self.as_op(AvgPool), h)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
-        axes = self.lay_windows(outputs[0])
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        axes = self.window_axes(outputs[0])
         return plan_pool_mean(
             outputs[0], inputs[0], self.count_pixels(axes), axes, is_forward=False
         )
@@ -205,7 +214,10 @@ def max_pool(
     ceil_mode: bool = False,
     name: str | None = None,
 ) -> Symbol:
-    """The stride defaults to the window's size. With `ceil_mode`, the last may be cut short."""
+    """Take the maximum of each window.
+
+    The stride defaults to the window's size. With `ceil_mode`, the last window may be cut short.
+    """
     op = MaxPool(as_pair(kernel_size), as_pair(stride), as_pair(padding), ceil_mode)
     return apply(op, x, name=name)
 
@@ -220,6 +232,11 @@ def avg_pool(
     count_include_pad: bool = True,
     name: str | None = None,
 ) -> Symbol:
-    """As `max_pool`. Padding counts as zeros, unless `count_include_pad` is False."""
-    steps = as_pair(kernel_size), as_pair(stride), as_pair(padding)
-    return apply(AvgPool(*steps, ceil_mode, count_include_pad), x, name=name)
+    """Take the mean of each window, laid out as in `max_pool`.
+
+    Padding counts as zeros, unless `count_include_pad` is False.
+    """
+    op = AvgPool(
+        as_pair(kernel_size), as_pair(stride), as_pair(padding), ceil_mode, count_include_pad
+    )
+    return apply(op, x, name=name)

@@ -10,20 +10,23 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ..ir.op import Op, register_op
+from ..ir.op import register_op
 from ..ir.types import FLOATS, Shape, check_axes, float_for
 from ..native.reductions import plan_reduction
-from ..native.tasks import ParallelFor
+from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply
+from .base import Op
 from .broadcasting import broadcast_like
-from .functions import abs, exp, log
 from .logic import where
 from .shaping import expand_dims, reshape, stop_gradient
+from .unary import abs, exp, log
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 
 
 class _Reduction(Op):
+    """The parameters and the shape rule that the reductions share."""
+
     axis: Axes = None
     keepdims: bool = False
     operands = "floats"
@@ -39,7 +42,7 @@ class _Reduction(Op):
         return y if self.keepdims or self.axis is None else expand_dims(y, self.axis)
 
 
-class _Folding(_Reduction):
+class _StagedReduction(_Reduction):
     """A reduction that can be done in stages, each over adjacent axes."""
 
     def expand(self, x: Symbol) -> Symbol | None:
@@ -53,13 +56,12 @@ class _Folding(_Reduction):
             x = apply(replace(self, axis=axes, keepdims=True), x)
         return reshape(x, self.shape(sizes))
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[ParallelFor] | None:
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         stages = _find_runs(check_axes(self.axis, inputs[0].ndim))
         if len(stages) != 1:
             return None
         first, last = stages[0][0], stages[0][-1]
-        batch = plan_reduction(outputs[0], inputs[0], first, last, isinstance(self, Max))
-        return [batch] if batch else None
+        return plan_reduction(outputs[0], inputs[0], first, last, is_max=isinstance(self, Max))
 
 
 def _find_runs(axes: Sequence[int]) -> list[tuple[int, ...]]:
@@ -68,7 +70,9 @@ def _find_runs(axes: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 @register_op("sum")
-class Sum(_Folding):
+class Sum(_StagedReduction):
+    """The sum over axes. Floats are added in float64."""
+
     operands = "numbers"
 
     def dtype(self, x: str) -> str:
@@ -83,8 +87,8 @@ class Sum(_Folding):
 
 
 @register_op("max")
-class Max(_Folding):
-    """NaN wins. Equal maxima share the gradient evenly."""
+class Max(_StagedReduction):
+    """The maximum over axes. NaN wins, and equal maxima share the gradient evenly."""
 
     operands = "numbers"
 
@@ -103,6 +107,8 @@ class Max(_Folding):
 
 @register_op("mean")
 class Mean(_Reduction):
+    """The mean over axes."""
+
     def kernel(self, x: Array) -> Any:
         count = Count(self.axis).kernel(x)
         return x.sum(self.axis, np.float64, keepdims=self.keepdims) / count
@@ -121,10 +127,8 @@ class Count(Op):
     """How many elements of `x` go into each of a reduction's, as a float."""
 
     axis: Axes = None
+    unread = ("x",)
     differentiable = False
-
-    def count_read(self, count: int) -> int:
-        return 0
 
     def shape(self, x: Shape) -> Shape:
         check_axes(self.axis, len(x))
@@ -139,6 +143,8 @@ class Count(Op):
 
 @register_op("logsumexp")
 class LogSumExp(_Reduction):
+    """`log(sum(exp(x)))` over axes, without overflow."""
+
     operands = "wide floats"
 
     def shape(self, x: Shape) -> Shape:

@@ -1,26 +1,30 @@
 """Ops that give the same elements another shape or order."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import Op, register_op
+from ..ir.op import register_op
 from ..ir.params import as_sizes
-from ..ir.types import PartialShape, Shape, check_axes, check_rank, merge_sizes, multiply_sizes
+from ..ir.types import (
+    NamedShapes,
+    Shape,
+    Shapes,
+    check_axes,
+    check_rank,
+    merge_sizes,
+    multiply_sizes,
+)
+from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply
-
-
-def copying(target: Array, source: Array) -> Callable[[], None]:
-    """Return an action that copies between two views which are made once."""
-    return functools.partial(np.copyto, target, source)
+from .base import Op
 
 
 class View(Op):
-    """The first input's elements in their order, in the shape that the rule gives."""
+    """The base of ops that only give their first input another shape. They need just `shape`."""
 
     is_view = True
 
@@ -45,12 +49,12 @@ class View(Op):
 
 @register_op("identity")
 class Identity(View):
+    """`x` itself."""
+
     def shape(self, x: Shape) -> Shape:
         return x
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {"x": outputs[0]}
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol, *_: Symbol) -> Symbol:
@@ -59,6 +63,8 @@ class Identity(View):
 
 @register_op("stop_gradient")
 class StopGradient(Identity):
+    """`x` itself, through which no gradient flows."""
+
     differentiable = False
 
 
@@ -74,12 +80,14 @@ class Copy(Identity):
     def expand(self, x: Symbol, *others: Symbol) -> None:
         return None
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Callable[[], None]]:
-        return [copying(outputs[0], inputs[0])]
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return [plan_copy(outputs[0], inputs[0])]
 
 
 @register_op("reshape")
 class Reshape(View):
+    """`x` in a given shape, where None copies a size of `x` and -1 takes what is left."""
+
     dims: tuple[int | None, ...]
 
     def check(self) -> None:
@@ -87,20 +95,26 @@ class Reshape(View):
             raise GraphError(f"a shape has sizes, None, and at most one -1, unlike {self.dims}")
 
     def shape(self, x: Shape) -> Shape:
-        kept = [i for i, n in enumerate(self.dims) if n is None]
-        check_rank(f"for the None in {self.dims}, x", x, max(kept, default=-1) + 1, or_more=True)
+        copied_axes = [i for i, n in enumerate(self.dims) if n is None]
+        check_rank(
+            f"for the None in {self.dims}, x", x, max(copied_axes, default=-1) + 1, or_more=True
+        )
         # The axes that are kept cancel out, so their sizes need not be known.
-        total = multiply_sizes(n for i, n in enumerate(x) if i not in kept)
-        given = multiply_sizes(n for n in self.dims if n not in (None, -1)) or 0
+        total = multiply_sizes(n for i, n in enumerate(x) if i not in copied_axes)
+        product = multiply_sizes(n for n in self.dims if n not in (None, -1)) or 0
         is_open = -1 in self.dims
-        if total is not None and ((not given or total % given) if is_open else total != given):
+        if total is not None and (
+            (not product or total % product) if is_open else total != product
+        ):
             raise ShapeError(f"the shape {x} cannot be made {self.dims}")
-        rest = total // given if total is not None and is_open else None
+        rest = total // product if total is not None and is_open else None
         return tuple(x[i] if n is None else rest if n == -1 else n for i, n in enumerate(self.dims))
 
 
 @register_op("reshape_like")
 class ReshapeLike(View):
+    """`x` in the shape of `like`."""
+
     inputs = ("x", "like")
 
     def shape(self, x: Shape, like: Shape) -> Shape:
@@ -121,6 +135,8 @@ class Flatten(View):
 
 @register_op("expand_dims")
 class ExpandDims(View):
+    """`x` with new axes of size 1."""
+
     axis: tuple[int, ...]
 
     def shape(self, x: Shape) -> Shape:
@@ -131,6 +147,8 @@ class ExpandDims(View):
 
 @register_op("squeeze")
 class Squeeze(View):
+    """`x` without some axes of size 1."""
+
     axis: tuple[int, ...]
 
     def shape(self, x: Shape) -> Shape:
@@ -142,6 +160,8 @@ class Squeeze(View):
 
 @register_op("transpose")
 class Transpose(Op):
+    """`x` with its axes in another order, by default reversed."""
+
     axes: tuple[int, ...] | None = None
 
     def order(self, rank: int) -> tuple[int, ...]:
@@ -152,9 +172,7 @@ class Transpose(Op):
     def shape(self, x: Shape) -> Shape:
         return tuple(x[i] for i in self.order(len(x)))
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {} if outputs[0] is None else {"x": self._inverse().shape(outputs[0])}
 
     def kernel(self, x: Array) -> Array:
@@ -163,8 +181,8 @@ class Transpose(Op):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return apply(self._inverse(), g)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> list[Callable[[], None]]:
-        return [copying(outputs[0], self.kernel(inputs[0]))]
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return [plan_copy(outputs[0], self.kernel(inputs[0]))]
 
     def _inverse(self) -> "Transpose":
         if self.axes is None:
@@ -173,6 +191,7 @@ class Transpose(Op):
 
 
 def as_axes(axis: int | Sequence[int | None]) -> tuple[Any, ...]:
+    """Return one number or a sequence of them as a tuple."""
     axes = as_sizes(axis)
     return axes if isinstance(axes, tuple) else (axes,)
 
@@ -187,7 +206,7 @@ def stop_gradient(x: Operand, *, name: str | None = None) -> Symbol:
 
 
 def reshape(x: Operand, shape: int | Sequence[int | None], *, name: str | None = None) -> Symbol:
-    """One size may be -1, for what is left. None keeps the size that `x` has on that axis."""
+    """Change the shape. One size may be -1, for what is left. None keeps that axis's size."""
     return apply(Reshape(as_axes(shape)), x, name=name)
 
 

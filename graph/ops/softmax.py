@@ -1,23 +1,25 @@
 """Softmax and the cross-entropies, in forms that cannot overflow."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.cpu.jit import Array
-from ..ir.op import Op, register_op
-from ..ir.types import PartialShape, Shape, TensorType
+from ..ir.op import register_op
+from ..ir.types import NamedShapes, Shape, Shapes, TensorType
 from ..symbol import Operand, Symbol, apply
+from .base import Op
 from .elementwise import ElementwiseOp, share_shape
-from .functions import exp, log, sigmoid
 from .indexing import OneHotLike, check_indices
 from .logic import where
 from .reduction import Max, find_shift, sum
 from .shaping import expand_dims
+from .unary import exp, log, sigmoid
 
 
-class _AlongAxis(Op):
+class _SoftmaxBase(Op):
+    """The shape rule of `Softmax` and `LogSoftmax`, and their shift by the maximum."""
+
     axis: int = -1
     operands = "wide floats"
 
@@ -25,9 +27,7 @@ class _AlongAxis(Op):
         Max(self.axis).shape(x)
         return x
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {"x": outputs[0]}
 
     def shift(self, x: Array) -> Array:
@@ -36,7 +36,9 @@ class _AlongAxis(Op):
 
 
 @register_op("softmax")
-class Softmax(_AlongAxis):
+class Softmax(_SoftmaxBase):
+    """`exp(x) / sum(exp(x))` along an axis."""
+
     def kernel(self, x: Array) -> Any:
         powers = np.exp(self.shift(x))
         return powers / powers.sum(self.axis, keepdims=True)
@@ -50,7 +52,9 @@ class Softmax(_AlongAxis):
 
 
 @register_op("log_softmax")
-class LogSoftmax(_AlongAxis):
+class LogSoftmax(_SoftmaxBase):
+    """The logarithm of the softmax."""
+
     def kernel(self, x: Array) -> Any:
         shifted = self.shift(x)
         return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
@@ -65,7 +69,10 @@ class LogSoftmax(_AlongAxis):
 
 @register_op("softmax_cross_entropy")
 class SoftmaxCrossEntropy(Op):
-    """A class whose label is 0 adds nothing, even if its logit is minus infinity."""
+    """The cross-entropy of `softmax(logits)` against classes or probabilities.
+
+    A class whose label is 0 adds nothing, even if its logit is minus infinity.
+    """
 
     soft_labels: bool = False
     inputs = ("logits", "labels")
@@ -76,9 +83,7 @@ class SoftmaxCrossEntropy(Op):
             return super().operand_dtypes(*types)
         return *Softmax().operand_dtypes(types[0]), types[1].dtype
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         logits = inputs[0]
         return {"labels": logits if self.soft_labels or logits is None else logits[:-1]}
 
@@ -116,15 +121,16 @@ class SoftmaxCrossEntropy(Op):
 
 @register_op("sigmoid_cross_entropy")
 class SigmoidCrossEntropy(ElementwiseOp):
-    """Nothing is broadcast, since (n, 1) against (n,) would give a wrong loss and no error."""
+    """The binary cross-entropy of `sigmoid(logits)`.
+
+    Nothing is broadcast, since (n, 1) against (n,) would give a wrong loss and no error.
+    """
 
     inputs = ("logits", "labels")
     operands = "floats"
     source = "select({0} > 0, {0} * ({T}(1) - {1}), -{0} * {1}) + {T}(softplus(-abs(float64({0}))))"
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return share_shape(self.inputs, [*inputs, *outputs])
 
     def kernel(self, logits: Array, labels: Array) -> Array:

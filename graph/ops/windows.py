@@ -15,20 +15,24 @@ Pair: TypeAlias = tuple[int, int]
 
 
 def as_pair(value: Any) -> Any:
+    """Return one number as (n, n), and a sequence as a tuple."""
     value = as_sizes(value)
     return value if value is None or isinstance(value, tuple) else (value, value)
 
 
-def check_pairs(least: int, **pairs: Pair | None) -> None:
+def check_pairs(minimum: int, **pairs: Pair | None) -> None:
     for name, pair in pairs.items():
-        if pair is not None and min(pair) < least:
-            raise GraphError(f"{name} must be {least} or more, not {pair}")
+        if pair is not None and min(pair) < minimum:
+            raise GraphError(f"{name} must be {minimum} or more, not {pair}")
 
 
 def count_windows(
     size: int | None, taps: int | None, stride: int, padding: int, dilation: int, ceil: bool = False
 ) -> int | None:
-    """With `ceil`, a last window may hang over the padding, if it starts before that."""
+    """Return how many windows fit along an axis, if that is known.
+
+    With `ceil`, a last window may hang over the padding, if it starts before that.
+    """
     if size is None or taps is None:
         return None
     room = size + 2 * padding - (taps - 1) * dilation - 1
@@ -47,6 +51,7 @@ def pad_image(x: Array, axes: Sequence[Axis], fill: Any) -> Array:
 
 
 def unpad_image(padded: Array, axes: Sequence[Axis]) -> Array:
+    """Undo `pad_image`."""
     rows, columns = (slice(a.padding, a.padding + a.size) for a in axes)
     return padded[..., rows, columns]
 

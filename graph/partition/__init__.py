@@ -1,1 +1,1 @@
-"""Cutting a graph into parts that run in different places."""
+"""Cutting a graph into parts that run on different threads or workers."""

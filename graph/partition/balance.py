@@ -6,37 +6,40 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import SettingError
-from ..autodiff import backpropagate
+from ..ir.builder import add_node
+from ..ir.graph import Graph
 from ..ir.inference import Types, infer_types
+from ..ir.leaves import LeafOp
 from ..ir.node import Operation, walk_from
 from ..ir.scopes import isolated
-from ..ir.sources import Source
 from ..ir.types import DTYPES, FLOATS, PartialShape
+from ..passes.autodiff import backpropagate
 from ..passes.backends import find_backend
 from ..runtime.lowered import Lowered, lower
-from ..symbol import Symbol, apply
-from .placement import regroup, spread
+from .placement import propagate_parts, regroup
 
 #: The work of sending an element forwards and its gradient back, for each of the two stages.
 _TRANSFER_WORK = 4
 
 
-def balance(
-    symbol: Symbol, n_stages: int, shapes: Mapping[str, PartialShape], weights: Sequence[str]
+def balance_stages(
+    graph: Graph, n_stages: int, shapes: Mapping[str, PartialShape], weights: Sequence[str]
 ) -> list[int]:
     """Return the stage of each node, depth first. Costs include the gradients of `weights`."""
-    nodes = walk_from(symbol.heads)
-    ops = [node for node in nodes if not isinstance(node.op, Source)]
+    nodes = walk_from(graph.heads)
+    ops = [node for node in nodes if not isinstance(node.op, LeafOp)]
     if n_stages > max(len(ops), 1):
         raise SettingError(f"a graph of {len(ops)} op(s) cannot be cut into {n_stages} stages")
     if n_stages == 1:
         return [0] * len(nodes)
     positions = {node: i for i, node in enumerate(ops)}
-    alone = spread(nodes, positions, 0)
-    costs = _measure_ops(regroup(symbol, [str(alone[n]) for n in nodes]), len(ops), shapes, weights)
-    crossing = _count_crossing(ops, alone, infer_types(nodes, shapes))
+    op_numbers = propagate_parts(nodes, positions, 0)
+    costs = _measure_ops(
+        regroup(graph, [str(op_numbers[n]) for n in nodes]), len(ops), shapes, weights
+    )
+    crossing = _count_crossing(ops, op_numbers, infer_types(nodes, shapes))
     starts = _choose_starts(costs, _TRANSFER_WORK * crossing, n_stages)
-    return [int(np.searchsorted(starts, alone[node], "right")) for node in nodes]
+    return [int(np.searchsorted(starts, op_numbers[node], "right")) for node in nodes]
 
 
 def estimate_work(nodes: Sequence[Operation]) -> list[int]:
@@ -49,37 +52,37 @@ def estimate_work(nodes: Sequence[Operation]) -> list[int]:
     ]
 
 
-def count_bytes(kind: Types) -> int:
-    return sum(t.size * DTYPES[t.dtype].itemsize for t in kind if t.is_static)
+def count_bytes(types: Types) -> int:
+    """Return the total size of those of the values whose shapes are static."""
+    return sum(t.size * DTYPES[t.dtype].itemsize for t in types if t.is_static)
 
 
 def _measure_ops(
-    apart: Symbol, n_ops: int, shapes: Mapping[str, PartialShape], weights: Sequence[str]
+    graph: Graph, n_ops: int, shapes: Mapping[str, PartialShape], weights: Sequence[str]
 ) -> Array:
-    """Each op has a group of its own, which all that it is lowered to inherits."""
-    early, late = _lower_both_passes(apart, shapes, weights).list_nodes()
+    """Return each op's work. Its group is its number, which all that it is lowered to inherits."""
+    forward_nodes, backward_nodes = _lower_both_passes(graph, shapes, weights).list_nodes()
+    nodes = forward_nodes + backward_nodes
     costs = np.zeros(n_ops)
-    for node, work in zip(early + late, estimate_work(early + late), strict=True):
+    for node, work in zip(nodes, estimate_work(nodes), strict=True):
         costs[int(node.group or 0)] += work
     return costs
 
 
 def _lower_both_passes(
-    symbol: Symbol, shapes: Mapping[str, PartialShape], weights: Sequence[str]
+    graph: Graph, shapes: Mapping[str, PartialShape], weights: Sequence[str]
 ) -> Lowered:
-    nodes = walk_from(symbol.heads)
+    nodes = walk_from(graph.heads)
     types = infer_types(nodes, shapes)
-    heads = [head for head in symbol.heads if types[head.operation][head.index].dtype in FLOATS]
+    heads = [head for head in graph.heads if types[head.operation][head.index].dtype in FLOATS]
     targets = [node.output(0) for node in nodes if node.is_variable and node.name in weights]
     with isolated():
-        seeds = [apply("broadcast_like", 1, head) for head in heads]
-        found = [g.as_output for g in backpropagate(heads, seeds, targets, {}) if g is not None]
-        every = walk_from([*symbol.heads, *found])
-        forward, backward = (
-            {str(i): v for i, v in enumerate(own)} for own in (symbol.heads, found)
-        )
-        types = infer_types(every, shapes)
-        return lower(forward, backward, every, len(nodes), types, True, find_backend(None))
+        ones = [add_node("broadcast_like", 1, head)[0] for head in heads]
+        gradients = [g for g in backpropagate(heads, ones, targets) if g is not None]
+    forward = {str(i): head for i, head in enumerate(graph.heads)}
+    backward = {str(i): gradient for i, gradient in enumerate(gradients)}
+    types = infer_types(walk_from([*graph.heads, *gradients]), shapes)
+    return lower(forward, backward, types, is_train=True, backend=find_backend(None))
 
 
 def _count_crossing(
@@ -89,24 +92,26 @@ def _count_crossing(
     last = {source: positions[node] for node in ops for source in node.inputs}
     changes = np.zeros(len(ops) + 2)
     for (node, index), reader in last.items():
-        kind = types[node][index]
-        changes[[positions[node] + 1]] += kind.size if kind.is_static else 0
-        changes[[reader + 1]] -= kind.size if kind.is_static else 0
+        value_type = types[node][index]
+        changes[[positions[node] + 1]] += value_type.size if value_type.is_static else 0
+        changes[[reader + 1]] -= value_type.size if value_type.is_static else 0
     return np.cumsum(changes)[:-1]
 
 
-def _choose_starts(costs: Array, tolls: Array, n_stages: int) -> list[int]:
-    """Return where the stages after the first begin, so that the dearest is as cheap as can be."""
-    before = np.concatenate([[0], np.cumsum(costs)])
-    best, choices = before + tolls, []
+def _choose_starts(costs: Array, transfer_costs: Array, n_stages: int) -> list[int]:
+    """Return where the stages after the first begin, so that the slowest is as fast as can be."""
+    cumulative = np.concatenate([[0], np.cumsum(costs)])
+    best, choices = cumulative + transfer_costs, []
     best[0] = np.inf
     for _ in range(1, n_stages):
         following, choice = np.full(len(best), np.inf), np.zeros(len(best), int)
         for stop in range(1, len(best)):
-            own = before[stop] - before[:stop] + tolls[:stop] + tolls[stop]
-            dearest = np.maximum(best[:stop], own)
-            choice[stop] = dearest.argmin()
-            following[stop] = dearest[choice[stop]]
+            stage_costs = (
+                cumulative[stop] - cumulative[:stop] + transfer_costs[:stop] + transfer_costs[stop]
+            )
+            slowest = np.maximum(best[:stop], stage_costs)
+            choice[stop] = slowest.argmin()
+            following[stop] = slowest[choice[stop]]
         best = following
         choices.append(choice)
     starts = [len(costs)]

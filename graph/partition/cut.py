@@ -10,93 +10,107 @@ import itertools
 from collections.abc import Container, Mapping
 
 from ...core.errors import GraphError
+from ..ir.leaves import LeafOp
 from ..ir.node import Operation, Output
-from ..ir.op import Op
-from ..ir.sources import Source
+from ..ir.op import BaseOp
 from ..ir.types import TensorType
 from ..passes.specialize import BACKWARD, HIDDEN
-from ..runtime.lowered import Lowered, Pass
+from ..runtime.lowered import Lowered, PassOutputs
 from ..runtime.signals import Receive, Send
-from .placement import spread
+from .placement import propagate_parts
 
-NOTHING = TensorType((), "bool")
+#: The type of the dummy output of a node that runs only for its effect.
+NO_VALUE = TensorType((), "bool")
 
 
-def cut(
-    graph: Lowered, everywhere: Container[str] = (), homes: Mapping[str, int] | None = None
+def cut_graph(
+    graph: Lowered, replicated: Container[str] = (), write_parts: Mapping[str, int] | None = None
 ) -> dict[int, Lowered]:
-    """Return the parts that have something to do.
+    """Return the parts that have something to do, by number.
 
-    The variables in `everywhere` are at hand in each part, as constants are. A write is made in its
-    part in `homes`, or else where its value is computed.
+    The variables in `replicated` are at hand in each part, as constants are. An array is written in
+    the part that `write_parts` names, or else where its value is computed.
     """
-    return _Cutter(graph, everywhere, homes or {}).cut()
+    return _Cutter(graph, replicated, write_parts or {}).cut()
 
 
 class _Cutter:
+    """Copies each node into its part, and adds a send and a receive where an edge crosses parts."""
+
     def __init__(
-        self, graph: Lowered, everywhere: Container[str], homes: Mapping[str, int]
+        self, graph: Lowered, replicated: Container[str], write_parts: Mapping[str, int]
     ) -> None:
-        self._graph, self._everywhere, self._orders = graph, everywhere, graph.list_nodes()
-        nodes = self._orders[0] + self._orders[1]
-        known = {n: int(n.group) for n in nodes if n.group and not self._is_everywhere(n)}
-        self._parts = spread(nodes, known, min(known.values(), default=0))
+        self._graph, self._replicated, self._nodes_by_pass = graph, replicated, graph.list_nodes()
+        nodes = self._nodes_by_pass[0] + self._nodes_by_pass[1]
+        assigned = {n: int(n.group) for n in nodes if n.group and not self._is_replicated(n)}
+        self._parts = propagate_parts(nodes, assigned, min(assigned.values(), default=0))
         writes = graph.forward.writes | graph.backward.writes
-        self._homes = {
-            name: homes.get(name, self._parts[v.operation]) for name, v in writes.items()
+        self._write_parts = {
+            name: write_parts.get(name, self._parts[v.operation]) for name, v in writes.items()
         }
         self._readers: dict[Output, set[int]] = collections.defaultdict(set)
         for node in nodes:
             for source in node.inputs:
                 self._readers[source].add(self._parts[node])
         for name, value in writes.items():
-            self._readers[value].add(self._homes[name])
+            self._readers[value].add(self._write_parts[name])
         self._copies: dict[tuple[int, Output], Output] = {}
         self._numbers = itertools.count()
 
     def cut(self) -> dict[int, Lowered]:
         graph = self._graph
-        forward = self._cut_pass(graph.forward, self._orders[0], {})
-        backward = self._cut_pass(graph.backward, self._orders[1], {BACKWARD: ""})
+        forward = self._cut_pass(graph.forward, self._nodes_by_pass[0], {})
+        backward = self._cut_pass(graph.backward, self._nodes_by_pass[1], {BACKWARD: ""})
         parts = {}
         for part in sorted({*forward, *backward}):
             used = Lowered(forward[part], backward[part], {}, graph.backend).list_variables()
-            keys = {name: stream for name, stream in graph.keys.items() if name in used}
-            parts[part] = Lowered(forward[part], backward[part], keys, graph.backend)
+            random_keys = {
+                name: stream for name, stream in graph.random_keys.items() if name in used
+            }
+            parts[part] = Lowered(forward[part], backward[part], random_keys, graph.backend)
         return parts
 
     def _cut_pass(
-        self, whole: Pass, nodes: list[Operation], attrs: Mapping[str, str]
-    ) -> dict[int, Pass]:
-        passes: dict[int, Pass] = collections.defaultdict(lambda: Pass([], {}))
-        for node in (node for node in nodes if not self._is_everywhere(node)):
+        self, whole: PassOutputs, nodes: list[Operation], attrs: Mapping[str, str]
+    ) -> dict[int, PassOutputs]:
+        passes: dict[int, PassOutputs] = collections.defaultdict(lambda: PassOutputs([], {}))
+        for node in (node for node in nodes if not self._is_replicated(node)):
             part = self._parts[node]
-            copy = node.derive(tuple(self._find(part, source) for source in node.inputs))
+            copy = node.copy_with(tuple(self._find(part, source) for source in node.inputs))
             copy.attrs = attrs
             if node.op.stateful:
                 passes[part].effects.append(copy.outputs[0])
-            for value, own in zip(node.outputs, copy.outputs, strict=True):
-                self._copies[part, value] = own
+            for value, copied in zip(node.outputs, copy.outputs, strict=True):
+                self._copies[part, value] = copied
                 for reader in sorted(self._readers[value] - {part}):
                     if value.type.dtype == "str":
                         raise GraphError(f"the strings of {node} cannot go to another place")
                     number = next(self._numbers)
-                    passes[part].effects.append(signal(Send(reader, number), (own,), NOTHING, copy))
-                    received = signal(Receive(part, number), (), value.type, copy)
+                    passes[part].effects.append(
+                        add_communication(Send(reader, number), (copied,), NO_VALUE, copy)
+                    )
+                    received = add_communication(Receive(part, number), (), value.type, copy)
                     self._copies[reader, value] = received
                     passes[reader].effects.append(received)
         for name, value in whole.writes.items():
-            passes[self._homes[name]].writes[name] = self._find(self._homes[name], value)
+            passes[self._write_parts[name]].writes[name] = self._find(
+                self._write_parts[name], value
+            )
         return passes
 
-    def _is_everywhere(self, node: Operation) -> bool:
+    def _is_replicated(self, node: Operation) -> bool:
         if node.is_variable:
-            return node.name.startswith(HIDDEN) or node.name in self._everywhere
-        return isinstance(node.op, Source)
+            return node.name.startswith(HIDDEN) or node.name in self._replicated
+        return isinstance(node.op, LeafOp)
 
     def _find(self, part: int, value: Output) -> Output:
-        return value if self._is_everywhere(value.operation) else self._copies[part, value]
+        return value if self._is_replicated(value.operation) else self._copies[part, value]
 
 
-def signal(op: Op, inputs: tuple[Output, ...], kind: TensorType, like: Operation) -> Output:
-    return Output(Operation.assemble(op, inputs, (kind,), like.name, like.location, like.attrs), 0)
+def add_communication(
+    op: BaseOp, inputs: tuple[Output, ...], value_type: TensorType, origin: Operation
+) -> Output:
+    """Return the output of a new communication node, with the name and line of `origin`."""
+    return Output(
+        Operation.assemble(op, inputs, (value_type,), origin.name, origin.location, origin.attrs), 0
+    )

@@ -14,9 +14,9 @@ from ...core.errors import GraphError, LinkError
 from ..passes.specialize import HIDDEN
 from ..runtime.lowered import Lowered
 from ..runtime.program import Program
-from ..runtime.signals import Port
+from ..runtime.signals import Transport
 from ..runtime.workspace import Workspace, allocate
-from .cut import cut
+from .cut import cut_graph
 
 Arrays: TypeAlias = Mapping[str, Array]
 #: `run(is_backward, arrays by part, accumulators)` returns what each part wrote.
@@ -24,12 +24,14 @@ Runner: TypeAlias = Callable[[bool, Mapping[int, Arrays], AccumulatorRegistry], 
 
 
 class Host(Protocol):
+    """Somewhere other than this process that can run parts, such as a cluster."""
+
     def load(self, parts: Mapping[int, Lowered]) -> Runner:
-        """Keep the parts, each in the place of its number, for as long as the result is kept."""
+        """Load part `i` on worker `i`. The parts stay there for as long as the result is alive."""
 
 
 class Context(NamedTuple):
-    """A place that `group2ctx` can name."""
+    """A worker of a host, as a value of `group2ctx`."""
 
     host: Host
     number: int
@@ -41,16 +43,16 @@ def read_contexts(group2ctx: Any) -> tuple[Host | None, dict[str, int]]:
         isinstance(c, Hashable) for c in group2ctx.values()
     ):
         raise GraphError(f"group2ctx must map names of groups to places, not {group2ctx!r:.80}")
-    places = list(dict.fromkeys(group2ctx.values()))
-    hosts = {place.host if isinstance(place, Context) else None for place in places}
+    contexts = list(dict.fromkeys(group2ctx.values()))
+    hosts = {context.host if isinstance(context, Context) else None for context in contexts}
     if len(hosts) > 1:
         raise GraphError("the places in group2ctx must be all of one cluster, or all of none")
-    numbers = [p.number if isinstance(p, Context) else i for i, p in enumerate(places)]
-    return hosts.pop(), {group: numbers[places.index(at)] for group, at in group2ctx.items()}
+    numbers = [p.number if isinstance(p, Context) else i for i, p in enumerate(contexts)]
+    return hosts.pop(), {group: numbers[contexts.index(at)] for group, at in group2ctx.items()}
 
 
 class HostedPart:
-    """One part, with arrays of its own."""
+    """One part of a graph, compiled, with arrays of its own."""
 
     def __init__(self, part: Lowered, threads: int) -> None:
         self._passes = part.forward, part.backward
@@ -60,50 +62,55 @@ class HostedPart:
             for name, value in values.items()
             if value.type.is_static
         }
-        self._fixed = set(self._arrays)
+        self._static = set(self._arrays)
         self._program = Program(part, self._arrays, Workspace(), threads)
 
     def run(
-        self, is_backward: bool, given: Arrays, port: Port, accumulators: AccumulatorRegistry
+        self,
+        is_backward: bool,
+        inputs: Arrays,
+        transport: Transport,
+        accumulators: AccumulatorRegistry,
     ) -> Arrays:
-        for name, array in given.items():
-            if name in self._fixed:
+        """Copy the inputs in, run one pass, and return the arrays that it wrote."""
+        for name, array in inputs.items():
+            if name in self._static:
                 np.copyto(self._arrays[name], array)
             else:
                 self._arrays[name] = array
-        self._program.port, self._program.accumulators = port, accumulators
-        for call in self._program.backward if is_backward else self._program.forward:
-            call()
+        self._program.transport, self._program.accumulators = transport, accumulators
+        self._program.run(is_backward)
         return {name: self._arrays[name] for name in self._passes[is_backward].writes}
 
 
-class PlacedProgram:
-    """Stands in for a `Program`. `arrays` changes only once every part has succeeded."""
+class PartitionedProgram:
+    """Like `Program`, for a graph that is cut into parts."""
 
     def __init__(
         self, graph: Lowered, arrays: MutableMapping[str, Array], host: Host | None, threads: int
     ) -> None:
-        self.keys, self.parts, self._arrays = graph.keys, cut(graph), arrays
+        self.random_keys, self.parts, self._arrays = graph.random_keys, cut_graph(graph), arrays
         self.accumulators = AccumulatorRegistry()
         self._run = _LocalRunner(self.parts, threads) if host is None else host.load(self.parts)
         self._variables = {
             number: list(part.list_variables()) for number, part in self.parts.items()
         }
         writes = graph.forward.writes | graph.backward.writes
-        self._fixed = {name for name, value in writes.items() if value.type.is_static}
-        self.forward, self.backward = [lambda: self._pass(False)], [lambda: self._pass(True)]
+        self._static = {name for name, value in writes.items() if value.type.is_static}
 
-    def _pass(self, is_backward: bool) -> None:
-        def is_due(name: str) -> bool:
-            return is_backward == (name.startswith(HIDDEN) and name not in self.keys)
+    def run(self, is_backward: bool) -> None:
+        """Run one pass of every part. The arrays change only once all have succeeded."""
 
-        given = {
-            number: {name: self._arrays[name] for name in names if is_due(name)}
+        def is_needed(name: str) -> bool:
+            return is_backward == (name.startswith(HIDDEN) and name not in self.random_keys)
+
+        inputs = {
+            number: {name: self._arrays[name] for name in names if is_needed(name)}
             for number, names in self._variables.items()
         }
-        for written in self._run(is_backward, given, self.accumulators):
+        for written in self._run(is_backward, inputs, self.accumulators):
             for name, array in written.items():
-                if name in self._fixed:
+                if name in self._static:
                     np.copyto(self._arrays[name], array)
                 else:
                     self._arrays[name] = array.copy()
@@ -111,20 +118,22 @@ class PlacedProgram:
 
 
 class _LocalRunner:
+    """A `Runner` with a thread of this process for each part."""
+
     def __init__(self, parts: Mapping[int, Lowered], threads: int) -> None:
         self._parts = {number: HostedPart(part, threads) for number, part in parts.items()}
         self._threads = ThreadPoolExecutor(len(parts), thread_name_prefix="stampflow-part")
 
     def __call__(
-        self, is_backward: bool, given: Mapping[int, Arrays], accumulators: AccumulatorRegistry
+        self, is_backward: bool, inputs: Mapping[int, Arrays], accumulators: AccumulatorRegistry
     ) -> list[Arrays]:
-        port = _LocalPort()
+        transport = _LocalTransport()
 
         def run(number: int) -> Arrays:
             try:
-                return self._parts[number].run(is_backward, given[number], port, accumulators)
+                return self._parts[number].run(is_backward, inputs[number], transport, accumulators)
             except BaseException:
-                port.close()
+                transport.close()
                 raise
 
         futures = [self._threads.submit(run, number) for number in self._parts]
@@ -133,8 +142,8 @@ class _LocalRunner:
         return [future.result() for future in futures]
 
 
-class _LocalPort:
-    """All the parts share it, since each transfer has a number of its own."""
+class _LocalTransport:
+    """A `Transport` between threads, which all the parts share."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

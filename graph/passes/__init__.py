@@ -1,1 +1,1 @@
-"""Passes: functions from a symbol to one that computes the same. None changes its input."""
+"""Compiler passes. Each takes a graph's outputs and returns new ones. None changes its input."""

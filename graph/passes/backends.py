@@ -5,32 +5,32 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ...core.errors import GraphError, list_choices
+from ..ir.node import Output
 from ..ir.scopes import isolated
-from ..symbol import Symbol
 from .fuse import fuse
 from .simplify import simplify
 
-Transform: TypeAlias = Callable[[Symbol], Symbol]
+GraphPass: TypeAlias = Callable[[Sequence[Output]], Sequence[Output]]
 
 
 @dataclass(frozen=True)
 class Backend:
+    """The passes that compile a graph, in order, and the way in which its nodes then run."""
+
     name: str
     #: These can change a result's last bit, so they see a graph whole, before it is cut into parts.
-    whole_passes: tuple[Transform, ...]
-    part_passes: tuple[Transform, ...]
+    graph_passes: tuple[GraphPass, ...]
+    partition_passes: tuple[GraphPass, ...]
     #: Whether values get planned buffers and native tasks, or come fresh from NumPy's kernels.
     is_planned: bool
 
-    def run_passes(self, symbol: Symbol) -> Symbol:
-        return Symbol(run_transforms(symbol, self.whole_passes + self.part_passes).heads, self.name)
 
-
-def run_transforms(symbol: Symbol, transforms: Sequence[Transform]) -> Symbol:
+def run_passes(heads: Sequence[Output], passes: Sequence[GraphPass]) -> Sequence[Output]:
+    """Return a graph's outputs after these passes."""
     with isolated():
-        for transform in transforms:
-            symbol = transform(symbol)
-    return symbol
+        for graph_pass in passes:
+            heads = graph_pass(heads)
+    return heads
 
 
 _BACKENDS = {
@@ -41,6 +41,7 @@ _BACKENDS = {
 
 
 def find_backend(name: str | None) -> Backend:
+    """Return the backend of this name, or for None the default."""
     if name is not None and (not isinstance(name, str) or name not in _BACKENDS):
         raise GraphError(f"there is no backend {name!r}; {list_choices(str(name), _BACKENDS)}")
     return _BACKENDS[name or "fused"]

@@ -1,26 +1,27 @@
-"""Rebuilding a graph node by node, under rules."""
+"""Rebuilding a graph node by node, with rules that may replace each node."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ...core.errors import GraphError
 from ..ir.inference import infer_node
 from ..ir.node import Operation, Output, walk_from
 from ..ir.scopes import SCOPE, Scope
-from ..symbol import Symbol
 
 #: Returns the values that replace a node's outputs, or None to leave it to the next rule.
 Rule: TypeAlias = Callable[[Operation], Sequence[Output] | None]
 
 
 class Rewriter:
-    """The nodes that a rule makes go through the rules in turn, and get types if they can."""
+    """Applies rules to one node at a time.
+
+    The nodes that a rule makes go through the rules in turn, and get types if the graph has them.
+    """
 
     def __init__(self, rules: Sequence[Rule], typed: bool) -> None:
         self._rules, self._typed = rules, typed
 
     def rewrite(self, node: Operation) -> Sequence[Output]:
-        """Whatever is made in the node's place takes its name, line and attributes."""
+        """Return the node's replacement, which takes its name, line and attributes."""
         token = SCOPE.set(Scope(node.attrs, (), node.name, node.location, self._record))
         try:
             return self._record(node)
@@ -43,31 +44,34 @@ def resubmit(node: Operation) -> Sequence[Output]:
     return recorder(node)  # type: ignore[no-any-return]
 
 
-def rewrite(symbol: Symbol, *rules: Rule) -> Symbol:
+def rewrite(heads: Sequence[Output], *rules: Rule) -> list[Output]:
     """Apply the rules to each node, inputs first. What nothing uses afterwards is thereby pruned.
 
     Nodes whose place in the order matters are left as they are.
     """
-    nodes = walk_from(symbol.heads)
+    nodes = walk_from(heads)
     is_typed = all(node.types is not None for node in nodes)
     rewriter, pinned = Rewriter(rules, is_typed), find_pinned(nodes, is_typed)
-    moved: dict[Operation, Sequence[Output]] = {}
+    replacements: dict[Operation, Sequence[Output]] = {}
     for node in nodes:
-        copy = relink(node, moved)
-        moved[node] = copy.outputs if node in pinned else rewriter.rewrite(copy)
-    return Symbol([moved[node][index] for node, index in symbol.heads], symbol.backend)
+        copy = relink(node, replacements)
+        replacements[node] = copy.outputs if node in pinned else rewriter.rewrite(copy)
+    return [replacements[node][index] for node, index in heads]
 
 
-def relink(node: Operation, moved: "dict[Operation, Sequence[Output]]") -> Operation:
+def relink(node: Operation, replacements: dict[Operation, Sequence[Output]]) -> Operation:
     """Return the node on the values that have replaced its inputs: itself, if none has changed."""
-    inputs = tuple([moved[source][index] for source, index in node.inputs])
-    controls = tuple([moved[earlier][0].operation for earlier in node.control_inputs])
+    inputs = tuple([replacements[source][index] for source, index in node.inputs])
+    controls = tuple([replacements[earlier][0].operation for earlier in node.control_inputs])
     is_same = inputs == node.inputs and controls == node.control_inputs
-    return node if is_same else node.derive(inputs, controls)
+    return node if is_same else node.copy_with(inputs, controls)
 
 
 def find_pinned(nodes: Sequence[Operation], is_typed: bool) -> set[Operation]:
-    """In a graph with types, updates have become plain values, and control edges are gone."""
+    """Return the nodes that no pass may replace: variables, and those whose order matters.
+
+    In a graph with types, updates have become plain values, and control edges are gone.
+    """
     pinned = set()
     for node in nodes:
         if node.op.stateful or node.is_variable or (node.op.states and not is_typed):
@@ -75,10 +79,3 @@ def find_pinned(nodes: Sequence[Operation], is_typed: bool) -> set[Operation]:
         if node.control_inputs:
             pinned.update((node, *node.control_inputs))
     return pinned
-
-
-def check_replacement(node: Operation, replacement: Sequence[Output]) -> None:
-    found = tuple(value.type for value in replacement)
-    if found != node.types:
-        wanted, got = (", ".join(map(str, types or ())) for types in (node.types, found))
-        raise GraphError(f"{node} gives {wanted}, but its expansion gives {got}")

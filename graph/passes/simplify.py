@@ -2,28 +2,28 @@
 
 from collections.abc import Sequence
 
-from ...core.errors import StampflowError
+from ...core.errors import GraphError, StampflowError
+from ..ir.builder import add_node
 from ..ir.evaluation import evaluate
-from ..ir.inference import blame, infer_node
+from ..ir.inference import annotate_error, infer_node
+from ..ir.leaves import Constant, Placeholder, RandomKey
 from ..ir.node import Operation, Output
-from ..ir.op import as_tuple
-from ..ir.sources import Blank, Constant, RandomKey
-from ..symbol import Symbol, apply, as_symbol
-from .rewrite import Rule, check_replacement, rewrite
-from .specialize import settle_inputs
+from .rewrite import Rule, rewrite
+from .specialize import coerce_inputs
 
 #: A result that is larger than this, and than its inputs, is cheaper to compute than to store.
 _FOLDED_ELEMENTS = 1024
 
 
-def simplify(symbol: Symbol) -> Symbol:
-    """One sweep does all, since each rule opens the way for the others."""
-    return rewrite(symbol, settle_inputs(), fold_constants, expand, merge_common())
+def simplify(heads: Sequence[Output]) -> list[Output]:
+    """Apply all the simplifying rules in one sweep, since each opens the way for the others."""
+    return rewrite(heads, coerce_inputs(), fold_constants, expand, merge_common())
 
 
 def fold_constants(node: Operation) -> Sequence[Output] | None:
+    """The rule that computes a node whose inputs are all constants."""
     sources = [source.operation for source in node.inputs]
-    if not sources or not all(isinstance(source.op, Constant | Blank) for source in sources):
+    if not sources or not all(isinstance(source.op, Constant | Placeholder) for source in sources):
         return None
     if node.op.in_mode(True) is not node.op:
         return None
@@ -32,32 +32,32 @@ def fold_constants(node: Operation) -> Sequence[Output] | None:
     stored = sum(value.type.size for value in typed if isinstance(value.operation.op, Constant))
     if not all(t.is_static and t.size <= max(stored, _FOLDED_ELEMENTS) for t in types):
         return None
-    results = evaluate(node.derive(typed), [source.op.kernel().view() for source in sources])
-    return [apply(Constant(result)).heads[0] for result in results]
+    results = evaluate(node.copy_with(typed), [source.op.kernel().view() for source in sources])
+    return [add_node(Constant(result))[0] for result in results]
 
 
 def _with_types(source: Operation) -> Output:
-    copy = source.derive(())
+    copy = source.copy_with(())
     copy.types = infer_node(source, ())[1]
     return Output(copy, 0)
 
 
 def expand(node: Operation) -> Sequence[Output] | None:
+    """The rule that replaces a node by the simpler ops that its op's `expand` gives."""
     if node.types is None or not all(v.type.is_static for v in (*node.inputs, *node.outputs)):
         return None
     try:
-        results = node.op.expand(*map(Symbol, node.inputs))
+        expansion = node.op.build_expansion(node)
     except StampflowError as error:
-        raise blame(node, [source.type for source in node.inputs], error) from None
-    if results is None:
-        return None
-    replacement = [head for result in as_tuple(results) for head in as_symbol(result).heads]
-    check_replacement(node, replacement)
-    return replacement
+        raise annotate_error(node, [source.type for source in node.inputs], error) from None
+    if expansion is not None and (types := tuple(v.type for v in expansion)) != node.types:
+        expected, actual = (", ".join(map(str, each)) for each in (node.types, types))
+        raise GraphError(f"{node} gives {expected}, but its expansion gives {actual}")
+    return expansion
 
 
 def merge_common() -> Rule:
-    """Nodes of different placement groups stay apart."""
+    """Return the rule that merges equal nodes, unless they are in different placement groups."""
     seen: dict[object, Operation] = {}
 
     def merge(node: Operation) -> Sequence[Output] | None:

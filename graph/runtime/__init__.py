@@ -1,1 +1,1 @@
-"""From a symbol and its arrays to something that runs."""
+"""From a graph and its arrays to calls that run: lowering, scheduling, memory and binding."""

@@ -1,31 +1,31 @@
 """The arrays of an executor: checking those that are given, and making those that are not."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError, list_choices
+from ..ir.graph import Graph
 from ..ir.inference import Types, infer_types
+from ..ir.leaves import Variable
 from ..ir.literals import read_value
 from ..ir.node import Operation, index_variables, split_variables, walk_from
 from ..ir.op import Uniform
-from ..ir.params import check_kind
-from ..ir.sources import Variable
+from ..ir.params import check_instance
 from ..ir.types import DTYPES, FLOATS, PartialShape, TensorType, check_shape, name_dtype
-from ..symbol import Arrays, GradReq, Symbol
-from .initial import find_starts, initialize_missing
+from .initializers import find_initializers, initialize_missing
 from .workspace import allocate
 
-if TYPE_CHECKING:
-    from .executor import Executor
-
+GradReq: TypeAlias = str | Mapping[str, str] | Sequence[str]
+#: Arrays by name, or in the order in which the graph lists their names.
+ArrayArguments: TypeAlias = Mapping[str, Array] | Sequence[Array]
 _REQUESTS = ("null", "write", "add")
 
 
 class ExecutorArrays(NamedTuple):
-    """The first four arguments of `bind`, each by name."""
+    """The arrays that an executor is bound to, by name: the first four arguments of `bind`."""
 
     args: dict[str, Array]
     args_grad: dict[str, Array]
@@ -39,19 +39,21 @@ def _declared_dtype(node: Operation) -> str | None:
 
 
 def make_arrays(
-    symbol: Symbol,
+    graph: Graph,
     known: Mapping[str, Any],
     grad_req: GradReq,
-    seed: int,
-    shared_exec: "Executor | None",
     *,
+    seed: int,
+    shared: ExecutorArrays | None,
     copy: bool,
 ) -> ExecutorArrays:
-    """In `known`, a tuple is a shape, and anything else is a value."""
-    check_kind("the known arrays", known, Mapping, "a dict of arrays and shapes")
-    if shared_exec is not None and not hasattr(shared_exec, "aux_dict"):
-        raise GraphError(f"shared_exec must be an Executor, not {shared_exec!r:.80}")
-    nodes = walk_from(symbol.heads)
+    """Return all the arrays that the graph needs, inferring and initialising the missing ones.
+
+    In `known`, a tuple is a shape, and anything else is a value. The arrays of `shared` are reused
+    where they fit.
+    """
+    check_instance("the known arrays", known, Mapping, "a dict of arrays and shapes")
+    nodes = walk_from(graph.heads)
     variables = index_variables(nodes)
     shapes: dict[str, PartialShape] = {}
     arrays = {}
@@ -67,71 +69,75 @@ def make_arrays(
     dtypes = {name: name_dtype(array.dtype) for name, array in arrays.items()}
     types = infer_types(nodes, shapes, dtypes)
 
-    shared = {**shared_exec.arg_dict, **shared_exec.aux_dict} if shared_exec else {}
-    if shared := {n: shared[n] for n in variables if n in shared and n not in arrays}:
-        for name, array in shared.items():
+    offered = shared.args | shared.aux_states if shared else {}
+    if offered := {n: offered[n] for n in variables if n in offered and n not in arrays}:
+        for name, array in offered.items():
             if not types[variables[name]][0].is_static:
                 shapes[name] = array.shape
             if _declared_dtype(variables[name]) is None:
                 dtypes[name] = name_dtype(array.dtype)
         types = infer_types(nodes, shapes, dtypes)
-    for name, array in shared.items():
-        theirs, kind = TensorType.of(array), types[variables[name]][0]
-        if theirs == kind:
+    for name, array in offered.items():
+        actual, needed = TensorType.of(array), types[variables[name]][0]
+        if actual == needed:
             arrays[name] = array
         elif name not in known and (
-            (theirs.sizes[1:], theirs.dtype) != (kind.sizes[1:], kind.dtype)
-            or isinstance(find_starts(nodes, {variables[name]: kind})[variables[name]], Uniform)
+            (actual.sizes[1:], actual.dtype) != (needed.sizes[1:], needed.dtype)
+            or isinstance(
+                find_initializers(nodes, {variables[name]: needed})[variables[name]], Uniform
+            )
         ):
             # Only the batch may differ. Otherwise a trained weight would become a random one.
             raise ShapeError(
-                f"{name!r} is {theirs} in shared_exec, but must be {kind} here; give its shape or "
-                "value to have an array of its own"
+                f"{name!r} is {actual} in shared_exec, but must be {needed} here; give its shape "
+                "or value to have an array of its own"
             )
 
     arrays |= initialize_missing(arrays, nodes, types, seed)
     args, aux = ({node.name: arrays[node.name] for node in part} for part in split_variables(nodes))
     requests = _read_requests(grad_req, args)
-    inherited = shared_exec.grad_dict if shared_exec else {}
-    grads = {n: g for n, g in inherited.items() if n in args and args[n] is shared.get(n)}
+    inherited = shared.args_grad if shared else {}
+    grads = {n: g for n, g in inherited.items() if n in args and args[n] is offered.get(n)}
     return ExecutorArrays(args, _complete_gradients(grads, args, requests), requests, aux)
 
 
 def adopt_arrays(
-    symbol: Symbol,
-    args: Arrays,
-    args_grad: Arrays | None,
+    graph: Graph,
+    args: ArrayArguments,
+    args_grad: ArrayArguments | None,
     grad_req: GradReq,
-    aux_states: Arrays | None,
+    aux_states: ArrayArguments | None,
     seed: int,
 ) -> tuple[ExecutorArrays, dict[Operation, Types]]:
     """Check the caller's arrays, and return them with the types that they give the graph."""
-    nodes = walk_from(symbol.heads)
+    nodes = walk_from(graph.heads)
     arguments, states = (index_variables(part) for part in split_variables(nodes))
-    given = _by_name("args", args, arguments)
-    if missing := [name for name in arguments if name not in given]:
+    arg_arrays = _by_name("args", args, arguments)
+    if missing := [name for name in arguments if name not in arg_arrays]:
         raise GraphError(f"args lacks {missing[:8]}; simple_bind would make them")
     grads = _by_name("args_grad", args_grad, arguments)
     aux = _by_name("aux_states", aux_states, states)
-    values, variables = given | aux, arguments | states
+    values, variables = arg_arrays | aux, arguments | states
     for name, array in values.items():
         _check_array(repr(name), array, _declared_dtype(variables[name]), is_written=name in aux)
     for name, array in grads.items():
         _check_array(
-            f"the gradient of {name!r}", array, name_dtype(given[name].dtype), is_written=True
+            f"the gradient of {name!r}", array, name_dtype(arg_arrays[name].dtype), is_written=True
         )
-        if array.shape != given[name].shape:
+        if array.shape != arg_arrays[name].shape:
             raise ShapeError(
-                f"{name!r} has the shape {given[name].shape}, its gradient {array.shape}"
+                f"{name!r} has the shape {arg_arrays[name].shape}, its gradient {array.shape}"
             )
-    _refuse_overlap(given, {**aux, **{f"the gradient of {n}": g for n, g in grads.items()}})
+    _refuse_overlap(arg_arrays, {**aux, **{f"the gradient of {n}": g for n, g in grads.items()}})
 
     dtypes = {name: name_dtype(array.dtype) for name, array in values.items()}
     types = infer_types(nodes, {name: array.shape for name, array in values.items()}, dtypes)
     values |= initialize_missing(values, nodes, types, seed)
-    given, aux = ({name: values[name] for name in part} for part in (arguments, states))
-    requests = _read_requests(grad_req, given)
-    return ExecutorArrays(given, _complete_gradients(grads, given, requests), requests, aux), types
+    arg_arrays, aux = ({name: values[name] for name in part} for part in (arguments, states))
+    requests = _read_requests(grad_req, arg_arrays)
+    return ExecutorArrays(
+        arg_arrays, _complete_gradients(grads, arg_arrays, requests), requests, aux
+    ), types
 
 
 def _by_name(what: str, values: Any, names: Mapping[str, Any]) -> dict[str, Any]:
@@ -187,16 +193,16 @@ def _refuse_overlap(read: Mapping[str, Array], written: Mapping[str, Array]) -> 
 def _read_requests(grad_req: GradReq, args: Mapping[str, Array]) -> dict[str, str]:
     """One request for all skips the integers. A dict leaves out the arguments that need none."""
     if isinstance(grad_req, str):
-        asked = [grad_req]
-        given = {name: grad_req for name, array in args.items() if array.dtype.name in FLOATS}
+        to_check = [grad_req]
+        requests = {name: grad_req for name, array in args.items() if array.dtype.name in FLOATS}
     else:
-        given = _by_name("grad_req", grad_req, args)
-        asked = list(given.values())
-    for request in asked:
+        requests = _by_name("grad_req", grad_req, args)
+        to_check = list(requests.values())
+    for request in to_check:
         if request not in _REQUESTS:
             choices = list_choices(str(request), _REQUESTS)
             raise GraphError(f"grad_req cannot be {request!r}; {choices}")
-    return {name: given.get(name, "null") for name in args}
+    return {name: requests.get(name, "null") for name in args}
 
 
 def _complete_gradients(

@@ -1,4 +1,4 @@
-"""A graph as the passes leave it: typed values, and what each pass does with them."""
+"""Lowering: from a graph and its gradients to typed, simplified forward and backward passes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, Self
 
 from ..ir.inference import Types
 from ..ir.node import Operation, Output, walk, walk_from
-from ..passes.backends import Backend, Transform, run_transforms
+from ..ir.scopes import isolated
+from ..passes.backends import Backend, GraphPass, run_passes
 from ..passes.specialize import specialize
-from ..symbol import Symbol
 
 
-class Pass(NamedTuple):
+class PassOutputs(NamedTuple):
+    """What a forward or backward pass must compute."""
+
     #: An output of each node that must run, in order.
     effects: list[Output]
     #: The value that ends up in each array, by the array's name.
@@ -24,32 +26,45 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class Lowered:
-    """It can be sent to a worker, and takes the classes of its ops along."""
+    """A graph that is ready to be scheduled, or to be cut into parts.
 
-    forward: Pass
-    backward: Pass
+    It can be pickled and sent to a worker, and takes the classes of its ops along.
+    """
+
+    forward: PassOutputs
+    backward: PassOutputs
     #: The variables that stand for random keys, and their streams.
-    keys: dict[str, int]
+    random_keys: dict[str, int]
     backend: Backend
 
     def list_nodes(self) -> tuple[list[Operation], list[Operation]]:
         """Return the nodes of the forward pass, and the others, each in running order."""
-        early = walk_from(self.forward.heads)
-        return early, walk((head.operation for head in self.backward.heads), skip=set(early))
+        forward_nodes = walk_from(self.forward.heads)
+        return forward_nodes, walk(
+            (head.operation for head in self.backward.heads), skip=set(forward_nodes)
+        )
 
     def list_variables(self) -> dict[str, Output]:
-        early, late = self.list_nodes()
-        return {node.name: node.outputs[0] for node in early + late if node.is_variable}
+        """Return the variables of both passes, by name."""
+        forward_nodes, backward_nodes = self.list_nodes()
+        return {
+            node.name: node.outputs[0]
+            for node in forward_nodes + backward_nodes
+            if node.is_variable
+        }
 
-    def transform(self, transforms: Sequence[Transform]) -> Self:
+    def transform(self, passes: Sequence[GraphPass]) -> Self:
+        """Return the graph after these compiler passes."""
         heads = self.forward.heads + self.backward.heads
-        return self._on(run_transforms(Symbol(heads), transforms).heads) if heads else self
+        return self._with_heads(run_passes(heads, passes)) if heads else self
 
-    def _on(self, heads: Sequence[Any]) -> Self:
+    def _with_heads(self, heads: Sequence[Any]) -> Self:
         rest = iter(heads)
         forward, backward = (
-            Pass([next(rest) for _ in own.effects], {name: next(rest) for name in own.writes})
-            for own in (self.forward, self.backward)
+            PassOutputs(
+                [next(rest) for _ in outputs.effects], {name: next(rest) for name in outputs.writes}
+            )
+            for outputs in (self.forward, self.backward)
         )
         return replace(self, forward=forward, backward=backward)
 
@@ -57,20 +72,16 @@ class Lowered:
         """Nodes go as a flat list, since pickle would recurse along a chain."""
         heads = self.forward.heads + self.backward.heads
         numbers = {node: i for i, node in enumerate(walk_from(heads))}
+
+        def encode(values: Sequence[Output]) -> list[tuple[int, int]]:
+            return [(numbers[node], index) for node, index in values]
+
         records = [
-            (
-                n.op,
-                n.name,
-                n.location,
-                n.attrs,
-                n.types,
-                n.num_outputs,
-                [(numbers[s], i) for s, i in n.inputs],
-            )
+            (n.op, n.name, n.location, n.attrs, n.types, n.num_outputs, encode(n.inputs))
             for n in numbers
         ]
-        flat = self._on([(numbers[node], index) for node, index in heads])
-        return _restore, (records, flat.forward, flat.backward, self.keys, self.backend)
+        flat = self._with_heads(encode(heads))
+        return _restore, (records, flat.forward, flat.backward, self.random_keys, self.backend)
 
 
 def _restore(records: Sequence[tuple[Any, ...]], *fields: Any) -> Lowered:
@@ -81,24 +92,33 @@ def _restore(records: Sequence[tuple[Any, ...]], *fields: Any) -> Lowered:
         nodes[-1].num_outputs = num_outputs
     flat = Lowered(*fields)
     heads: list[Any] = flat.forward.heads + flat.backward.heads
-    return flat._on([Output(nodes[number], index) for number, index in heads])
+    return flat._with_heads([Output(nodes[number], index) for number, index in heads])
 
 
 def lower(
     forward: Mapping[str, Output],
     backward: Mapping[str, Output],
-    nodes: Sequence[Operation],
-    n_forward: int,
     types: Mapping[Operation, Types],
+    *,
     is_train: bool,
     backend: Backend,
 ) -> Lowered:
-    """Simplify the writes of the two passes. `nodes` are all that they depend on, in order."""
-    graph = specialize(nodes, n_forward, types, is_train)
-    first = {name: graph.find(value) for name, value in forward.items()} | graph.states
-    second = {name: graph.find(value) for name, value in backward.items()}
-    passes = Pass(graph.effects, _order_by_depth(first)), Pass([], _order_by_depth(second))
-    return Lowered(*passes, graph.keys, backend).transform(backend.whole_passes)
+    """Specialise and simplify a graph, given the value that each pass writes to each array.
+
+    `types` are those of all the nodes that these values depend on.
+    """
+    forward_nodes = walk_from(forward.values())
+    nodes = walk_from([*forward.values(), *backward.values()])
+    with isolated():
+        graph = specialize(nodes, len(forward_nodes), types, is_train)
+    forward = {name: graph.find(value) for name, value in forward.items()} | graph.states
+    backward = {name: graph.find(value) for name, value in backward.items()}
+    return Lowered(
+        forward=PassOutputs(graph.effects, _order_by_depth(forward)),
+        backward=PassOutputs([], _order_by_depth(backward)),
+        random_keys=graph.random_keys,
+        backend=backend,
+    ).transform(backend.graph_passes)
 
 
 def _order_by_depth(writes: Mapping[str, Output]) -> dict[str, Output]:

@@ -1,4 +1,4 @@
-"""The memory plan: a home for every value, shared by those that are never alive together."""
+"""Planning memory: where each value lies. Values that are never alive together share a block."""
 
 import bisect
 import itertools
@@ -6,122 +6,141 @@ import math
 from dataclasses import dataclass
 
 from ...core.tensors import ALIGNMENT
+from ..ir.leaves import LeafOp
 from ..ir.node import Operation, Output
-from ..ir.sources import Source
 from ..ir.types import DTYPES
 from .schedule import Phase, Schedule, is_loop
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The location of every value that has a buffer: a bound array, or an offset in one arena."""
+
     #: Values that are computed straight into an array that they are written to, by its name.
     targets: dict[Output, str]
-    #: Where the other fixed values lie in the arena.
+    #: Where the other values lie in the arena.
     offsets: dict[Output, int]
     arena_bytes: int
     #: The values that no one needs once a node has run.
-    expiring: dict[Operation, list[Output]]
+    last_uses: dict[Operation, list[Output]]
 
 
 def plan_memory(schedule: Schedule) -> MemoryPlan:
+    """Assign memory to the values, going through the nodes in the order in which they run."""
     phases = schedule.forward, schedule.backward
     variables = {node.name for phase in phases for node in phase.body if node.is_variable}
     targets: dict[Output, str] = {}
     for phase in phases:
         _choose_targets(schedule, phase, variables, targets)
-    expiring = _find_expiry(schedule)
+    last_uses = _find_last_uses(schedule)
 
-    pool, blocks = _Pool(), dict[Output, int]()
+    allocator, blocks = _BlockAllocator(), dict[Output, int]()
     for node in itertools.chain(*(phase.nodes for phase in phases)):
-        dying = [value for value in expiring.get(node, ()) if value in blocks]
-        for value in () if isinstance(node.op, Source) else node.outputs:
-            if schedule.is_fixed(value) and value not in targets and value not in schedule.roots:
+        dying = [value for value in last_uses.get(node, ()) if value in blocks]
+        for value in () if isinstance(node.op, LeafOp) else node.outputs:
+            if (
+                schedule.has_buffer(value)
+                and value not in targets
+                and value not in schedule.view_bases
+            ):
                 reusable = [old for old in dying if _can_overwrite(schedule, node, old, value)]
                 if reusable:  # A loop that writes where it reads touches half the memory.
                     dying.remove(reusable[0])
                     blocks[value] = blocks[reusable[0]]
                 else:
-                    blocks[value] = pool.take(value.type.size * DTYPES[value.type.dtype].itemsize)
-        unused = [v for v in expiring.get(node, ()) if v.operation is node and v in blocks]
+                    blocks[value] = allocator.take(
+                        value.type.size * DTYPES[value.type.dtype].itemsize
+                    )
+        unused = [v for v in last_uses.get(node, ()) if v.operation is node and v in blocks]
         for value in dying + unused:
-            pool.give_back(blocks[value])
-    starts = [0, *itertools.accumulate(pool.sizes)]
-    return MemoryPlan(targets, {v: starts[b] for v, b in blocks.items()}, starts[-1], expiring)
+            allocator.free(blocks[value])
+    starts = [0, *itertools.accumulate(allocator.sizes)]
+    return MemoryPlan(targets, {v: starts[b] for v, b in blocks.items()}, starts[-1], last_uses)
 
 
 def _choose_targets(
     schedule: Schedule, phase: Phase, variables: set[str], targets: dict[Output, str]
 ) -> None:
-    own = set(phase.nodes)
+    """Add to `targets` the written values that need no copy."""
+    phase_nodes = set(phase.nodes)
     last_readers = {}
     for node in phase.updates:
-        for source, _ in map(schedule.find_root, node.inputs):
+        for source, _ in map(schedule.find_base, node.inputs):
             if source.is_variable:
                 last_readers[source.name] = node
     order = {node: i for i, node in enumerate(phase.updates)}
     for name, value in phase.writes.items():
-        root = schedule.find_root(value)
-        node = root.operation
-        if root in targets or node not in own or isinstance(node.op, Source):
+        base = schedule.find_base(value)
+        node = base.operation
+        if base in targets or node not in phase_nodes or isinstance(node.op, LeafOp):
             continue
-        if not schedule.is_fixed(root):
+        if not schedule.has_buffer(base):
             continue
         if name in variables:
             reader = last_readers.get(name, node)
             if node not in order or order[reader] > order[node]:
                 continue
-            held = {schedule.find_root(source) for source in node.inputs}
-            held = {old for old in held if old.operation.is_variable and old.operation.name == name}
-            if not all(_can_overwrite(schedule, node, old, root) for old in held):
+            old_values = {schedule.find_base(source) for source in node.inputs}
+            old_values = {
+                old
+                for old in old_values
+                if old.operation.is_variable and old.operation.name == name
+            }
+            if not all(_can_overwrite(schedule, node, old, base) for old in old_values):
                 continue
-        targets[root] = name
+        targets[base] = name
 
 
 def _can_overwrite(schedule: Schedule, node: Operation, old: Output, new: Output) -> bool:
-    """A loop can, if it reads each element of `old` only at the place where it writes it."""
-    reads = [source for source in node.inputs if schedule.find_root(source) == old]
+    """Return whether `new` may take the memory of `old`: a loop reads it just where it writes."""
+    reads = [source for source in node.inputs if schedule.find_base(source) == old]
     return is_loop(node) and len(reads) == 1 and reads[0].type == new.type
 
 
-def _find_expiry(schedule: Schedule) -> dict[Operation, list[Output]]:
-    """What the backward pass reads of the forward one never expires, so it can be run again."""
+def _find_last_uses(schedule: Schedule) -> dict[Operation, list[Output]]:
+    """Return, for each node, the values that it is the last to use.
+
+    What the backward pass reads of the forward one never expires, so it can be run again.
+    """
     last: dict[Output, Operation] = {}
     for phase in (schedule.forward, schedule.backward):
-        own: dict[Output, Operation] = {}
+        last_in_phase: dict[Output, Operation] = {}
         for node in phase.nodes:
-            for root in map(schedule.find_root, node.inputs):
-                if root in own:
-                    own[root] = node
+            for base in map(schedule.find_base, node.inputs):
+                if base in last_in_phase:
+                    last_in_phase[base] = node
                 else:
-                    last.pop(root, None)
-            if not isinstance(node.op, Source):
-                own.update(dict.fromkeys(node.outputs, node))
-        last |= own
+                    last.pop(base, None)
+            if not isinstance(node.op, LeafOp):
+                last_in_phase.update(dict.fromkeys(node.outputs, node))
+        last |= last_in_phase
         for value in phase.writes.values():
-            last.pop(schedule.find_root(value), None)
-    expiring: dict[Operation, list[Output]] = {}
+            last.pop(schedule.find_base(value), None)
+    last_uses: dict[Operation, list[Output]] = {}
     for value, node in last.items():
-        expiring.setdefault(node, []).append(value)
-    return expiring
+        last_uses.setdefault(node, []).append(value)
+    return last_uses
 
 
-class _Pool:
-    """Blocks get their final sizes, and so their places, only when all values have been seen."""
+class _BlockAllocator:
+    """Hands out numbered blocks. Their sizes can grow, so offsets are computed at the end."""
 
     def __init__(self) -> None:
         self.sizes: list[int] = []
-        self._free: list[tuple[int, int]] = []
+        self._free_blocks: list[tuple[int, int]] = []
 
     def take(self, nbytes: int) -> int:
         """Return the smallest free block that fits, or else grow the largest, or else add one."""
         nbytes = math.ceil(nbytes / ALIGNMENT) * ALIGNMENT
-        if not self._free:
+        if not self._free_blocks:
             self.sizes.append(nbytes)
             return len(self.sizes) - 1
-        place = min(bisect.bisect_left(self._free, (nbytes, 0)), len(self._free) - 1)
-        size, block = self._free.pop(place)
+        position = min(
+            bisect.bisect_left(self._free_blocks, (nbytes, 0)), len(self._free_blocks) - 1
+        )
+        size, block = self._free_blocks.pop(position)
         self.sizes[block] = max(size, nbytes)
         return block
 
-    def give_back(self, block: int) -> None:
-        bisect.insort(self._free, (self.sizes[block], block))
+    def free(self, block: int) -> None:
+        bisect.insort(self._free_blocks, (self.sizes[block], block))

@@ -1,4 +1,4 @@
-"""A schedule bound to buffers: for each pass, a flat list of calls."""
+"""`Program`: a schedule bound to buffers, as a flat list of calls for each pass."""
 
 import functools
 import itertools
@@ -13,23 +13,24 @@ from ...accumulators import AccumulatorRegistry
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.evaluation import evaluate, read_only
+from ..ir.leaves import LeafOp
 from ..ir.node import Operation, Output
-from ..ir.sources import Source
 from ..ir.types import DTYPES
 from ..native.runner import TaskList
-from ..native.tasks import ParallelFor
-from ..ops.shaping import copying
+from ..native.tasks import ParallelFor, plan_copy
 from .lowered import Lowered
 from .memory import plan_memory
 from .schedule import Phase, make_schedule
-from .signals import Mark, Port, Receive, Send, Signal
+from .signals import CommunicationOp, Notify, Receive, Send, Transport
 from .workspace import Workspace
 
-#: How many earlier batches a batch may overtake, if they touch none of its memory.
+#: How many earlier loops a loop may overtake, if they touch none of its memory.
 _WINDOW = 8
 
 
 class _Step(NamedTuple):
+    """A compiled loop or a Python call, and the node that it computes."""
+
     action: ParallelFor | Callable[[], object]
     node: Operation | None = None
     #: Whether it must wait for all before it to succeed.
@@ -37,27 +38,24 @@ class _Step(NamedTuple):
 
 
 class Program:
-    """`arrays` has the variables and the written arrays by name.
+    """Runs the forward and backward passes of a lowered graph.
 
-    One whose shape is not static is replaced in `arrays`, where the others are written in place.
+    `arrays` has the variables and the written arrays by name. One whose shape is not static is
+    replaced in `arrays`, where the others are written in place.
     """
 
     def __init__(
-        self,
-        graph: Lowered,
-        arrays: MutableMapping[str, Array],
-        workspace: Workspace,
-        threads: int,
+        self, graph: Lowered, arrays: MutableMapping[str, Array], workspace: Workspace, threads: int
     ) -> None:
-        self.keys, self.schedule = graph.keys, make_schedule(graph)
+        self.random_keys, self.schedule = graph.random_keys, make_schedule(graph)
         self.memory = plan_memory(self.schedule)
         self._arrays, self._workspace = arrays, workspace
         self._threads = threads
         self.accumulators: AccumulatorRegistry | None = None
-        self.port: Port | None = None
-        self.on_mark: Callable[[int], None] = lambda _: None
+        self.transport: Transport | None = None
+        self.on_notify: Callable[[int], None] = lambda _: None
         self._arena = workspace.reserve(self.memory.arena_bytes)
-        #: Writable buffers of the fixed values, and read-only views of all values that are alive.
+        #: Writable buffers of the planned values, and read-only views of all values that are alive.
         self._buffers: dict[Output, Array] = {}
         self._values: dict[Output, Array] = {}
         self.forward = self._compile(self.schedule.forward)
@@ -65,6 +63,11 @@ class Program:
     @functools.cached_property
     def backward(self) -> list[Callable[[], object]]:
         return self._compile(self.schedule.backward)
+
+    def run(self, is_backward: bool) -> None:
+        """Run the forward pass, or the backward pass of the last forward one."""
+        for call in self.backward if is_backward else self.forward:
+            call()
 
     def _compile(self, phase: Phase) -> list[Callable[[], object]]:
         steps = [step for node in phase.body for step in self._plan_node(node)]
@@ -74,39 +77,34 @@ class Program:
             if isinstance(action, ParallelFor) and phase is self.schedule.forward:
                 action = replace(action, flushes_subnormals=True)
             steps.append(_Step(action, node, is_fence=i == 0))
-        marked = {name for n in phase.body if isinstance(n.op, Mark) for name in n.op.names}
-        steps += self._plan_writes({n: v for n, v in phase.writes.items() if n not in marked})
+        notified = {name for n in phase.body if isinstance(n.op, Notify) for name in n.op.names}
+        steps += self._plan_writes({n: v for n, v in phase.writes.items() if n not in notified})
         calls: list[Any] = []
-        for is_native, run in itertools.groupby(
-            steps, lambda step: isinstance(step.action, ParallelFor)
-        ):
-            own = list(run)
-            calls += [self._join(own)] if is_native else [step.action for step in own]
+        for is_native, run in itertools.groupby(steps, lambda s: isinstance(s.action, ParallelFor)):
+            alike = list(run)
+            calls += [self._make_task_list(alike)] if is_native else [s.action for s in alike]
         return calls
 
     def _plan_node(self, node: Operation) -> list[_Step]:
         schedule, outputs = self.schedule, node.outputs
-        if isinstance(node.op, Source):
+        if isinstance(node.op, LeafOp):
             if not outputs[0].type.is_static:
                 return [_Step(functools.partial(self._read_variable, node))]
             array = self._arrays[node.name] if node.is_variable else node.op.kernel()
             self._values[outputs[0]] = read_only(array)
             return []
-        if outputs[0] in schedule.roots:
+        if outputs[0] in schedule.view_bases:
             self._values[outputs[0]] = self._values[node.inputs[0]].reshape(outputs[0].type.sizes)
             return []
-        for value in filter(schedule.is_fixed, outputs):
+        for value in filter(schedule.has_buffer, outputs):
             self._buffers[value] = self._locate(value)
             self._values[value] = read_only(self._buffers[value])
-        if isinstance(node.op, Signal):
-            written = (
-                dict(zip(node.op.names, node.inputs, strict=True))
-                if isinstance(node.op, Mark)
-                else {}
-            )
-            return [*self._plan_writes(written), _Step(functools.partial(self._signal, node))]
+        if isinstance(node.op, CommunicationOp):
+            names = node.op.names if isinstance(node.op, Notify) else ()
+            written = dict(zip(names, node.inputs, strict=False))
+            return [*self._plan_writes(written), _Step(functools.partial(self._communicate, node))]
         values = (*node.inputs, *outputs)
-        if all(schedule.is_fixed(value) and value.type.size for value in values):
+        if all(schedule.has_buffer(value) and value.type.size for value in values):
             inputs = [self._values[value] for value in node.inputs]
             try:
                 actions = node.op.plan([self._buffers[value] for value in outputs], inputs)
@@ -117,34 +115,36 @@ class Program:
                 ) from error
             if actions is not None:
                 return [_Step(action, node) for action in actions]
-        expiring = self.memory.expiring.get(node, ())
-        freed = [value for value in expiring if not schedule.is_fixed(value)]
+        last_uses = self.memory.last_uses.get(node, ())
+        freed = [value for value in last_uses if not schedule.has_buffer(value)]
         return [_Step(functools.partial(self._run_kernel, node, freed))]
 
     def _locate(self, value: Output) -> Array:
-        kind = value.type
+        value_type = value.type
         if value in self.memory.targets:
-            return self._arrays[self.memory.targets[value]].reshape(kind.sizes)
-        return np.ndarray(kind.sizes, DTYPES[kind.dtype], self._arena, self.memory.offsets[value])
+            return self._arrays[self.memory.targets[value]].reshape(value_type.sizes)
+        return np.ndarray(
+            value_type.sizes, DTYPES[value_type.dtype], self._arena, self.memory.offsets[value]
+        )
 
     def _plan_writes(self, writes: Mapping[str, Output]) -> Iterator[_Step]:
         for name, value in writes.items():
-            if not self.schedule.is_fixed(value):
+            if not self.schedule.has_buffer(value):
                 yield _Step(functools.partial(self._write, name, value))
-            elif self.memory.targets.get(self.schedule.find_root(value)) != name:
-                yield _Step(copying(self._arrays[name], self._values[value]))
+            elif self.memory.targets.get(self.schedule.find_base(value)) != name:
+                yield _Step(plan_copy(self._arrays[name], self._values[value]))
 
-    def _signal(self, node: Operation) -> None:
+    def _communicate(self, node: Operation) -> None:
         op = node.op
-        if isinstance(op, Mark):
-            self.on_mark(op.number)
+        if isinstance(op, Notify):
+            self.on_notify(op.number)
             return
-        assert self.port is not None
+        assert self.transport is not None
         assert isinstance(op, Send | Receive)
         if isinstance(op, Send):
-            self.port.send(op.part, op.number, self._values[node.inputs[0]])
+            self.transport.send(op.part, op.number, self._values[node.inputs[0]])
         else:
-            self._store(Output(node, 0), self.port.receive(op.part, op.number))
+            self._store(Output(node, 0), self.transport.receive(op.part, op.number))
 
     def _store(self, value: Output, result: Array) -> None:
         if value in self._buffers:
@@ -169,9 +169,9 @@ class Program:
         else:
             self._arrays[name] = self._values[value]
 
-    def _join(self, steps: Sequence[_Step]) -> Callable[[], None]:
-        """Make consecutive batches one call, in which each waits only for those that it must."""
-        batches = [step.action for step in steps if isinstance(step.action, ParallelFor)]
+    def _make_task_list(self, steps: Sequence[_Step]) -> Callable[[], None]:
+        """Make consecutive loops one call, in which each waits only for those that it must."""
+        loops = [step.action for step in steps if isinstance(step.action, ParallelFor)]
         nodes = [step.node for step in steps if step.node is not None]
         reads = [
             self._list_spans(node.inputs[: node.op.count_read(node.num_inputs)]) for node in nodes
@@ -187,7 +187,7 @@ class Program:
             ):
                 wait -= 1
             waits.append(wait)
-        tasks = TaskList(batches, waits, self._threads)
+        tasks = TaskList(loops, waits, self._threads)
         values = self._values
 
         def run() -> None:

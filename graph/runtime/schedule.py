@@ -1,12 +1,10 @@
-"""The order of a compiled graph's nodes, and what is written where. It is plain data."""
+"""Scheduling: the order in which a lowered graph's nodes run, as plain data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..ir.node import Operation, Output
-from ..ops.elementwise import ElementwiseOp
-from ..ops.fused import Fused
-from ..ops.shaping import Copy
+from ..ir.op import make_op
 from .lowered import Lowered
 
 
@@ -30,46 +28,52 @@ class Phase:
 
 @dataclass
 class Schedule:
+    """The two passes in running order, and which of their values are views of others."""
+
     forward: Phase
     backward: Phase
     is_planned: bool
     #: For each view, the value whose memory it is.
-    roots: dict[Output, Output] = field(default_factory=dict)
+    view_bases: dict[Output, Output] = field(default_factory=dict)
 
-    def is_fixed(self, value: Output) -> bool:
-        """Whether the value has one buffer for good."""
+    def has_buffer(self, value: Output) -> bool:
+        """Return whether the value has one preallocated buffer, which every run reuses."""
         return self.is_planned and value.type.is_static and value.type.dtype != "str"
 
-    def find_root(self, value: Output) -> Output:
-        return self.roots.get(value, value)
+    def find_base(self, value: Output) -> Output:
+        """Return the value that owns this one's memory: itself, unless it is a view."""
+        return self.view_bases.get(value, value)
 
 
 def is_loop(node: Operation) -> bool:
-    return isinstance(node.op, ElementwiseOp | Fused) and not node.op.stateful
+    """Return whether the node is a pure elementwise op, which may write over its input."""
+    return node.op.is_elementwise and not node.op.stateful
 
 
 def make_schedule(graph: Lowered) -> Schedule:
-    graph = graph.transform(graph.backend.part_passes)
-    early, late = graph.list_nodes()
-    phases = Phase(early, graph.forward.writes), Phase(late, graph.backward.writes)
-    schedule = Schedule(*phases, graph.backend.is_planned)
-    _find_views(schedule, early)
+    """Run the backend's last passes, and put the nodes in order."""
+    graph = graph.transform(graph.backend.partition_passes)
+    forward_nodes, backward_nodes = graph.list_nodes()
+    forward = Phase(forward_nodes, graph.forward.writes)
+    backward = Phase(backward_nodes, graph.backward.writes)
+    schedule = Schedule(forward, backward, graph.backend.is_planned)
+    _find_views(schedule, forward.body)
     _save_overwritten(schedule)
-    variables = {node.name for node in early + late if node.is_variable}
-    used = {source.operation for node in early + schedule.backward.body for source in node.inputs}
-    for phase in (schedule.forward, schedule.backward):
+    variables = {node.name for node in forward.body + backward.body if node.is_variable}
+    used = {source.operation for node in forward.body + backward.body for source in node.inputs}
+    for phase in (forward, backward):
         _defer_updates(schedule, phase, variables, used)
     return schedule
 
 
 def _find_views(schedule: Schedule, nodes: Sequence[Operation]) -> None:
     for node in nodes:
-        if node.op.is_view and all(map(schedule.is_fixed, (*node.inputs, *node.outputs))):
-            schedule.roots[node.outputs[0]] = schedule.find_root(node.inputs[0])
+        if node.op.is_view and all(map(schedule.has_buffer, (*node.inputs, *node.outputs))):
+            schedule.view_bases[node.outputs[0]] = schedule.find_base(node.inputs[0])
 
 
 def _copy(phase: Phase, value: Output) -> Output:
-    copy = value.operation.derive((value,), op=Copy())
+    copy = value.operation.copy_with((value,), op=make_op("copy", {}))
     copy.num_outputs, copy.types = 1, (value.type,)
     phase.body.append(copy)
     return copy.outputs[0]
@@ -78,22 +82,22 @@ def _copy(phase: Phase, value: Output) -> Output:
 def _save_overwritten(schedule: Schedule) -> None:
     """Copy the variables that the forward pass overwrites, for whoever needs them after that."""
     forward, backward = schedule.forward, schedule.backward
-    early, moved = set(forward.body), dict[Output, Output]()
+    forward_nodes, replacements = set(forward.body), dict[Output, Output]()
 
     def find(value: Output) -> Output:
-        root = schedule.find_root(value).operation
-        if value not in moved and root.is_variable and root.name in forward.writes:
-            if root not in early:
-                early.add(root)
-                forward.body.append(root)
-            moved[value] = _copy(forward, value)
-        return moved.get(value, value)
+        base = schedule.find_base(value).operation
+        if value not in replacements and base.is_variable and base.name in forward.writes:
+            if base not in forward_nodes:
+                forward_nodes.add(base)
+                forward.body.append(base)
+            replacements[value] = _copy(forward, value)
+        return replacements.get(value, value)
 
     forward.writes = {name: find(value) for name, value in forward.writes.items()}
     for i, node in enumerate(backward.body):
         if (inputs := tuple(map(find, node.inputs))) != node.inputs:
-            backward.body[i] = node.derive(inputs)
-            moved.update(zip(node.outputs, backward.body[i].outputs, strict=True))
+            backward.body[i] = node.copy_with(inputs)
+            replacements.update(zip(node.outputs, backward.body[i].outputs, strict=True))
     backward.writes = {name: find(value) for name, value in backward.writes.items()}
     _find_views(schedule, backward.body)
 
@@ -101,11 +105,11 @@ def _save_overwritten(schedule: Schedule) -> None:
 def _defer_updates(
     schedule: Schedule, phase: Phase, variables: set[str], used: set[Operation]
 ) -> None:
-    makers = {value.operation for name, value in phase.writes.items() if name in variables}
-    late = {
+    producers = {value.operation for name, value in phase.writes.items() if name in variables}
+    updates = {
         node
-        for node in makers - used
-        if is_loop(node) and all(map(schedule.is_fixed, (*node.inputs, *node.outputs)))
+        for node in producers - used
+        if is_loop(node) and all(map(schedule.has_buffer, (*node.inputs, *node.outputs)))
     }
-    phase.updates = [node for node in phase.body if node in late]
-    phase.body = [node for node in phase.body if node not in late]
+    phase.updates = [node for node in phase.body if node in updates]
+    phase.body = [node for node in phase.body if node not in updates]

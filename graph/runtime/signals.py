@@ -1,21 +1,26 @@
-"""The nodes through which a part of a graph meets the other parts, and whoever runs it."""
+"""The ops by which one part of a graph talks to other parts, and to whoever runs it."""
 
 from typing import Protocol
 
 from ...core.cpu.jit import Array
 from ...core.group import Group
-from ..ir.op import Op
+from ..ir.op import BaseOp
 
 
-class Port(Protocol):
+class Transport(Protocol):
+    """Carries arrays between the parts of a graph. Each transfer has a number."""
+
     def send(self, part: int, number: int, array: Array) -> None:
-        """The array may change once this returns."""
+        """Send an array to a part. It may change once this returns."""
 
     def receive(self, part: int, number: int) -> Array: ...
 
 
 class GroupPort:
-    """Part `i` is on rank `first_rank + i`. Each pass has a stamp, or a first tag, of its own."""
+    """A `Transport` over a group of workers, in which part `i` is on rank `first_rank + i`.
+
+    Each pass has a stamp, or a first tag, of its own.
+    """
 
     def __init__(self, group: Group, stamp: int = 0, first_rank: int = 0) -> None:
         self._group, self._first_rank = group, first_rank
@@ -28,27 +33,31 @@ class GroupPort:
         return self._group.receive(self._first_rank + part, self.stamp, self.first_tag + number)
 
 
-class Signal(Op):
-    """It is not registered: only the compiler makes one, and only a `Program` runs it."""
+class CommunicationOp(BaseOp):
+    """The base of these ops. They are not registered: only the compiler makes them."""
 
     stateful = True
 
 
-class Send(Signal):
+class Send(CommunicationOp):
+    """Sends its input to another part."""
+
     name = "send"
     part: int
     number: int
 
 
-class Receive(Signal):
+class Receive(CommunicationOp):
+    """Gives the array that another part sends."""
+
     name = "receive"
     part: int
     number: int
     inputs = ()
 
 
-class Mark(Signal):
-    """Completes the writes of these names, which are its inputs, and then says so."""
+class Notify(CommunicationOp):
+    """Writes its inputs to the arrays of these names, and then calls `Program.on_notify`."""
 
     name = "mark"
     names: tuple[str, ...]

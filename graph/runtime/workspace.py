@@ -11,17 +11,20 @@ from ..ir.types import DTYPES
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> Array:
+    """Return zeros of any of a graph's dtypes. Numbers start on a cache line."""
     return np.zeros(shape, DTYPES[dtype]) if dtype == "str" else tensors.allocate(shape, dtype)
 
 
 class Workspace:
+    """The arena that holds intermediate values. Programs that share it must take turns."""
+
     def __init__(self) -> None:
         #: Held while any program runs here.
         self.lock = threading.Lock()
         #: The program whose forward values the arena holds.
-        self.holder: object = None
-        #: Passes so far, by mode. Random keys follow from it.
-        self.passes: collections.Counter[bool] = collections.Counter()
+        self.owner: object = None
+        #: The forward passes so far, by `is_train`. Random keys follow from it.
+        self.n_passes: collections.Counter[bool] = collections.Counter()
         self._arena = allocate((0,), "uint8")
 
     def reserve(self, nbytes: int) -> Array:

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from ... import graph
 from ...core.errors import SettingError
 from ...graph import Output, Symbol
-from ...graph.autodiff import deriving, differentiate
 from ...graph.ir.inference import infer_types
-from ...graph.ir.node import index_variables, walk, walk_from
+from ...graph.ir.node import index_variables, walk_from
 from ...graph.ir.scopes import isolated
 from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
-from ...graph.partition.balance import balance
-from ...graph.partition.cut import NOTHING, cut, signal
-from ...graph.partition.placement import list_groups, place, regroup
+from ...graph.partition.balance import balance_stages
+from ...graph.partition.cut import NO_VALUE, add_communication, cut_graph
+from ...graph.partition.placement import list_groups, place_groups, regroup
+from ...graph.passes.autodiff import differentiate, gradient_scope
 from ...graph.passes.backends import find_backend
-from ...graph.runtime.lowered import Lowered, Pass, lower
-from ...graph.runtime.signals import Mark, Receive, Send
+from ...graph.runtime.lowered import Lowered, PassOutputs, lower
+from ...graph.runtime.signals import Notify, Receive, Send
 from ..model.scaling import Scaling
 from ..optimizers import Optimizer
 from ..settings import Training
@@ -130,9 +130,13 @@ def _place(blueprint: TracedNetwork, asked: int, n_stages: int, n_rows: int) -> 
             raise SettingError(
                 f"stages is {asked}, but the graph has {len(groups)} placement group(s): {groups}"
             )
-        return place(symbol, {group: i * n_stages // asked for i, group in enumerate(groups)})
+        return place_groups(
+            symbol, {group: i * n_stages // asked for i, group in enumerate(groups)}
+        )
     weights = [parameter.name for parameter in blueprint.parameters]
-    stages = balance(symbol, n_stages, blueprint.shape_inputs(n_rows) | _shape(blueprint), weights)
+    stages = balance_stages(
+        symbol, n_stages, blueprint.shape_inputs(n_rows) | _shape(blueprint), weights
+    )
     return regroup(symbol, list(map(str, stages)))
 
 
@@ -146,7 +150,6 @@ class _Compiler:
     def __init__(self, blueprint: TracedNetwork, placed: Symbol, n_stages: int) -> None:
         self._blueprint, self._n_stages = blueprint, n_stages
         self._loss, self._scores = placed.heads
-        self._nodes = walk_from([self._loss])
         variables = index_variables(walk_from(placed.heads))
         homes = {p.name: int(variables[p.name].group or 0) for p in blueprint.parameters}
         self.layouts = [
@@ -171,17 +174,16 @@ class _Compiler:
                 targets |= own
                 for key, value in own.items():
                     self._homes[GRADIENT + key] = self._homes[IDS + key] = homes[name]
-                    with deriving(value.operation):
+                    with gradient_scope(value.operation):
                         ids = graph.cast(Symbol(value.operation.input(0)), "int64")
                     self._writes[IDS + key] = ids.as_output
-            seeds = [graph.variable(SHARE, ())]
-            gradients = differentiate([self._loss], seeds, list(targets.values()), {})
-        self._writes |= {GRADIENT + n: g.as_output for n, g in zip(targets, gradients, strict=True)}
+            seeds = [graph.variable(SHARE, ()).as_output]
+            gradients = differentiate([self._loss], seeds, list(targets.values()))
+        self._writes |= {GRADIENT + n: g for n, g in zip(targets, gradients, strict=True)}
 
     def cut_training(self, n_rows: int) -> list[Lowered]:
         """A state's new value is written where a gradient would be, and leaves the old one be."""
-        later = walk((value.operation for value in self._writes.values()), skip=set(self._nodes))
-        whole = self._lower({LOSS: self._loss}, self._writes, self._nodes, later, n_rows, True)
+        whole = self._lower({LOSS: self._loss}, self._writes, n_rows, True)
         for state in (p.name for p in self._blueprint.parameters if p.role is Role.STATE):
             whole.backward.writes[GRADIENT + state] = whole.forward.writes.pop(state)
         parts = self._cut(whole)
@@ -189,31 +191,30 @@ class _Compiler:
             for number, bucket in enumerate(layout.buckets):
                 names = tuple(GRADIENT + name for name in bucket.names)
                 values = tuple(part.backward.writes[name] for name in names)
-                mark = signal(Mark(names, number), values, NOTHING, values[0].operation)
+                mark = add_communication(
+                    Notify(names, number), values, NO_VALUE, values[0].operation
+                )
                 part.backward.effects.append(mark)
         return parts
 
     def cut_scoring(self) -> list[Lowered]:
-        nodes = walk_from([self._scores])
-        return self._cut(self._lower({SCORES: self._scores}, {}, nodes, [], SCORED_ROWS, False))
+        return self._cut(self._lower({SCORES: self._scores}, {}, SCORED_ROWS, False))
 
     def _lower(
         self,
         forward: Mapping[str, Output],
         backward: Mapping[str, Output],
-        early: list[graph.Operation],
-        late: list[graph.Operation],
         n_rows: int,
         is_train: bool,
     ) -> Lowered:
-        nodes, shapes = early + late, self._blueprint.shape_inputs(n_rows) | _shape(self._blueprint)
+        nodes = walk_from([*forward.values(), *backward.values()])
+        shapes = self._blueprint.shape_inputs(n_rows) | _shape(self._blueprint)
         types = infer_types(nodes, {name: shapes.get(name) for name in index_variables(nodes)})
-        with isolated():
-            return lower(forward, backward, nodes, len(early), types, is_train, find_backend(None))
+        return lower(forward, backward, types, is_train=is_train, backend=find_backend(None))
 
     def _cut(self, whole: Lowered) -> list[Lowered]:
-        parts = cut(whole, {*self._blueprint.inputs, SHARE}, self._homes)
+        parts = cut_graph(whole, {*self._blueprint.inputs, SHARE}, self._homes)
         return [
-            parts.get(stage) or Lowered(Pass([], {}), Pass([], {}), {}, whole.backend)
+            parts.get(stage) or Lowered(PassOutputs([], {}), PassOutputs([], {}), {}, whole.backend)
             for stage in range(self._n_stages)
         ]

@@ -5,13 +5,13 @@ from typing import Any
 
 from ...accumulators.pairwise import list_subtrees
 from ...graph import Symbol
+from ...graph.ir.leaves import LeafOp
 from ...graph.ir.node import walk_from
-from ...graph.ir.sources import Source
 from ...graph.partition.balance import count_bytes, estimate_work
 from ...graph.runtime.lowered import Lowered
 from ...graph.runtime.memory import plan_memory
 from ...graph.runtime.schedule import make_schedule
-from ...graph.runtime.signals import Send, Signal
+from ...graph.runtime.signals import CommunicationOp, Send
 from ..training.grad_reducer import count_waiting
 from .pipeline import count_in_flight
 from .plan import GRADIENT, IDS, Plan
@@ -24,7 +24,7 @@ def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
     batching, grid = plan.batching, plan.grid
     parts = [own.training[max(own.training)] for own in plan.stages.values()]
     work = [sum(estimate_work(_list_ops(part))) for part in parts]
-    ops = [node for node in walk_from(placed.heads) if not isinstance(node.op, Source)]
+    ops = [node for node in walk_from(placed.heads) if not isinstance(node.op, LeafOp)]
     stages = [
         {
             "ops": [node.name for node in ops if node.group == str(stage)],
@@ -47,7 +47,10 @@ def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
 
 def _list_ops(part: Lowered) -> list[Any]:
     return [
-        node for nodes in part.list_nodes() for node in nodes if not isinstance(node.op, Signal)
+        node
+        for nodes in part.list_nodes()
+        for node in nodes
+        if not isinstance(node.op, CommunicationOp)
     ]
 
 

@@ -19,7 +19,7 @@ from ...graph.ir.op import Uniform as OpUniform
 from ...graph.ir.scopes import numbering_afresh
 from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
-from ...graph.runtime.initial import find_starts
+from ...graph.runtime.initializers import find_initializers
 from ...tables.schema.schema import Target
 from .. import initializers
 from ..inputs import Inputs
@@ -182,7 +182,7 @@ def _list_parameters(
     for node in trained:
         if node.op.in_mode(True).updates_states():
             roles |= dict.fromkeys(node.list_states(), Role.STATE)
-    starts = find_starts(nodes, kinds)
+    starts = find_initializers(nodes, kinds)
     return [
         Parameter(
             name, kinds[node].sizes, roles[node], given.get(name, _choose(node, starts[node])), i

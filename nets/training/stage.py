@@ -50,11 +50,10 @@ class Stage:
         """Return the sum of the rows' weighted losses, or 0 if another stage has that."""
         for name, array in bound.inputs.items():
             rows.fields[name].take(chosen, 0, array, "clip")
-        for name, stream in bound.program.keys.items():
+        for name, stream in bound.program.random_keys.items():
             bound.arrays[name][...] = derive_key(self._plan.seed, "random key", step, lane, stream)
         self._port.first_tag = tag_values(lane)
-        for call in bound.program.forward:
-            call()
+        bound.program.run(is_backward=False)
         return float(bound.arrays.get(LOSS, 0.0))
 
     def backward(
@@ -62,9 +61,8 @@ class Stage:
     ) -> None:
         """Write `share` times the gradients, and call `on_bucket` as each bucket is complete."""
         self._share[...] = share
-        self._port.first_tag, bound.program.on_mark = tag_values(lane), on_bucket
-        for call in bound.program.backward:
-            call()
+        self._port.first_tag, bound.program.on_notify = tag_values(lane), on_bucket
+        bound.program.run(is_backward=True)
 
     def score(self, rows: Rows) -> Floats2:
         """Return the (outputs, rows) scores. Stages other than the scoring one have no rows."""
@@ -74,8 +72,7 @@ class Stage:
         for block, start in enumerate(range(0, rows.count, SCORED_ROWS)):
             fill_block(bound.inputs, rows.fields, start)
             self._port.first_tag = tag_values(block)
-            for call in bound.program.forward:
-                call()
+            bound.program.run(is_backward=False)
             if has_scores:
                 scores[start : start + SCORED_ROWS] = bound.arrays[SCORES][: rows.count - start]
         return self._plan.scaling.unscale_scores(scores)
@@ -87,7 +84,7 @@ class Stage:
             arrays[name] = allocate(values[name].type.sizes, values[name].type.dtype)
         workspace = self._workspaces.setdefault(slot, Workspace())
         program = Program(part, arrays, workspace, self._threads)
-        program.port = self._port
+        program.transport = self._port
         return Bound(program, arrays, {n: a for n, a in arrays.items() if n in self._plan.inputs})
 
 

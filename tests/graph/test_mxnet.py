@@ -419,7 +419,7 @@ def test_any_wrong_value_in_the_document_is_a_graph_error():
 
 
 def test_a_custom_op_must_be_registered(monkeypatch):
-    monkeypatch.setattr(graph.op, "_REGISTRY", dict(graph.op._REGISTRY))
+    monkeypatch.setattr(graph.ir.op, "_REGISTRY", dict(graph.ir.op._REGISTRY))
     with pytest.raises(GraphError, match="Custom 'n'.*custom op 'scaled' is not registered"):
         single("Custom", 1, op_type="scaled")
     with pytest.raises(GraphError, match=r"register_op\('custom.softmax'\)"):

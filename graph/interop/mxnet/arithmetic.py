@@ -7,12 +7,12 @@ from ....core.errors import GraphError
 from ...build import create
 from ...ops.arithmetic import clip
 from ...ops.broadcasting import broadcast_like, broadcast_to
-from ...ops.functions import abs, exp, gelu, sqrt
 from ...ops.logic import cast, where
 from ...ops.shaping import reshape, reshape_like
+from ...ops.unary import abs, exp, gelu, sqrt
 from ...symbol import Operand, Symbol, apply
-from .ops import PadRank
-from .table import Call, translates
+from .shape_ops import PadRank
+from .translations import Call, translates
 
 #: For each of our ops, the stem of MXNet's names for it, and the stem in its oldest names.
 _BINARY = {
@@ -39,7 +39,7 @@ _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
 def cast_like(x: Operand, like: Symbol) -> Symbol:
-    """MXNet's ops give the dtype that they are given, truncating if it is an integer."""
+    """Cast to the dtype of `like`. MXNet's ops keep their input's dtype, even by truncating."""
     return apply("cast_like", x, like)
 
 

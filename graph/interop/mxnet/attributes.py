@@ -1,4 +1,4 @@
-"""A node's attributes. They are strings, which are parsed here and never evaluated."""
+"""Parsing a node's attributes. They are strings, and are never evaluated."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -56,7 +56,7 @@ def parse_integers(text: str) -> tuple[int, ...]:
 
 
 class Attributes:
-    """Remembers which attributes were read, so that the others can be refused.
+    """Typed access to a node's attributes. It notes which were read, to refuse the others.
 
     One that is absent or "None" has its default. Without a default, it is required.
     """
@@ -90,6 +90,7 @@ class Attributes:
                 self.refuse(key)
 
     def read(self, key: str, parse: Callable[[str], _T], default: _T | None = None) -> _T:
+        """Return an attribute as `parse` reads it. Its `ValueError` says what was expected."""
         if not self.has(key):
             if default is None:
                 raise GraphError(f"the attribute {key} is missing")
@@ -114,6 +115,7 @@ class Attributes:
         return self.read(key, parse_integers, ())
 
     def pair(self, key: str, default: int | None = None) -> tuple[int, int]:
+        """Return a size for each of two spatial axes."""
         values = self.read(key, parse_integers) if default is None else self.integers(key)
         if not values and default is not None:
             return default, default

@@ -4,11 +4,11 @@ import contextlib
 from typing import Any
 
 from ....core.errors import GraphError
-from ...ir.op import Op, find_op, list_ops, make_op
+from ...ir.op import BaseOp, find_op, list_ops, make_op
 from ...ir.params import check_param, list_params
 from ...symbol import Symbol, apply
 from .attributes import parse_bounds, parse_flag, parse_integer, parse_number
-from .table import Call, translates
+from .translations import Call, translates
 
 _PACKAGE = __name__.partition(".")[0] + "."
 
@@ -23,7 +23,7 @@ def _custom(call: Call) -> Symbol:
     return apply(op, *call.inputs(*op.input_names(len(call.all_inputs()))))
 
 
-def _find_custom(op_type: str) -> type[Op]:
+def _find_custom(op_type: str) -> type[BaseOp]:
     """A built-in op never stands in: one of the same name need not do the same."""
     names, prefixed = list_ops(), f"custom.{op_type}"
     if prefixed in names:

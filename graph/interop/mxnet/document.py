@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ....core.errors import GraphError, GraphIndexError
+from ...ir.serialization import check_reference, get_field
 
 #: A node's position, and which of its outputs.
 Entry: TypeAlias = tuple[int, int]
@@ -16,7 +17,9 @@ _UNVERSIONED, _FIRST_WITH_STATES, _FIRST_UNREAD = 800, 900, 20000
 
 
 @dataclass(frozen=True)
-class Record:
+class NodeRecord:
+    """One node, as the file describes it."""
+
     op: str
     name: str
     inputs: list[Entry]
@@ -28,7 +31,9 @@ class Record:
 
 @dataclass(frozen=True)
 class Document:
-    records: list[Record]
+    """The nodes and the outputs of a file, and the conventions of its version."""
+
+    records: list[NodeRecord]
     heads: list[Entry]
     #: Whether nodes leave out their auxiliary inputs.
     omits_states: bool
@@ -36,12 +41,14 @@ class Document:
 
 
 def is_mxnet(document: Any) -> bool:
+    """Return whether parsed JSON looks like MXNet's."""
     is_plain = isinstance(document, dict) and "format" not in document
     return is_plain and "nodes" in document and ("heads" in document or "arg_nodes" in document)
 
 
 def read_document(document: Mapping[str, Any], source: str) -> Document:
-    place = source
+    """Check the structure of parsed JSON. `source` names the text in errors."""
+    location = source
     try:
         version = _read_setting(document, "mxnet_version", _UNVERSIONED)
         if version >= _FIRST_UNREAD:
@@ -50,48 +57,44 @@ def read_document(document: Mapping[str, Any], source: str) -> Document:
                 "newer than those of MXNet 0 and 1, which Stampflow reads"
             )
         uses_numpy_shapes = bool(_read_setting(document, "is_np_shape", 0))
-        nodes, records = _expect(document, "nodes", list), []
+        nodes, records = get_field(document, "nodes", list), []
         for position, node in enumerate(nodes):
-            place = f"{source}, node {position}"
+            location = f"{source}, node {position}"
             records.append(_read_record(node, position, len(nodes)))
-        place = f"{source}, heads"
-        heads = [_read_entry(e, len(nodes), len(nodes)) for e in _expect(document, "heads", list)]
+        location = f"{source}, heads"
+        heads = [_read_entry(e, len(nodes), len(nodes)) for e in get_field(document, "heads", list)]
         if not heads:
             raise GraphError("there are none")
     except GraphError as error:
-        raise type(error)(f"{place}: {error}") from None
+        raise type(error)(f"{location}: {error}") from None
     return Document(records, heads, version < _FIRST_WITH_STATES, uses_numpy_shapes)
 
 
-def _expect(record: Mapping[str, Any], key: str, kind: type) -> Any:
-    value = record.get(key, kind())
-    if not isinstance(value, kind):
-        raise GraphError(f"{key!r} must be a {kind.__name__}, not {value!r:.60}")
-    return value
-
-
 def _read_setting(document: Mapping[str, Any], key: str, default: int) -> int:
-    match _expect(document, "attrs", dict).get(key, ["int", default]):
+    match get_field(document, "attrs", dict).get(key, ["int", default]):
         case ["int", int(value)]:
             return value
         case other:
             raise GraphError(f'{key!r} must be like ["int", 1], not {other!r:.60}')
 
 
-def _read_record(node: Any, position: int, count: int) -> Record:
-    if not isinstance(node, dict) or not _expect(node, "op", str):
+def _read_record(node: Any, position: int, count: int) -> NodeRecord:
+    if not isinstance(node, dict) or not get_field(node, "op", str):
         raise GraphError(f"a node is an object with an op, unlike {node!r:.60}")
-    annotations = _expect(node, "attr", dict)
-    attrs = {**_expect(node, "param", dict), **annotations, **_expect(node, "attrs", dict)}
+    annotations = get_field(node, "attr", dict)
+    attrs = {**get_field(node, "param", dict), **annotations, **get_field(node, "attrs", dict)}
     for key, value in attrs.items():
         if not isinstance(value, str):
             raise GraphError(f"the attribute {key:.60} must be a string, not {value!r:.60}")
-    return Record(
+    return NodeRecord(
         node["op"],
         # MXNet's C++ interface leaves some nodes without a name.
-        _expect(node, "name", str) or ("" if node["op"] == VARIABLE else f"node{position}"),
-        [_read_entry(entry, position, count) for entry in _expect(node, "inputs", list)],
-        [_check_node(number, position, count) for number in _expect(node, "control_deps", list)],
+        get_field(node, "name", str) or ("" if node["op"] == VARIABLE else f"node{position}"),
+        [_read_entry(entry, position, count) for entry in get_field(node, "inputs", list)],
+        [
+            check_reference(number, position, count)
+            for number in get_field(node, "control_deps", list)
+        ],
         {f"__{key}__" if key in BARE_ANNOTATIONS else key: text for key, text in attrs.items()},
         frozenset(annotations if "param" in node else ()),
     )
@@ -105,15 +108,4 @@ def _read_entry(entry: Any, position: int, count: int) -> Entry:
         )
     if type(entry[1]) is not int or entry[1] < 0:
         raise GraphIndexError(f"node {entry[0]!r:.30} has no output {entry[1]!r:.30}")
-    return _check_node(entry[0], position, count), entry[1]
-
-
-def _check_node(number: Any, position: int, count: int) -> int:
-    if type(number) is not int or not 0 <= number < count:
-        raise GraphError(f"a dangling input: there is no node {number!r:.30}, of {count}")
-    if number >= position:
-        raise GraphError(
-            f"it depends on node {number}, which does not come before it: the graph has a cycle, "
-            "or is out of order"
-        )
-    return number
+    return check_reference(entry[0], position, count), entry[1]

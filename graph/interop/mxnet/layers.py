@@ -14,8 +14,8 @@ from ...ops.reduction import mean
 from ...ops.shaping import reshape, stop_gradient, transpose
 from ...ops.softmax import log_softmax, softmax
 from ...symbol import Symbol, apply
-from .ops import PlaneArgmax
-from .table import Call, translates
+from .shape_ops import PlaneArgmax
+from .translations import Call, translates
 
 
 def _read_affine_inputs(call: Call) -> list[Symbol]:
@@ -101,15 +101,16 @@ def _pooling(call: Call) -> Symbol:
         if is_max:
             return apply(PoolPick(), x, apply(PlaneArgmax(), x))
         return mean(reshape(x, (None,) * 4), (2, 3), keepdims=True)  # Any other rank raises.
-    window = call.pair("kernel"), call.pair("stride", 1), call.pair("pad", 0)
+    kernel, stride, pad = call.pair("kernel"), call.pair("stride", 1), call.pair("pad", 0)
     is_full = call.choice("pooling_convention", "valid", "full") == "full"
-    if is_full and any(stride + pad > taps for taps, stride, pad in zip(*window, strict=True)):
+    if is_full and any(stride[axis] + pad[axis] > kernel[axis] for axis in range(2)):
         call.refuse(
             "pooling_convention",
             "stride + pad exceeds the kernel, so MXNet may add a window with no pixel in it",
         )
-    op = MaxPool(*window, is_full) if is_max else AvgPool(*window, is_full, counts_padding)
-    return apply(op, x)
+    if is_max:
+        return apply(MaxPool(kernel, stride, pad, ceil_mode=is_full), x)
+    return apply(AvgPool(kernel, stride, pad, is_full, count_include_pad=counts_padding), x)
 
 
 def _read_logits(call: Call) -> tuple[Symbol, int]:

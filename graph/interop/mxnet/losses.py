@@ -5,7 +5,6 @@ They ignore the gradient that reaches them, so their rules are not the derivativ
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -13,42 +12,39 @@ import numpy as np
 from ....core.cpu.jit import Array
 from ....core.errors import ShapeError
 from ...ir.node import Operation, walk, walk_from
-from ...ir.op import Op, register_op
-from ...ir.types import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
+from ...ir.op import register_op
+from ...ir.types import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
 from ...ops import reduction
 from ...ops.arithmetic import maximum
+from ...ops.base import Op
 from ...ops.broadcasting import broadcast_like
-from ...ops.functions import Sigmoid, relu, sigmoid
 from ...ops.logic import where
 from ...ops.shaping import reshape, reshape_like, stop_gradient
 from ...ops.softmax import Softmax, softmax, softmax_cross_entropy
+from ...ops.unary import Sigmoid, relu, sigmoid
 from ...symbol import Symbol, apply
 from .arithmetic import cast_like
-from .table import Call, translates
 from .tensors import at_least_vector
+from .translations import Call, translates
 
 _NORMALIZATIONS = ("null", "batch", "valid")
 #: MXNet's cross-entropy takes no probability for less than 1e-8.
 _LARGEST_ENTROPY = -math.log(1e-8)
 
 
-class _Head(Op):
-    """Only the gradient reads the label."""
+class _LossHead(Op):
+    """The base of heads that take data and a label. Only the gradient reads the label."""
 
     inputs: ClassVar[tuple[str, ...]] = ("data", "label")
     operands, unconverted = "floats", ("label",)
+    unread: ClassVar[tuple[str, ...]] = ("label",)
     grad_scale: float = 1.0
-
-    def count_read(self, count: int) -> int:
-        return 1
 
     def shape_label(self, data: Shape) -> Shape:
         """Return the shape of a label for which none is given."""
         raise NotImplementedError
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         data, label = inputs
         if data is None:
             return {}
@@ -61,7 +57,9 @@ class _Head(Op):
         return 0.0 if name == "label" else None
 
 
-class _Classes(_Head):
+class _SoftmaxHead(_LossHead):
+    """The parameters and the shape rule of `SoftmaxOutput` and of its gradient."""
+
     #: Where the classes lie: on axis 1, on the last axis, or on all but the first.
     classes: Literal["second", "last", "rest"] = "rest"
     ignore_label: float = -1.0
@@ -85,7 +83,9 @@ class _Classes(_Head):
 
 
 @register_op("mxnet.softmax_output")
-class SoftmaxOutput(_Classes):
+class SoftmaxOutput(_SoftmaxHead):
+    """Gives probabilities, and sends back the gradient of their cross-entropy."""
+
     def kernel(self, data: Array, label: Array) -> Any:
         return Softmax(1).kernel(data.reshape(self.fold(data.shape))).reshape(data.shape)
 
@@ -97,16 +97,15 @@ class SoftmaxOutput(_Classes):
 
 
 @register_op("mxnet.softmax_output_slope")
-class SoftmaxOutputSlope(_Classes):
+class SoftmaxOutputSlope(_SoftmaxHead):
     """The gradient of `SoftmaxOutput`, from its output and its label."""
 
-    def count_read(self, count: int) -> int:
-        return 2
+    unread = ()
 
     def shape(self, data: Shape, label: Shape) -> Shape:
         rows, _, positions = self.fold(data)
-        needed, given = multiply_sizes((rows, positions)), multiply_sizes(label)
-        if label != data and None not in (needed, given) and needed != given:
+        needed, n_labels = multiply_sizes((rows, positions)), multiply_sizes(label)
+        if label != data and None not in (needed, n_labels) and needed != n_labels:
             raise ShapeError(f"it needs {needed} labels, or a probability for each output")
         return data
 
@@ -117,8 +116,8 @@ class SoftmaxOutputSlope(_Classes):
         label = np.trunc(label.reshape(rows, 1, positions).astype(np.float64))
         is_valid = label != math.trunc(self.ignore_label)
         elsewhere = self.smooth_alpha / max(n_classes - 1, 1)
-        wanted = np.where(label == np.arange(n_classes)[:, None], 1 - self.smooth_alpha, elsewhere)
-        slope = data.reshape(folded) - wanted
+        target = np.where(label == np.arange(n_classes)[:, None], 1 - self.smooth_alpha, elsewhere)
+        slope = data.reshape(folded) - target
         if self.use_ignore:
             slope = np.where(is_valid, slope, 0)
         divisors = {"null": positions, "batch": rows * positions, "valid": int(is_valid.sum())}
@@ -126,7 +125,9 @@ class SoftmaxOutputSlope(_Classes):
 
 
 @register_op("mxnet.regression_output")
-class RegressionOutput(_Head):
+class RegressionOutput(_LossHead):
+    """Gives predictions, and sends back the gradient of a regression's loss."""
+
     kind: Literal["linear", "logistic", "absolute"] = "linear"
 
     def shape_label(self, data: Shape) -> Shape:
@@ -153,6 +154,8 @@ class RegressionOutput(_Head):
 
 @register_op("mxnet.make_loss")
 class MakeLoss(Op):
+    """Gives its input, and sends back a constant gradient, which makes that input a loss."""
+
     grad_scale: float = 1.0
     normalization: Literal["null", "batch", "valid"] = "null"
     valid_thresh: float = 0.0
@@ -165,9 +168,7 @@ class MakeLoss(Op):
     def shape(self, x: Shape) -> Shape:
         return x
 
-    def input_shapes(
-        self, inputs: Sequence[PartialShape], outputs: Sequence[PartialShape]
-    ) -> Mapping[str, PartialShape]:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {"x": outputs[0]}
 
     def kernel(self, x: Array) -> Array:
@@ -187,7 +188,7 @@ class MakeLoss(Op):
 
 def find_blocked_heads(symbol: Symbol) -> list[Operation]:
     """Return the loss heads that no gradient reaches. MXNet trains on those too."""
-    nodes = [node for node in walk_from(symbol.heads) if isinstance(node.op, _Head | MakeLoss)]
+    nodes = [node for node in walk_from(symbol.heads) if isinstance(node.op, _LossHead | MakeLoss)]
     roots = [head.operation for head in symbol.heads] if nodes else []
     reached = set(walk(roots, edges=_gradient_edges))
     return [node for node in nodes if node not in reached]

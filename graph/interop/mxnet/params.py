@@ -11,14 +11,17 @@ from ....core.cpu.jit import Array
 from ....core.errors import ArchiveError
 from .attributes import DTYPE_CODES
 
-_FILE_MARK = 0x112
-#: An array's first word. In the oldest files there is none, and the array starts with its rank.
+_FILE_MAGIC = 0x112
+#: An array's magic number. In the oldest files there is none, and the array starts with its rank.
 _NO_STORAGE, _WITH_STORAGE, _NUMPY_MODE = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _MAX_RANK = 64
 
 
 class _Reader:
-    """Nothing is allocated for a size until the file is known to hold that many bytes."""
+    """Reads a file's bytes in order.
+
+    Nothing is allocated for a size until the file is known to hold that many bytes.
+    """
 
     def __init__(self, data: bytes) -> None:
         self.rest = memoryview(data)
@@ -48,24 +51,26 @@ def load_params(path: str | os.PathLike[str]) -> dict[str, Array]:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_BYTES:
                 raise ArchiveError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit")
-            mark = file.read(8)  # What is no such file need not be read to its end.
-            reader = _Reader(mark + file.read() if mark == struct.pack("<Q", _FILE_MARK) else mark)
+            magic = file.read(8)  # What is no such file need not be read to its end.
+            reader = _Reader(
+                magic + file.read() if magic == struct.pack("<Q", _FILE_MAGIC) else magic
+            )
     except OSError as error:
         raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
-    place = os.fspath(path)
+    location = os.fspath(path)
     try:
-        if reader.integer("Q") != _FILE_MARK:
+        if reader.integer("Q") != _FILE_MAGIC:
             raise ArchiveError("it is not an MXNet parameter file")
         arrays = []
         for position in range(reader.integers("QQ")[1]):
-            place = f"{path}, array {position}"
+            location = f"{path}, array {position}"
             arrays.append(_read_array(reader))
-        place = f"{path}, names"
+        location = f"{path}, names"
         names = _read_names(reader, len(arrays))
         if reader.rest:
             raise ArchiveError(f"it is damaged: {len(reader.rest)} bytes follow the last name")
     except ArchiveError as error:
-        raise ArchiveError(f"{place}: {error}") from None
+        raise ArchiveError(f"{location}: {error}") from None
     return dict(zip(names, arrays, strict=True))
 
 
@@ -85,18 +90,18 @@ def _read_array(reader: _Reader) -> Array:
 
 def _read_shape(reader: _Reader) -> tuple[int, ...] | None:
     """Return None for a placeholder, which has no shape, and of which nothing more is stored."""
-    mark = reader.integer("I")
-    is_marked = mark in (_NO_STORAGE, _WITH_STORAGE, _NUMPY_MODE)
-    if not is_marked and mark >> 8 == _NUMPY_MODE >> 8:
-        raise ArchiveError(f"its format, {mark:#x}, is newer than those that Stampflow reads")
-    if mark in (_WITH_STORAGE, _NUMPY_MODE) and reader.integer("i") != 0:
+    magic = reader.integer("I")
+    has_magic = magic in (_NO_STORAGE, _WITH_STORAGE, _NUMPY_MODE)
+    if not has_magic and magic >> 8 == _NUMPY_MODE >> 8:
+        raise ArchiveError(f"its format, {magic:#x}, is newer than those that Stampflow reads")
+    if magic in (_WITH_STORAGE, _NUMPY_MODE) and reader.integer("i") != 0:
         raise ArchiveError("sparse arrays are not supported; save it as a dense one")
-    rank = reader.integer("i") if is_marked else mark
-    if rank == (-1 if mark == _NUMPY_MODE else 0):
+    rank = reader.integer("i") if has_magic else magic
+    if rank == (-1 if magic == _NUMPY_MODE else 0):
         return None
     if not 0 <= rank <= _MAX_RANK:
         raise ArchiveError(f"it is damaged: no array has the rank {rank}")
-    shape = reader.integers(f"{rank}{'q' if is_marked else 'I'}")
+    shape = reader.integers(f"{rank}{'q' if has_magic else 'I'}")
     if min(shape, default=0) < 0:
         raise ArchiveError(f"it is damaged: no array has the shape {shape}")
     return shape

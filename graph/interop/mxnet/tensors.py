@@ -15,39 +15,39 @@ from ...ops.shaping import expand_dims, flatten, reshape, reshape_like, squeeze,
 from ...symbol import Symbol, apply
 from .arithmetic import cast_like
 from .attributes import parse_bounds
-from .ops import CodedReshape, MaxOfAll, PadRank, SqueezeAll, UnfoldProduct
-from .table import Call, translates
+from .shape_ops import CodedReshape, MaxOfAll, PadRank, SqueezeAll, UnfoldProduct
+from .translations import Call, translates
 
 _MAX_RANK = 32
 
 
 def at_least_vector(x: Symbol) -> Symbol:
-    """MXNet has no rank 0: one number has the shape (1,)."""
+    """Give a scalar the shape (1,), since MXNet has no rank 0."""
     return apply(PadRank(), x, constant([0]))
 
 
-def _reduce(kind: type[Sum | Mean | MaxOfAll], call: Call) -> Symbol:
+def _reduce(op_class: type[Sum | Mean | MaxOfAll], call: Call) -> Symbol:
     x, axes, keepdims = call.input(), call.integers("axis"), call.flag("keepdims")
     if not (call.flag("exclude") and axes):
-        y = apply(kind(axes or None, keepdims), x)
+        y = apply(op_class(axes or None, keepdims), x)
     elif min(axes) < 0 <= max(axes):
         call.refuse("axis", "with exclude, all the axes must count from the same end")
     elif max(map(abs, axes)) > _MAX_RANK or len(set(axes)) < len(axes):
         call.refuse("axis", "an axis is repeated or out of range")
     elif axes[0] < 0:
-        y = transpose(_reduce_others(kind, transpose(x), [~axis for axis in axes], keepdims))
+        y = transpose(_reduce_others(op_class, transpose(x), [~axis for axis in axes], keepdims))
     else:
-        y = _reduce_others(kind, x, list(axes), keepdims)
+        y = _reduce_others(op_class, x, list(axes), keepdims)
     return cast_like(at_least_vector(y), x)
 
 
 def _reduce_others(
-    kind: type[Sum | Mean | MaxOfAll], x: Symbol, kept: list[int], keepdims: bool
+    op_class: type[Sum | Mean | MaxOfAll], x: Symbol, kept_axes: list[int], keepdims: bool
 ) -> Symbol:
     """The rank is unknown, so the axes after the last that is kept are first made one."""
-    rank = max(kept) + 1
-    others = tuple(axis for axis in range(rank + 1) if axis not in kept)
-    y = apply(kind(others, keepdims), reshape(x, (None,) * rank + (-1,)))
+    rank = max(kept_axes) + 1
+    others = tuple(axis for axis in range(rank + 1) if axis not in kept_axes)
+    y = apply(op_class(others, keepdims), reshape(x, (None,) * rank + (-1,)))
     return apply(PadRank(), squeeze(y, -1), x) if keepdims else y
 
 
@@ -167,19 +167,19 @@ def _stack(call: Call) -> Symbol:
 @translates("take")
 def _take(call: Call) -> Symbol:
     (x, indices), axis = call.inputs("a", "indices"), call.integer("axis", 0)
-    mode, places = call.choice("mode", "clip", "wrap", "raise"), cast(indices, "int64")
+    mode, positions = call.choice("mode", "clip", "wrap", "raise"), cast(indices, "int64")
     if mode != "raise":
         length = cast(count(cast(x, "float64"), axis), "int64")  # float32 would round a long one.
-        places = clip(places, 0, length - 1) if mode == "clip" else places % length
-    return apply(Gather(axis, wrap=False), x, places)
+        positions = clip(positions, 0, length - 1) if mode == "clip" else positions % length
+    return apply(Gather(axis, wrap=False), x, positions)
 
 
 @translates("one_hot")
 def _one_hot(call: Call) -> Symbol:
     """An index out of range gives a row that is all off."""
-    places = cast(call.inputs("indices")[0], "int64")
+    positions = cast(call.inputs("indices")[0], "int64")
     depth, dtype = call.integer("depth"), call.dtype()
-    inside = clip(places, 0, depth - 1)
-    is_on = one_hot(inside, depth, "bool") & expand_dims(places == inside, -1)
+    inside = clip(positions, 0, depth - 1)
+    is_on = one_hot(inside, depth, "bool") & expand_dims(positions == inside, -1)
     on, off = call.number("on_value", 1.0), call.number("off_value", 0.0)
     return where(is_on, cast(on, dtype), cast(off, dtype))

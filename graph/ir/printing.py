@@ -1,4 +1,4 @@
-"""A graph for people to read: as lines of text, and in Graphviz's language."""
+"""Printing a graph: as lines of text, and in Graphviz's language."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.errors import GraphError
-from .ir.inference import Types, infer_types
-from .ir.node import Operation, Output, walk_from
-from .ir.op import Op
-from .ir.types import PartialShape
+from ...core.errors import GraphError
+from .inference import Types, infer_types
+from .node import Operation, Output, walk_from
+from .op import BaseOp
+from .types import check_shape
 
 
-def to_text(heads: Sequence[Output], shapes: Mapping[str, PartialShape]) -> str:
+def to_text(heads: Sequence[Output], shapes: Mapping[str, Any]) -> str:
+    """Return a line per node, with the types that follow from the variables' `shapes`."""
     nodes = walk_from(heads)
     types, labels = _try_types(nodes, shapes), _label(nodes)
 
@@ -33,17 +34,18 @@ def to_text(heads: Sequence[Output], shapes: Mapping[str, PartialShape]) -> str:
     return "\n".join([*lines, f"return {', '.join(map(refer, heads))}"])
 
 
-def to_dot(heads: Sequence[Output], shapes: Mapping[str, PartialShape]) -> str:
+def to_dot(heads: Sequence[Output], shapes: Mapping[str, Any]) -> str:
+    """Return a Graphviz digraph, with a cluster per placement group."""
     nodes = walk_from(heads)
     types, numbers = _try_types(nodes, shapes), {node: i for i, node in enumerate(nodes)}
     results = {head.operation for head in heads}
     groups: dict[str | None, list[str]] = collections.defaultdict(list)
     edges = []
     for node, i in numbers.items():
-        about = [] if node.is_variable else [node.op.name, *_list_params(node.op)]
+        details = [] if node.is_variable else [node.op.name, *_list_params(node.op)]
         style = f"shape={'ellipse' if node.is_variable else 'box'}"
         style += ", peripheries=2" if node in results else ""
-        groups[node.group].append(f"n{i} [label={_quote(node.name, *about)}, {style}];")
+        groups[node.group].append(f"n{i} [label={_quote(node.name, *details)}, {style}];")
         for source, index in node.inputs:
             label = f" [label={_quote(str(types[source][index]))}]" if types else ""
             edges.append(f"n{numbers[source]} -> n{i}{label};")
@@ -60,12 +62,10 @@ def _quote(*lines: str) -> str:
     return '"' + "\\n".join(escaped) + '"'
 
 
-def _try_types(
-    nodes: Sequence[Operation], shapes: Mapping[str, PartialShape]
-) -> dict[Operation, Types]:
+def _try_types(nodes: Sequence[Operation], shapes: Mapping[str, Any]) -> dict[Operation, Types]:
     """A graph with an error is the one that people most want to see, so it is shown untyped."""
     try:
-        return infer_types(nodes, shapes)
+        return infer_types(nodes, {name: check_shape(name, s) for name, s in shapes.items()})
     except GraphError:
         if shapes:
             raise
@@ -82,12 +82,12 @@ def _label(nodes: Sequence[Operation]) -> dict[Operation, str]:
     return labels
 
 
-def _list_params(op: Op) -> list[str]:
+def _list_params(op: BaseOp) -> list[str]:
     return [f"{name}={_show(value)}" for name, value in op.params().items()]
 
 
 def _show(value: Any) -> str:
-    if isinstance(value, Op):
+    if isinstance(value, BaseOp):
         params = _list_params(value)
         return f"{value.name}({', '.join(params)})" if params else value.name
     if isinstance(value, np.ndarray):

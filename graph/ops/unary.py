@@ -1,4 +1,4 @@
-"""Functions of one number, and the activations."""
+"""Elementwise functions of one input, including the activations."""
 
 import math
 from typing import Any
@@ -12,49 +12,51 @@ from .elementwise import ElementwiseOp
 from .logic import where
 
 
-class _OfFloat(ElementwiseOp):
+class _FloatFunction(ElementwiseOp):
+    """The base of functions that take integers as floats."""
+
     operands = "floats"
 
 
 @register_op("exp")
-class Exp(_OfFloat):
-    source = "exp(float64({0}))"
+class Exp(_FloatFunction):
+    """The exponential."""
 
-    def kernel(self, x: Array) -> Array:
-        return np.exp(x)
+    source = "exp(float64({0}))"
+    kernel = np.exp
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return g * y
 
 
 @register_op("log")
-class Log(_OfFloat):
-    source = "log(float64({0}))"
+class Log(_FloatFunction):
+    """The natural logarithm."""
 
-    def kernel(self, x: Array) -> Array:
-        return np.log(x)
+    source = "log(float64({0}))"
+    kernel = np.log
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return g / x
 
 
 @register_op("log1p")
-class Log1p(_OfFloat):
-    source = "log1p(float64({0}))"
+class Log1p(_FloatFunction):
+    """`log(1 + x)`, accurate near 0."""
 
-    def kernel(self, x: Array) -> Array:
-        return np.log1p(x)
+    source = "log1p(float64({0}))"
+    kernel = np.log1p
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return g / (1 + x)
 
 
 @register_op("sqrt")
-class Sqrt(_OfFloat):
-    source = "np.sqrt({0})"
+class Sqrt(_FloatFunction):
+    """The square root."""
 
-    def kernel(self, x: Array) -> Array:
-        return np.sqrt(x)
+    source = "np.sqrt({0})"
+    kernel = np.sqrt
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return g / (2 * y)
@@ -62,28 +64,30 @@ class Sqrt(_OfFloat):
 
 @register_op("abs")
 class Abs(ElementwiseOp):
-    source = "abs({0})"
+    """The absolute value. Its gradient at 0 is 0."""
 
-    def kernel(self, x: Array) -> Array:
-        return np.abs(x)
+    source = "abs({0})"
+    kernel = np.abs
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return where(x == 0, 0, where(x < 0, -g, g))
 
 
 @register_op("tanh")
-class Tanh(_OfFloat):
-    source = "tanh(float64({0}))"
+class Tanh(_FloatFunction):
+    """The hyperbolic tangent."""
 
-    def kernel(self, x: Array) -> Array:
-        return np.tanh(x)
+    source = "tanh(float64({0}))"
+    kernel = np.tanh
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return g * (1 - y * y)
 
 
 @register_op("sigmoid")
-class Sigmoid(_OfFloat):
+class Sigmoid(_FloatFunction):
+    """`1 / (1 + exp(-x))`."""
+
     source = "sigmoid(float64({0}))"
 
     def kernel(self, x: Array) -> Any:
@@ -95,7 +99,9 @@ class Sigmoid(_OfFloat):
 
 
 @register_op("softplus")
-class Softplus(_OfFloat):
+class Softplus(_FloatFunction):
+    """`log(1 + exp(x))`."""
+
     source = "softplus(float64({0}))"
 
     def kernel(self, x: Array) -> Array:
@@ -107,6 +113,8 @@ class Softplus(_OfFloat):
 
 @register_op("relu")
 class Relu(ElementwiseOp):
+    """`max(x, 0)`. Its gradient at 0 is 0."""
+
     source = "select({0} <= 0, {T}(0), {0})"
 
     def kernel(self, x: Array) -> Array:
@@ -117,7 +125,9 @@ class Relu(ElementwiseOp):
 
 
 @register_op("normal_cdf")
-class NormalCdf(_OfFloat):
+class NormalCdf(_FloatFunction):
+    """The standard normal distribution function."""
+
     source = "normal_cdf(float64({0}))"
 
     def kernel(self, x: Array) -> Array:
@@ -128,7 +138,7 @@ class NormalCdf(_OfFloat):
 
 
 @register_op("gelu")
-class Gelu(_OfFloat):
+class Gelu(_FloatFunction):
     """`x` times the normal distribution function, or its approximation by a sigmoid of a cubic."""
 
     approximate: bool = False

@@ -6,8 +6,9 @@ from typing import Any
 
 from ....core.cpu.jit import Array
 from ....core.errors import GraphError, ShapeError
-from ...ir.op import Op, register_op
+from ...ir.op import register_op
 from ...ir.types import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
+from ...ops.base import Op
 from ...ops.pooling import PoolArgmax
 from ...ops.reduction import Max
 from ...ops.shaping import View
@@ -18,7 +19,10 @@ _KEEP, _INFER, _KEEP_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4
 
 @register_op("mxnet.reshape")
 class CodedReshape(View):
-    """Each code takes axes from the input's front, or with `reverse` from its back."""
+    """MXNet's `Reshape`, whose shape has codes that copy, merge or split axes.
+
+    Each code takes axes from the input's front, or with `reverse` from its back.
+    """
 
     codes: tuple[int, ...]
     reverse: bool = False
@@ -50,10 +54,10 @@ class CodedReshape(View):
                 sizes += halves
             else:
                 sizes += [multiply_sizes(taken)] if code == _MERGE else taken
-        total, given = multiply_sizes(x), multiply_sizes(sizes)
+        total, product = multiply_sizes(x), multiply_sizes(sizes)
         if open_axis is not None:
-            sizes[open_axis] = total // given if total is not None and given else None
-        if None not in (total, given) and multiply_sizes(sizes) != total:
+            sizes[open_axis] = total // product if total is not None and product else None
+        if None not in (total, product) and multiply_sizes(sizes) != total:
             raise ShapeError(f"the shape {x} cannot be made {self.codes}")
         return tuple(sizes[::-1] if self.reverse else sizes)
 
@@ -68,6 +72,8 @@ class CodedReshape(View):
 
 @register_op("mxnet.squeeze")
 class SqueezeAll(View):
+    """`x` without any axis of size 1, but with at least one axis."""
+
     def shape(self, x: Shape) -> PartialShape:
         return None if None in x else tuple(n for n in x if n != 1) or (1,)
 
@@ -98,7 +104,7 @@ class UnfoldProduct(View):
 
 @register_op("mxnet.max")
 class MaxOfAll(Max):
-    """Each of several equal maxima gets the whole gradient."""
+    """MXNet's `max`, in which each of several equal maxima gets the whole gradient."""
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return apply("where", x == self.restore_axes(y), self.restore_axes(g), 0)

@@ -1,4 +1,4 @@
-"""The table of translations, and what each of them is given."""
+"""The registry of functions that translate MXNet's ops, and `Call`, which each is given."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -8,17 +8,18 @@ from ...build import variable
 from ...ir.scopes import update_attrs
 from ...symbol import Symbol
 from .attributes import Attributes
-from .document import BARE_ANNOTATIONS, Record
+from .document import BARE_ANNOTATIONS, NodeRecord
 
 
 class Call(Attributes):
-    """One of MXNet's nodes, whose inputs are already translated."""
+    """One call of an MXNet op: its attributes, and its inputs, which are already translated."""
 
-    def __init__(self, record: Record, inputs: Sequence[Symbol], omits_states: bool) -> None:
+    def __init__(self, record: NodeRecord, inputs: Sequence[Symbol], omits_states: bool) -> None:
         super().__init__(record.attrs)
         self.name, self._inputs, self._omits_states = record.name, inputs, omits_states
 
     def input(self) -> Symbol:
+        """Return the only input."""
         return self.inputs("data")[0]
 
     def inputs(self, *names: str, states: Sequence[str] = ()) -> list[Symbol]:
@@ -58,6 +59,8 @@ TRANSLATIONS: dict[str, Translation] = {}
 
 
 def translates(*op_names: str) -> Callable[[Translation], Translation]:
+    """Return a decorator that registers a translation for these MXNet ops."""
+
     def register(translation: Translation) -> Translation:
         TRANSLATIONS.update(dict.fromkeys(op_names, translation))
         return translation

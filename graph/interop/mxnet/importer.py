@@ -1,22 +1,24 @@
-"""Building a `Symbol` from MXNet's JSON, node by node."""
+"""Building a graph from MXNet's JSON, node by node."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from ....core.errors import GraphError, GraphIndexError, StampflowWarning
+from ....core.errors import GraphError, GraphIndexError, warn
 from ...build import variable
 from ...ir.node import Operation, Output
 from ...ir.scopes import check_name, isolated
+from ...ir.serialization import FOREIGN_READERS
 from ...symbol import Symbol, apply
-from . import arithmetic, custom, layers, losses, tensors  # noqa: F401 - they fill the table.
 from .attributes import DTYPE_CODES, Attributes
-from .document import VARIABLE, Document, Entry, Record, read_document
-from .table import TRANSLATIONS, Call
+from .document import VARIABLE, Document, Entry, NodeRecord, is_mxnet, read_document
+from .losses import find_blocked_heads
+from .translations import TRANSLATIONS, Call
 
 
-def read_symbol(json: Mapping[str, Any], source: str) -> Symbol:
-    """`source` names the text in errors."""
+def read_graph(json: Any, source: str) -> Sequence[Output] | None:
+    """Return the graph's outputs, or None if the JSON is not MXNet's. Errors name `source`."""
+    if not is_mxnet(json):
+        return None
     document = read_document(json, source)
     _check_supported(document, source)
     nodes: list[Operation] = []
@@ -33,14 +35,15 @@ def read_symbol(json: Mapping[str, Any], source: str) -> Symbol:
         symbol = Symbol([_find_output(nodes, head) for head in document.heads])
     except GraphError as error:
         raise type(error)(f"{source}, heads: {error}") from None
-    for node in losses.find_blocked_heads(symbol):
-        warnings.warn(
+    for node in find_blocked_heads(symbol):
+        warn(
             f"no gradient reaches {node}, so unlike in MXNet it sends none back; to train on it, "
-            "make it an output",
-            StampflowWarning,
-            stacklevel=4,
+            "make it an output"
         )
-    return symbol
+    return symbol.heads
+
+
+FOREIGN_READERS.append(read_graph)
 
 
 def _check_supported(document: Document, source: str) -> None:
@@ -66,7 +69,7 @@ def _find_output(nodes: Sequence[Operation], entry: Entry) -> Output:
     return Output(node, index)
 
 
-def _build(record: Record, nodes: Sequence[Operation], omits_states: bool) -> Operation:
+def _build(record: NodeRecord, nodes: Sequence[Operation], omits_states: bool) -> Operation:
     name = check_name(record.name)
     if record.op == VARIABLE:
         node, annotations = _build_variable(record), record.attrs
@@ -86,7 +89,7 @@ def _build(record: Record, nodes: Sequence[Operation], omits_states: bool) -> Op
     return node
 
 
-def _build_variable(record: Record) -> Operation:
+def _build_variable(record: NodeRecord) -> Operation:
     if record.inputs:
         raise GraphError("a variable has no inputs")
     attrs = Attributes(record.attrs)

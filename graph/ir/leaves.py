@@ -1,4 +1,4 @@
-"""The ops that have no inputs."""
+"""The ops that have no inputs: variables, constants, placeholders and random keys."""
 
 import functools
 import hashlib
@@ -8,18 +8,20 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
-from .op import Op, register_op
+from .op import BaseOp, register_op
 from .types import DTYPES, PartialShape, Shape, TensorType, check_shape, name_dtype
 
 
-class Source(Op):
+class LeafOp(BaseOp):
+    """The base of ops without inputs. Their nodes do not run."""
+
     inputs: ClassVar[tuple[str, ...]] = ()
     differentiable = False
 
 
 @register_op("variable")
-class Variable(Source):
-    """A value that is bound by the node's name. With no dtype, it follows the data it meets."""
+class Variable(LeafOp):
+    """An input that is bound by the node's name. With no dtype, it takes that of its data."""
 
     dims: tuple[int | None, ...] | None = None
     type: str | None = "float32"
@@ -38,8 +40,8 @@ class Variable(Source):
 
 
 @register_op("constant")
-class Constant(Source):
-    """A weak constant is a Python number, which takes the dtype of what it is combined with."""
+class Constant(LeafOp):
+    """A fixed array. A weak one is a Python number, which takes the other operands' dtype."""
 
     value: Array
     weak: bool = False
@@ -79,7 +81,7 @@ class Constant(Source):
 
 
 @register_op("blank")
-class Blank(Source):
+class Placeholder(LeafOp):
     """Stands in for an input whose type alone matters. It takes no memory, whatever its shape."""
 
     dims: tuple[int, ...]
@@ -100,7 +102,7 @@ class Blank(Source):
 
 
 @register_op("random_key")
-class RandomKey(Source):
+class RandomKey(LeafOp):
     """An int64 that the executor derives from its seed, its step and the `stream`.
 
     Keys without a stream are numbered in the order of the graph, when it is bound.
