@@ -27,12 +27,12 @@ class TreeStructure:
     splits: Ints2
 
     @functools.cached_property
-    def levels(self) -> list[Ints]:
+    def layers(self) -> list[Ints]:
         """The nodes of each depth, from left to right."""
-        levels, lefts = [np.zeros(1, np.int64)], self.lefts
-        while len(firsts := lefts[levels[-1]][lefts[levels[-1]] > 0]):
-            levels.append(np.stack([firsts, firsts + 1], axis=1).reshape(-1))
-        return levels
+        layers, lefts = [np.zeros(1, np.int64)], self.lefts
+        while len(firsts := lefts[layers[-1]][lefts[layers[-1]] > 0]):
+            layers.append(np.stack([firsts, firsts + 1], axis=1).reshape(-1))
+        return layers
 
     @functools.cached_property
     def nodes(self) -> Ints:
@@ -123,6 +123,7 @@ def _list_nodes(lefts: Ints, order: Out[Ints]) -> int:
 
 @inline
 def _sum_children(nodes: Ints, lefts: Ints, sums: Array) -> None:
+    """Set each split node's row of `sums` to the sum of its children's, from the bottom up."""
     for i in range(len(nodes) - 1, -1, -1):
         left = lefts[nodes[i]]
         for k in range(sums.shape[1] if left else 0):

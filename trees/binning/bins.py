@@ -179,7 +179,7 @@ def _find_edges(ordered: Floats, max_bins: int, counts: Out[Ints], edges: Out[Fl
         if n_over == n_heavy:
             break
         size, n_heavy = light_rows / (max_bins - n_over), n_over
-    # If such values are few, each ends the bin before it early, so that it has its own to itself.
+    # If such values are few, each ends the bin before it early, so that it has a bin to itself.
     isolates = 0 < 4 * n_heavy <= max_bins
     heavy_size = size
     if isolates:

@@ -69,15 +69,15 @@ def load_dataset(
     groups = inherited[1] if inherited else CategoryGroups.none(len(features))
     n_levels = inherited[0] if inherited else groups.count_levels(features)
     may_group = inherited is None or groups.sizes.any()
-    folds = gradients = None
+    folds = derivatives = None
     if may_group and count_grouped(features, max_bins).any():
-        folds, gradients = assign_folds(seed, row_ids), compute_base_gradients()
+        folds, derivatives = assign_folds(seed, row_ids), compute_base_gradients()
     is_sampled = not n_levels.all() and count_sample_rows(features) < n_rows
     key = (
         max_bins,
-        seed if is_sampled or gradients else None,
+        seed if is_sampled or derivatives else None,
         # They stand for the objective, its settings, the class weights and the base scores.
-        _hash_gradients(gradients, exchange) if gradients else None,
+        _hash_gradients(derivatives, exchange) if derivatives else None,
         (n_levels.tobytes(), groups.sizes.tobytes(), groups.levels.tobytes()),
     )
 
@@ -86,8 +86,8 @@ def load_dataset(
     if borrowed := _borrow_bins(cache.kept.get(CACHE_NAME), exchange):
         bins, groups = borrowed
     else:
-        if folds is not None and gradients is not None:
-            fitted = fit_groups(features, train, folds, gradients, max_bins, exchange)
+        if folds is not None and derivatives is not None:
+            fitted = fit_groups(features, train, folds, derivatives, max_bins, exchange)
             # A continued model keeps its groups. Their folds come back only with the same table.
             if inherited is None:
                 groups, n_levels = fitted, fitted.count_levels(features)

@@ -37,16 +37,9 @@ class HistogramPool:
         first_slots = np.empty(n_pairs + 1, np.int64)
         slots = np.empty((n_pairs, 4, n_channels), np.int64)
         self.n_free = _assign_slots(
-            pairs,
-            n_rows,
-            self._has_channel,
-            MAX_PACKED_ROWS,
-            self.node_slots,
-            self._free,
-            self.n_free,
-            first_slots,
-            slots,
-        )
+            pairs, n_rows, self._has_channel, MAX_PACKED_ROWS, self.node_slots, self._free,
+            self.n_free, first_slots, slots,
+        )  # fmt: skip
         return first_slots, slots
 
     def release(self, nodes: Ints) -> None:

@@ -34,9 +34,9 @@ def average_upwards(structure: TreeStructure, covers: Floats, leaf_values: Float
 def make_monotone(structure: TreeStructure, directions: Ints, values: Floats) -> None:
     """Clip values to monotone bounds, in place. The search kept them only for rounded gradients."""
     bounds = np.tile([-np.inf, np.inf], (len(values), 1))
-    for level in structure.levels:
-        values[level] = np.clip(values[level], bounds[level, 0], bounds[level, 1])
-        parents = level[structure.lefts[level] > 0]
+    for layer in structure.layers:
+        values[layer] = np.clip(values[layer], bounds[layer, 0], bounds[layer, 1])
+        parents = layer[structure.lefts[layer] > 0]
         lefts, (low, high) = structure.lefts[parents], bounds[parents].T
         middles = 0.5 * np.clip(values[lefts], low, high) + 0.5 * np.clip(
             values[lefts + 1], low, high

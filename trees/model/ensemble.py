@@ -180,14 +180,14 @@ class Ensemble:
         """The depth of each tree."""
         trees, lefts = self._column("tree"), self._column("left")
         roots = np.searchsorted(trees, np.arange(self.n_trees))
-        depths, level = np.zeros(self.n_trees, np.int64), roots
+        depths, layer = np.zeros(self.n_trees, np.int64), roots
         for depth in range(1, MAX_DEPTH + 2):
-            parents = level[lefts[level] > 0]
+            parents = layer[lefts[layer] > 0]
             if not len(parents):
                 return depths
             depths[trees[parents]] = depth
             firsts = roots[trees[parents]] + lefts[parents]
-            level = np.concatenate([firsts, firsts + 1])
+            layer = np.concatenate([firsts, firsts + 1])
         raise ValueError("its depths are not valid")
 
     def _column(self, name: str) -> Array:

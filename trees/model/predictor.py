@@ -6,7 +6,7 @@ two stages, with no branch on the data.
 1. The tree's *top* is its first 255 splits that have only splits on numbers above them. Each is
    applied to the whole block at once, as a few operations on vectors of bytes.
 2. Any other split is one test of a bit, and a leaf is a node that leads to itself. So the rows walk
-   what is left level by level, and their loads overlap.
+   what is left depth by depth, and their loads overlap.
 """
 
 from typing import Any
@@ -26,7 +26,7 @@ _MAX_TESTS = 255
 #: The columns of the table of trees. The last is the depth that remains below the top.
 _ROOT, _DEPTH, _OUTPUT, _FIRST_TEST, _N_TESTS, _REST = range(6)
 #: Below this depth, few of a block's rows are still on their way. Each goes on alone.
-_LEVELS = 10
+_LOCKSTEP_DEPTH = 10
 #: The most bins that a batch of sparse rows is spread over at a time.
 _SPARSE_CELLS = 1 << 22
 
@@ -69,9 +69,9 @@ class TreePredictor:
         goes_right = np.zeros((len(nodes), N_BINS // 8), np.uint8)
         tails = np.packbits(~np.tri(N_BINS, dtype=bool), axis=1, bitorder="little")
         by_feature = np.argsort(features, kind="stable")
-        bounds = np.searchsorted(features[by_feature], [self._used, self._used + 1])
+        starts, stops = np.searchsorted(features[by_feature], [self._used, self._used + 1])
         edges, last_bins = [], np.zeros(len(nodes), np.int64)
-        for feature, start, stop in zip(self._used, *bounds, strict=True):
+        for feature, start, stop in zip(self._used, starts, stops, strict=True):
             splits, n_levels = by_feature[start:stop], levels[feature]
             if n_levels:
                 edges.append(category_edges(n_levels))
@@ -113,19 +113,11 @@ class TreePredictor:
 
     def _add(self, columns: Bytes2, first: int, scores: Floats2) -> None:
         block = np.empty((len(columns) + 1, _BLOCK_ROWS), np.uint8)
+        at = np.empty(_BLOCK_ROWS, np.uint32)
         _add_trees(
-            columns,
-            self._trees,
-            self._tests,
-            self._ends,
-            self._links,
-            self._goes_right,
-            self._values,
-            first,
-            block,
-            np.empty(_BLOCK_ROWS, np.uint32),
-            scores,
-        )
+            columns, self._trees, self._tests, self._ends, self._links, self._goes_right,
+            self._values, first, block, at, scores,
+        )  # fmt: skip
 
 
 def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
@@ -221,10 +213,10 @@ def _add_trees(
             else:
                 for i in range(count):
                     at[i] = tree[_ROOT]
-            for _ in range(min(depth, _LEVELS)):
+            for _ in range(min(depth, _LOCKSTEP_DEPTH)):
                 for i in range(count):
                     at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, masks)
-            for i in range(count if depth > _LEVELS else 0):
+            for i in range(count if depth > _LOCKSTEP_DEPTH else 0):
                 while link[2 * np.int64(at[i]) + 1] != at[i]:
                     at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, masks)
             for k in range(width):

@@ -68,21 +68,10 @@ class TreeShap:
             block = np.ascontiguousarray(values[:, start : start + _ROWS])
             flat = contributions.reshape(n_used, n_outputs * _ROWS)
             _add_shapley(
-                forest.bounds,
-                forest.splits,
-                forest.thresholds,
-                forest.masks,
-                self._trees,
-                self._links,
-                self._shares,
-                forest.values,
-                self._points,
-                block,
-                states,
-                products,
-                sums,
-                flat,
-            )
+                forest.bounds, forest.splits, forest.thresholds, forest.masks, self._trees,
+                self._links, self._shares, forest.values, self._points, block, states, products,
+                sums, flat,
+            )  # fmt: skip
             block_out[:, :, self._used] = contributions[:, :, : len(block_out)].T
         out[:, :, -1] = self.bias
 
@@ -97,8 +86,8 @@ def _trace_paths(forest: Forest) -> tuple[Ints, Floats2, Floats, Ints]:
     covers = np.clip(np.nan_to_num(forest.covers), 0, 1e300)
     parents, earlier, tested = roots.copy(), roots.copy(), np.full(len(forest), -1)
     shares, z, reach = np.ones((3, len(forest)))
-    n_distinct, level = np.zeros(len(forest), np.int64), forest.bounds[:-1]
-    while len(splits := level[forest.lefts[level] > 0]):
+    n_distinct, layer = np.zeros(len(forest), np.int64), forest.bounds[:-1]
+    while len(splits := layer[forest.lefts[layer] > 0]):
         lefts = roots[splits] + forest.lefts[splits]
         above, pending = splits.copy(), np.arange(len(splits))
         while len(pending):
@@ -113,7 +102,7 @@ def _trace_paths(forest: Forest) -> tuple[Ints, Floats2, Floats, Ints]:
             earlier[children], shares[children] = above, share
             z[children], reach[children] = z[above] * share, reach[splits] * share
             n_distinct[children] = n_distinct[splits] + (tested[above] < 0)
-        level = np.concatenate([lefts, lefts + 1])
+        layer = np.concatenate([lefts, lefts + 1])
     return earlier - roots, np.stack([shares, z], axis=1), reach, n_distinct
 
 

@@ -56,10 +56,9 @@ class HistogramBuilder(abc.ABC):
     def set_layout(self, layout: HistogramLayout) -> None:
         cuts, n_owned = layout.offsets[layout.rank_bounds], np.diff(layout.rank_bounds)
         starts, sizes = np.repeat(cuts[:-1], n_owned), np.repeat(np.diff(cuts), n_owned)
-        #: For each feature: its owner's first bin and number of bins, its offset there, its bins.
-        self._spans = np.stack(
-            [starts, sizes, layout.offsets[:-1] - starts, np.diff(layout.offsets)], axis=1
-        )
+        offsets, n_bins = layout.offsets[:-1] - starts, np.diff(layout.offsets)
+        #: For each feature: the start and size of its owner's share, and its offset and size there.
+        self._spans = np.stack([starts, sizes, offsets, n_bins], axis=1)
         self._layout, self._cuts = layout, cuts.tolist()
 
     def build(self, gradients: Ints2, nodes: Ints, first_slots: Ints) -> list[Ints2]:
@@ -79,10 +78,13 @@ class HistogramBuilder(abc.ABC):
     @abc.abstractmethod
     def _run_kernel(
         self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
-    ) -> None: ...
+    ) -> None:
+        """Add the tasks' rows to `self._out`."""
 
 
 class _DenseBuilder(HistogramBuilder):
+    """Builds from dense bins, of which it keeps a row-major copy for the tree's features."""
+
     def __init__(self, columns: Bytes2, rows: RowPartition, group: Group, pool: ThreadPool) -> None:
         super().__init__(rows, group, pool)
         self._columns, self._strips = columns, np.empty(0, np.uint8)
@@ -101,26 +103,15 @@ class _DenseBuilder(HistogramBuilder):
         self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
     ) -> None:
         self._pool.run(
-            _add_dense_rows,
-            self._strips,
-            self._gathered,
-            self._sums,
-            gradients,
-            self._layout.counts_rows,
-            self._rows.order,
-            self._rows.begin,
-            self._rows.end,
-            nodes,
-            first_slots,
-            tasks,
-            self._spans,
-            self._row_lists,
-            locks,
-            self._out,
-        )
+            _add_dense_rows, self._strips, self._gathered, self._sums, gradients,
+            self._layout.counts_rows, self._rows.order, self._rows.begin, self._rows.end, nodes,
+            first_slots, tasks, self._spans, self._row_lists, locks, self._out,
+        )  # fmt: skip
 
 
 class _SparseBuilder(HistogramBuilder):
+    """Builds from sparse bins, by the entries of each row."""
+
     def __init__(
         self, bins: SparseBins, rows: RowPartition, group: Group, pool: ThreadPool
     ) -> None:
@@ -131,26 +122,11 @@ class _SparseBuilder(HistogramBuilder):
         self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
     ) -> None:
         self._pool.run(
-            _add_sparse_rows,
-            self._bins.row_starts,
-            self._bins.cells,
-            self._bins.offsets,
-            self._bins.zero_bins,
-            self._layout.features,
-            self._sums,
-            gradients,
-            self._layout.counts_rows,
-            self._rows.order,
-            self._rows.begin,
-            self._rows.end,
-            nodes,
-            first_slots,
-            tasks,
-            self._spans,
-            self._row_lists,
-            locks,
-            self._out,
-        )
+            _add_sparse_rows, self._bins.row_starts, self._bins.cells, self._bins.offsets,
+            self._bins.zero_bins, self._layout.features, self._sums, gradients,
+            self._layout.counts_rows, self._rows.order, self._rows.begin, self._rows.end, nodes,
+            first_slots, tasks, self._spans, self._row_lists, locks, self._out,
+        )  # fmt: skip
 
 
 def make_histogram_builder(rows: RowPartition, group: Group, pool: ThreadPool) -> HistogramBuilder:
@@ -211,9 +187,8 @@ def _list_rows(
 def _find_slot(first_slots: Ints, index: int, channel: int, n_channels: int) -> tuple[int, bool]:
     """Return the slot for a channel of the gradients, and whether it is unpacked into two."""
     is_unpacked = first_slots[index + 1] - first_slots[index] > n_channels
-    return first_slots[index] + channel + (
-        is_unpacked and channel > 0
-    ), is_unpacked and channel == 0
+    slot = first_slots[index] + channel + (is_unpacked and channel > 0)
+    return slot, is_unpacked and channel == 0
 
 
 @inline
@@ -235,20 +210,20 @@ def _flush(
     sums: Pointer, span: Ints, slot: int, n_slots: int, histograms: Ints, unpack: bool, keep: int
 ) -> None:
     """Move one feature's sums to a slot, and leave zeros. `keep` is -1 to add, 0 to overwrite."""
-    stride, width = span[1], span[3]
+    stride, n_bins = span[1], span[3]
     out = pointer(histograms, span[0] * n_slots + slot * stride + span[2])
     if unpack:
-        for b in range(width):
+        for b in range(n_bins):
             out[b] = (out[b] & keep) + (sums[b] >> 32)
-        for b in range(width):
+        for b in range(n_bins):
             out[stride + b] = (out[stride + b] & keep) + (sums[b] & 0xFFFFFFFF)
     elif keep:
-        for b in range(width):
+        for b in range(n_bins):
             out[b] += sums[b]
     else:
-        for b in range(width):
+        for b in range(n_bins):
             out[b] = sums[b]
-    for b in range(width):
+    for b in range(n_bins):
         sums[b] = 0
 
 
@@ -286,6 +261,7 @@ def _add_four(sums: Pointer, first: int, bins: Pointer, value: int) -> None:
 
 @inline
 def _add_row(sums: Pointer, n_features: int, bins: Pointer, value: int) -> None:
+    """Add `value` to one row's bin in each of a block's features, in unrolled fours."""
     _add_four(sums, 0, bins, value)
     if n_features > 4:
         _add_four(sums, 4, bins, value)
@@ -347,10 +323,8 @@ def _add_dense_rows(
                             _add_row(block, width, pointer(bins, rows[i] << shift), value)
                 keep = _lock(locks, slot, strip)
                 for j in range(size):
-                    span = spans[strip * _STRIP + j]
-                    _flush(
-                        pointer(sums, j * N_BINS), span, slot, first_slots[-1], out, unpack, keep
-                    )
+                    span, feature_sums = spans[strip * _STRIP + j], pointer(sums, j * N_BINS)
+                    _flush(feature_sums, span, slot, first_slots[-1], out, unpack, keep)
                 _unlock(locks, slot, strip)
                 for b in range(size * N_BINS, ((size + 3) & ~3) * N_BINS):
                     sums[b] = 0
@@ -381,11 +355,8 @@ def _add_sparse_rows(
 ) -> None:
     """`_add_dense_rows` for sparse bins. The bin for 0 gets what the others leave of the total."""
     rows, sums = pointer(row_scratch[thread], 0), pointer(sum_scratch[thread], 0)
-    starts, entries, n_channels = (
-        pointer(row_starts, 0),
-        pointer(cells, 0),
-        len(gradients) + counts_rows,
-    )
+    starts, entries = pointer(row_starts, 0), pointer(cells, 0)
+    n_channels = len(gradients) + counts_rows
     for ticket in shared_range(tickets, len(tasks), 1):
         index = tasks[ticket, 0]
         count = _list_rows(order, begin, end, nodes[index], tasks[ticket], rows)

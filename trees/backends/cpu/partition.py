@@ -72,16 +72,9 @@ class RowPartition:
     def reset(self, sample: RowSample = _ALL_ROWS, *, inside: bool = True) -> None:
         """Put into the root the rows of the sample, or all the others."""
         self._pool.run(
-            _fill_root,
-            self.columns.shape[1],
-            sample.first_id,
-            sample.key,
-            sample.chance,
-            sample.chances,
-            inside,
-            self.order,
-            self.end,
-        )
+            _fill_root, self.columns.shape[1], sample.first_id, sample.key, sample.chance,
+            sample.chances, inside, self.order, self.end,
+        )  # fmt: skip
 
     def split(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:
         """`Backend.partition_rows`. In `nodes`, a node comes after its parent."""
@@ -95,35 +88,14 @@ class RowPartition:
             flips = np.arange(goes_left.shape[1]) ^ columns.zero_bins[features, None]
             goes_left = np.take_along_axis(goes_left, flips, axis=1)
             self._pool.run(
-                _split_sparse_rows,
-                columns.column_starts,
-                columns.rows,
-                columns.flipped_bins,
-                nodes,
-                lefts,
-                features,
-                goes_left,
-                order,
-                begin,
-                end,
-                rights,
-                sides,
-                self._spread,
-            )
+                _split_sparse_rows, columns.column_starts, columns.rows, columns.flipped_bins,
+                nodes, lefts, features, goes_left, order, begin, end, rights, sides, self._spread,
+            )  # fmt: skip
         else:
             self._pool.run(
-                _split_rows,
-                columns,
-                nodes,
-                lefts,
-                features,
-                goes_left,
-                order,
-                begin,
-                end,
-                rights,
+                _split_rows, columns, nodes, lefts, features, goes_left, order, begin, end, rights,
                 sides,
-            )
+            )  # fmt: skip
 
     def route(self, structure: TreeStructure, leaf_ids: Indices) -> None:
         """Move the rows from the root down a finished tree, and write their leaf ids."""

@@ -81,15 +81,9 @@ class Quantizer:
         if not self._always_wide and n_outputs == 1:
             scale, packed = _fit_scale(derivatives, _PACKED_BITS), self._values[0]
             self._pool.run(
-                _pack,
-                gradients[0],
-                hessians[0],
-                scale.gradient,
-                scale.hessian,
-                key,
-                self._first_id,
-                packed,
-            )
+                _pack, gradients[0], hessians[0], scale.gradient, scale.hessian, key,
+                self._first_id, packed,
+            )  # fmt: skip
             if not self._is_too_coarse(packed):
                 return QuantizedGradients(derivatives, self._values[:1], scale)
         scale = _fit_scale(derivatives, self._wide_bits)

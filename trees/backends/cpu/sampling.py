@@ -45,24 +45,20 @@ class RowSampler:
         gradients *= self.weight_factors
         hessians *= self.weight_factors
         peaks = [
-            np.abs(values[: len(gradients)]).max(1, initial=0.0) for values in (gradients, hessians)
+            np.abs(part[: len(gradients)]).max(1, initial=0.0) for part in (gradients, hessians)
         ]
         return Derivatives(gradients, hessians, self._exchange.max(np.stack(peaks, axis=1)))
 
     def _find_chances(self, derivatives: Derivatives) -> Floats:
         """Return each row's chance, such that a share `subsample` of all rows is expected."""
-        share = self._settings.subsample
-        row_magnitudes = sum(
-            map(np.abs, derivatives.gradients[1:]), np.abs(derivatives.gradients[0])
-        )
-        top = (
-            int(np.float64(2 * math.fsum(derivatives.peaks[:, 0])).view(np.int64)) >> _DROPPED_BITS
-        )
+        share, gradients, peaks = self._settings.subsample, derivatives.gradients, derivatives.peaks
+        row_magnitudes = sum(map(np.abs, gradients[1:]), np.abs(gradients[0]))
+        top = int(np.float64(2 * math.fsum(peaks[:, 0])).view(np.int64)) >> _DROPPED_BITS
         buckets = np.minimum(top - (row_magnitudes.view(np.int64) >> _DROPPED_BITS), _BUCKETS - 1)
         counts = self._exchange.sum(np.bincount(buckets, minlength=_BUCKETS))
         bits = np.maximum(2 * (top - np.arange(_BUCKETS)) + 1, 1) << (_DROPPED_BITS - 1)
         counts, middles = counts[counts > 0], bits[counts > 0].view(np.float64)
-        if not derivatives.peaks[:, 0].any():
+        if not peaks[:, 0].any():
             return np.full(len(row_magnitudes), share)
 
         def chances_at(magnitudes: Floats, threshold: float) -> Floats:

@@ -36,6 +36,8 @@ _Bounds = tuple[float, float, float]
 
 
 class ScalarSplitter(Splitter):
+    """The splitter for leaves of one value."""
+
     _task_features = 16
 
     def _run_kernel(
@@ -44,19 +46,9 @@ class ScalarSplitter(Splitter):
         float_scratch = np.empty((self._pool.threads, 2 * _SUMS + N_BINS))
         int_scratch = np.empty((self._pool.threads, 2 * N_BINS), np.int64)
         self._pool.run(
-            _search,
-            built,
-            slots,
-            n_rows,
-            constraints.allowed,
-            constraints.bounds,
-            self._features,
-            self._params,
-            self._cache,
-            float_scratch,
-            int_scratch,
-            splits,
-        )
+            _search, built, slots, n_rows, constraints.allowed, constraints.bounds, self._features,
+            self._params, self._cache, float_scratch, int_scratch, splits,
+        )  # fmt: skip
 
 
 @inline

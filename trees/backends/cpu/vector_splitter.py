@@ -33,6 +33,8 @@ from .splitter import (
 
 
 class VectorSplitter(Splitter):
+    """The splitter for leaves with a value for each output."""
+
     _task_features = 4
 
     def _run_kernel(
@@ -42,21 +44,10 @@ class VectorSplitter(Splitter):
         float_scratch = np.empty((self._pool.threads, (N_BINS + 4) * n_channels + N_BINS))
         int_scratch = np.empty((self._pool.threads, N_BINS), np.int64)
         self._pool.run(
-            _search,
-            built,
-            slots,
-            n_rows,
-            constraints.allowed,
-            self._features,
-            self._params,
-            self._plan.tree_width,
-            self._n_sums,
-            n_channels,
-            self._cache,
-            float_scratch,
-            int_scratch,
-            splits,
-        )
+            _search, built, slots, n_rows, constraints.allowed, self._features, self._params,
+            self._plan.tree_width, self._n_sums, n_channels, self._cache, float_scratch,
+            int_scratch, splits,
+        )  # fmt: skip
 
 
 @inline
