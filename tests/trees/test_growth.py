@@ -127,7 +127,7 @@ def test_a_budget_for_histograms_is_kept_and_changes_no_tree(changes, monkeypatc
 
     def watch(self, pairs):
         pool = self._histograms
-        sizes.append((pool.n_slots - pool.n_free) * self._backend._splitter._cache[:1].nbytes)
+        sizes.append((pool.n_slots - pool.n_free) * self._backend._splitter.cache[:1].nbytes)
         return search(self, pairs)
 
     monkeypatch.setattr(grower.TreeGrower, "_search", watch)

@@ -104,6 +104,9 @@ class Backend(Protocol):
     def count_rows(self, pairs: Ints2) -> Ints2:
         """Return (pairs, 2): this rank's rows in the nodes that the first two columns list."""
 
+    def reserve_slots(self, n_slots: int) -> None:
+        """Enlarge the cache of histograms to this many slots, and keep what it holds."""
+
     def build_histograms(self, nodes: Ints, first_slots: Ints) -> list[Ints2]:
         """Sum this rank's rows. Return each owner's share, as (slots, its bins), to be reduced.
 
@@ -112,12 +115,12 @@ class Backend(Protocol):
         """
 
     def find_splits(
-        self, built: Ints2, slots: Ints3, n_slots: int, n_rows: Ints2, constraints: NodeConstraints
+        self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints
     ) -> Ints2:
         """Return the best split on this rank's features, for each pair's node and sibling in turn.
 
-        `built` is this rank's share of the reduced histograms, `n_slots` is the size that the
-        cache must have, and `n_rows` is the global `count_rows`.
+        `built` is this rank's share of the reduced histograms, and `n_rows` is the global
+        `count_rows`. It also updates the cache, as `slots` says.
         """
 
     def partition_rows(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:

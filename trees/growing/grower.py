@@ -32,7 +32,7 @@ class TreeGrower:
     def __init__(self, plan: TreePlan, n_bins: Ints, backend: Backend, exchange: Exchange) -> None:
         self._plan, self._n_bins, self._backend, self._exchange = plan, n_bins, backend, exchange
         self._max_depth = plan.settings.depth_limit
-        self._histograms, self._features = HistogramPool(), np.empty(0, np.int64)
+        self._histograms, self._features = HistogramPool(backend), np.empty(0, np.int64)
 
     @property
     def structure(self) -> TreeStructure:
@@ -124,7 +124,7 @@ class TreeGrower:
         built = exchange.sum_to_owners(backend.build_histograms(smaller, first_slots), lend=True)
 
         constraints = self._constraints.for_pairs(pairs, self._depths)
-        local_best = backend.find_splits(built, slots, pool.n_slots, n_rows, constraints)
+        local_best = backend.find_splits(built, slots, n_rows, constraints)
         best = best_splits(np.array(exchange.gather(local_best)))
         sorted_nodes = np.empty((2, len(best)), np.int64)
         n_splits, n_leaves = _store_splits(pairs, best, self._splits, sorted_nodes)

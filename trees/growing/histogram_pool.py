@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...core.cpu.jit import Bytes2, Ints, Ints2, Ints3, Out, kernel
-from ..backends.base import BUILT, CACHED, MAX_PACKED_ROWS, PARENT, SIBLING
+from ..backends.base import BUILT, CACHED, MAX_PACKED_ROWS, PARENT, SIBLING, Backend
 
 #: The columns of a pair. The last says whether its histograms are cached, for its children's sake.
 NODE, SIBLING_NODE, PARENT_NODE, IS_CACHED = range(4)
@@ -12,8 +12,8 @@ NODE, SIBLING_NODE, PARENT_NODE, IS_CACHED = range(4)
 class HistogramPool:
     """Hands out slots, alike on all ranks. The histograms themselves stay in the backend."""
 
-    def __init__(self) -> None:
-        self.n_slots = 0
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.n_slots = backend, 0
 
     def reset(self, n_channels: int, counts_rows: bool, n_nodes: int) -> None:
         """Free all slots, for histograms of quantized gradients with that many channels."""
@@ -34,6 +34,7 @@ class HistogramPool:
             # New slots lie at the bottom of the stack, and take no memory until they are used.
             self._free = np.concatenate([added[::-1], self._free])
             self.n_slots, self.n_free = self.n_slots + len(added), self.n_free + len(added)
+            self._backend.reserve_slots(self.n_slots)
         first_slots = np.empty(n_pairs + 1, np.int64)
         slots = np.empty((n_pairs, 4, n_channels), np.int64)
         self.n_free = _assign_slots(

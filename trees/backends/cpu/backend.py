@@ -9,7 +9,7 @@ from ....core.cpu.threads import ThreadPool
 from ....objectives.base import Derivatives, Objective
 from ...binning.dataset import BinnedDataset
 from ...plan import TreePlan
-from ...structure import TreeStructure
+from ...structure import TreeStructure, make_room
 from ..base import HistogramLayout, NodeConstraints, Scale
 from .histograms import make_histogram_builder
 from .partition import RowPartition
@@ -93,13 +93,16 @@ class CpuBackend:
     def count_rows(self, pairs: Ints2) -> Ints2:
         return self._rows.count(pairs)
 
+    def reserve_slots(self, n_slots: int) -> None:
+        self._splitter.cache = make_room(self._splitter.cache, n_slots)
+
     def build_histograms(self, nodes: Ints, first_slots: Ints) -> list[Ints2]:
         return self._builder.build(self._quantized.values, nodes, first_slots)
 
     def find_splits(
-        self, built: Ints2, slots: Ints3, n_slots: int, n_rows: Ints2, constraints: NodeConstraints
+        self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints
     ) -> Ints2:
-        return self._splitter.find_splits(built, slots, n_slots, n_rows, constraints)
+        return self._splitter.find_splits(built, slots, n_rows, constraints)
 
     def partition_rows(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:
         self._rows.split(nodes, lefts, splits)

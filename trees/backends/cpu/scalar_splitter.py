@@ -47,7 +47,7 @@ class ScalarSplitter(Splitter):
         int_scratch = np.empty((self._pool.threads, 2 * N_BINS), np.int64)
         self._pool.run(
             _search, built, slots, n_rows, constraints.allowed, constraints.bounds, self._features,
-            self._params, self._cache, float_scratch, int_scratch, splits,
+            self._params, self.cache, float_scratch, int_scratch, splits,
         )  # fmt: skip
 
 

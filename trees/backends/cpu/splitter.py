@@ -9,7 +9,7 @@ from ....core.cpu.jit import Ints, Ints2, Ints3, inline
 from ....core.cpu.threads import ThreadPool
 from ...binning.bins import N_BINS, BinMapper
 from ...plan import TreePlan
-from ...structure import FEATURE, GAIN, LAST_BIN, MASK, SPLIT_SIZE, best_splits, make_room
+from ...structure import FEATURE, GAIN, LAST_BIN, MASK, SPLIT_SIZE, best_splits
 from ..base import HistogramLayout, NodeConstraints
 from .quantize import QuantizedGradients
 
@@ -33,7 +33,7 @@ class Splitter(abc.ABC):
     def __init__(self, bins: BinMapper, plan: TreePlan, rank: int, pool: ThreadPool) -> None:
         self._bins, self._plan, self._rank, self._pool = bins, plan, rank, pool
         #: (slots, this rank's bins).
-        self._cache = np.empty((0, 0), np.int64)
+        self.cache = np.empty((0, 0), np.int64)
 
     def set_layout(self, layout: HistogramLayout) -> None:
         first, stop = layout.rank_bounds[self._rank : self._rank + 2]
@@ -42,8 +42,8 @@ class Splitter(abc.ABC):
         columns = ids, offsets[:-1] - offsets[0], np.diff(offsets), is_categorical, directions
         self._features = np.stack(columns, axis=1)
         self._n_groups = max(1, -(-len(ids) // self._task_features))
-        if (n_bins := offsets[-1] - offsets[0]) > self._cache.shape[1]:
-            self._cache = np.empty((len(self._cache), n_bins), np.int64)
+        if (n_bins := offsets[-1] - offsets[0]) > self.cache.shape[1]:
+            self.cache = np.empty((len(self.cache), n_bins), np.int64)
 
     def set_gradients(self, quantized: QuantizedGradients) -> None:
         """Scale the settings to the units of these gradients, in which the search works."""
@@ -58,11 +58,9 @@ class Splitter(abc.ABC):
         self._params = np.minimum(params, 1e100)
 
     def find_splits(
-        self, built: Ints2, slots: Ints3, n_slots: int, n_rows: Ints2, constraints: NodeConstraints
+        self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints
     ) -> Ints2:
         """`Backend.find_splits`."""
-        if n_slots > self._cache.shape[0]:
-            self._cache = make_room(self._cache, n_slots)
         splits = np.zeros((self._n_groups, 2 * len(slots), SPLIT_SIZE), np.int64)
         self._run_kernel(built, slots, n_rows, constraints, splits)
         return best_splits(splits)

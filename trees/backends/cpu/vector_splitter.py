@@ -45,7 +45,7 @@ class VectorSplitter(Splitter):
         int_scratch = np.empty((self._pool.threads, N_BINS), np.int64)
         self._pool.run(
             _search, built, slots, n_rows, constraints.allowed, self._features, self._params,
-            self._plan.tree_width, self._n_sums, n_channels, self._cache, float_scratch,
+            self._plan.tree_width, self._n_sums, n_channels, self.cache, float_scratch,
             int_scratch, splits,
         )  # fmt: skip
 
