@@ -17,7 +17,8 @@ from .ir.node import Operation, Output, index_variables, walk_from
 from .ir.op import as_tuple, find_op, make_op
 from .ir.params import check_instance, list_params
 from .ir.scopes import SCOPE, ScopeExtension, ScopeOverride, check_name, update_attrs
-from .ir.types import check_shape, name_dtype
+from .ir.shapes import check_shape
+from .ir.types import name_dtype
 from .passes.autodiff import differentiate, gradient_scope
 from .symbol import Operand, Symbol, apply, as_symbol
 
@@ -130,9 +131,8 @@ def grad(y: Symbol, xs: Any, out_grads: Any = None) -> Symbol | list[Symbol]:
         for weight, head in zip(weights, y.heads, strict=True):
             with gradient_scope(head.operation):
                 head_grads += add_node("broadcast_like", weight, head)
-        results = differentiate(
-            y.heads, head_grads, targets, getattr(recorder, "gradient_rules", {})
-        )
+        rules = getattr(recorder, "gradient_rules", None)
+        results = differentiate(y.heads, head_grads, targets, rules)
     heads = [recorder(result.operation)[0] if recorder else result for result in results]
     return Symbol(heads, y.backend) if is_one else [Symbol(head, y.backend) for head in heads]
 

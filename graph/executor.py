@@ -114,6 +114,7 @@ class Executor:
         self._inputs = arrays.args | arrays.aux_states
         self._arrays = self._inputs | {_GRADIENT + n: g for n, g in arrays.args_grad.items()}
         self._output_types = output_types
+        self._dynamic_outputs = [i for i, t in enumerate(output_types) if not t.is_static]
         for i, value_type in enumerate(self._output_types):
             shape = tuple(n or 0 for n in value_type.shape or ())
             self._arrays[f"{_OUTPUT}{i}"] = allocate(shape, value_type.dtype)
@@ -150,23 +151,23 @@ class Executor:
                 value = value.copy()
             copies.append((self._inputs[name], value))
         program, workspace = self._find_program(is_train), self._workspace
+        n_passes = workspace.n_passes
         self._acquire()
         try:
             self._last = workspace.owner = None
             for target, value in copies:
                 np.copyto(target, value)
             for name, stream in program.random_keys.items():
-                counters = is_train, workspace.n_passes[is_train], stream
-                self._arrays[name][...] = derive_key(self._seed, "random key", *counters)
+                key = derive_key(self._seed, "random key", is_train, n_passes[is_train], stream)
+                self._arrays[name][...] = key
             program.accumulators = self.accumulators
             program.run(is_backward=False)
-            workspace.n_passes[is_train] += 1
+            n_passes[is_train] += 1
             self._last = workspace.owner = program
         finally:
             workspace.lock.release()
-        for i, value_type in enumerate(self._output_types):
-            if not value_type.is_static:
-                self._outputs[i] = self._arrays[f"{_OUTPUT}{i}"]
+        for i in self._dynamic_outputs:
+            self._outputs[i] = self._arrays[f"{_OUTPUT}{i}"]
         return self.outputs
 
     def backward(self, out_grads: Any = None) -> None:
@@ -208,20 +209,16 @@ class Executor:
         if out_grads is not None and len(values) != count:
             raise GraphError(f"there are {count} output(s), but out_grads has {len(values)}")
         self._out_grads_are_ones = False
-        for i, (output, value_type) in enumerate(
-            zip(self._outputs, self._output_types, strict=True)
-        ):
-            if value_type.dtype in FLOATS:
-                if not value_type.is_static:
+        for i, (output, t) in enumerate(zip(self._outputs, self._output_types, strict=True)):
+            if t.dtype in FLOATS:
+                if not t.is_static:
                     self._arrays[f"{_OUT_GRAD}{i}"] = np.empty_like(output)
                 target = self._arrays[f"{_OUT_GRAD}{i}"]
                 if out_grads is None or values[i] is None:
                     target.fill(out_grads is None)
                 else:
                     np.copyto(target, _coerce(f"out_grads[{i}]", values[i], target))
-        self._out_grads_are_ones = out_grads is None and all(
-            t.is_static for t in self._output_types
-        )
+        self._out_grads_are_ones = out_grads is None and not self._dynamic_outputs
 
     def _find_program(self, is_train: bool) -> Program | PartitionedProgram:
         mode = is_train and self._has_modes
@@ -252,13 +249,11 @@ class Executor:
         if not self.grad_dict:
             return {}
         out_grads: list[Output | None] = [None] * len(self._output_types)
-        for i, value_type in enumerate(self._output_types):
-            if value_type.dtype in FLOATS:
-                out_grads[i] = _hidden_variable(f"{_OUT_GRAD}{i}", value_type)
-                if value_type.is_static:
-                    self._arrays.setdefault(
-                        f"{_OUT_GRAD}{i}", allocate(value_type.sizes, value_type.dtype)
-                    )
+        for i, t in enumerate(self._output_types):
+            if t.dtype in FLOATS:
+                out_grads[i] = _hidden_variable(f"{_OUT_GRAD}{i}", t)
+                if t.is_static:
+                    self._arrays.setdefault(f"{_OUT_GRAD}{i}", allocate(t.sizes, t.dtype))
         variables = index_variables(self._nodes)
         targets = [variables[name].output(0) for name in self.grad_dict]
         gradients = differentiate(self._heads, out_grads, targets)

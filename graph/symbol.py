@@ -19,7 +19,7 @@ from .ir.node import Output
 from .ir.op import BaseOp
 from .ir.params import check_instance
 from .ir.scopes import SCOPE, locate_caller
-from .ir.types import check_shape
+from .ir.shapes import check_shape
 from .partition.balance import balance_stages
 from .partition.placement import regroup
 from .passes.backends import find_backend, run_passes

@@ -216,22 +216,22 @@ def export_ops(mx, folder, only):
         names = "cab"[: len(inputs)]  # Not alphabetical, so that the listed order is tested.
         build = getattr(mx.sym, op, None) or getattr(mx.sym._internal, op)
         symbol = build(*map(mx.sym.var, names), name="node", **attrs)
-        given = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
-        arrays = fill_arrays(symbol, given, "Output" in op and "Regression" not in op)
+        bound = {name: x for name, x in zip(names, inputs, strict=True) if x is not None}
+        arrays = fill_arrays(symbol, bound, "Output" in op and "Regression" not in op)
         stem = folder / f"{number:04}"
         symbol.save(f"{stem}-symbol.json")
         params = {f"arg:{n}": mx.nd.array(x, dtype=x.dtype) for n, x in arrays.items()}
         mx.nd.save(f"{stem}-0000.params", params)
-        record(mx, stem, title, "op", {name: x.shape for name, x in given.items()}, {})
+        record(mx, stem, title, "op", {name: x.shape for name, x in bound.items()}, {})
 
 
-def fill_arrays(symbol, given, as_labels):
-    args, _, states = symbol.infer_shape(**{name: x.shape for name, x in given.items()})
+def fill_arrays(symbol, bound, as_labels):
+    args, _, states = symbol.infer_shape(**{name: x.shape for name, x in bound.items()})
     names = symbol.list_arguments() + symbol.list_auxiliary_states()
     draw = (lambda *shape: whole(0, 3, *shape)) if as_labels else positive
     return {
         n: draw(*s) for n, s in zip(names, [*(args or ()), *(states or ())], strict=True)
-    } | given
+    } | bound
 
 
 def export_legacy(mx, folder, only):
@@ -242,7 +242,7 @@ def export_legacy(mx, folder, only):
     net = mx.sym.Activation(mx.sym.BatchNorm(net, name="bn"), act_type="tanh")
     net = mx.sym.Pooling(net * 2 + net, kernel=(2, 2), stride=(2, 2), pool_type="avg")
     net = mx.sym.SoftmaxOutput(mx.sym.FullyConnected(net, num_hidden=3), name="softmax")
-    given = {"data": normal(5, 2, 6, 6), "softmax_label": whole(0, 3, 5)}
+    bound = {"data": normal(5, 2, 6, 6), "softmax_label": whole(0, 3, 5)}
     nodes, numbers = [], {}
     old_names = {"elemwise_add": "_Plus", "_mul_scalar": "_MulScalar", "SoftmaxOutput": "Softmax"}
     for number, node in enumerate(json.loads(net.tojson())["nodes"]):
@@ -255,7 +255,7 @@ def export_legacy(mx, folder, only):
     variables = [number for number, node in enumerate(nodes) if node["op"] == "null"]
     document = {"nodes": nodes, "arg_nodes": variables, "heads": [[len(nodes) - 1, 0]]}
     (folder / "legacy-symbol.json").write_text(json.dumps(document))
-    arrays = fill_arrays(net, given, as_labels=False)
+    arrays = fill_arrays(net, bound, as_labels=False)
     parts = [struct.pack("<3Q", 0x112, 0, len(arrays))]
     for i, x in enumerate(arrays.values()):
         layout = f"<2I{x.ndim}q3i" if i % 2 else f"<I{x.ndim}I3i"  # The two oldest, in turn.
@@ -264,7 +264,7 @@ def export_legacy(mx, folder, only):
     parts += [struct.pack("<Q", len(arrays))]
     parts += [struct.pack("<Q", len(name) + 4) + f"arg:{name}".encode() for name in arrays]
     (folder / "legacy-0000.params").write_bytes(b"".join(parts))
-    record(mx, folder / "legacy", "legacy", "op", {"data": given["data"].shape}, {})
+    record(mx, folder / "legacy", "legacy", "op", {"data": bound["data"].shape}, {})
 
 
 def export_zoo(mx, folder, only):
@@ -330,20 +330,26 @@ def compare(stem, case, backend):
     data, seeds = saved.pop("data", {}), saved.pop("seed", {})
     params = graph.load_params(f"{stem}-0000.params")
     executor = symbol.simple_bind("write" if seeds else "null", backend=backend, **data, **params)
-    found = {}
+    results = {}
     for mode in ("inference", "training"):
-        found[mode] = {str(i): y.copy() for i, y in enumerate(executor.forward(mode == "training"))}
+        results[mode] = {
+            str(i): y.copy() for i, y in enumerate(executor.forward(mode == "training"))
+        }
     if seeds:
         executor.backward(list(seeds.values()))
-    found |= {"gradient": executor.grad_dict, "state": executor.aux_dict}
+    results |= {"gradient": executor.grad_dict, "state": executor.aux_dict}
     errors = {}
     for part, arrays in saved.items():
         # A gradient that is 0 in theory is all rounding, so it is measured against the others.
         floor = 1e-3 * max(np.abs(x).max() for x in arrays.values()) or 1
-        for name, wanted in arrays.items():
-            got = found[part][name]
-            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), f"{part} is {got!r}"
-            error = np.abs(got.astype(float) - wanted).max() / max(np.abs(wanted).max(), floor)
+        for name, expected in arrays.items():
+            actual = results[part][name]
+            assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
+                f"{part} is {actual!r}"
+            )
+            error = np.abs(actual.astype(float) - expected).max() / max(
+                np.abs(expected).max(), floor
+            )
             limit = TOLERANCE["float64" if case["kind"] == "network" else "float32"]
             assert error <= limit, f"{part} {name} is off by {error:.1e}"
             errors[part] = max(errors.get(part, 0), error)

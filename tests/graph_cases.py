@@ -189,8 +189,8 @@ add("mxnet.make_loss", real(3), normalization="batch")
 
 def run(symbol, values, backend="numpy", is_train=True):
     """Return copies of the outputs, for the values that the symbol has a use for."""
-    given = {name: values[name] for name in symbol.list_inputs()}
-    bound = symbol.simple_bind("null", backend=backend, accumulators=make_accumulators(), **given)
+    inputs = {name: values[name] for name in symbol.list_inputs()}
+    bound = symbol.simple_bind("null", backend=backend, accumulators=make_accumulators(), **inputs)
     return [output.copy() for output in bound.forward(is_train)]
 
 
@@ -212,14 +212,14 @@ def check_gradients(symbol, values, step=1e-6):
     loss = weigh(symbol, values)
     if not (names := list_floats(loss, values)):
         return
-    found = run(sg.group(sg.grad(loss, names)), values)
-    given = {name: values[name] for name in loss.list_inputs()}
-    executor = loss.simple_bind("null", backend="numpy", **given)
-    for name, gradient in zip(names, found, strict=True):
+    gradients = run(sg.group(sg.grad(loss, names)), values)
+    inputs = {name: values[name] for name in loss.list_inputs()}
+    executor = loss.simple_bind("null", backend="numpy", **inputs)
+    for name, gradient in zip(names, gradients, strict=True):
         expected = np.zeros(values[name].shape)
-        for place in np.ndindex(expected.shape):
+        for index in np.ndindex(expected.shape):
             for sign in (1, -1):
-                moved = values[name].copy()
-                moved[place] += sign * step
-                expected[place] += sign * executor.forward(True, **given | {name: moved})[0]
+                perturbed = values[name].copy()
+                perturbed[index] += sign * step
+                expected[index] += sign * executor.forward(True, **inputs | {name: perturbed})[0]
         np.testing.assert_allclose(gradient, expected / (2 * step), 1e-6, 1e-7, err_msg=name)

@@ -58,12 +58,12 @@ def make_function(seed, n_nodes):
             fit = [value for value in values if is_fit(value.shape)]
             return pick(fit[-3:] if rng.random() < 0.6 else fit)
 
-        for kind in rng.random(n_nodes):
-            if kind < 0.3:
+        for draw in rng.random(n_nodes):
+            if draw < 0.3:
                 values.append(pick(UNARY)(pick_value()))
-            elif kind < 0.5:
+            elif draw < 0.5:
                 values.append(pick(ON_AXES)(pick_value(len)))
-            elif kind < 0.65:
+            elif draw < 0.65:
                 values.append(pick(ON_SQUARES)(*(pick_value(is_square) for _ in "ab")))
             else:
                 values.append(pick(BINARY)(pick_value(), pick_value()))

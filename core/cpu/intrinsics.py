@@ -42,11 +42,10 @@ def pointer(_typing: Any, base: Any, _offset: Any) -> Any:
 def prefetch(_typing: Any, base: Any, _offset: Any) -> Any:
     """`prefetch(array_or_pointer, offset)`: start loading that cache line. It never faults."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(_element(context, builder, signature, args), cgutils.voidptr_t)
         read, all_levels, data = _INT32(0), _INT32(3), _INT32(1)
         call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, all_levels, data])
-        return context.get_dummy_value()
 
     return types.void(base, types.int64), emit
 
@@ -135,9 +134,8 @@ def select(typing: Any, _condition: Any, first: Any, second: Any) -> Any:
 def yield_cpu(_typing: Any) -> Any:
     """Let another thread have this core, if one is waiting for it."""
 
-    def emit(context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
         call_by_name(builder, "sched_yield", _INT32, [])
-        return context.get_dummy_value()
 
     return types.void(), emit
 
@@ -165,9 +163,8 @@ def load_acquire(_typing: Any, pointer: Any) -> Any:
 def store_release(_typing: Any, pointer: Any, _value: Any) -> Any:
     """Write an int64, after all that this thread wrote before."""
 
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         builder.store_atomic(args[1], args[0], "release", 8)
-        return context.get_dummy_value()
 
     return types.void(pointer, types.int64), emit
 
@@ -186,10 +183,9 @@ def swap_if(_typing: Any, pointer: Any, _expected: Any, _value: Any) -> Any:
 def use_widest_vectors(_typing: Any) -> Any:
     """Let this kernel's loops use 512 bits where there are that many, which LLVM avoids."""
 
-    def emit(context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
         # llvmlite's own `add` knows only the attributes that have no value.
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')
-        return context.get_dummy_value()
 
     return types.void(), emit
 
@@ -220,13 +216,11 @@ def call_address(_typing: Any, _address: Any, task_args: Any, _scratch: Any) -> 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         address, arguments, scratch = args
         if isinstance(task_args, types.UniTuple):
-            arguments = builder.bitcast(
-                cgutils.alloca_once_value(builder, arguments), _INT64.as_pointer()
-            )
+            slot = cgutils.alloca_once_value(builder, arguments)
+            arguments = builder.bitcast(slot, _INT64.as_pointer())
         function_type = ir.FunctionType(_INT64, [arguments.type, _INT64])
-        return builder.call(
-            builder.inttoptr(address, function_type.as_pointer()), [arguments, scratch]
-        )
+        function = builder.inttoptr(address, function_type.as_pointer())
+        return builder.call(function, [arguments, scratch])
 
     return types.int64(types.int64, task_args, types.int64), emit
 
@@ -244,10 +238,8 @@ def flush_subnormals(_typing: Any, _mode: Any) -> Any:
         slot, both_bits = cgutils.alloca_once(builder, _INT32), _INT32(0x8040)
         address = builder.bitcast(slot, cgutils.voidptr_t)
         call_by_name(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [address])
-        before, new_bits = (
-            builder.load(slot),
-            builder.and_(builder.trunc(args[0], _INT32), both_bits),
-        )
+        before = builder.load(slot)
+        new_bits = builder.and_(builder.trunc(args[0], _INT32), both_bits)
         builder.store(builder.or_(builder.and_(before, builder.not_(both_bits)), new_bits), slot)
         call_by_name(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [address])
         return builder.zext(before, _INT64)

@@ -38,9 +38,7 @@ def _shuffle_to_front(builder: Any, values: Any, mask: Any) -> Any:
     name, vector_type = "stampflow_shuffles", ir.VectorType(_BYTE, 16)
     if name not in builder.module.globals:
         selections = ([byte for byte in range(16) if bits >> byte // 2 & 1] for bits in range(256))
-        shuffles = [
-            vector_type([*selected, *[0] * (16 - len(selected))]) for selected in selections
-        ]
+        shuffles = [vector_type([*front, *[0] * (16 - len(front))]) for front in selections]
         cgutils.global_constant(builder.module, name, ir.ArrayType(vector_type, 256)(shuffles))
     index = builder.zext(builder.bitcast(mask, _BYTE), _INT64)
     shuffle = builder.load(builder.gep(builder.module.globals[name], [_INT64(0), index]))
@@ -79,31 +77,26 @@ def descend(_typing: Any, bins: Any, tests: Any, _n_tests: Any, nodes: Any) -> A
     """
 
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        byte_vector, int_vector = (
-            ir.VectorType(_BYTE, DESCENDING),
-            ir.VectorType(_INT32, DESCENDING // 4),
-        )
+        byte_vector = ir.VectorType(_BYTE, DESCENDING)
+        int_vector = ir.VectorType(_INT32, DESCENDING // 4)
         state = cgutils.alloca_once_value(builder, byte_vector(None))
         builder.store(byte_vector(None), state)
 
         def broadcast(value: Any) -> Any:
             single = builder.insert_element(int_vector(None), value, _INT32(0))
-            return builder.bitcast(
-                builder.shuffle_vector(single, single, int_vector(None)), byte_vector
-            )
+            repeated = builder.shuffle_vector(single, single, int_vector(None))
+            return builder.bitcast(repeated, byte_vector)
 
         with cgutils.for_range(builder, args[2]) as loop:
             test = builder.gep(args[1], [builder.mul(loop.index, _INT64(5))])
             start, *others = (builder.load(builder.gep(test, [_INT64(i)])) for i in range(5))
             shift, limit, parent, child = map(broadcast, others)
-            row_bins = _load(
-                builder, builder.gep(args[0], [builder.zext(start, _INT64)]), byte_vector
-            )
+            column = builder.gep(args[0], [builder.zext(start, _INT64)])
+            row_bins = _load(builder, column, byte_vector)
             exceeds = builder.icmp_signed(">", builder.sub(row_bins, shift), limit)
             before = builder.load(state)
             moves = builder.and_(exceeds, builder.icmp_signed("==", before, parent))
             builder.store(builder.select(moves, child, before), state)
         _store(builder, builder.load(state), args[3])
-        return context.get_dummy_value()
 
     return types.void(bins, tests, types.int64, nodes), emit

@@ -14,9 +14,7 @@ from ..ir.literals import read_value
 from ..ir.op import GradientRule, find_op
 from ..ir.params import check_instance
 from ..ir.types import TensorType
-from .recording import name_input
-from .tape import Tape
-from .trace import Trace
+from .recorders import Tape, Trace, name_input
 
 _find_trace = functools.lru_cache(maxsize=64)(Trace)
 

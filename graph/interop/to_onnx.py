@@ -14,7 +14,8 @@ from ..ir.inference import infer_types
 from ..ir.leaves import Constant
 from ..ir.node import Operation, Output, data_edges, walk, walk_from
 from ..ir.op import as_tuple
-from ..ir.types import TensorType, check_axes
+from ..ir.shapes import check_axes
+from ..ir.types import TensorType
 from ..ops.base import CompositeOp
 from ..passes.rewrite import rewrite
 from ..symbol import Symbol
@@ -82,9 +83,8 @@ def add_symbol(
         node, value_type = source.operation, first[source.operation][source.index]
         if isinstance(node.op, Constant):
             value = node.op.value
-            return graph.add_constant(
-                convert_number(value, dtype) if value_type.weak else value.astype(dtype)
-            )
+            value = convert_number(value, dtype) if value_type.weak else value.astype(dtype)
+            return graph.add_constant(value)
         name = values[node][source.index]
         return name if value_type.dtype == dtype else graph.cast(name, dtype)
 
@@ -178,9 +178,8 @@ def _mod(ctx: _Context, a: str, b: str) -> str:
 
 
 def _log1p(ctx: _Context, x: str) -> str:
-    return ctx.graph.cast(
-        ctx.add("Log", ctx.add("Add", ctx.graph.cast(x, "float64"), 1.0)), ctx.dtype
-    )
+    wide = ctx.graph.cast(x, "float64")
+    return ctx.graph.cast(ctx.add("Log", ctx.add("Add", wide, 1.0)), ctx.dtype)
 
 
 def _one_hot(ctx: _Context, indices: str) -> str:
@@ -255,11 +254,8 @@ def _pool(ctx: _Context, x: str) -> str:
         raise ctx.refuse("its planes depend on the number of rows")
     axes = op.window_axes(np.broadcast_to(0, (1, 1, *ctx.shapes[0][2:])))
     ends = [max(0, (a.n_windows - 1) * a.stride + a.n_taps - a.size - a.padding) for a in axes]
-    steps = {
-        "kernel_shape": op.kernel_size,
-        "strides": [a.stride for a in axes],
-        "pads": [*op.padding, *ends],
-    }
+    strides = [a.stride for a in axes]
+    steps = {"kernel_shape": op.kernel_size, "strides": strides, "pads": [*op.padding, *ends]}
     if op.name == "max_pool":
         return ctx.add("MaxPool", x, **steps)
     means = ctx.add("AveragePool", x, count_include_pad=1, **steps)
@@ -293,10 +289,11 @@ def _gather(ctx: _Context, x: str, indices: str, axis: int) -> str:
     return ctx.add("Gather", x, ctx.graph.cast(indices, "int64"), axis=axis)
 
 
+_SAME_NAME = ["abs", "add", "equal", "exp", "greater", "less", "log", "relu", "round", "sigmoid"]
+_SAME_NAME += ["softplus", "sqrt", "tanh"]
 #: `rule(ctx, *operands)` by the op's name. Views need none, nor does a `CompositeOp` of these.
 RULES: dict[str, Callable[..., Any]] = {
-    "abs": _as("Abs"),
-    "add": _as("Add"),
+    **{name: _as(name.title()) for name in _SAME_NAME},
     "avg_pool": _pool,
     "batch_norm": _batch_norm,
     "broadcast_like": lambda ctx, x, like: _broadcast(ctx, ctx.graph.cast(x, ctx.dtype), like),
@@ -313,16 +310,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "divide": _as("Div"),
     "dropout": _identity,
     "embedding": lambda ctx, ids, weight: _gather(ctx, weight, ids, 0),
-    "equal": _as("Equal"),
-    "exp": _as("Exp"),
     "gather": lambda ctx, x, indices: _gather(ctx, x, indices, ctx.op.axis),
     "gelu": lambda ctx, x: ctx.add("Gelu", x, approximate="tanh" if ctx.op.approximate else "none"),
-    "greater": _as("Greater"),
     "greater_equal": _as("GreaterOrEqual"),
     "layer_norm": _layer_norm,
-    "less": _as("Less"),
     "less_equal": _as("LessOrEqual"),
-    "log": _as("Log"),
     "log1p": _log1p,
     "log_softmax": lambda ctx, x: ctx.add("LogSoftmax", x, axis=ctx.op.axis),
     "logical_and": _logical("And"),
@@ -342,18 +334,12 @@ RULES: dict[str, Callable[..., Any]] = {
     "not_equal": _as("Equal", "Not"),
     "one_hot": _one_hot,
     "power": _as("Pow"),
-    "relu": _as("Relu"),
-    "round": _as("Round"),
-    "sigmoid": _as("Sigmoid"),
     "slice": lambda ctx, x: _slice(ctx, x, ctx.op.ranges),
     "softmax": lambda ctx, x: ctx.add("Softmax", x, axis=ctx.op.axis),
-    "softplus": _as("Softplus"),
     "split": _split,
-    "sqrt": _as("Sqrt"),
     "stack": _stack,
     "subtract": _as("Sub"),
     "sum": _reducing("ReduceSum"),
-    "tanh": _as("Tanh"),
     "transpose": _transpose,
     "where": lambda ctx, condition, a, b: ctx.add("Where", ctx.graph.cast(condition, "bool"), a, b),
 }

@@ -11,7 +11,8 @@ from .inference import annotate_error, infer_node
 from .literals import convert
 from .node import Operation
 from .op import BaseOp, as_tuple
-from .types import DTYPES, FLOATS, TensorType, merge_shapes
+from .shapes import merge_shapes
+from .types import DTYPES, FLOATS, TensorType
 
 
 def evaluate(
@@ -27,9 +28,8 @@ def evaluate(
     """
     input_types, types = tuple([source.type for source in node.inputs]), node.types
     if types is None or not all(t.is_static for t in input_types):
-        input_types = tuple(
-            t._replace(shape=a.shape) for t, a in zip(input_types, arrays, strict=True)
-        )
+        pairs = zip(input_types, arrays, strict=True)
+        input_types = tuple(t._replace(shape=array.shape) for t, array in pairs)
         types = infer_node(node, input_types, types)[1]
     try:
         with np.errstate(all="ignore"):  # As in compiled code, NaN and infinity are just values.

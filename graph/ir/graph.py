@@ -20,7 +20,8 @@ from .node import (
     walk_from,
 )
 from .scopes import locate_caller, read_attr, update_attrs
-from .types import DTYPES, PartialShape, TensorType, check_shape, name_dtype
+from .shapes import PartialShape, check_shape
+from .types import DTYPES, TensorType, name_dtype
 
 _Shapes: TypeAlias = tuple[list[PartialShape], list[PartialShape], list[PartialShape]]
 
@@ -40,7 +41,7 @@ class Graph:
         if isinstance(heads, Operation):
             heads = heads.outputs[: heads.num_outputs]
         self.heads = tuple(map(to_output, [heads] if isinstance(heads, Output) else heads))
-        #: The backend that binding uses unless it is told another. None means the default.
+        #: The backend that binding uses unless it is given another. None means the default.
         self.backend = backend
         if not self.heads:
             raise GraphError("a symbol needs at least one output")

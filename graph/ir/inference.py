@@ -9,7 +9,8 @@ from ...core.errors import GraphError, ShapeError, StampflowError, list_choices
 from .leaves import Constant, Variable
 from .node import Operation, Output, index_variables
 from .op import BaseOp, as_tuple
-from .types import FLOATS, PartialShape, TensorType, check_shape, merge_shapes, name_dtype
+from .shapes import PartialShape, check_shape, merge_shapes
+from .types import FLOATS, TensorType, name_dtype
 
 Types: TypeAlias = tuple[TensorType, ...]
 
@@ -75,9 +76,7 @@ def apply_rules(op: BaseOp, inputs: Types, known: Types | None) -> tuple[Types, 
     output_shapes: Sequence[PartialShape] = [None] * count
     if None not in shapes:
         output_shapes = [op.shape(*shapes)] if count == 1 else op.shape(*shapes)
-        output_shapes = [
-            None if shape is None else check_shape("an output", shape) for shape in output_shapes
-        ]
+        output_shapes = [None if s is None else check_shape("an output", s) for s in output_shapes]
     outputs = []
     dtypes = dtypes * count if len(dtypes) == 1 else dtypes
     for shape, required, dtype in zip(output_shapes, known_shapes, dtypes, strict=True):

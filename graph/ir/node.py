@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...core.errors import GraphError, GraphIndexError
 from .leaves import LeafOp, Variable
 from .op import BaseOp, make_op
-from .scopes import SCOPE, check_name, locate_caller, next_name, read_attr
+from .scopes import SCOPE, check_name, locate_caller, read_attr
 from .types import TensorType
 
 
@@ -36,16 +36,9 @@ class Operation:
     """
 
     __slots__ = (
-        "_has_consumer",
-        "_inputs",
-        "attrs",
-        "control_inputs",
-        "location",
-        "name",
-        "num_outputs",
-        "op",
-        "types",
-    )
+        "_has_consumer", "_inputs", "attrs", "control_inputs", "location", "name", "num_outputs",
+        "op", "types",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -142,29 +135,18 @@ class Operation:
         inputs: tuple[Output, ...],
         control_inputs: tuple["Operation", ...] = (),
         op: BaseOp | None = None,
+        types: tuple[TensorType, ...] | None = None,
     ) -> "Operation":
-        """Return a copy on other inputs, unchecked: the caller knows them to be equivalent."""
+        """Return a node with this one's name, line and attributes. Nothing is checked.
+
+        It has the same op and outputs too, unless another `op` and its output `types` are given.
+        """
         copy = object.__new__(Operation)
         copy.op, copy._inputs, copy.control_inputs = op or self.op, inputs, control_inputs
         copy.name, copy.location, copy.attrs = self.name, self.location, self.attrs
-        copy.num_outputs, copy.types, copy._has_consumer = self.num_outputs, self.types, True
+        copy.num_outputs = len(types) if types else self.num_outputs
+        copy.types, copy._has_consumer = types or self.types, True
         return copy
-
-    @staticmethod
-    def assemble(
-        op: BaseOp,
-        inputs: tuple[Output, ...],
-        types: tuple[TensorType, ...],
-        name: str,
-        location: str,
-        attrs: Mapping[str, str],
-    ) -> "Operation":
-        """Return a node of a compiled graph, without the checks that its parts have passed."""
-        node = object.__new__(Operation)
-        node.op, node._inputs, node.control_inputs, node.types = op, inputs, (), types
-        node.name, node.location, node.attrs = name, location, attrs
-        node.num_outputs, node._has_consumer = len(types), True
-        return node
 
     def list_states(self) -> list["Operation"]:
         """Return the variables that this node updates."""
@@ -211,7 +193,9 @@ def check_op(op: BaseOp | str, params: Mapping[str, Any]) -> BaseOp:
 
 def name_node(op: BaseOp, name: str | None) -> str:
     """Return the name for a new node: the user's, the scope's, or a numbered one."""
-    return (SCOPE.get().name or next_name(op.name)) if name is None else check_name(name)
+    if name is not None:
+        return check_name(name)
+    return SCOPE.get().name or f"{op.name}{next(SCOPE.get().counters[op.name])}"
 
 
 def to_output(source: Any) -> Output:

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, UnknownOpError, list_choices
 from .params import check_param, is_savable, list_params
-from .types import NamedShapes, Shapes, TensorType, float_for, promote
+from .shapes import NamedShapes, Shapes
+from .types import TensorType, float_for, promote
 
 #: Called like `Op.gradient`, with the op first: `rule(op, g, y, *inputs)`.
 GradientRule: TypeAlias = Callable[..., Any]

@@ -1,6 +1,6 @@
 """An op's parameters, checked against its annotations. They may come from a caller or a file."""
 
-import functools
+import contextlib
 import math
 import types
 import typing
@@ -13,6 +13,7 @@ import numpy as np
 
 from ...core.errors import GraphError
 
+_HINTS: dict[type, Mapping[str, Any]] = {}
 _DESCRIPTIONS = {
     bool: "True or False",
     int: "an integer",
@@ -28,13 +29,10 @@ class _MismatchError(Exception):
 
 def list_params(op_class: Any) -> Mapping[str, Any]:
     """Return the annotation of each parameter."""
-    return _read_hints(op_class)
-
-
-@functools.cache
-def _read_hints(op_class: type) -> Mapping[str, Any]:
-    hints = typing.get_type_hints(op_class)
-    return {field.name: hints[field.name] for field in fields(op_class)}
+    if op_class not in _HINTS:
+        hints = typing.get_type_hints(op_class)
+        _HINTS[op_class] = {field.name: hints[field.name] for field in fields(op_class)}
+    return _HINTS[op_class]
 
 
 def check_param(name: str, value: Any, hint: Any) -> Any:
@@ -49,6 +47,13 @@ def check_instance(name: str, value: object, expected: Any, description: str) ->
     """Raise `GraphError` unless an argument is an instance of `expected`."""
     if not isinstance(value, expected):
         raise GraphError(f"{name} must be {description}, not {value!r:.80}")
+
+
+def check_at_least(minimum: int, **params: float | tuple[int, ...] | None) -> None:
+    """Raise `GraphError` for a parameter that is below `minimum`, or has an item that is."""
+    for name, value in params.items():
+        if value is not None and (min(value) if isinstance(value, tuple) else value) < minimum:
+            raise GraphError(f"{name} must be {minimum} or more, not {value}")
 
 
 def as_sizes(value: Any) -> Any:
@@ -85,18 +90,13 @@ def _coerce(value: Any, hint: Any) -> Any:
         if isinstance(value, Integral) and not is_flag and abs(int(value)) < 2**63:
             return int(value)
     elif hint is float:
-        if isinstance(value, Real) and not is_flag and -math.inf < _to_float(value) < math.inf:
-            return float(value)
+        if isinstance(value, Real) and not is_flag:
+            with contextlib.suppress(OverflowError):
+                if math.isfinite(value):
+                    return float(value)
     elif isinstance(value, get_origin(hint) or hint):
         return value
     raise _MismatchError
-
-
-def _to_float(value: Real) -> float:
-    try:
-        return float(value)
-    except OverflowError:
-        return math.inf
 
 
 def describe_hint(hint: Any) -> str:

@@ -91,13 +91,10 @@ def update_attrs(attrs: Mapping[str, str], changes: Mapping[str, str]) -> dict[s
 
 
 def check_name(name: object) -> str:
+    """Accept a printable string that is not empty."""
     if not isinstance(name, str) or not name or not name.isprintable():
         raise GraphError(f"a name must be a printable string that is not empty, not {name!r}")
     return name
-
-
-def next_name(op_name: str) -> str:
-    return f"{op_name}{next(SCOPE.get().counters[op_name])}"
 
 
 def locate_caller() -> str:

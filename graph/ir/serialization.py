@@ -14,7 +14,8 @@ from .literals import to_array
 from .node import Operation, Output, walk_from
 from .op import BaseOp, make_op
 from .scopes import isolated, update_attrs
-from .types import FLOATS, TensorType, check_shape, name_dtype
+from .shapes import check_shape
+from .types import FLOATS, TensorType, name_dtype
 
 FORMAT = "stampflow.graph"
 FORMAT_VERSION = 1
@@ -57,10 +58,8 @@ def encode(heads: Sequence[Output], backend: str | None) -> str:
 
 def _encode_value(value: Any) -> Any:
     if isinstance(value, BaseOp):
-        return {
-            "op": value.name,
-            "params": {k: _encode_value(v) for k, v in value.params().items()},
-        }
+        params = {name: _encode_value(param) for name, param in value.params().items()}
+        return {"op": value.name, "params": params}
     if isinstance(value, np.ndarray):
         array_type, items = TensorType.of(value), value.ravel().tolist()
         if array_type.dtype in FLOATS:  # JSON has no words for NaN and the infinities.
@@ -133,34 +132,26 @@ def _decode_document(document: Mapping[str, Any], source: str) -> tuple[list[Out
             nodes[-1].attrs = update_attrs({}, get_field(record, "attrs", dict))
         location = f"{source}, heads"
         heads = [
-            _find(nodes, len(nodes), n).output(i) for n, i in get_field(document, "heads", list)
+            nodes[check_reference(number, len(nodes), len(nodes))].output(index)
+            for number, index in get_field(document, "heads", list)
         ]
         if not heads:
             raise GraphError("there are none")
         return heads, document.get("backend") and get_field(document, "backend", str)
     except GraphError as error:
         raise type(error)(f"{location}: {error}") from None
-    except (
-        AssertionError,
-        AttributeError,
-        LookupError,
-        ArithmeticError,
-        RecursionError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except Exception as error:  # A field of the wrong type or size can raise almost anything.
         raise GraphError(f"{location} is malformed: {error!r}") from error
 
 
 def _decode_node(record: Mapping[str, Any], nodes: Sequence[Operation], count: int) -> Operation:
+    def find(number: Any) -> Operation:
+        return nodes[check_reference(number, len(nodes), count)]
+
     op = _decode_op(record)
-    inputs = [_find(nodes, count, n).output(i) for n, i in get_field(record, "inputs", list)]
-    controls = [_find(nodes, count, n) for n in get_field(record, "control_inputs", list)]
+    inputs = [find(n).output(i) for n, i in get_field(record, "inputs", list)]
+    controls = [find(n) for n in get_field(record, "control_inputs", list)]
     return Operation(op, inputs, name=get_field(record, "name", str), control_inputs=controls)
-
-
-def _find(nodes: Sequence[Operation], count: int, number: Any) -> Operation:
-    return nodes[check_reference(number, len(nodes), count)]
 
 
 def check_reference(number: Any, n_earlier: int, n_nodes: int) -> int:

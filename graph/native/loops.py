@@ -48,9 +48,8 @@ def plan_loop(
     sizes, strides = _collapse(outputs[0].shape, arrays)
     is_stepped = [array_strides[-1] != 0 or i in targets for i, array_strides in enumerate(strides)]
     body = _write_body(formulas, results, targets, len(inputs))
-    lines = _write_loops(
-        [name_dtype(a.dtype) for a in arrays], is_stepped, len(inputs), len(sizes), body
-    )
+    dtypes = [name_dtype(array.dtype) for array in arrays]
+    lines = _write_loops(dtypes, is_stepped, n_inputs=len(inputs), rank=len(sizes), body=body)
     address = compile_source("\n".join(lines) + "\n", _NAMESPACE)
 
     args = list(sizes)

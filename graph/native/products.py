@@ -17,15 +17,7 @@ import numpy as np
 from ...core.cpu.intrinsics import Pointer, address_of, call_address, pointer
 from ...core.cpu.jit import Array, inline
 from .tasks import ParallelFor, Scratch, TaskKernel
-from .vectors import (
-    SQUARE,
-    TILE_ROWS,
-    VECTOR_BYTES,
-    copy,
-    count_lanes,
-    define_tile,
-    transpose_square,
-)
+from .vectors import SQUARE, TILE_ROWS, VECTOR_BYTES, copy, define_tile, n_lanes, transpose_square
 
 #: Multiply-adds that take as long as one unit of a task's work.
 PRODUCTS_PER_WORK = 12
@@ -81,39 +73,22 @@ def find_product(dtype: np.dtype[Any]) -> tuple[int, Scratch]:
 
 @inline
 def call_product(
-    address: int,
-    panels: Pointer,
-    out: Pointer,
-    a: Pointer,
-    b: Pointer,
+    address: int, panels: Pointer, out: Pointer, a: Pointer, b: Pointer,
     sizes: tuple[int, int, int, int, int, int],
-) -> None:
+) -> None:  # fmt: skip
     """Multiply two whole matrices. The sizes are (flip_a, flip_b, m, n, k, add)."""
     flip_a, flip_b, m, n, k, add = sizes
     count = (m + TILE_ROWS - 1) // TILE_ROWS * ((n + _STRIP - 1) // _STRIP)
     x, y, z = address_of(out), address_of(a), address_of(b)
-    call_address(
-        address, (0, count, 0, x, y, z, 0, _STRIP, flip_a, flip_b, m, n, k, add), address_of(panels)
-    )
+    args = 0, count, 0, x, y, z, 0, _STRIP, flip_a, flip_b, m, n, k, add
+    call_address(address, args, address_of(panels))
 
 
 @TaskKernel
 def _multiply(
-    start: int,
-    stop: int,
-    panels: Pointer,
-    out: Pointer,
-    a: Pointer,
-    b: Pointer,
-    starts: Pointer,
-    width: int,
-    flip_a: int,
-    flip_b: int,
-    m: int,
-    n: int,
-    k: int,
-    add: int,
-) -> int:
+    start: int, stop: int, panels: Pointer, out: Pointer, a: Pointer, b: Pointer, starts: Pointer,
+    width: int, flip_a: int, flip_b: int, m: int, n: int, k: int, add: int,
+) -> int:  # fmt: skip
     """A unit of the range is a tile's rows across one strip. Units go down each strip in turn."""
     down, across = (m + TILE_ROWS - 1) // TILE_ROWS, (n + width - 1) // width
     while start < stop:
@@ -145,7 +120,7 @@ def _multiply(
 @inline
 def _pack_right(panels: Pointer, b: Pointer, step: int, depth: int, n_columns: int) -> None:
     """What lies beyond the last column is multiplied too, but never used."""
-    width = 2 * count_lanes(b)
+    width = 2 * n_lanes(b)
     whole = n_columns // width * width
     for p in range(depth):
         for j in range(0, whole, width):
@@ -157,7 +132,7 @@ def _pack_right(panels: Pointer, b: Pointer, step: int, depth: int, n_columns: i
 
 @inline
 def _pack_flipped_right(panels: Pointer, b: Pointer, step: int, depth: int, n_columns: int) -> None:
-    width = 2 * count_lanes(b)
+    width = 2 * n_lanes(b)
     for j in range(0, n_columns, min(SQUARE, width)):
         target = pointer(panels, j // width * width * depth + j % width)
         source = pointer(b, j * step)
@@ -193,25 +168,16 @@ def _pack_flipped_left(packed: Pointer, a: Pointer, step: int, depth: int, n_row
 
 @inline
 def _sweep(
-    out: Pointer,
-    out_step: int,
-    a: Pointer,
-    step: int,
-    flip_a: int,
-    panels: Pointer,
-    m: int,
-    n: int,
-    depth: int,
-    add: int,
-    ahead: tuple[Pointer, int, int],
-) -> None:
+    out: Pointer, out_step: int, a: Pointer, step: int, flip_a: int, panels: Pointer,
+    m: int, n: int, depth: int, add: int, ahead: tuple[Pointer, int, int],
+) -> None:  # fmt: skip
     """Multiply the rows of `a` by the packed panels.
 
     Tiles prefetch the rows of `a` that are packed next. Those of the last rows then prefetch what
     the next panels are packed from, which `ahead` gives as a corner, a step and a count of rows.
     """
     next_b, b_step, b_rows = ahead
-    packed, lanes = pointer(panels, DEPTH * _WIDE_STRIP), count_lanes(out)
+    packed, lanes = pointer(panels, DEPTH * _WIDE_STRIP), n_lanes(out)
     edge_tile = pointer(packed, _BLOCK * _ROW_STEP)
     # A tile prefetches 64 cache lines: 16 short rows of a transposed matrix, or 4 long ones.
     shift, per_tile, n_to_fetch, fetched = (2, 16, depth, 0) if flip_a else (4, 4, TILE_ROWS, 0)

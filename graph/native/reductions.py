@@ -48,22 +48,15 @@ def _reduce_block(
 
 @TaskKernel
 def _reduce_columns(
-    start: int,
-    stop: int,
-    out: Pointer,
-    x: Pointer,
-    totals: Pointer,
-    length: int,
-    width: int,
-    is_max: int,
-) -> int:
+    start: int, stop: int, out: Pointer, x: Pointer, totals: Pointer,
+    length: int, width: int, is_max: int,
+) -> int:  # fmt: skip
     for block in range(start, stop):
         matrix, block_in_row = divmod(block, (width + _BLOCK - 1) // _BLOCK)
         first = block_in_row * _BLOCK
         count = min(_BLOCK, width - first)
-        _reduce_block(
-            totals, pointer(x, matrix * length * width + first), length, count, width, is_max
-        )
+        corner = pointer(x, matrix * length * width + first)
+        _reduce_block(totals, corner, length, count, width, is_max)
         for j in range(count):
             out[matrix * width + first + j] = totals[j]
     return 0

@@ -62,9 +62,8 @@ class TaskList:
     def run(self) -> int | None:
         """Return None, or the number of a loop that refused its input. Later ones are skipped."""
         self._progress.fill(0)
-        local_pool(self._n_threads).run_function(
-            _compile_runner(), self._address, self._n_threads, self._scratch_bytes
-        )
+        pool = local_pool(self._n_threads)
+        pool.run_function(_compile_runner(), self._address, self._n_threads, self._scratch_bytes)
         failed = self._table[_FAILED]
         return int(np.searchsorted(self._first_tasks, failed)) - 1 if failed else None
 

@@ -111,9 +111,8 @@ class TaskKernel:
             else:
                 terms.append(slot)
                 args.append(int(argument))
-        source = (
-            f"# {self._body_name}\ndef run(args, scratch):\n    return body({', '.join(terms)})\n"
-        )
+        call = f"body({', '.join(terms)})"
+        source = f"# {self._body_name}\ndef run(args, scratch):\n    return {call}\n"
         arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
         address = compile_source(source, self._namespace)
         return ParallelFor(address, count, args, work, arrays, scratch_bytes)

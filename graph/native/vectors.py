@@ -3,8 +3,7 @@
 A tile of the result is `TILE_ROWS` rows by two vectors, which fills the CPU's vector registers.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -29,7 +28,7 @@ _LINE_BYTES = 64
 
 
 @intrinsic
-def count_lanes(_typing: Any, pointer: Any) -> Any:
+def n_lanes(_typing: Any, pointer: Any) -> Any:
     """How many of the numbers that `pointer` points to make one vector."""
     lanes = VECTOR_BYTES * 8 // pointer.dtype.bitwidth
     return types.int64(pointer), lambda *_: _INT64(lanes)
@@ -39,9 +38,8 @@ def count_lanes(_typing: Any, pointer: Any) -> Any:
 def copy(_typing: Any, target: Any, source: Any, _count: Any) -> Any:
     """`copy(target, source, count)`. With a constant count it becomes a few vector moves."""
 
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         cgutils.raw_memcpy(builder, *args, itemsize=target.dtype.bitwidth // 8)
-        return context.get_dummy_value()
 
     return types.void(target, source, types.int64), emit
 
@@ -56,9 +54,8 @@ class _Vectors:
     def at(self, base: Any, index: Any, step: Any = 1, offset: int = 0) -> Any:
         """Emit the address of `base[index * step + offset]`."""
         index, step = (_INT64(n) if isinstance(n, int) else n for n in (index, step))
-        return self.builder.gep(
-            base, [self.builder.add(self.builder.mul(index, step), _INT64(offset))]
-        )
+        position = self.builder.add(self.builder.mul(index, step), _INT64(offset))
+        return self.builder.gep(base, [position])
 
     def load(self, address: Any) -> Any:
         return self.builder.load(self.builder.bitcast(address, self.type.as_pointer()), align=1)
@@ -85,17 +82,12 @@ class _Vectors:
         args = [self.builder.bitcast(address, cgutils.voidptr_t), read, second_level, data]
         call_by_name(self.builder, "llvm.prefetch.p0", ir.VoidType(), args)
 
-    @contextlib.contextmanager
-    def repeat(self, start: Any, stop: Any) -> Iterator[Any]:
-        with cgutils.for_range_slice(self.builder, start, stop, _INT64(1)) as (index, _):
-            yield index
-
 
 @intrinsic
 def transpose_square(_typing: Any, target: Any, _target_step: Any, source: Any, _step: Any) -> Any:
     """`transpose_square(target, its_row_step, source, its_row_step)`, in registers."""
 
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
         vectors = _Vectors(context, builder, source.dtype, SQUARE)
         rows = [vectors.load(vectors.at(args[2], i, args[3])) for i in range(SQUARE)]
         for width in (4, 2, 1):  # Swap the corners of squares of this width.
@@ -106,7 +98,6 @@ def transpose_square(_typing: Any, target: Any, _target_step: Any, source: Any, 
                 rows[i + width] = vectors.shuffle(*pair, [j + width for j in low])
         for i, row in enumerate(rows):
             vectors.store(row, vectors.at(args[0], i, args[1]))
-        return context.get_dummy_value()
 
     return types.void(target, types.int64, source, types.int64), emit
 
@@ -120,11 +111,10 @@ def define_tile(n_vectors: int, row_step: int, depth_step: int) -> Callable[...,
     """
 
     def tile(_typing: Any, out: Any, a: Any, b: Any, prefetched: Any, _sizes: Any) -> Any:
-        def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
             v = _Vectors(context, builder, out.dtype, VECTOR_BYTES * 8 // out.dtype.bitwidth)
             sizes = cgutils.unpack_tuple(builder, args[4])
             _emit_tile(v, n_vectors, (row_step, depth_step), *args[:4], *sizes)
-            return context.get_dummy_value()
 
         return types.void(out, a, b, prefetched, types.UniTuple(types.int64, 5)), emit
 
@@ -134,11 +124,8 @@ def define_tile(n_vectors: int, row_step: int, depth_step: int) -> Callable[...,
 def _emit_tile(v: _Vectors, n_vectors: int, a_steps: tuple[int, int], *args: Any) -> None:
     out, a, b, prefetched, depth, add, out_step, prefetch_step, shift = args
     builder, columns = v.builder, range(0, n_vectors * v.lanes, v.lanes)
-    totals = {
-        (i, j): cgutils.alloca_once_value(builder, v.type(None))
-        for i in range(TILE_ROWS)
-        for j in columns
-    }
+    cells = [(i, j) for i in range(TILE_ROWS) for j in columns]
+    totals = {cell: cgutils.alloca_once_value(builder, v.type(None)) for cell in cells}
 
     def accumulate(left: Any, right: Any) -> None:
         factors = {j: v.load(v.at(right, j)) for j in columns}
@@ -151,23 +138,21 @@ def _emit_tile(v: _Vectors, n_vectors: int, a_steps: tuple[int, int], *args: Any
     def emit_iteration(iteration: Any) -> None:
         row = builder.lshr(iteration, shift)
         line = builder.sub(iteration, builder.shl(row, shift))
-        v.prefetch(
-            v.at(v.at(prefetched, row, prefetch_step), line, v.lanes * _LINE_BYTES // VECTOR_BYTES)
-        )
+        line_size = v.lanes * _LINE_BYTES // VECTOR_BYTES
+        v.prefetch(v.at(v.at(prefetched, row, prefetch_step), line, line_size))
         for p in range(4):
-            accumulate(
-                v.at(a, iteration, 4 * a_steps[1], p * a_steps[1]),
-                v.at(b, iteration, 8 * v.lanes, 2 * p * v.lanes),
-            )
+            left = v.at(a, iteration, 4 * a_steps[1], p * a_steps[1])
+            accumulate(left, v.at(b, iteration, 8 * v.lanes, 2 * p * v.lanes))
 
     n_iterations, last = builder.lshr(depth, _INT64(2)), _INT64(TILE_ROWS - 1)
-    with v.repeat(_INT64(0), n_iterations) as iteration:
+    with cgutils.for_range_slice(builder, _INT64(0), n_iterations, _INT64(1)) as (iteration, _):
         # The tile's rows are prefetched one at a time. All at once, they would stall the CPU.
         row = builder.select(builder.icmp_signed("<", iteration, last), iteration, last)
         for j in columns:
             v.prefetch(v.at(out, row, out_step, j))
         emit_iteration(iteration)
-    with v.repeat(builder.shl(n_iterations, _INT64(2)), depth) as p:
+    n_done = builder.shl(n_iterations, _INT64(2))
+    with cgutils.for_range_slice(builder, n_done, depth, _INT64(1)) as (p, _):
         accumulate(v.at(a, p, a_steps[1]), v.at(b, p, 2 * v.lanes))
 
     with builder.if_else(builder.trunc(add, ir.IntType(1))) as branches:

@@ -39,21 +39,19 @@ def plan_convolution(
     if x.dtype not in (np.float32, np.float64):
         return None
     n_groups, depth, n_pixels = x.shape[1] // w.shape[1], w[0].size, y[0, 0].size
-    sizes = n_groups, w.shape[1], len(w) // n_groups
-    shared = (
-        *find_product(x.dtype),
-        np.array(axes).ravel(),
-        Scratch(x.dtype, depth * n_pixels),
-        *sizes,
-    )
+    product, panels = find_product(x.dtype)
+    geometry = np.array([*axes[0], *axes[1], n_groups, w.shape[1], len(w) // n_groups])
+    columns = Scratch(x.dtype, depth * n_pixels)
     work = y.size * depth // PRODUCTS_PER_WORK + len(x) * n_groups * depth * n_pixels
     if result != "weight":
-        loop = _convolve.bind(len(x) * n_groups, work, x, w, y, *shared, result == "output")
+        count, is_forward = len(x) * n_groups, result == "output"
+        loop = _convolve.bind(count, work, x, w, y, product, panels, geometry, columns, is_forward)
         return [replace(loop, flushes_subnormals=True)]
-    parts = np.empty((min(len(x), _WEIGHT_PARTS), w.size), w.dtype)
+    n = min(len(x), _WEIGHT_PARTS)
+    parts = np.empty((n, w.size), w.dtype)
     total = plan_reduction(w, parts, 0, 0, is_max=False)
     assert total is not None
-    loop = _correlate.bind(len(parts), work, x, parts, y, *shared, len(x), len(parts))
+    loop = _correlate.bind(n, work, x, parts, y, product, panels, geometry, columns, len(x), n)
     return [replace(loop, flushes_subnormals=True), *total]
 
 
@@ -74,11 +72,8 @@ def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> Plan:
     )
     taps = (rows[:, None, :, None] * axes[1].size + columns[:, None]).astype(np.int32).ravel()
     n_planes, n_windows = math.prod(x.shape[:2]), out[0, 0].size
-    work, best, n_taps = (
-        3 * n_planes * len(taps),
-        Scratch(x.dtype, 2 * n_windows),
-        len(taps) // n_windows,
-    )
+    work, n_taps = 3 * n_planes * len(taps), len(taps) // n_windows
+    best = Scratch(x.dtype, 2 * n_windows)
     return [_pool_argmax.bind(n_planes, work, out, x, taps, best, x[0, 0].size, n_windows, n_taps)]
 
 
@@ -135,9 +130,8 @@ def _move_taps(
                             taps[p] = 0
                         for p in range(top * width + left + count, n_pixels):
                             taps[p] = 0
-                    _move_run(
-                        pointer(plane, top * width), inside, count, right - left, width, unfold
-                    )
+                    first_row = pointer(plane, top * width)
+                    _move_run(first_row, inside, count, right - left, width, unfold)
                     continue
                 if unfold and (bottom - top) * (right - left) < n_pixels:
                     for p in range(n_pixels):
@@ -170,21 +164,12 @@ def _move_run(
 
 @TaskKernel
 def _convolve(
-    start: int,
-    stop: int,
-    x: Pointer,
-    w: Pointer,
-    y: Pointer,
-    product: int,
-    panels: Pointer,
-    axes: Pointer,
-    columns: Pointer,
-    n_groups: int,
-    n_channels: int,
-    n_filters: int,
-    is_forward: int,
-) -> int:
-    """Channels and filters are those of one group."""
+    start: int, stop: int, x: Pointer, w: Pointer, y: Pointer, product: int, panels: Pointer,
+    axes: Pointer, columns: Pointer,
+     is_forward: int,
+) -> int:  # fmt: skip
+    """`axes` has two `Axis`, then the number of groups, and a group's channels and filters."""
+    n_groups, n_channels, n_filters = axes[12], axes[13], axes[14]
     n_pixels, depth = axes[1] * axes[7], n_channels * axes[2] * axes[8]
     image_size = n_channels * axes[0] * axes[6]
     for unit in range(start, stop):
@@ -205,21 +190,11 @@ def _convolve(
 
 @TaskKernel
 def _correlate(
-    start: int,
-    stop: int,
-    x: Pointer,
-    parts: Pointer,
-    y: Pointer,
-    product: int,
-    panels: Pointer,
-    axes: Pointer,
-    columns: Pointer,
-    n_groups: int,
-    n_channels: int,
-    n_filters: int,
-    n_images: int,
-    n_parts: int,
-) -> int:
+    start: int, stop: int, x: Pointer, parts: Pointer, y: Pointer, product: int, panels: Pointer,
+    axes: Pointer, columns: Pointer,
+     n_images: int, n_parts: int,
+) -> int:  # fmt: skip
+    n_groups, n_channels, n_filters = axes[12], axes[13], axes[14]
     n_pixels, depth = axes[1] * axes[7], n_channels * axes[2] * axes[8]
     for part in range(start, stop):
         first = n_images * part // n_parts * n_groups
@@ -242,16 +217,9 @@ def _span(axes: Pointer, which: int, window: int) -> tuple[int, int]:
 
 @TaskKernel
 def _pool_argmax(
-    start: int,
-    stop: int,
-    out: Pointer,
-    x: Pointer,
-    taps: Pointer,
-    best: Pointer,
-    size: int,
-    n_windows: int,
-    n_taps: int,
-) -> int:
+    start: int, stop: int, out: Pointer, x: Pointer, taps: Pointer, best: Pointer,
+    size: int, n_windows: int, n_taps: int,
+) -> int:  # fmt: skip
     """Each tap's pixels are gathered first, so that comparing them vectorises."""
     candidates = pointer(best, n_windows)
     for plane in range(start, stop):
@@ -264,24 +232,16 @@ def _pool_argmax(
                 candidates[i] = pixels[tap_indices[i]]
             for i in range(n_windows):
                 wins = (not candidates[i] <= best[i]) & (best[i] == best[i])  # The first NaN wins.
-                indices[i], best[i] = (
-                    select(wins, tap_indices[i], indices[i]),
-                    select(wins, candidates[i], best[i]),
-                )
+                index = select(wins, tap_indices[i], indices[i])
+                indices[i], best[i] = index, select(wins, candidates[i], best[i])
     return 0
 
 
 @TaskKernel
 def _pool_pick(
-    start: int,
-    stop: int,
-    x: Pointer,
-    y: Pointer,
-    indices: Pointer,
-    size: int,
-    out_size: int,
-    is_forward: int,
-) -> int:
+    start: int, stop: int, x: Pointer, y: Pointer, indices: Pointer,
+    size: int, out_size: int, is_forward: int,
+) -> int:  # fmt: skip
     for plane in range(start, stop):
         pixels = pointer(x, plane * size)
         for p in range(0 if is_forward else size):

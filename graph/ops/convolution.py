@@ -13,15 +13,16 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ..ir.op import Uniform, register_op
-from ..ir.types import NamedShapes, Shape, Shapes, TensorType, check_rank, merge_shapes
+from ..ir.params import check_at_least
+from ..ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_shapes
+from ..ir.types import TensorType
 from ..native.products import PRODUCTS_PER_WORK
 from ..native.tasks import Plan
 from ..native.windows import Axis, plan_convolution
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op
-from .indexing import check_sizes
 from .shaping import reshape
-from .windows import Pair, as_pair, check_pairs, count_windows, pad_image, unpad_image, view_taps
+from .windows import Pair, as_pair, count_windows, pad_image, unpad_image, view_taps
 
 
 class _ConvolutionBase(Op):
@@ -34,9 +35,8 @@ class _ConvolutionBase(Op):
     operands = "floats"
 
     def check(self) -> None:
-        check_pairs(1, stride=self.stride, dilation=self.dilation)
-        check_pairs(0, padding=self.padding)
-        check_sizes(groups=self.groups)
+        check_at_least(1, stride=self.stride, dilation=self.dilation, groups=self.groups)
+        check_at_least(0, padding=self.padding)
 
     def output_shape(self, x: Shape, weight: Shape) -> Shape:
         check_rank("x", x, 4)
@@ -102,9 +102,8 @@ class Convolve(_ConvolutionBase):
 
     def gradient(self, g: Symbol, y: Symbol, *inputs: Symbol) -> list[Symbol]:
         # The incoming gradient takes the place of whichever of the three this op computed.
-        named = self._by_name(inputs) | {
-            {"output": "g", "input": "x"}.get(self.result, "weight"): g
-        }
+        computed = {"output": "g", "input": "x", "weight": "weight"}[self.result]
+        named = self._by_name(inputs) | {computed: g}
         results: dict[str, Any] = {"g": "output", "x": "input", "weight": "weight"}
         ops = [self.contraction(results[name]) for name in self.input_names(3)[:2]]
         return [apply(op, *map(named.get, op.input_names(3))) for op in ops]
@@ -135,8 +134,7 @@ class Conv2d(_ConvolutionBase, CompositeOp):
 
     def check(self) -> None:
         super().check()
-        check_pairs(1, kernel_size=self.kernel_size)
-        check_sizes(filters=self.filters)
+        check_at_least(1, kernel_size=self.kernel_size, filters=self.filters)
 
     def input_names(self, count: int) -> tuple[str, ...]:
         return ("x", "weight", "bias") if self.use_bias else ("x", "weight")
@@ -154,9 +152,8 @@ class Conv2d(_ConvolutionBase, CompositeOp):
 
     def initial_value(self, name: str, shape: tuple[int, ...]) -> Any:
         if name == "weight":
-            return Uniform.for_fans(
-                math.prod(shape[1:]), shape[0] * shape[2] * shape[3] // self.groups
-            )
+            fan_out = shape[0] * shape[2] * shape[3] // self.groups
+            return Uniform.for_fans(math.prod(shape[1:]), fan_out)
         return super().initial_value(name, shape)
 
     def kernel(self, x: Array, weight: Array, *bias: Array) -> Any:

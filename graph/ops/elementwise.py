@@ -6,15 +6,8 @@ from typing import Any, ClassVar
 from ...core.cpu.jit import Array
 from ..ir.leaves import Constant
 from ..ir.op import as_tuple
-from ..ir.types import (
-    NamedShapes,
-    PartialShape,
-    Shape,
-    Shapes,
-    broadcast_shapes,
-    merge_shapes,
-    name_dtype,
-)
+from ..ir.shapes import NamedShapes, PartialShape, Shape, Shapes, broadcast_shapes, merge_shapes
+from ..ir.types import name_dtype
 from ..native.loops import Formula, plan_loop
 from ..native.tasks import SCALAR_CLASSES, Plan
 from ..symbol import Symbol, apply
@@ -29,7 +22,7 @@ class ElementwiseOp(Op):
 
     operands, is_elementwise = "numbers", True
     #: A Numba expression for one element. `{0}`, `{1}`, ... are the inputs, and `{T}` makes a
-    #: number of the output's dtype. `math`, `np` and `select(condition, a, b)` are at hand.
+    #: number of the output's dtype. `math`, `np` and `select(condition, a, b)` are available.
     source: ClassVar[str | None] = None
 
     def shape(self, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ from ..ir.evaluation import convert_operands, run_kernel
 from ..ir.inference import apply_rules
 from ..ir.leaves import Constant
 from ..ir.op import BaseOp, numbered, register_op
-from ..ir.types import Shape, TensorType, name_dtype
+from ..ir.shapes import Shape
+from ..ir.types import TensorType, name_dtype
 from ..native.loops import plan_loop
 from ..native.tasks import Plan
 from ..symbol import Symbol, apply
@@ -66,14 +67,9 @@ class Fused(CompositeOp):
 
     def kernel(self, *arrays: Array) -> list[Array]:
         def run(op: BaseOp, operands: list[tuple[TensorType, Array]]) -> tuple[TensorType, Array]:
-            types, values = (
-                [value_type for value_type, _ in operands],
-                [value for _, value in operands],
-            )
-            value_type = _infer_step(op, types)
-            return value_type, run_kernel(
-                op, convert_operands(op, types, values), [value_type], None
-            )[0]
+            types, values = [t for t, _ in operands], [value for _, value in operands]
+            result = _infer_step(op, types)
+            return result, run_kernel(op, convert_operands(op, types, values), [result], None)[0]
 
         pairs = self._trace([(TensorType.of(array), array) for array in arrays], run)
         return [value for _, value in self._pick(pairs)]

@@ -6,21 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ...core.cpu.jit import Array
+from ...core.cpu.intrinsics import Pointer, pointer
+from ...core.cpu.jit import Array, inline
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import Uniform, register_op
-from ..ir.types import (
-    DTYPES,
-    NamedShapes,
-    Shape,
-    Shapes,
-    check_axis,
-    check_rank,
-    merge_shapes,
-    name_dtype,
-)
-from ..native.indexing import plan_gather, plan_one_hot, plan_scatter
-from ..native.tasks import Plan
+from ..ir.params import check_at_least
+from ..ir.shapes import NamedShapes, Shape, Shapes, check_axis, check_rank, merge_shapes
+from ..ir.types import DTYPES, name_dtype
+from ..native.tasks import Plan, TaskKernel, is_native
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op
 
@@ -65,8 +58,12 @@ class Gather(Op):
         return [apply(ScatterAdd(self.axis, self.wrap), g, indices, x), None]
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        x, indices = inputs
-        return plan_gather(outputs[0], x, indices, self.axis % x.ndim, self.wrap)
+        (out,), (x, indices) = outputs, inputs
+        if not is_native(out, indices):
+            return None
+        length, width = x.shape[self.axis], math.prod(x.shape[self.axis % x.ndim + 1 :])
+        n_rows, work = out.size // width, 2 * out.size
+        return [_gather.bind(n_rows, work, out, x, indices, indices.size, length, width, self.wrap)]
 
 
 @register_op("scatter_add")
@@ -95,8 +92,14 @@ class ScatterAdd(Op):
         return [apply(Gather(self.axis, self.wrap), g, indices), None]
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        x, indices, like = inputs
-        return plan_scatter(outputs[0], x, indices, self.axis % like.ndim, self.wrap)
+        """A task owns some rows and goes through all the indices, so sums keep their order."""
+        (out,), (x, indices, _) = outputs, inputs
+        if not is_native(out, indices):
+            return None
+        axis, count, wrap = self.axis % out.ndim, indices.size, self.wrap
+        outer, width = math.prod(out.shape[:axis]), math.prod(out.shape[axis + 1 :])
+        length, work = out.shape[axis], out.size // 2
+        return [_scatter.bind(length, work, out, x, indices, outer, count, length, width, wrap)]
 
 
 @register_op("embedding")
@@ -108,7 +111,7 @@ class Embedding(CompositeOp):
     inputs = ("ids", "weight")
 
     def check(self) -> None:
-        check_sizes(vocabulary=self.vocabulary, width=self.width)
+        check_at_least(1, vocabulary=self.vocabulary, width=self.width)
 
     def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {"weight": (self.vocabulary, self.width)}
@@ -142,7 +145,7 @@ class OneHot(Op):
     differentiable = False
 
     def check(self) -> None:
-        check_sizes(depth=self.depth)
+        check_at_least(1, depth=self.depth)
         object.__setattr__(self, "type", name_dtype(self.type))
         if self.type == "str":
             raise GraphError("the dtype must be one of numbers")
@@ -158,7 +161,10 @@ class OneHot(Op):
         return (positions[..., None] == np.arange(self.depth)).astype(DTYPES[self.type])
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        return plan_one_hot(outputs[0], inputs[0])
+        (out,), (indices,) = outputs, inputs
+        if not is_native(out, indices):
+            return None
+        return [_one_hot.bind(indices.size, out.size, out, indices, self.depth)]
 
 
 @register_op("one_hot_like")
@@ -185,11 +191,62 @@ class OneHotLike(Op):
         return one_hot(indices, like.type.sizes[-1], "bool")
 
 
-def check_sizes(**sizes: int | None) -> None:
-    """Raise `GraphError` for a parameter that is set, and below 1."""
-    for name, size in sizes.items():
-        if size is not None and size < 1:
-            raise GraphError(f"{name} must be 1 or more, not {size}")
+@inline
+def _locate(index: Any, length: int, wrap: int) -> int:
+    """Return the position that an index of any dtype names, or -1 if it names none."""
+    value = np.float64(index)
+    if not (-length if wrap else 0) <= value < length or value != np.floor(value):
+        return -1
+    return int(value + length if value < 0 else value)
+
+
+@TaskKernel
+def _one_hot(start: int, stop: int, out: Pointer, indices: Pointer, depth: int) -> int:
+    for j in range(start * depth, stop * depth):
+        out[j] = 0
+    for i in range(start, stop):
+        position = _locate(indices[i], depth, 0)
+        if position < 0:
+            return 1
+        out[i * depth + position] = 1
+    return 0
+
+
+@TaskKernel
+def _gather(
+    start: int, stop: int, out: Pointer, x: Pointer, indices: Pointer,
+    count: int, length: int, width: int, wrap: int,
+) -> int:  # fmt: skip
+    for row in range(start, stop):
+        matrix, i = divmod(row, count)
+        position = _locate(indices[i], length, wrap)
+        if position < 0:
+            return 1
+        source, target = pointer(x, (matrix * length + position) * width), pointer(out, row * width)
+        for j in range(width):
+            target[j] = source[j]
+    return 0
+
+
+@TaskKernel
+def _scatter(
+    start: int, stop: int, out: Pointer, x: Pointer, indices: Pointer,
+    outer: int, count: int, length: int, width: int, wrap: int,
+) -> int:  # fmt: skip
+    for matrix in range(outer):
+        rows = pointer(out, matrix * length * width)
+        for j in range(start * width, stop * width):
+            rows[j] = 0
+        for i in range(count):
+            position = _locate(indices[i], length, wrap)
+            if position < 0:
+                return 1
+            if start <= position < stop:
+                source = pointer(x, (matrix * count + i) * width)
+                target = pointer(rows, position * width)
+                for j in range(width):
+                    target[j] += source[j]
+    return 0
 
 
 def gather(x: Operand, indices: Operand, axis: int = 0, *, name: str | None = None) -> Symbol:

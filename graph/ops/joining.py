@@ -12,8 +12,7 @@ from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import numbered, register_op
 from ..ir.params import as_sizes
-from ..ir.types import (
-    INTEGERS,
+from ..ir.shapes import (
     NamedShapes,
     PartialShape,
     Shape,
@@ -23,6 +22,7 @@ from ..ir.types import (
     merge_shapes,
     merge_sizes,
 )
+from ..ir.types import INTEGERS
 from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply, list_tensors
 from .base import Op
@@ -219,10 +219,7 @@ class Slice(Op):
     def locate(self, rank: int) -> tuple[Any, ...]:
         """Return the NumPy index that takes the slice from an array of this rank."""
         axes = check_axes([axis for axis, *_ in self.ranges], rank)
-        cuts = {
-            axis: builtins.slice(*bounds[1:])
-            for axis, bounds in zip(axes, self.ranges, strict=True)
-        }
+        cuts = {axis: builtins.slice(*r[1:]) for axis, r in zip(axes, self.ranges, strict=True)}
         return (*(cuts.get(i, builtins.slice(None)) for i in range(rank)), ...)
 
     def shape(self, x: Shape) -> Shape:

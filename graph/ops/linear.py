@@ -8,23 +8,23 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ..ir.op import Uniform, register_op
-from ..ir.types import (
+from ..ir.params import check_at_least
+from ..ir.shapes import (
     NamedShapes,
     PartialShape,
     Shape,
     Shapes,
-    TensorType,
     broadcast_shapes,
     check_rank,
     merge_sizes,
     multiply_sizes,
 )
+from ..ir.types import TensorType
 from ..native.products import PRODUCTS_PER_WORK, plan_product
 from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op
 from .broadcasting import SumLike, sum_like
-from .indexing import check_sizes
 from .reduction import sum
 from .shaping import Transpose, View, expand_dims, flatten, reshape, reshape_like
 
@@ -170,7 +170,7 @@ class Dense(Op):
     operands = "floats"
 
     def check(self) -> None:
-        check_sizes(units=self.units)
+        check_at_least(1, units=self.units)
 
     def input_names(self, count: int) -> tuple[str, ...]:
         return ("x", "weight", "bias") if self.use_bias else ("x", "weight")

@@ -1,13 +1,14 @@
 """Comparisons, masks, `where` and `cast`."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.types import DTYPES, FLOATS, INTEGERS, Shape, TensorType, name_dtype
+from ..ir.shapes import Shape
+from ..ir.types import DTYPES, FLOATS, INTEGERS, TensorType, name_dtype
 from ..symbol import Operand, Symbol, apply
 from .base import Op
 from .elementwise import ElementwiseOp
@@ -16,54 +17,11 @@ from .elementwise import ElementwiseOp
 class _Predicate(ElementwiseOp):
     """The base of elementwise ops that give bool."""
 
-    inputs: ClassVar[tuple[str, ...]] = ("a", "b")
     operands = "alike"
     differentiable = False
 
     def dtype(self, *dtypes: str) -> str:
         return "bool"
-
-
-@register_op("equal")
-class Equal(_Predicate):
-    """`a == b`."""
-
-    kernel, source = np.equal, "{0} == {1}"
-
-
-@register_op("not_equal")
-class NotEqual(_Predicate):
-    """`a != b`."""
-
-    kernel, source = np.not_equal, "{0} != {1}"
-
-
-@register_op("less")
-class Less(_Predicate):
-    """`a < b`."""
-
-    kernel, source = np.less, "{0} < {1}"
-
-
-@register_op("less_equal")
-class LessEqual(_Predicate):
-    """`a <= b`."""
-
-    kernel, source = np.less_equal, "{0} <= {1}"
-
-
-@register_op("greater")
-class Greater(_Predicate):
-    """`a > b`."""
-
-    kernel, source = np.greater, "{0} > {1}"
-
-
-@register_op("greater_equal")
-class GreaterEqual(_Predicate):
-    """`a >= b`."""
-
-    kernel, source = np.greater_equal, "{0} >= {1}"
 
 
 class _Logical(_Predicate):
@@ -75,26 +33,25 @@ class _Logical(_Predicate):
         return ("bool",) * len(types)
 
 
-@register_op("logical_and")
-class LogicalAnd(_Logical):
-    """`a & b`."""
+def _register_ufunc(base: type[_Predicate], ufunc: np.ufunc, source: str) -> type[_Predicate]:
+    """Return an op that has the name and the kernel of a NumPy function.
 
-    kernel, source = np.logical_and, "{0} & {1}"
-
-
-@register_op("logical_or")
-class LogicalOr(_Logical):
-    """`a | b`."""
-
-    kernel, source = np.logical_or, "{0} | {1}"
+    Assign it to that name in title case, where pickle will look for it.
+    """
+    name, inputs = ufunc.__name__, ("x",) if ufunc.nin == 1 else ("a", "b")
+    members = {"inputs": inputs, "kernel": ufunc, "source": source}
+    return register_op(name)(type(name.title().replace("_", ""), (base,), members))
 
 
-@register_op("logical_not")
-class LogicalNot(_Logical):
-    """`~x`."""
-
-    inputs = ("x",)
-    kernel, source = np.logical_not, "not {0}"
+Equal = _register_ufunc(_Predicate, np.equal, "{0} == {1}")
+NotEqual = _register_ufunc(_Predicate, np.not_equal, "{0} != {1}")
+Less = _register_ufunc(_Predicate, np.less, "{0} < {1}")
+LessEqual = _register_ufunc(_Predicate, np.less_equal, "{0} <= {1}")
+Greater = _register_ufunc(_Predicate, np.greater, "{0} > {1}")
+GreaterEqual = _register_ufunc(_Predicate, np.greater_equal, "{0} >= {1}")
+LogicalAnd = _register_ufunc(_Logical, np.logical_and, "{0} & {1}")
+LogicalOr = _register_ufunc(_Logical, np.logical_or, "{0} | {1}")
+LogicalNot = _register_ufunc(_Logical, np.logical_not, "not {0}")
 
 
 @register_op("where")

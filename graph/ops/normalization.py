@@ -8,7 +8,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.types import NamedShapes, PartialShape, Shape, Shapes, check_axis, merge_shapes
+from ..ir.params import check_at_least
+from ..ir.shapes import NamedShapes, PartialShape, Shape, Shapes, check_axis, merge_shapes
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op
 from .broadcasting import sum_like
@@ -61,8 +62,7 @@ class _Normalization(Op):
     epsilon: float
 
     def check(self) -> None:
-        if self.epsilon < 0:
-            raise GraphError(f"epsilon must be 0 or more, not {self.epsilon}")
+        check_at_least(0, epsilon=self.epsilon)
 
     def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         x = merge_shapes(inputs[0], outputs[0])

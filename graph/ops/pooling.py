@@ -3,22 +3,21 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import register_op
-from ..ir.types import Shape, check_rank, merge_shapes
+from ..ir.params import check_at_least
+from ..ir.shapes import Shape, check_rank, merge_shapes
 from ..native.tasks import Plan
 from ..native.windows import Axis, plan_pool_argmax, plan_pool_mean, plan_pool_pick
 from ..symbol import Operand, Symbol, apply
 from .base import Op
 from .indexing import check_indices
-from .windows import Pair, as_pair, check_pairs, count_windows, pad_image, unpad_image, view_taps
-
-_PoolOp = TypeVar("_PoolOp", bound="_Pool")
+from .windows import Pair, as_pair, count_windows, pad_image, unpad_image, view_taps
 
 
 class _Pool(Op):
@@ -31,8 +30,8 @@ class _Pool(Op):
     operands = "floats"
 
     def check(self) -> None:
-        check_pairs(1, kernel_size=self.kernel_size, stride=self.stride)
-        check_pairs(0, padding=self.padding)
+        check_at_least(1, kernel_size=self.kernel_size, stride=self.stride)
+        check_at_least(0, padding=self.padding)
         if any(pad >= taps for pad, taps in zip(self.padding, self.kernel_size, strict=True)):
             raise GraphError(f"padding by {self.padding} would make windows with no pixel in them")
 
@@ -152,13 +151,9 @@ class _Averaging(_Pool):
         for a in axes:
             margin = a.padding if self.count_include_pad else 0
             starts = np.arange(a.n_windows) * a.stride - a.padding
-            counts.append(
-                np.minimum(starts + a.n_taps, a.size + margin) - np.maximum(starts, -margin)
-            )
+            stops = np.minimum(starts + a.n_taps, a.size + margin)
+            counts.append(stops - np.maximum(starts, -margin))
         return np.outer(*counts)
-
-    def as_op(self, op_class: type[_PoolOp]) -> _PoolOp:
-        return op_class(**self.params())
 
 
 @register_op("avg_pool")
@@ -171,7 +166,7 @@ class AvgPool(_Averaging):
         return np.sum(taps, 0, np.float64) / self.count_pixels(axes)
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return apply(self.as_op(AvgUnpool), g, x)
+        return apply(AvgUnpool(**self.params()), g, x)
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         axes = self.window_axes(inputs[0])
@@ -196,13 +191,11 @@ class AvgUnpool(_Averaging):
         return unpad_image(padded, axes)
 
     def gradient(self, h: Symbol, y: Symbol, g: Symbol, like: Symbol) -> Symbol:
-        return apply(self.as_op(AvgPool), h)
+        return apply(AvgPool(**self.params()), h)
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        axes = self.window_axes(outputs[0])
-        return plan_pool_mean(
-            outputs[0], inputs[0], self.count_pixels(axes), axes, is_forward=False
-        )
+        x, g, axes = outputs[0], inputs[0], self.window_axes(outputs[0])
+        return plan_pool_mean(x, g, self.count_pixels(axes), axes, is_forward=False)
 
 
 def max_pool(

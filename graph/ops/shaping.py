@@ -9,7 +9,7 @@ from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import register_op
 from ..ir.params import as_sizes
-from ..ir.types import (
+from ..ir.shapes import (
     NamedShapes,
     Shape,
     Shapes,
@@ -96,9 +96,8 @@ class Reshape(View):
 
     def shape(self, x: Shape) -> Shape:
         copied_axes = [i for i, n in enumerate(self.dims) if n is None]
-        check_rank(
-            f"for the None in {self.dims}, x", x, max(copied_axes, default=-1) + 1, or_more=True
-        )
+        min_rank = max(copied_axes, default=-1) + 1
+        check_rank(f"for the None in {self.dims}, x", x, min_rank, or_more=True)
         # The axes that are kept cancel out, so their sizes need not be known.
         total = multiply_sizes(n for i, n in enumerate(x) if i not in copied_axes)
         product = multiply_sizes(n for n in self.dims if n not in (None, -1)) or 0

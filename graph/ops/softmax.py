@@ -6,7 +6,8 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ..ir.op import register_op
-from ..ir.types import NamedShapes, Shape, Shapes, TensorType
+from ..ir.shapes import NamedShapes, Shape, Shapes
+from ..ir.types import TensorType
 from ..symbol import Operand, Symbol, apply
 from .base import Op
 from .elementwise import ElementwiseOp, share_shape
@@ -106,10 +107,8 @@ class SoftmaxCrossEntropy(Op):
     def gradient(self, g: Symbol, y: Symbol, logits: Symbol, labels: Symbol) -> list[Symbol | None]:
         g, shares = expand_dims(g, -1), softmax(logits)
         if self.soft_labels:
-            return [
-                g * (shares * sum(labels, -1, keepdims=True) - labels),
-                -g * log_softmax(logits),
-            ]
+            by_logits = g * (shares * sum(labels, -1, keepdims=True) - labels)
+            return [by_logits, -g * log_softmax(logits)]
         return [g * (shares - apply(OneHotLike(), labels, logits)), None]
 
     def expand(self, logits: Symbol, labels: Symbol) -> Symbol:

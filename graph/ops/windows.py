@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...core.cpu.jit import Array
-from ...core.errors import GraphError, ShapeError
+from ...core.errors import ShapeError
 from ..ir.params import as_sizes
 from ..native.windows import Axis
 
@@ -18,12 +18,6 @@ def as_pair(value: Any) -> Any:
     """Return one number as (n, n), and a sequence as a tuple."""
     value = as_sizes(value)
     return value if value is None or isinstance(value, tuple) else (value, value)
-
-
-def check_pairs(minimum: int, **pairs: Pair | None) -> None:
-    for name, pair in pairs.items():
-        if pair is not None and min(pair) < minimum:
-            raise GraphError(f"{name} must be {minimum} or more, not {pair}")
 
 
 def count_windows(

@@ -12,7 +12,8 @@ from ..ir.inference import Types, infer_types
 from ..ir.leaves import LeafOp
 from ..ir.node import Operation, walk_from
 from ..ir.scopes import isolated
-from ..ir.types import DTYPES, FLOATS, PartialShape
+from ..ir.shapes import PartialShape
+from ..ir.types import FLOATS
 from ..passes.autodiff import backpropagate
 from ..passes.backends import find_backend
 from ..runtime.lowered import Lowered, lower
@@ -34,9 +35,8 @@ def balance_stages(
         return [0] * len(nodes)
     positions = {node: i for i, node in enumerate(ops)}
     op_numbers = propagate_parts(nodes, positions, 0)
-    costs = _measure_ops(
-        regroup(graph, [str(op_numbers[n]) for n in nodes]), len(ops), shapes, weights
-    )
+    numbered = regroup(graph, [str(op_numbers[node]) for node in nodes])
+    costs = _measure_ops(numbered, len(ops), shapes, weights)
     crossing = _count_crossing(ops, op_numbers, infer_types(nodes, shapes))
     starts = _choose_starts(costs, _TRANSFER_WORK * crossing, n_stages)
     return [int(np.searchsorted(starts, op_numbers[node], "right")) for node in nodes]
@@ -54,7 +54,7 @@ def estimate_work(nodes: Sequence[Operation]) -> list[int]:
 
 def count_bytes(types: Types) -> int:
     """Return the total size of those of the values whose shapes are static."""
-    return sum(t.size * DTYPES[t.dtype].itemsize for t in types if t.is_static)
+    return sum(t.nbytes for t in types if t.is_static)
 
 
 def _measure_ops(
@@ -106,9 +106,8 @@ def _choose_starts(costs: Array, transfer_costs: Array, n_stages: int) -> list[i
     for _ in range(1, n_stages):
         following, choice = np.full(len(best), np.inf), np.zeros(len(best), int)
         for stop in range(1, len(best)):
-            stage_costs = (
-                cumulative[stop] - cumulative[:stop] + transfer_costs[:stop] + transfer_costs[stop]
-            )
+            work = cumulative[stop] - cumulative[:stop]
+            stage_costs = work + transfer_costs[:stop] + transfer_costs[stop]
             slowest = np.maximum(best[:stop], stage_costs)
             choice[stop] = slowest.argmin()
             following[stop] = slowest[choice[stop]]

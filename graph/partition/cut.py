@@ -28,8 +28,8 @@ def cut_graph(
 ) -> dict[int, Lowered]:
     """Return the parts that have something to do, by number.
 
-    The variables in `replicated` are at hand in each part, as constants are. An array is written in
-    the part that `write_parts` names, or else where its value is computed.
+    The variables in `replicated` are available in each part, as constants are. An array is written
+    in the part that `write_parts` names, or else where its value is computed.
     """
     return _Cutter(graph, replicated, write_parts or {}).cut()
 
@@ -64,10 +64,8 @@ class _Cutter:
         parts = {}
         for part in sorted({*forward, *backward}):
             used = Lowered(forward[part], backward[part], {}, graph.backend).list_variables()
-            random_keys = {
-                name: stream for name, stream in graph.random_keys.items() if name in used
-            }
-            parts[part] = Lowered(forward[part], backward[part], random_keys, graph.backend)
+            keys = {name: stream for name, stream in graph.random_keys.items() if name in used}
+            parts[part] = Lowered(forward[part], backward[part], keys, graph.backend)
         return parts
 
     def _cut_pass(
@@ -86,16 +84,14 @@ class _Cutter:
                     if value.type.dtype == "str":
                         raise GraphError(f"the strings of {node} cannot go to another place")
                     number = next(self._numbers)
-                    passes[part].effects.append(
-                        add_communication(Send(reader, number), (copied,), NO_VALUE, copy)
-                    )
+                    sent = add_communication(Send(reader, number), (copied,), NO_VALUE, copy)
+                    passes[part].effects.append(sent)
                     received = add_communication(Receive(part, number), (), value.type, copy)
                     self._copies[reader, value] = received
                     passes[reader].effects.append(received)
         for name, value in whole.writes.items():
-            passes[self._write_parts[name]].writes[name] = self._find(
-                self._write_parts[name], value
-            )
+            part = self._write_parts[name]
+            passes[part].writes[name] = self._find(part, value)
         return passes
 
     def _is_replicated(self, node: Operation) -> bool:
@@ -111,6 +107,4 @@ def add_communication(
     op: BaseOp, inputs: tuple[Output, ...], value_type: TensorType, origin: Operation
 ) -> Output:
     """Return the output of a new communication node, with the name and line of `origin`."""
-    return Output(
-        Operation.assemble(op, inputs, (value_type,), origin.name, origin.location, origin.attrs), 0
-    )
+    return Output(origin.copy_with(inputs, op=op, types=(value_type,)), 0)

@@ -92,9 +92,7 @@ class PartitionedProgram:
         self.random_keys, self.parts, self._arrays = graph.random_keys, cut_graph(graph), arrays
         self.accumulators = AccumulatorRegistry()
         self._run = _LocalRunner(self.parts, threads) if host is None else host.load(self.parts)
-        self._variables = {
-            number: list(part.list_variables()) for number, part in self.parts.items()
-        }
+        self._variables = {i: list(part.list_variables()) for i, part in self.parts.items()}
         writes = graph.forward.writes | graph.backward.writes
         self._static = {name for name, value in writes.items() if value.type.is_static}
 

@@ -27,19 +27,13 @@ def fold_constants(node: Operation) -> Sequence[Output] | None:
         return None
     if node.op.in_mode(True) is not node.op:
         return None
-    typed = tuple(_with_types(source) for source in sources)
+    typed = tuple(Output(s.copy_with((), types=infer_node(s, ())[1]), 0) for s in sources)
     types = infer_node(node, tuple(value.type for value in typed), node.types)[1]
     stored = sum(value.type.size for value in typed if isinstance(value.operation.op, Constant))
     if not all(t.is_static and t.size <= max(stored, _FOLDED_ELEMENTS) for t in types):
         return None
     results = evaluate(node.copy_with(typed), [source.op.kernel().view() for source in sources])
     return [add_node(Constant(result))[0] for result in results]
-
-
-def _with_types(source: Operation) -> Output:
-    copy = source.copy_with(())
-    copy.types = infer_node(source, ())[1]
-    return Output(copy, 0)
 
 
 def expand(node: Operation) -> Sequence[Output] | None:

@@ -57,9 +57,8 @@ def specialize(
             copy.attrs = {**node.attrs, BACKWARD: ""}
         if isinstance(node.op, RandomKey):
             copy.op, copy.name = Variable((), "int64"), f"{HIDDEN}key{len(graph.random_keys)}"
-            graph.random_keys[copy.name] = (
-                next(streams) if node.op.stream is None else node.op.stream
-            )
+            stream = next(streams) if node.op.stream is None else node.op.stream
+            graph.random_keys[copy.name] = stream
         graph.values[node] = rewriter.rewrite(copy) if inputs else copy.outputs
         if node.op.stateful:
             graph.effects.append(graph.values[node][0])
@@ -77,15 +76,13 @@ def _coerce_inputs(cache: _LeafCache, node: Operation) -> Sequence[Output] | Non
         return None
     inputs = list(node.inputs)
     for i, dtype in _find_changes(node.op, tuple([source.type for source in inputs])):
-        value_type, op = inputs[i].type, inputs[i].operation.op
+        t, op = inputs[i].type, inputs[i].operation.op
         if dtype is None:
             if not isinstance(op, Placeholder):
-                key: tuple[object, ...] = (value_type,)
-                placeholder = (
-                    cache.get(key) or add_node(Placeholder(value_type.sizes, value_type.dtype))[0]
-                )
+                key: tuple[object, ...] = (t,)
+                placeholder = cache.get(key) or add_node(Placeholder(t.sizes, t.dtype))[0]
                 cache[key] = inputs[i] = placeholder
-        elif value_type.weak:
+        elif t.weak:
             key = op, dtype
             cache[key] = inputs[i] = cache.get(key) or _cast_number(node, op, dtype)
         else:

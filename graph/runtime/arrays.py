@@ -14,7 +14,8 @@ from ..ir.literals import read_value
 from ..ir.node import Operation, index_variables, split_variables, walk_from
 from ..ir.op import Uniform
 from ..ir.params import check_instance
-from ..ir.types import DTYPES, FLOATS, PartialShape, TensorType, check_shape, name_dtype
+from ..ir.shapes import PartialShape, check_shape
+from ..ir.types import DTYPES, FLOATS, TensorType, name_dtype
 from .initializers import find_initializers, initialize_missing
 from .workspace import allocate
 
@@ -121,9 +122,8 @@ def adopt_arrays(
     for name, array in values.items():
         _check_array(repr(name), array, _declared_dtype(variables[name]), is_written=name in aux)
     for name, array in grads.items():
-        _check_array(
-            f"the gradient of {name!r}", array, name_dtype(arg_arrays[name].dtype), is_written=True
-        )
+        dtype = name_dtype(arg_arrays[name].dtype)
+        _check_array(f"the gradient of {name!r}", array, dtype, is_written=True)
         if array.shape != arg_arrays[name].shape:
             raise ShapeError(
                 f"{name!r} has the shape {arg_arrays[name].shape}, its gradient {array.shape}"
@@ -135,9 +135,8 @@ def adopt_arrays(
     values |= initialize_missing(values, nodes, types, seed)
     arg_arrays, aux = ({name: values[name] for name in part} for part in (arguments, states))
     requests = _read_requests(grad_req, arg_arrays)
-    return ExecutorArrays(
-        arg_arrays, _complete_gradients(grads, arg_arrays, requests), requests, aux
-    ), types
+    grads = _complete_gradients(grads, arg_arrays, requests)
+    return ExecutorArrays(arg_arrays, grads, requests, aux), types
 
 
 def _by_name(what: str, values: Any, names: Mapping[str, Any]) -> dict[str, Any]:

@@ -55,7 +55,6 @@ def find_initializers(
     for node in nodes if initializers else ():
         for i, (source, _) in enumerate(node.inputs):
             if source in initializers and initializers[source] is None:
-                initializers[source] = node.op.initial_value(
-                    node.input_names[i], missing[source].sizes
-                )
+                shape = missing[source].sizes
+                initializers[source] = node.op.initial_value(node.input_names[i], shape)
     return initializers

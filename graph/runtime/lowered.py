@@ -40,59 +40,31 @@ class Lowered:
     def list_nodes(self) -> tuple[list[Operation], list[Operation]]:
         """Return the nodes of the forward pass, and the others, each in running order."""
         forward_nodes = walk_from(self.forward.heads)
-        return forward_nodes, walk(
-            (head.operation for head in self.backward.heads), skip=set(forward_nodes)
-        )
+        backward_roots = (head.operation for head in self.backward.heads)
+        return forward_nodes, walk(backward_roots, skip=set(forward_nodes))
 
     def list_variables(self) -> dict[str, Output]:
         """Return the variables of both passes, by name."""
         forward_nodes, backward_nodes = self.list_nodes()
-        return {
-            node.name: node.outputs[0]
-            for node in forward_nodes + backward_nodes
-            if node.is_variable
-        }
+        nodes = forward_nodes + backward_nodes
+        return {node.name: node.outputs[0] for node in nodes if node.is_variable}
 
     def transform(self, passes: Sequence[GraphPass]) -> Self:
         """Return the graph after these compiler passes."""
-        heads = self.forward.heads + self.backward.heads
-        return self._with_heads(run_passes(heads, passes)) if heads else self
-
-    def _with_heads(self, heads: Sequence[Any]) -> Self:
-        rest = iter(heads)
+        heads = iter(run_passes(self.forward.heads + self.backward.heads, passes))
         forward, backward = (
-            PassOutputs(
-                [next(rest) for _ in outputs.effects], {name: next(rest) for name in outputs.writes}
-            )
-            for outputs in (self.forward, self.backward)
+            PassOutputs([next(heads) for _ in effects], {name: next(heads) for name in writes})
+            for effects, writes in (self.forward, self.backward)
         )
         return replace(self, forward=forward, backward=backward)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Nodes go as a flat list, since pickle would recurse along a chain."""
-        heads = self.forward.heads + self.backward.heads
-        numbers = {node: i for i, node in enumerate(walk_from(heads))}
-
-        def encode(values: Sequence[Output]) -> list[tuple[int, int]]:
-            return [(numbers[node], index) for node, index in values]
-
-        records = [
-            (n.op, n.name, n.location, n.attrs, n.types, n.num_outputs, encode(n.inputs))
-            for n in numbers
-        ]
-        flat = self._with_heads(encode(heads))
-        return _restore, (records, flat.forward, flat.backward, self.random_keys, self.backend)
+        """The nodes go first, each after its inputs, or pickle would recurse along a chain."""
+        return _restore, (self.list_nodes(), vars(self))
 
 
-def _restore(records: Sequence[tuple[Any, ...]], *fields: Any) -> Lowered:
-    nodes: list[Operation] = []
-    for op, name, location, attrs, types, num_outputs, inputs in records:
-        sources = tuple(Output(nodes[number], index) for number, index in inputs)
-        nodes.append(Operation.assemble(op, sources, types, name, location, attrs))
-        nodes[-1].num_outputs = num_outputs
-    flat = Lowered(*fields)
-    heads: list[Any] = flat.forward.heads + flat.backward.heads
-    return flat._with_heads([Output(nodes[number], index) for number, index in heads])
+def _restore(_nodes: object, fields: dict[str, Any]) -> Lowered:
+    return Lowered(**fields)
 
 
 def lower(

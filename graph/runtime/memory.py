@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from ...core.tensors import ALIGNMENT
 from ..ir.leaves import LeafOp
 from ..ir.node import Operation, Output
-from ..ir.types import DTYPES
 from .schedule import Phase, Schedule, is_loop
 
 
@@ -48,9 +47,7 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
                     dying.remove(reusable[0])
                     blocks[value] = blocks[reusable[0]]
                 else:
-                    blocks[value] = allocator.take(
-                        value.type.size * DTYPES[value.type.dtype].itemsize
-                    )
+                    blocks[value] = allocator.take(value.type.nbytes)
         unused = [v for v in last_uses.get(node, ()) if v.operation is node and v in blocks]
         for value in dying + unused:
             allocator.free(blocks[value])
@@ -80,12 +77,8 @@ def _choose_targets(
             reader = last_readers.get(name, node)
             if node not in order or order[reader] > order[node]:
                 continue
-            old_values = {schedule.find_base(source) for source in node.inputs}
-            old_values = {
-                old
-                for old in old_values
-                if old.operation.is_variable and old.operation.name == name
-            }
+            bases = map(schedule.find_base, node.inputs)
+            old_values = [v for v in bases if v.operation.is_variable and v.operation.name == name]
             if not all(_can_overwrite(schedule, node, old, base) for old in old_values):
                 continue
         targets[base] = name
@@ -127,20 +120,18 @@ class _BlockAllocator:
 
     def __init__(self) -> None:
         self.sizes: list[int] = []
-        self._free_blocks: list[tuple[int, int]] = []
+        self._unused: list[tuple[int, int]] = []
 
     def take(self, nbytes: int) -> int:
         """Return the smallest free block that fits, or else grow the largest, or else add one."""
         nbytes = math.ceil(nbytes / ALIGNMENT) * ALIGNMENT
-        if not self._free_blocks:
+        if not self._unused:
             self.sizes.append(nbytes)
             return len(self.sizes) - 1
-        position = min(
-            bisect.bisect_left(self._free_blocks, (nbytes, 0)), len(self._free_blocks) - 1
-        )
-        size, block = self._free_blocks.pop(position)
+        position = min(bisect.bisect_left(self._unused, (nbytes, 0)), len(self._unused) - 1)
+        size, block = self._unused.pop(position)
         self.sizes[block] = max(size, nbytes)
         return block
 
     def free(self, block: int) -> None:
-        bisect.insort(self._free_blocks, (self.sizes[block], block))
+        bisect.insort(self._unused, (self.sizes[block], block))

@@ -49,8 +49,7 @@ class Program:
     ) -> None:
         self.random_keys, self.schedule = graph.random_keys, make_schedule(graph)
         self.memory = plan_memory(self.schedule)
-        self._arrays, self._workspace = arrays, workspace
-        self._threads = threads
+        self._arrays, self._threads = arrays, threads
         self.accumulators: AccumulatorRegistry | None = None
         self.transport: Transport | None = None
         self.on_notify: Callable[[int], None] = lambda _: None
@@ -120,12 +119,10 @@ class Program:
         return [_Step(functools.partial(self._run_kernel, node, freed))]
 
     def _locate(self, value: Output) -> Array:
-        value_type = value.type
+        t = value.type
         if value in self.memory.targets:
-            return self._arrays[self.memory.targets[value]].reshape(value_type.sizes)
-        return np.ndarray(
-            value_type.sizes, DTYPES[value_type.dtype], self._arena, self.memory.offsets[value]
-        )
+            return self._arrays[self.memory.targets[value]].reshape(t.sizes)
+        return np.ndarray(t.sizes, DTYPES[t.dtype], self._arena, self.memory.offsets[value])
 
     def _plan_writes(self, writes: Mapping[str, Output]) -> Iterator[_Step]:
         for name, value in writes.items():
@@ -173,9 +170,7 @@ class Program:
         """Make consecutive loops one call, in which each waits only for those that it must."""
         loops = [step.action for step in steps if isinstance(step.action, ParallelFor)]
         nodes = [step.node for step in steps if step.node is not None]
-        reads = [
-            self._list_spans(node.inputs[: node.op.count_read(node.num_inputs)]) for node in nodes
-        ]
+        reads = [self._list_spans(n.inputs[: n.op.count_read(n.num_inputs)]) for n in nodes]
         writes = [self._list_spans(node.outputs) for node in nodes]
         waits, fence = [], 0
         for i, step in enumerate(steps):

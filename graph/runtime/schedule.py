@@ -73,8 +73,7 @@ def _find_views(schedule: Schedule, nodes: Sequence[Operation]) -> None:
 
 
 def _copy(phase: Phase, value: Output) -> Output:
-    copy = value.operation.copy_with((value,), op=make_op("copy", {}))
-    copy.num_outputs, copy.types = 1, (value.type,)
+    copy = value.operation.copy_with((value,), op=make_op("copy", {}), types=(value.type,))
     phase.body.append(copy)
     return copy.outputs[0]
 

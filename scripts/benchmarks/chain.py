@@ -16,10 +16,10 @@ def measure(length):
     marks.append(time.perf_counter())
     both = sg.group(y, sg.grad(y, x))
     marks.append(time.perf_counter())
-    found = both.simple_bind("null", backend="numpy", x=[0.1, 0.2]).forward()
+    outputs = both.simple_bind("null", backend="numpy", x=[0.1, 0.2]).forward()
     marks.append(time.perf_counter())
-    slope = 1 - found[0] ** 2  # At the fixed point of y = tanh(y + x).
-    np.testing.assert_allclose(found[1], slope / (1 - slope))
+    slope = 1 - outputs[0] ** 2  # At the fixed point of y = tanh(y + x).
+    np.testing.assert_allclose(outputs[1], slope / (1 - slope))
     build, differentiate, run = 1e6 * np.diff(marks) / length
     print(
         f"{length:>7} nodes: {build:.0f} us per node to build, {differentiate:.0f} to "

@@ -177,12 +177,12 @@ def measure(title, weight_shapes, batch_shape):
 
 def main():
     describe_machine("numpy", "torch", "jax")
-    wanted = sys.argv[1:] or [*MLPS, "cnn"]
+    selected = sys.argv[1:] or [*MLPS, "cnn"]
     for name, (widths, rows) in MLPS.items():
-        if name in wanted:
+        if name in selected:
             shapes = [(after, before) for before, after in itertools.pairwise(widths)]
             measure(f"MLP {'-'.join(map(str, widths))}, batch {rows}", shapes, (rows, widths[0]))
-    if "cnn" in wanted:
+    if "cnn" in selected:
         first, second = CNN_FILTERS
         shapes = [(first, 1, 3, 3), (second, first, 3, 3), (10, second * 7 * 7)]
         measure(f"CNN with {first} and {second} filters, batch {CNN_BATCH}", shapes, CNN_BATCH)

@@ -1,3 +1,5 @@
+"""The portable `exp` and `log`, and seeded hashing."""
+
 import math
 
 import numpy as np
@@ -7,8 +9,8 @@ from stampflow.core.cpu.portable import exp, logs, softplus, to_probabilities
 from stampflow.core.hashing import derive_key, uniforms
 
 
-def ulps(found, wanted):
-    return np.max(np.abs(np.asarray(found) - wanted) / np.spacing(np.abs(wanted)))
+def ulps(actual, expected):
+    return np.max(np.abs(np.asarray(actual) - expected) / np.spacing(np.abs(expected)))
 
 
 def test_exp_is_within_4_ulp_over_its_whole_range():

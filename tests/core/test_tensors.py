@@ -1,3 +1,5 @@
+"""Arrays and tables as Arrow buffers."""
+
 import pickle
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""The number of threads, and the thread pool."""
+
 import os
 import threading
 import time
@@ -15,7 +17,7 @@ from stampflow.trees.booster import Booster
 from support import fit, for_label, make_table
 
 
-def lay_cgroup(folder, membership, files):
+def read_quotas(folder, membership, files):
     (folder / "membership").write_text(membership)
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -25,12 +27,12 @@ def lay_cgroup(folder, membership, files):
 
 def test_cgroup_v2_quotas_include_the_parents(tmp_path):
     files = {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}
-    assert lay_cgroup(tmp_path, "0::/a/b\n", files) == [2]
+    assert read_quotas(tmp_path, "0::/a/b\n", files) == [2]
 
 
 def test_cgroup_v1_quota_at_a_containers_root(tmp_path):
     files = {"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}
-    assert lay_cgroup(tmp_path, "3:memory:/x\n2:cpu,cpuacct:/docker/x\n", files) == [1]
+    assert read_quotas(tmp_path, "3:memory:/x\n2:cpu,cpuacct:/docker/x\n", files) == [1]
 
 
 @pytest.mark.parametrize("granted_by", ["ray", "affinity", "quota"])
@@ -84,10 +86,10 @@ def test_kernels_and_c_functions_take_turns_on_one_pool_and_each_task_runs_once(
     table = np.array([0, 20_000, *[0] * 20_000])
     function = compile_function(count_by_function)
     with threads.ThreadPool(4) as pool:
-        for turn in range(300):
+        for repeat in range(300):
             pool.run(count_by_kernel, table[2:])
             table[0] = 0
-            pool.run_function(function, table.ctypes.data, 1 + turn % 4, scratch_bytes=turn)
-            assert (table[2:] == 2 * (turn + 1)).all()
-            if turn % 50 == 0:
+            pool.run_function(function, table.ctypes.data, 1 + repeat % 4, scratch_bytes=repeat)
+            assert (table[2:] == 2 * (repeat + 1)).all()
+            if repeat % 50 == 0:
                 time.sleep(0.01)  # The helpers fall asleep.

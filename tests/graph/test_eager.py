@@ -9,7 +9,7 @@ both_modes = pytest.mark.parametrize("use_function", [False, True])
 
 
 @both_modes
-def test_values_gradients_and_none_keep_their_places(use_function):
+def test_values_gradients_and_none_keep_their_positions(use_function):
     def model(x, absent, w):
         assert absent is None
         loss = sg.sum((x @ w) ** 2)

@@ -90,8 +90,8 @@ def test_missing_arrays_start_sensibly_and_follow_the_seed():
 
     network, data = build(), np.ones((2, 500), "float32")
     arrays = network.infer_executor_arrays({"data": data})
-    kept, weight, bias, gamma, beta = arrays.args.values()
-    assert kept is data
+    bound_data, weight, bias, gamma, beta = arrays.args.values()
+    assert bound_data is data
     assert weight.std() == pytest.approx((2 / 600) ** 0.5, 0.02)
     starts = [set(array.tolist()) for array in (bias, gamma, beta, *arrays.aux_states.values())]
     assert starts == [{0}, {1}, {0}, {0}, {1}]

@@ -22,12 +22,12 @@ def normal(*shape):
 def test_convolution_is_a_correlation(backend):
     x, weight, bias = normal(3, 4, 9, 8), normal(6, 2, 3, 2), normal(6)
     steps = {"stride": (2, 3), "padding": (1, 2), "dilation": (2, 1), "groups": 2}
-    (found,) = run(sg.conv2d(sg.variable("x"), weight=weight, bias=bias, **steps), backend, x=x)
+    (actual,) = run(sg.conv2d(sg.variable("x"), weight=weight, bias=bias, **steps), backend, x=x)
     padded, spread = np.pad(x, [(0, 0), (0, 0), (1, 1), (2, 2)]), np.zeros((6, 2, 5, 2))
     spread[:, :, ::2] = weight
     for image, k in np.ndindex(3, 6):
         full = scipy.signal.correlate(padded[image, k // 3 * 2 :][:2], spread[k], "valid")[0]
-        np.testing.assert_allclose(found[image, k], full[::2, ::3] + bias[k], atol=1e-5)
+        np.testing.assert_allclose(actual[image, k], full[::2, ::3] + bias[k], atol=1e-5)
 
 
 @pytest.mark.parametrize(("size", "dilation"), [(3, 1), (5, 2)])
@@ -40,8 +40,8 @@ def test_a_convolution_that_keeps_the_width_has_the_same_gradients_compiled(size
         outputs = executor.forward()
         executor.backward(normal(19, 4, 6, 4))
         results.append([*outputs, *executor.grad_dict.values()])
-    for expected, found in zip(*results, strict=True):
-        np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
+    for expected, actual in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, 1e-4, 1e-4)
 
 
 @both_backends
@@ -101,11 +101,11 @@ def test_functions_are_accurate_over_the_whole_range(backend, dtype):
     }
     x = sg.variable("x", dtype=dtype)
     results = run(sg.group([sg.create(name, x) for name in peers]), backend, x=values)
-    for (name, peer), found in zip(peers.items(), results, strict=True):
+    for (name, peer), actual in zip(peers.items(), results, strict=True):
         with np.errstate(all="ignore"):
             expected = peer(values.astype("float64")).astype(dtype)
         tolerance = 1e-12 if dtype == "float64" else 5 * limits.eps
-        np.testing.assert_allclose(found, expected, tolerance, limits.tiny, err_msg=name)
+        np.testing.assert_allclose(actual, expected, tolerance, limits.tiny, err_msg=name)
 
 
 @both_backends
@@ -127,12 +127,12 @@ def test_masked_logits_and_nan(backend):
     values = np.array([[0, -np.inf, 1], [np.nan, 0, 1]], "float32")
     functions = sg.softmax(x), sg.logsumexp(x, 1), sg.max(x, 1), sg.relu(x), sg.maximum(0, x)
     peers = scipy.special.softmax(values, 1), scipy.special.logsumexp(values, 1), values.max(1)
-    for found, expected in zip(
+    for actual, expected in zip(
         run(sg.group(functions), backend, x=values),
         [*peers, np.maximum(values, 0), np.maximum(values, 0)],
         strict=True,
     ):
-        np.testing.assert_allclose(found, expected, 1e-6)
+        np.testing.assert_allclose(actual, expected, 1e-6)
 
 
 @both_backends
@@ -149,8 +149,8 @@ def test_long_reductions_keep_their_precision():
     axes = [None, 1, (1, 2), (0, 2), 0]
     symbol = sg.group([f(x, axis) for axis in axes for f in (sg.sum, sg.max)])
     expected = [f(values.astype("float64"), axis) for axis in axes for f in (np.sum, np.max)]
-    for found, true in zip(run(symbol, "fused", x=values), expected, strict=True):
-        np.testing.assert_allclose(found, true, 2e-7)
+    for actual, true in zip(run(symbol, "fused", x=values), expected, strict=True):
+        np.testing.assert_allclose(actual, true, 2e-7)
 
 
 @both_backends
@@ -175,8 +175,8 @@ def test_float16_does_not_overflow_in_long_sums(layer):
         (output,) = executor.forward(True)
         executor.backward(1000 * normal(*output.shape) if output.ndim else 1000.0)
         results.append([output, executor.grad_dict["x"]])
-    for found, expected in zip(*results, strict=True):
-        np.testing.assert_allclose(found, expected, 2e-3, 1e-6)
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, 2e-3, 1e-6)
 
 
 @both_backends

@@ -152,11 +152,13 @@ FORWARD = [
 ]
 
 
-@pytest.mark.parametrize(("op", "arrays", "attrs", "wanted"), FORWARD, ids=[c[0] for c in FORWARD])
-def test_outputs(op, arrays, attrs, wanted):
+@pytest.mark.parametrize(
+    ("op", "arrays", "attrs", "expected"), FORWARD, ids=[c[0] for c in FORWARD]
+)
+def test_outputs(op, arrays, attrs, expected):
     executor = bind(op, arrays, attrs)
     assert executor.symbol.list_outputs() == ["n_output"]
-    assert_allclose(executor.forward()[0], wanted, rtol=1e-5, atol=1e-6, strict=True)
+    assert_allclose(executor.forward()[0], expected, rtol=1e-5, atol=1e-6, strict=True)
     saved = executor.symbol.to_json()
     assert graph.from_json(saved).to_json() == saved
 
@@ -191,12 +193,12 @@ BACKWARD = [
 
 
 @pytest.mark.parametrize(
-    ("op", "arrays", "attrs", "wanted"), BACKWARD, ids=[c[0] for c in BACKWARD]
+    ("op", "arrays", "attrs", "expected"), BACKWARD, ids=[c[0] for c in BACKWARD]
 )
-def test_gradients(op, arrays, attrs, wanted):
+def test_gradients(op, arrays, attrs, expected):
     executor = bind(op, arrays, attrs)
     executor.backward(np.full_like(executor.forward(True)[0], 5))
-    assert_allclose(executor.grad_dict["c"], wanted, atol=1e-6)
+    assert_allclose(executor.grad_dict["c"], expected, atol=1e-6)
 
 
 def test_a_loss_head_that_no_gradient_reaches_is_reported():
@@ -408,13 +410,13 @@ def test_any_wrong_value_in_the_document_is_a_graph_error():
     document = json.loads(dump(*LEGACY[:4]))
     n_refused = 0
     for holder, key in list(list_places(document)):
-        kept = holder[key]
+        original = holder[key]
         for holder[key] in (None, True, -1, 1.5, "", "x", [], [[]], {}):
             try:
                 graph.from_json(json.dumps(document))
             except GraphError:
                 n_refused += 1
-        holder[key] = kept
+        holder[key] = original
     assert n_refused > 200
 
 

@@ -30,7 +30,7 @@ def list_sends(executor):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_random_graph_in_random_places(seed):
+def test_a_random_graph_in_random_contexts(seed):
     inputs = [sg.variable(f"x{i}", shape, "float64") for i, shape in enumerate(SHAPES)]
     symbol, rng = sg.group(make_function(1000 + seed, 16)(*inputs)), np.random.default_rng(seed)
     backend = "fused" if seed < 2 else "numpy"
@@ -39,9 +39,9 @@ def test_a_random_graph_in_random_places(seed):
         if rng.random() < 0.6:
             node.set_attr("ctx_group", rng.choice(list("abc")))
     cluster = InProcessCluster(3)
-    places = map(cluster.context, range(3)) if seed % 2 else range(3)
+    contexts = map(cluster.context, range(3)) if seed % 2 else range(3)
     np.testing.assert_equal(
-        run(symbol, backend, group2ctx=dict(zip("abc", places, strict=True)))[0], whole
+        run(symbol, backend, group2ctx=dict(zip("abc", contexts, strict=True)))[0], whole
     )
 
 
@@ -55,21 +55,32 @@ def build_layers():
         return sg.identity(sg.add(y, x, name="sum"))
 
 
-def test_each_value_goes_once_to_each_place_that_needs_it():
+def test_each_value_goes_once_to_each_part_that_needs_it():
     symbol = build_layers()
-    found, executor = run(symbol, group2ctx={"first": "here", "second": "there", "third": "there"})
-    np.testing.assert_equal(found, run(symbol)[0])
+    actual, executor = run(symbol, group2ctx={"first": "here", "second": "there", "third": "there"})
+    np.testing.assert_equal(actual, run(symbol)[0])
     assert list_sends(executor) == [("dropped", 1), ("norm", 1)]
-    held = [
+    variables = [
         set(part.list_variables()) & set(symbol.list_inputs())
         for part in executor._last.parts.values()
     ]
-    assert [len(names) for names in held] == [7, 2]
+    assert [len(names) for names in variables] == [7, 2]
     sent = pickle.loads(pickle.dumps(executor._last.parts[0]))
     assert sent.list_variables().keys() == executor._last.parts[0].list_variables().keys()
 
 
-def test_bad_places():
+def test_a_part_that_is_a_long_chain_pickles_without_recursion():
+    y = sg.variable("x", (2,))
+    for _ in range(1500):
+        y = sg.cast(y < 1, "float32")
+    executor = y.simple_bind("null", backend="numpy", group2ctx={"any": 0})
+    executor.forward()
+    part = executor._last.parts[0]
+    copy = pickle.loads(pickle.dumps(part))
+    assert [node.op for node in copy.list_nodes()[0]] == [node.op for node in part.list_nodes()[0]]
+
+
+def test_bad_contexts():
     with pytest.raises(sg.GraphError, match="group 'third', which group2ctx lacks"):
         build_layers().simple_bind(group2ctx={"first": 0, "second": 1})
     with pytest.raises(sg.GraphError, match="all of one cluster"):
@@ -87,9 +98,9 @@ def test_a_failure_in_one_part_ends_the_pass_and_changes_nothing(on_cluster):
         picked = sg.gather(updated, sg.variable("i", ()))
     with sg.attr_scope(ctx_group="a"):
         symbol = picked + 1
-    places = map(InProcessCluster(2).context, (0, 1)) if on_cluster else (0, 1)
+    contexts = map(InProcessCluster(2).context, (0, 1)) if on_cluster else (0, 1)
     executor = symbol.simple_bind(
-        "null", backend="numpy", group2ctx=dict(zip("ab", places, strict=True)), w=[4, 8]
+        "null", backend="numpy", group2ctx=dict(zip("ab", contexts, strict=True)), w=[4, 8]
     )
     with pytest.raises(sg.GraphError, match="gather .* whole number"):
         executor.forward(i=5)

@@ -32,10 +32,10 @@ def test_products_of_awkward_sizes(sizes, dtype):
     for flip_a, flip_b, threads in itertools.product([False, True], [False, True], [1, 3]):
         inputs = (sg.variable(name, dtype=dtype) for name in "ab")
         symbol = sg.create("matmul", *inputs, transpose_a=flip_a, transpose_b=flip_b)
-        given = {"a": a.T if flip_a else a, "b": b.T if flip_b else b}
-        (found,) = symbol.simple_bind("null", threads=threads, **given).forward()
-        expected = found if expected is None else expected
-        assert np.array_equal(found, expected)
+        operands = {"a": a.T if flip_a else a, "b": b.T if flip_b else b}
+        (actual,) = symbol.simple_bind("null", threads=threads, **operands).forward()
+        expected = actual if expected is None else expected
+        assert np.array_equal(actual, expected)
     np.testing.assert_allclose(expected, a @ b, atol=20 * k * np.finfo(dtype).eps)
 
 

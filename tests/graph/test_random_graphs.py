@@ -41,8 +41,8 @@ def set_up(seed, n_nodes):
     return function, arrays, sg.group(function(*inputs)), eager
 
 
-def assert_agree(found, expected):
-    for ours, theirs in zip(found, expected, strict=True):
+def assert_agree(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-9, 1e-11, strict=True)
 
 

@@ -58,8 +58,8 @@ def test_the_shape_rule_describes_the_kernel(case):
     for change in [{}, *hidden]:
         arguments, outputs, states = symbol.infer_shape(**shapes | change)
         truths = [*map(shapes.get, names), *true_shapes]
-        for found, true in zip(arguments + states + outputs, truths, strict=True):
-            assert found is None or all(a in (None, b) for a, b in zip(found, true, strict=True))
+        for actual, true in zip(arguments + states + outputs, truths, strict=True):
+            assert actual is None or all(a in (None, b) for a, b in zip(actual, true, strict=True))
 
 
 @each([case for case in CASES if case.op.name not in WITHOUT_GRADIENT | MXNET_HEADS])
@@ -108,5 +108,5 @@ def test_compiled_and_reloaded_it_gives_the_same(case):
             rng = np.random.default_rng(0)
             executor.backward([rng.normal(size=output.shape) for output in outputs])
         results.append([*outputs, *executor.grad_dict.values(), *executor.aux_dict.values()])
-    for expected, found in zip(*results, strict=True):
-        np.testing.assert_allclose(found, expected, 2e-5, 2e-5, strict=True)
+    for expected, actual in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, 2e-5, 2e-5, strict=True)

@@ -1,6 +1,8 @@
 """Graphs in files: old ones open, and damaged ones say what is wrong."""
 
 import json
+import pickle
+import pickletools
 import re
 
 import numpy as np
@@ -21,9 +23,9 @@ def test_format_1_opens_whole():
     assert symbol.backend == "fused"
     x, w, b = np.array([[1.0, -2]]), np.array([[0.5, 1], [2, -1]]), np.array([0.25, 0])
     executor = symbol.simple_bind(backend="numpy", x=x, fc_weight=w, fc_bias=b, calls=0.0)
-    half, words, limits = executor.forward()
+    half, strings, limits = executor.forward()
     np.testing.assert_allclose(half, np.tanh(x @ w.T + b)[:, 1:] * 2 + 1, 1e-6)
-    assert (words.tolist(), limits.tolist()) == (["a", "é"], [-np.inf, 1.5])
+    assert (strings.tolist(), limits.tolist()) == (["a", "é"], [-np.inf, 1.5])
     assert executor.aux_dict["calls"] == 1
 
 
@@ -93,6 +95,14 @@ def test_paths_that_cannot_be_used(tmp_path):
         sg.load(tmp_path / "absent.json")
     with pytest.raises(sf.StampflowError, match="cannot write"):
         sg.variable("x").save(tmp_path)
+
+
+def test_a_pickle_names_only_a_public_function():
+    symbol = sg.tanh(sg.variable("x"))
+    pickled = pickle.dumps(symbol, protocol=2)
+    names = [argument for code, argument, _ in pickletools.genops(pickled) if code.name == "GLOBAL"]
+    assert names == ["stampflow.graph from_json"]
+    assert pickle.loads(pickled).to_json() == symbol.to_json()
 
 
 def test_loops_are_cached_on_disk_and_hold_nothing_from_the_file(tmp_path):

@@ -13,11 +13,11 @@ both_backends = pytest.mark.parametrize("backend", ["numpy", "fused"])
 
 def in_order(*makers):
     """Make each node after the one before it."""
-    made = []
+    symbols = []
     for make in makers:
-        with sg.control_dependencies(made[-1:]):
-            made.append(make())
-    return made
+        with sg.control_dependencies(symbols[-1:]):
+            symbols.append(make())
+    return symbols
 
 
 @both_backends
@@ -55,9 +55,9 @@ def test_state_moves_between_accumulators_and_a_stale_handle_skips_no_other(back
         lambda: sg.accumulator_serialize(old),
     )
     symbol = sg.group(steps[0], steps[2], steps[3], steps[5], sg.make_summary(*rows))
-    found = [y.tolist() for y in symbol.simple_bind(backend=backend).forward()]
+    actual = [y.tolist() for y in symbol.simple_bind(backend=backend).forward()]
     summary = [[0], [[3, 0]], [3], [0.75]]
-    assert found == [False, [False, True], [False], 2, 1, *summary, *summary]
+    assert actual == [False, [False, True], [False], 2, 1, *summary, *summary]
 
 
 def test_an_accumulators_shape_rules():
@@ -81,11 +81,11 @@ def test_streaming_auc_matches_scikit_learn_on_the_binned_scores(curve, peer, sl
     executor = symbol.simple_bind(p=(200, 2), y=(200, 1))
     assert {a.shape for a in executor.aux_dict.values()} == {(49,) if slide_steps else (1, 16)}
     for step, (p, y) in enumerate(zip(scores, labels, strict=True)):
-        (found,) = executor.forward(p=np.column_stack([1 - p, p]), y=y[:, None])
+        (actual,) = executor.forward(p=np.column_stack([1 - p, p]), y=y[:, None])
         window = slice(max(0, step + 1 - slide_steps) if slide_steps else 0, step + 1)
-        kept = labels[window] >= 0
-        assert found == pytest.approx(
-            peer(labels[window][kept], np.floor(scores[window] * 15)[kept])
+        is_labelled = labels[window] >= 0
+        assert actual == pytest.approx(
+            peer(labels[window][is_labelled], np.floor(scores[window] * 15)[is_labelled])
         )
 
 
@@ -147,8 +147,8 @@ def test_optimizers_follow_their_equations(backend, update, settings, twin):
     symbol = update(sg.variable("w"), sg.variable("g"), sg.variable("rate"), **settings)
     executor = symbol.simple_bind("null", backend=backend, w=start, rate=0.1)
     for g in gradients:
-        (found,) = executor.forward(g=g)
-    np.testing.assert_allclose(found, twin(start, np.array(gradients)), 1e-5)
-    assert np.array_equal(found, executor.aux_dict["w"])
+        (actual,) = executor.forward(g=g)
+    np.testing.assert_allclose(actual, twin(start, np.array(gradients)), 1e-5)
+    assert np.array_equal(actual, executor.aux_dict["w"])
     with pytest.raises(sg.ShapeError, match="sizes 3 and 1 differ|sizes 1 and 3 differ"):
         symbol.infer_shape(w=(3,), g=(1,))

@@ -116,9 +116,9 @@ def test_operators_follow_numpy_with_scalars_and_arrays_on_either_side(name):
     function, x = getattr(operator, name), sg.variable("x")
     values = np.array([0.5, 2, 3], "float32")
     for other in (2, 2.5, values[::-1]):
-        found = evaluate(sg.group(function(x, other), function(other, x)), x=values)
+        actual = evaluate(sg.group(function(x, other), function(other, x)), x=values)
         for ours, theirs in zip(
-            found, [function(values, other), function(other, values)], strict=True
+            actual, [function(values, other), function(other, values)], strict=True
         ):
             np.testing.assert_allclose(ours, theirs, 1e-6, strict=True)
 

@@ -78,15 +78,14 @@ def _register_binary(op_name: str, stem: str, old_stem: str) -> None:
         translates(*names)(functools.partial(_with_scalar, op_name, bool(prefix)))
 
 
-def _by_name(op_name: str) -> Callable[[Symbol], Symbol]:
-    return functools.partial(apply, op_name)
-
-
 _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
-    **{name: _by_name(name) for name in ("abs", "exp", "log", "log1p", "negative", "sqrt")},
-    **{name: _by_name(name) for name in ("relu", "sigmoid", "tanh")},
-    **dict.fromkeys(("identity", "_copy"), _by_name("identity")),
-    **dict.fromkeys(("stop_gradient", "BlockGrad"), _by_name("stop_gradient")),
+    **{
+        name: functools.partial(apply, name)
+        for name in ("abs", "exp", "log", "log1p", "negative", "sqrt")
+    },
+    **{name: functools.partial(apply, name) for name in ("relu", "sigmoid", "tanh")},
+    **dict.fromkeys(("identity", "_copy"), functools.partial(apply, "identity")),
+    **dict.fromkeys(("stop_gradient", "BlockGrad"), functools.partial(apply, "stop_gradient")),
     "square": lambda x: create("multiply", x, x, broadcast=False),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
@@ -115,26 +114,26 @@ def _add_n(call: Call) -> Symbol:
 
 @translates("Activation")
 def _activation(call: Call) -> Symbol:
-    kind = call.choice("act_type", "relu", "sigmoid", "tanh", "softrelu", "softsign", required=True)
-    return apply("softplus", call.input()) if kind == "softrelu" else _UNARY[kind](call.input())
+    name = call.choice("act_type", "relu", "sigmoid", "tanh", "softrelu", "softsign", required=True)
+    return apply("softplus", call.input()) if name == "softrelu" else _UNARY[name](call.input())
 
 
 @translates("LeakyReLU")
 def _leaky_relu(call: Call) -> Symbol:
-    kind = call.choice("act_type", "leaky", "prelu", "elu", "selu", "gelu")
+    act_type = call.choice("act_type", "leaky", "prelu", "elu", "selu", "gelu")
     slope = call.number("slope", 0.25)
     call.ignore("lower_bound", "upper_bound")  # They belong to "rrelu".
-    if kind == "prelu":
+    if act_type == "prelu":
         x, gamma = call.inputs("data", "gamma")
         slopes = apply(PadRank(), reshape(reshape(gamma, (None,)), (1, -1)), x)
         return reshape_like(where(x > 0, x, x * slopes), x)
     x = call.input()
-    if kind == "gelu":
+    if act_type == "gelu":
         return gelu(x)
-    if kind == "leaky":
+    if act_type == "leaky":
         return where(x > 0, x, x * slope)
     below = exp(where(x > 0, 0, x)) - 1
-    if kind == "elu":
+    if act_type == "elu":
         return where(x > 0, x, slope * below)
     return _SELU_SCALE * where(x > 0, x, _SELU_ALPHA * below)
 
@@ -143,11 +142,6 @@ def _leaky_relu(call: Call) -> Symbol:
 def _clip(call: Call) -> Symbol:
     x = call.input()
     return cast_like(clip(x, call.number("a_min"), call.number("a_max")), x)
-
-
-@translates("Cast", "cast")
-def _cast(call: Call) -> Symbol:
-    return cast(call.input(), call.dtype(required=True))
 
 
 @translates("where")
@@ -169,3 +163,4 @@ def _fill(value: float | None, call: Call) -> Symbol:
 translates("_zeros")(functools.partial(_fill, 0.0))
 translates("_ones")(functools.partial(_fill, 1.0))
 translates("_full")(functools.partial(_fill, None))
+translates("Cast", "cast")(lambda call: cast(call.input(), call.dtype(required=True)))

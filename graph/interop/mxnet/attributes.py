@@ -18,6 +18,7 @@ _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def parse_integer(text: str) -> int:
+    """Read an integer. Like the other parsers, it raises `ValueError(what_was_expected)`."""
     if not (match := _INTEGER.fullmatch(text.strip())):
         raise ValueError("an integer")
     return int(match[1])
@@ -31,6 +32,7 @@ def parse_number(text: str) -> float:
 
 
 def parse_flag(text: str) -> bool:
+    """Read `True`, `False`, `1` or `0`."""
     if (flag := _FLAGS.get(text.strip().lower())) is None:
         raise ValueError("True or False")
     return flag
@@ -49,6 +51,7 @@ def parse_bounds(text: str) -> tuple[int | None, ...]:
 
 
 def parse_integers(text: str) -> tuple[int, ...]:
+    """Read a tuple that has no None in it."""
     bounds = parse_bounds(text)
     if None in bounds:
         raise ValueError("a tuple of integers")

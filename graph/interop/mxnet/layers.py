@@ -120,16 +120,6 @@ def _read_logits(call: Call) -> tuple[Symbol, int]:
     return x if temperature == 1 else x / temperature, call.integer("axis", -1)
 
 
-@translates("softmax")
-def _softmax(call: Call) -> Symbol:
-    return softmax(*_read_logits(call))
-
-
-@translates("log_softmax")
-def _log_softmax(call: Call) -> Symbol:
-    return log_softmax(*_read_logits(call))
-
-
 @translates("SoftmaxActivation")
 def _softmax_activation(call: Call) -> Symbol:
     x = call.input()
@@ -137,3 +127,7 @@ def _softmax_activation(call: Call) -> Symbol:
         return softmax(x, 1)
     # The transpose admits only a matrix. Of higher ranks, MXNet's manual and kernel disagree.
     return softmax(transpose(x, (0, 1)))
+
+
+translates("softmax")(lambda call: softmax(*_read_logits(call)))
+translates("log_softmax")(lambda call: log_softmax(*_read_logits(call)))

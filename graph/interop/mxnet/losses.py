@@ -13,7 +13,7 @@ from ....core.cpu.jit import Array
 from ....core.errors import ShapeError
 from ...ir.node import Operation, walk, walk_from
 from ...ir.op import register_op
-from ...ir.types import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
+from ...ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
 from ...ops import reduction
 from ...ops.arithmetic import maximum
 from ...ops.base import Op
@@ -221,21 +221,11 @@ def _regression_output(kind: Literal["linear", "logistic", "absolute"], call: Ca
     return apply(op, *call.inputs("data", "label"))
 
 
-translates("LinearRegressionOutput")(functools.partial(_regression_output, "linear"))
-translates("LogisticRegressionOutput")(functools.partial(_regression_output, "logistic"))
-translates("MAERegressionOutput")(functools.partial(_regression_output, "absolute"))
-
-
 @translates("MakeLoss")
 def _make_scaled_loss(call: Call) -> Symbol:
     scale, threshold = call.number("grad_scale", 1.0), call.number("valid_thresh", 0.0)
     op = MakeLoss(scale, call.choice("normalization", *_NORMALIZATIONS), threshold)
     return apply(op, call.input())
-
-
-@translates("make_loss")
-def _make_loss(call: Call) -> Symbol:
-    return apply(MakeLoss(output="loss"), call.input())
 
 
 @translates("softmax_cross_entropy")
@@ -244,3 +234,9 @@ def _softmax_cross_entropy(call: Call) -> Symbol:
     logits, labels = call.inputs("data", "label")
     losses = softmax_cross_entropy(logits, labels)
     return at_least_vector(reduction.sum(losses - stop_gradient(relu(losses - _LARGEST_ENTROPY))))
+
+
+translates("LinearRegressionOutput")(functools.partial(_regression_output, "linear"))
+translates("LogisticRegressionOutput")(functools.partial(_regression_output, "logistic"))
+translates("MAERegressionOutput")(functools.partial(_regression_output, "absolute"))
+translates("make_loss")(lambda call: apply(MakeLoss(output="loss"), call.input()))

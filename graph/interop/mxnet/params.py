@@ -52,9 +52,8 @@ def load_params(path: str | os.PathLike[str]) -> dict[str, Array]:
             if os.fstat(file.fileno()).st_size > MAX_BYTES:
                 raise ArchiveError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit")
             magic = file.read(8)  # What is no such file need not be read to its end.
-            reader = _Reader(
-                magic + file.read() if magic == struct.pack("<Q", _FILE_MAGIC) else magic
-            )
+            is_params = magic == struct.pack("<Q", _FILE_MAGIC)
+            reader = _Reader(magic + file.read() if is_params else magic)
     except OSError as error:
         raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
     location = os.fspath(path)

@@ -7,14 +7,15 @@ from typing import Any
 from ....core.cpu.jit import Array
 from ....core.errors import GraphError, ShapeError
 from ...ir.op import register_op
-from ...ir.types import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
+from ...ir.shapes import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
 from ...ops.base import Op
 from ...ops.pooling import PoolArgmax
 from ...ops.reduction import Max
 from ...ops.shaping import View
 from ...symbol import Symbol, apply
 
-_KEEP, _INFER, _KEEP_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4
+#: The codes in a shape. 0 copies one axis.
+_INFER, _KEEP_REST, _MERGE, _SPLIT = -1, -2, -3, -4
 
 
 @register_op("mxnet.reshape")
@@ -30,9 +31,7 @@ class CodedReshape(View):
     def check(self) -> None:
         steps = list(self._steps())
         splits = [step[1:] for step in steps if step[0] == _SPLIT]
-        is_bad = any(
-            len(pair) < 2 or 0 in pair or min(pair) < -1 or max(pair) < 1 for pair in splits
-        )
+        is_bad = any(len(p) < 2 or 0 in p or min(p) < -1 or max(p) < 1 for p in splits)
         if is_bad or steps.count((_INFER,)) > 1 or min(self.codes, default=0) < _SPLIT:
             raise GraphError(f"the shape {self.codes} is not valid")
 

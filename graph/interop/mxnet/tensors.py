@@ -51,11 +51,6 @@ def _reduce_others(
     return apply(PadRank(), squeeze(y, -1), x) if keepdims else y
 
 
-translates("sum", "sum_axis")(functools.partial(_reduce, Sum))
-translates("mean")(functools.partial(_reduce, Mean))
-translates("max", "max_axis")(functools.partial(_reduce, MaxOfAll))
-
-
 def _read_transposes(call: Call) -> tuple[bool, bool]:
     call.ignore("forward_stype")
     return call.flag("transpose_a"), call.flag("transpose_b")
@@ -94,26 +89,11 @@ def _reshape_like(call: Call) -> Symbol:
     return reshape_like(*call.inputs("lhs", "rhs"))
 
 
-@translates("Flatten", "flatten")
-def _flatten(call: Call) -> Symbol:
-    return flatten(call.input())
-
-
-@translates("expand_dims")
-def _expand_dims(call: Call) -> Symbol:
-    return expand_dims(call.input(), call.integer("axis"))
-
-
 @translates("squeeze")
 def _squeeze(call: Call) -> Symbol:
     if not call.has("axis"):
         return apply(SqueezeAll(), call.input())
     return at_least_vector(squeeze(call.input(), call.integers("axis")))
-
-
-@translates("transpose")
-def _transpose(call: Call) -> Symbol:
-    return transpose(call.input(), call.integers("axes") or None)
 
 
 @translates("broadcast_to")
@@ -159,11 +139,6 @@ def _concat(call: Call) -> Symbol:
     return joining.concat(call.all_inputs(), call.integer("dim", 1))
 
 
-@translates("stack")
-def _stack(call: Call) -> Symbol:
-    return joining.stack(call.all_inputs(), call.integer("axis", 0))
-
-
 @translates("take")
 def _take(call: Call) -> Symbol:
     (x, indices), axis = call.inputs("a", "indices"), call.integer("axis", 0)
@@ -183,3 +158,12 @@ def _one_hot(call: Call) -> Symbol:
     is_on = one_hot(inside, depth, "bool") & expand_dims(positions == inside, -1)
     on, off = call.number("on_value", 1.0), call.number("off_value", 0.0)
     return where(is_on, cast(on, dtype), cast(off, dtype))
+
+
+translates("sum", "sum_axis")(functools.partial(_reduce, Sum))
+translates("mean")(functools.partial(_reduce, Mean))
+translates("max", "max_axis")(functools.partial(_reduce, MaxOfAll))
+translates("Flatten", "flatten")(lambda call: flatten(call.input()))
+translates("expand_dims")(lambda call: expand_dims(call.input(), call.integer("axis")))
+translates("transpose")(lambda call: transpose(call.input(), call.integers("axes") or None))
+translates("stack")(lambda call: joining.stack(call.all_inputs(), call.integer("axis", 0)))
