@@ -13,7 +13,6 @@ import stampflow as sf
 from stampflow.core.cpu import threads
 from stampflow.core.cpu.intrinsics import shared_range
 from stampflow.core.cpu.jit import Ints, Out, compile_function, kernel
-from stampflow.trees.booster import Booster
 from support import fit, for_label, make_table
 
 
@@ -42,16 +41,16 @@ def test_one_granted_cpu_of_16_means_one_thread_everywhere(granted_by, monkeypat
     monkeypatch.setattr(os, "sched_getaffinity", lambda _pid: cpus, raising=False)
     monkeypatch.setattr(threads, "cgroup_quotas", lambda *_: [1] if granted_by == "quota" else [])
     monkeypatch.setenv("OMP_NUM_THREADS", "1" if granted_by == "ray" else "16")
-    seen, run, before = [], Booster.run, pa.cpu_count()
+    seen, run, before = set(), threads.ThreadPool.run, pa.cpu_count()
 
-    def watch(booster, window):
+    def watch(pool, *args):
         libraries = {library["num_threads"] for library in threadpoolctl.threadpool_info()}
-        seen.append((booster._held.pool.threads, pa.cpu_count(), libraries))
-        return run(booster, window)
+        seen.add((pool.threads, pa.cpu_count(), *libraries))
+        run(pool, *args)
 
-    monkeypatch.setattr(Booster, "run", watch)
+    monkeypatch.setattr(threads.ThreadPool, "run", watch)
     fit(for_label(make_table(100), "high"), "high", sf.BoostedTrees(rounds=1))
-    assert seen == [(1, 1, {1})]
+    assert seen == {(1, 1, 1)}
     assert pa.cpu_count() == before
 
 
