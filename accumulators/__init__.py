@@ -1,5 +1,6 @@
 """Stamped accumulators: sums that count each contribution once, in the round it was meant for."""
 
+from ..core.public import publish_classes
 from .accumulator import Accumulator, StatsAccumulator, add_many
 from .histogram import Histogram, HistogramAccumulator
 from .registry import AccumulatorRegistry
@@ -16,3 +17,5 @@ __all__ = [
     "add_many",
     "make_summary",
 ]
+
+publish_classes(globals())

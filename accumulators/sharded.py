@@ -11,17 +11,18 @@ A sender that dies before it registers leaves parts that the next flush discards
 afterwards leaves parts that the flush applies. A ticket names an epoch, which every flush and
 restore ends, because stamps may be used again and epochs are not.
 
-These are plain classes. They reach each other through `ActorGroup`, which the cluster layer supplies.
+These are plain classes, which reach each other through an `ActorGroup`.
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 
 from ..core.errors import ClusterError
+from ..core.remote import ActorGroup
 from ..core.tensors import Parcel
 from .accumulator import Accumulator
 from .gate import Gate
@@ -29,26 +30,19 @@ from .slots import assign_owners
 from .stats import Shapes, Stats
 from .summary import Summary, slot_order
 
-
-class ActorGroup(Protocol):
-    """Numbered objects that may live in other processes. It can be pickled if they do."""
-
-    def __len__(self) -> int: ...
-
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        """Call `method` on each listed object at once, and return the results in that order."""
-
-    def post(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
-        """Like `call`, but do not wait, and ignore the outcome."""
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
 
 
 class Ticket(NamedTuple):
+    """Identifies one add."""
+
     epoch: int
     serial: int
 
 
 @dataclass
-class _Holding:
+class _OwnedSums:
     epoch: int
     summary: Summary
     staged: dict[Ticket, Summary] = field(default_factory=dict)
@@ -64,7 +58,7 @@ class Owner:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._holdings: dict[str, _Holding] = {}
+        self._sums: dict[str, _OwnedSums] = {}
 
     def ping(self) -> None:
         """Answer, to show that it is alive."""
@@ -72,28 +66,28 @@ class Owner:
     def restore(self, name: str, shapes: Shapes, epoch: int, part: Parcel) -> None:
         summary = _unpack(part, shapes)
         with self._lock:
-            self._holdings[name] = _Holding(epoch, summary)
+            self._sums[name] = _OwnedSums(epoch, summary)
 
     def stage(self, name: str, shapes: Shapes, ticket: Ticket, part: Parcel) -> None:
         summary = _unpack(part, shapes)
         with self._lock:
-            holding = self._holdings[name]
-            if ticket.epoch == holding.epoch:  # Otherwise the ticket can no longer be registered.
-                holding.staged[ticket] = summary
+            sums = self._sums[name]
+            if ticket.epoch == sums.epoch:  # Otherwise the ticket can no longer be registered.
+                sums.staged[ticket] = summary
 
     def settle(self, name: str, ticket: Ticket, counts: bool) -> None:
         with self._lock:
-            self._holdings[name].settle(ticket, counts)
+            self._sums[name].settle(ticket, counts)
 
     def collect(self, name: str, registered: list[Ticket], next_epoch: int | None) -> Parcel:
         """Return the sums of the registered adds. With `next_epoch`, start again from nothing."""
         with self._lock:
-            holding = self._holdings[name]
+            sums = self._sums[name]
             for ticket in registered:
-                holding.settle(ticket, counts=True)
+                sums.settle(ticket, counts=True)
             if next_epoch is not None:
-                self._holdings[name] = _Holding(next_epoch, Summary(holding.summary.shapes))
-            return Parcel(holding.summary.to_stats(0, 0, exact=next_epoch is None).to_arrow())
+                self._sums[name] = _OwnedSums(next_epoch, Summary(sums.summary.shapes))
+            return Parcel(sums.summary.to_stats(0, 0, exact=next_epoch is None).to_arrow())
 
 
 @dataclass
@@ -110,7 +104,7 @@ class Coordinator:
     It takes one call at a time. An add's data never passes through it.
     """
 
-    def __init__(self, owners: ActorGroup) -> None:
+    def __init__(self, owners: ActorGroup[Owner]) -> None:
         self._owners = owners
         self._lock = threading.Lock()
         self._epochs = 0
@@ -159,7 +153,7 @@ class Coordinator:
         with self._lock:
             epoch = self._end_epoch(name)
             arguments = {owner: (name, shapes, epoch, part) for owner, part in enumerate(parts)}
-            self._owners.call("restore", arguments)
+            self._owners.call(Owner.restore, arguments)
             self._rounds[name] = _Round(epoch, gate)
 
     def _end_epoch(self, name: str) -> int:
@@ -169,8 +163,7 @@ class Coordinator:
         return self._epochs
 
     def _collect(self, name: str, current: _Round, next_epoch: int | None = None) -> list[Parcel]:
-        arguments = (name, current.registered, next_epoch)
-        return self._owners.call("collect", dict.fromkeys(range(len(self._owners)), arguments))
+        return self._owners.call_all(Owner.collect, name, current.registered, next_epoch)
 
     def _round(self, name: str) -> _Round:
         if name not in self._rounds:
@@ -192,48 +185,50 @@ class ShardedAccumulator(Accumulator):
         self,
         name: str,
         shapes: Shapes,
-        coordinator: ActorGroup,
-        owners: ActorGroup,
-        find_keepers: Callable[[], tuple[ActorGroup, ActorGroup]] | None = None,
+        coordinator: ActorGroup[Coordinator],
+        owners: ActorGroup[Owner],
+        find_actors: Callable[[], tuple[ActorGroup[Coordinator], ActorGroup[Owner]]] | None = None,
     ) -> None:
         super().__init__(*shapes)
         self._name = name
         self._coordinator, self._owners = coordinator, owners
-        self._find_keepers = find_keepers
+        self._find_actors = find_actors
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the cluster's own process can find new keepers."""
-        return vars(self) | {"_find_keepers": None}
+        """Only the cluster's own process can replace actors that were lost."""
+        return vars(self) | {"_find_actors": None}
 
     @property
     def stamp(self) -> int:
-        return int(self._ask("stamp"))
+        return self._ask(Coordinator.stamp)
 
     def flush(self, stamp: int, next_stamp: int) -> Stats:
-        return _join(*self._ask("flush", stamp, next_stamp))
+        return _join(*self._ask(Coordinator.flush, stamp, next_stamp))
 
     def serialize(self) -> Stats:
-        gate, parts = self._ask("serialize")
+        gate, parts = self._ask(Coordinator.serialize)
         return replace(_join(gate, parts), senders=tuple(sorted(gate.senders)))
 
     def _add_summary(self, stamp: int, summary: Summary, sender: str | None) -> bool:
         parts = {owner: part for owner, part in enumerate(self._split(summary)) if len(part.table)}
-        ticket = self._ask("begin", stamp, sender)
+        ticket = self._ask(Coordinator.begin, stamp, sender)
         if ticket is None:
             return False
         staging = {owner: (self._name, self._shapes, ticket, part) for owner, part in parts.items()}
-        self._owners.call("stage", staging)
-        counts = bool(self._ask("register", ticket, stamp, sender))
-        self._owners.post("settle", dict.fromkeys(parts, (self._name, ticket, counts)))
+        self._owners.call(Owner.stage, staging)
+        counts = self._ask(Coordinator.register, ticket, stamp, sender)
+        self._owners.post(Owner.settle, dict.fromkeys(parts, (self._name, ticket, counts)))
         return counts
 
     def _restore(self, gate: Gate, summary: Summary) -> None:
-        if self._find_keepers is not None:
-            self._coordinator, self._owners = self._find_keepers()
-        self._ask("restore", self._shapes, gate, self._split(summary))
+        if self._find_actors is not None:
+            self._coordinator, self._owners = self._find_actors()
+        self._ask(Coordinator.restore, self._shapes, gate, self._split(summary))
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        return self._coordinator.call(method, {0: (self._name, *arguments)})[0]
+    def _ask(
+        self, method: Callable[[Coordinator, str, *_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        return self._coordinator.call_all(method, self._name, *arguments)[0]
 
     def _split(self, summary: Summary) -> list[Parcel]:
         stats, n_owners = summary.to_stats(0, 0, exact=True), len(self._owners)

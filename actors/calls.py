@@ -1,24 +1,28 @@
 """Calling several objects at once, and deciding which of their errors to report."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core.cpu.threads import STEP_DEADLINE_S
 from ..core.errors import LinkError
+from ..core.remote import ActorGroup
+
+_Actor = TypeVar("_Actor")
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Stands for the result of a call that raised."""
+
     error: Exception
 
 
-def attempt(target: object, method: str, arguments: tuple[Any, ...]) -> Any:
-    """Return the result of a call, or its `Failure`. The method's name may have dots."""
+def try_call(target: object, method: str, arguments: tuple[Any, ...]) -> Any:
+    """Return the result of a call, or its `Failure`."""
     try:
-        return operator.attrgetter(method)(target)(*arguments)
+        return getattr(target, method)(*arguments)
     except Exception as error:
         return Failure(error)
 
@@ -38,23 +42,20 @@ def raise_root_cause(outcomes: list[Any]) -> list[Any]:
     return outcomes
 
 
-class LocalActorGroup:
-    """`ActorGroup` in this process. Several are called from threads, and one directly."""
+class LocalActorGroup(ActorGroup[_Actor]):
+    """Objects in this process. Several are called from threads, and one directly."""
 
-    def __init__(self, targets: Sequence[object]) -> None:
+    def __init__(self, targets: Sequence[_Actor]) -> None:
         self._targets = targets
 
     def __len__(self) -> int:
         return len(self._targets)
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        calls = [(self._targets[index], method, own) for index, own in arguments.items()]
+    def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        calls = [(self._targets[index], method, args) for index, args in arguments.items()]
         if len(calls) <= 1:
-            return raise_root_cause([attempt(*call) for call in calls])
+            return raise_root_cause([try_call(*call) for call in calls])
         threads = ThreadPoolExecutor(len(calls), thread_name_prefix="stampflow-rank")
-        futures = [threads.submit(attempt, *call) for call in calls]
+        futures = [threads.submit(try_call, *call) for call in calls]
         threads.shutdown(wait=False)
         return raise_root_cause([future.result(STEP_DEADLINE_S) for future in futures])
-
-    def post(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
-        self.call(method, arguments)

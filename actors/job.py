@@ -1,108 +1,149 @@
-"""One rank's part in one job. The driver calls these methods, in the order in which they stand."""
+"""`Job`: one rank's part in one attempt at a job."""
 
 import functools
 import hashlib
 import importlib.util
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..accumulators.exchange import Exchange
 from ..accumulators.registry import AccumulatorRegistry
 from ..core.cpu.jit import Ints
+from ..core.cpu.threads import ThreadPool
 from ..core.hashing import derive_key, uniforms
 from ..core.stamps import first_stamp
 from ..core.steps import Commit, Learner, Resume, Scored, Window
 from ..core.tensors import Parcel
+from ..objectives import make_objective
+from ..objectives.settings import ObjectiveSettings
+from ..tables.formats.chunks import Facts
 from ..tables.formats.files import File, find_sizes
-from ..tables.index import Piece
-from ..tables.results import Results
+from ..tables.index import InspectTask, Piece
 from ..tables.schema.label_stats import LabelStats, TargetColumns
 from ..tables.schema.schema import Schema
 from ..tables.shards.digests import digest_shard
 from ..tables.shards.shard import Shard, ShardCache
 from ..tables.shards.spans import Span
-from ..trees.booster import Booster
-from ..trees.plan import TreePlan
+from ..tables.trained_model import score_shard
+from .families import find_family
 from .mesh import Mesh, Topology
+from .prediction_rows import PredictionRows
 from .scoring import PackedModel, Scorer
+from .table_store import TableId, TableStore, spool_pieces
 
 # Trees do not need the graph library, so it is loaded by the first call that does.
 if TYPE_CHECKING:
     from ..graph.partition.hosting import Arrays, HostedPart
-    from ..nets.model.scaling import Moments
-    from ..nets.planning.plan import Plan
 
 
 @dataclass(frozen=True)
 class WorkerState:
     """What a worker keeps from one job to the next."""
 
+    pool: ThreadPool
+    tables: TableStore
     accumulators: AccumulatorRegistry = field(default_factory=AccumulatorRegistry)
-    parts: "dict[str, HostedPart]" = field(default_factory=dict)
+    graph_parts: "dict[str, HostedPart]" = field(default_factory=dict)
+
+
+class ShardId(NamedTuple):
+    """Names the shard that a job needs of a table."""
+
+    table: TableId
+    #: "train", "valid" or "evaluate".
+    use: str
+    #: All that decides its rows and how they are read, given the rank.
+    key: Hashable
 
 
 class Job:
+    """The methods that the driver calls on each rank, in about the order in which it does."""
+
+    _exchange: Exchange
     _learner: Learner
     _scorer: Scorer
 
     def __init__(
-        self, generation: int, rank: int, wiring: Topology, held: ShardCache, residents: WorkerState
+        self,
+        generation: int,
+        rank: int,
+        topology: Topology,
+        state: WorkerState,
+        job_state: dict[str, Any],
     ) -> None:
-        self.generation, self.mesh = generation, Mesh(rank, wiring)
-        self._held, self._residents = held, residents
+        """`job_state` is what the job's earlier attempts left on this rank."""
+        self.generation, self.mesh = generation, Mesh(rank, topology)
+        self._state, self._pool = state, state.pool
+        self._data = ShardCache(state.pool, job_state=job_state)
 
     def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
         self.mesh.connect(addresses)
+        self._exchange = Exchange(self.mesh.group, first_stamp(self.generation))
 
     def preflight(self, files: Sequence[File]) -> tuple[str, list[int | None]]:
+        """Return this node's version of Stampflow, and the sizes that it sees of these files."""
         return describe_version(), find_sizes(files)
 
+    def describe_arithmetic(self, family: str) -> str:
+        return find_family(family).describe_arithmetic()
+
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """Do this rank's share of an indexing pass."""
-        return self._held.pool.map(function, items)
+        return self._pool.map(function, items)
 
-    def survey(
-        self, part: str, pieces: Sequence[Piece] | None, roles: TargetColumns
-    ) -> LabelStats | None:
-        """Take on a shard of the "train" or the "valid" table. With None, keep the one held."""
-        if pieces is None:
+    def inspect(self, table: TableId, tasks: Sequence[InspectTask]) -> list[Facts]:
+        """Inspect chunks for a table's index, and keep what that parses."""
+        return self._pool.map(self._state.tables[table].spool.inspect, tasks)
+
+    def spool(self, table: TableId, pieces: Sequence[Piece]) -> None:
+        """Keep the parsed rows of these pieces of files. All ranks call it together."""
+        spool_pieces(pieces, self._state.tables[table].spool, self._exchange, self._pool)
+
+    def reuse_shard(self, shard_id: ShardId) -> int | None:
+        """Take up a shard that an earlier job or attempt left, and return its number of rows."""
+        shards = self._state.tables[shard_id.table].shards
+        key, shard = shards.get(shard_id.use, (None, None))
+        if shard is None or key != self._make_key(shard_id):
+            shards.pop(shard_id.use, None)
             return None
-        shard = Shard(pieces, self._held.pool)
-        survey, self._held.shards[part] = shard.survey(roles), shard
-        return survey
+        self._data.shards[shard_id.use] = shard.on_pool(self._pool)
+        return shard.n_rows
 
-    def count_rows(self, part: str) -> int | None:
-        return self._held.shards[part].n_rows if part in self._held.shards else None
+    def load_shard(
+        self, shard_id: ShardId, pieces: Sequence[Piece], columns: TargetColumns
+    ) -> LabelStats:
+        """Make a shard of these pieces, and read and check its labels."""
+        table = self._state.tables[shard_id.table]
+        shard = Shard(list(map(table.spool.redirect, pieces)), self._pool)
+        label_stats = shard.survey(columns)
+        if same_rows := self._data.shards.get(shard_id.use):
+            shard.prepared = same_rows.prepared
+        self._data.shards[shard_id.use] = shard
+        table.shards[shard_id.use] = self._make_key(shard_id), shard
+        return label_stats
 
-    def digest(self, part: str, schema: Schema, first_id: int) -> Ints:
-        return digest_shard(self._held.shards[part], schema, first_id)
+    def _make_key(self, shard_id: ShardId) -> Hashable:
+        return shard_id.key, self._exchange.rank, self._exchange.size
 
-    def describe_arithmetic(self) -> str:
-        from ..graph.native import vectors
+    def count_rows(self, use: str) -> int:
+        return self._data.shards[use].n_rows
 
-        return vectors.ARITHMETIC
+    def digest(self, use: str, schema: Schema, first_id: int) -> Ints:
+        """Hash each column of a shard, for a checkpoint."""
+        return digest_shard(self._data.shards[use], schema, first_id)
 
-    def measure_columns(self, schema: Schema) -> "Moments":
-        """For a network: sum the training shard's columns, from which the driver scales them."""
-        from ..nets.model.scaling import measure_moments
+    def apply(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """Call a model family's function on this rank's data."""
+        return function(self._data, *arguments)
 
-        shard = self._held.shards["train"]
-        targets = shard.read_targets(schema.target)
-        return measure_moments(schema, shard, targets.labels[0], targets.weights)
-
-    def start(self, recipe: "TreePlan | Plan", schema: Schema, resume: Resume) -> Counter[str]:
-        """Put the shards in the form that the family trains on, and go to the last commit."""
-        exchange = Exchange(self.mesh.group, first_stamp(self.generation))
-        if isinstance(recipe, TreePlan):
-            self._learner = Booster(recipe, schema, self._held, exchange, resume)
-        else:
-            from ..nets.training.learner import Trainer
-
-            self._learner = Trainer(recipe, self._held, exchange, resume)
+    def start(self, family: str, plan: Any, schema: Schema, resume: Resume) -> Counter[str]:
+        """Prepare the shards for training, go to the last commit, and count unseen categories."""
+        self._learner = find_family(family).make_learner(
+            plan, schema, self._data, self._exchange, resume
+        )
         return self._learner.unseen
 
     def run(self, window: Window) -> Commit:
@@ -114,31 +155,42 @@ class Job:
     def measure(self) -> dict[str, float]:
         return self._learner.measure()
 
-    def sample_scored(self, share: float) -> Scored:
+    def sample_scored(self, fraction: float) -> Scored:
+        """Return a random part of the rows that were last measured, for a report."""
         scores, labels, weights = self._learner.list_scored()
-        rows = uniforms(derive_key(self.mesh.group.rank, "report"), 0, scores.shape[1]) < share
+        rows = uniforms(derive_key(self.mesh.group.rank, "report"), 0, scores.shape[1]) < fraction
         return Scored(scores[:, rows], labels[:, rows], None if weights is None else weights[rows])
 
     def collect(self) -> Parcel | None:
         return self._learner.collect()
 
-    def start_scoring(self, model: PackedModel, offsets: Sequence[str], results: Results) -> None:
-        """In a job that predicts a table, this and `score` follow `map`."""
-        self._scorer = Scorer(model, offsets, results)
+    def evaluate(
+        self, packed: PackedModel, settings: ObjectiveSettings
+    ) -> tuple[dict[str, float], Counter[str]]:
+        """Return a model's metrics on all ranks' rows, and this rank's unseen categories."""
+        shard, target = self._data.shards["evaluate"], packed.schema.target
+        targets = shard.read_targets(target)
+        objective = make_objective(target, settings, targets, self._exchange, self._pool)
+        scores, unseen = score_shard(packed.model, packed.schema, shard)
+        return objective.measure(scores), unseen
+
+    def start_scoring(
+        self, packed: PackedModel, offsets: Sequence[str], results: PredictionRows
+    ) -> None:
+        """Prepare to predict a table, span by span."""
+        self._scorer = Scorer(packed, offsets, results)
 
     def score(self, spans: Sequence[Span]) -> list[tuple[Parcel, Counter[str]]]:
-        return self._held.pool.map(lambda task: self._scorer.score(*task), enumerate(spans))
+        return self._pool.map(lambda task: self._scorer.score(*task), enumerate(spans))
 
-    def run_part(self, key: str, is_backward: bool, given: "Arrays | None") -> "Arrays":
-        """In a job of another kind: run one pass of a graph, if this rank has a part of it."""
+    def run_graph_part(self, key: str, is_backward: bool, inputs: "Arrays | None") -> "Arrays":
+        """Run one pass of a placed graph, if this rank has a part of it."""
         from ..graph.runtime.signals import GroupPort
 
-        if given is None:
+        if inputs is None:
             return {}
         port = GroupPort(self.mesh.group, first_stamp(self.generation))
-        return self._residents.parts[key].run(
-            is_backward, given, port, self._residents.accumulators
-        )
+        return self._state.graph_parts[key].run(is_backward, inputs, port, self._state.accumulators)
 
     def close(self) -> None:
         self.mesh.close()
@@ -149,7 +201,16 @@ def describe_version() -> str:
     """Return the release, and a hash of the source, since two checkouts can share a release."""
     package = importlib.import_module(__name__.partition(".")[0])
     digest = hashlib.sha256()
-    for layer in ("accumulators", "actors", "core", "graph", "nets", "tables", "trees"):
+    for layer in (
+        "accumulators",
+        "actors",
+        "core",
+        "graph",
+        "nets",
+        "objectives",
+        "tables",
+        "trees",
+    ):
         spec = importlib.util.find_spec(f"{package.__name__}.{layer}")
         assert spec is not None
         for path in sorted(Path(str(spec.origin)).parent.rglob("*.py")):

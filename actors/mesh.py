@@ -27,8 +27,8 @@ class WorkerAddress:
 class Topology:
     """How the ranks of one job reach each other. The driver gives every rank the same."""
 
-    places: Sequence[WorkerAddress]
-    #: "auto", "in_process", "shared_memory" or "flight".
+    addresses: Sequence[WorkerAddress]
+    #: "auto", or a key of `_PORTS`.
     link: str
     secret: bytes = field(repr=False)
     #: How long a peer may take to connect, and how long it may then be silent on a Flight link.
@@ -40,7 +40,7 @@ class Topology:
     def link_between(self, a: int, b: int) -> str:
         if self.link != "auto":
             return self.link
-        can_share = self.places[a].node == self.places[b].node and sys.platform == "linux"
+        can_share = self.addresses[a].node == self.addresses[b].node and sys.platform == "linux"
         return "shared_memory" if can_share else "flight"
 
 
@@ -56,20 +56,22 @@ _PORTS: dict[str, Callable[[Identity, Sequence[int]], Port]] = {
     "shared_memory": SharedMemoryPort,
     "flight": _open_flight_port,
 }
+#: The links that join processes, which a `Cluster` can be asked for.
+REMOTE_LINKS = tuple(link for link in _PORTS if link != "in_process")
 
 
 class Mesh:
     """One rank's ports. Every rank makes one, learns the others' `addresses`, and connects."""
 
-    def __init__(self, rank: int, wiring: Topology) -> None:
-        self._rank, self._wiring = rank, wiring
+    def __init__(self, rank: int, topology: Topology) -> None:
+        self._rank, self._topology = rank, topology
         self._peers: dict[str, list[int]] = {}
-        for peer in range(len(wiring.places)):
+        for peer in range(len(topology.addresses)):
             if peer != rank:
-                self._peers.setdefault(wiring.link_between(rank, peer), []).append(peer)
-        host = wiring.places[rank].host
-        credentials = None if wiring.tls_dir is None else read_credentials(wiring.tls_dir, host)
-        identity = Identity(rank, host, wiring.secret, credentials)
+                self._peers.setdefault(topology.link_between(rank, peer), []).append(peer)
+        host = topology.addresses[rank].host
+        credentials = None if topology.tls_dir is None else read_credentials(topology.tls_dir, host)
+        identity = Identity(rank, host, topology.secret, credentials)
         self._ports: dict[str, Port] = {}
         try:
             for link in sorted(self._peers, key=list(_PORTS).index):
@@ -88,7 +90,7 @@ class Mesh:
         for link, port in self._ports.items():
             theirs = {peer: addresses[peer][link] for peer in self._peers[link]}
             try:
-                channels |= port.connect(theirs, self._wiring.connect_timeout_s)
+                channels |= port.connect(theirs, self._topology.connect_timeout_s)
             except OSError as error:
                 for channel in channels.values():
                     channel.close()
@@ -96,20 +98,20 @@ class Mesh:
                 if isinstance(error, UnreachableError):
                     reasons = error.reasons
                 raise self._failure(link, reasons) from error
-        self.group = LinkedGroup(self._rank, channels, self._wiring.message_timeout_s)
+        self.group = LinkedGroup(self._rank, channels, self._topology.message_timeout_s)
 
     def _failure(self, link: str, reasons: dict[int, str]) -> LinkError:
-        places = self._wiring.places
+        workers = self._topology.addresses
         peers = " or ".join(
-            f"worker {peer} on {places[peer].host} ({reason})" for peer, reason in reasons.items()
+            f"worker {peer} on {workers[peer].host} ({reason})" for peer, reason in reasons.items()
         )
         remedy = "Nodes must be able to reach each other on any TCP port"
         if link != "flight":
             remedy = 'The two must share a host, a user and a network namespace, or use "flight"'
-        elif self._wiring.tls_dir is not None:
-            remedy += f", and have certificates from the same CA in {self._wiring.tls_dir}"
+        elif self._topology.tls_dir is not None:
+            remedy += f", and have certificates from the same CA in {self._topology.tls_dir}"
         return LinkError(
-            f"worker {self._rank} on {places[self._rank].host} could not link by {link} to "
+            f"worker {self._rank} on {workers[self._rank].host} could not link by {link} to "
             f"{peers}. {remedy}",
             ranks=(self._rank, *reasons),
         )

@@ -5,8 +5,8 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
 
 import ray
 from ray.exceptions import (
@@ -20,14 +20,16 @@ from ray.exceptions import (
 from ..core.cpu.jit import announcing_compiles
 from ..core.cpu.threads import STEP_DEADLINE_S, limit_library_threads
 from ..core.errors import ClusterError, StampflowError, WorkerLostError
-from .calls import Failure, attempt, raise_root_cause
+from ..core.remote import ActorGroup
+from .calls import Failure, raise_root_cause, try_call
 from .mesh import WorkerAddress
 
 _PULSE_INTERVAL_S = 0.5
+_Actor = TypeVar("_Actor")
 
 
 class Host:
-    """Forwards calls to the object that it makes."""
+    """A Ray actor that makes a plain object, and forwards calls to it."""
 
     def __init__(self, threads: int, make: Callable[..., object], *arguments: Any) -> None:
         self._notices: list[str] = []
@@ -37,7 +39,7 @@ class Host:
         self._target = make(*arguments)
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        outcome = attempt(self._target, method, arguments)
+        outcome = try_call(self._target, method, arguments)
         if isinstance(outcome, Failure) and not isinstance(outcome.error, StampflowError):
             trace = "".join(traceback.format_exception(outcome.error))
             outcome.error.add_note(f"In the worker with pid {os.getpid()}:\n{trace}")
@@ -63,20 +65,21 @@ def start_host(
 
 
 @dataclass(frozen=True)
-class RayActorGroup:
-    """`ActorGroup` that are `Host` actors. One that is dead, or silent for `timeout_s`, is lost."""
+class RayActorGroup(ActorGroup[_Actor]):
+    """Objects in `Host` actors. One that is dead, or silent for `timeout_s`, is lost."""
 
     actors: Sequence[Any]
     names: Sequence[str]
     timeout_s: float
-    #: Goes before each method's name, to reach an attribute of the hosted object.
-    prefix: str = ""
     announce: Callable[[str], None] | None = field(default=None, compare=False)
 
     def __len__(self) -> int:
         return len(self.actors)
 
-    def call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+    def announcing(self, announce: Callable[[str], None] | None) -> Self:
+        return replace(self, announce=announce)
+
+    def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         waiting = self._submit(method, arguments)
         outcomes: dict[int, Any] = {}
         pulses: dict[int, tuple[Any, float]] = {}
@@ -97,7 +100,7 @@ class RayActorGroup:
                 self._relay(ray.get(reference, timeout=_PULSE_INTERVAL_S))
         return raise_root_cause([outcomes[index] for index in arguments])
 
-    def post(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
+    def _post(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> None:
         self._submit(method, arguments)
 
     def _submit(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[Any, int]:
@@ -106,8 +109,8 @@ class RayActorGroup:
             raise ClusterError("the cluster has been closed")
         try:
             return {
-                self.actors[index].call.remote(self.prefix + method, own): index
-                for index, own in arguments.items()
+                self.actors[index].call.remote(method, args): index
+                for index, args in arguments.items()
             }
         except RayError as error:
             raise ClusterError(f"the cluster has been closed: {error}") from None

@@ -1,6 +1,7 @@
 """Stampflow trains models on tables, and gives the same bits on any number of workers."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from .core.errors import (
@@ -14,11 +15,14 @@ from .core.errors import (
     TrainingError,
     WorkerLostError,
 )
+from .core.public import publish_classes
+from .old_pickles import MovedModuleFinder
 
 if TYPE_CHECKING:
     from . import accumulators, graph, nets
     from .cluster import Cluster
     from .cross_validation import CrossValidation, cross_validate
+    from .dataset import Dataset
     from .model import Model, load
     from .nets import MLP, Network
     from .tables.formats.read_options import Files
@@ -35,6 +39,7 @@ __all__ = [
     "ClusterError",
     "CrossValidation",
     "DataError",
+    "Dataset",
     "Files",
     "Model",
     "Network",
@@ -53,11 +58,15 @@ __all__ = [
     "train",
 ]
 
+publish_classes(globals())
+sys.meta_path.append(MovedModuleFinder())
+
 # Numba and Arrow take a second to import, which `stampflow --help` should not wait for.
 _HOMES = {
     "BoostedTrees": "trees",
     "Cluster": "cluster",
     "CrossValidation": "cross_validation",
+    "Dataset": "dataset",
     "Files": "tables.formats.read_options",
     "MLP": "nets",
     "Model": "model",

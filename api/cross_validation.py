@@ -1,4 +1,4 @@
-"""`cross_validate`."""
+"""K-fold cross-validation."""
 
 import math
 import os
@@ -7,21 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow as pa
-
+from .actors.families import Settings
 from .cluster import Cluster
-from .cluster.courses import Settings
 from .cluster.driver import Callback
 from .core.checks import check_integer
 from .core.errors import DataError, StampflowError
-from .job_spec import gather_inputs, resolve_settings
+from .core.public import public
+from .dataset import choose_cluster
+from .job_spec import borrow_training_data, make_job_spec, resolve_settings
 from .model import Model
 from .progress import describe_metrics, say
-from .tables.labelled import Labelled
+from .tables.labelled import TableSpec
 from .tables.shards.row_split import RowSplit
-from .training import train_inputs
+from .training import run_job
 
 
+@public
 @dataclass(frozen=True)
 class CrossValidation:
     """What `cross_validate` returns. Model k was trained on all the folds but fold k."""
@@ -32,7 +33,7 @@ class CrossValidation:
     def metrics(self) -> dict[str, list[float]]:
         """For each metric, its value on each held-out fold."""
         by_fold = [model.metrics for model in self.models]
-        return {name: [own[name] for own in by_fold] for name in by_fold[0]}
+        return {name: [metrics[name] for metrics in by_fold] for name in by_fold[0]}
 
     @property
     def mean(self) -> dict[str, float]:
@@ -55,7 +56,7 @@ class CrossValidation:
 
 def cross_validate(
     data: Any,
-    label: Any,
+    label: Any = None,
     model: "Settings | None" = None,
     *,
     folds: int = 5,
@@ -89,52 +90,37 @@ def cross_validate(
     """
     folds, seed = check_integer("folds", folds, 2, 10_000), check_integer("seed", seed, 0)
     settings = resolve_settings(model, early_stopping)
-    table = Labelled(data, label, weight, offset, query)
-    inputs = gather_inputs(_make_rereadable(table), None, ignore, categorical, drop_missing_labels)
+    table = TableSpec(data, label, weight, offset, query, ignore, categorical, drop_missing_labels)
     models: list[Model] = []
-    for fold in range(folds):
-        kept, held = (
-            replace(inputs.train, rows=RowSplit(seed, fold / folds, (fold + 1) / folds, inside))
-            for inside in (False, True)
-        )
-        try:
-            trained = train_inputs(
-                replace(inputs, train=kept, valid=held),
-                settings,
-                cluster=cluster,
-                callbacks=callbacks,
-                threads=threads,
-                checkpoint_dir=_name_folder(checkpoint_dir, fold),
-                checkpoint_every=checkpoint_every,
-                log=log,
-                quiet=quiet,
-            )
-        except StampflowError as error:
-            error.add_note(f"This was in fold {fold + 1} of {folds}.")
-            raise
-        models.append(trained)
-        if trained.metrics.keys() != models[0].metrics.keys():
-            raise DataError(
-                f"the labels lead to the objective {models[0].objective} in fold 1 and to "
-                f"{trained.objective} in fold {fold + 1}; name the objective in the model"
-            )
-        if not quiet:
-            say(f"Fold {fold + 1} of {folds}: {describe_metrics(trained.metrics)}")
+    with borrow_training_data(table) as whole:
+        for fold in range(folds):
+            held_out = RowSplit(seed, fold / folds, (fold + 1) / folds)
+            try:
+                trained = run_job(
+                    make_job_spec(replace(whole, valid=held_out), settings, None, callbacks),
+                    cluster=choose_cluster(data, cluster),
+                    threads=threads,
+                    checkpoint_dir=_name_folder(checkpoint_dir, fold),
+                    checkpoint_every=checkpoint_every,
+                    log=log,
+                    quiet=quiet,
+                )
+            except StampflowError as error:
+                error.add_note(f"This was in fold {fold + 1} of {folds}.")
+                raise
+            models.append(trained)
+            if trained.metrics.keys() != models[0].metrics.keys():
+                raise DataError(
+                    f"the labels lead to the objective {models[0].objective} in fold 1 and to "
+                    f"{trained.objective} in fold {fold + 1}; name the objective in the model"
+                )
+            if not quiet:
+                say(f"Fold {fold + 1} of {folds}: {describe_metrics(trained.metrics)}")
     return CrossValidation(tuple(models))
 
 
-def _make_rereadable(table: Labelled) -> Labelled:
-    """A stream may give its rows only once. Unlike a data frame, it has no length."""
-    if not hasattr(table.data, "__arrow_c_stream__") or hasattr(table.data, "__len__"):
-        return table
-    try:
-        return replace(table, data=pa.table(table.data))
-    except (pa.ArrowException, TypeError, ValueError) as error:
-        raise DataError(f"cannot read the table: {error}") from error
-
-
 def _name_folder(root: Any, fold: int) -> Any:
-    """A URI may have a query. What is no location at all is left for training to refuse."""
+    """Return a fold's checkpoint folder. What is no location is left for training to refuse."""
     if not isinstance(root, str | os.PathLike):
         return root
     text = os.fspath(root)

@@ -4,31 +4,28 @@ import contextlib
 import dataclasses
 import inspect
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
-from .cluster.courses import Settings, name_objective
+from .actors.families import Settings, find_family
 from .cluster.driver import Callback, JobSpec
-from .cluster.training_data import TrainingData
-from .core.errors import SettingError, warn
+from .cluster.loading import TrainingData
+from .core.errors import SettingError
+from .dataset import borrow_dataset
 from .model import Model
+from .objectives.registry import AUTO_OBJECTIVES, find_objective
+from .objectives.settings import ObjectiveSettings
 from .tables.formats.sources import is_location
-from .tables.labelled import Labelled
-from .tables.schema.schema import BASIC_OBJECTIVES
+from .tables.labelled import TableSpec
 from .tables.shards.row_split import RowSplit
 from .trees import BoostedTrees
-from .trees.model.ensemble import Ensemble
 
 
 def resolve_settings(model: "Settings | None", early_stopping: int | None) -> Settings:
     """Return the settings that the keywords `model` and `early_stopping` amount to."""
     settings = BoostedTrees() if model is None else model
-    if not isinstance(settings, BoostedTrees):
-        from .nets import MLP, Network
-
-        if not isinstance(settings, MLP | Network):
-            raise SettingError(
-                f"model must be settings such as BoostedTrees() or MLP(), not {model!r}"
-            )
+    if not isinstance(settings, ObjectiveSettings):
+        raise SettingError(f"model must be settings such as BoostedTrees() or MLP(), not {model!r}")
     if early_stopping is None:
         return settings
     if settings.early_stopping not in (None, early_stopping):
@@ -38,54 +35,62 @@ def resolve_settings(model: "Settings | None", early_stopping: int | None) -> Se
     return dataclasses.replace(settings, early_stopping=early_stopping)
 
 
-def gather_inputs(
-    table: Labelled, valid: Any, ignore: Any, categorical: Any, drop_missing_labels: bool
-) -> TrainingData:
-    if table.label is None:
-        raise SettingError("label must be a column's name or an array, not None")
-    lists = _as_list("ignore", ignore), _as_list("categorical", categorical)
-    return TrainingData(table, _as_labelled(valid), *lists, drop_missing_labels)
+@contextlib.contextmanager
+def borrow_training_data(
+    table: TableSpec, valid: Any = None, valid_fraction: Any = None, seed: int = 0
+) -> Iterator[TrainingData]:
+    """Yield the datasets that the keywords of `train` stand for. `seed` picks the held-out rows."""
+    with contextlib.ExitStack() as stack:
+        train = stack.enter_context(borrow_dataset(table))
+        if train.table.label is None:
+            where = ", and be given to the Dataset" * (train.table is not table)
+            raise SettingError(f"label must be a column's name or an array{where}, not None")
+        if valid_fraction is None:
+            other = None if valid is None else borrow_dataset(_describe_valid(valid))
+            yield TrainingData(train, None if other is None else stack.enter_context(other))
+            return
+        if not isinstance(valid_fraction, numbers.Real) or not 0 < float(valid_fraction) < 1:
+            raise SettingError(
+                f"valid_fraction must be above 0 and below 1, not {valid_fraction!r}"
+            )
+        if valid is not None:
+            raise SettingError(
+                "give valid (--valid) or valid_fraction (--valid-fraction), not both"
+            )
+        yield TrainingData(train, RowSplit(seed, 0.0, float(valid_fraction)))
 
 
-def hold_out(inputs: TrainingData, fraction: Any, seed: int) -> TrainingData:
-    """Move this share of the training rows to a validation table, unless it is None."""
-    if fraction is None:
-        return inputs
-    if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
-        raise SettingError(f"valid_fraction must be above 0 and below 1, not {fraction!r}")
-    if inputs.valid is not None:
-        raise SettingError("give valid (--valid) or valid_fraction (--valid-fraction), not both")
-    kept, held = (
-        dataclasses.replace(inputs.train, rows=RowSplit(seed, 0.0, float(fraction), inside))
-        for inside in (False, True)
-    )
-    return dataclasses.replace(inputs, train=kept, valid=held)
-
-
-def make_order(
-    inputs: TrainingData, settings: Settings, first: Model | None, callbacks: Any
+def make_job_spec(
+    data: TrainingData, settings: Settings, init_model: Model | None, callbacks: Any
 ) -> JobSpec:
-    """Check that these go together. `first` is a model to go on from."""
-    offset, query = inputs.train.offset, inputs.train.query
-    if settings.early_stopping is not None and inputs.valid is None:
+    """Return the job, if these go together."""
+    if settings.early_stopping is not None and data.valid is None:
         raise SettingError(
             "early_stopping needs a validation table: pass valid (--valid) or valid_fraction "
             "(--valid-fraction)"
         )
-    order = JobSpec(inputs, settings, callbacks=_check_callbacks(callbacks))
-    if first is not None:
-        order = _go_on_from(first, order)
-    elif (settings.objective == "lambdarank") != (query is not None):
+    spec, table = JobSpec(data, settings, callbacks=_check_callbacks(callbacks)), data.train.table
+    objective = settings.objective_name
+    if init_model is not None:
+        _check_init_model(init_model, settings)
+        objective = init_model.objective
+        spec = dataclasses.replace(
+            spec, initial_model=init_model._learned, initial_schema=init_model._schema
+        )
+    # A model that is continued remembers its query column.
+    ranks = objective != "auto" and find_objective(objective).ranks_queries
+    if ranks != (table.query is not None) and not (ranks and init_model):
         raise SettingError('objective="lambdarank" and query (--query) go together')
-    if offset is not None and not isinstance(settings, BoostedTrees):
-        raise SettingError("offset is for trees; a Network can add a column to its own scores")
-    return order
+    find_family(settings.family).check_job(
+        settings, init_model and init_model.settings, has_offset=table.offset is not None
+    )
+    return spec
 
 
-def _check_callbacks(given: Any) -> list[Callback]:
-    callbacks = list(given) if isinstance(given, list | tuple) else [given]
+def _check_callbacks(value: Any) -> list[Callback]:
+    callbacks = list(value) if isinstance(value, list | tuple) else [value]
     if not all(map(callable, callbacks)):
-        raise SettingError(f"callbacks must be functions of (step, losses), not {given!r}")
+        raise SettingError(f"callbacks must be functions of (step, losses), not {value!r}")
     for callback in callbacks:
         try:
             with contextlib.suppress(ValueError):  # A built-in may have no signature.
@@ -95,36 +100,22 @@ def _check_callbacks(given: Any) -> list[Callback]:
     return callbacks
 
 
-def _go_on_from(first: Any, order: JobSpec) -> JobSpec:
-    settings, earlier = order.settings, getattr(first, "_learned", None)
-    if not isinstance(earlier, Ensemble) or not isinstance(settings, BoostedTrees):
-        raise SettingError(f"init_model and model must both be trees, unlike {first!r}")
-    before, now = name_objective(first.settings), name_objective(settings)
-    allowed = first.objective, "auto" if first.objective in BASIC_OBJECTIVES else None
-    if now[0] not in allowed or before[1] != now[1]:
-        more = f" and the quantiles {before[1]}" * (first.objective == "quantile")
-        raise SettingError(f"init_model has the objective {first.objective!r}{more}; ask for that")
-    if order.inputs.train.query is not None and first.objective != "lambdarank":
-        raise SettingError('objective="lambdarank" and query (--query) go together')
-    kept = first.settings.monotone or {}
-    if any(way and kept.get(name) != way for name, way in (settings.monotone or {}).items()):
-        warn("monotone binds only the new trees, so the model as a whole may not be monotone")
-    inputs = dataclasses.replace(order.inputs, schema=first._schema)
-    return dataclasses.replace(order, inputs=inputs, earlier=earlier)
+def _check_init_model(model: Model, settings: Settings) -> None:
+    """Refuse settings of another family or objective than the model that they would continue."""
+    if not isinstance(model, Model) or model.settings.family != settings.family:
+        raise SettingError(f"init_model and model must both be trees, unlike {model!r}")
+    allowed = model.objective, "auto" if model.objective in AUTO_OBJECTIVES else None
+    quantiles = model.settings.output_quantiles
+    if settings.objective_name not in allowed or settings.output_quantiles != quantiles:
+        more = f" and the quantiles {list(quantiles)}" * bool(quantiles)
+        raise SettingError(f"init_model has the objective {model.objective!r}{more}; ask for that")
 
 
-def _as_labelled(valid: Any) -> Labelled | None:
+def _describe_valid(valid: Any) -> TableSpec:
     if isinstance(valid, list) and any(isinstance(item, tuple) for item in valid):
         raise SettingError("valid takes one (data, label), not a list of them")
     if isinstance(valid, tuple) and not all(map(is_location, valid)):
         if not 2 <= len(valid) <= 5:
             raise SettingError("valid must be a table, or (data, label[, weight, offset, query])")
-        return Labelled(*valid)
-    return None if valid is None else Labelled(valid)
-
-
-def _as_list(keyword: str, columns: Any) -> list[str | int]:
-    try:
-        return [] if columns is None else [columns] if isinstance(columns, str) else list(columns)
-    except TypeError:
-        raise SettingError(f"{keyword} must be a list of columns, not {columns!r}") from None
+        return TableSpec(*valid)
+    return TableSpec(valid)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import io
 import json
 import math
 import os
@@ -13,28 +14,30 @@ from typing import Any
 
 import numpy as np
 
-from .accumulators.exchange import Exchange
-from .actors.group import LinkedGroup
-from .cluster.courses import Settings
-from .core.archive import Archive, read_archive, write_archive
+from .actors.families import Settings, find_family
+from .actors.scoring import PackedModel
+from .cluster.loading import evaluate_model
+from .core.archive import Archive, decode_archive, encode_archive, read_archive, write_archive
 from .core.cpu.jit import Array, Floats2, announcing_compiles
 from .core.cpu.threads import ThreadPool, resolve_threads
 from .core.errors import ArchiveError, SettingError, UnknownOpError, warn
+from .core.public import public
 from .core.tensors import hash_table
+from .dataset import borrow_dataset, choose_cluster, unwrap_table
 from .export import export_model
-from .objectives import make_objective
-from .progress import say, to_json
-from .tables.labelled import Labelled, index_for_schema, index_for_scoring
+from .objectives.registry import check_stored_target, find_objective
+from .progress import ProgressLogger, say, to_json
+from .running import borrow_workers
+from .tables.index import Scanner
+from .tables.labelled import TableSpec, index_for_scoring
 from .tables.schema.schema import ClassLabel, Schema, describe_unseen
 from .tables.schema.serialization import restore_schema, store_schema
 from .tables.shards.shard import Shard
 from .tables.trained_model import TrainedModel, score_shard
-from .trees import BoostedTrees
-from .trees import settings as tree_settings
-from .trees.model.ensemble import Ensemble
 from .trees.model.explainer import Explainer
 
 
+@public
 class Model:
     """What `train` and `load` return. It does not change, so threads can share it.
 
@@ -53,6 +56,9 @@ class Model:
         #: How often the job that made it went back to a commit. It is not saved.
         self.recoveries = recoveries
         self._schema, self._learned, self._settings, self._run = schema, learned, settings, run
+        self._family = find_family(learned.family)
+        self._link_function = find_objective(schema.target.objective).link_function
+        self._explainer: Explainer | None = None
 
     @property
     def objective(self) -> str:
@@ -74,9 +80,7 @@ class Model:
     @property
     def weights(self) -> dict[str, Array]:
         """A network's parameters and states by name, as read-only arrays."""
-        if (weights := getattr(self._learned, "weights", None)) is None:
-            raise SettingError("only a network has weights")
-        return dict(weights)
+        return self._family.get_weights(self._learned)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -100,8 +104,10 @@ class Model:
 
         If training had offsets, `offset` is by default the same columns.
         """
-        found = self._schema.target.inverse_link(self._score_table(data, offset, threads))
-        return np.asarray(self._classes[found.argmax(axis=0)]) if self.classes else _by_rows(found)
+        predictions = self._link_function.inverse(self._score_table(data, offset, threads))
+        if self.classes is None:
+            return _by_rows(predictions)
+        return np.asarray(self._classes[predictions.argmax(axis=0)])
 
     @functools.cached_property
     def _classes(self) -> Array:
@@ -112,7 +118,7 @@ class Model:
         """Return probabilities of shape (rows, classes), in the order of `classes`."""
         if self.classes is None:
             raise SettingError(f"a {self.objective} model has no probabilities; use predict")
-        return _by_rows(self._schema.target.inverse_link(self._score_table(data, offset, threads)))
+        return _by_rows(self._link_function.inverse(self._score_table(data, offset, threads)))
 
     def predict_raw(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
         """Return the scores, before any sigmoid, softmax, `exp` or sorting of quantiles."""
@@ -132,21 +138,23 @@ class Model:
         """Return the objective's metrics, such as auc, log_loss and accuracy, or rmse and mae.
 
         `label`, `weight`, `offset` and `query` are a column's name or an array. By default they are
-        the columns that training used; without that weight column, the rows count alike.
+        the columns that training used; without that weight column, the rows count alike. A
+        `Dataset` is measured where its rows are.
         """
-        schema, table = self._schema, Labelled(data, label, weight, offset, query)
-        with _working(threads) as pool:
-            index, roles = index_for_schema(table, schema, pool.map, "the table")
-            shard = Shard(index.shard(0, 1), pool)
-            roles = dataclasses.replace(roles, drop_missing_labels=drop_missing_labels)
-            for warning in shard.survey(roles).review("the table"):
-                warn(warning)
-            settings = (
-                self._settings if isinstance(self._settings, BoostedTrees) else BoostedTrees()
+        table, cluster = TableSpec(data, label, weight, offset, query), choose_cluster(data)
+        with (
+            borrow_dataset(table) as dataset,
+            ProgressLogger() as logger,
+            borrow_workers(cluster, threads, say, limits_libraries=False) as workers,
+        ):
+            return evaluate_model(
+                PackedModel(self._schema, self._learned),
+                self._settings.extract_objective(),
+                dataset,
+                drop_missing_labels or dataset.table.drop_missing_labels,
+                workers,
+                logger,
             )
-            rows, alone = shard.read_targets(schema.target), Exchange(LinkedGroup(), 0)
-            objective = make_objective(schema.target, settings, rows, alone, pool)
-            return objective.measure(self._score_shard(shard))
 
     def importance(self, kind: str = "gain") -> dict[str, float]:
         """Return each feature's total "gain" over its splits, or with "split" their number."""
@@ -159,7 +167,7 @@ class Model:
         The last is the bias, which includes any offset.
         """
         explainer = self._get_explainer("explain")
-        with _working(threads) as pool:
+        with _thread_pool(threads) as pool:
             shard, offsets = _open(data, offset, self._schema, pool)
             values = _report_unseen(*explainer.explain(shard, pool))
             if offsets:
@@ -169,8 +177,13 @@ class Model:
     def leaf_indices(self, data: Any, *, threads: int | None = None) -> Array:
         """Return int32 (rows, trees): the node in which each row ends, as `dump` numbers it."""
         explainer = self._get_explainer("leaf_indices")
-        with _working(threads) as pool:
-            shard, _ = _open(data, None, dataclasses.replace(self._schema, offsets=()), pool)
+        with _thread_pool(threads) as pool:
+            shard, _ = _open(
+                unwrap_table(data, None).data,
+                None,
+                dataclasses.replace(self._schema, offsets=()),
+                pool,
+            )
             return _report_unseen(*explainer.find_leaves(shard, pool))
 
     def dump(self, tree: int = 0) -> str:
@@ -179,13 +192,8 @@ class Model:
 
     def _get_explainer(self, method: str) -> Explainer:
         if self._explainer is None:
-            raise SettingError(f"{method} is for trees, and this model is a network")
+            self._explainer = self._family.make_explainer(self._learned, self._schema, method)
         return self._explainer
-
-    @functools.cached_property
-    def _explainer(self) -> Explainer | None:
-        learned = self._learned
-        return Explainer(learned, self._schema) if isinstance(learned, Ensemble) else None
 
     def inspect(self) -> dict[str, Any]:
         """Return what the model is and how it was trained, as plain JSON values."""
@@ -206,7 +214,7 @@ class Model:
             "classes": self.classes,
             **self._learned.summarize(),
             **json.loads(to_json(self._run)),
-            "settings": _store_settings(self._settings),
+            "settings": self._store_settings(),
             "features": features,
         }
 
@@ -227,7 +235,7 @@ class Model:
             "family": self._learned.family,
             "fingerprint": self.fingerprint,
             "schema": schema,
-            "settings": _store_settings(self._settings),
+            "settings": self._store_settings(),
             "run": json.loads(to_json(self._run)),
         }
         return Archive("model", info, tables | self._learned.store())
@@ -237,14 +245,21 @@ class Model:
             if threads is not None:
                 resolve_threads(threads)
             return self._learned.score(values)
-        with _working(threads) as pool:
-            return self._score_shard(*_open(data, offset, self._schema, pool))
+        with _thread_pool(threads) as pool:
+            shard, offsets = _open(data, offset, self._schema, pool)
+            return _report_unseen(*score_shard(self._learned, self._schema, shard, offsets))
 
-    def _score_shard(self, shard: Shard, offsets: Sequence[str] = ()) -> Floats2:
-        return _report_unseen(*score_shard(self._learned, self._schema, shard, offsets))
+    def _store_settings(self) -> dict[str, Any]:
+        return dict(json.loads(json.dumps(self._family.store_settings(self._settings))))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _from_archive, (self._to_archive(),)
+    def __getstate__(self) -> bytes:
+        """Return the bytes of its saved file, whose format has a version."""
+        encode_archive(file := io.BytesIO(), self._to_archive())
+        return file.getvalue()
+
+    def __setstate__(self, state: bytes) -> None:
+        archive = decode_archive(io.BytesIO(state), "the pickle", "model")
+        vars(self).update(vars(_from_archive(archive)))
 
     def __repr__(self) -> str:
         return (
@@ -255,7 +270,7 @@ class Model:
 
 def _open(data: Any, offset: Any, schema: Schema, pool: ThreadPool) -> tuple[Shard, Sequence[str]]:
     """Return a table to predict, and the names of its offsets."""
-    index, offsets = index_for_scoring(Labelled(data, offset=offset), schema, pool.map)
+    index, offsets = index_for_scoring(unwrap_table(data, offset), schema, Scanner(pool.map))
     return Shard(index.shard(0, 1), pool), offsets
 
 
@@ -270,7 +285,7 @@ def _by_rows(values: Floats2) -> Array:
 
 
 @contextlib.contextmanager
-def _working(threads: int | None) -> Iterator[ThreadPool]:
+def _thread_pool(threads: int | None) -> Iterator[ThreadPool]:
     with announcing_compiles(say), ThreadPool(resolve_threads(threads)) as pool:
         yield pool
 
@@ -288,30 +303,12 @@ def load(path: str | os.PathLike[str]) -> Model:
         raise ArchiveError(f"{path} is not a sound model: {error}") from error
 
 
-def _store_settings(settings: Settings) -> dict[str, Any]:
-    if isinstance(settings, BoostedTrees):
-        stored = tree_settings.store_settings(settings)
-    else:
-        from .nets.settings import store_settings
-
-        stored = store_settings(settings)
-    return dict(json.loads(json.dumps(stored)))
-
-
 def _from_archive(archive: Archive) -> Model:
     info, tables = archive.info, archive.tables
-    schema = restore_schema(info["schema"], tables)
-    parts: tuple[TrainedModel, Settings]
-    if info["family"] == "trees":
-        parts = Ensemble.restore(schema, tables), tree_settings.restore_settings(info["settings"])
-    elif info["family"] == "network":
-        from .nets.model.network import TrainedNetwork
-        from .nets.settings import restore_settings
-
-        parts = TrainedNetwork.restore(schema, tables), restore_settings(info["settings"])
-    else:
-        raise ValueError(f"this Stampflow has no model family {info['family']!r}")
-    model = Model(schema, parts[0], parts[1], dict(info["run"]))
+    schema, family = restore_schema(info["schema"], tables), find_family(info["family"])
+    check_stored_target(schema.target)
+    learned = family.restore_model(schema, tables)
+    model = Model(schema, learned, family.restore_settings(info["settings"]), dict(info["run"]))
     if model.fingerprint != info["fingerprint"]:
         raise ValueError("its contents do not have its fingerprint")
     return model

@@ -36,14 +36,14 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-class Reporter:
-    """A `EventLogger`. `quiet` leaves standard error alone, but for warnings."""
+class ProgressLogger:
+    """The `EventLogger` of a job. With `quiet`, only warnings reach standard error."""
 
     def __init__(
         self,
-        log: str | os.PathLike[str] | None,
-        measured_on: str,
-        quiet: bool,
+        log: str | os.PathLike[str] | None = None,
+        measured_on: str = "",
+        quiet: bool = True,
         listen: Callable[[dict[str, Any]], None] = lambda _event: None,
     ) -> None:
         self._listen = listen

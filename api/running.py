@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
+from .actors.table_store import LOCAL_TABLES
 from .cluster import Cluster
 from .cluster.worker_group import WorkerGroup
 from .core.cpu.jit import announcing_compiles
@@ -14,26 +15,37 @@ from .core.errors import SettingError
 
 
 @contextlib.contextmanager
-def borrow_crew(
-    cluster: Cluster | None, threads: int | None, say: Callable[[str], None]
+def borrow_workers(
+    cluster: Cluster | None,
+    threads: int | None,
+    say: Callable[[str], None],
+    *,
+    limits_libraries: bool = True,
 ) -> Iterator[WorkerGroup]:
-    """Yield the cluster's workers, or else one in this process."""
+    """Yield the cluster's workers, or else one in this process.
+
+    With `limits_libraries`, that one holds BLAS and Arrow to its threads too.
+    """
     with announcing_compiles(say):
         if cluster is None:
-            crew = WorkerGroup.in_process(threads=resolve_threads(threads))
-            with limit_library_threads(crew.threads):
-                yield crew
+            workers = WorkerGroup.in_process(threads=resolve_threads(threads), tables=LOCAL_TABLES)
+            with (
+                limit_library_threads(workers.threads)
+                if limits_libraries
+                else contextlib.nullcontext()
+            ):
+                yield workers
         elif not isinstance(cluster, Cluster):
             raise SettingError(f"cluster must be a stampflow.Cluster, not {cluster!r}")
         elif threads not in (None, cluster.threads):
             raise SettingError(f"the workers have {cluster.threads} thread(s): set that on Cluster")
         else:
-            yield cluster._lend_crew(say)
+            yield cluster._borrow_workers(say)
 
 
 @contextlib.contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
-    """By default it would end the process at once, with no time to save or to tidy up."""
+    """Turn SIGTERM into `SystemExit`, so that there is time to save and to tidy up."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
         yield

@@ -7,28 +7,25 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from .actors.families import Settings
 from .cluster import Cluster
 from .cluster.checkpoints import Checkpoints
-from .cluster.courses import Settings, name_objective
-from .cluster.driver import Callback, Driver
-from .cluster.loading import load_tables
-from .cluster.training_data import TrainingData
-from .cluster.worker_group import WorkerGroup
+from .cluster.driver import Callback, Driver, JobSpec
+from .cluster.loading import DataLoader, TrainingData
 from .core.checks import check_integer
-from .core.cpu.threads import resolve_threads
 from .core.errors import SettingError
-from .job_spec import gather_inputs, hold_out, make_order, resolve_settings
+from .dataset import choose_cluster
+from .job_spec import borrow_training_data, make_job_spec, resolve_settings
 from .model import Model, load
-from .progress import Reporter
-from .report import Watch
-from .running import borrow_crew, exiting_on_sigterm
-from .tables.labelled import Labelled
-from .trees import BoostedTrees
+from .progress import ProgressLogger
+from .report import RunRecorder
+from .running import borrow_workers, exiting_on_sigterm
+from .tables.labelled import TableSpec
 
 
 def train(
     data: Any,
-    label: Any,
+    label: Any = None,
     model: "Settings | None" = None,
     *,
     cluster: Cluster | None = None,
@@ -54,15 +51,15 @@ def train(
     """Train a model. `cluster` and `threads` change how long that takes, and nothing else.
 
     Args:
-        data: A path, folder, glob, URI or `Files`, or a list of those; anything with the Arrow
-            stream interface; a Ray Dataset; or a 2-D NumPy array or a SciPy sparse matrix, whose
-            columns are called f0, f1 and so on.
+        data: A `Dataset`, which has its own label and other columns; a path, folder, glob, URI
+            or `Files`, or a list of those; anything with the Arrow stream interface; a Ray Dataset;
+            or a 2-D NumPy array or a SciPy sparse matrix, whose columns are f0, f1 and so on.
         label: A column's name, or an array with a value for each row. For a regression of several
             labels, a list of names or a 2-D array.
         model: `BoostedTrees`, `MLP` or `Network` settings; by default `BoostedTrees()`.
-        cluster: The workers to train on; by default, this process.
-        valid: A table to measure the model on, or a tuple `(data, label)`, which may go on with
-            its weight, offset and query.
+        cluster: The workers to train on; by default, those of a `Dataset`, or this process.
+        valid: A table or a `Dataset` to measure the model on, or a tuple `(data, label)`, which may
+            go on with its weight, offset and query.
         valid_fraction: Instead of `valid`, the share of `data` to hold out. A hash of the model's
             seed and of each row's position, or of its query, chooses the rows.
         weight: Like `label`. A row of weight 0 is left out.
@@ -84,35 +81,29 @@ def train(
         tensorboard: A folder to write the learning curves to, for TensorBoard.
         quiet: Write no notices and no progress to standard error.
     """
-    first = load(init_model) if isinstance(init_model, str | os.PathLike) else init_model
+    initial = load(init_model) if isinstance(init_model, str | os.PathLike) else init_model
     settings = resolve_settings(
-        getattr(first, "settings", None) if model is None else model, early_stopping
+        getattr(initial, "settings", None) if model is None else model, early_stopping
     )
-    table = Labelled(data, label, weight, offset, query)
-    inputs = gather_inputs(table, valid, ignore, categorical, drop_missing_labels)
-    return train_inputs(
-        hold_out(inputs, valid_fraction, settings.seed),
-        settings,
-        cluster=cluster,
-        first=first,
-        callbacks=callbacks,
-        threads=threads,
-        checkpoint_dir=checkpoint_dir,
-        checkpoint_every=checkpoint_every,
-        log=log,
-        report=report,
-        tensorboard=tensorboard,
-        quiet=quiet,
-    )
+    table = TableSpec(data, label, weight, offset, query, ignore, categorical, drop_missing_labels)
+    with borrow_training_data(table, valid, valid_fraction, settings.seed) as training_data:
+        return run_job(
+            make_job_spec(training_data, settings, initial, callbacks),
+            cluster=choose_cluster(data, cluster),
+            threads=threads,
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_every=checkpoint_every,
+            log=log,
+            report=report,
+            tensorboard=tensorboard,
+            quiet=quiet,
+        )
 
 
-def train_inputs(
-    inputs: TrainingData,
-    settings: Settings,
+def run_job(
+    spec: JobSpec,
     *,
     cluster: Cluster | None = None,
-    first: Model | None = None,
-    callbacks: Sequence[Callback] | Callback = (),
     threads: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
@@ -121,52 +112,57 @@ def train_inputs(
     tensorboard: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Model:
-    """`train`, after `gather_inputs` and `resolve_settings`. `first` is its `init_model`."""
-    began, order = time.monotonic(), make_order(inputs, settings, first, callbacks)
+    """Run a training job, with its logs and checkpoints. The keywords are those of `train`."""
+    began = time.monotonic()
     if checkpoint_every is not None:
         checkpoint_every = check_integer("checkpoint_every", checkpoint_every, 1)
         if checkpoint_dir is None:
             raise SettingError("checkpoint_every needs a checkpoint_dir (--checkpoint-dir)")
     if not isinstance(checkpoint_dir, str | os.PathLike | None):
         raise SettingError(f"checkpoint_dir must be a path or a URI, not {checkpoint_dir!r}")
-    measured_on = "train" if inputs.valid is None else "valid"
+    measured_on = "train" if spec.data.valid is None else "valid"
     with contextlib.ExitStack() as stack:
-        watch = stack.enter_context(Watch(report, tensorboard))
-        reporter = stack.enter_context(Reporter(log, measured_on, quiet, watch.hear))
-        order = dataclasses.replace(order, traces=watch.is_on)
-        crew = stack.enter_context(borrow_crew(cluster, threads, reporter.say))
+        recorder = stack.enter_context(RunRecorder(report, tensorboard))
+        logger = stack.enter_context(ProgressLogger(log, measured_on, quiet, recorder.record))
+        spec = dataclasses.replace(spec, traces=recorder.is_on)
+        workers = stack.enter_context(borrow_workers(cluster, threads, logger.say))
         checkpoints = None
         if checkpoint_dir is not None:
             checkpoints = stack.enter_context(
-                contextlib.closing(Checkpoints(checkpoint_dir, reporter))
+                contextlib.closing(Checkpoints(checkpoint_dir, logger))
             )
             stack.enter_context(exiting_on_sigterm())
-        outcome = Driver(crew, reporter, checkpoints, checkpoint_every).train(order)
+        result = Driver(spec, workers, logger, checkpoints, checkpoint_every).train()
         run = {
-            "rows": outcome.n_rows,
-            "steps": outcome.n_steps,
-            "rows_without_label": outcome.n_unlabelled,
-            "metrics": outcome.metrics,
+            "rows": result.n_rows,
+            "steps": result.n_steps,
+            "rows_without_label": result.n_unlabelled,
+            "metrics": result.metrics,
             "measured_on": measured_on,
         }
-        trained = Model(outcome.schema, outcome.learned, settings, run, outcome.recoveries)
+        trained = Model(result.schema, result.model, spec.settings, run, result.recoveries)
         seconds = time.monotonic() - began
-        reporter.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **run)
-        watch.finish(trained, outcome.scored)
+        logger.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **run)
+        recorder.finish(trained, result.scored)
     return trained
 
 
 def plan(
-    inputs: TrainingData, settings: Settings, n_workers: int, threads: int | None
+    data: TrainingData, settings: Settings, n_workers: int, threads: int | None
 ) -> dict[str, Any]:
     """Describe how a network would be trained. The tables are read in this process."""
-    if isinstance(settings, BoostedTrees):
+    from .nets.planning.strategy import NetworkStrategy
+    from .nets.settings import Training
+
+    if not isinstance(settings, Training):
         raise SettingError("only a network has a plan; pass --model mlp or --model FILE.py:NAME")
     n_workers = check_integer("workers", n_workers, 1, 10_000)
-    from .cluster.network_course import NetworkStrategy
-
-    crew = WorkerGroup.in_process(threads=resolve_threads(threads))
-    with Reporter(None, "train", quiet=True) as report, crew.job() as job:
-        tables = load_tables(job, inputs, *name_objective(settings), report)
-        course = NetworkStrategy(settings, tables.schema, tables.survey.n_rows, job, report)
-        return course.describe(n_workers)
+    with (
+        ProgressLogger() as logger,
+        borrow_workers(None, threads, logger.say) as workers,
+        workers.job() as job,
+    ):
+        loaded = DataLoader(data, settings, None, logger).load(job, workers)
+        n_rows = loaded.label_stats["train"].n_rows
+        strategy = NetworkStrategy(settings, loaded.schema, n_rows, job.on_workers, logger)
+        return strategy.describe(n_workers)

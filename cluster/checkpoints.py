@@ -16,9 +16,9 @@ import pyarrow.fs
 
 from ..core.archive import Archive, decode_archive, encode_archive
 from ..core.errors import ArchiveError, SettingError
+from ..core.events import EventLogger
 from ..core.files import write_atomically
 from ..core.steps import Progress, State
-from .events import EventLogger
 
 _NAME = re.compile(r"step-(\d+)-[0-9a-f]{8}\.checkpoint")
 #: The newest, and one to fall back on.
@@ -26,16 +26,17 @@ _KEPT = 2
 
 
 class Checkpoints:
-    """`identity` is all that decides the model, as JSON values under words for each.
+    """Saves a job's commits in a folder, and finds the one to resume from.
 
+    A job's `identity` is all that decides its model, as JSON values under words for each.
     A local folder is locked while a job uses it. Other file systems have no locks, but there a
     second job is either refused for its identity, or writes the very same states.
     """
 
-    def __init__(self, location: str | os.PathLike[str], report: EventLogger) -> None:
-        self._report, self._identity = report, dict[str, Any]()
+    def __init__(self, location: str | os.PathLike[str], logger: EventLogger) -> None:
+        self._logger, self._identity = logger, dict[str, Any]()
         #: Files that are damaged or of no use. They go once a sound one has been written.
-        self._useless: set[str] = set()
+        self._obsolete: set[str] = set()
         self._lock: int | None = None
         self.saved_step: int | None = None
         self._location = text = os.fspath(location)
@@ -67,15 +68,16 @@ class Checkpoints:
                 if "upgrade Stampflow" in str(error):
                     raise
                 problems.append(str(error))
-                self._useless.add(name)
+                self._obsolete.add(name)
                 continue
             state = _to_state(archive)
             if self._lock is not None and names == [name] and not state.progress.step:
-                self._useless.add(name)  # Its job has ended, and learned nothing.
+                self._obsolete.add(name)  # Its job has ended, and learned nothing.
                 return None
             self._compare(archive.info["identity"])
+            self._identity = archive.info["identity"]  # The files' names depend on its order.
             for problem in problems:
-                self._report.warn(f"{problem}; going back to {name}")
+                self._logger.warn(f"{problem}; going back to {name}")
             self.saved_step = state.progress.step
             return state
         if problems:
@@ -95,17 +97,17 @@ class Checkpoints:
                 with write_atomically(path) as file:
                     encode_archive(file, archive)
             else:  # An object store shows a file only once it is closed, which an error does too.
-                self._useless.add(name)
+                self._obsolete.add(name)
                 with self._filesystem.open_output_stream(path, compression=None) as stream:
                     encode_archive(stream, archive)
             self.saved_step = step
-            self._useless.discard(name)
-            own = [n for n in self._list_names() if n.endswith(suffix) and n not in self._useless]
-            for old in (*self._useless, *own[:-_KEPT]):
+            self._obsolete.discard(name)
+            ours = [n for n in self._list_names() if n.endswith(suffix) and n not in self._obsolete]
+            for old in (*self._obsolete, *ours[:-_KEPT]):
                 with contextlib.suppress(FileNotFoundError):
                     self._filesystem.delete_file(f"{self._folder}/{old}")
-            self._useless.clear()
-        self._report.event("checkpointed", step=step)
+            self._obsolete.clear()
+        self._logger.event("checkpointed", step=step)
 
     def close(self) -> None:
         if self._lock is not None:
@@ -113,7 +115,7 @@ class Checkpoints:
             self._lock = None
 
     def _take_lock(self) -> None:
-        """The system lets it go when this process dies. Whoever held it may have left a draft."""
+        """Lock the folder until this process ends, and remove the drafts of an earlier one."""
         import fcntl
 
         self._lock = os.open(self._folder, os.O_RDONLY)
@@ -145,11 +147,11 @@ class Checkpoints:
         ours = self._identity
         changed = [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]
         if changed:
-            found = [_describe_change(key, theirs.get(key), ours.get(key)) for key in changed]
-            more = f"; and {len(found) - 4} more" if len(found) > 4 else ""
+            changes = [_describe_change(key, theirs.get(key), ours.get(key)) for key in changed]
+            more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
             raise SettingError(
                 f"the checkpoints in {self._name} are of another job: "
-                f"{'; '.join(found[:4])}{more}. "
+                f"{'; '.join(changes[:4])}{more}. "
                 "Undo that, or use another checkpoint_dir"
             )
 

@@ -8,11 +8,11 @@ import secrets
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from ..accumulators.accumulator import Accumulator, StatsAccumulator
-from ..accumulators.sharded import ActorGroup, ShardedAccumulator
+from ..accumulators.sharded import Coordinator, Owner, ShardedAccumulator
+from ..actors.mesh import REMOTE_LINKS
 from ..core.checks import check_integer, check_number
 from ..core.cpu.threads import available_cpus
 from ..core.errors import (
@@ -22,13 +22,14 @@ from ..core.errors import (
     WorkerLostError,
     list_choices,
 )
-from .worker_group import Links, WorkerGroup
+from ..core.remote import ActorGroup
+from .worker_group import LinkOptions, WorkerGroup
 
 if TYPE_CHECKING:
     from ..graph.partition.hosting import Context
     from .graph_host import ClusterHost
 
-_LINKS = ("auto", "shared_memory", "flight")
+_LINKS = "auto", *REMOTE_LINKS
 
 
 class Cluster:
@@ -71,30 +72,31 @@ class Cluster:
             raise SettingError(f"there is no link {link!r}; {list_choices(str(link), _LINKS)}")
         if not isinstance(address, str | None):
             raise SettingError(f'address must be "host:port" or "auto", not {address!r}')
-        from .ray import (  # Only now: one process must work without loading Ray.
-            connection as ray_adapter,
-        )
-        from .ray import worker_pool as ray_seats
+        from .ray.connection import CONNECTION  # Only now: one process must not load Ray.
+        from .ray.worker_pool import RayWorkerPool
 
         self._lock = threading.Lock()
-        self._keepers: tuple[ActorGroup, ActorGroup] | None = None
+        self._actors: tuple[ActorGroup[Coordinator], ActorGroup[Owner]] | None = None
         self._is_closed = False
         with contextlib.ExitStack() as stack:
-            stack.enter_context(ray_adapter.CONNECTION.use(address))
-            is_private = ray_adapter.CONNECTION.is_private
+            stack.enter_context(CONNECTION.use(address))
+            is_private = CONNECTION.is_private
             self._threads = self._share_cores(threads) if is_private else threads or 1
-            self._seats = ray_seats.RayWorkerPool(
-                self._n_workers, min_workers, self._threads, timeout_s
+            self._pool = RayWorkerPool(self._n_workers, min_workers, self._threads, timeout_s)
+            stack.callback(self._pool.close)
+            self._pool.fill()
+            links = LinkOptions(
+                link, timeout_s, None if tls_dir is None else os.path.abspath(tls_dir)
             )
-            stack.callback(self._seats.close)
-            self._seats.fill()
-            links = Links(link, timeout_s, None if tls_dir is None else os.path.abspath(tls_dir))
-            self._crew = WorkerGroup(self._seats, self._threads, links, max_retries)
-            if link == "shared_memory" and len({place.node for place in self._crew.places}) > 1:
+            self._workers = WorkerGroup(self._pool, self._threads, links, max_retries)
+            if (
+                link == "shared_memory"
+                and len({worker.node for worker in self._workers.addresses}) > 1
+            ):
                 raise SettingError(
                     'the workers are on several nodes, so link cannot be "shared_memory"'
                 )
-            self._ending = stack.pop_all()
+            self._exit_stack = stack.pop_all()
         atexit.register(self.close)
 
     def _share_cores(self, threads: int | None) -> int:
@@ -128,34 +130,29 @@ class Cluster:
         """
         empty = StatsAccumulator(stamp, gradient_shape, hessian_shape)
         shapes = empty.gradient_shape, empty.hessian_shape
-        name, keepers = secrets.token_hex(8), self._find_keepers()
-        accumulator = ShardedAccumulator(name, shapes, *keepers, find_keepers=self._find_keepers)
+        coordinator, owners = self._find_actors()
+        accumulator = ShardedAccumulator(
+            secrets.token_hex(8), shapes, coordinator, owners, find_actors=self._find_actors
+        )
         accumulator.deserialize(empty.serialize())
         return accumulator
 
-    def _find_keepers(self) -> tuple[ActorGroup, ActorGroup]:
-        """Return a coordinator and the owners, all of them alive."""
+    def _find_actors(self) -> tuple[ActorGroup[Coordinator], ActorGroup[Owner]]:
+        """Return the accumulators' coordinator and owners, after replacing any that are lost."""
         with self._lock:
             self._check_open()
-            if self._keepers is None or not self._are_alive(*self._keepers):
-                if not self._are_alive(owners := self._list_owners()):
-                    self._crew.mend()
-                    owners = self._list_owners()
-                self._keepers = self._seats.start_coordinator(owners), owners
-            return self._keepers
-
-    def _list_owners(self) -> Any:
-        workers: Any = self._crew.workers
-        return replace(workers, prefix="owner.", announce=None)
-
-    @staticmethod
-    def _are_alive(*groups: ActorGroup) -> bool:
-        try:
-            for group in groups:
-                group.call("ping", dict.fromkeys(range(len(group)), ()))
-        except WorkerLostError:
-            return False
-        return True
+            if self._actors is not None:
+                with contextlib.suppress(WorkerLostError):
+                    self._actors[0].call_all(Coordinator.ping)
+                    self._actors[1].call_all(Owner.ping)
+                    return self._actors
+            try:
+                self._workers.actors.call_all(Owner.ping)
+            except WorkerLostError:
+                self._workers.replace_lost()
+            owners = self._workers.actors
+            self._actors = self._pool.start_coordinator(owners), owners
+            return self._actors
 
     def context(self, rank: int) -> "Context":
         """Return a worker as a place for `group2ctx`. Ops there use its own accumulators."""
@@ -167,19 +164,19 @@ class Cluster:
     def _host(self) -> "ClusterHost":
         from .graph_host import ClusterHost
 
-        return ClusterHost(lambda: self._lend_crew(lambda _: None))
+        return ClusterHost(lambda: self._borrow_workers(lambda _: None))
 
     def close(self) -> None:
         """End the workers, and the Ray if it is private. A second call does nothing."""
         self._is_closed = True
         atexit.unregister(self.close)
-        self._ending.close()
+        self._exit_stack.close()
 
-    def _lend_crew(self, announce: Callable[[str], None]) -> WorkerGroup:
+    def _borrow_workers(self, announce: Callable[[str], None]) -> WorkerGroup:
         """Return the workers for a job, whose notices go to `announce`."""
         self._check_open()
-        self._crew.announce = announce
-        return self._crew
+        self._workers.announce = announce
+        return self._workers
 
     def _check_open(self) -> None:
         if self._is_closed:

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..actors.job import Job
+from ..actors.worker import Worker
 from ..core.errors import ClusterError
 from ..graph.partition.hosting import Arrays, Runner
 from ..graph.runtime.lowered import Lowered
@@ -13,28 +15,31 @@ from .worker_group import WorkerGroup
 
 
 class ClusterHost:
-    """A `Host` whose places are the ranks. Each pass is a short job, with links of its own."""
+    """A `Host` that puts part `r` on rank `r`. Each pass is a short job, with links of its own."""
 
-    def __init__(self, find_crew: Callable[[], WorkerGroup]) -> None:
-        self._find_crew = find_crew
+    def __init__(self, find_workers: Callable[[], WorkerGroup]) -> None:
+        self._find_workers = find_workers
 
     def load(self, parts: Mapping[int, Lowered]) -> Runner:
-        crew, key, ranks = self._find_crew(), secrets.token_hex(8), list(parts)
-        crew.workers.call("host_part", {rank: (key, part) for rank, part in parts.items()})
+        workers, key, ranks = self._find_workers(), secrets.token_hex(8), list(parts)
+        workers.actors.call(
+            Worker.host_graph_part, {rank: (key, part) for rank, part in parts.items()}
+        )
+        addresses = workers.addresses
 
-        places = crew.places
-
-        def run(is_backward: bool, given: Mapping[int, Arrays], _accumulators: Any) -> list[Arrays]:
-            if crew.places != places:
+        def run(
+            is_backward: bool, inputs: Mapping[int, Arrays], _accumulators: Any
+        ) -> list[Arrays]:
+            if workers.addresses != addresses:
                 raise ClusterError("the workers have changed since the graph was bound; bind again")
-            with self._find_crew().job() as job:
-                calls = [(key, is_backward, given.get(rank)) for rank in range(job.size)]
-                return job.each("run_part", calls)
+            with self._find_workers().job() as job:
+                calls = {rank: (key, is_backward, inputs.get(rank)) for rank in range(len(job))}
+                return job.call(Job.run_graph_part, calls)
 
-        weakref.finalize(run, _unload, crew, key, ranks).atexit = False
+        weakref.finalize(run, _unload, workers, key, ranks).atexit = False
         return run
 
 
-def _unload(crew: WorkerGroup, key: str, ranks: list[int]) -> None:
+def _unload(workers: WorkerGroup, key: str, ranks: list[int]) -> None:
     with contextlib.suppress(ClusterError):
-        crew.workers.post("host_part", dict.fromkeys(ranks, (key, None)))
+        workers.actors.post(Worker.host_graph_part, dict.fromkeys(ranks, (key, None)))

@@ -1,107 +1,182 @@
-"""The driver's side of loading: from the user's tables to a schema and surveyed shards.
-
-The driver sees headers, row counts, vocabularies and classes. It never sees a file's rows.
-"""
+"""Loading a job's tables onto the workers, and the jobs that do little else."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ..core.errors import DataError, SettingError
+from ..actors.job import Job
+from ..actors.scoring import PackedModel
+from ..core.events import EventLogger
 from ..core.tensors import hash_table
+from ..objectives import find_objective
+from ..objectives.settings import ObjectiveSettings
 from ..tables.formats.sources import list_columns
-from ..tables.index import TableIndex
-from ..tables.labelled import index_for_schema
 from ..tables.schema.label_stats import LabelStats, TargetColumns
-from ..tables.schema.schema import Schema
+from ..tables.schema.schema import Schema, describe_unseen
 from ..tables.shards.digests import ROLES
-from .events import EventLogger
-from .schemas import adopt_roles, check_lists, learn_schema
-from .training_data import TABLE_NAMES, TrainingData, survey_table
-from .worker_group import JobCalls
+from ..tables.shards.row_split import RowSplit
+from .datasets import DatasetHandle, TableView, spool_table
+from .recovery import Recovery
+from .schemas import OpenedTable, adopt_roles, check_column_lists
+from .worker_group import JobProxy, WorkerGroup
+
+_TABLE_NAMES = {
+    "train": "the training table",
+    "valid": "the validation table",
+    "evaluate": "the table",
+}
 
 
 @dataclass(frozen=True)
-class Tables:
-    """All that the driver knows of the data, which is enough to give any workers their shards."""
+class TrainingData:
+    """What a job trains on, and what it measures the model on."""
+
+    train: DatasetHandle
+    #: Another table, or the rows of the training table to hold out.
+    valid: DatasetHandle | RowSplit | None = None
+
+
+@dataclass(frozen=True)
+class LoadedData:
+    """What the driver knows of a job's data, once the workers hold it."""
 
     schema: Schema
-    #: The training table's.
-    survey: LabelStats
-    #: For "train" and any "valid": the index, the roles, and the number of rows that count.
-    parts: Mapping[str, tuple[TableIndex, TargetColumns, int]]
+    #: For "train" and any "valid".
+    label_stats: Mapping[str, LabelStats]
 
-    def hand_out(self, job: JobCalls) -> None:
-        """Give a shard to each rank that does not hold its own from an earlier attempt."""
-        for part, (index, roles, n_rows) in self.parts.items():
-            held, lighter = job.all("count_rows", part), replace(roles, categorical=())
-            pieces = [index.shard(r, job.size) if n is None else None for r, n in enumerate(held)]
-            job.each("survey", [(part, own, lighter) for own in pieces])
-            if (found := sum(job.all("count_rows", part))) != n_rows:
-                raise DataError(
-                    f"{TABLE_NAMES[part]} has changed while the job ran: it had {n_rows:,} rows, "
-                    f"and has {found:,}"
-                )
-
-    def identify(self, job: JobCalls) -> dict[str, Any]:
-        """Return what a checkpoint compares. It takes one more pass over the data."""
+    def identify(self, job: JobProxy) -> dict[str, Any]:
+        """Return what a checkpoint knows the data by: a hash of each column of each table."""
         schema, target = self.schema, self.schema.target
         identity: dict[str, Any] = {
             "the objective": target.objective,
             "the classes": target.classes,
         }
         names = [*(f"column {f.name!r}" for f in schema.features), *ROLES]
-        words = [
+        vocabularies = [
             f.vocabulary and hash_table(pa.table([f.vocabulary], [""])) for f in schema.features
         ]
-        for part, (_, _, n_rows) in self.parts.items():
-            firsts = np.cumsum([0, *job.all("count_rows", part)])[:-1].tolist()
-            sums = np.sum(job.each("digest", [(part, schema, first) for first in firsts]), axis=0)
-            identity[f"the number of rows of {TABLE_NAMES[part]}"] = n_rows
-            for name, total, own in itertools.zip_longest(names, sums.tolist(), words):
-                identity[f"{name} of {TABLE_NAMES[part]}"] = {"hash": [total, own or None]}
+        for use, label_stats in self.label_stats.items():
+            first_ids = np.cumsum([0, *job.call_all(Job.count_rows, use)])[:-1].tolist()
+            arguments = {rank: (use, schema, first) for rank, first in enumerate(first_ids)}
+            sums = np.sum(job.call(Job.digest, arguments), axis=0).tolist()
+            identity[f"the number of rows of {_TABLE_NAMES[use]}"] = label_stats.n_rows
+            for name, total, vocabulary in itertools.zip_longest(names, sums, vocabularies):
+                identity[f"{name} of {_TABLE_NAMES[use]}"] = {"hash": [total, vocabulary or None]}
         return identity | {"the order of the features": {"hash": names}}
 
 
-def load_tables(
-    job: JobCalls,
-    inputs: TrainingData,
-    objective: str,
-    quantiles: Sequence[float],
-    report: EventLogger,
-) -> Tables:
-    """Leave a surveyed shard of each table on each rank."""
-    tables = {"train": inputs.train, "valid": inputs.valid}
-    parts: dict[str, tuple[TableIndex, TargetColumns, int]] = {}
-    surveys = {}
-    if (schema := inputs.schema) is None:
-        schema, index, roles, surveys["train"] = learn_schema(job, inputs, objective, report)
-        target = replace(schema.target, quantiles=tuple(quantiles) * (objective == "quantile"))
-        schema = replace(schema, target=target)
-        if len(schema.offsets) not in (0, 1, target.n_outputs):
-            raise SettingError(
-                f"there are {len(schema.offsets)} offsets for {target.n_outputs} output(s); give "
-                "one for all, or one for each"
+class DataLoader:
+    """Gives the workers their shards, at the start of each attempt at a training job."""
+
+    def __init__(
+        self,
+        data: TrainingData,
+        settings: ObjectiveSettings,
+        initial_schema: Schema | None,
+        logger: EventLogger,
+    ) -> None:
+        """With the schema of a model to go on from, the training table is read by that too."""
+        self._data, self._settings, self._logger = data, settings, logger
+        self._initial_schema = initial_schema
+        self._schema: Schema | None = None
+
+    def load(self, job: JobProxy, workers: WorkerGroup) -> LoadedData:
+        train, valid, logger = self._data.train, self._data.valid, self._logger
+        train.attach(job, workers)
+        if isinstance(valid, DatasetHandle):
+            valid.attach(job, workers)
+        rows = replace(valid, inside=False) if isinstance(valid, RowSplit) else None
+        drops = train.table.drop_missing_labels
+        if (initial := self._initial_schema) is None:
+            opened = train.open(job)[1]
+            for warning in opened.list_warnings():
+                logger.warn(warning)
+            view, name = train.view_as_itself(job), self._settings.objective_name
+            label_range = None if name == "auto" else find_objective(name).label_range
+            columns = replace(view.columns, label_range=label_range, rows=rows)
+            stats = {"train": _load(job, "train", view, columns, drops, logger)}
+            schema = self._schema or opened.learn_schema(stats["train"], self._settings, logger)
+        else:
+            # New rounds can learn from a column that was empty.
+            formats = {name: f for name, f in initial.spellings.items() if not f.is_empty}
+            initial = replace(initial, spellings=formats)
+            # Rows are held out by position, so the files are then sorted, as for a new model.
+            keep_order = rows is None or train.table.has_arrays
+            view = train.view_by_schema(job, initial, _TABLE_NAMES["train"], keep_order=keep_order)
+            check_column_lists(train.table, initial, list_columns(view.index.sources))
+            schema = adopt_roles(initial, view.columns)
+            stats = {
+                "train": _load(job, "train", view, _columns_for(view, schema, rows), drops, logger)
+            }
+        self._schema = schema
+        if isinstance(valid, RowSplit):
+            stats["valid"] = _load(
+                job, "valid", view, _columns_for(view, schema, valid), drops, logger
             )
-        parts["train"] = index, roles, surveys["train"].n_rows
-    else:  # New rounds can learn from a column that was empty.
-        kept = {name: own for name, own in schema.spellings.items() if not own.is_empty}
-        schema = replace(schema, spellings=kept)
-    for part, table in tables.items():
-        if table is not None and part not in parts:
-            if parts and table.differs_only_in_rows(inputs.train):
-                index, roles, _ = parts["train"]
-                roles = replace(roles, categorical=(), target=schema.target, rows=table.rows)
-            else:
-                index, roles = index_for_schema(table, schema, job.map, TABLE_NAMES[part])
-            if part == "train":
-                check_lists(inputs, schema, list_columns(index.sources))
-                schema = adopt_roles(schema, roles)
-            roles = replace(roles, drop_missing_labels=inputs.drop_missing_labels)
-            surveys[part] = survey_table(job, part, index, roles, report)
-            parts[part] = index, roles, surveys[part].n_rows
-    return Tables(schema, surveys["train"], parts)
+        elif valid is not None:
+            view = valid.view_by_schema(job, schema, _TABLE_NAMES["valid"])
+            drops |= valid.table.drop_missing_labels
+            stats["valid"] = _load(job, "valid", view, _columns_for(view, schema), drops, logger)
+        return LoadedData(schema, stats)
+
+
+def _columns_for(view: TableView, schema: Schema, rows: RowSplit | None = None) -> TargetColumns:
+    """Return what to survey of a table whose labels must fit a schema's target."""
+    label_range = find_objective(schema.target.objective).label_range
+    return replace(
+        view.columns, categorical=(), label_range=label_range, target=schema.target, rows=rows
+    )
+
+
+def _load(
+    job: JobProxy,
+    use: str,
+    view: TableView,
+    columns: TargetColumns,
+    drop_missing_labels: bool,
+    logger: EventLogger,
+) -> LabelStats:
+    columns, name = replace(columns, drop_missing_labels=drop_missing_labels), _TABLE_NAMES[use]
+    label_stats = view.load(job, use, columns, name)
+    for warning in label_stats.review(name + " (the rows chosen for it)" * bool(columns.rows)):
+        logger.warn(warning)
+    return label_stats
+
+
+def open_dataset(dataset: DatasetHandle, workers: WorkerGroup, logger: EventLogger) -> OpenedTable:
+    """Run a job that indexes a table, and leaves its parsed rows on the workers."""
+
+    def attempt(job: JobProxy) -> OpenedTable:
+        dataset.attach(job, workers)
+        table_id, opened = dataset.open(job)
+        spool_table(job, table_id, opened.index)
+        return opened
+
+    return Recovery(workers, logger).run_with_retries(attempt)
+
+
+def evaluate_model(
+    packed: PackedModel,
+    settings: ObjectiveSettings,
+    dataset: DatasetHandle,
+    drop_missing_labels: bool,
+    workers: WorkerGroup,
+    logger: EventLogger,
+) -> dict[str, float]:
+    """Run a job that measures a model on a table, where that table's rows are."""
+
+    def attempt(job: JobProxy) -> dict[str, float]:
+        dataset.attach(job, workers)
+        view = dataset.view_by_schema(job, packed.schema, _TABLE_NAMES["evaluate"])
+        _load(job, "evaluate", view, _columns_for(view, packed.schema), drop_missing_labels, logger)
+        results = job.call_all(Job.evaluate, packed, settings)
+        if unseen := sum((counts for _, counts in results), Counter[str]()):
+            logger.warn(describe_unseen(unseen))
+        return results[0][0]
+
+    return Recovery(workers, logger).run_with_retries(attempt)

@@ -1,37 +1,48 @@
 """The checks that every node is fit for a job. A failure names the node and the remedy."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from ..actors.job import describe_version
+from ..actors.job import Job, describe_version
 from ..actors.mesh import WorkerAddress
 from ..core.errors import ClusterError, DataError
+from ..core.events import EventLogger
 from ..tables.formats.files import find_files, find_sizes
 from ..tables.formats.sources import list_locations
-from ..tables.labelled import Labelled
-from .worker_group import JobCalls
+from .worker_group import JobProxy
 
 
-def check_nodes(job: JobCalls, places: Sequence[WorkerAddress], tables: Sequence[Labelled]) -> None:
-    """That the nodes reach each other was shown when the job linked them."""
-    if all(place.node == "local" for place in places):
+def check_nodes(job: JobProxy, addresses: Sequence[WorkerAddress], tables: Sequence[Any]) -> None:
+    """Check that each node has this version of Stampflow, and sees the tables' files as we do."""
+    if all(address.node == "local" for address in addresses):
         return
-    locations = [location for table in tables for location in list_locations(table.data)]
+    locations = [location for table in tables for location in list_locations(table)]
     files = [file for location in locations for file in find_files(location)]
-    firsts = {place.node: rank for rank, place in reversed(list(enumerate(places)))}
-    asked = [(files if rank in firsts.values() else [],) for rank in range(job.size)]
-    ours = find_sizes(files)
-    for place, (version, sizes) in zip(places, job.each("preflight", asked), strict=True):
+    one_per_node = {address.node: rank for rank, address in enumerate(addresses)}.values()
+    arguments = {rank: (files if rank in one_per_node else [],) for rank in range(len(job))}
+    sizes, answers = find_sizes(files), job.call(Job.preflight, arguments)
+    for address, (version, node_sizes) in zip(addresses, answers, strict=True):
         if version != describe_version():
             raise ClusterError(
-                f"node {place.host} has Stampflow {version}, and this one has "
+                f"node {address.host} has Stampflow {version}, and this one has "
                 f"{describe_version()}; install the same on every node"
             )
-        for file, size, theirs in zip(files, ours, sizes, strict=False):
+        for file, size, theirs in zip(files, sizes, node_sizes, strict=False):
             if theirs != size and size is not None:
                 problem = (
                     "cannot read" if theirs is None else f"has {theirs:,} bytes, not {size:,}, in"
                 )
                 raise DataError(
-                    f"node {place.host} {problem} {file.name}; put the same files at the same path "
-                    "on every node, or on storage that they share"
+                    f"node {address.host} {problem} {file.name}; put the same files at the same "
+                    "path on every node, or on storage that they share"
                 )
+
+
+def check_arithmetic(job: JobProxy, family: str, logger: EventLogger) -> None:
+    """Warn if the workers' CPUs would give a model of this family different bits."""
+    kinds = sorted(set(job.call_all(Job.describe_arithmetic, family))) if len(job) > 1 else ()
+    if len(kinds) > 1:
+        logger.warn(
+            f"the workers' CPUs round differently ({'; '.join(kinds)}), so the last bits of a "
+            "network's weights and predictions depend on which worker gets a row"
+        )

@@ -1,97 +1,176 @@
 """Deciding a model's schema: from the training table, or from a model that is continued."""
 
-from collections.abc import Sequence, Set
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
-from ..core.errors import DataError, SettingError
+import numpy as np
+
+from ..core.errors import DataError, SettingError, list_choices
+from ..core.events import EventLogger
+from ..objectives.registry import choose_target
+from ..objectives.settings import ObjectiveSettings
 from ..tables.formats.memory import is_matrix
 from ..tables.formats.sources import list_columns, open_sources, with_rows
-from ..tables.index import TableIndex
-from ..tables.labelled import ColumnRoles, Labelled, is_array_name
+from ..tables.index import Scanner, TableIndex
+from ..tables.labelled import TableSpec, is_array_name
 from ..tables.schema.column_format import ColumnFormat
 from ..tables.schema.kinds import Kind, decide_kind
-from ..tables.schema.label_stats import (
-    LabelStats,
-    TargetColumns,
-    choose_target,
-    group_spellings,
-    make_feature,
-)
+from ..tables.schema.label_stats import LabelStats, TargetColumns, group_spellings, make_feature
 from ..tables.schema.schema import Column, Schema
 from ..tables.schema.summary import SchemaSummary
-from ..tables.schema.type_inference import settle, summarize
-from .events import EventLogger
-from .training_data import TrainingData, resolve_columns, survey_table
-from .worker_group import JobCalls
+from ..tables.schema.type_inference import Spellings, settle, summarize
 
 
-def learn_schema(
-    job: JobCalls, inputs: TrainingData, objective: str, report: EventLogger
-) -> tuple[Schema, TableIndex, TargetColumns, LabelStats]:
-    train = inputs.train
-    listed = [name for name in (*inputs.ignore, *inputs.categorical) if isinstance(name, str)]
-    wanted = [*train.list_names(), *listed]
-    sources = open_sources(train.data, job.map, keep_order=train.has_arrays, wanted=wanted)
-    columns = list_columns(sources)
-    if not columns:
-        raise DataError(f"{sources[0].name} is empty")
-    cast, ignored = train.cast(columns), resolve_columns("ignore", inputs.ignore, columns)
-    categorical = resolve_columns("categorical", inputs.categorical, columns)
-    stored = set(cast.stored)
-    spare = {n: what for s in sources for n, what in s.spare.items() if n not in categorical}
-    unused = spare | dict.fromkeys(ignored, "")
-    unused = {name: unused[name] for name in columns if name in unused and name not in stored}
-    names = [name for name in columns if name not in unused and name not in stored]
-    index = cast.index(sources, names, job.map)
-    if not index.n_rows:
-        raise DataError(f"{sources[0].name} has no rows")
-    if not names:
-        raise DataError("no column is left to be a feature")
-    _warn_of_leaks(train, cast, names, report)
-    _warn_if_densified(index, categorical.intersection(names), report)
+class OpenedTable:
+    """A table that is indexed by its own columns, and from which a model's schema can be learned.
 
-    labels, features = (
-        [_decide_column(name, index, name in categorical, is_label, report) for name in own]
-        for own, is_label in ((cast.names["label"], True), (names, False))
-    )
-    kinds = dict.fromkeys(stored, Kind.NUMBER) | dict.fromkeys(cast.names["query"], Kind.TEXT)
-    kinds |= {own.name: own.kind for own in (*labels, *features) if own.name not in cast.arrays}
-    spellings = settle(index.sources, index.sightings, kinds, {})
-    index = index.spell(spellings)
-    roles = replace(
-        cast.to_roles(labels, objective),
-        drop_missing_labels=inputs.drop_missing_labels,
-        categorical=tuple(column for column in features if column.kind.is_categorical),
-        rows=train.rows,
-    )
-    survey = survey_table(job, "train", index, roles, report)
-    floats = any(sighting.floats for sighting in index.sightings[labels[0].name])
-    classes = _merge_classes(labels[0], index, survey, labels[0].name in categorical, report)
-    empty = [name for name in names if not index.sightings[name] and name not in categorical]
-    is_positional = is_matrix(train.data) or all(s.is_positional for s in with_rows(sources))
-    schema = Schema(
-        tuple(make_feature(column, survey, index.sightings[column.name]) for column in features),
-        choose_target(labels, objective, classes, floats=floats),
-        _name_weight(roles),
-        len(columns) - len(sources[0].constants) if is_positional else None,
-        roles.offsets,
-        roles.query,
-        summarize(spellings) | dict.fromkeys(empty, ColumnFormat(is_empty=True)),
-    )
-    account = SchemaSummary(schema, index, survey, spellings, unused)
-    report.event("columns", **account.to_json())
-    report.say(account.to_text())
-    for warning in account.list_warnings():
-        report.warn(warning)
-    # The evidence has served, and the index is kept for as long as the job runs.
-    return schema, replace(index, sources=()), roles, survey
+    Making one reads the table. The columns are typed when that is first needed, since a validation
+    table takes its types from the training table.
+    """
+
+    def __init__(self, table: TableSpec, scanner: Scanner) -> None:
+        listed = [name for name in (*table.ignore, *table.categorical) if isinstance(name, str)]
+        wanted = [*table.list_names(), *listed]
+        sources = open_sources(table.data, scanner.map, keep_order=table.has_arrays, wanted=wanted)
+        columns = list_columns(sources)
+        if not columns:
+            raise DataError(f"{sources[0].name} is empty")
+        self._table, self._roles = table, table.cast(columns)
+        ignored = resolve_columns("ignore", table.ignore, columns)
+        self._categorical = categorical = resolve_columns("categorical", table.categorical, columns)
+        spare = {n: what for s in sources for n, what in s.spare.items() if n not in categorical}
+        unused, stored = spare | dict.fromkeys(ignored, ""), set(self._roles.stored)
+        #: The columns that are not read, each with the reason.
+        self._unused = {n: unused[n] for n in columns if n in unused and n not in stored}
+        self.feature_names = [n for n in columns if n not in unused and n not in stored]
+        self.index = self._roles.index(sources, self.feature_names, scanner)
+        if not self.index.n_rows:
+            raise DataError(f"{sources[0].name} has no rows")
+        if not self.feature_names:
+            raise DataError("no column is left to be a feature")
+        is_positional = is_matrix(table.data) or all(s.is_positional for s in with_rows(sources))
+        self._matrix_width = len(columns) - len(sources[0].constants) if is_positional else None
+
+    @functools.cached_property
+    def target_columns(self) -> TargetColumns:
+        """What the survey of a training table reads."""
+        categorical = tuple(column for column in self._features if column.kind.is_categorical)
+        return replace(self._roles.to_roles(self._labels), categorical=categorical)
+
+    @functools.cached_property
+    def typed_index(self) -> TableIndex:
+        """The index whose pieces read each column in its inferred format."""
+        return self.index.spell(self._formats)
+
+    def list_warnings(self) -> Iterator[str]:
+        """Yield what is doubtful about the columns of a training table."""
+        label, index = self._table.label, self.index
+        # Labels that were cut out of a data frame may still be in it.
+        origins = getattr(label, "columns", [getattr(label, "name", None)])
+        for name in origins if self._roles.arrays else ():
+            if isinstance(name, str) and name in self.feature_names:
+                yield (
+                    f"the labels come from a column called {name!r}, which is also a feature; pass "
+                    f"label={name!r}, or ignore=[{name!r}]"
+                )
+        categorical = self._categorical.intersection(self.feature_names)
+        if categorical and any(piece.is_sparse for piece in index.pieces):
+            yield (
+                f"with a categorical column such as {min(categorical)!r}, a sparse table is binned "
+                "as a dense one, which takes a byte or more for every cell"
+            )
+        for column in (*self._labels, *self._features):
+            if column.kind is not Kind.TEXT or (name := column.name) in self._categorical:
+                continue
+            if numbers := [seen for seen in index.sightings[name] if seen.kind is Kind.NUMBER]:
+                yield (
+                    f"column {name!r} is read as categories, since most of its values are words; "
+                    f"but {sum(seen.count for seen in numbers):,} are numbers, such as the "
+                    f"{numbers[0].describe()}. categorical=[{name!r}] confirms this"
+                )
+
+    def learn_schema(
+        self, label_stats: LabelStats, settings: ObjectiveSettings, logger: EventLogger
+    ) -> Schema:
+        """Return the schema of a model that trains on the surveyed rows, and report it."""
+        label, evidence, columns = self._labels[0], self.index.sightings, self.target_columns
+        is_declared = label.name in self._categorical
+        classes = _merge_classes(label, self.index, label_stats, is_declared, logger)
+        is_float = any(seen.floats for seen in evidence[label.name])
+        empty = [n for n in self.feature_names if not evidence[n] and n not in self._categorical]
+        schema = Schema(
+            features=tuple(make_feature(f, label_stats, evidence[f.name]) for f in self._features),
+            target=choose_target(self._labels, settings, classes, is_float=is_float),
+            weight=_name_weight(columns),
+            matrix_width=self._matrix_width,
+            offsets=columns.offsets,
+            query=columns.query,
+            spellings=summarize(self._formats) | dict.fromkeys(empty, ColumnFormat(is_empty=True)),
+        )
+        summary = SchemaSummary(schema, self.typed_index, label_stats, self._formats, self._unused)
+        logger.event("columns", **summary.to_json())
+        logger.say(summary.to_text())
+        for warning in summary.list_warnings():
+            logger.warn(warning)
+        if len(schema.offsets) not in (0, 1, n_outputs := schema.target.n_outputs):
+            raise SettingError(
+                f"there are {len(schema.offsets)} offsets for {n_outputs} output(s); give one for "
+                "all, or one for each"
+            )
+        return schema
+
+    @functools.cached_property
+    def _labels(self) -> list[Column]:
+        return [self._infer_column(name, is_label=True) for name in self._roles.names["label"]]
+
+    @functools.cached_property
+    def _features(self) -> list[Column]:
+        return [self._infer_column(name, is_label=False) for name in self.feature_names]
+
+    @functools.cached_property
+    def _formats(self) -> Spellings:
+        roles, columns = self._roles, (*self._labels, *self._features)
+        kinds = dict.fromkeys(roles.stored, Kind.NUMBER)
+        kinds |= dict.fromkeys(roles.names["query"], Kind.TEXT)
+        kinds |= {column.name: column.kind for column in columns if column.name not in roles.arrays}
+        return settle(self.index.sources, self.index.sightings, kinds, {})
+
+    def _infer_column(self, name: str, *, is_label: bool) -> Column:
+        evidence, is_declared = self.index.sightings[name], name in self._categorical
+        return Column(name, decide_kind(name, evidence, categorical=is_declared, is_label=is_label))
+
+
+def resolve_columns(keyword: str, listed: Sequence[Any], columns: Sequence[str]) -> set[str]:
+    """Return the columns that are listed by name or by position."""
+    names = set()
+    for entry in listed:
+        if isinstance(entry, bool) or not isinstance(entry, str | int | np.integer):
+            raise SettingError(f"{keyword} must list names or positions of columns, not {entry!r}")
+        if not isinstance(entry, str) and 0 <= entry < len(columns):
+            position, entry = str(entry), columns[int(entry)]
+            if position in columns and position != entry:
+                raise SettingError(
+                    f"{keyword} lists {position}, which is the position of column {entry!r} and "
+                    "the name of another; give the name, as a string"
+                )
+        if entry not in columns:
+            hint = list_choices(str(entry), columns)
+            raise SettingError(f"{keyword} lists {entry!r}, which is not a column; {hint}")
+        names.add(entry)
+    return names
 
 
 def _merge_classes(
-    label: Column, index: TableIndex, survey: LabelStats, is_declared: bool, report: EventLogger
+    label: Column,
+    index: TableIndex,
+    label_stats: LabelStats,
+    is_declared: bool,
+    logger: EventLogger,
 ) -> set[str | float] | None:
     """Return the distinct labels. Yes and YES in a text file are one, as are 0.1 in two widths."""
-    if survey.labels is None:
+    if label_stats.labels is None:
         return None
     sightings = index.sightings[label.name]
     if label.kind is Kind.TEXT:
@@ -99,57 +178,21 @@ def _merge_classes(
     else:
         merges = len({seen.value == "float" for seen in sightings}) > 1
     if not merges:
-        return set(survey.labels)
-    groups = group_spellings(survey.labels)
-    if label.kind is Kind.TEXT and (merged := sorted(own for own in groups if len(own) > 1)):
-        shown = "; ".join(" and ".join(map(repr, own)) for own in merged[:3])
-        report.warn(
+        return set(label_stats.labels)
+    groups = group_spellings(label_stats.labels)
+    if label.kind is Kind.TEXT and (merged := sorted(group for group in groups if len(group) > 1)):
+        shown = "; ".join(" and ".join(map(repr, group)) for group in merged[:3])
+        logger.warn(
             f"classes of {label.name!r} that differ only in letter case or spaces are merged: "
             f"{shown}. categorical=[{label.name!r}] (--categorical) keeps them apart"
         )
-    return {own[0] for own in groups}
+    return {group[0] for group in groups}
 
 
-def _warn_if_densified(index: TableIndex, categorical: Set[str], report: EventLogger) -> None:
-    if categorical and any(getattr(piece.chunk, "is_sparse", False) for piece in index.pieces):
-        report.warn(
-            f"with a categorical column such as {min(categorical)!r}, a sparse table is binned as "
-            "a dense one, which takes a byte or more for every cell"
-        )
-
-
-def _warn_of_leaks(
-    train: Labelled, cast: ColumnRoles, features: Sequence[str], report: EventLogger
-) -> None:
-    """Labels that were cut out of a data frame may still be in it."""
-    sources = getattr(train.label, "columns", [getattr(train.label, "name", None)])
-    for source in sources if cast.arrays else ():
-        if isinstance(source, str) and source in features:
-            report.warn(
-                f"the labels come from a column called {source!r}, which is also a feature; pass "
-                f"label={source!r}, or ignore=[{source!r}]"
-            )
-
-
-def _decide_column(
-    name: str, index: TableIndex, categorical: bool, is_label: bool, report: EventLogger
-) -> Column:
-    sightings = index.sightings[name]
-    kind = decide_kind(name, sightings, categorical=categorical, is_label=is_label)
-    numbers = [sighting for sighting in sightings if sighting.kind is Kind.NUMBER]
-    if kind is Kind.TEXT and numbers and not categorical:
-        report.warn(
-            f"column {name!r} is read as categories, since most of its values are words; but "
-            f"{sum(sighting.count for sighting in numbers):,} are numbers, such as the "
-            f"{numbers[0].describe()}. categorical=[{name!r}] confirms this"
-        )
-    return Column(name, kind)
-
-
-def check_lists(inputs: TrainingData, schema: Schema, columns: Sequence[str]) -> None:
-    """A model that is continued keeps its features, so `ignore` and `categorical` must agree."""
-    ignored = resolve_columns("ignore", inputs.ignore, columns)
-    categorical = resolve_columns("categorical", inputs.categorical, columns)
+def check_column_lists(table: TableSpec, schema: Schema, columns: Sequence[str]) -> None:
+    """Refuse an `ignore` or `categorical` that disagrees with the features of `init_model`."""
+    ignored = resolve_columns("ignore", table.ignore, columns)
+    categorical = resolve_columns("categorical", table.categorical, columns)
     for feature in schema.features:
         if feature.name in ignored:
             raise SettingError(f"ignore lists {feature.name!r}, which is a feature of init_model")
@@ -162,7 +205,7 @@ def check_lists(inputs: TrainingData, schema: Schema, columns: Sequence[str]) ->
 def adopt_roles(schema: Schema, roles: TargetColumns) -> Schema:
     """Return a continued model's schema, with the labels and so on that it is trained on now."""
     taken = {*(label.name for label in roles.labels), roles.weight, *roles.offsets, roles.query}
-    if clash := next((own.name for own in schema.features if own.name in taken), None):
+    if clash := next((f.name for f in schema.features if f.name in taken), None):
         raise SettingError(f"{clash!r} is a feature of init_model, so it can have no other role")
     spellings = dict(schema.spellings)
     for before, now in zip(schema.target.labels, roles.labels, strict=True):

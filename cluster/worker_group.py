@@ -1,127 +1,158 @@
-"""A set of workers as the driver sees it, wherever they run."""
+"""The workers as the driver sees them, wherever they run, and its calls to a job on them."""
 
 import contextlib
 import itertools
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, TypeVarTuple
 
-from ..accumulators.sharded import ActorGroup
+from ..actors.job import Job
 from ..actors.mesh import Topology
+from ..actors.table_store import TableStore
+from ..actors.worker import Worker
 from ..core.cpu.threads import STEP_DEADLINE_S
 from ..core.errors import ClusterError
+from ..core.remote import ActorGroup
+from ..tables.shards.shard import ShardCache
 from .worker_pool import LocalWorkerPool, WorkerPool
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
 
 
 @dataclass(frozen=True)
-class Links:
+class LinkOptions:
     kind: str = "in_process"
     timeout_s: float = 30.0
     tls_dir: str | None = None
 
 
 class WorkerGroup:
-    def __init__(self, seats: WorkerPool, threads: int, links: Links, max_retries: int) -> None:
-        self.seats, self.threads, self.max_retries = seats, threads, max_retries
+    """The live workers of a pool, numbered by rank. It links them for one job at a time."""
+
+    def __init__(
+        self, pool: WorkerPool, threads: int, links: LinkOptions, max_retries: int
+    ) -> None:
+        self.pool, self.threads, self.max_retries = pool, threads, max_retries
         self._links, self._generation = links, 0
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
+        #: Takes the notices of the workers' processes.
         self.announce: Callable[[str], None] | None = None
-        self.wait_for_workers()
+        self.assign_ranks()
 
     @classmethod
-    def in_process(cls, size: int = 1, threads: int = 1, link: str = "in_process") -> "WorkerGroup":
-        """Return workers that are objects in this process. They can use any link."""
-        return cls(LocalWorkerPool(size, threads), threads, Links(link), max_retries=0)
+    def in_process(
+        cls,
+        size: int = 1,
+        threads: int = 1,
+        link: str = "in_process",
+        tables: TableStore | None = None,
+    ) -> "WorkerGroup":
+        """Return workers that are objects in this process. A sole one can be given its `tables`."""
+        return cls(LocalWorkerPool(size, threads, tables), threads, LinkOptions(link), 0)
 
     @property
     def can_fail(self) -> bool:
         """Whether a job may have to go back to a commit, or move to other workers."""
-        return self.max_retries > 0 or not isinstance(self.seats, LocalWorkerPool)
+        return self.max_retries > 0 or not isinstance(self.pool, LocalWorkerPool)
 
-    @property
-    def workers(self) -> ActorGroup:
-        workers: Any = self._workers
-        return (
-            replace(workers, announce=self.announce)
-            if hasattr(workers, "announce")
-            else self._workers
-        )
+    def assign_ranks(self) -> None:
+        """Number the workers that are alive now."""
+        self.actors, self.addresses = self.pool.assign_ranks()
 
     def wait_for_workers(self) -> None:
-        """Number the workers that there are now."""
-        self._workers, self.places = self.seats.wait_for_workers()
+        """Wait for the replacements that may be on their way, and number the workers."""
+        self.pool.wait_for_replacements()
+        self.assign_ranks()
 
-    def refill(self) -> None:
-        self.seats.wait_for_replacements()
-        self.wait_for_workers()
-
-    def mend(self) -> None:
+    def replace_lost(self) -> None:
         """Replace the workers that have been lost while there was no job."""
-        with self.turn(None):
-            for rank in self.seats.find_lost([]):
-                self.seats.remove(rank)
-            self.refill()
+        with self._locked():
+            for rank in self.pool.find_lost([]):
+                self.pool.remove(rank)
+            self.wait_for_workers()
+
+    def release_dataset(self, dataset: str) -> None:
+        self._post_all(Worker.release_dataset, dataset)
 
     @contextlib.contextmanager
-    def turn(self, name: str | None) -> Iterator[None]:
-        """Have the workers to oneself. Afterwards they let go of what they held under `name`."""
-        if not self._turn.acquire(timeout=STEP_DEADLINE_S):
-            raise ClusterError("the cluster is still busy with another job")
-        try:
-            if name is not None:
-                self.refill()
-            yield
-        finally:
-            if name is not None:
-                self._post("let_go", name)
-            self._turn.release()
+    def reserve(self) -> Iterator[str]:
+        """Lock the workers for one job, and yield its name. On exit, they free that job's data."""
+        name = secrets.token_hex(8)
+        with self._locked():
+            try:
+                self.wait_for_workers()
+                yield name
+            finally:
+                self._post_all(Worker.release_job, name)
 
     @contextlib.contextmanager
-    def job(self, name: str | None = None, after: int = 0) -> Iterator["JobCalls"]:
+    def job(self, name: str | None = None, after: int = 0) -> Iterator["JobProxy"]:
         """Link the workers under a new secret, and a generation later than `after` and any before.
 
-        A worker keeps its data from the last job of this `name`, if it has the same share in it.
+        A worker keeps its state from the last attempt of this `name`, if it has the same rank.
         """
-        with self.turn(None):
+        with self._locked():
             self._generation = generation = max(self._generation, after) + 1
-            kind, timeout_s, tls_dir = self._links.kind, self._links.timeout_s, self._links.tls_dir
-            wiring = Topology(
-                self.places, kind, secrets.token_bytes(32), timeout_s, tls_dir=tls_dir
+            topology = Topology(
+                self.addresses,
+                link=self._links.kind,
+                secret=secrets.token_bytes(32),
+                connect_timeout_s=self._links.timeout_s,
+                tls_dir=self._links.tls_dir,
             )
-            begins = {rank: (generation, rank, wiring, name) for rank in range(len(self.places))}
+            actors = self.actors.announcing(self.announce)
+            arguments = {rank: (generation, rank, topology, name) for rank in range(len(actors))}
             try:
-                addresses = self.workers.call("begin_job", begins)
-                calls = JobCalls(self.workers, generation)
-                calls.all("connect", addresses)
-                yield calls
+                ports = actors.call(Worker.begin_job, arguments)
+                job = JobProxy(actors, generation)
+                job.call_all(Job.connect, ports)
+                yield job
             finally:
-                self._post("end_job", generation)
+                self._post_all(Worker.end_job, generation)
 
-    def _post(self, method: str, argument: Any) -> None:
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        if not self._lock.acquire(timeout=STEP_DEADLINE_S):
+            raise ClusterError("the cluster is still busy with another job")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _post_all(self, method: Callable[[Worker, _Item], None], argument: _Item) -> None:
         with contextlib.suppress(ClusterError):
-            self.workers.post(method, dict.fromkeys(range(len(self.places)), (argument,)))
+            self.actors.post(method, dict.fromkeys(range(len(self.actors)), (argument,)))
 
 
-class JobCalls:
-    """Calls the methods of `actors.job.Job` on every rank."""
+class JobProxy(ActorGroup[Job]):
+    """Calls the `Job` of one generation on its ranks."""
 
-    def __init__(self, workers: ActorGroup, generation: int) -> None:
-        self._workers, self.generation = workers, generation
-        self.size = len(workers)
+    def __init__(self, actors: ActorGroup[Worker], generation: int) -> None:
+        self._actors, self.generation = actors, generation
 
-    def each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        by_rank = {rank: (self.generation, method, *own) for rank, own in enumerate(arguments)}
-        return self._workers.call("work", by_rank)
+    def __len__(self) -> int:
+        return len(self._actors)
 
-    def all(self, method: str, *arguments: Any) -> list[Any]:
-        return self.each(method, [arguments] * self.size)
+    def split(self, items: Sequence[_Item]) -> list[Sequence[_Item]]:
+        """Return an even run of the items for each rank."""
+        cuts = [len(items) * rank // len(self) for rank in range(len(self) + 1)]
+        return [items[start:stop] for start, stop in itertools.pairwise(cuts)]
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """A `Mapper` that gives each rank an even run of the items."""
-        if not items:
-            return []
-        cuts = [len(items) * rank // self.size for rank in range(self.size + 1)]
-        shares = [(function, items[start:stop]) for start, stop in itertools.pairwise(cuts)]
-        return list(itertools.chain.from_iterable(self.each("map", shares)))
+        """Apply a function to each item on the workers' threads. It is a `Mapper`."""
+        runs = {rank: (function, run) for rank, run in enumerate(self.split(items)) if run}
+        return list(itertools.chain.from_iterable(self.call(Job.map, runs)))
+
+    def on_workers(
+        self, function: Callable[[ShardCache, *_Arguments], _Result], /, *arguments: *_Arguments
+    ) -> list[_Result]:
+        """Call a function on each rank's data. It is an `OnWorkers`."""
+        return self.call_all(Job.apply, function, arguments)
+
+    def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+        calls = {rank: (self.generation, method, args) for rank, args in arguments.items()}
+        return self._actors.call(Worker.call_job, calls)

@@ -1,26 +1,27 @@
-"""Where a crew's workers come from. Each has a seat, which a replacement takes over."""
+"""`WorkerPool`: where workers come from, and the pool of those in this process."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from ..accumulators.sharded import ActorGroup
 from ..actors.calls import LocalActorGroup
 from ..actors.mesh import WorkerAddress
+from ..actors.table_store import TableStore
 from ..actors.worker import Worker
+from ..core.remote import ActorGroup
 
 
 class WorkerPool(Protocol):
-    """A rank is a position among the seats that were filled at the last `wait_for_workers`."""
+    """Starts, replaces and removes workers. Ranks change only in `assign_ranks`."""
 
-    def wait_for_workers(self) -> tuple[ActorGroup, Sequence[WorkerAddress]]:
-        """Take in the replacements that are ready, and return all the workers."""
+    def assign_ranks(self) -> tuple[ActorGroup[Worker], Sequence[WorkerAddress]]:
+        """Take in the replacements that are ready, and return all the workers in rank order."""
 
-    def has_newcomers(self) -> bool:
+    def has_replacement(self) -> bool:
         """Whether a replacement is ready."""
 
     def find_lost(self, known: Sequence[int]) -> Mapping[int, str]:
-        """Call on every rank but these, and return why each that does not answer is lost."""
+        """Ping every rank but these, and return why each that does not answer is lost."""
 
     def remove(self, rank: int, *, avoid_node: bool = False) -> None:
         """End a worker, and ask for another."""
@@ -32,15 +33,15 @@ class WorkerPool(Protocol):
 class LocalWorkerPool:
     """Workers that are objects in this process."""
 
-    def __init__(self, size: int, threads: int) -> None:
+    def __init__(self, size: int, threads: int, tables: TableStore | None = None) -> None:
         self._threads = threads
-        self.workers = [Worker(threads) for _ in range(size)]
+        self.workers = [Worker(threads, tables=tables) for _ in range(size)]
 
-    def wait_for_workers(self) -> tuple[ActorGroup, Sequence[WorkerAddress]]:
-        place = WorkerAddress("127.0.0.1", "local", os.getpid())
-        return LocalActorGroup(list(self.workers)), [place] * len(self.workers)
+    def assign_ranks(self) -> tuple[ActorGroup[Worker], Sequence[WorkerAddress]]:
+        address = WorkerAddress("127.0.0.1", "local", os.getpid())
+        return LocalActorGroup(list(self.workers)), [address] * len(self.workers)
 
-    def has_newcomers(self) -> bool:
+    def has_replacement(self) -> bool:
         return False
 
     def find_lost(self, known: Sequence[int]) -> Mapping[int, str]:

@@ -1,9 +1,9 @@
-"""The schedule as plain data: what the driver asks of the workers, and what they report."""
+"""The training protocol: what the driver asks of the workers, and what they report."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -94,6 +94,30 @@ class Resume(NamedTuple):
 
     progress: Progress
     learned: Parcel
+
+
+class TrainingStrategy(Protocol):
+    """A model family's side of a job, on the driver: it plans the steps and merges the commits."""
+
+    n_steps: int
+    #: What a step is called.
+    unit: str
+    #: The steps from one call of the callbacks to the next: a round, or an epoch.
+    period: int
+    #: What has been learned before the first step.
+    empty: pa.Table
+
+    def identify(self) -> dict[str, Any]:
+        """Return all the settings that decide the model, but for how long it trains."""
+
+    def plan_ranks(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
+        """Return what each rank makes its `Learner` from, and its part of what was learned."""
+
+    def merge(self, state: State, commits: Sequence[Commit]) -> pa.Table:
+        """Return what has been learned once these commits follow `state`."""
+
+    def finish(self, state: State, collected: Sequence[Parcel]) -> Any:
+        """Return the `TrainedModel`, given what the learners' `collect` returned."""
 
 
 class Learner(Protocol):

@@ -1,5 +1,6 @@
 """Networks: their settings, layers and optimizers, and what a worker computes in a step."""
 
+from ..core.public import publish_classes
 from .initializers import Constant, Glorot, He, Initializer, Normal, Uniform
 from .inputs import Inputs
 from .layers import conv2d, dense, embedding, parameter
@@ -31,3 +32,5 @@ __all__ = [
     "embedding",
     "parameter",
 ]
+
+publish_classes(globals())

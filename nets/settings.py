@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from .. import graph
 from ..core.checks import check_fields, check_flag, check_integer, check_number
 from ..core.errors import SettingError, list_choices
 from ..graph import Symbol
-from ..tables.schema.schema import check_objective
+from ..objectives.registry import (
+    check_objective,
+    find_objective,
+    restore_objective,
+    store_objective,
+)
+from ..objectives.settings import ObjectiveSettings
 from .inputs import Inputs
 from .layers import activate, check_activation
 from .optimizers import OPTIMIZERS, Adam, Optimizer, restore_optimizer, store_optimizer
@@ -18,12 +24,10 @@ MAX_MICRO_BATCHES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class Training(ObjectiveSettings):
     """What `MLP` and `Network` share. Only `stages` and `schedule` leave the result as it is.
 
     Attributes:
-        objective: "binary", "multiclass" or "squared_error". "auto" classifies text, boolean and
-            two-valued labels, and regresses on other numbers.
         batch_size: Rows per optimizer step. By default it follows the table's size.
         micro_batches: The lanes into which the table is dealt, each of which gives a part of every
             batch. There can be at most this many replicas. By default it follows `batch_size`.
@@ -35,7 +39,8 @@ class Training:
             the weights of the best one.
     """
 
-    objective: str = "auto"
+    family: ClassVar[str] = "network"
+
     epochs: int = 10
     batch_size: int | None = None
     optimizer: Optimizer = field(default_factory=Adam)
@@ -47,7 +52,10 @@ class Training:
     early_stopping: int | None = None
 
     def __post_init__(self) -> None:
-        check_objective(self.objective)
+        super().__post_init__()
+        check_objective(self)
+        if self.objective != "auto" and find_objective(self.objective_name).ranks_queries:
+            raise SettingError(f"only trees have the objective {self.objective!r}")
         if self.schedule not in tuple(SCHEDULES):
             hint = list_choices(str(self.schedule), SCHEDULES)
             raise SettingError(f"there is no schedule {self.schedule!r}; {hint}")
@@ -61,6 +69,14 @@ class Training:
         most = min(MAX_MICRO_BATCHES, self.batch_size or MAX_MICRO_BATCHES)
         check_fields(self, check_integer, "micro_batches", or_none=True, low=1, high=most)
         check_fields(self, check_number, "clip_norm", or_none=True, zero=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return its keywords, as values that name no inner class."""
+        lost = {k: {"function": v.name} for k, v in vars(self).items() if isinstance(v, _NotSaved)}
+        return vars(self) | lost | {"objective": store_objective(self.objective)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **_restore_functions(state))
 
     def build(self, inputs: Inputs) -> Symbol:
         """Return the scores of the rows."""
@@ -126,17 +142,17 @@ class Network(Training):
     weights: Mapping[str, Any] | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if not callable(self.fn):
             raise SettingError(f"fn must be a function from inputs to scores, not {self.fn!r:.80}")
         if isinstance(self.loss, str):
-            if self.objective not in ("auto", check_objective(self.loss)):
+            if self.objective not in ("auto", self.loss):
                 raise SettingError(f"loss is {self.loss!r}, but objective is {self.objective!r}")
             object.__setattr__(self, "objective", self.loss)
         elif self.loss is not None and not callable(self.loss):
             raise SettingError(f"loss must be a function or an objective, not {self.loss!r:.80}")
         if not isinstance(self.weights, Mapping | None):
             raise SettingError(f"weights must be a dict of arrays, not {self.weights!r:.80}")
+        super().__post_init__()
 
     def build(self, inputs: Inputs) -> Symbol:
         return self.fn(inputs)
@@ -153,16 +169,26 @@ class _NotSaved:
 
 
 def store_settings(settings: Training) -> dict[str, Any]:
-    """Return the settings as JSON values. Of a function, only the name is kept."""
+    """Return the settings as JSON values. Of `fn` and `loss`, only the name is kept."""
     stored = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name != "weights"}
+    stored["objective"] = store_objective(settings.objective)
     for key, value in stored.items():
         if callable(value):
             name = value.name if isinstance(value, _NotSaved) else getattr(value, "__name__", key)
             stored[key] = {"function": name}
+    # Version 0.1.0 knew these only for trees: they are not in its networks' files or checkpoints.
+    for name in "quantiles", "huber_delta", "tweedie_power":
+        if stored[name] == getattr(ObjectiveSettings, name):
+            del stored[name]
     return stored | {"optimizer": store_optimizer(settings.optimizer)}
 
 
 def restore_settings(stored: Mapping[str, Any]) -> MLP | Network:
-    given = {**stored, "optimizer": restore_optimizer(stored["optimizer"])}
-    given |= {k: _NotSaved(v["function"]) for k, v in given.items() if isinstance(v, dict)}
-    return Network(**given) if "fn" in given else MLP(**given)
+    keywords = _restore_functions({**stored, "optimizer": restore_optimizer(stored["optimizer"])})
+    return Network(**keywords) if "fn" in keywords else MLP(**keywords)
+
+
+def _restore_functions(stored: dict[str, Any]) -> dict[str, Any]:
+    keys = [key for key in ("fn", "loss") if isinstance(stored.get(key), dict)]
+    functions = {key: _NotSaved(stored[key]["function"]) for key in keys}
+    return stored | functions | {"objective": restore_objective(stored["objective"])}

@@ -1,19 +1,25 @@
-"""What the booster asks of a loss."""
+"""`Objective`: all that Stampflow knows of a loss, in one class."""
 
 import abc
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from ..accumulators.exchange import Exchange
-from ..accumulators.metrics import WeightedRows
 from ..core.cpu.intrinsics import float_to_bits, shared_range
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, inline, kernel
 from ..core.cpu.threads import ThreadPool
 from ..core.steps import Scored
+from ..tables.schema.label_stats import LabelRange
 from ..tables.schema.schema import Target
 from ..tables.shards.targets import Targets
-from ..trees.settings import BoostedTrees
+from .link_functions import Identity
+from .settings import ObjectiveSettings
+from .weighted_rows import WeightedRows
+
+if TYPE_CHECKING:
+    from ..graph import Symbol
 
 #: Keeps a leaf's step finite once all its rows are predicted with certainty.
 LEAST_HESSIAN = 1e-16
@@ -32,27 +38,52 @@ class Derivatives:
     peaks: Floats2
 
 
-class Objective(abc.ABC):
-    """A loss on one rank's rows. Scores are (outputs, rows), without the offsets.
+#: Every subclass of `Objective` that has a `name`, by that name.
+OBJECTIVES: "dict[str, type[Objective]]" = {}
 
-    All ranks make the same calls. No result depends on how the rows are spread over them.
+
+class Objective(abc.ABC):
+    """A loss. Defining a subclass with a `name` makes it available to both model families.
+
+    The class says what holds for any table: the labels that it takes, its link function and its
+    metric. An instance is bound to one rank's rows, and takes (outputs, rows) scores without the
+    offsets. All ranks make the same calls, and no result depends on how the rows are spread over
+    them. For that, sum over rows only through `WeightedRows` or the `Exchange`, and take `exp` and
+    `log` from `core.cpu.portable`.
     """
 
+    name: ClassVar[str]
     #: The metric that progress shows and early stopping watches.
-    loss_name: str
-    #: -1 if more of it is better.
-    loss_sign = 1.0
+    loss_name: ClassVar[str]
+    #: -1 if more of that metric is better.
+    loss_sign: ClassVar[float] = 1.0
+    link_function: ClassVar[Identity] = Identity()
+    #: The numbers that are allowed as labels, if not all are.
+    label_range: ClassVar[LabelRange | None] = None
+    classifies: ClassVar[bool] = False
+    takes_several_labels: ClassVar[bool] = False
+    #: Whether it compares the rows of a query. No row then has a loss of its own.
+    ranks_queries: ClassVar[bool] = False
+    #: Whether predictions are in the unit of the labels, so that the two can be compared.
+    predicts_labels: ClassVar[bool] = True
+    #: The settings that only this objective reads.
+    setting_names: ClassVar[tuple[str, ...]] = ()
+
     #: Whether a few gradients may dwarf all the others.
     has_outliers = False
-    #: Whether leaves take their values from `refit`.
+    #: Whether a tree's leaves take their values from `refit`.
     refits = False
     #: A leaf's step, before the learning rate, is cut to this size.
     largest_step = np.inf
 
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            OBJECTIVES[cls.name] = cls
+
     def __init__(
         self,
         target: Target,
-        settings: BoostedTrees,
+        settings: ObjectiveSettings,
         rows: Targets,
         exchange: Exchange,
         pool: ThreadPool,
@@ -64,24 +95,43 @@ class Objective(abc.ABC):
         self._weights = np.empty(0) if rows.weights is None else rows.weights
         self._n_hessians = target.n_outputs
         self._buffers: tuple[Floats2, Floats2] | None = None
-        self._prepare()
 
-    @abc.abstractmethod
-    def _prepare(self) -> None: ...
+    @classmethod
+    def build_loss(
+        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
+    ) -> "Symbol":
+        """Return a network's loss for each row, or for each row and output, in graph ops.
+
+        With one output, `scores` and `labels` are (rows,). With several, `scores` is (rows,
+        outputs), and `labels` is class numbers, or else broadcasts to that shape. The labels have
+        been divided by `scales`. Import the ops inside the method: trees never load them.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any] | None:
+        """Return an objective of XGBoost's JSON model that predicts alike, if there is one."""
+        return None
 
     @abc.abstractmethod
     def base_score(self) -> Floats:
         """Return the constant scores with the least loss."""
 
     @abc.abstractmethod
-    def _fill(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
-        """Write the weighted derivatives, and the bits of each thread's peaks."""
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        """Write the weighted derivatives, and the bits of each thread's largest ones.
+
+        A kernel ends with `apply_weights`. NumPy code can end with `copy_weighted`.
+        """
 
     @abc.abstractmethod
-    def _find_loss(self, scores: Floats2) -> float: ...
+    def _compute_loss(self, scores: Floats2) -> float:
+        """Return the metric `loss_name` over all ranks, for scores that include the offsets."""
 
-    def _measure(self, scores: Floats2) -> dict[str, float]:
-        return {self.loss_name: self._find_loss(scores)}
+    def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
+        return {self.loss_name: self._compute_loss(scores)}
 
     def refit(
         self, scores: Floats2, output: int, leaves: Ints, n_leaves: int, factors: Floats | None
@@ -93,38 +143,43 @@ class Objective(abc.ABC):
         raise NotImplementedError
 
     def differentiate(self, scores: Floats2) -> Derivatives:
-        """The next call reuses the arrays."""
+        """Return the gradients and hessians at these scores. The next call reuses the arrays."""
         if self._buffers is None:
             self._buffers = np.empty_like(scores), np.empty((self._n_hessians, scores.shape[1]))
         peaks = np.zeros((self._pool.threads, len(scores), 2), np.int64)
-        self._fill(self._shift(scores), *self._buffers, peaks)
-        return Derivatives(*self._buffers, self._exchange.max(peaks.max(axis=0).view(np.float64)))
+        gradients, hessians = self._buffers
+        self._fill_derivatives(self._add_offsets(scores), gradients, hessians, peaks)
+        return Derivatives(
+            gradients, hessians, self._exchange.max(peaks.max(axis=0).view(np.float64))
+        )
 
     def free_buffers(self) -> None:
         self._buffers = None
 
     def loss(self, scores: Floats2) -> float:
-        return self._find_loss(self._shift(scores))
+        """Return the metric `loss_name`."""
+        return self._compute_loss(self._add_offsets(scores))
 
     def measure(self, scores: Floats2) -> dict[str, float]:
-        return self._measure(self._shift(scores))
+        """Return every metric."""
+        return self._compute_metrics(self._add_offsets(scores))
 
     def list_scored(self, scores: Floats2) -> Scored:
-        return Scored(self._shift(scores), self._rows.labels, self._rows.weights)
+        return Scored(self._add_offsets(scores), self._rows.labels, self._rows.weights)
 
-    def _shift(self, scores: Floats2) -> Floats2:
+    def _add_offsets(self, scores: Floats2) -> Floats2:
         return scores if self._rows.offsets is None else scores + self._rows.offsets
 
-    def _descend(self, start: Floats) -> Floats:
-        """`base_score` where there is no formula: Newton's steps, each stretched or cut to fit."""
+    def _optimize_constant(self, start: Floats) -> Floats:
+        """Find `base_score` where it has no formula, by Newton's method with a line search."""
 
         def spread(constants: Floats) -> Floats2:
             return np.repeat(constants[:, None], self._rows.n_rows, axis=1)
 
         least, n_outputs = self.loss(spread(start)), len(start)
         for _ in range(_START_ITERATIONS):
-            found = self.differentiate(spread(start))
-            sums = self._exchange.sum_floats([*found.gradients, *found.hessians[:n_outputs]])
+            slopes = self.differentiate(spread(start))
+            sums = self._exchange.sum_floats([*slopes.gradients, *slopes.hessians[:n_outputs]])
             step = -sums[:n_outputs] / np.maximum(sums[n_outputs:], 1e-300)
             loss = self.loss(spread(start + step))
             factor = 2.0 if loss < least else 0.5
@@ -149,7 +204,8 @@ def _find_peak(values: Floats) -> int:
 
 
 @inline
-def weigh(gradients: Floats, hessians: Floats, weights: Floats, peaks: Ints) -> None:
+def apply_weights(gradients: Floats, hessians: Floats, weights: Floats, peaks: Ints) -> None:
+    """Multiply a run of derivatives by the weights, if there are any, and update their peaks."""
     for i in range(len(weights)):
         gradients[i] *= weights[i]
         hessians[i] *= weights[i]
@@ -157,7 +213,7 @@ def weigh(gradients: Floats, hessians: Floats, weights: Floats, peaks: Ints) -> 
 
 
 @kernel
-def copy_weighed(
+def copy_weighted(
     thread: int,
     tickets: Out[Ints],
     raw_gradients: Floats2,
@@ -167,7 +223,7 @@ def copy_weighed(
     hessians: Out[Floats2],
     peaks: Out[Ints3],
 ) -> None:
-    """The outputs may be the inputs."""
+    """Copy derivatives through `apply_weights`. The outputs may be the inputs."""
     n_outputs, n_rows = gradients.shape
     for start in shared_range(tickets, n_rows, TASK_ROWS):
         stop = min(start + TASK_ROWS, n_rows)
@@ -178,4 +234,4 @@ def copy_weighed(
                 g[i] = raw_g[i]
             for i in range(len(g)):
                 h[i] = raw_h[i]
-            weigh(g, h, weights[start:stop], peaks[thread, k])
+            apply_weights(g, h, weights[start:stop], peaks[thread, k])

@@ -1,18 +1,27 @@
-"""Log loss, for two classes or many."""
+"""The log loss, for two classes or many, and the metrics of a classifier."""
+
+import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..accumulators.exchange import Exchange
-from ..accumulators.metrics import Metrics
 from ..core.cpu.intrinsics import shared_range, use_widest_vectors
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
-from ..core.cpu.portable import exp, logs, softmax
+from ..core.cpu.portable import exp, log, logs, softmax, softplus
+from ..tables.schema.schema import Target
 from ..tables.shards.targets import Targets
-from .base import LEAST_HESSIAN, TASK_ROWS, Objective, weigh
+from .auc import global_auc
+from .base import LEAST_HESSIAN, TASK_ROWS, Objective, apply_weights
+from .link_functions import Logit
+from .settings import ObjectiveSettings
+
+if TYPE_CHECKING:
+    from ..graph import Symbol
 
 
 def sum_classes(rows: Targets, n_classes: int, exchange: Exchange) -> Floats:
-    """Return the weight of each class."""
+    """Return the total weight of each class, over all ranks."""
     labels, weights = rows.labels[0], rows.weights
     if weights is None:
         return exchange.sum(np.bincount(labels.astype(np.int64), minlength=n_classes)) * 1.0
@@ -20,11 +29,15 @@ def sum_classes(rows: Targets, n_classes: int, exchange: Exchange) -> Floats:
 
 
 class Classification(Objective):
-    loss_name = "log_loss"
+    """What the two classifiers share. Labels are class numbers."""
 
-    def _prepare(self) -> None:
-        rows, n_outputs, strategy = self._rows, self._target.n_outputs, self._settings.multiclass
-        self._metrics = Metrics(True, rows.labels[0], rows.weights, self._exchange, self._pool)
+    loss_name = "log_loss"
+    link_function = Logit()
+    classifies = True
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        n_outputs, strategy = self._target.n_outputs, self._settings.multiclass
         # Trees that know nothing of each other would overshoot: K scores have K - 1 degrees of
         # freedom.
         self._factor = n_outputs / max(n_outputs - 1, 1) if strategy == "tree_per_class" else 1.0
@@ -33,20 +46,95 @@ class Classification(Objective):
 
     def base_score(self) -> Floats:
         totals = sum_classes(self._rows, len(self._target.classes), self._exchange)
-        scores = logs(np.maximum(totals, totals.max() * 1e-16))  # A later table may lack a class.
-        is_binary = self._target.objective == "binary"
-        start = np.asarray(scores[1:] - scores[0] if is_binary else scores - scores.max())
-        return start if self._rows.offsets is None else self._descend(start)
+        logits = logs(np.maximum(totals, totals.max() * 1e-16))  # A later table may lack a class.
+        is_binary = self._target.n_outputs == 1
+        start = np.asarray(logits[1:] - logits[0] if is_binary else logits - logits.max())
+        return start if self._rows.offsets is None else self._optimize_constant(start)
 
-    def _fill(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
-        inputs = scores, self._rows.labels[0], self._weights, self._factor
-        self._pool.run(_differentiate, *inputs, gradients, hessians, peaks)
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        labels, weights = self._rows.labels[0], self._weights
+        self._pool.run(
+            _differentiate, scores, labels, weights, self._factor, gradients, hessians, peaks
+        )
 
-    def _find_loss(self, scores: Floats2) -> float:
-        return self._metrics.loss(scores)
+    def _compute_loss(self, scores: Floats2) -> float:
+        def compute_losses(rows: slice) -> Floats:
+            losses = np.empty(rows.stop - rows.start)
+            _fill_log_losses(scores, self._rows.labels[0], rows.start, losses)
+            return losses
 
-    def _measure(self, scores: Floats2) -> dict[str, float]:
-        return self._metrics.measure(scores)
+        return self._weighted.mean(compute_losses)
+
+    def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
+        """With more than two classes, AUC is the mean of each class's against the rest."""
+        labels, probabilities = self._rows.labels[0], self.link_function.inverse(scores)
+        # A rank with no rows may not know whether the others have weights.
+        is_weighted = self._exchange.max(np.array([self._rows.weights is not None]))[0]
+        weights = self._weighted.integer_weights if is_weighted else None
+        classes = [1] if len(probabilities) == 2 else range(len(probabilities))
+        aucs = [global_auc(self._exchange, probabilities[k], labels == k, weights) for k in classes]
+        defined = [auc for auc in aucs if not math.isnan(auc)]
+        accuracy = self._weighted.mean(
+            lambda rows: 1.0 * (probabilities[:, rows].argmax(axis=0) == labels[rows])
+        )
+        return {
+            "auc": math.fsum(defined) / len(defined) if defined else math.nan,
+            "log_loss": self._compute_loss(scores),
+            "accuracy": accuracy,
+        }
+
+
+class Binary(Classification):
+    name = "binary"
+
+    @classmethod
+    def build_loss(
+        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
+    ) -> "Symbol":
+        from ..graph import sigmoid_cross_entropy
+
+        return sigmoid_cross_entropy(scores, labels)
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        return {"name": "binary:logistic", "reg_loss_param": {"scale_pos_weight": "1"}}
+
+
+class Multiclass(Classification):
+    name = "multiclass"
+
+    @classmethod
+    def build_loss(
+        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
+    ) -> "Symbol":
+        from ..graph import softmax_cross_entropy
+
+        return softmax_cross_entropy(scores, labels)
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        parameters = {"num_class": str(target.n_outputs)}
+        return {"name": "multi:softprob", "softmax_multiclass_param": parameters}
+
+
+@kernel
+def _fill_log_losses(scores: Floats2, labels: Floats, start: int, losses: Out[Floats]) -> None:
+    """Write the log loss of the rows from `start` on."""
+    use_widest_vectors()
+    s, y = scores[0, start:], labels[start:]
+    if len(scores) == 1:
+        for i in range(len(losses)):
+            losses[i] = softplus(s[i] * (1.0 - 2.0 * y[i]))
+    else:
+        for i in range(len(losses)):
+            top, total = s[i], 0.0
+            for k in range(1, len(scores)):
+                top = max(top, scores[k, start + i])
+            for k in range(len(scores)):
+                total += exp(scores[k, start + i] - top)
+            losses[i] = log(total) + (top - scores[int(y[i]), start + i])
 
 
 @kernel
@@ -61,6 +149,7 @@ def _differentiate(
     hessians: Out[Floats2],
     peaks: Out[Ints3],
 ) -> None:
+    """Write the derivatives of the log loss. Hessians beyond the outputs are the full one's."""
     use_widest_vectors()
     n_outputs, n_rows = scores.shape
     for start in shared_range(tickets, n_rows, TASK_ROWS):
@@ -88,4 +177,4 @@ def _differentiate(
                     p = g[i]
                     g[i] = p - (1.0 if y[i] == k else 0.0)
                     h[i] = max(factor * p * (1.0 - p), LEAST_HESSIAN)
-            weigh(g, h, w, peaks[thread, k])
+            apply_weights(g, h, w, peaks[thread, k])

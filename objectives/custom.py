@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 
 from .. import graph
-from ..accumulators.quantiles import global_quantiles
 from ..core.cpu.jit import Array, Floats, Floats2, Ints3
 from ..core.errors import GraphError, SettingError, TrainingError
 from ..graph import Symbol
 from ..graph.ir.scopes import numbering_afresh
-from .base import Objective, copy_weighed
+from ..tables.schema.schema import Target
+from .base import Objective, copy_weighted
+from .quantiles import global_quantiles
+from .regression import SquaredError
+from .settings import ObjectiveSettings
 
 _INPUTS = "label", "score"
 
@@ -26,10 +29,12 @@ class TracedLoss:
 
     @classmethod
     def trace(cls, function: Callable[..., Any]) -> "TracedLoss":
+        if isinstance(function, TracedLoss):
+            return function
         name = getattr(function, "__name__", type(function).__name__)
         with numbering_afresh():
             try:
-                symbol = function(*(graph.variable(word, dtype="float64") for word in _INPUTS))
+                symbol = function(*(graph.variable(role, dtype="float64") for role in _INPUTS))
             except (TypeError, AttributeError, ValueError) as error:
                 raise SettingError(
                     f"the objective {name} failed on the symbols (label, score); it must be "
@@ -59,9 +64,9 @@ class TracedLoss:
         label, score = np.geomspace(0.1, 0.9, 14 * n_labels).reshape(2, *shape)
 
         def run(rows: slice) -> Array:
-            given = {"label": label[rows], "score": score[rows]}
+            arrays = {"label": label[rows], "score": score[rows]}
             try:
-                return self.symbol.simple_bind("null", backend="numpy", **given).forward()[0]
+                return self.symbol.simple_bind("null", backend="numpy", **arrays).forward()[0]
             except GraphError as error:
                 raise SettingError(f"the objective {self.name} cannot run: {error}") from error
 
@@ -88,9 +93,15 @@ class TracedLoss:
 
 
 class Custom(Objective):
-    loss_name = "loss"
+    """The objective whose loss is the `TracedLoss` in the settings."""
 
-    def _prepare(self) -> None:
+    name = "custom"
+    loss_name = "loss"
+    takes_several_labels = True
+    predicts_labels = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         traced, labels = self._settings.objective, self._rows.labels
         assert isinstance(traced, TracedLoss)
         self._name, self._symbol = traced.name, traced.symbol
@@ -100,23 +111,40 @@ class Custom(Objective):
         are_classes = np.isin(labels, (-1, 0, 1)).all()
         self.has_outliers = bool(self._exchange.max(np.array([not are_classes]))[0])
 
+    @classmethod
+    def build_loss(
+        cls, scores: Symbol, labels: Symbol, settings: ObjectiveSettings, scales: Floats
+    ) -> Symbol:
+        assert callable(settings.objective)
+        loss: Symbol = settings.objective(
+            graph.cast(labels, "float64"), graph.cast(scores, "float64")
+        )
+        return loss
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        """XGBoost too saves a custom loss as the squared error."""
+        return SquaredError.to_xgboost(target, settings)
+
     def base_score(self) -> Floats:
-        """A loss of the prediction itself may be undefined at 0, so the mean label is tried too."""
+        """Search from 0 or from the mean label, since the loss may be undefined at 0."""
         labels, weighted = self._rows.labels, self._weighted
         means = self._exchange.sum_floats(list(labels * weighted.list_weights())) / weighted.total
         starts = np.zeros(len(labels)), means
         losses = [self.loss(np.zeros_like(labels) + start[:, None]) for start in starts]
-        return self._descend(starts[int(np.argmin(np.nan_to_num(losses, nan=np.inf)))])
+        return self._optimize_constant(starts[int(np.argmin(np.nan_to_num(losses, nan=np.inf)))])
 
-    def _fill(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
-        found = [np.empty_like(scores)] * 2
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        raw = [np.empty_like(scores)] * 2
         if self._rows.n_rows:
-            found = [np.ascontiguousarray(np.atleast_2d(a.T)) for a in self._run(True, scores)]
-        lowest = found[1].min(axis=1, initial=np.inf)
+            raw = [np.ascontiguousarray(np.atleast_2d(a.T)) for a in self._run(True, scores)]
+        lowest = raw[1].min(axis=1, initial=np.inf)
         for k in np.flatnonzero(self._exchange.max(-lowest) >= 0).tolist():
-            found = [own.copy() for own in found]
-            self._replace_flat(found[0][k], found[1][k], scores[k] - self._rows.labels[k])
-        self._pool.run(copy_weighed, *found, self._weights, gradients, hessians, peaks)
+            raw = [array.copy() for array in raw]
+            self._replace_flat(raw[0][k], raw[1][k], scores[k] - self._rows.labels[k])
+        self._pool.run(copy_weighted, raw[0], raw[1], self._weights, gradients, hessians, peaks)
         if not np.isfinite(peaks.view(np.float64)).all():
             k, row = np.argwhere(~np.isfinite(gradients) | ~np.isfinite(hessians))[0]
             raise TrainingError(
@@ -125,7 +153,7 @@ class Custom(Objective):
             )
 
     def _replace_flat(self, gradients: Floats, hessians: Floats, errors: Floats) -> None:
-        """Where the loss is flat or concave, a row takes the mean hessian of the other rows.
+        """Give a row at which the loss is flat or concave the mean hessian of the other rows.
 
         If most are flat, nothing says how far to step. The gradients are then scaled to fit the
         errors, so that the labels' unit does not matter.
@@ -144,7 +172,7 @@ class Custom(Objective):
             gradients *= along / squares
             hessians[:] = 1.0
 
-    def _find_loss(self, scores: Floats2) -> float:
+    def _compute_loss(self, scores: Floats2) -> float:
         losses = np.empty(0)
         if self._rows.n_rows:
             first, *others = np.atleast_2d(self._run(False, scores)[0].T)
@@ -154,8 +182,8 @@ class Custom(Objective):
     def _run(self, differentiates: bool, scores: Floats2) -> list[Array]:
         if differentiates not in self._executors:
             symbol = self._differentiate() if differentiates else self._symbol
-            given = {"label": self._labels, "score": self._scores}
-            arguments = {name: given[name] for name in symbol.list_arguments()}
+            arrays = {"label": self._labels, "score": self._scores}
+            arguments = {name: arrays[name] for name in symbol.list_arguments()}
             self._executors[differentiates] = symbol.bind(
                 arguments, grad_req="null", threads=self._pool.threads
             )
@@ -163,7 +191,7 @@ class Custom(Objective):
         return self._executors[differentiates].forward()
 
     def _differentiate(self) -> Symbol:
-        """The hessian's diagonal takes a backward pass for each output."""
+        """Return the gradient, and the hessian's diagonal by a backward pass for each output."""
         gradient, n_outputs = graph.grad(self._symbol, "score"), len(self._rows.labels)
         if "score" not in gradient.list_inputs():
             return graph.group(gradient, gradient * 0.0)

@@ -5,6 +5,7 @@ which is sent their scores, and sends back their gradients.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,10 @@ from ..core.cpu.intrinsics import shared_range
 from ..core.cpu.jit import Array, Floats, Floats2, Ints, Ints3, Out, inline, kernel
 from ..core.cpu.portable import exp, exps, log, logs
 from ..core.hashing import derive_key, uniforms
-from .base import Objective, copy_weighed
+from ..tables.schema.label_stats import LabelRange
+from ..tables.schema.schema import Target
+from .base import Objective, copy_weighted
+from .settings import ObjectiveSettings
 
 #: A pair counts if one of its rows is ranked within this many, or within `ndcg_at`.
 _TOP_ROWS = 30
@@ -21,16 +25,23 @@ _TASK_QUERIES = 16
 
 
 class LambdaRank(Objective):
+    name = "lambdarank"
     loss_name = "ndcg"
     loss_sign = -1.0
+    # A grade's gain is `2**grade - 1`.
+    label_range = LabelRange(0, 31, "a grade from 0 to 31")
+    ranks_queries = True
+    predicts_labels = False
+    setting_names = ("ndcg_at",)
 
-    def _prepare(self) -> None:
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         rows, exchange = self._rows, self._exchange
         assert rows.queries is not None
         owners = rows.queries % exchange.size
-        self._leaving = np.argsort(owners, kind="stable")
-        self._cuts = np.searchsorted(owners[self._leaving], np.arange(1, exchange.size))
-        parts = exchange.all_to_all(np.split(rows.queries[self._leaving], self._cuts))
+        self._send_order = np.argsort(owners, kind="stable")
+        self._cuts = np.searchsorted(owners[self._send_order], np.arange(1, exchange.size))
+        parts = exchange.all_to_all(np.split(rows.queries[self._send_order], self._cuts))
         self._return_cuts = np.cumsum([len(part) for part in parts[:-1]], dtype=int)
         # Equal scores are ranked by a hash, since the table may be sorted by grade.
         first_id = sum(n[0] for n in exchange.gather(np.array([rows.n_rows]))[: exchange.rank])
@@ -51,25 +62,45 @@ class LambdaRank(Objective):
         self._ideal = self._find_dcgs(self._gains, self._settings.ndcg_at)
         self._ideal_of_top = self._find_dcgs(self._gains, self._top)
 
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        return {"name": "rank:ndcg", "lambdarank_param": {"ndcg_exp_gain": "1"}}
+
     def base_score(self) -> Floats:
         return np.zeros(1)
 
-    def _fill(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
-        own, found = self._gather(scores[0]), np.empty((2, len(self._order)))
-        self._pool.run(_rank, own, self._bounds, self._ranking)
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        ranked, lambdas = self._gather(scores[0]), np.empty((2, len(self._order)))
+        self._pool.run(_rank, ranked, self._bounds, self._ranking)
         work = np.empty((self._pool.threads, 5 * len(self._discounts)))
-        queries = self._bounds, self._ranking, self._ideal_of_top, self._discounts, self._top
-        self._pool.run(_find_lambdas, own, self._gains, *queries, work, found)
-        arrived = np.empty_like(found)
-        arrived[:, self._order] = found
+        self._pool.run(
+            _find_lambdas,
+            ranked,
+            self._gains,
+            self._bounds,
+            self._ranking,
+            self._ideal_of_top,
+            self._discounts,
+            self._top,
+            work,
+            lambdas,
+        )
+        arrived = np.empty_like(lambdas)
+        arrived[:, self._order] = lambdas
         parts = self._exchange.all_to_all(np.split(arrived, self._return_cuts, axis=1))
-        gradients[0, self._leaving], hessians[0, self._leaving] = np.concatenate(parts, axis=1)
-        self._pool.run(copy_weighed, gradients, hessians, self._weights, gradients, hessians, peaks)
+        gradients[0, self._send_order], hessians[0, self._send_order] = np.concatenate(
+            parts, axis=1
+        )
+        self._pool.run(
+            copy_weighted, gradients, hessians, self._weights, gradients, hessians, peaks
+        )
 
-    def _find_loss(self, scores: Floats2) -> float:
-        """A query with no relevant row counts as 1."""
-        found = self._find_dcgs(self._gather(scores[0]), self._settings.ndcg_at)
-        ndcgs = np.divide(found, self._ideal, out=np.ones(len(found)), where=self._ideal > 0)
+    def _compute_loss(self, scores: Floats2) -> float:
+        """Return the mean NDCG. A query with no relevant row counts as 1."""
+        dcgs = self._find_dcgs(self._gather(scores[0]), self._settings.ndcg_at)
+        ndcgs = np.divide(dcgs, self._ideal, out=np.ones(len(dcgs)), where=self._ideal > 0)
         weights = self._query_weights
         total, weight = self._exchange.sum_floats([ndcgs * weights, weights])
         return float(total / weight) if weight else math.nan
@@ -81,8 +112,9 @@ class LambdaRank(Objective):
         return dcgs
 
     def _send(self, values: Array) -> Array:
+        """Send a value per row to its query's owner, and return those that arrive here."""
         return np.concatenate(
-            self._exchange.all_to_all(np.split(values[self._leaving], self._cuts))
+            self._exchange.all_to_all(np.split(values[self._send_order], self._cuts))
         )
 
     def _gather(self, values: Array) -> Array:
@@ -108,7 +140,7 @@ def _precedes(scores: Floats, a: int, b: int) -> bool:
 def _rank(
     thread: int, tickets: Out[Ints], scores: Floats, bounds: Ints, ranking: Out[Ints]
 ) -> None:
-    """Shell's sort, which is quick on the last round's order. That does not change the result."""
+    """Sort each query's rows by score. Shell's sort is quick on the last round's order."""
     for first in shared_range(tickets, len(bounds) - 1, _TASK_QUERIES):
         for query in range(first, min(first + _TASK_QUERIES, len(bounds) - 1)):
             rows, gap = ranking[bounds[query] : bounds[query + 1]], 1
@@ -128,7 +160,7 @@ def _rank(
 def _sum_gains(
     scores: Floats, gains: Floats, bounds: Ints, ranking: Ints, discounts: Floats, out: Out[Floats]
 ) -> None:
-    """Rows of equal score share their places."""
+    """Write each query's DCG. Rows of equal score share their positions' discounts."""
     for query in range(len(out)):
         rows, total, first = ranking[bounds[query] : bounds[query + 1]], 0.0, 0
         while first < min(len(rows), len(discounts)):

@@ -1,130 +1,272 @@
-"""Losses on numbers: of the error itself, and deviances of scores that are logarithms."""
+"""Regression losses: of the error itself, and deviances of scores that are logarithms."""
 
+import abc
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..accumulators.metrics import WeightedRows
-from ..accumulators.quantiles import global_quantiles
 from ..core.cpu.intrinsics import shared_range
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, exps, logs
-from ..tables.schema.schema import LOG_OBJECTIVES
-from .base import LEAST_HESSIAN, TASK_ROWS, Objective, weigh
+from ..tables.schema.label_stats import LabelRange
+from ..tables.schema.schema import Target
+from .base import LEAST_HESSIAN, TASK_ROWS, Objective, apply_weights
+from .link_functions import Log, Sorted
+from .quantiles import global_quantiles
+from .settings import ObjectiveSettings
+from .weighted_rows import WeightedRows
 
-_SQUARED, _QUANTILE, _HUBER, _DEVIANCE = range(4)
-_LOSS_NAMES = {
-    "squared_error": "rmse",
-    "absolute_error": "mae",
-    "huber": "huber",
-    "quantile": "pinball",
-    **{name: f"{name}_deviance" for name in LOG_OBJECTIVES},
-}
+if TYPE_CHECKING:
+    from ..graph import Symbol
+
 #: Where counts are rare, Newton's steps overshoot. This is `exp(0.7)`, as in XGBoost and LightGBM.
 _POISSON_DAMPING = 2.0137527074704766
-#: Far from the mean, Newton's step is the ratio to it, where its logarithm would be right.
-_LARGEST_LOG_STEP = 4.0
+_XGBOOST_DEFAULTS = {"reg_loss_param": {"scale_pos_weight": "1"}}
 
 
 class Regression(Objective):
-    """With several outputs, a metric is the mean over them."""
+    """A loss on numbers. With several outputs, each metric is the mean over them."""
 
-    def _prepare(self) -> None:
-        name, settings = self._target.objective, self._settings
-        self.loss_name, self._name = _LOSS_NAMES[name], name
-        self.refits = name in ("absolute_error", "huber", "quantile")
-        self.has_outliers = name not in ("absolute_error", "quantile")
-        #: For each output: its quantile, Huber's delta, or the power of Tweedie's variance.
-        self._code, parameter = {
-            "squared_error": (_SQUARED, 0.0),
-            "absolute_error": (_QUANTILE, 0.5),
-            "quantile": (_QUANTILE, self._target.quantiles),
-            "huber": (_HUBER, settings.huber_delta),
-            "poisson": (_DEVIANCE, 1.0),
-            "gamma": (_DEVIANCE, 2.0),
-            "tweedie": (_DEVIANCE, settings.tweedie_power),
-        }[name]
-        if self._code == _DEVIANCE:
-            self.largest_step = _LARGEST_LOG_STEP
-        self._parameters = np.full(self._target.n_outputs, parameter, np.float64)
+    takes_several_labels = True
+    has_outliers = True
+
+    @abc.abstractmethod
+    def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
+        """Return the loss of each output of some rows."""
+
+    def _compute_loss(self, scores: Floats2) -> float:
+        return self._mean(self._compute_row_losses, scores)
+
+    def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
+        predict = self.link_function.inverse
+        errors = {
+            "rmse": math.sqrt(self._mean(lambda s, y: np.square(predict(s) - y), scores)),
+            "mae": self._mean(lambda s, y: np.abs(predict(s) - y), scores),
+        }
+        return errors if self.loss_name in errors else super()._compute_metrics(scores) | errors
+
+    def _mean(self, function: Callable[[Floats2, Floats2], Floats2], scores: Floats2) -> float:
+        """Return the mean of `function(scores, labels)` over the outputs and all ranks' rows."""
+
+        def sum_outputs(rows: slice) -> Floats:
+            with np.errstate(over="ignore", invalid="ignore"):
+                first, *others = function(scores[:, rows], self._rows.labels[:, rows])
+                return np.asarray(sum(others, first))
+
+        return self._weighted.mean(sum_outputs) / len(scores)
+
+
+class SquaredError(Regression):
+    name = "squared_error"
+    loss_name = "rmse"
+
+    @classmethod
+    def build_loss(
+        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
+    ) -> "Symbol":
+        return (scores - labels) ** 2
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        return {"name": "reg:squarederror", **_XGBOOST_DEFAULTS}
 
     def base_score(self) -> Floats:
-        outputs, n_rows = range(len(self._parameters)), self._rows.n_rows
-        zeros = np.zeros((len(outputs), n_rows))
-        if self.refits:
-            return np.array(
-                [self.refit(zeros, k, np.zeros(n_rows, int), 1, None)[0] for k in outputs]
-            )
-        weights, labels = self._weighted.list_weights(), self._rows.labels
-        if self._code == _SQUARED:
-            terms = (labels - self._shift(zeros)) * weights
-            return np.asarray(self._exchange.sum_floats(list(terms)) / self._weighted.total)
-        means = self._exchange.sum_floats(list(labels * weights)) / self._weighted.total
-        start = logs(np.maximum(means, 1e-100))
-        return start if self._rows.offsets is None else self._descend(start)
+        labels = self._rows.labels
+        terms = (labels - self._add_offsets(np.zeros_like(labels))) * self._weighted.list_weights()
+        return np.asarray(self._exchange.sum_floats(list(terms)) / self._weighted.total)
+
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        labels, weights = self._rows.labels, self._weights
+        self._pool.run(_derive_huber, np.inf, scores, labels, weights, gradients, hessians, peaks)
+
+    def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
+        return np.square(scores - labels)
+
+    def _compute_loss(self, scores: Floats2) -> float:
+        return math.sqrt(super()._compute_loss(scores))
+
+
+class RobustRegression(Regression):
+    """A loss with no useful hessian. A tree's leaves are refitted to quantiles of the residuals."""
+
+    refits = True
+
+    @property
+    def _quantiles(self) -> Floats:
+        """The quantile of the residuals that each output's leaves take."""
+        return np.full(self._target.n_outputs, self._target.quantiles or 0.5)
+
+    def base_score(self) -> Floats:
+        n_outputs, n_rows = self._target.n_outputs, self._rows.n_rows
+        zeros, one_leaf = np.zeros((n_outputs, n_rows)), np.zeros(n_rows, int)
+        return np.array([self.refit(zeros, k, one_leaf, 1, None)[0] for k in range(n_outputs)])
 
     def refit(
         self, scores: Floats2, output: int, leaves: Ints, n_leaves: int, factors: Floats | None
     ) -> Floats:
-        labels, offsets = self._rows.labels, self._rows.offsets
+        labels, offsets, rows = self._rows.labels, self._rows.offsets, self._weighted
         residuals = labels[output % len(labels)] - scores[output]
         if offsets is not None:
             residuals -= offsets[output % len(offsets)]
-        rows = self._weighted
         if factors is not None:
-            rows = WeightedRows(
-                len(leaves), rows.list_weights() * factors, self._exchange, self._pool
-            )
-        parameter, weights = self._parameters[output], rows.integer_weights
-        share = 0.5 if self._code == _HUBER else parameter
-        found = global_quantiles(self._exchange, residuals, weights, leaves, n_leaves, share)
-        if self._code != _HUBER:
-            return found
-        # One step of the M-estimate from the median, as in Friedman's paper on boosting.
-        pulls = np.clip(residuals - found[leaves], -parameter, parameter)
-        return found + rows.mean_by_group(pulls, leaves, n_leaves)
+            weights = rows.list_weights() * factors
+            rows = WeightedRows(len(leaves), weights, self._exchange, self._pool)
+        quantile = self._quantiles[output]
+        steps = global_quantiles(
+            self._exchange, residuals, rows.integer_weights, leaves, n_leaves, quantile
+        )
+        return self._adjust_steps(steps, residuals, leaves, rows)
 
-    def _fill(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
-        inputs = self._code, self._parameters, scores, self._rows.labels, self._weights
-        self._pool.run(_differentiate, *inputs, gradients, hessians, peaks)
+    def _adjust_steps(
+        self, steps: Floats, residuals: Floats, leaves: Ints, rows: WeightedRows
+    ) -> Floats:
+        return steps
 
-    def _find_loss(self, scores: Floats2) -> float:
-        if self.loss_name in ("rmse", "mae"):
-            return self._measure_error(self.loss_name, scores)
-        if self._code == _DEVIANCE:
-            return self._mean(scores, self._find_deviances)
-        limits = self._parameters[:, None]
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        labels, weights, quantiles = self._rows.labels, self._weights, self._quantiles
+        self._pool.run(
+            _derive_pinball, quantiles, scores, labels, weights, gradients, hessians, peaks
+        )
 
-        def find_losses(own: Floats2, labels: Floats2) -> Floats2:
-            errors = labels - self._target.inverse_link(own)
-            if self._code == _QUANTILE:
-                return np.asarray(np.maximum(limits * errors, (limits - 1) * errors))
-            inner = np.minimum(np.abs(errors), limits)
-            return np.asarray(inner * (np.abs(errors) - 0.5 * inner))
 
-        return self._mean(scores, find_losses)
+class AbsoluteError(RobustRegression):
+    name = "absolute_error"
+    loss_name = "mae"
+    has_outliers = False
 
-    def _measure(self, scores: Floats2) -> dict[str, float]:
-        names = () if self._name == "quantile" else ("rmse", "mae")
-        found = {name: self._measure_error(name, scores) for name in names}
-        return found if self.loss_name in found else super()._measure(scores) | found
+    @classmethod
+    def build_loss(
+        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
+    ) -> "Symbol":
+        from .. import graph
 
-    def _measure_error(self, name: str, scores: Floats2) -> float:
-        size = np.square if name == "rmse" else np.abs
-        mean = self._mean(scores, lambda own, labels: size(self._target.inverse_link(own) - labels))
-        return math.sqrt(mean) if name == "rmse" else mean
+        return graph.abs(scores - labels)
 
-    def _mean(self, scores: Floats2, find: Callable[[Floats2, Floats2], Floats2]) -> float:
-        def find_values(rows: slice) -> Floats:
-            with np.errstate(over="ignore", invalid="ignore"):
-                first, *others = find(scores[:, rows], self._rows.labels[:, rows])
-                return np.asarray(sum(others, first))
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        return {"name": "reg:absoluteerror", **_XGBOOST_DEFAULTS}
 
-        return self._weighted.mean(find_values) / len(scores)
+    def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
+        return np.abs(scores - labels)
 
-    def _find_deviances(self, scores: Floats2, labels: Floats2) -> Floats2:
-        power, s, y = self._parameters[0], scores.reshape(-1), labels.reshape(-1)
+
+class Huber(RobustRegression):
+    name = "huber"
+    loss_name = "huber"
+    setting_names = ("huber_delta",)
+
+    @classmethod
+    def build_loss(
+        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
+    ) -> "Symbol":
+        from .. import graph
+
+        # Divided by delta where that is small, so that the unit of the labels cannot fade the
+        # gradients away.
+        delta = np.minimum(settings.huber_delta / scales, 1e30).astype(np.float32)
+        limit, size = graph.constant(delta), graph.abs(scores - labels)
+        inner = graph.minimum(size, limit)
+        return inner / graph.minimum(limit, 1.0) * (size - 0.5 * inner)
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        parameters = {"huber_slope": str(settings.huber_delta)}
+        return {"name": "reg:pseudohubererror", "pseudo_huber_param": parameters}
+
+    def _adjust_steps(
+        self, steps: Floats, residuals: Floats, leaves: Ints, rows: WeightedRows
+    ) -> Floats:
+        """Take one step of the M-estimate from the median, as in Friedman's paper on boosting."""
+        delta = self._settings.huber_delta
+        pulls = np.clip(residuals - steps[leaves], -delta, delta)
+        return steps + rows.mean_by_group(pulls, leaves, len(steps))
+
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        labels, weights, delta = self._rows.labels, self._weights, self._settings.huber_delta
+        self._pool.run(_derive_huber, delta, scores, labels, weights, gradients, hessians, peaks)
+
+    def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
+        sizes = np.abs(labels - scores)
+        inner = np.minimum(sizes, self._settings.huber_delta)
+        return np.asarray(inner * (sizes - 0.5 * inner))
+
+
+class Quantile(RobustRegression):
+    name = "quantile"
+    loss_name = "pinball"
+    link_function = Sorted()
+    takes_several_labels = False
+    setting_names = ("quantiles",)
+    has_outliers = False
+
+    @classmethod
+    def build_loss(
+        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
+    ) -> "Symbol":
+        from .. import graph
+
+        quantiles = graph.constant(settings.output_quantiles, dtype="float32")
+        return quantiles * (labels - scores) + graph.relu(scores - labels)
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        parameters = {"quantile_alpha": str(list(target.quantiles))}
+        return {"name": "reg:quantileerror", "quantile_loss_param": parameters}
+
+    def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
+        quantiles, errors = self._quantiles[:, None], labels - self.link_function.inverse(scores)
+        return np.asarray(np.maximum(quantiles * errors, (quantiles - 1) * errors))
+
+    def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
+        return {self.loss_name: self._compute_loss(scores)}
+
+
+class Deviance(Regression):
+    """The deviance of a distribution whose variance is a power of its mean, `exp(score)`."""
+
+    link_function = Log()
+    # Far from the mean, Newton's step is the ratio to it, where its logarithm would be right.
+    largest_step = 4.0
+
+    @staticmethod
+    @abc.abstractmethod
+    def _power(settings: ObjectiveSettings) -> float: ...
+
+    @classmethod
+    def build_loss(
+        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
+    ) -> "Symbol":
+        """Return half the deviance, less its terms that depend on the label alone."""
+        from .. import graph
+
+        def integrate_exp(rate: float) -> "Symbol":
+            return graph.exp(rate * scores) / rate if rate else scores
+
+        power = cls._power(settings)
+        return integrate_exp(2 - power) - labels * integrate_exp(1 - power)
+
+    def base_score(self) -> Floats:
+        terms = self._rows.labels * self._weighted.list_weights()
+        means = self._exchange.sum_floats(list(terms)) / self._weighted.total
+        start = logs(np.maximum(means, 1e-100))
+        return start if self._rows.offsets is None else self._optimize_constant(start)
+
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        labels, weights, power = self._rows.labels, self._weights, self._power(self._settings)
+        self._pool.run(_derive_deviance, power, scores, labels, weights, gradients, hessians, peaks)
+
+    def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
+        power, s, y = self._power(self._settings), scores.reshape(-1), labels.reshape(-1)
         log_y = logs(np.where(y > 0, y, 1.0))
         if power == 1:
             halves = y * (log_y - s) - y + exps(s)
@@ -136,12 +278,55 @@ class Regression(Objective):
         return np.asarray(2 * halves.reshape(scores.shape))
 
 
+class Poisson(Deviance):
+    name = "poisson"
+    loss_name = "poisson_deviance"
+    label_range = LabelRange(0, math.inf, "0 or more for poisson")
+
+    @staticmethod
+    def _power(settings: ObjectiveSettings) -> float:
+        return 1.0
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        return {"name": "count:poisson", "poisson_regression_param": {"max_delta_step": "0.7"}}
+
+
+class Gamma(Deviance):
+    name = "gamma"
+    loss_name = "gamma_deviance"
+    label_range = LabelRange(math.ulp(0), math.inf, "above 0 for gamma; tweedie allows 0")
+
+    @staticmethod
+    def _power(settings: ObjectiveSettings) -> float:
+        return 2.0
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        return {"name": "reg:gamma", **_XGBOOST_DEFAULTS}
+
+
+class Tweedie(Deviance):
+    name = "tweedie"
+    loss_name = "tweedie_deviance"
+    label_range = LabelRange(0, math.inf, "0 or more for tweedie")
+    setting_names = ("tweedie_power",)
+
+    @staticmethod
+    def _power(settings: ObjectiveSettings) -> float:
+        return settings.tweedie_power
+
+    @classmethod
+    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
+        parameters = {"tweedie_variance_power": str(settings.tweedie_power)}
+        return {"name": "reg:tweedie", "tweedie_regression_param": parameters}
+
+
 @kernel
-def _differentiate(
+def _derive_huber(
     thread: int,
     tickets: Out[Ints],
-    code: int,
-    parameters: Floats,
+    limit: float,
     scores: Floats2,
     labels: Floats2,
     weights: Floats,
@@ -149,25 +334,62 @@ def _differentiate(
     hessians: Out[Floats2],
     peaks: Out[Ints3],
 ) -> None:
-    n_outputs, n_rows = scores.shape
-    for start in shared_range(tickets, n_rows, TASK_ROWS):
-        stop = min(start + TASK_ROWS, n_rows)
-        for k in range(n_outputs):
+    """Write the derivatives of Huber's loss. With no limit, it is half the squared error."""
+    for start in shared_range(tickets, scores.shape[1], TASK_ROWS):
+        stop = min(start + TASK_ROWS, scores.shape[1])
+        for k in range(len(scores)):
             s, g, h = scores[k, start:stop], gradients[k, start:stop], hessians[k, start:stop]
-            y, parameter = labels[k % len(labels), start:stop], parameters[k]
-            if code == _SQUARED:
-                for i in range(len(y)):
-                    g[i], h[i] = s[i] - y[i], 1.0
-            elif code == _QUANTILE:
-                for i in range(len(y)):
-                    g[i], h[i] = (1.0 if s[i] >= y[i] else 0.0) - parameter, 1.0
-            elif code == _HUBER:
-                for i in range(len(y)):
-                    g[i], h[i] = min(max(s[i] - y[i], -parameter), parameter), 1.0
-            else:
-                a, b = 1.0 - parameter, 2.0 - parameter
-                damping = _POISSON_DAMPING if a == 0.0 else 1.0
-                for i in range(len(y)):
-                    pull, push = y[i] * exp(a * s[i]), exp(b * s[i])
-                    g[i], h[i] = push - pull, max(damping * (b * push - a * pull), LEAST_HESSIAN)
-            weigh(g, h, weights[start:stop], peaks[thread, k])
+            y = labels[k % len(labels), start:stop]
+            for i in range(len(y)):
+                g[i], h[i] = min(max(s[i] - y[i], -limit), limit), 1.0
+            apply_weights(g, h, weights[start:stop], peaks[thread, k])
+
+
+@kernel
+def _derive_pinball(
+    thread: int,
+    tickets: Out[Ints],
+    quantiles: Floats,
+    scores: Floats2,
+    labels: Floats2,
+    weights: Floats,
+    gradients: Out[Floats2],
+    hessians: Out[Floats2],
+    peaks: Out[Ints3],
+) -> None:
+    """Write the derivatives of the pinball loss of each output's quantile."""
+    for start in shared_range(tickets, scores.shape[1], TASK_ROWS):
+        stop = min(start + TASK_ROWS, scores.shape[1])
+        for k in range(len(scores)):
+            s, g, h = scores[k, start:stop], gradients[k, start:stop], hessians[k, start:stop]
+            y = labels[k % len(labels), start:stop]
+            quantile = quantiles[k]
+            for i in range(len(y)):
+                g[i], h[i] = (1.0 if s[i] >= y[i] else 0.0) - quantile, 1.0
+            apply_weights(g, h, weights[start:stop], peaks[thread, k])
+
+
+@kernel
+def _derive_deviance(
+    thread: int,
+    tickets: Out[Ints],
+    power: float,
+    scores: Floats2,
+    labels: Floats2,
+    weights: Floats,
+    gradients: Out[Floats2],
+    hessians: Out[Floats2],
+    peaks: Out[Ints3],
+) -> None:
+    """Write the derivatives of half the deviance."""
+    for start in shared_range(tickets, scores.shape[1], TASK_ROWS):
+        stop = min(start + TASK_ROWS, scores.shape[1])
+        for k in range(len(scores)):
+            s, g, h = scores[k, start:stop], gradients[k, start:stop], hessians[k, start:stop]
+            y = labels[k % len(labels), start:stop]
+            a, b = 1.0 - power, 2.0 - power
+            damping = _POISSON_DAMPING if a == 0.0 else 1.0
+            for i in range(len(y)):
+                pull, push = y[i] * exp(a * s[i]), exp(b * s[i])
+                g[i], h[i] = push - pull, max(damping * (b * push - a * pull), LEAST_HESSIAN)
+            apply_weights(g, h, weights[start:stop], peaks[thread, k])

@@ -1,8 +1,9 @@
 """The indexing pass: record-aligned chunks, their row counts, and evidence on each column."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow as pa
 from ..core.errors import DataError, list_choices
 from ..core.tensors import Parcel
 from .formats import csv
-from .formats.chunks import Chunk, Facts, Mapper, Source, rows_per_batch, run_in_order
+from .formats.chunks import Chunk, Facts, Mapper, Readable, Source, rows_per_batch, run_in_order
 from .formats.memory import MemoryChunk
 from .formats.read_options import name_option
 from .formats.sources import with_rows
@@ -30,7 +31,7 @@ class Piece:
     """Rows `start` to `stop` of a chunk, whose first row is row `offset` of its source."""
 
     source: str
-    chunk: Chunk
+    chunk: Readable
     offset: int
     start: int
     stop: int
@@ -39,24 +40,56 @@ class Piece:
     #: The position of row `start` in the whole table.
     position: int = 0
     spellings: Mapping[str, ColumnFormat] = field(default_factory=dict)
+    #: The chunk's own names for the columns that it calls otherwise.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    #: Columns that the chunk lacks, with the value of all their rows.
+    constants: Mapping[str, str | None] = field(default_factory=dict)
+    #: The chunk's position in the table, by which a `Spool` knows it.
+    number: int = 0
+    #: The chunk's columns that a `Spool` keeps. It is empty for a table in memory.
+    spooled_names: Sequence[str] = ()
+
+    @property
+    def is_sparse(self) -> bool:
+        return getattr(self.chunk, "is_sparse", False) and not self.constants
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
+        """Yield these columns of the piece's rows. Row numbers count from the source's start."""
         attached = self.attached.table if self.attached else pa.table({})
-        extra = [name for name in attached.column_names if name in names]
-        stored = [name for name in names if name not in extra]
-        rows = np.arange(self.stop if not stored else 0)
-        done, spellings = 0, {**self.spellings, **dict.fromkeys(extra, _OF_ARRAYS)}
-        for batch in self.chunk.read(stored) if stored else [Batch(self.source, rows)]:
-            first, done = done, done + len(batch)
-            start, stop = max(first, self.start), min(done, self.stop)
-            if start < stop:
-                if stop - start < len(batch):
-                    batch = batch.select(slice(start - first, stop - first))
-                given = attached[start - self.start : stop - self.start]
-                columns = {**batch.columns, **{n: given[n].combine_chunks() for n in extra}}
-                rows, own = batch.rows + self.offset, spellings or batch.spellings
-                yield replace(batch, rows=rows, columns=columns, spellings=own)
-            if done >= self.stop:
+        arrays = [name for name in attached.column_names if name in names]
+        constants = self.constants.keys() & names
+        stored = {
+            name: self.aliases.get(name, name)
+            for name in names
+            if name not in arrays and name not in constants
+        }
+        renamed = {old: name for name, old in stored.items() if old != name}
+        spellings = {**self.spellings, **dict.fromkeys(arrays, _OF_ARRAYS)}
+        no_columns = [] if stored else [Batch(self.source, np.arange(self.stop))]
+        for batch in filter(len, no_columns or self.chunk.read(list(stored.values()))):
+            first = int(batch.rows[0])
+            start, stop = max(first, self.start), min(first + len(batch), self.stop)
+            if start >= stop:
+                continue
+            if stop - start < len(batch):
+                batch = batch.select(slice(start - first, stop - first))
+            columns = {renamed.get(name, name): array for name, array in batch.columns.items()}
+            columns |= {n: pa.repeat(pa.scalar(self.constants[n]), len(batch)) for n in constants}
+            columns |= {
+                name: attached[name][start - self.start : stop - self.start].combine_chunks()
+                for name in arrays
+            }
+            positions = batch.positions
+            if renamed:
+                positions = {renamed.get(name, name): at for name, at in positions.items()}
+            yield replace(
+                batch,
+                rows=batch.rows + self.offset,
+                columns=columns,
+                positions=positions,
+                spellings=spellings or batch.spellings,
+            )
+            if stop == self.stop:
                 return
         raise DataError(f"{self.source} has changed since it was indexed: rows are gone")
 
@@ -112,72 +145,62 @@ class TableIndex:
                 given = Parcel(attached[at : first + b]) if self.attached else None
                 if isinstance(chunk, MemoryChunk):
                     cut = chunk.cut(a, b)
-                    pieces.append(Piece(whole.source, cut, a, 0, b - a, given, at, whole.spellings))
+                    pieces.append(
+                        replace(whole, chunk=cut, offset=a, stop=b - a, attached=given, position=at)
+                    )
                 else:
                     pieces.append(replace(whole, start=a, stop=b, attached=given, position=at))
             first += whole.stop
         return pieces
 
 
-@dataclass(frozen=True)
-class _View:
-    """A chunk whose source calls some columns otherwise, or has some that the chunk lacks."""
+class InspectTask(NamedTuple):
+    """A chunk to inspect. Its number and `spooled_names` are those that its `Piece` will have."""
 
     chunk: Chunk
-    source: str
-    aliases: Mapping[str, str]
-    constants: Mapping[str, str | None]
-    n_rows: int
+    #: The columns on which evidence is needed.
+    names: Sequence[str]
+    number: int
+    spooled_names: Sequence[str]
 
-    @property
-    def is_sparse(self) -> bool:
-        return getattr(self.chunk, "is_sparse", False) and not self.constants
+    def run(self) -> Facts:
+        return self.chunk.inspect(self.names)
 
-    def inspect(self, names: Sequence[str]) -> Facts:
-        return Facts(self.n_rows, {})
 
-    def read(self, names: Sequence[str]) -> Iterator[Batch]:
-        stored = {
-            name: self.aliases.get(name, name) for name in names if name not in self.constants
-        }
-        bare = [] if stored else [Batch(self.source, np.arange(self.n_rows))]
-        for batch in bare or self.chunk.read(list(stored.values())):
-            columns = {n: batch.columns[own] for n, own in stored.items() if own in batch.columns}
-            for name in self.constants.keys() & names:
-                value = self.constants[name]
-                columns[name] = pa.repeat(pa.scalar(value), len(batch))
-            positions = batch.positions
-            if renamed := {own: name for name, own in stored.items() if own != name}:
-                positions = {renamed.get(own, own): at for own, at in positions.items()}
-            yield replace(batch, columns=columns, positions=positions)
+@dataclass(frozen=True)
+class Scanner:
+    """Where the passes that index a table run: on this process's threads, or on workers."""
+
+    map: Mapper
+
+    def inspect(self, tasks: Sequence[InspectTask]) -> list[Facts]:
+        return self.map(InspectTask.run, tasks)
 
 
 def index_table(
     sources: Sequence[Source],
     names: Sequence[str],
-    mapper: Mapper,
+    scanner: Scanner,
     sighted: Callable[[Source], Sequence[str]] | None = None,
 ) -> TableIndex:
     """Index a table whose sources must all have the columns `names`.
 
     `sighted` gives the columns of a source on which evidence is needed; by default, all `names`.
     """
-    sources = csv.align_chunks(_fill_columns(sources, names), mapper)
+    sources = csv.align_chunks(_fill_columns(sources, names), scanner.map)
     asked = [names if sighted is None else sighted(source) for source in sources]
-    tasks = [
-        [(chunk, own) for own in [_as_stored(source, listed)] for chunk in source.chunks]
-        for source, listed in zip(sources, asked, strict=True)
-    ]
-    pairs = list(zip(sources, tasks, strict=True))
-    read = iter(
-        mapper(_inspect, [t for source, own in pairs if not source.is_at_hand for t in own])
-    )
+    numbers, tasks, remote_tasks = itertools.count(), [], []
+    for source, listed in zip(sources, asked, strict=True):
+        inspected, spooled = _as_stored(source, listed), _choose_spooled(source, names)
+        tasks.append([InspectTask(c, inspected, next(numbers), spooled) for c in source.chunks])
+        remote_tasks += [] if source.is_at_hand else tasks[-1]
+    remote_facts = iter(scanner.inspect(remote_tasks))
     pieces: list[Piece] = []
     sightings: dict[str, list[ColumnStats]] = {name: [] for name in names}
     remarked, n_blank = [], 0
-    for (source, own), listed in zip(pairs, asked, strict=True):
-        facts = [_inspect(task) if source.is_at_hand else next(read) for task in own]
-        pieces += _list_pieces(source, facts, names)
+    for source, source_tasks, listed in zip(sources, tasks, asked, strict=True):
+        facts = [task.run() if source.is_at_hand else next(remote_facts) for task in source_tasks]
+        pieces += _list_pieces(source, source_tasks, facts, names)
         for name, seen in _gather(source, facts, listed):
             sightings[name] += seen
         remarked.append(_remark(source, facts))
@@ -189,19 +212,29 @@ def _as_stored(source: Source, names: Sequence[str]) -> list[str]:
     return [source.aliases.get(name, name) for name in names if name not in source.constants]
 
 
-def _inspect(task: tuple[Chunk, Sequence[str]]) -> Facts:
-    chunk, names = task
-    return chunk.inspect(names)
+def _choose_spooled(source: Source, names: Sequence[str]) -> Sequence[str]:
+    if source.format == "libsvm":  # It parses all of its many columns, whichever are named.
+        return source.columns[:1]
+    return () if source.format == "memory" else _as_stored(source, names)
 
 
-def _list_pieces(source: Source, facts: Sequence[Facts], names: Sequence[str]) -> Iterator[Piece]:
+def _list_pieces(
+    source: Source, tasks: Sequence[InspectTask], facts: Sequence[Facts], names: Sequence[str]
+) -> Iterator[Piece]:
     constants = {name: source.constants[name] for name in source.constants.keys() & names}
-    for first, (offset, own) in zip(source.chunks, run_in_order(source.name, facts), strict=True):
-        chunk = own.chunk or first
-        if constants or source.aliases:
-            chunk = _View(chunk, source.name, source.aliases, constants, own.n_rows)
-        if own.n_rows:
-            yield Piece(source.name, chunk, offset, 0, own.n_rows)
+    for task, (offset, chunk_facts) in zip(tasks, run_in_order(source.name, facts), strict=True):
+        if chunk_facts.n_rows:
+            yield Piece(
+                source.name,
+                chunk_facts.chunk or task.chunk,
+                offset,
+                start=0,
+                stop=chunk_facts.n_rows,
+                aliases=source.aliases,
+                constants=constants,
+                number=task.number,
+                spooled_names=task.spooled_names,
+            )
 
 
 def _gather(

@@ -13,14 +13,13 @@ from .formats.chunks import Mapper, Source
 from .formats.csv import describe_blank_rows
 from .formats.memory import is_matrix
 from .formats.sources import list_columns, open_sources, rename
-from .index import TableIndex, index_table
-from .schema.column_format import MISSING_WORDS, PLAIN
+from .index import Scanner, TableIndex, index_table
+from .schema.column_format import MISSING_WORDS, PLAIN, fold_name
 from .schema.kinds import Kind
 from .schema.label_stats import TargetColumns
 from .schema.schema import Column, Schema
 from .schema.type_inference import settle
 from .shards.batch import matrix_column_name
-from .shards.row_split import RowSplit
 from .shards.sparse import is_scipy_sparse
 
 _ROLES = "label", "weight", "offset", "query"
@@ -49,37 +48,48 @@ class ColumnRoles:
     def stored(self) -> list[str]:
         return [name for names in self.names.values() for name in names if name not in self.arrays]
 
-    def to_roles(self, labels: Sequence[Column], objective: str) -> TargetColumns:
+    def to_roles(self, labels: Sequence[Column]) -> TargetColumns:
         weight, query = (next(iter(self.names[role]), None) for role in ("weight", "query"))
-        return TargetColumns(tuple(labels), weight, self.names["offset"], query, objective)
+        return TargetColumns(tuple(labels), weight, self.names["offset"], query)
 
     def index(
         self,
         sources: Sequence[Source],
         features: Sequence[str],
-        mapper: Mapper,
+        scanner: Scanner,
         sighted: Callable[[Source], Sequence[str]] | None = None,
     ) -> TableIndex:
         """Index the features and these columns, and attach those that are arrays."""
-        index = index_table(sources, [*self.stored, *features], mapper, sighted)
+        index = index_table(sources, [*self.stored, *features], scanner, sighted)
         for name, values in self.arrays.items():
             index = index.attach(name, values)
         return index
 
 
 @dataclass(frozen=True, eq=False)
-class Labelled:
-    """A table, and for each role a column's name, an array or None."""
+class TableSpec:
+    """A table as the user gave it. Each role is a column's name, an array or None."""
 
     data: Any
     label: Any = None
     weight: Any = None
     offset: Any = None
     query: Any = None
-    #: The rows that count; by default, all. Prediction has no use for it.
-    rows: RowSplit | None = None
+    #: Columns, by name or by position. One name alone becomes a tuple.
+    ignore: Sequence[str | int] = ()
+    categorical: Sequence[str | int] = ()
+    drop_missing_labels: bool = False
 
     def __post_init__(self) -> None:
+        for keyword in "ignore", "categorical":
+            listed = getattr(self, keyword)
+            try:
+                columns = () if listed is None else (listed,) if isinstance(listed, str) else listed
+                object.__setattr__(self, keyword, tuple(columns))
+            except TypeError:
+                raise SettingError(f"{keyword} must be a list of columns, not {listed!r}") from None
+        if hasattr(self.label, "family") and not hasattr(self.label, "__len__"):
+            raise SettingError("label is a model's settings; pass those as model=...")
         for role in _ROLES:
             if (value := getattr(self, role)) is None or isinstance(value, str):
                 continue
@@ -108,9 +118,6 @@ class Labelled:
             [v] if isinstance(v, str) else v for v in values if isinstance(v, str | ColumnNames)
         ]
         return [name for names in lists for name in names]
-
-    def differs_only_in_rows(self, other: "Labelled") -> bool:
-        return all(getattr(self, name) is getattr(other, name) for name in ("data", *_ROLES))
 
     def cast(self, columns: Sequence[str]) -> ColumnRoles:
         names: dict[str, tuple[str, ...]] = {}
@@ -158,7 +165,12 @@ def _is_reordered(ours: Any, theirs: Any) -> bool:
 
 
 def open_for_schema(
-    table: Labelled, schema: Schema, mapper: Mapper, name: str, others: Sequence[str]
+    table: TableSpec,
+    schema: Schema,
+    mapper: Mapper,
+    name: str,
+    others: Sequence[str],
+    keep_order: bool = True,
 ) -> list[Source]:
     """Open a later table. Its columns are matched by name, and an array's by position."""
     data, features = table.data, [feature.name for feature in schema.features]
@@ -169,8 +181,7 @@ def open_for_schema(
         data,
         mapper,
         name=name,
-        # Rows are chosen by position, so the files must be in the order that training has.
-        keep_order=table.rows is None or table.has_arrays,
+        keep_order=keep_order,
         matrix_columns=columns,
         wanted=[*features, *table.list_names(), *(n for n in others if not is_array_name(n))],
     )
@@ -201,9 +212,13 @@ def _index_as_trained(
     cast: ColumnRoles,
     others: Sequence[str],
     schema: Schema,
-    mapper: Mapper,
+    scanner: Scanner,
+    known: TableIndex | None = None,
 ) -> TableIndex:
-    """Index a later table. Evidence is gathered only where training's spellings may not do."""
+    """Index a later table. Evidence is gathered only where training's spellings may not do.
+
+    If an index of these columns is `known`, the evidence is taken from that.
+    """
     target, trained = schema.target, dict(schema.spellings)
     kinds = dict.fromkeys(cast.stored, Kind.NUMBER) | {f.name: f.kind for f in schema.features}
     kinds |= dict.fromkeys(cast.names["query"], Kind.TEXT)
@@ -222,30 +237,44 @@ def _index_as_trained(
         doubtful = (Kind.NUMBER, Kind.TIME) if is_text else (Kind.TIME,)
         return [name for name, kind in kinds.items() if kind in doubtful]
 
-    index = cast.index(sources, others, mapper, choose)
-    return index.spell(settle(index.sources, index.sightings, kinds, trained))
+    if known is None:
+        index = cast.index(sources, others, scanner, choose)
+        evidence = index.sightings
+    else:
+        index, chosen = known, {source.name: set(choose(source)) for source in sources}
+        evidence = {
+            name: [seen for seen in known.sightings[name] if name in chosen[seen.source]]
+            for name in (*cast.stored, *others)
+        }
+    return index.spell(settle(index.sources, evidence, kinds, trained))
 
 
 def index_for_scoring(
-    table: Labelled, schema: Schema, mapper: Mapper, carried: Sequence[str] = ()
+    table: TableSpec, schema: Schema, scanner: Scanner, carried: Sequence[str] = ()
 ) -> tuple[TableIndex, tuple[str, ...]]:
     """Index a table to predict, with the columns `carried`. Also return its offsets' names."""
-    sources = open_for_schema(table, schema, mapper, "the table", [*schema.offsets, *carried])
+    sources = open_for_schema(table, schema, scanner.map, "the table", [*schema.offsets, *carried])
     cast = _recast(table, {"offset": schema.offsets}, list_columns(sources), "the table")
     names, stored = dict.fromkeys([*(f.name for f in schema.features), *carried]), cast.stored
-    index = _index_as_trained(sources, cast, [n for n in names if n not in stored], schema, mapper)
+    index = _index_as_trained(sources, cast, [n for n in names if n not in stored], schema, scanner)
     if index.n_blank:  # They get no predictions, which shifts those of the later lines.
         warn(describe_blank_rows(index.n_blank))
     return index, cast.names["offset"]
 
 
 def index_for_schema(
-    table: Labelled, schema: Schema, mapper: Mapper, name: str
+    table: TableSpec,
+    schema: Schema,
+    scanner: Scanner,
+    name: str,
+    *,
+    keep_order: bool = True,
+    known: TableIndex | None = None,
 ) -> tuple[TableIndex, TargetColumns]:
     """Index a table to measure a model on.
 
     Unless they are given, each role is played by the columns that played it in training. Only the
-    weight may be absent.
+    weight may be absent. A `known` index, for which `covers_schema` holds, saves reading the table.
     """
     target = schema.target
     trained = {
@@ -254,19 +283,39 @@ def index_for_schema(
         "query": () if schema.query is None else (schema.query,),
     }
     others = [*itertools.chain(*trained.values()), *filter(None, [schema.weight])]
-    sources = open_for_schema(table, schema, mapper, name, others)
+    sources = (
+        known.sources
+        if known
+        else open_for_schema(table, schema, scanner.map, name, others, keep_order)
+    )
     columns = list_columns(sources)
     if table.weight is None and schema.weight in columns:
         table = replace(table, weight=schema.weight)
     cast = _recast(table, trained, columns, name)
-    index = _index_as_trained(sources, cast, [f.name for f in schema.features], schema, mapper)
+    index = _index_as_trained(
+        sources, cast, [f.name for f in schema.features], schema, scanner, known
+    )
     labels = map(Column, cast.names["label"], (label.kind for label in target.labels))
-    roles = cast.to_roles(list(labels), target.objective)
-    return index, replace(roles, target=target, rows=table.rows)
+    return index, cast.to_roles(list(labels))
+
+
+def covers_schema(index: TableIndex, table: TableSpec, schema: Schema) -> bool:
+    """Whether a table's own index has, by the same names, all that this model reads of it."""
+    if any(source.is_positional or source.format == "memory" for source in index.sources):
+        return False  # Their columns may be matched by position.
+    labels = [label.name for label in schema.target.labels] if table.label is None else []
+    offsets = schema.offsets if table.offset is None else ()
+    weight = schema.weight if table.weight is None else None
+    query = schema.query if table.query is None else None
+    # The weight may be absent, or be there under a name that differs in case.
+    if weight and fold_name(weight) not in map(fold_name, list_columns(index.sources)):
+        weight = None
+    names = [*(f.name for f in schema.features), *labels, *offsets, *table.list_names()]
+    return all(name in index.sightings for name in [*names, *filter(None, [weight, query])])
 
 
 def _recast(
-    table: Labelled, trained: Mapping[str, tuple[str, ...]], columns: Sequence[str], name: str
+    table: TableSpec, trained: Mapping[str, tuple[str, ...]], columns: Sequence[str], name: str
 ) -> ColumnRoles:
     cast = table.cast(columns)
     names = dict(cast.names)

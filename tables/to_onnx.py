@@ -1,13 +1,13 @@
 """The two ends of an ONNX model: raw columns in, and the predictions that scores stand for out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ..core.cpu.jit import Array, Ints
 from ..core.onnx_graph import OnnxGraph
 from .schema.kinds import Kind
-from .schema.schema import LOG_OBJECTIVES, Feature, Schema
+from .schema.schema import Feature, Schema
 from .shards.batch import matrix_column_name
 
 #: The one input of a model that was trained on an array of numbers.
@@ -57,31 +57,20 @@ class OnnxTable:
         shape = self._graph.add("Concat", self._graph.add("Shape", first, end=1), [1], axis=0)
         return self._graph.add("Expand", row, shape)
 
-    def add_outputs(self, scores: str) -> None:
+    def add_outputs(self, scores: str, inverse_link: Callable[[OnnxGraph, str, int], str]) -> None:
         """Given float64 (rows, outputs), add an output for each of the `predict` methods."""
         graph, target = self._graph, self._schema.target
         if self._schema.offsets:
             scores = graph.add("Add", scores, self._join(self._schema.offsets))
+        predictions = inverse_link(graph, scores, target.n_outputs)
         if target.classes:
-            self._add_classes(scores)
-        elif target.objective in LOG_OBJECTIVES:
-            self._add_by_rows("predict", graph.add("Exp", scores))
-        elif len(target.quantiles) > 1:
-            ordered = graph.add("TopK", scores, [target.n_outputs], n_outputs=2, largest=0)
-            self._add_by_rows("predict", ordered)
+            classes = np.array(target.classes, object if target.label.kind is Kind.TEXT else None)
+            likeliest = graph.add("ArgMax", predictions, axis=1, keepdims=0)
+            graph.add_output("predict", graph.add("Gather", classes, likeliest), classes.dtype)
+            graph.add_output("predict_proba", predictions, "float64", [len(classes)])
         else:
-            self._add_by_rows("predict", scores)
+            self._add_by_rows("predict", predictions)
         self._add_by_rows("predict_raw", scores)
-
-    def _add_classes(self, scores: str) -> None:
-        graph, listed = self._graph, self._schema.target.classes
-        if self._schema.target.n_outputs == 1:
-            scores = graph.add("Mul", scores, [0.0, 1.0])
-        probabilities = graph.add("Softmax", scores, axis=1)
-        classes = np.array(listed, object if isinstance(listed[0], str) else None)
-        likeliest = graph.add("ArgMax", probabilities, axis=1, keepdims=0)
-        graph.add_output("predict", graph.add("Gather", classes, likeliest), classes.dtype)
-        graph.add_output("predict_proba", probabilities, "float64", [len(classes)])
 
     def _add_by_rows(self, name: str, values: str) -> None:
         if (n_outputs := self._schema.target.n_outputs) > 1:

@@ -10,14 +10,14 @@ import stampflow as sf
 from stampflow.actors.calls import LocalActorGroup
 from stampflow.actors.mesh import WorkerAddress
 from stampflow.actors.worker import Worker
-from stampflow.cluster.worker_group import Links, WorkerGroup
+from stampflow.cluster.worker_group import LinkOptions, WorkerGroup
 
 LINK_FAULTS = ("drop", "repeat", "delay", "stale", "cut", "crash")
 CALL_FAULTS = ("crash before", "crash after")
 
 
 class Schedule:
-    """Each fault strikes at the n-th message or the n-th call of one seat."""
+    """Each fault strikes at the n-th message or the n-th call of one slot."""
 
     def __init__(self, seed, counts, n_faults):
         self.rng, self.seen, self.fired = random.Random(seed), collections.Counter(), []
@@ -46,7 +46,7 @@ class FaultyChannel:
     def send(self, message, timeout_s):
         worker = self._worker
         message = message._replace(data=pa.py_buffer(message.data.to_pybytes()), is_lent=False)
-        fault, history = worker.schedule.pass_point("send", worker.seat), worker.history[self._peer]
+        fault, history = worker.schedule.pass_point("send", worker.slot), worker.history[self._peer]
         if fault == "crash":
             raise CrashError
         if fault == "cut":
@@ -72,24 +72,24 @@ class FaultyChannel:
 
 
 class FaultyWorker(Worker):
-    def __init__(self, seats, seat):
+    def __init__(self, pool, slot):
         super().__init__(1)
-        self.schedule, self.history, self.seat = seats.schedule, seats.histories[seat], seat
+        self.schedule, self.history, self.slot = pool.schedule, pool.histories[slot], slot
         self.is_dead, self._rank = False, None
 
     def begin_job(self, generation, rank, *rest):
         self._rank = rank
         return self._risk(super().begin_job, generation, rank, *rest)
 
-    def work(self, generation, method, *arguments):
-        result = self._risk(super().work, generation, method, *arguments)
+    def call_job(self, generation, method, arguments):
+        result = self._risk(super().call_job, generation, method, arguments)
         if method == "connect":
             channels = self._job.mesh.group._channels
             channels |= {peer: FaultyChannel(own, self, peer) for peer, own in channels.items()}
         return result
 
     def _risk(self, call, *arguments):
-        fault = self.schedule.pass_point("call", self.seat)
+        fault = self.schedule.pass_point("call", self.slot)
         try:
             if self.is_dead or fault == "crash before":
                 raise CrashError
@@ -103,23 +103,23 @@ class FaultyWorker(Worker):
             raise sf.WorkerLostError(f"worker {self._rank} died", self._rank) from None
 
 
-class FaultySeats:
-    """A seat that is vacated may stay empty for a few commits, or for good."""
+class FaultyPool:
+    """A slot that is emptied may stay empty for a few commits, or for good."""
 
     def __init__(self, size, schedule, waits=(0, 0, 1, 99)):
         self.schedule, self._waits = schedule, waits
         self.histories = [collections.defaultdict(list) for _ in range(size)]
-        self._seats = [FaultyWorker(self, seat) for seat in range(size)]
+        self._slots = [FaultyWorker(self, slot) for slot in range(size)]
 
-    def wait_for_workers(self):
-        self._seats = [FaultyWorker(self, i) if w == 0 else w for i, w in enumerate(self._seats)]
-        self._ranks = [worker for worker in self._seats if isinstance(worker, Worker)]
-        places = [WorkerAddress("127.0.0.1", "local", id(worker)) for worker in self._ranks]
-        return LocalActorGroup(self._ranks), places
+    def assign_ranks(self):
+        self._slots = [FaultyWorker(self, i) if w == 0 else w for i, w in enumerate(self._slots)]
+        self._ranks = [worker for worker in self._slots if isinstance(worker, Worker)]
+        addresses = [WorkerAddress("127.0.0.1", "local", id(worker)) for worker in self._ranks]
+        return LocalActorGroup(self._ranks), addresses
 
-    def has_newcomers(self):
-        self._seats = [w - 1 if isinstance(w, int) else w for w in self._seats]
-        return 0 in self._seats
+    def has_replacement(self):
+        self._slots = [w - 1 if isinstance(w, int) else w for w in self._slots]
+        return 0 in self._slots
 
     def find_lost(self, known):
         return {
@@ -129,17 +129,20 @@ class FaultySeats:
         }
 
     def remove(self, rank, avoid_node=False):
-        self._seats[self._ranks[rank].seat] = self.schedule.rng.choice(self._waits)
+        self._slots[self._ranks[rank].slot] = self.schedule.rng.choice(self._waits)
 
     def wait_for_replacements(self):
-        if all(isinstance(worker, int) and worker for worker in self._seats):
+        if all(isinstance(worker, int) and worker for worker in self._slots):
             raise sf.ClusterError("no worker is left")
 
 
 class SimulatedCluster(sf.Cluster):
     def __init__(self, size, schedule, max_retries=3, **keywords):
-        seats = FaultySeats(size, schedule, **keywords)
-        self._threads, self._crew = 1, WorkerGroup(seats, 1, Links(timeout_s=5), max_retries)
+        pool = FaultyPool(size, schedule, **keywords)
+        self._threads, self._workers = (
+            1,
+            WorkerGroup(pool, 1, LinkOptions(timeout_s=5), max_retries),
+        )
 
-    def _lend_crew(self, announce):
-        return self._crew
+    def _borrow_workers(self, announce):
+        return self._workers

@@ -78,10 +78,10 @@ class InProcessCluster(sf.Cluster):
 
     def __init__(self, workers, threads=1, link="in_process"):
         self._n_workers = workers
-        self._threads, self._crew = threads, WorkerGroup.in_process(workers, threads, link)
+        self._threads, self._workers = threads, WorkerGroup.in_process(workers, threads, link)
 
-    def _lend_crew(self, announce):
-        return self._crew
+    def _borrow_workers(self, announce):
+        return self._workers
 
 
 def fit(data, label, settings=SAMPLED, *, workers=None, link="in_process", **keywords):
@@ -96,8 +96,10 @@ def in_threads(function, items):
 
 def run_ranks(size, function, link="in_process", timeout_s=60):
     """Call `function(group)` on each of `size` linked ranks, and return the results."""
-    places = [WorkerAddress("127.0.0.1", "local", 0)] * size
-    meshes = [Mesh(rank, Topology(places, link, b"s" * 32, 30, timeout_s)) for rank in range(size)]
+    addresses = [WorkerAddress("127.0.0.1", "local", 0)] * size
+    meshes = [
+        Mesh(rank, Topology(addresses, link, b"s" * 32, 30, timeout_s)) for rank in range(size)
+    ]
 
     def run(mesh):
         mesh.connect([other.addresses for other in meshes])

@@ -20,11 +20,11 @@ from ..tables.shards.sparse import SparseRows
 from ..tables.shards.targets import Targets
 from .backends.base import Backend
 from .backends.cpu.backend import CpuBackend
-from .binning.dataset import CACHE_NAME, load_dataset
+from .binning.dataset import load_dataset
+from .boosting_loop import BoostingLoop
 from .model.ensemble import Ensemble, make_start_table
 from .model.nodes import to_node_table
 from .plan import TreePlan
-from .rounds import Rounds
 
 
 class Booster:
@@ -36,7 +36,9 @@ class Booster:
         settings, target, pool = plan.settings, schema.target, cache.pool
         self._plan, self._schema, self._cache = plan, schema, cache
         self._exchange, self._progress = exchange, resume.progress
-        init_model = plan.earlier and Ensemble(plan.earlier[0].table, plan.earlier[1].table)
+        init_model = plan.init_model and Ensemble(
+            plan.init_model[0].table, plan.init_model[1].table
+        )
         self._first_round = init_model.n_rounds if init_model else 0
 
         #: The table that the metrics are from, and that early stopping watches.
@@ -53,8 +55,6 @@ class Booster:
         def compute_base_gradients() -> Derivatives:
             return self._objective.differentiate(base_scores[:, None].repeat(weighted.n_rows, 1))
 
-        if CACHE_NAME not in cache.kept:  # Any saved scores are of other rows.
-            cache.job_state.pop("scores", None)
         #: By round and table: the scores that a recovery may go back to.
         self._saved: dict[int, dict[str, Floats2]] = cache.job_state.setdefault("scores", {})
         inherited = (init_model.levels, init_model.groups) if init_model else None
@@ -70,7 +70,7 @@ class Booster:
         self._restore_scores(
             Ensemble(self._start, pa.concat_tables([*nodes, resume.learned.table]))
         )
-        self._rounds = Rounds(plan, dataset.bins, self._objective, self._backend, exchange)
+        self._rounds = BoostingLoop(plan, dataset.bins, self._objective, self._backend, exchange)
 
     def run(self, window: Window) -> Commit:
         """Boost the rounds of a window, unless early stopping ends it sooner."""

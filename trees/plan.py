@@ -29,11 +29,11 @@ class TreePlan:
     #: The outputs that one tree adds to.
     tree_width: int
     #: The start and the nodes of a model to go on from.
-    earlier: tuple[Parcel, Parcel] | None
+    init_model: tuple[Parcel, Parcel] | None
 
 
 def make_plan(
-    settings: BoostedTrees, schema: Schema, earlier: Ensemble | None, warn: Callable[[str], None]
+    settings: BoostedTrees, schema: Schema, init_model: Ensemble | None, warn: Callable[[str], None]
 ) -> TreePlan:
     for feature in schema.features:
         if feature.shape:
@@ -44,9 +44,9 @@ def make_plan(
     if callable(settings.objective):
         settings.objective.check(len(schema.target.labels))  # type: ignore[attr-defined]
     width = _find_tree_width(settings, schema, warn)
-    if earlier is not None and earlier.n_trees and earlier.tree_width != width:
+    if init_model is not None and init_model.n_trees and init_model.tree_width != width:
         raise SettingError(
-            f"init_model's leaves have {earlier.tree_width} value(s), and multiclass="
+            f"init_model's leaves have {init_model.tree_width} value(s), and multiclass="
             f"{settings.multiclass!r} would give them {width}"
         )
     return TreePlan(
@@ -55,7 +55,7 @@ def make_plan(
         _find_interactions(settings.interactions or (), schema),
         _find_class_weights(settings.class_weight, schema.target.classes),
         width,
-        None if earlier is None else (Parcel(earlier.start), Parcel(earlier.nodes)),
+        None if init_model is None else (Parcel(init_model.start), Parcel(init_model.nodes)),
     )
 
 

@@ -1,25 +1,22 @@
 """The settings of a boosted-tree model."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ..core.checks import check_fields, check_flag, check_integer, check_number
 from ..core.errors import SettingError, list_choices
-from ..tables.schema.schema import NAMED_OBJECTIVES, ClassLabel, check_objective
+from ..core.public import public
+from ..objectives.registry import check_objective, restore_objective, store_objective
+from ..objectives.settings import ObjectiveSettings
+from ..tables.schema.schema import ClassLabel
 
 MAX_BINS = 255
 MAX_DEPTH = 1024
 STRATEGIES = "tree_per_class", "diagonal_hessian", "full_hessian"
-_OF_OBJECTIVES = {
-    "quantiles": "quantile",
-    "huber_delta": "huber",
-    "tweedie_power": "tweedie",
-    "ndcg_at": "lambdarank",
-}
 
 
 class _Unset(int):
@@ -30,8 +27,9 @@ def _choose_depth(max_leaves: int | None) -> int:
     return _Unset(MAX_DEPTH if max_leaves else 6)
 
 
+@public
 @dataclass(frozen=True, kw_only=True)
-class BoostedTrees:
+class BoostedTrees(ObjectiveSettings):
     """Gradient-boosted trees, grown on histograms.
 
     With G and H the sums of a node's gradients and hessians, and T(G) being G shrunk towards 0 by
@@ -39,10 +37,6 @@ class BoostedTrees:
     `T(G)**2 / (H + l2)` over its children, less that of the node.
 
     Attributes:
-        objective: "binary", "multiclass", "squared_error", "absolute_error", "huber", "quantile",
-            "poisson", "gamma", "tweedie" or "lambdarank"; or a function of `(label, score)` that
-            gives each row's loss in `stampflow.graph` ops. "auto" classifies text, boolean and
-            two-valued labels, and regresses on other numbers.
         rounds: Boosting rounds. Each grows a tree per output, or one tree with vector leaves.
         max_depth: The most splits above a leaf. `max_leaves` lifts the default; None is no limit.
         max_leaves: Grow the leaf with the best split first, until there are this many.
@@ -60,16 +54,14 @@ class BoostedTrees:
         multiclass: "tree_per_class", or for vector leaves "diagonal_hessian" or "full_hessian".
         layer_by_layer: Update the scores and the gradients after each depth of a tree.
         class_weight: A factor for the weights of some classes' rows, or "balanced".
-        quantiles: For "quantile": one or several, ascending, between 0 and 1.
-        huber_delta: For "huber": the error beyond which the loss is linear.
-        tweedie_power: For "tweedie": the power of the variance, between 1 and 2.
         ndcg_at: For "lambdarank": how many of a query's top rows NDCG counts.
         seed: Seeds all sampling, and the rounding of gradients.
         early_stopping: Stop once the validation loss has not improved for this many rounds, and
             keep the rounds up to the best one.
     """
 
-    objective: str | Callable[[Any, Any], Any] = "auto"
+    family: ClassVar[str] = "trees"
+
     rounds: int = 100
     learning_rate: float = 0.1
     max_depth: int | None = _choose_depth(None)
@@ -90,15 +82,12 @@ class BoostedTrees:
     multiclass: str = "tree_per_class"
     layer_by_layer: bool = False
     class_weight: Mapping[Any, float] | str | None = field(default=None, hash=False)
-    quantiles: Sequence[float] | float = (0.5,)
-    huber_delta: float = 1.0
-    tweedie_power: float = 1.5
     ndcg_at: int = 10
     seed: int = 0
     early_stopping: int | None = None
 
     def __post_init__(self) -> None:
-        check_fields(self, _check_objective, "objective")
+        super().__post_init__()
         check_fields(self, check_integer, "rounds", "seed", low=0)
         check_fields(self, check_integer, "max_leaves", or_none=True, low=2)
         if isinstance(self.max_depth, _Unset):
@@ -110,7 +99,7 @@ class BoostedTrees:
         check_fields(self, check_integer, "max_bins", low=2, high=MAX_BINS)
         check_fields(self, check_integer, "min_leaf_rows", "ndcg_at", low=1, high=2**62)
         check_fields(self, check_integer, "early_stopping", or_none=True, low=1)
-        check_fields(self, check_number, "learning_rate", "huber_delta", zero=False)
+        check_fields(self, check_number, "learning_rate", zero=False)
         penalties = "l2", "l1", "min_child_weight", "min_split_gain"
         check_fields(self, check_number, *penalties, zero=True)
         shares = "subsample", "colsample", "colsample_level", "colsample_node"
@@ -118,25 +107,22 @@ class BoostedTrees:
         check_fields(self, _check_choice, "sampling", choices=("uniform", "gradient"))
         check_fields(self, _check_choice, "multiclass", choices=STRATEGIES)
         check_fields(self, check_flag, "layer_by_layer")
-        check_fields(self, _check_between, "tweedie_power", low=1)
-        check_fields(self, _check_quantiles, "quantiles")
         check_fields(self, _check_monotone, "monotone", or_none=True)
         check_fields(self, _check_interactions, "interactions", or_none=True)
         check_fields(self, _check_class_weight, "class_weight", or_none=True)
-        self._check_combinations()
-
-    def _check_combinations(self) -> None:
-        for name, objective in _OF_OBJECTIVES.items():
-            if self.objective != objective and getattr(self, name) != getattr(BoostedTrees, name):
-                raise SettingError(f"{name} is for objective={objective!r}, not {self.objective!r}")
+        check_objective(self)
         if self.sampling == "gradient" and self.subsample == 1:
             raise SettingError('sampling="gradient" needs a subsample below 1, such as 0.3')
         if self.layer_by_layer and self.max_leaves:
             raise SettingError("layer_by_layer grows whole depths, so it cannot have max_leaves")
 
-    @property
-    def objective_name(self) -> str:
-        return self.objective if isinstance(self.objective, str) else "custom"
+    def __getstate__(self) -> dict[str, Any]:
+        """Return its keywords, as values that name no inner class."""
+        keywords = {k: v for k, v in vars(self).items() if not isinstance(v, _Unset)}
+        return keywords | {"objective": store_objective(self.objective)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        BoostedTrees.__init__(self, **state | {"objective": restore_objective(state["objective"])})
 
     @property
     def depth_limit(self) -> int:
@@ -149,9 +135,7 @@ def store_settings(settings: BoostedTrees) -> dict[str, Any]:
     for name, value in stored.items():
         if isinstance(value, Mapping):
             stored[name] = list(value.items())
-        elif callable(value):
-            stored[name] = value.store()
-    return stored
+    return stored | {"objective": store_objective(settings.objective)}
 
 
 def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
@@ -161,40 +145,13 @@ def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
             given[name] = dict(given[name])
     if given["max_depth"] == _choose_depth(given.get("max_leaves")):
         del given["max_depth"]
-    if isinstance(given["objective"], dict):
-        from ..objectives.custom import TracedLoss
-
-        given["objective"] = TracedLoss.restore(given["objective"])
-    return BoostedTrees(**given)
-
-
-def _check_objective(_name: str, value: Any) -> Any:
-    if not callable(value):
-        return check_objective(value, NAMED_OBJECTIVES)
-    from ..objectives.custom import TracedLoss  # Only now: it loads the graph library.
-
-    return value if isinstance(value, TracedLoss) else TracedLoss.trace(value)
+    return BoostedTrees(**given | {"objective": restore_objective(given["objective"])})
 
 
 def _check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise SettingError(f"there is no {name} {value!r}; {list_choices(str(value), choices)}")
     return value
-
-
-def _check_between(name: str, value: Any, low: int) -> float:
-    if not low < (number := check_number(name, value, zero=True)) < low + 1:
-        raise SettingError(f"{name} must be between {low} and {low + 1}, not {value!r}")
-    return number
-
-
-def _check_quantiles(name: str, value: Any) -> tuple[float, ...]:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    listed = value if isinstance(value, list | tuple) else [value]
-    shares = tuple(_check_between(name, share, 0) for share in listed)
-    if not shares or list(shares) != sorted(set(shares)):
-        raise SettingError(f"{name} must ascend, with none twice, unlike {value!r}")
-    return shares
 
 
 def _plain(value: Any) -> Any:

@@ -62,8 +62,9 @@ def _options(
 
 #: The flags of `train` that are not a model's settings.
 _ROLES = "weight", "offset", "query"
-_OF_TABLES = "valid", "ignore", "categorical", "drop_missing_labels"
+_OF_TABLES = "ignore", "categorical", "drop_missing_labels"
 _OF_RUNS = (
+    "valid",
     "valid_fraction",
     "init_model",
     "threads",
@@ -210,9 +211,8 @@ def train(
     Repeat a flag such as --ignore or --valid to give several values.
     """
     flags, began = dict(locals()), time.monotonic()
-    from .. import job_spec as orders
-    from .. import progress, training
-    from ..tables.labelled import ColumnNames, Labelled
+    from .. import job_spec, progress, training
+    from ..tables.labelled import ColumnNames, TableSpec
     from .flags import choose_settings
 
     others = *_ROLES, *_OF_TABLES, *_OF_RUNS, *CLUSTER_FLAGS, *_OF_COMMANDS
@@ -226,11 +226,10 @@ def train(
     }
     of_tables = {name: flags[name] for name in _OF_TABLES}
     if context.info_name == "plan":
-        inputs = orders.gather_inputs(Labelled(data, labels, **roles), **of_tables)
-        inputs = orders.hold_out(inputs, valid_fraction, settings.seed)
-        _print_plan(
-            training.plan(inputs, settings, 1 if workers is None else workers, threads), as_json
-        )
+        table = TableSpec(data, labels, **roles, **of_tables)
+        with job_spec.borrow_training_data(table, valid, valid_fraction, settings.seed) as tables:
+            n_workers = 1 if workers is None else workers
+            _print_plan(training.plan(tables, settings, n_workers, threads), as_json)
         return
     if out is None:
         raise SettingError("--out is needed: the file to save the model in")

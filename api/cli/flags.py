@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ..core.errors import SettingError, StampflowError, list_choices
 
 if TYPE_CHECKING:
-    from ..cluster.courses import Settings
+    from ..actors.families import Settings
     from ..nets import Optimizer
 
 _Fields = TypeVar("_Fields", bound="Settings | Optimizer")

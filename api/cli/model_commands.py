@@ -79,20 +79,20 @@ def predict(
 ) -> None:
     """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
     flags = dict(locals())
-    from ..progress import Reporter
-    from ..running import borrow_crew, exiting_on_sigterm
-    from ..tables.labelled import Labelled
+    from ..progress import ProgressLogger
+    from ..running import borrow_workers, exiting_on_sigterm
+    from ..tables.labelled import TableSpec
     from .predictions import write_predictions
 
-    trained, table = _load(model, ops), Labelled(data, offset=_as_names(offset))
+    trained, table = _load(model, ops), TableSpec(data, offset=_as_names(offset))
     check_destinations([out, log], [model, *data])
     with (
-        Reporter(log, "", quiet) as report,
+        ProgressLogger(log, "", quiet) as logger,
         start_cluster(flags) as cluster,
-        borrow_crew(cluster, threads, report.say) as crew,
+        borrow_workers(cluster, threads, logger.say) as group,
         exiting_on_sigterm(),  # So that the unfinished file is removed.
     ):
-        n_rows = write_predictions(trained, table, out, crew, report, keep=keep or (), raw=raw)
+        n_rows = write_predictions(trained, table, out, group, logger, keep=keep or (), raw=raw)
     _announce(out, f"Wrote {n_rows:,} rows to {out}")
 
 

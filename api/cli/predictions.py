@@ -8,14 +8,14 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from ..cluster.scoring import Request, ScoringDriver
+from ..actors.prediction_rows import PredictionRows
+from ..cluster.scoring import ScoringDriver, ScoringJob
 from ..cluster.worker_group import WorkerGroup
 from ..core.errors import ArchiveError
 from ..core.files import write_atomically
 from ..model import Model
-from ..progress import Reporter
-from ..tables.labelled import Labelled
-from ..tables.results import Results
+from ..progress import ProgressLogger
+from ..tables.labelled import TableSpec
 from ..tables.writing import ParquetAppender, encode_csv_header
 
 _NOTICE_INTERVAL_S = 5.0
@@ -23,10 +23,10 @@ _NOTICE_INTERVAL_S = 5.0
 
 def write_predictions(
     model: Model,
-    table: Labelled,
+    table: TableSpec,
     out: Path,
-    crew: WorkerGroup,
-    report: Reporter,
+    workers: WorkerGroup,
+    logger: ProgressLogger,
     *,
     keep: Sequence[str] = (),
     raw: bool = False,
@@ -36,24 +36,26 @@ def write_predictions(
     Whatever was at `out` stays until the new file is complete.
     """
     is_csv, began = out.suffix.lower() not in (".parquet", ".pq"), time.monotonic()
-    request = Request(model._schema, model._learned, table, list(dict.fromkeys(keep)), raw, is_csv)
+    request = ScoringJob(
+        model._schema, model._learned, table, list(dict.fromkeys(keep)), raw, is_csv
+    )
     try:
-        with write_atomically(out) as file, contextlib.closing(_File(file, report)) as output:
-            n_rows = ScoringDriver(crew, report, request, output).run()
+        with write_atomically(out) as file, contextlib.closing(_File(file, logger)) as output:
+            n_rows = ScoringDriver(workers, logger, request, output).run()
     except OSError as error:
         raise ArchiveError(f"cannot write {out}: {error.strerror or error}") from error
-    report.event("finished", rows=n_rows, seconds=time.monotonic() - began)
+    logger.event("finished", rows=n_rows, seconds=time.monotonic() - began)
     return n_rows
 
 
 class _File:
     """An `Output` that tells of its progress."""
 
-    def __init__(self, file: BinaryIO, report: Reporter) -> None:
-        self._file, self._report = file, report
+    def __init__(self, file: BinaryIO, logger: ProgressLogger) -> None:
+        self._file, self._logger = file, logger
         self._parquet: ParquetAppender | None = None
 
-    def begin(self, results: Results, n_rows: int) -> None:
+    def begin(self, results: PredictionRows, n_rows: int) -> None:
         self._n_rows, self._said_at = n_rows, time.monotonic()
         if results.is_csv:
             self._file.write(encode_csv_header(results.schema.names))
@@ -67,7 +69,7 @@ class _File:
             self._parquet.append(rows)
         if time.monotonic() - self._said_at >= _NOTICE_INTERVAL_S:
             self._said_at = time.monotonic()
-            self._report.say(f"row {n_written:,} of {self._n_rows:,}")
+            self._logger.say(f"row {n_written:,} of {self._n_rows:,}")
 
     def close(self) -> None:
         if self._parquet is not None:

@@ -1,8 +1,4 @@
-"""Ways to look at a run: one HTML page at its end, and TensorBoard's logs as it goes.
-
-A `Watch` is entered before the job. `hear` is the `Reporter`'s `listen`, and `is_on` is the
-`JobSpec`'s `traces`. After the last event, `finish` takes the model and the `TrainResult`'s `scored`.
-"""
+"""Ways to look at a run: one HTML page at its end, and TensorBoard's logs as it goes."""
 
 import os
 from collections.abc import Sequence
@@ -19,7 +15,9 @@ if TYPE_CHECKING:
     from ..tables.schema.schema import Target
 
 
-class Watch:
+class RunRecorder:
+    """Takes a job's events, and writes the page and the logs that were asked for."""
+
     def __init__(
         self, page: str | os.PathLike[str] | None, tensorboard: str | os.PathLike[str] | None
     ) -> None:
@@ -33,7 +31,7 @@ class Watch:
         self._scalars = None if tensorboard is None else ScalarLog(Path(tensorboard))
         self._events: list[dict[str, Any]] = []
 
-    def hear(self, event: dict[str, Any]) -> None:
+    def record(self, event: dict[str, Any]) -> None:
         if self._page is not None:
             self._events.append(event)
         if self._scalars is not None and event["event"] == "measured":
@@ -41,7 +39,7 @@ class Watch:
             self._scalars.add(event["time"], event["step"], tag, event["value"])
 
     def finish(self, model: Any, scored: Sequence[Scored]) -> None:
-        """The model matters more than its report, so a failure to write is only a warning."""
+        """Write the page. The model matters more, so a failure is only a warning."""
         if self._page is None:
             return
         target: Target = model._schema.target

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..core.cpu.jit import Array, Floats
 from ..core.steps import Scored
+from ..objectives import find_objective
 from ..tables.schema.schema import Target
 from .charts import N_COLOURS, Series, plot
 
@@ -21,7 +22,11 @@ def draw_diagnostics(target: Target, parts: Sequence[Scored]) -> tuple[int, list
     weights = np.concatenate(given) if given else np.ones(scores.shape[1])
     if not len(weights):
         return 0, []
-    found, names = target.inverse_link(np.ascontiguousarray(scores)), target.output_names
+    objective = find_objective(target.objective)
+    found, names = (
+        objective.link_function.inverse(np.ascontiguousarray(scores)),
+        target.output_names,
+    )
     if target.classes:
         return len(weights), _draw_classes(target, found, labels[0], weights)
     if target.quantiles:
@@ -29,7 +34,7 @@ def draw_diagnostics(target: Target, parts: Sequence[Scored]) -> tuple[int, list
         axes = ("quantile", "share of labels below")
         series = Series("", target.quantiles, covered, "marked")
         return len(weights), [plot("Coverage", axes, [series], _DIAGONAL)]
-    if target.objective in ("lambdarank", "custom"):  # Scores are not in the label's units.
+    if not objective.predicts_labels:
         series = Series("", *_bin_means(found[0], labels[0], weights), "marked")
         return len(weights), [plot("Labels by score", ("score", "mean label"), [series])]
     charts = [_draw_residuals(*own, weights) for own in zip(names[:4], found, labels, strict=False)]

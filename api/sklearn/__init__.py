@@ -9,7 +9,10 @@ except ImportError as error:
         name="sklearn",
     ) from error
 
+from ..core.public import publish_classes
 from .nets import MLPClassifier, MLPRegressor
 from .trees import BoostedTreesClassifier, BoostedTreesRegressor
 
 __all__ = ["BoostedTreesClassifier", "BoostedTreesRegressor", "MLPClassifier", "MLPRegressor"]
+
+publish_classes(globals())

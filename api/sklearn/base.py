@@ -10,8 +10,8 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from ..actors.families import Settings
 from ..cluster import Cluster
-from ..cluster.courses import Settings
 from ..core.cpu.jit import Array
 from ..core.errors import DataError, SettingError
 from ..tables.shards.batch import matrix_column_name

@@ -11,11 +11,12 @@ import ray
 from ray._private import worker as ray_worker
 from ray.exceptions import GetTimeoutError, RayError
 
-from ...accumulators.sharded import Coordinator
+from ...accumulators.sharded import Coordinator, Owner
 from ...actors.mesh import WorkerAddress
 from ...actors.ray_adapter import RayActorGroup, start_host
 from ...actors.worker import Worker
 from ...core.errors import ClusterError
+from ...core.remote import ActorGroup
 from .connection import CONNECTION, SEAT
 
 _START_DEADLINE_S = 180.0
@@ -26,19 +27,21 @@ _NODE_LABEL = "ray.io/node-id"
 
 
 @dataclass
-class _Seat:
+class _Slot:
+    """Holds one worker, and then its replacement."""
+
     actor: Any = None
-    place: WorkerAddress | None = None
-    #: Actors that may fill the seat, by their answer to `locate`. The first to answer does.
+    address: WorkerAddress | None = None
+    #: Actors that may fill the slot, by their answer to `locate`. The first to answer does.
     candidates: dict[Any, Any] = field(default_factory=dict)
     #: Nodes that the other workers could not reach.
     avoided: set[str] = field(default_factory=set)
 
 
 class _Notices:
-    """Ray prints the death of a worker or a node on standard output, which is for results.
+    """Keeps Ray's notices of dead workers and nodes off standard output, which is for results.
 
-    While there are seats, such notices go to standard error. Those of our own workers are dropped,
+    While a pool is open, such notices go to standard error. Those of our own workers are dropped,
     since the job tells of them in its own words.
     """
 
@@ -47,12 +50,12 @@ class _Notices:
         #: The pids that each open `RayWorkerPool` has had.
         self._pids: dict[object, set[int]] = {}
 
-    def divert(self, seats: object, pids: set[int]) -> None:
-        self._pids[seats] = pids
+    def divert(self, pool: object, pids: set[int]) -> None:
+        self._pids[pool] = pids
         vars(ray_worker)["print_to_stdstream"] = self._relay
 
-    def restore(self, seats: object) -> None:
-        self._pids.pop(seats, None)
+    def restore(self, pool: object) -> None:
+        self._pids.pop(pool, None)
         if not self._pids:
             ray_worker.print_to_stdstream = self._print
 
@@ -73,13 +76,13 @@ def free_cpus() -> int:
 
 
 class RayWorkerPool:
-    """`WorkerPool` on Ray. An empty seat has an actor waiting for room, which an autoscaler sees."""
+    """The `WorkerPool` on Ray. An empty slot has a pending actor, which an autoscaler sees."""
 
     def __init__(self, n_workers: int, min_workers: int, threads: int, timeout_s: float) -> None:
         self._min_workers, self._threads, self._timeout_s = min_workers, threads, timeout_s
-        self._seats = [_Seat() for _ in range(n_workers)]
-        self._ranks: list[_Seat] = []
-        self._others: list[Any] = []
+        self._slots = [_Slot() for _ in range(n_workers)]
+        self._ranks: list[_Slot] = []
+        self._coordinators: list[Any] = []
         self._pids: set[int] = set()
         self._is_closed = False
         _NOTICES.divert(self, self._pids)
@@ -88,11 +91,11 @@ class RayWorkerPool:
         """Start all the workers."""
         if not CONNECTION.is_private:
             self._check_capacity()
-        free = len(self._seats) * self._threads if CONNECTION.is_private else free_cpus()
-        for seat in self._seats:
-            self._advertise(seat, seat.avoided)
+        free = len(self._slots) * self._threads if CONNECTION.is_private else free_cpus()
+        for slot in self._slots:
+            self._request_worker(slot, slot.avoided)
         self._wait(self._is_full, self._timeout_s)
-        if not self._is_full() and free < len(self._seats) * self._threads:
+        if not self._is_full() and free < len(self._slots) * self._threads:
             raise ClusterError(
                 f"{self._describe_need()}, but only {free} were free in the cluster for "
                 f"{self._timeout_s:g} s"
@@ -100,54 +103,54 @@ class RayWorkerPool:
         if not self._wait(self._is_full, _START_DEADLINE_S):
             raise ClusterError(f"the workers did not start within {_START_DEADLINE_S:g} s")
 
-    def wait_for_workers(self) -> tuple[RayActorGroup, Sequence[WorkerAddress]]:
+    def assign_ranks(self) -> tuple[RayActorGroup[Worker], Sequence[WorkerAddress]]:
         self._poll()
-        self._ranks = [seat for seat in self._seats if seat.actor is not None]
-        places = [seat.place for seat in self._ranks if seat.place]
-        self._pids.update(place.pid for place in places)
-        names = [f"worker {rank} (pid {at.pid} on {at.host})" for rank, at in enumerate(places)]
-        return RayActorGroup([seat.actor for seat in self._ranks], names, self._timeout_s), places
+        self._ranks = [slot for slot in self._slots if slot.actor is not None]
+        addresses = [slot.address for slot in self._ranks if slot.address]
+        self._pids.update(address.pid for address in addresses)
+        names = [f"worker {rank} (pid {at.pid} on {at.host})" for rank, at in enumerate(addresses)]
+        return RayActorGroup(
+            [slot.actor for slot in self._ranks], names, self._timeout_s
+        ), addresses
 
-    def has_newcomers(self) -> bool:
+    def has_replacement(self) -> bool:
         return self._poll() > len(self._ranks)
 
     def find_lost(self, known: Sequence[int]) -> Mapping[int, str]:
         self._check_open()
         pulses = {
-            rank: (seat.place, seat.actor.locate.options(concurrency_group="pulse").remote())
-            for rank, seat in enumerate(self._ranks)
-            if rank not in known and seat.actor is not None
+            rank: (slot.address, slot.actor.locate.options(concurrency_group="pulse").remote())
+            for rank, slot in enumerate(self._ranks)
+            if rank not in known and slot.address is not None
         }
         lost, deadline = {}, time.monotonic() + self._timeout_s
-        for rank, (place, pulse) in pulses.items():
+        for rank, (address, pulse) in pulses.items():
             try:
                 ray.get(pulse, timeout=max(_POLL_S, deadline - time.monotonic()))
             except RayError as error:
                 how = "does not answer" if isinstance(error, GetTimeoutError) else "died"
-                lost[rank] = (
-                    f"worker {rank} (pid {place and place.pid} on {place and place.host}) {how}"
-                )
+                lost[rank] = f"worker {rank} (pid {address.pid} on {address.host}) {how}"
         return lost
 
     def remove(self, rank: int, *, avoid_node: bool = False) -> None:
-        """Its node may be cut off, which Ray takes a minute to notice. So others are asked too."""
+        """Also ask other nodes for the replacement: Ray takes a minute to see a node cut off."""
         self._check_open()
-        seat = self._ranks[rank]
-        if seat.place is None:
+        slot = self._ranks[rank]
+        if slot.address is None:
             return
-        node = seat.place.node
-        _kill([seat.actor])
-        seat.actor = seat.place = None
-        has_others = any(n["Alive"] and n["NodeID"] != node for n in ray.nodes())
-        if avoid_node and has_others:
-            seat.avoided.add(node)
-        elif has_others:
-            self._advertise(seat, seat.avoided | {node})
-        self._advertise(seat, seat.avoided)
+        node = slot.address.node
+        _kill([slot.actor])
+        slot.actor = slot.address = None
+        has_coordinators = any(n["Alive"] and n["NodeID"] != node for n in ray.nodes())
+        if avoid_node and has_coordinators:
+            slot.avoided.add(node)
+        elif has_coordinators:
+            self._request_worker(slot, slot.avoided | {node})
+        self._request_worker(slot, slot.avoided)
 
     def wait_for_replacements(self) -> None:
         self._wait(
-            lambda: self._poll() >= min(len(self._seats), self._count_room()), self._timeout_s
+            lambda: self._poll() >= min(len(self._slots), self._count_room()), self._timeout_s
         )
         if not self._wait(lambda: self._poll() >= self._min_workers, _START_DEADLINE_S):
             raise ClusterError(
@@ -155,28 +158,28 @@ class RayWorkerPool:
                 f"there has been no room for more in {_START_DEADLINE_S:g} s"
             )
 
-    def start_coordinator(self, owners: RayActorGroup) -> RayActorGroup:
-        """It shares the first worker's node, so it fails only with something that it needs."""
-        _kill(self._others)
-        first = self._ranks[0].place
+    def start_coordinator(self, owners: ActorGroup[Owner]) -> RayActorGroup[Coordinator]:
+        """Start the accumulators' coordinator on the first worker's node, which it needs."""
+        _kill(self._coordinators)
+        first = self._ranks[0].address
         options = {"num_cpus": 0, "label_selector": {_NODE_LABEL: first and first.node}}
-        self._others = [start_host(options, 1, Coordinator, owners)]
+        self._coordinators = [start_host(options, 1, Coordinator, owners)]
         try:
-            place = ray.get(self._others[0].locate.remote(), timeout=_START_DEADLINE_S)
+            address = ray.get(self._coordinators[0].locate.remote(), timeout=_START_DEADLINE_S)
         except RayError as error:
             raise ClusterError(f"the accumulators' coordinator could not start: {error}") from error
-        name = f"the accumulators' coordinator (pid {place.pid} on {place.host})"
-        return RayActorGroup(self._others, [name], self._timeout_s)
+        name = f"the accumulators' coordinator (pid {address.pid} on {address.host})"
+        return RayActorGroup(self._coordinators, [name], self._timeout_s)
 
     def close(self) -> None:
         self._is_closed = True
         _NOTICES.restore(self)
         if ray.is_initialized():
-            for seat in self._seats:
-                _kill([seat.actor, *seat.candidates.values()])
-            _kill(self._others)
+            for slot in self._slots:
+                _kill([slot.actor, *slot.candidates.values()])
+            _kill(self._coordinators)
 
-    def _advertise(self, seat: _Seat, avoided: set[str]) -> None:
+    def _request_worker(self, slot: _Slot, avoided: set[str]) -> None:
         claim = (
             {"num_cpus": 0, "resources": {SEAT: 1}}
             if CONNECTION.is_private
@@ -190,30 +193,30 @@ class RayWorkerPool:
         if avoided:
             options["label_selector"] = {_NODE_LABEL: f"!in({','.join(sorted(avoided))})"}
         actor = start_host(options, self._threads, Worker, self._threads, True)
-        seat.candidates[actor.locate.remote()] = actor
+        slot.candidates[actor.locate.remote()] = actor
 
     def _poll(self) -> int:
-        """Seat the candidates that have answered, and return the number of workers."""
+        """Fill slots with the candidates that have answered, and return the number of workers."""
         self._check_open()
-        for seat in self._seats:
-            for answer in ray.wait(list(seat.candidates), timeout=0)[0] if seat.candidates else ():
-                actor = seat.candidates.pop(answer)
+        for slot in self._slots:
+            for answer in ray.wait(list(slot.candidates), timeout=0)[0] if slot.candidates else ():
+                actor = slot.candidates.pop(answer)
                 try:
-                    seat.actor, seat.place = actor, ray.get(answer, timeout=self._timeout_s)
+                    slot.actor, slot.address = actor, ray.get(answer, timeout=self._timeout_s)
                 except RayError as error:
                     if not self._ranks:
                         raise ClusterError(
                             "a worker could not start; is the same Stampflow installed on every "
                             f"node? Ray says: {error}"
                         ) from error
-                    self._advertise(seat, seat.avoided)
+                    self._request_worker(slot, slot.avoided)
                 else:
-                    _kill(list(seat.candidates.values()))
-                    seat.candidates.clear()
-        return sum(seat.actor is not None for seat in self._seats)
+                    _kill(list(slot.candidates.values()))
+                    slot.candidates.clear()
+        return sum(slot.actor is not None for slot in self._slots)
 
     def _is_full(self) -> bool:
-        return self._poll() == len(self._seats)
+        return self._poll() == len(self._slots)
 
     def _wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -226,7 +229,7 @@ class RayWorkerPool:
             raise ClusterError("the cluster has been closed")
 
     def _check_capacity(self) -> None:
-        if self._count_room() < len(self._seats):
+        if self._count_room() < len(self._slots):
             nodes = _list_cpus()
             raise ClusterError(
                 f"{self._describe_need()}, but the cluster has {sum(nodes):g} (at most "
@@ -236,13 +239,13 @@ class RayWorkerPool:
     def _count_room(self) -> int:
         """Return how many workers the nodes that are alive could hold."""
         return (
-            len(self._seats)
+            len(self._slots)
             if CONNECTION.is_private
             else int(sum(n // self._threads for n in _list_cpus()))
         )
 
     def _describe_need(self) -> str:
-        workers, threads = len(self._seats), self._threads
+        workers, threads = len(self._slots), self._threads
         return f"{workers} worker(s) of {threads} thread(s) need {workers * threads} CPUs"
 
 

@@ -14,9 +14,10 @@ import pyarrow as pa
 from ...accumulators.exact import ExactSums
 from ...core.cpu.jit import Array, Floats, Floats2, Ints
 from ...graph.ir.types import TensorType
+from ...objectives import find_objective
 from ...tables.schema.kinds import Kind
 from ...tables.schema.schema import Feature, Schema
-from ...tables.shards.shard import Shard
+from ...tables.shards.shard import ShardCache
 
 #: The names of the graph's inputs. A tensor column's has its position among the features.
 NUMBERS, CODES, TENSOR, LABEL, WEIGHT = (
@@ -26,7 +27,7 @@ NUMBERS, CODES, TENSOR, LABEL, WEIGHT = (
 FURTHEST = 1e6
 _CELLS_IN_CACHE = 1 << 15
 
-#: A row per feature, and then one for the label.
+#: A row per feature, and then one for each label.
 SCALING_SCHEMA = pa.schema(
     [
         pa.field("center", pa.float64(), False),
@@ -38,7 +39,7 @@ SCALING_SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class Moments:
-    """One shard's exact sums for each feature, and then for the label and for the weight."""
+    """One shard's exact sums for each feature, and then for each label and for the weight."""
 
     n_present: Ints
     n_missing: Ints
@@ -51,10 +52,12 @@ def _list_owners(features: Sequence[Feature]) -> Ints:
     return np.repeat(np.arange(len(features)), [feature.size for feature in features])
 
 
-def measure_moments(
-    schema: Schema, shard: Shard, labels: Floats, weights: Floats | None
-) -> Moments:
-    n_columns = len(schema.features) + 2
+def measure_moments(data: ShardCache, schema: Schema) -> Moments:
+    """Sum the columns of one rank's training rows."""
+    shard = data.shards["train"]
+    targets = shard.read_targets(schema.target)
+    labels, weights = targets.labels, targets.weights
+    n_columns = len(schema.features) + len(labels) + 1
     counts, sums = np.zeros((2, n_columns), np.int64), ExactSums(2)
     lock = threading.Lock()
 
@@ -75,7 +78,7 @@ def measure_moments(
     if numeric := [schema.features[i] for i in positions]:
         owners = positions[_list_owners(numeric)]
         shard.stream(numeric, lambda _, values: add(owners, values), finite=True)
-    for column, values in enumerate((labels, weights), len(schema.features)):
+    for column, values in enumerate((*labels, weights), len(schema.features)):
         if values is not None and len(values):
             add(np.array([column]), values[None])
     terms = sums.expand(n_columns) if counts.any() else [np.zeros((n_columns, 2))]
@@ -111,13 +114,15 @@ class Scaling:
         n_missing = np.sum([shard.n_missing for shard in shards], axis=0)
         sums = np.concatenate([shard.sums for shard in shards])
         pairs = [describe(n, sums[:, i]) for i, n in enumerate(n_present[:-1])]
-        pairs[-1] = pairs[-1] if scales_label else (0.0, 1.0)
+        link_function = find_objective(schema.target.objective).link_function
+        for i in range(len(schema.features), len(pairs)):
+            pairs[i] = link_function.choose_score_scaling(*pairs[i]) if scales_label else (0.0, 1.0)
         columns = [*zip(*pairs, strict=True), n_missing[:-1] > 0]
         return cls(schema, pa.table(list(map(np.array, columns)), schema=SCALING_SCHEMA))
 
     def validate(self) -> None:
-        table = self.table
-        if table.schema != SCALING_SCHEMA or len(table) != len(self.schema.features) + 1:
+        n_columns = len(self.schema.features) + len(self.schema.target.labels)
+        if self.table.schema != SCALING_SCHEMA or len(self.table) != n_columns:
             raise ValueError("its scaling does not fit its features")
         if not (np.isfinite(self._centers).all() and (self._scales > 0).all()):
             raise ValueError("its scaling is not valid")
@@ -169,13 +174,23 @@ class Scaling:
             inputs[f"{TENSOR}{i}"] = rows[firsts[i] : firsts[i + 1]].T.reshape(n_rows, *shape)
         return inputs
 
-    def scale_labels(self, labels: Floats) -> Floats:
-        return (labels - float(self._centers[-1])) / float(self._scales[-1])
+    @property
+    def label_centers(self) -> Floats:
+        return self._centers[len(self.schema.features) :]
+
+    @property
+    def label_scales(self) -> Floats:
+        return self._scales[len(self.schema.features) :]
+
+    def scale_labels(self, labels: Floats2) -> Floats2:
+        """Return (labels, rows) as the network's loss takes them."""
+        link_function = find_objective(self.schema.target.objective).link_function
+        return link_function.scale_labels(labels, self.label_centers, self.label_scales)
 
     def unscale_scores(self, scores: Array) -> Floats2:
         """Return a network's (rows, outputs) as (outputs, rows), in the label's own units."""
         wide: Floats2 = np.array(scores.T, np.float64, order="C")
-        return wide * float(self._scales[-1]) + float(self._centers[-1])
+        return wide * self.label_scales[:, None] + self.label_centers[:, None]
 
     @functools.cached_property
     def _owners(self) -> Ints:

@@ -15,8 +15,7 @@ def add_network(graph: OnnxGraph, table: OnnxTable, fitted: TrainedNetwork) -> s
     types = {name: kind for name, kind in scaling.types.items() if name in used}
     inputs = {name: _add_input(graph, table, scaling, name) for name in types}
     scores = graph.cast(add_symbol(graph, fitted.symbol, inputs, types, fitted.weights), "float64")
-    center, scale = (scaling.table[name][-1].as_py() for name in ("center", "scale"))
-    return graph.add("Add", graph.add("Mul", scores, scale), center)
+    return graph.add("Add", graph.add("Mul", scores, scaling.label_scales), scaling.label_centers)
 
 
 def _add_input(graph: OnnxGraph, table: OnnxTable, scaling: Scaling, name: str) -> str:

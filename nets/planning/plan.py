@@ -18,6 +18,7 @@ from ...graph.passes.autodiff import differentiate, gradient_scope
 from ...graph.passes.backends import find_backend
 from ...graph.runtime.lowered import Lowered, PassOutputs, lower
 from ...graph.runtime.signals import Notify, Receive, Send
+from ...objectives.settings import ObjectiveSettings
 from ..model.scaling import Scaling
 from ..optimizers import Optimizer
 from ..settings import Training
@@ -59,6 +60,7 @@ class Plan:
     stages: Mapping[int, StagePlan]
     #: The actions of each rank in the grid.
     schedules: Sequence[Sequence[Action]]
+    objective: ObjectiveSettings
     optimizer: Optimizer
     epochs: int
     clip_norm: float | None
@@ -107,9 +109,24 @@ def make_plan(
         used = {n for part in (*own_parts.values(), scoring[stage]) for n in part.list_variables()}
         reads.append(frozenset(used.intersection(blueprint.inputs)))
     scoring_stage = next(i for i, part in enumerate(scoring) if SCORES in part.forward.writes)
-    rest = settings.optimizer, settings.epochs, settings.clip_norm, settings.early_stopping
-    data = batching, grid, scaling, mean_weight, blueprint.inputs, reads, scoring_stage
-    return Plan(*data, stages, schedules, *rest, settings.seed), placed
+    plan = Plan(
+        batching=batching,
+        grid=grid,
+        scaling=scaling,
+        mean_weight=mean_weight,
+        inputs=blueprint.inputs,
+        reads=reads,
+        scoring_stage=scoring_stage,
+        stages=stages,
+        schedules=schedules,
+        objective=settings.extract_objective(),
+        optimizer=settings.optimizer,
+        epochs=settings.epochs,
+        clip_norm=settings.clip_norm,
+        early_stopping=settings.early_stopping,
+        seed=settings.seed,
+    )
+    return plan, placed
 
 
 def list_traffic(part: Lowered) -> Traffic:

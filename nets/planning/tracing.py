@@ -20,7 +20,8 @@ from ...graph.ir.scopes import numbering_afresh
 from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
 from ...graph.runtime.initializers import find_initializers
-from ...tables.schema.schema import Target
+from ...objectives import find_objective
+from ...objectives.custom import TracedLoss
 from .. import initializers
 from ..inputs import Inputs
 from ..model.scaling import LABEL, WEIGHT, Scaling
@@ -73,13 +74,18 @@ class TracedNetwork:
 
 def draft(settings: Training, scaling: Scaling, is_weighted: bool) -> TracedNetwork:
     target, loss = scaling.schema.target, getattr(settings, "loss", None)
-    label_type = TensorType((), "int64" if target.objective == "multiclass" else "float32")
+    label_shape = (len(target.labels),) if target.more_labels else ()
+    label_type = TensorType(label_shape, "int64" if target.objective == "multiclass" else "float32")
     types = scaling.types | {LABEL: label_type, WEIGHT: TensorType((), "float32")}
     with numbering_afresh():
         built = settings.build(Inputs(scaling))
         scores = _fit_rows("fn", built, types, target.n_outputs)
-        labels = graph.variable(LABEL, (None,), label_type.dtype)
-        losses = loss(scores, labels) if callable(loss) else _find_losses(target, scores, labels)
+        labels = graph.variable(LABEL, (None, *label_shape), label_type.dtype)
+        losses = (
+            loss(scores, labels)
+            if callable(loss)
+            else _build_objective_loss(settings, scaling, scores, labels)
+        )
         losses = graph.reshape(_fit_rows("loss", losses, types, 1), -1)
         total = graph.sum(losses * graph.variable(WEIGHT, (None,)) if is_weighted else losses)
     symbol = graph.group(total, scores)
@@ -116,12 +122,23 @@ def mixes_rows(blueprint: TracedNetwork) -> bool:
         return not np.allclose(before, executor.forward()[0][0], 1e-3, 1e-5, equal_nan=True)
 
 
-def _find_losses(target: Target, scores: Symbol, labels: Symbol) -> Symbol:
-    if target.objective == "multiclass":
-        return graph.softmax_cross_entropy(scores, labels)
-    values = graph.reshape(scores, -1)
-    is_binary = target.objective == "binary"
-    return graph.sigmoid_cross_entropy(values, labels) if is_binary else (values - labels) ** 2
+def _build_objective_loss(
+    settings: Training, scaling: Scaling, scores: Symbol, labels: Symbol
+) -> Symbol:
+    """Return the objective's loss for each row. With several outputs, it is their mean."""
+    target = scaling.schema.target
+    if target.n_outputs == 1:
+        scores = graph.reshape(scores, -1)
+    elif target.quantiles:
+        labels = graph.expand_dims(labels, 1)
+    if isinstance(settings.objective, TracedLoss):
+        settings.objective.check(len(target.labels))
+    objective = find_objective(target.objective)
+    losses = objective.build_loss(scores, labels, settings, scaling.label_scales)
+    if target.n_outputs == 1 or target.classes:
+        return losses
+    # A loss of the user's may have one value for each row already.
+    return graph.mean(graph.flatten(graph.expand_dims(losses, 1)), axis=1)
 
 
 def _try_shapes(symbol: Symbol, types: Mapping[str, TensorType], rows: int) -> dict[str, Any]:

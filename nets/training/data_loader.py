@@ -62,7 +62,9 @@ def deal_in_order(plan: Plan, shard: Shard, exchange: Exchange, held: Rows | Non
 def _list_fields(plan: Plan, stage: int, is_weighted: bool) -> dict[str, TensorType]:
     fields = {name: plan.inputs[name] for name in sorted(plan.reads[stage])}
     if stage == plan.scoring_stage:
-        fields |= dict.fromkeys([TRUTH, MASS][: 1 + is_weighted], TensorType((), "float64"))
+        fields[TRUTH] = TensorType((len(plan.scaling.schema.target.labels),), "float64")
+        if is_weighted:
+            fields[MASS] = TensorType((), "float64")
     return fields
 
 
@@ -84,7 +86,7 @@ def _deal(
         return held
     first_id, bounds = int(sizes[:rank].sum()), find_bounds(int(sizes.sum()))
     targets = shard.read_targets(plan.scaling.schema.target)
-    labels, weights = targets.labels[0], targets.weights
+    labels, weights = targets.labels, targets.weights
     wanted = [
         _list_fields(plan, other % grid.n_stages, weights is not None)
         if other < grid.size and is_needy[other]
@@ -103,7 +105,8 @@ def _deal(
     def sort_out(start: int, values: Floats2) -> None:
         rows = slice(start, start + values.shape[1])
         fields = plan.scaling.encode(values)
-        fields |= {TRUTH: labels[rows], LABEL: plan.scaling.scale_labels(labels[rows])}
+        scaled = plan.scaling.scale_labels(labels[:, rows])
+        fields |= {TRUTH: labels[:, rows].T, LABEL: scaled.T if len(scaled) > 1 else scaled[0]}
         mass = np.ones(values.shape[1]) if weights is None else weights[rows]
         fields |= {MASS: mass, WEIGHT: mass / (plan.mean_weight or 1.0)}
         places = find_places(range(first_id + rows.start, first_id + rows.stop))

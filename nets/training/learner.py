@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from ...accumulators.exchange import Exchange
-from ...accumulators.metrics import Metrics
 from ...core.cpu.jit import Floats2
 from ...core.errors import ClusterError
 from ...core.steps import Commit, Point, Progress, Resume, Scored, Window
 from ...core.tensors import Parcel
+from ...objectives import make_objective
 from ...tables.shards.shard import ShardCache
+from ...tables.shards.targets import Targets
 from ..model.network import to_table
 from ..planning.plan import Plan
 from .data_loader import MASS, TRUTH, Rows, deal_in_order, deal_into_lanes
@@ -32,14 +33,16 @@ class Trainer:
         pool = held.pool
         for part, deal in (("train", deal_into_lanes), ("valid", deal_in_order)):
             if part in held.shards:
-                held.kept[part] = deal(plan, held.shards[part], exchange, held.kept.get(part))
-        rows: Rows = held.kept["train"]
-        self._watched: Rows = held.kept.get("valid", rows)
+                held.job_state[part] = deal(
+                    plan, held.shards[part], exchange, held.job_state.get(part)
+                )
+        rows: Rows = held.job_state["train"]
+        self._watched: Rows = held.job_state.get("valid", rows)
         self.unseen: Counter[str] = self._watched.unseen
-        fields, classifies = self._watched.fields, bool(plan.scaling.schema.target.classes)
-        self._metrics = Metrics(
-            classifies, fields.get(TRUTH, np.empty(0)), fields.get(MASS), exchange, pool
-        )
+        target, fields = plan.scaling.schema.target, self._watched.fields
+        labels = fields.get(TRUTH, np.empty((0, len(target.labels))))
+        targets = Targets(np.ascontiguousarray(labels.T), fields.get(MASS))
+        self._objective = make_objective(target, plan.objective, targets, exchange, pool)
         is_busy = exchange.rank < plan.grid.size
         self._stepper = Stepper(plan, rows, exchange.group, pool.threads) if is_busy else None
         self._parameters = self._stepper.parameters if self._stepper else {}
@@ -79,11 +82,10 @@ class Trainer:
         for name, array in self._best.items():
             np.copyto(self._parameters[name], array)
         self._measured = self._score()
-        return self._metrics.measure(self._measured)
+        return self._objective.measure(self._measured)
 
     def list_scored(self) -> Scored:
-        fields = self._watched.fields
-        return Scored(self._measured, fields.get(TRUTH, np.empty(0))[None], fields.get(MASS))
+        return self._objective.list_scored(self._measured)
 
     def collect(self) -> Parcel | None:
         is_first_replica = self._exchange.rank < self._plan.grid.n_stages
@@ -113,8 +115,8 @@ class Trainer:
         if self._stepper and (self._has_valid or step == self._plan.n_steps):
             self._stepper.check_weights(step - 1)
         if self._has_valid:
-            loss = self._metrics.loss(self._score())
-            self._valid_loss = {self._metrics.loss_name: loss}
+            loss = self._objective.loss(self._score())
+            self._valid_loss = {self._objective.loss_name: loss}
             if self._plan.early_stopping is not None and loss < self._progress.best_loss:
                 self._progress = Progress(step, step, loss)
                 self._best = {name: array.copy() for name, array in self._parameters.items()}

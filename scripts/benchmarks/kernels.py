@@ -15,7 +15,7 @@ from harness import describe_machine
 from stampflow.core.cpu.intrinsics import pointer
 from stampflow.core.cpu.threads import ThreadPool
 from stampflow.trees.backends.cpu.backend import CpuBackend
-from stampflow.trees.rounds import Rounds
+from stampflow.trees.boosting_loop import BoostingLoop
 
 STAGES = {
     "_add_dense_rows": "histograms",
@@ -75,7 +75,7 @@ def profile(x, y, settings):
         timing(
             ThreadPool, "run", lambda _, kernel, *__: STAGES.get(kernel.__name__, "other kernels")
         ),
-        timing(Rounds, "boost", lambda *_: "rounds"),
+        timing(BoostingLoop, "boost", lambda *_: "rounds"),
         timing(CpuBackend, "build_histograms", count_rows),
     ):
         began = time.perf_counter()

@@ -27,10 +27,10 @@ class Threads(sf.Cluster):
     """A cluster whose workers are threads."""
 
     def __init__(self, size):
-        self._threads, self._crew = 1, WorkerGroup.in_process(size)
+        self._threads, self._workers = 1, WorkerGroup.in_process(size)
 
-    def _lend_crew(self, announce):
-        return self._crew
+    def _borrow_workers(self, announce):
+        return self._workers
 
 
 def count_bytes(size, x, y, settings):

@@ -1,17 +1,21 @@
 """A chunk is a run of whole rows of one source, which a worker can read by itself."""
 
+import abc
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
+from ...core.cpu.jit import Array
 from ...core.errors import DataError
 from ..limits import check_width
 from ..schema.kinds import ColumnStats
 from ..shards.batch import Batch
+from .files import File
 from .read_options import ReadOptions
 
 #: Applies a function to each item, on threads or on workers, and returns the results in order.
@@ -42,12 +46,45 @@ class Facts:
     warnings: tuple[str, ...] = ()
 
 
-class Chunk(Protocol):
+class Readable(Protocol):
+    def read(self, names: Sequence[str]) -> Iterator[Batch]:
+        """Yield these columns. Row numbers count from the chunk's start."""
+
+
+class Chunk(Readable, Protocol):
     def inspect(self, names: Sequence[str]) -> Facts:
         """Count the rows, and gather evidence on the kinds of these columns."""
 
+
+#: A run of rows as a file's reader parses them: an array for each column.
+Columns: TypeAlias = Mapping[str, pa.Array]
+
+
+@dataclass(frozen=True)
+class FileChunk(abc.ABC):
+    """A `Chunk` of a file. What it parses can be kept in a `Spool`, so that it is read once."""
+
+    #: Whether its strings are raw fields of text, in which words such as NA mean a missing value.
+    is_text: ClassVar[bool] = False
+
+    file: File
+
+    @abc.abstractmethod
+    def inspect(self, names: Sequence[str]) -> Facts: ...
+
+    @abc.abstractmethod
+    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
+        """Yield these columns, a few megabytes at a time."""
+
+    def make_batch(self, rows: Array, columns: Columns) -> Batch:
+        return Batch(self.file.name, rows, columns, spelled=self.is_text)
+
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
-        """Yield these columns. Row numbers count from the chunk's start."""
+        start = 0
+        for columns in self.parse(names):
+            stop = start + len(next(iter(columns.values())))
+            yield self.make_batch(np.arange(start, stop), columns)
+            start = stop
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ import codecs
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -16,9 +15,9 @@ from ...core.errors import DataError
 from ..limits import MAX_LINE_BYTES, TOO_LONG
 from ..schema.column_stats import move, sight_strings
 from ..schema.kinds import ColumnStats
-from ..shards.batch import Batch, to_one_array
+from ..shards.batch import to_one_array
 from . import csv_cuts
-from .chunks import Facts, Mapper, Source
+from .chunks import Columns, Facts, FileChunk, Mapper, Source
 from .csv_cuts import Dialect
 from .csv_head import OPEN_QUOTE, find_layout
 from .read_options import name_option
@@ -30,8 +29,10 @@ _DELIMITER_NAMES = {";": "semicolons", "\t": "tabs", "|": "bars"}
 
 
 @dataclass(frozen=True)
-class CsvChunk:
+class CsvChunk(FileChunk):
     """Bytes `start` to `stop` of a file. One that must be streamed is one chunk, with no `stop`."""
+
+    is_text = True
 
     text: Text
     dialect: Dialect
@@ -41,8 +42,15 @@ class CsvChunk:
     #: Whether it is known to be UTF-8 with no blank line or padding, which Arrow takes as it is.
     is_clean: bool = False
 
-    def inspect(self, names: Sequence[str]) -> Facts:
-        file, n_rows, n_blank, is_clean = self.text.file, 0, 0, True
+    def inspect(
+        self,
+        names: Sequence[str],
+        saved_names: Sequence[str] = (),
+        save: Callable[[int, Columns], object] | None = None,
+    ) -> Facts:
+        """Inspect the columns `names`. Pass each block's first row and `saved_names` to `save`."""
+        file, n_rows, n_blank, is_clean = self.file, 0, 0, True
+        parsed = list(dict.fromkeys([*names, *saved_names]))
         sightings: dict[str, list[ColumnStats]] = {name: [] for name in names}
         encodings, warnings = set(), set()
         unnamed = [position for position, name in enumerate(self.header) if names and not name]
@@ -50,14 +58,17 @@ class CsvChunk:
             for raw in self._blocks():
                 block, encoding, n_dropped = self._prepare(raw)
                 self._check_quotes(block)
-                table = self._parse(block, [*self._locate(names), *unnamed])
+                table = self._parse(block, [*self._locate(parsed), *unnamed])
                 _check_no_header(table, names)
-                for name, column in zip(names, table.columns, strict=False):
-                    seen = sight_strings(file.name, to_one_array(column), file.reading.missing)
+                columns = dict(zip(parsed, map(to_one_array, table.columns), strict=False))
+                if save is not None:
+                    save(n_rows, columns)
+                for name in names:
+                    seen = sight_strings(file.name, columns[name], file.reading.missing)
                     sightings[name] += move(seen, n_rows)
                 warnings |= {
                     f"column {position + 1} has no name, and is left out"
-                    for position, column in zip(unnamed, table.columns[len(names) :], strict=False)
+                    for position, column in zip(unnamed, table.columns[len(parsed) :], strict=False)
                     if column.null_count < len(column)
                 }
                 n_rows, n_blank = n_rows + len(table), n_blank + n_dropped
@@ -68,16 +79,14 @@ class CsvChunk:
         found, chunk = frozenset(filter(None, encodings)), replace(self, is_clean=is_clean)
         return Facts(n_rows, sightings, None, chunk, found, n_blank, tuple(sorted(warnings)))
 
-    def read(self, names: Sequence[str]) -> Iterator[Batch]:
-        done, source, positions = 0, self.text.file.name, self._locate(names)
+    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
+        positions = self._locate(names)
         try:
             for block in self._blocks():
                 table = self._parse(block if self.is_clean else self._prepare(block)[0], positions)
-                columns = {name: to_one_array(table[i]) for i, name in enumerate(names)}
-                yield Batch(source, np.arange(done, done + len(table)), columns, spelled=True)
-                done += len(table)
+                yield dict(zip(names, map(to_one_array, table.columns), strict=True))
         except BadRowError as error:
-            raise DataError(f"cannot read {source}: {error.args[1]}") from None
+            raise DataError(f"cannot read {self.file.name}: {error.args[1]}") from None
 
     def scan(self) -> csv_cuts.Scan:
         return csv_cuts.scan(b"".join(self._blocks()), self.dialect)
@@ -109,7 +118,7 @@ class CsvChunk:
         """Return the block as Arrow needs it, its encoding, and the count of blank rows."""
         n_blank = 0
         if len(self.header) > 1:
-            keeps = self.text.file.reading.keep_blank_rows
+            keeps = self.file.reading.keep_blank_rows
             block, n_blank = csv_cuts.drop_blanks(block, self.dialect, keeps_rows=keeps)
         try:
             return *self.text.decode(block), n_blank
@@ -191,7 +200,7 @@ def open_csv(text: Text, wanted: Set[str], chunk_bytes: int) -> Source:
     return Source(
         text.file.name,
         tuple(filter(None, layout.names)),
-        tuple(CsvChunk(text, layout.dialect, layout.names, *ends) for ends in ranges),
+        tuple(CsvChunk(text.file, text, layout.dialect, layout.names, *ends) for ends in ranges),
         "csv",
         notes=notes,
         is_at_hand=False,

@@ -3,29 +3,28 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from ..schema.column_stats import move, sight_typed
 from ..schema.kinds import ColumnStats, is_text
 from ..shards.batch import Batch
-from .chunks import Facts, Source, rows_per_batch, split_columns
+from .chunks import Columns, Facts, FileChunk, Source, rows_per_batch, split_columns
 from .files import File
 
 _CHUNK_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
-class IpcChunk:
-    file: File
+class IpcChunk(FileChunk):
     #: Its record batches. A stream has no footer that lists them, so it is one chunk.
     batches: range | None
 
     def inspect(self, names: Sequence[str]) -> Facts:
         return inspect_batches(self.read(names), names)
 
-    def read(self, names: Sequence[str]) -> Iterator[Batch]:
-        done, size = 0, rows_per_batch(len(names))
+    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
+        """With no `names`, yield the first column, by which the rows can be counted."""
+        size = rows_per_batch(len(names))
         with self.file.open() as stream:
             open_reader = pa.ipc.open_stream if self.batches is None else pa.ipc.open_file
             schema = open_reader(stream).schema
@@ -37,9 +36,7 @@ class IpcChunk:
                 whole.validate(full=True)  # Arrow trusts a file's offsets.
                 for start in range(0, len(whole), size):
                     part = whole[start : start + size]
-                    columns = {name: part.column(name) for name in names}
-                    yield Batch(self.file.name, np.arange(done, done + len(part)), columns)
-                    done += len(part)
+                    yield dict(zip(part.schema.names, part.columns, strict=True))
 
 
 def inspect_batches(batches: Iterator[Batch], names: Sequence[str]) -> Facts:

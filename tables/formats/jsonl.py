@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
@@ -15,8 +14,7 @@ from ...core.errors import DataError
 from ..limits import MAX_COLUMNS
 from ..schema.column_stats import move, sight_strings, sight_typed
 from ..schema.kinds import ColumnStats
-from ..shards.batch import Batch
-from .chunks import Facts, Source, run_in_order
+from .chunks import Columns, Facts, FileChunk, Source, run_in_order
 from .text import BadRowError, Lines, Text
 
 #: Arrow's reader recurses, and would exhaust the stack on a line with very many more brackets.
@@ -26,7 +24,9 @@ _RAGGED = pa.list_(pa.null())
 
 
 @dataclass(frozen=True)
-class JsonChunk:
+class JsonChunk(FileChunk):
+    is_text = True
+
     lines: Lines
     #: Of each key. They are those of the chunk once it is inspected, and in the end of its file.
     types: Mapping[str, pa.DataType] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class JsonChunk:
         """Look at every key, since only a pass over all the lines shows which there are."""
         if self.facts is not None:
             return self.facts
-        file, n_rows = self.lines.text.file, 0
+        file, n_rows = self.file, 0
         sightings: dict[str, list[ColumnStats]] = defaultdict(list)
         types: dict[str, pa.DataType] = {}
         try:
@@ -50,23 +50,17 @@ class JsonChunk:
             return Facts(n_rows + error.args[0], {}, fault=error.args[1])
         return Facts(n_rows, dict(sightings), chunk=replace(self, types=types))
 
-    def read(self, names: Sequence[str]) -> Iterator[Batch]:
-        done, source = 0, self.lines.text.file.name
+    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         schema = pa.schema([(name, self.types[name]) for name in names])
         try:
             for block in self.lines.read():
                 if (table := _parse_quickly(block, schema, "ignore")) is not None:
-                    n_rows, columns = len(table), {n: table[n].combine_chunks() for n in names}
+                    yield {name: table[name].combine_chunks() for name in names}
                 else:
-                    n_rows, found = _parse_slowly(block)
-                    columns = {
-                        own.name: found.get(own.name, pa.nulls(n_rows)).cast(own.type)
-                        for own in schema
-                    }
-                yield Batch(source, np.arange(done, done + n_rows), columns, spelled=True)
-                done += n_rows
+                    n_rows, texts = _parse_slowly(block)
+                    yield {n: texts.get(n, pa.nulls(n_rows)).cast(self.types[n]) for n in names}
         except (BadRowError, pa.ArrowException) as error:
-            raise DataError(f"cannot read {source}: {error.args[-1]}") from None
+            raise DataError(f"cannot read {self.file.name}: {error.args[-1]}") from None
 
 
 def _sight(source: str, column: pa.Array, missing: Sequence[str] | None) -> list[ColumnStats]:
@@ -174,7 +168,8 @@ def open_jsonl(text: Text, chunk_bytes: int) -> Source:
             f"{text.file.name} is one JSON array; write it as JSON Lines, with an object on each "
             'line, as pandas does with to_json(orient="records", lines=True)'
         )
-    return Source(text.file.name, (), tuple(map(JsonChunk, Lines.cut(text, chunk_bytes))), "jsonl")
+    chunks = tuple(JsonChunk(text.file, lines) for lines in Lines.cut(text, chunk_bytes))
+    return Source(text.file.name, (), chunks, "jsonl")
 
 
 def finish_jsonl(source: Source, facts: Sequence[Facts]) -> Source:

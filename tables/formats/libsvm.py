@@ -18,7 +18,7 @@ from ..limits import MAX_SPARSE_COLUMNS
 from ..schema.kinds import ColumnStats, Kind
 from ..shards.batch import Batch, find_first_invalid, matrix_column_name
 from ..shards.sparse import SparseRows
-from .chunks import Facts, Source, run_in_order
+from .chunks import Columns, Facts, FileChunk, Source, run_in_order
 from .text import HEAD_BYTES, BadRowError, Lines, Text
 
 LABEL, QUERY = "label", "qid"
@@ -26,7 +26,7 @@ _LINE = re.compile(rb"[-+.,\deE]*(\s+qid:\S+)?(\s*\b\d+:[-+.\w]+)*+")
 
 
 @dataclass(frozen=True)
-class LibsvmChunk:
+class LibsvmChunk(FileChunk):
     lines: Lines
     #: The indices that occur: in the chunk once it is inspected, and in the end in its table.
     indices: range = range(0)
@@ -54,19 +54,27 @@ class LibsvmChunk:
             return Facts(n_rows + error.args[0], {}, fault=error.args[1])
         return Facts(n_rows, {}, chunk=chunk)
 
-    def read(self, names: Sequence[str]) -> Iterator[Batch]:
-        done, source, width = 0, self.lines.text.file.name, self.indices.stop
+    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
+        """Yield every column, whichever are asked for. The entries are two columns of lists."""
         try:
             for block in self.lines.read():
                 columns, rows = _parse(block)
-                if rows.columns.max(initial=-1) >= width:
+                if rows.columns.max(initial=-1) >= self.indices.stop:
                     raise BadRowError(0, "it has changed since it was indexed")
-                yield Batch(
-                    source, np.arange(done, done + len(rows)), columns, rows, _number(width)
-                )
-                done += len(rows)
+                yield columns | {
+                    "indices": pa.LargeListArray.from_arrays(rows.starts, rows.columns),
+                    "values": pa.LargeListArray.from_arrays(rows.starts, rows.values),
+                }
         except BadRowError as error:
-            raise DataError(f"cannot read {source}: {error.args[1]}") from None
+            raise DataError(f"cannot read {self.file.name}: {error.args[1]}") from None
+
+    def make_batch(self, rows: Array, columns: Columns) -> Batch:
+        indices, values = columns["indices"], columns["values"]
+        entries = SparseRows(
+            indices.offsets.to_numpy(), indices.values.to_numpy(), values.values.to_numpy()
+        )
+        dense = {LABEL: columns[LABEL], QUERY: columns[QUERY]}
+        return Batch(self.file.name, rows, dense, entries, _number(self.indices.stop))
 
 
 @functools.lru_cache(maxsize=1)
@@ -157,7 +165,7 @@ def looks_like_libsvm(head: bytes) -> bool:
 
 def open_libsvm(text: Text, chunk_bytes: int) -> Source:
     """It has no columns until `finish_libsvm` has the facts of its chunks."""
-    chunks = tuple(map(LibsvmChunk, Lines.cut(text, chunk_bytes)))
+    chunks = tuple(LibsvmChunk(text.file, lines) for lines in Lines.cut(text, chunk_bytes))
     return Source(text.file.name, (), chunks, "libsvm")
 
 

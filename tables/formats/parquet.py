@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -12,8 +11,7 @@ from ..limits import check_width
 from ..schema.column_format import BLANKS
 from ..schema.column_stats import looks_like_dates
 from ..schema.kinds import ColumnStats, is_text, sight_type
-from ..shards.batch import Batch
-from .chunks import Facts, Source, rows_per_batch, split_columns
+from .chunks import Columns, Facts, FileChunk, Source, rows_per_batch, split_columns
 from .files import File
 from .ipc import inspect_batches
 
@@ -22,8 +20,7 @@ _CHUNK_ROWS = 1 << 17
 
 
 @dataclass(frozen=True)
-class ParquetChunk:
-    file: File
+class ParquetChunk(FileChunk):
     row_groups: range
     facts: Facts
     #: Columns of strings that may be dates, which only reading them can show.
@@ -35,17 +32,14 @@ class ParquetChunk:
         found = inspect_batches(self.read(dated), dated).sightings
         return Facts(self.facts.n_rows, {**self.facts.sightings, **found})
 
-    def read(self, names: Sequence[str]) -> Iterator[Batch]:
-        done = 0
+    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         with self.file.open() as stream:
             reader = pq.ParquetFile(
                 stream, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
             )
             size = rows_per_batch(len(names))
             for batch in reader.iter_batches(size, self.row_groups, names, use_threads=False):
-                columns = {name: batch.column(name) for name in names}
-                yield Batch(self.file.name, np.arange(done, done + len(batch)), columns)
-                done += len(batch)
+                yield {name: batch.column(name) for name in names}
 
 
 def open_parquet(file: File) -> Source:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...core.checks import check_flag, check_integer
 from ...core.errors import SettingError, list_choices
+from ...core.public import public
 
 FORMATS = ("csv", "parquet", "arrow", "jsonl", "libsvm")
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -65,6 +66,7 @@ class ReadOptions:
                 object.__setattr__(self, name, check(name, value))
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class Files(ReadOptions):
     """Files, with what their contents leave open. It can stand wherever a path can.

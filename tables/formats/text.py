@@ -14,6 +14,7 @@ from .files import File
 from .read_options import name_option
 
 HEAD_BYTES = 1 << 16
+_STEP_BYTES = 1 << 12
 #: What a file is taken for if it is not UTF-8, and reads as a Western language.
 WESTERN = "cp1252"
 NAME_IT = f"name its encoding, as in {name_option('encoding', 'cp1251')}"
@@ -148,10 +149,10 @@ class Lines:
 def _finish_line(stream: pa.NativeFile) -> tuple[bytes, bytes]:
     """Return the bytes through the next line end, and those that were read beyond it."""
     parts: list[bytes] = []
-    while more := stream.read(HEAD_BYTES):
+    while more := stream.read(_STEP_BYTES):
         if end := _LINE_END.search(more):
             return b"".join([*parts, more[: end.end()]]), more[end.end() :]
         parts.append(more)
-        if len(parts) * HEAD_BYTES > MAX_LINE_BYTES:
+        if len(parts) * _STEP_BYTES > MAX_LINE_BYTES:
             raise BadRowError(0, f"it or a later row never ends: {TOO_LONG}")
     return b"".join(parts), b""

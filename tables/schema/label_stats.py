@@ -1,10 +1,10 @@
 """The survey of a table: what each shard reports, and the schema that follows from the reports."""
 
 import functools
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -12,11 +12,19 @@ from ...core.errors import DataError
 from ...core.tensors import Parcel
 from ..limits import MAX_CLASSES
 from ..shards.row_split import RowSplit
-from .kinds import ColumnStats, Kind
-from .schema import ClassLabel, Column, Feature, Target, blur_class
+from .kinds import ColumnStats
+from .schema import Column, Feature, Target, blur_class
 
 #: Several spellings of a class may be counted before they are found to be one.
 MOST_LABELS = 4 * MAX_CLASSES
+
+
+class LabelRange(NamedTuple):
+    """The labels that an objective takes, with both ends, and how an error describes them."""
+
+    low: float
+    high: float
+    description: str
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,7 @@ class TargetColumns:
     weight: str | None = None
     offsets: tuple[str, ...] = ()
     query: str | None = None
-    #: It decides which labels are allowed.
-    objective: str = "auto"
+    label_range: LabelRange | None = None
     drop_missing_labels: bool = False
     #: The columns whose values are counted for a vocabulary.
     categorical: tuple[Column, ...] = ()
@@ -116,44 +123,3 @@ def group_spellings(labels: Counter[str | float]) -> list[list[str | float]]:
         return is_rounded, -labels[label], str(label).swapcase()
 
     return [sorted(group, key=rank) for group in groups.values()]
-
-
-def choose_target(
-    columns: Sequence[Column], objective: str, labels: Set[str | float] | None, *, floats: bool
-) -> Target:
-    """Resolve `objective`, which may be "auto". `floats` says that the label's type is a float."""
-    label, *more = columns
-    what = f"the label {label.name!r}"
-    if objective == "auto":
-        is_two_valued = labels is not None and len(labels) == 2
-        if more or (label.kind in (Kind.NUMBER, Kind.TIME) and not is_two_valued):
-            objective = "squared_error"
-        else:
-            objective = "binary" if is_two_valued else "multiclass"
-    if more and objective in ("binary", "multiclass", "quantile", "lambdarank"):
-        raise DataError(f"the {objective} objective takes one label, not {len(columns)}")
-    if objective not in ("binary", "multiclass"):
-        if text := next((column for column in columns if column.kind is Kind.TEXT), None):
-            raise DataError(f"the label {text.name!r} holds text, and {objective} needs numbers")
-        return Target(label, objective, more_labels=tuple(more))
-    if labels is None or len(labels) > MAX_CLASSES:
-        raise DataError(f"{what} has more than {MAX_CLASSES:,} values, too many to be classes")
-    classes = _as_in_table(labels, label.kind, floats)
-    if len(classes) == 1:
-        raise DataError(f"{what} has the one value {classes[0]!r}, so there is nothing to classify")
-    if objective == "binary" and len(classes) > 2:
-        raise DataError(
-            f"{what} has {len(classes)} values ({', '.join(map(repr, classes[:5]))}"
-            f"{', ...' if len(classes) > 5 else ''}), and the binary objective needs 2"
-        )
-    return Target(label, objective, classes)
-
-
-def _as_in_table(labels: Set[str | float], kind: Kind, floats: bool) -> tuple[ClassLabel, ...]:
-    if kind is Kind.TEXT:
-        return tuple(sorted(map(str, labels)))
-    numbers = sorted(map(float, labels))
-    if kind is Kind.BOOLEAN:
-        return tuple(map(bool, numbers))
-    is_whole = all(number == math.floor(number) and abs(number) < 2**63 for number in numbers)
-    return tuple(map(int, numbers)) if is_whole and not floats else tuple(numbers)

@@ -12,8 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Floats, Floats2
-from ...core.cpu.portable import exps, to_probabilities
-from ...core.errors import SettingError, list_choices
 from ..limits import LARGEST
 from ..shards.batch import Batch
 from ..shards.sparse import SparseRows
@@ -22,26 +20,7 @@ from .kinds import Kind
 
 ClassLabel: TypeAlias = str | bool | int | float
 
-#: Those that networks have too.
-BASIC_OBJECTIVES = ("binary", "multiclass", "squared_error")
-#: Their scores are the logarithms of their predictions.
-LOG_OBJECTIVES = ("poisson", "gamma", "tweedie")
-NAMED_OBJECTIVES = (
-    *BASIC_OBJECTIVES,
-    *("absolute_error", "huber", "quantile"),
-    *LOG_OBJECTIVES,
-    "lambdarank",
-)
-#: "custom" stands for a function of the user's.
-OBJECTIVES = (*NAMED_OBJECTIVES, "custom")
 _FEW_CELLS = 1 << 14
-
-
-def check_objective(name: str, known: Sequence[str] = BASIC_OBJECTIVES) -> str:
-    if name not in (choices := ("auto", *known)):
-        problem = "only trees have the" if name in NAMED_OBJECTIVES else "there is no"
-        raise SettingError(f"{problem} objective {name!r}; {list_choices(str(name), choices)}")
-    return name
 
 
 @dataclass(frozen=True)
@@ -108,15 +87,6 @@ class Target:
         if self.objective == "multiclass":
             return [str(c).lower() if isinstance(c, bool) else str(c) for c in self.classes]
         return list(map(str, self.quantiles)) or [label.name for label in self.labels]
-
-    def inverse_link(self, scores: Floats2) -> Floats2:
-        """Turn (outputs, rows) scores into predictions, or into (classes, rows) probabilities."""
-        if self.classes:
-            return to_probabilities(scores)
-        if self.objective in LOG_OBJECTIVES:
-            return exps(scores.reshape(-1)).reshape(scores.shape)
-        # Sorting keeps quantiles from crossing, and never raises their summed loss.
-        return np.sort(scores, axis=0) if len(self.quantiles) > 1 else scores
 
     def encode(self, labels: pa.Array) -> Floats:
         """Return the values, or the class numbers with NaN for a class that is not known."""

@@ -11,7 +11,7 @@ from ..formats.read_options import ReadOptions
 from ..limits import MAX_SPARSE_COLUMNS
 from .column_format import PLAIN, ColumnFormat
 from .kinds import Kind
-from .schema import OBJECTIVES, Column, Feature, Schema, Target
+from .schema import Column, Feature, Schema, Target
 
 #: A row for each category, in the order of features and then of codes.
 _VOCABULARIES = pa.schema(
@@ -66,11 +66,8 @@ def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> S
             raise ValueError(f"the shape of {column.name!r} is not valid")
         features.append(Feature(column.name, column.kind, vocabulary, shape))
     objective, classes = info["objective"], tuple(info["classes"])
-    fits = {"binary": len(classes) == 2, "multiclass": len(classes) >= 2}.get(
-        objective, not classes
-    )
-    if objective not in OBJECTIVES or not fits or not features:
-        raise ValueError("its objective, classes or features are not valid")
+    if not features:
+        raise ValueError("it has no features")
     is_text = info["label"]["kind"] == Kind.TEXT
     allowed = [{str}] if is_text else [{bool}, {int}, {float}]
     if classes and set(map(type, classes)) not in allowed:
@@ -79,8 +76,8 @@ def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> S
     quantiles = tuple(map(float, info.get("quantiles", ())))
     target = Target(_restore_column(info["label"]), objective, classes, more_labels, quantiles)
     offsets, query = tuple(map(str, info.get("offsets", ()))), info.get("query")
-    if len(offsets) not in (0, 1, target.n_outputs) or bool(quantiles) != (objective == "quantile"):
-        raise ValueError("its offsets or quantiles are not valid")
+    if len(offsets) not in (0, 1, target.n_outputs):
+        raise ValueError("its offsets are not valid")
     spellings = {name: _restore_spelling(own) for name, own in info.get("spellings", {}).items()}
     weight, width = info["weight"], info["matrix_width"]
     if not isinstance(weight, str | None) or not isinstance(query, str | None):

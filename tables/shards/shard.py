@@ -1,9 +1,10 @@
 """One rank's rows of a table. They are streamed: only labels and weights are held."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from .sparse import SparseRows
 from .targets import Surveyed, Targets, join_targets, read_offsets, survey_batch
 
 _Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
 
 #: The most elements of one tensor column, or of a sparse matrix, that are decoded at a time.
 _BLOCK_CELLS = 1 << 18
@@ -35,6 +37,14 @@ class Shard:
         self._counted = [np.ones(piece.stop - piece.start, bool) for piece in pieces]
         self._held: list[Surveyed] = []
         self._roles = TargetColumns(())
+        #: What a model family has made of these rows and a later fit can use, such as their bins.
+        self.prepared: dict[str, Any] = {}
+
+    def on_pool(self, pool: ThreadPool) -> "Shard":
+        """Return the same rows, and the same `prepared`, to be read on other threads."""
+        shard = copy.copy(self)
+        shard._pool = pool
+        return shard
 
     @property
     def n_rows(self) -> int:
@@ -72,7 +82,7 @@ class Shard:
         )
 
     def _has_sparse_pieces(self) -> bool:
-        return {getattr(piece.chunk, "is_sparse", False) for piece in self._pieces} == {True}
+        return {piece.is_sparse for piece in self._pieces} == {True}
 
     def scan(
         self,
@@ -142,15 +152,20 @@ class Shard:
 
 @dataclass(frozen=True)
 class ShardCache:
-    """A rank's data for one job. It outlasts a recovery that leaves the rank its share."""
+    """One rank's data, as a model family is given it."""
 
     pool: ThreadPool
     #: Of the "train" table, and of any "valid" one.
     shards: dict[str, Shard] = field(default_factory=dict)
-    #: What the model's family has made of them.
-    kept: dict[str, Any] = field(default_factory=dict)
-    #: What belongs to one fit alone, such as the scores that a recovery may go back to.
+    #: What one fit keeps through a recovery that leaves the rank its shards, such as its scores.
     job_state: dict[str, Any] = field(default_factory=dict)
+
+
+class OnWorkers(Protocol):
+    def __call__(
+        self, function: Callable[[ShardCache, *_Arguments], _Result], /, *arguments: *_Arguments
+    ) -> list[_Result]:
+        """Call a module's function on each rank's data, and return the results in rank order."""
 
 
 def _cut(batch: Batch, step: int) -> list[Batch]:

@@ -2,9 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..formats.chunks import Facts
 from ..index import Piece, TableIndex
 from .batch import Batch
 from .sparse import SparseRows
@@ -66,13 +65,12 @@ class _ReadChunk:
     def is_sparse(self) -> bool:
         return isinstance(self.batch.matrix, SparseRows)
 
-    def inspect(self, names: Sequence[str]) -> Facts:
-        return Facts(len(self.batch), {})
-
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         yield self.batch
 
 
 def as_piece(batch: Batch) -> Piece:
     """Wrap rows that have been read, for a `Shard`. They keep their numbers, for errors."""
-    return Piece(batch.source, _ReadChunk(batch), 0, 0, len(batch), spellings=batch.spellings)
+    offset = int(batch.rows[0])
+    chunk = _ReadChunk(replace(batch, rows=batch.rows - offset))
+    return Piece(batch.source, chunk, offset, 0, len(batch), spellings=batch.spellings)

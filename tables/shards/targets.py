@@ -17,9 +17,6 @@ from ..schema.label_stats import MOST_LABELS, LabelStats, TargetColumns
 from ..schema.schema import Column, Target
 from .batch import Batch
 
-#: A grade's gain is `2**grade - 1`.
-MAX_GRADE = 31
-
 
 @dataclass(frozen=True, eq=False)
 class Targets:
@@ -139,17 +136,13 @@ def _read_labels(batch: Batch, label: Column) -> pa.Array:
 
 
 def _check_labels(batch: Batch, label: Column, labels: pa.Array, roles: TargetColumns) -> None:
-    name, objective = label.name, roles.objective
+    name, allowed = label.name, roles.label_range
     if label.kind is not Kind.TEXT:
         y = labels.to_numpy()
         _require(batch, name, y, np.abs(y) <= LARGEST, "label", f"finite, and within ±{LARGEST:g}")
-        if objective in ("poisson", "tweedie"):
-            _require(batch, name, y, y >= 0, "label", f"0 or more for {objective}")
-        elif objective == "gamma":
-            _require(batch, name, y, y > 0, "label", "above 0 for gamma; tweedie allows 0")
-        elif objective == "lambdarank":
-            is_grade = (y >= 0) & (y <= MAX_GRADE)
-            _require(batch, name, y, is_grade, "label", f"a grade from 0 to {MAX_GRADE}")
+        if allowed is not None:
+            is_inside = (y >= allowed.low) & (y <= allowed.high)
+            _require(batch, name, y, is_inside, "label", allowed.description)
     if roles.target is not None and np.isnan(encoded := roles.target.encode(labels)).any():
         index = int(np.isnan(encoded).argmax())
         batch.refuse(

@@ -16,7 +16,6 @@ from stampflow.accumulators import (
     exact,
     make_summary,
 )
-from stampflow.actors.worker import Worker
 from stampflow.core.tensors import table_from_buffer, table_to_buffer
 from support import in_threads, make_rows
 
@@ -228,12 +227,3 @@ def test_creating_a_name_again_changes_nothing():
     assert registry.is_initialized("leaves")
     with pytest.raises(sf.SettingError, match="did you mean 'leaves'"):
         registry["leafes"]
-
-
-def test_a_worker_hosts_named_accumulators():
-    worker = Worker(0, 1)
-    assert not worker.is_initialized("sums")
-    worker.create_accumulator("sums", 1)
-    assert worker.is_initialized("sums")
-    assert worker.use_accumulator("sums", "add", 1, *ONE_ROW)
-    assert worker.use_accumulator("sums", "flush", 1, 2) == Stats(1, 1, *ONE_ROW)

@@ -24,9 +24,9 @@ from stampflow.cli.flags import run_file
 from stampflow.cli.predictions import write_predictions
 from stampflow.cluster import scoring
 from stampflow.cluster.worker_group import WorkerGroup
-from stampflow.progress import Reporter
+from stampflow.progress import ProgressLogger
 from stampflow.tables.formats import csv as csv_reader
-from stampflow.tables.labelled import Labelled
+from stampflow.tables.labelled import TableSpec
 from support import REPOSITORY, fit, make_table, write
 
 FEW = sf.BoostedTrees(rounds=3, max_depth=3)
@@ -63,9 +63,9 @@ def command(monkeypatch, capsys):
 
 
 def predict(model, data, out, crew=None, **keywords):
-    with Reporter(None, "", quiet=True) as report:
+    with ProgressLogger(None, "", quiet=True) as report:
         write_predictions(
-            model, Labelled(data), out, crew or WorkerGroup.in_process(), report, **keywords
+            model, TableSpec(data), out, crew or WorkerGroup.in_process(), report, **keywords
         )
     return out.read_bytes()
 
@@ -111,7 +111,9 @@ def test_rows_are_written_as_they_come_and_a_stream_is_read_once(model, tmp_path
 
     monkeypatch.setattr(csv_reader.CsvChunk, "read", read_noting)
     monkeypatch.setattr(scoring, "SPAN_CELLS", 4 * 25)
-    monkeypatch.setattr(Reporter, "event", lambda _, name, **f: steps.append((name, f.get("rows"))))
+    monkeypatch.setattr(
+        ProgressLogger, "event", lambda _, name, **f: steps.append((name, f.get("rows")))
+    )
     predict(model, path, tmp_path / "out.csv")
     n_read = n_written = 0
     for name, n_rows in steps:
@@ -123,11 +125,13 @@ def test_rows_are_written_as_they_come_and_a_stream_is_read_once(model, tmp_path
 
 def test_lost_workers_change_no_byte(model, tmp_path):
     data, out, calm = write_parts(tmp_path), tmp_path / "out.csv", Schedule(0, {}, 0)
-    wanted = predict(model, data, out, SimulatedCluster(3, calm)._crew, keep=["id"])
+    wanted = predict(model, data, out, SimulatedCluster(3, calm)._workers, keep=["id"])
     calls, fired = {point: n for point, n in calm.seen.items() if point[0] == "call"}, Counter()
     for seed in range(12):
         schedule = Schedule(seed, calls, 1 + seed % 2)
-        assert predict(model, data, out, SimulatedCluster(3, schedule)._crew, keep=["id"]) == wanted
+        assert (
+            predict(model, data, out, SimulatedCluster(3, schedule)._workers, keep=["id"]) == wanted
+        )
         assert schedule.fired
         fired.update(schedule.fired)
     assert fired.keys() == set(CALL_FAULTS)
@@ -309,7 +313,7 @@ def test_a_network_with_a_custom_op_outlives_a_killed_actor(command, tmp_path, m
     network = train("grade", replace(run_file(example)["network"], epochs=1))
     network.save("m")
     write_parts(tmp_path / "parts")
-    event, pids, events = Reporter.event, [], []
+    event, pids, events = ProgressLogger.event, [], []
 
     def kill_once(report, name, **fields):
         event(report, name, **fields)
@@ -320,7 +324,7 @@ def test_a_network_with_a_custom_op_outlives_a_killed_actor(command, tmp_path, m
 
     line = f"predict m parts --ops {example} --keep city --out"
     command(f"{line} alone.parquet")
-    monkeypatch.setattr(Reporter, "event", kill_once)
+    monkeypatch.setattr(ProgressLogger, "event", kill_once)
     command(f"{line} ray.parquet --workers 2")
     assert "worker_lost" in events
     assert (tmp_path / "ray.parquet").read_bytes() == (tmp_path / "alone.parquet").read_bytes()

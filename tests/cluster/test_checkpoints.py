@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 import stampflow as sf
-from stampflow.progress import Reporter
+from stampflow.progress import ProgressLogger
 from support import BUSY_MLP, REPOSITORY, SAMPLED, fit, for_label, make_table, wait_until, write
 
 TABLE, VALID = (for_label(make_table(600, seed), "grade", weighted=True) for seed in (0, 1))
@@ -43,14 +43,14 @@ def list_steps(folder):
 
 
 def interrupt_at(monkeypatch, step):
-    event = Reporter.event
+    event = ProgressLogger.event
 
     def interrupt(reporter, name, **fields):
         event(reporter, name, **fields)
         if name == "committed" and fields["step"] == step:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Reporter, "event", interrupt)
+    monkeypatch.setattr(ProgressLogger, "event", interrupt)
 
 
 @pytest.mark.parametrize("learning_rate", [0.1, 1.5])

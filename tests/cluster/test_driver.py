@@ -6,7 +6,7 @@ import stampflow as sf
 from stampflow.cluster.driver import next_window
 from stampflow.core.steps import Window
 from stampflow.trees.booster import Booster
-from stampflow.trees.rounds import Rounds
+from stampflow.trees.boosting_loop import BoostingLoop
 from support import LINKS, InProcessCluster, fit, for_label, make_table
 
 TABLE = for_label(make_table(300), "high")
@@ -32,15 +32,15 @@ def test_workers_that_disagree_do_not_commit(monkeypatch):
 
 @pytest.mark.parametrize("link", LINKS)
 def test_one_ranks_error_is_reported_and_not_the_links_that_it_broke(monkeypatch, link):
-    boost, cluster = Rounds.boost, InProcessCluster(3, link=link)
+    boost, cluster = BoostingLoop.boost, InProcessCluster(3, link=link)
 
     def fail(rounds, round_index):
-        if (rounds._sampler._exchange.rank, round_index) == (2, 3):
+        if (rounds._exchange.rank, round_index) == (2, 3):
             raise MemoryError("rank 2, round 3")
         return boost(rounds, round_index)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Rounds, "boost", fail)
+        patch.setattr(BoostingLoop, "boost", fail)
         with pytest.raises(MemoryError, match="rank 2, round 3"):
             sf.train(TABLE, "high", cluster=cluster)
     again = sf.train(TABLE, "high", sf.BoostedTrees(rounds=5), cluster=cluster)

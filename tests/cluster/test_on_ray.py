@@ -14,7 +14,7 @@ import ray
 
 import stampflow as sf
 import stampflow.graph as sg
-from stampflow.progress import Reporter
+from stampflow.progress import ProgressLogger
 from support import (
     BUSY_MLP,
     SAMPLED,
@@ -124,7 +124,7 @@ def test_an_accumulator_on_one_actor_takes_adds_from_parts_on_another(cluster):
 def test_other_workers_threads_and_links(wanted, workers, threads, link):
     with sf.Cluster(workers, threads, link=link) as other:
         assert train_on(other).fingerprint == wanted.fingerprint
-        pids = [place.pid for place in other._crew.places]
+        pids = [place.pid for place in other._workers.addresses]
     assert len(set(pids) - {os.getpid()}) == workers
     wait_until(lambda: not any(map(is_alive, pids)))
     with pytest.raises(sf.ClusterError, match="closed"):
@@ -155,13 +155,13 @@ def test_a_worker_has_one_thread_in_each_library_and_the_users_home(cluster):
         blas = {library["num_threads"] for library in threadpoolctl.threadpool_info()}
         return numba.config.NUMBA_NUM_THREADS, pyarrow.cpu_count(), blas, os.path.expanduser("~")
 
-    with cluster._crew.job() as job:
+    with cluster._workers.job() as job:
         assert job.map(look, [0, 1]) == [(1, 1, {1}, os.path.expanduser("~"))] * 2
 
 
 def test_a_worker_keeps_no_buffer_of_a_finished_job(cluster):
     train_on(cluster, TABLE[:900], BUSY_MLP)
-    maps = [Path(f"/proc/{place.pid}/maps") for place in cluster._crew.places]
+    maps = [Path(f"/proc/{place.pid}/maps") for place in cluster._workers.addresses]
     wait_until(lambda: not any("memfd:stampflow" in path.read_text() for path in maps), 10)
 
 
@@ -209,7 +209,7 @@ def test_a_lost_worker_is_named(tmp_path, link, blow, message):
     ],
 )
 def test_a_lost_worker_is_replaced_and_the_model_is_the_same(monkeypatch, settings, link, blow):
-    events, write_event = [], Reporter.event
+    events, write_event = [], ProgressLogger.event
 
     def strike(reporter, name, **fields):
         events.append({"event": name, **fields})
@@ -218,7 +218,7 @@ def test_a_lost_worker_is_replaced_and_the_model_is_the_same(monkeypatch, settin
         write_event(reporter, name, **fields)
 
     wanted = train_on(None, settings=settings)
-    monkeypatch.setattr(Reporter, "event", strike)
+    monkeypatch.setattr(ProgressLogger, "event", strike)
     with sf.Cluster(2, 1, link=link, timeout_s=4, min_workers=2) as mortal:
         model = train_on(mortal, settings=settings)
         wait_until(lambda: not is_alive(events[1]["pid"]))
@@ -234,17 +234,8 @@ def test_a_lost_worker_is_replaced_and_the_model_is_the_same(monkeypatch, settin
 
 
 def test_a_slow_worker_is_not_lost():
-    with sf.Cluster(1, 1, timeout_s=2) as patient, patient._crew.job() as job:
+    with sf.Cluster(1, 1, timeout_s=2) as patient, patient._workers.job() as job:
         assert job.map(time.sleep, [5]) == [None]
-
-
-def test_named_accumulators_live_on_one_worker(cluster):
-    call = cluster._crew.workers.call
-    call("create_accumulator", {1: ("sums", 4)})
-    call("create_accumulator", {1: ("sums", 9)})
-    assert call("is_initialized", {0: ("sums",), 1: ("sums",)}) == [False, True]
-    assert call("use_accumulator", {1: ("sums", "add", 4, *ONES)}) == [True]
-    assert call("use_accumulator", {1: ("sums", "flush", 4, 5)})[0].gradients.sum() == 40
 
 
 def test_tasks_add_straight_to_a_sharded_accumulator(cluster):
@@ -303,7 +294,7 @@ def test_an_accumulator_that_lost_an_owner_raises_until_it_is_restored():
         accumulator = doomed.accumulator(0)
         accumulator.add(0, *ONES)
         saved = accumulator.serialize()
-        os.kill(doomed._crew.places[0].pid, signal.SIGKILL)
+        os.kill(doomed._workers.addresses[0].pid, signal.SIGKILL)
         with pytest.raises(sf.WorkerLostError, match="worker 0"):
             accumulator.flush(0, 1)
         assert train_on(doomed).recoveries == 1

@@ -11,7 +11,7 @@ import stampflow as sf
 from simulation import CALL_FAULTS, LINK_FAULTS, Schedule, SimulatedCluster
 from stampflow.actors.group import LinkedGroup
 from stampflow.trees.binning.dataset import bin_shard
-from stampflow.trees.rounds import Rounds
+from stampflow.trees.boosting_loop import BoostingLoop
 from support import BUSY_MLP, SAMPLED, fit, for_label, make_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers idle")
@@ -25,7 +25,7 @@ NETWORK = replace(BUSY_MLP, hidden=(4,), batch_size=40, micro_batches=2, stages=
 
 
 def simulate(settings, size, schedule, **keywords):
-    cluster = SimulatedCluster(size, schedule, **keywords.pop("seats", {}))
+    cluster = SimulatedCluster(size, schedule, **keywords.pop("pool", {}))
     return sf.train(TABLE, "high", settings, valid=VALID, cluster=cluster, quiet=True, **keywords)
 
 
@@ -80,9 +80,9 @@ def test_the_simulation_fails_without_the_stamp_check(monkeypatch):
         run_schedules(TREES, 2, range(50))
 
 
-def crash_at_call(settings, seat, number, size):
+def crash_at_call(settings, slot, number, size):
     schedule = Schedule(0, {}, 0)
-    schedule._faults[("call", seat), count_points(settings, size)["call", seat] - number] = (
+    schedule._faults[("call", slot), count_points(settings, size)["call", slot] - number] = (
         "crash before"
     )
     return schedule
@@ -98,7 +98,7 @@ def test_survivors_keep_their_data_and_a_job_shrinks_and_grows_again(monkeypatch
     for wait, sizes, n_loads in [(0, [3], 3 + 1), (5, [2], 3 + 2 + 3)]:
         schedule, log = crash_at_call(settings, 1, 20, 3), tmp_path / str(wait)
         loads.clear()
-        model = simulate(settings, 3, schedule, log=log, seats={"waits": [wait]})
+        model = simulate(settings, 3, schedule, log=log, pool={"waits": [wait]})
         events = list(map(json.loads, log.read_text().splitlines()))
         assert [e["workers"] for e in events if e["event"] == "recovered"] == sizes
         assert [e["step"] for e in events if e["event"] == "committed"] == list(range(1, 41))
@@ -114,8 +114,8 @@ def test_retries_are_bounded_and_an_error_of_the_users_is_not_retried(monkeypatc
             raise error
 
         calls.clear()
-        monkeypatch.setattr(Rounds, "boost", boost)
-        simulate(TREES, 1, Schedule(0, {}, 0), seats={"waits": [0]})
+        monkeypatch.setattr(BoostingLoop, "boost", boost)
+        simulate(TREES, 1, Schedule(0, {}, 0), pool={"waits": [0]})
 
     with pytest.raises(sf.WorkerLostError, match="died; that is 4 failures with no progress"):
         fail_with(sf.WorkerLostError("it died", 0))
@@ -138,9 +138,9 @@ def test_a_node_that_is_not_fit_is_named_before_training(monkeypatch, tmp_path, 
     from support import InProcessCluster, write
 
     look, cluster = Job.preflight, InProcessCluster(2)
-    places = [WorkerAddress(f"10.0.0.{rank}", f"node {rank}", 0) for rank in range(2)]
-    workers = cluster._crew.workers
-    monkeypatch.setattr(cluster._crew.seats, "muster", lambda: (workers, places))
+    addresses = [WorkerAddress(f"10.0.0.{rank}", f"node {rank}", 0) for rank in range(2)]
+    workers = cluster._workers.actors
+    monkeypatch.setattr(cluster._workers.pool, "assign_ranks", lambda: (workers, addresses))
 
     def look_badly(job, files):
         version, sizes = look(job, files)

@@ -10,9 +10,10 @@ import pytest
 import stampflow as sf
 import stampflow.graph as sg
 from stampflow import nets
-from stampflow.cluster.training_data import TrainingData
+from stampflow.cluster.datasets import DatasetHandle
+from stampflow.cluster.loading import TrainingData
 from stampflow.core.archive import read_archive, write_archive
-from stampflow.tables.labelled import Labelled
+from stampflow.tables.labelled import TableSpec
 from support import BUSY_MLP, REPOSITORY, fit, for_label, make_table, write
 
 TABLE = for_label(make_table(300), "grade")
@@ -133,7 +134,7 @@ def test_bad_settings(make, message):
 )
 def test_a_network_that_cannot_be_trained_says_why(settings, message):
     with pytest.raises(sf.StampflowError, match=message):
-        sf.training.plan(TrainingData(Labelled(TABLE, "grade")), settings, 40, 1)
+        sf.training.plan(TrainingData(DatasetHandle(TableSpec(TABLE, "grade"))), settings, 40, 1)
 
 
 def test_a_model_is_saved_whole_and_a_rows_scores_depend_on_no_other(tmp_path):

@@ -11,7 +11,7 @@ import stampflow as sf
 from stampflow.core.cpu.threads import ThreadPool
 from stampflow.tables.formats import csv
 from stampflow.tables.formats.sources import list_columns, open_sources
-from stampflow.tables.index import index_table
+from stampflow.tables.index import Scanner, index_table
 from support import fit, for_label, make_table, write
 
 AWKWARD = (
@@ -30,7 +30,7 @@ def read_rows(path, n_shards=1):
     with ThreadPool(1) as pool:
         sources = open_sources(path, pool.map)
         names = list_columns(sources)
-        index = index_table(sources, names, pool.map)
+        index = index_table(sources, names, Scanner(pool.map))
     rows = []
     for rank in range(n_shards):
         for batch in (

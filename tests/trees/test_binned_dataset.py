@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import stampflow as sf
 from stampflow.tables.shards.shard import Shard
 from stampflow.trees.binning import bins, dataset
-from stampflow.trees.booster import Booster
-from support import SAMPLED, fit, for_label, make_table
+from support import SAMPLED, InProcessCluster, fit, for_label, make_table
 
 SETTINGS = replace(SAMPLED, rounds=3, max_bins=40)
 
@@ -24,32 +24,31 @@ def make_rows(seed, n_id_columns):
 
 
 class Fits:
-    """Fits on one table. Each rank is handed the binned dataset that it had in the last one."""
+    """Fits on one `Dataset`."""
 
     def __init__(self, monkeypatch, n_id_columns=0, workers=2):
         self.table, self.valid = make_rows(0, n_id_columns), make_rows(0, n_id_columns)[:500]
-        self.datasets, self._monkeypatch, self._workers = {}, monkeypatch, workers
+        self._monkeypatch, self.cluster = monkeypatch, InProcessCluster(workers)
+        self._data = [sf.Dataset(t, "high", cluster=self.cluster) for t in (self.table, self.valid)]
+
+    def find_prepared(self, rank):
+        tables = self.cluster._workers.pool.workers[rank]._state.tables
+        (table,) = tables._datasets[self._data[0]._handle._id].values()
+        return table.shards["train"][1].prepared
 
     def fit_afresh(self, init_model=None, **changes):
-        keywords = {"valid": self.valid, "workers": self._workers, "init_model": init_model}
-        return fit(self.table, "high", replace(SETTINGS, **changes), **keywords)
+        settings = replace(SETTINGS, **changes)
+        return fit(self.table, "high", settings, valid=self.valid, init_model=init_model)
 
-    def list_work(self, **changes):
+    def list_work(self, init_model=None, **changes):
         """Fit, check the model against a fresh fit's, and return the stages of binning that ran."""
-        expected, stages, start = self.fit_afresh(**changes), set(), Booster.__init__
-
-        def start_with_dataset(booster, plan, schema, cache, exchange, resume):
-            if exchange.rank in self.datasets:
-                cache.kept[dataset.CACHE_NAME] = self.datasets.pop(exchange.rank)
-            start(booster, plan, schema, cache, exchange, resume)
-            self.datasets[exchange.rank] = cache.kept[dataset.CACHE_NAME]
-
+        expected, stages = self.fit_afresh(init_model, **changes), set()
         with self._monkeypatch.context() as patch:
-            patch.setattr(Booster, "__init__", start_with_dataset)
             for name in "fit_groups", "fit_bins", "bin_shard":
                 stage = getattr(dataset, name)
                 patch.setattr(dataset, name, lambda *a, n=name, f=stage: stages.add(n) or f(*a))
-            model = self.fit_afresh(**changes)
+            settings, (train, valid) = replace(SETTINGS, **changes), self._data
+            model = fit(train, None, settings, valid=valid, init_model=init_model)
         assert (model.fingerprint, model.metrics) == (expected.fingerprint, expected.metrics)
         return stages
 
@@ -58,9 +57,13 @@ def test_only_max_bins_matters_for_a_short_table_with_few_categories(monkeypatch
     fits = Fits(monkeypatch)
     assert fits.list_work() == {"fit_bins", "bin_shard"}
     assert not fits.list_work(seed=9, colsample=1, early_stopping=1, class_weight="balanced")
-    assert not fits.list_work(init_model=fits.fit_afresh())
     assert fits.list_work(max_bins=30) == {"fit_bins", "bin_shard"}
     assert not fits.list_work(max_bins=30)
+    init_model = fits.fit_afresh()
+    fits.list_work(init_model=init_model)
+    assert not fits.list_work(init_model=init_model, l2=9)
+    # This one has as many categories, in another order.
+    assert fits.list_work(init_model=fit(make_rows(5, 0), "high", SETTINGS))
 
 
 def test_the_seed_matters_if_rows_are_sampled(monkeypatch):
@@ -92,14 +95,14 @@ def test_a_continued_model_keeps_its_groups(monkeypatch):
 def test_a_rank_with_no_dataset_borrows_the_bins(rank, monkeypatch):
     fits = Fits(monkeypatch, n_id_columns=1, workers=3)
     fits.list_work()
-    del fits.datasets[rank]
+    fits.find_prepared(rank).clear()
     assert fits.list_work(max_depth=2) == {"bin_shard"}
 
 
 def test_other_bins_are_freed_before_new_ones_are_made(monkeypatch):
-    fits, were_freed, fit_bins = Fits(monkeypatch, workers=None), [], dataset.fit_bins
+    fits, were_freed, fit_bins = Fits(monkeypatch, workers=1), [], dataset.fit_bins
     fits.list_work()
-    columns = weakref.ref(fits.datasets[0].shards["train"].columns)
+    columns = weakref.ref(fits.find_prepared(0)[dataset.CACHE_NAME].columns)
     monkeypatch.setattr(
         dataset, "fit_bins", lambda *a: were_freed.append(columns() is None) or fit_bins(*a)
     )

@@ -1,14 +1,16 @@
-"""One rank's rows as bins, which a recovery or a later fit finds again in the shard cache."""
+"""One rank's rows as bins, which a recovery or a later fit finds again on the shard."""
 
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from ...accumulators.exchange import Exchange
 from ...core.cpu.jit import Bytes, Bytes2, Floats2, Ints
+from ...core.tensors import hash_table
 from ...objectives.base import Derivatives
 from ...tables.schema.schema import Feature
 from ...tables.shards.shard import Shard, ShardCache
@@ -17,7 +19,7 @@ from .bins import BinMapper, count_sample_rows, fit_bins
 from .categories import CategoryGroups, assign_folds, count_grouped, fit_groups
 from .sparse import SparseBins, bin_sparse_shard
 
-#: The dataset's name in `ShardCache.kept`.
+#: The name of a `BinnedShard` in `Shard.prepared`.
 CACHE_NAME = "binned"
 
 
@@ -25,6 +27,10 @@ CACHE_NAME = "binned"
 class BinnedShard:
     """One rank's rows of one table, as bins."""
 
+    #: All that decided the bins, beyond the training rows. It is the same on every rank.
+    key: tuple[object, ...]
+    bins: BinMapper
+    groups: CategoryGroups
     #: (features, rows).
     columns: Bytes2 | SparseBins
     #: Each row's fold, if these are training rows and some feature's categories are grouped.
@@ -37,15 +43,13 @@ class BinnedShard:
 class BinnedDataset:
     """One rank's binned tables, with the bins and groups that all ranks share."""
 
-    #: All that decided the bins, beyond the rows and the schema. It is the same on every rank.
-    key: tuple[object, ...]
     bins: BinMapper
     groups: CategoryGroups
     #: The ids of this rank's training rows, and the number of those of all ranks.
     row_ids: range
     n_rows: int
     #: Of the "train" table, and of any "valid" one.
-    shards: dict[str, BinnedShard] = field(default_factory=dict)
+    shards: dict[str, BinnedShard]
 
 
 def load_dataset(
@@ -56,7 +60,7 @@ def load_dataset(
     cache: ShardCache,
     exchange: Exchange,
 ) -> BinnedDataset:
-    """Return the cached dataset if it has the bins that this fit needs, or else bin the shards.
+    """Return the binned shards. Those that already have the bins of this fit are not read.
 
     `inherited` has the counts of levels and the groups of a model that is continued.
     `compute_base_gradients` is called if categories must be grouped.
@@ -79,11 +83,16 @@ def load_dataset(
         # They stand for the objective, its settings, the class weights and the base scores.
         _hash_gradients(derivatives, exchange) if derivatives else None,
         (n_levels.tobytes(), groups.sizes.tobytes(), groups.levels.tobytes()),
+        # A continued model brings its own vocabularies.
+        inherited
+        and [hash_table(pa.table([f.vocabulary], [""])) for f in features if f.vocabulary],
     )
 
-    if CACHE_NAME in cache.kept and cache.kept[CACHE_NAME].key != key:
-        del cache.kept[CACHE_NAME]
-    if borrowed := _borrow_bins(cache.kept.get(CACHE_NAME), exchange):
+    # Another fit may be using the shard, so its entry is read once, and only ever replaced.
+    cached: BinnedShard | None = train.prepared.get(CACHE_NAME)
+    if cached is not None and cached.key != key:
+        cached = train.prepared[CACHE_NAME] = None
+    if borrowed := _borrow_bins(cached, exchange):
         bins, groups = borrowed
     else:
         if folds is not None and derivatives is not None:
@@ -94,35 +103,38 @@ def load_dataset(
             elif np.array_equal(fitted.levels[:1], groups.levels):
                 groups = fitted
         bins = fit_bins(features, n_levels, train, row_ids, n_rows, settings, exchange, cache.pool)
-    dataset: BinnedDataset = cache.kept.setdefault(
-        CACHE_NAME, BinnedDataset(key, bins, groups, row_ids, n_rows)
-    )
-    for part in dataset.shards.keys() - cache.shards.keys():
-        del dataset.shards[part]
+    shards = {}
     for part, shard in cache.shards.items():
-        if part not in dataset.shards:
-            part_folds = folds if part == "train" else None
-            dataset.shards[part] = bin_shard(shard, features, bins, groups, part_folds)
-    return dataset
+        binned = cached if shard is train else shard.prepared.get(CACHE_NAME)
+        if binned is None or binned.bins is not bins:
+            binned = shard.prepared[CACHE_NAME] = None  # Free the old bins first.
+            binned = bin_shard(
+                shard, features, key, bins, groups, folds if shard is train else None
+            )
+        shards[part] = shard.prepared[CACHE_NAME] = binned
+    return BinnedDataset(bins, groups, row_ids, n_rows, shards)
 
 
 def bin_shard(
     shard: Shard,
     features: Sequence[Feature],
+    key: tuple[object, ...],
     bins: BinMapper,
     groups: CategoryGroups,
     folds: Bytes | None,
 ) -> BinnedShard:
     """Bin every row, in one pass over the shard."""
     if shard.is_sparse(features):
-        return BinnedShard(bin_sparse_shard(features, shard, bins), folds, Counter())
+        return BinnedShard(
+            key, bins, groups, bin_sparse_shard(features, shard, bins), folds, Counter()
+        )
     columns = np.empty((len(features), shard.n_rows), np.uint8)
 
     def bin_block(start: int, values: Floats2) -> None:
         groups.to_levels(values, folds, start)
         bins.transform(values, start, columns)
 
-    return BinnedShard(columns, folds, unseen=shard.stream(features, bin_block))
+    return BinnedShard(key, bins, groups, columns, folds, unseen=shard.stream(features, bin_block))
 
 
 def _hash_gradients(derivatives: Derivatives, exchange: Exchange) -> bytes:
@@ -134,17 +146,19 @@ def _hash_gradients(derivatives: Derivatives, exchange: Exchange) -> bytes:
 
 
 def _borrow_bins(
-    cached: BinnedDataset | None, exchange: Exchange
+    cached: BinnedShard | None, exchange: Exchange
 ) -> tuple[BinMapper, CategoryGroups] | None:
-    """Return the bins and groups of the first rank that has a dataset, or None if none has."""
-    has_dataset = np.concatenate(exchange.gather(np.array([cached is not None])))
-    if not has_dataset.any():
+    """Return the bins and groups of the first rank that has them, or None if none has."""
+    has_bins = np.concatenate(exchange.gather(np.array([cached is not None])))
+    if not has_bins.any():
         return None
-    lender, arrays = int(has_dataset.argmax()), [np.empty(0)] * 5
+    lender, arrays = int(has_bins.argmax()), [np.empty(0)] * 5
     if cached is not None and exchange.rank == lender:
         bins, groups = cached.bins, cached.groups
         arrays = [bins.edges, bins.n_bins, bins.is_categorical, groups.sizes, groups.levels]
     edges, n_bins, is_categorical, sizes, levels = (
         exchange.gather(array)[lender].copy() for array in arrays
     )
+    if cached is not None:
+        return cached.bins, cached.groups
     return BinMapper(edges, n_bins, is_categorical), CategoryGroups(sizes, levels)

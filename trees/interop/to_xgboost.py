@@ -10,8 +10,9 @@ import numpy as np
 
 from ...core.cpu.jit import Array, Floats, Ints
 from ...core.errors import SettingError
+from ...objectives import find_objective
 from ...tables.schema.kinds import Kind
-from ...tables.schema.schema import LOG_OBJECTIVES, Feature, Schema
+from ...tables.schema.schema import Feature, Schema
 from ...tables.shards.batch import matrix_column_name
 from ..model.ensemble import Ensemble
 from ..model.forest import Forest, list_levels
@@ -36,7 +37,9 @@ class XGBoostModel:
     """Making one refuses what the format cannot hold."""
 
     def __init__(self, ensemble: Ensemble, schema: Schema, settings: BoostedTrees) -> None:
-        self._schema, self._settings, self._forest = schema, settings, Forest.of(ensemble)
+        self._schema, self._forest = schema, Forest.of(ensemble)
+        self._objective = find_objective(schema.target.objective)
+        self._xgboost_objective = self._objective.to_xgboost(schema.target, settings)
         self._base_scores = ensemble.base_scores
         self._levels = {
             i: list_levels(ensemble, i, len(feature.vocabulary))
@@ -80,6 +83,8 @@ class XGBoostModel:
         yield f"]{after}".encode()
 
     def _check_target(self) -> None:
+        if self._xgboost_objective is None:
+            raise _refuse(f"the objective {self._objective.name!r}", "it has none like it")
         if offsets := self._schema.offsets:
             raise _refuse(f"the offset {offsets[0]!r}", "it has no place for one")
         if len(self._schema.target.quantiles) > 1:
@@ -139,7 +144,7 @@ class XGBoostModel:
         features, target = self._schema.features, self._schema.target
         outputs = [int(tree.outputs[0]) for tree in self._list_trees()]
         is_multiclass = target.objective == "multiclass"
-        neutral = 0.5 if target.objective == "binary" else float(target.objective in LOG_OBJECTIVES)
+        neutral = 0.0 if is_multiclass else self._objective.link_function.neutral
         # With names, XGBoost would refuse a bare array.
         named = () if self._schema.matrix_width else features
         types = np.full(self._width, "float")
@@ -163,34 +168,9 @@ class XGBoostModel:
                 "num_feature": str(self._width),
                 "num_target": str(1 if is_multiclass else target.n_outputs),
             },
-            "objective": self._describe_objective(),
+            "objective": self._xgboost_objective,
         }
         return {"learner": learner, "version": [3, 1, 0]}
-
-    def _describe_objective(self) -> dict[str, Any]:
-        """Return one with the same link. XGBoost too saves a custom loss as the squared error."""
-        target, own = self._schema.target, self._settings
-        plain = "reg_loss_param", "scale_pos_weight", 1
-        name, group, key, value = {
-            "binary": ("binary:logistic", *plain),
-            "multiclass": ("multi:softprob", "softmax_multiclass_param", "num_class", 0),
-            "squared_error": ("reg:squarederror", *plain),
-            "custom": ("reg:squarederror", *plain),
-            "absolute_error": ("reg:absoluteerror", *plain),
-            "huber": ("reg:pseudohubererror", "pseudo_huber_param", "huber_slope", own.huber_delta),
-            "quantile": (
-                *("reg:quantileerror", "quantile_loss_param", "quantile_alpha"),
-                list(target.quantiles),
-            ),
-            "poisson": ("count:poisson", "poisson_regression_param", "max_delta_step", 0.7),
-            "gamma": ("reg:gamma", *plain),
-            "tweedie": (
-                *("reg:tweedie", "tweedie_regression_param", "tweedie_variance_power"),
-                own.tweedie_power,
-            ),
-            "lambdarank": ("rank:ndcg", "lambdarank_param", "ndcg_exp_gain", 1),
-        }[target.objective]
-        return {"name": name, group: {key: str(target.n_outputs if key == "num_class" else value)}}
 
     def _describe_tree(self, number: int, tree: Forest) -> dict[str, Any]:
         is_split, n_nodes = tree.lefts > 0, len(tree)

@@ -8,9 +8,9 @@ import math
 
 import numpy as np
 
+from ..accumulators.exact import round_limbs, sum_to_limbs
+from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Array, Floats, Ints
-from .exact import round_limbs, sum_to_limbs
-from .exchange import Exchange
 
 _SAMPLES_PER_RANK = 256
 _BLOCK_ROWS = 1 << 16

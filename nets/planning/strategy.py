@@ -1,4 +1,4 @@
-"""The driver's side of a network. It calls the user's function, and workers get only the plan."""
+"""The driver's side of training a network. It calls the user's function; workers get a plan."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,24 +9,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..core.errors import SettingError
-from ..core.steps import Commit, State
-from ..core.tensors import Parcel
-from ..graph import Symbol
-from ..graph.ir.node import walk_from
-from ..graph.partition.placement import regroup
-from ..nets.lr_schedules import Cosine
-from ..nets.model.network import TrainedNetwork, from_table
-from ..nets.model.scaling import Scaling, find_mean_weight
-from ..nets.planning.grid import Batching, Grid
-from ..nets.planning.plan import Plan, make_plan
-from ..nets.planning.plan_summary import describe_plan
-from ..nets.planning.tracing import Role, draft, mixes_rows
-from ..nets.settings import Network, Training, store_settings
-from ..nets.training.snapshots import BEST, FRAGMENT_SCHEMA
-from ..tables.schema.schema import Schema
-from .events import EventLogger
-from .worker_group import JobCalls
+from ...core.events import EventLogger
+from ...core.steps import Commit, State
+from ...core.tensors import Parcel
+from ...graph import Symbol
+from ...graph.ir.node import walk_from
+from ...graph.partition.placement import regroup
+from ...tables.schema.schema import Schema
+from ...tables.shards.shard import OnWorkers
+from ..lr_schedules import Cosine
+from ..model.network import TrainedNetwork, from_table
+from ..model.scaling import Scaling, find_mean_weight, measure_moments
+from ..settings import Network, Training, store_settings
+from ..training.snapshots import BEST, FRAGMENT_SCHEMA
+from .grid import Batching, Grid
+from .plan import Plan, make_plan
+from .plan_summary import describe_plan
+from .tracing import Role, draft, mixes_rows
 
 _LEAST_NORM_ROWS = 8
 
@@ -35,28 +34,26 @@ class NetworkStrategy:
     """A `TrainingStrategy`. It plans anew whenever the number of workers changes."""
 
     unit = "step"
-    nothing = FRAGMENT_SCHEMA.empty_table()
+    empty = FRAGMENT_SCHEMA.empty_table()
 
     def __init__(
-        self, settings: Training, schema: Schema, n_rows: int, job: JobCalls, report: EventLogger
+        self,
+        settings: Training,
+        schema: Schema,
+        n_rows: int,
+        on_workers: OnWorkers,
+        logger: EventLogger,
     ) -> None:
-        self._settings, self._report = settings, report
-        if schema.target.more_labels:
-            raise SettingError("a network takes one label; trees take several")
-        if len(kinds := sorted(set(job.all("describe_arithmetic")))) > 1:
-            report.warn(
-                f"the workers' CPUs round differently ({'; '.join(kinds)}), so this model may not "
-                "be the one that other workers would give"
-            )
-        moments = job.all("measure_columns", schema)
+        self._settings, self._logger = settings, logger
+        moments = on_workers(measure_moments, schema)
         # A loss of the user's own may need the labels as they are, as one for counts does.
-        scales_label = not schema.target.classes and not callable(getattr(settings, "loss", None))
+        scales_label = not any(map(callable, (settings.objective, getattr(settings, "loss", None))))
         scaling, mean_weight = Scaling.fit(schema, moments, scales_label), find_mean_weight(moments)
         self._scaling, self._mean_weight = scaling, mean_weight
         self._blueprint = draft(settings, scaling, mean_weight is not None)
         self._batching = self._choose_batching(n_rows)
         if isinstance(settings, Network) and mixes_rows(self._blueprint):
-            report.warn(
+            logger.warn(
                 "a row's scores depend on the other rows of its batch, so predictions will change "
                 "with the table's order; check the axis of each softmax, mean or sum"
             )
@@ -83,10 +80,10 @@ class NetworkStrategy:
             settings.pop(name, None)
         return settings | {"the network or its first weights": {"hash": digest.hexdigest()}}
 
-    def list_starts(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
+    def plan_ranks(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
         rate = self._settings.optimizer.rate
         if self.n_steps > state.horizon and isinstance(rate, Cosine) and not rate.floor:
-            self._report.warn(
+            self._logger.warn(
                 f"the rate keeps its first horizon, so it is 0 from step {state.horizon} on, and "
                 "the added epochs learn nothing; start anew, or give Cosine a floor from the start"
             )
@@ -102,7 +99,7 @@ class NetworkStrategy:
         tables = [commit.learned.detach() for commit in commits if commit.learned]
         if commits[0].progress.best_step == state.progress.best_step:
             tables.append(state.learned.filter(pc.equal(state.learned["slot"], BEST)))
-        return pa.concat_tables([self.nothing, *tables])
+        return pa.concat_tables([self.empty, *tables])
 
     def finish(self, state: State, collected: Sequence[Parcel]) -> TrainedNetwork:
         progress, blueprint = state.progress, self._blueprint
@@ -110,7 +107,7 @@ class NetworkStrategy:
             best, last = (
                 n // self._batching.steps_per_epoch for n in (progress.best_step, progress.step)
             )
-            self._report.say(
+            self._logger.say(
                 f"The validation loss was least after epoch {best} of {last}; the model has those "
                 "weights."
             )
@@ -125,7 +122,7 @@ class NetworkStrategy:
         sizes = self._settings.batch_size, self._settings.micro_batches
         batching = Batching.choose(n_rows, *sizes, 2 * _LEAST_NORM_ROWS if normalizes else 1)
         if normalizes and (rows := batching.batch_size // batching.n_lanes) < _LEAST_NORM_ROWS:
-            self._report.warn(
+            self._logger.warn(
                 f"batch norm sees only the {rows} row(s) of a micro-batch, which are too few to "
                 "normalise by; raise batch_size (--batch-size) or lower micro_batches"
             )
@@ -133,37 +130,37 @@ class NetworkStrategy:
 
     def _plan_for(self, n_workers: int) -> tuple[Plan, Symbol]:
         if n_workers not in self._plans:
-            known = (
+            self._plans[n_workers] = make_plan(
                 self._settings,
                 self._blueprint,
                 self._scaling,
                 self._mean_weight,
                 self._batching,
+                n_workers,
             )
-            self._plans[n_workers] = make_plan(*known, n_workers)
             self._announce(self._plans[n_workers][0].grid, n_workers)
         return self._plans[n_workers]
 
     def _announce(self, grid: Grid, n_workers: int) -> None:
         batching, settings = self._batching, self._settings
-        self._report.say(
+        self._logger.say(
             f"{sum(p.size for p in self._blueprint.parameters):,} parameters; batches of "
             f"{batching.batch_size} rows in {batching.n_lanes} micro-batch(es); "
             f"{grid.n_replicas} replica(s) of {grid.n_stages} stage(s)."
         )
         if grid.n_stages < settings.stages:
-            self._report.say(
+            self._logger.say(
                 f"There are fewer workers than the {settings.stages} stages asked for. The model "
                 "is the same."
             )
         if n_workers // grid.n_stages > grid.n_replicas:
-            self._report.warn(
+            self._logger.warn(
                 f"{n_workers - grid.size} of {n_workers} workers idle, since each replica needs a "
                 f"micro-batch and there are {batching.n_lanes}; raise micro_batches "
                 "(--micro-batches), which changes the model, or stages, which does not"
             )
         elif n_workers > grid.size:
-            self._report.warn(
+            self._logger.warn(
                 f"{n_workers - grid.size} of {n_workers} workers idle, since a replica takes "
                 f"{grid.n_stages}; choose stages (--stages) to divide the workers"
             )

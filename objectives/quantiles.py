@@ -6,9 +6,9 @@ of the next byte, and drops the rows that the quantile cannot be. Few outlast th
 
 import numpy as np
 
+from ..accumulators.exchange import Exchange
 from ..core.cpu.intrinsics import float_to_bits
 from ..core.cpu.jit import Floats, Ints, Ints2, Out, inline, kernel
-from .exchange import Exchange
 
 _SIGN = np.int64(-(2**63))
 

@@ -18,7 +18,7 @@ from .structure import GAIN, NodeStats, Tree, TreeStructure
 _MAX_GRADIENT, _MAX_LEAF_VALUE = 1e300, 1e102
 
 
-class Rounds:
+class BoostingLoop:
     """Runs boosting rounds on a backend, in step with the other ranks."""
 
     def __init__(

@@ -7,16 +7,17 @@ import pyarrow as pa
 
 from ..core.cpu.jit import Floats2
 from ..core.errors import DataError, SettingError
-from .formats.chunks import Mapper
-from .index import Piece, TableIndex
-from .labelled import is_array_name
-from .schema.schema import Target
-from .shards.batch import Batch
-from .writing import convert, encode_csv, has_text_form, plain_type
+from ..objectives import find_objective
+from ..tables.formats.chunks import Mapper
+from ..tables.index import Piece, TableIndex
+from ..tables.labelled import is_array_name
+from ..tables.schema.schema import Target
+from ..tables.shards.batch import Batch
+from ..tables.writing import convert, encode_csv, has_text_form, plain_type
 
 
 @dataclass(frozen=True)
-class Results:
+class PredictionRows:
     """The kept columns of the input, and then what the model says."""
 
     target: Target
@@ -48,7 +49,8 @@ class Results:
 
     def make_rows(self, batch: Batch, scores: Floats2) -> pa.Table:
         """For CSV, return a table whose one value is the lines."""
-        values = scores if self.is_raw else self.target.inverse_link(scores)
+        link_function = find_objective(self.target.objective).link_function
+        values = scores if self.is_raw else link_function.inverse(scores)
         own = list(map(pa.array, values))
         if self.target.classes and not self.is_raw:
             own.insert(0, pa.array(self.target.classes).take(values.argmax(axis=0)))

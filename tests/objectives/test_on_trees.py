@@ -12,7 +12,7 @@ from sklearn import metrics
 import stampflow as sf
 import stampflow.graph as sg
 from stampflow.accumulators.exchange import Exchange
-from stampflow.accumulators.quantiles import global_quantiles
+from stampflow.objectives.quantiles import global_quantiles
 from support import fit, run_ranks, write
 
 RNG = np.random.default_rng(0)

@@ -6,20 +6,28 @@ from scipy import special
 from sklearn import metrics
 
 from stampflow.accumulators.exchange import Exchange
-from stampflow.accumulators.metrics import Metrics
 from stampflow.core.cpu.threads import ThreadPool
+from stampflow.objectives import make_objective
+from stampflow.objectives.settings import ObjectiveSettings
+from stampflow.tables.schema.kinds import Kind
+from stampflow.tables.schema.schema import Column, Target
+from stampflow.tables.shards.targets import Targets
 from support import run_ranks
 
 
 def measure(classifies, scores, labels, weights, cuts=()):
     """Measure with the rows cut over ranks, and check that all the ranks agree."""
     shards = np.split(np.arange(len(labels)), cuts)
+    name = "multiclass" if len(scores) > 1 else "binary" if classifies else "squared_error"
+    target = Target(Column("y", Kind.NUMBER), name, tuple(range(max(len(scores), 2) * classifies)))
 
     def on_rank(group):
         rows = shards[group.rank]
-        own = labels[rows].astype(float), None if weights is None else weights[rows]
+        shard = Targets(
+            labels[None, rows].astype(float), None if weights is None else weights[rows]
+        )
         with ThreadPool(1 + group.rank % 2) as pool:
-            meter = Metrics(classifies, *own, Exchange(group, 0), pool)
+            meter = make_objective(target, ObjectiveSettings(), shard, Exchange(group, 0), pool)
             return meter.measure(np.ascontiguousarray(scores[:, rows]))
 
     results = run_ranks(len(shards), on_rank)

@@ -1,0 +1,91 @@
+"""Networks as a `ModelFamily`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pyarrow as pa
+
+from ..accumulators.exchange import Exchange
+from ..core.cpu.jit import Array
+from ..core.errors import SettingError
+from ..core.events import EventLogger
+from ..core.steps import Resume
+from ..graph.ir.op import find_op, list_ops, register_op
+from ..graph.native import vectors
+from ..tables.schema.schema import Schema
+from ..tables.shards.shard import OnWorkers, ShardCache
+from .model.network import TrainedNetwork
+from .planning.plan import Plan
+from .planning.strategy import NetworkStrategy
+from .settings import Training, restore_settings, store_settings
+from .training.learner import Trainer
+
+if TYPE_CHECKING:
+    from ..core.onnx_graph import OnnxGraph
+    from ..tables.to_onnx import OnnxTable
+
+
+class NetworkFamily:
+    """Implements `ModelFamily`, which documents these methods."""
+
+    store_settings = staticmethod(store_settings)
+    restore_settings = staticmethod(restore_settings)
+
+    def check_job(
+        self, settings: Training, initial_settings: Training | None, *, has_offset: bool
+    ) -> None:
+        if initial_settings is not None:
+            raise SettingError("init_model and model must both be trees, not networks")
+        if has_offset:
+            raise SettingError("offset is for trees; a Network can add a column to its own scores")
+
+    def make_strategy(
+        self,
+        settings: Training,
+        initial_model: TrainedNetwork | None,
+        schema: Schema,
+        n_rows: int,
+        on_workers: OnWorkers,
+        logger: EventLogger,
+    ) -> NetworkStrategy:
+        return NetworkStrategy(settings, schema, n_rows, on_workers, logger)
+
+    def make_learner(
+        self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
+    ) -> Trainer:
+        return Trainer(plan, data, exchange, resume)
+
+    def describe_arithmetic(self) -> str:
+        return vectors.ARITHMETIC
+
+    def list_custom_ops(self) -> Sequence[Any]:
+        return [op for op in map(find_op, list_ops()) if op.__module__.split(".")[0] != "stampflow"]
+
+    def restore_model(
+        self, schema: Schema, tables: Mapping[str, pa.Table], custom_ops: Sequence[Any] = ()
+    ) -> TrainedNetwork:
+        for op in custom_ops:
+            register_op(op.name)(op)
+        return TrainedNetwork.restore(schema, tables)
+
+    def get_weights(self, model: TrainedNetwork) -> dict[str, Array]:
+        return dict(model.weights)
+
+    def make_explainer(self, model: TrainedNetwork, schema: Schema, method: str) -> NoReturn:
+        raise SettingError(f"{method} is for trees, and this model is a network")
+
+    def add_to_onnx(
+        self, model: TrainedNetwork, schema: Schema, graph: "OnnxGraph", table: "OnnxTable"
+    ) -> str:
+        from .model.to_onnx import add_network  # Only now: it needs the `onnx` extra.
+
+        return add_network(graph, table, model)
+
+    def to_xgboost(
+        self,
+        model: TrainedNetwork,
+        schema: Schema,
+        settings: Training,
+        attributes: Mapping[str, str],
+    ) -> Iterable[bytes]:
+        raise SettingError("XGBoost's format cannot hold a network; the format 'onnx' can")

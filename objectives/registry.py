@@ -1,0 +1,133 @@
+"""Finding an objective by its name, and checking that it suits the settings and the labels."""
+
+import math
+from collections.abc import Callable, Sequence, Set
+from typing import Any
+
+from ..accumulators.exchange import Exchange
+from ..core.cpu.threads import ThreadPool
+from ..core.errors import DataError, SettingError, list_choices
+from ..tables.limits import MAX_CLASSES
+from ..tables.schema.kinds import Kind
+from ..tables.schema.schema import ClassLabel, Column, Target
+from ..tables.shards.targets import Targets
+from . import classification, ranking, regression  # noqa: F401 - importing them registers them.
+from .base import OBJECTIVES, Objective
+from .settings import ObjectiveSettings
+
+#: The objectives that "auto" chooses from.
+AUTO_OBJECTIVES = "binary", "multiclass", "squared_error"
+
+
+def find_objective(name: str) -> type[Objective]:
+    """Return the objective of this name. "custom" stands for a function of the user's."""
+    if name == "custom":
+        from .custom import Custom  # Only now: it loads the graph library.
+
+        return Custom
+    return OBJECTIVES[name]
+
+
+def list_objectives() -> list[str]:
+    """Return the names that the setting `objective` takes."""
+    return ["auto", *(name for name in OBJECTIVES if name != "custom")]
+
+
+def make_objective(
+    target: Target, settings: ObjectiveSettings, rows: Targets, exchange: Exchange, pool: ThreadPool
+) -> Objective:
+    """Return the target's objective, bound to one rank's rows."""
+    return find_objective(target.objective)(target, settings, rows, exchange, pool)
+
+
+def check_objective(settings: ObjectiveSettings) -> None:
+    """Refuse an unknown objective, or the settings of another one. A function is traced."""
+    objective = settings.objective
+    if callable(objective):
+        from .custom import TracedLoss
+
+        object.__setattr__(settings, "objective", TracedLoss.trace(objective))
+    elif objective not in list_objectives():
+        hint = list_choices(str(objective), list_objectives())
+        raise SettingError(f"there is no objective {objective!r}; {hint}")
+    for other in OBJECTIVES.values():
+        for name in other.setting_names if other.name != objective else ():
+            if getattr(settings, name) != getattr(ObjectiveSettings, name):
+                raise SettingError(
+                    f"{name} is for objective={other.name!r}, not {settings.objective!r}"
+                )
+
+
+def store_objective(objective: Any) -> Any:
+    """Return the setting `objective` as a JSON value: its name, or a traced function's graph."""
+    return objective.store() if callable(objective) else objective
+
+
+def restore_objective(stored: Any) -> Any:
+    if not isinstance(stored, dict):
+        return stored
+    from .custom import TracedLoss
+
+    return TracedLoss.restore(stored)
+
+
+def choose_target(
+    columns: Sequence[Column],
+    settings: ObjectiveSettings,
+    labels: Set[str | float] | None,
+    *,
+    is_float: bool,
+) -> Target:
+    """Return what a model is to predict, with the objective "auto" resolved.
+
+    `labels` are the distinct values of the first column, or None if they are too many to be
+    classes. `is_float` says whether that column's type is a float.
+    """
+    label, *more_labels = columns
+    name = settings.objective_name
+    if name == "auto":
+        is_two_valued = labels is not None and len(labels) == 2
+        if more_labels or (label.kind in (Kind.NUMBER, Kind.TIME) and not is_two_valued):
+            name = "squared_error"
+        else:
+            name = "binary" if is_two_valued else "multiclass"
+    objective = find_objective(name)
+    if more_labels and not objective.takes_several_labels:
+        raise DataError(f"the {name} objective takes one label, not {len(columns)}")
+    if objective.classifies:
+        return Target(label, name, _list_classes(label, name, labels, is_float))
+    if text := next((column for column in columns if column.kind is Kind.TEXT), None):
+        raise DataError(f"the label {text.name!r} holds text, and {name} needs numbers")
+    return Target(label, name, (), tuple(more_labels), settings.output_quantiles)
+
+
+def _list_classes(
+    label: Column, objective: str, labels: Set[str | float] | None, is_float: bool
+) -> tuple[ClassLabel, ...]:
+    """Return the classes in sorted order, and with the type that they have in the table."""
+    what = f"the label {label.name!r}"
+    if labels is None or len(labels) > MAX_CLASSES:
+        raise DataError(f"{what} has more than {MAX_CLASSES:,} values, too many to be classes")
+    kind: Callable[[Any], ClassLabel] = str if label.kind is Kind.TEXT else bool
+    if label.kind not in (Kind.TEXT, Kind.BOOLEAN):
+        is_whole = all(x == math.floor(x) and abs(x) < 2**63 for x in map(float, labels))
+        kind = int if is_whole and not is_float else float
+    classes = tuple(map(kind, sorted(labels)))
+    if len(classes) == 1:
+        raise DataError(f"{what} has the one value {classes[0]!r}, so there is nothing to classify")
+    if objective == "binary" and len(classes) > 2:
+        raise DataError(
+            f"{what} has {len(classes)} values ({', '.join(map(repr, classes[:5]))}"
+            f"{', ...' if len(classes) > 5 else ''}), and the binary objective needs 2"
+        )
+    return classes
+
+
+def check_stored_target(target: Target) -> None:
+    """Raise `ValueError` or `LookupError` if a saved model's objective does not fit its classes."""
+    n_classes, classifies = len(target.classes), find_objective(target.objective).classifies
+    fits = n_classes == 2 if target.objective == "binary" else n_classes >= 2
+    if not (fits if classifies else n_classes == 0):
+        raise ValueError("its objective and its classes do not fit")
+    if bool(target.quantiles) != (target.objective == "quantile"):
+        raise ValueError("its quantiles are not valid")

@@ -1,0 +1,154 @@
+"""Boosted trees as a `ModelFamily`, and the driver's side of training them."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from ..accumulators.exchange import Exchange
+from ..core.cpu.jit import Array
+from ..core.errors import SettingError, warn
+from ..core.events import EventLogger
+from ..core.steps import Commit, Resume, State
+from ..core.tensors import Parcel, hash_table
+from ..tables.schema.schema import Schema
+from ..tables.shards.shard import OnWorkers, ShardCache
+from .booster import Booster
+from .interop.to_xgboost import XGBoostModel
+from .model.ensemble import Ensemble
+from .model.explainer import Explainer
+from .model.nodes import NODE_SCHEMA
+from .plan import TreePlan, make_plan
+from .settings import BoostedTrees, restore_settings, store_settings
+
+if TYPE_CHECKING:
+    from ..core.onnx_graph import OnnxGraph
+    from ..tables.to_onnx import OnnxTable
+
+
+class TreeFamily:
+    """Implements `ModelFamily`, which documents these methods."""
+
+    store_settings = staticmethod(store_settings)
+    restore_settings = staticmethod(restore_settings)
+
+    def check_job(
+        self, settings: BoostedTrees, initial_settings: BoostedTrees | None, *, has_offset: bool
+    ) -> None:
+        if initial_settings is None:
+            return
+        before, now = initial_settings.monotone or {}, settings.monotone or {}
+        if any(direction and before.get(name) != direction for name, direction in now.items()):
+            warn("monotone binds only the new trees, so the model as a whole may not be monotone")
+
+    def make_strategy(
+        self,
+        settings: BoostedTrees,
+        initial_model: Ensemble | None,
+        schema: Schema,
+        n_rows: int,
+        on_workers: OnWorkers,
+        logger: EventLogger,
+    ) -> "TreeStrategy":
+        return TreeStrategy(settings, initial_model, schema, logger)
+
+    def make_learner(
+        self, plan: TreePlan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
+    ) -> Booster:
+        return Booster(plan, schema, data, exchange, resume)
+
+    def describe_arithmetic(self) -> str:
+        return "exact"
+
+    def list_custom_ops(self) -> Sequence[Any]:
+        return ()
+
+    def restore_model(
+        self, schema: Schema, tables: Mapping[str, pa.Table], custom_ops: Sequence[Any] = ()
+    ) -> Ensemble:
+        return Ensemble.restore(schema, tables)
+
+    def get_weights(self, model: Ensemble) -> dict[str, Array]:
+        raise SettingError("only a network has weights")
+
+    def make_explainer(self, model: Ensemble, schema: Schema, method: str) -> Explainer:
+        return Explainer(model, schema)
+
+    def add_to_onnx(
+        self, model: Ensemble, schema: Schema, graph: "OnnxGraph", table: "OnnxTable"
+    ) -> str:
+        from .interop.to_onnx import add_trees  # Only now: it needs the `onnx` extra.
+
+        return add_trees(graph, table, schema, model)
+
+    def to_xgboost(
+        self, model: Ensemble, schema: Schema, settings: BoostedTrees, attributes: Mapping[str, str]
+    ) -> Iterable[bytes]:
+        exported = XGBoostModel(model, schema, settings)
+        for warning in exported.list_warnings():
+            warn(warning)
+        return exported.encode(attributes)
+
+
+class TreeStrategy:
+    """The `TrainingStrategy` of trees. With an initial model, its steps are the new rounds."""
+
+    unit, period = "round", 1
+
+    def __init__(
+        self,
+        settings: BoostedTrees,
+        initial_model: Ensemble | None,
+        schema: Schema,
+        logger: EventLogger,
+    ) -> None:
+        self._settings, self._initial_model, self._logger = settings, initial_model, logger
+        self._plan = make_plan(settings, schema, initial_model, logger.warn)
+        self.n_steps = settings.rounds
+        self.empty = NODE_SCHEMA.empty_table()
+        for feature in schema.features if initial_model is None else ():
+            if (count := len(feature.vocabulary or ())) > settings.max_bins:
+                logger.say(
+                    f"Column {feature.name!r} has {count:,} categories. The less frequent are "
+                    "grouped by their effect on the label."
+                )
+
+    def identify(self) -> dict[str, Any]:
+        stored = store_settings(self._settings)
+        del stored["rounds"]
+        if isinstance(loss := stored.pop("objective"), dict):
+            stored["the loss"] = {"hash": hashlib.sha256(loss["graph"].encode()).hexdigest()}
+        if self._initial_model is not None:
+            stored["init_model"] = {
+                "hash": list(map(hash_table, self._initial_model.list_learned()))
+            }
+        return stored
+
+    def plan_ranks(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
+        return [(self._plan, Parcel(state.learned))] * n_workers
+
+    def merge(self, state: State, commits: Sequence[Commit]) -> pa.Table:
+        assert commits[0].learned is not None
+        return pa.concat_tables([state.learned, commits[0].learned.detach()])
+
+    def finish(self, state: State, collected: Sequence[Parcel]) -> Ensemble:
+        initial_model, progress = self._initial_model, state.progress
+        nodes = pa.concat_tables(
+            [initial_model.nodes if initial_model else self.empty, state.learned]
+        )
+        ensemble = Ensemble(collected[0].detach(), nodes)
+        if self._settings.early_stopping is not None:
+            ensemble = ensemble.keep_rounds(
+                progress.best_step + (initial_model.n_rounds if initial_model else 0)
+            )
+            self._logger.say(
+                f"The validation metric was best after round {progress.best_step} of "
+                f"{progress.step}; the model ends there."
+            )
+        if ensemble.n_trees and len(ensemble.nodes) == ensemble.n_trees:
+            self._logger.warn(
+                "no tree has a split, so the model is a constant; if the rows are few or their "
+                "weights small, lower min_child_weight"
+            )
+        return ensemble
