@@ -66,7 +66,8 @@ def _read(path: str) -> bytes:
 
 def _find_folder() -> Path:
     """Return the first usable folder: under `NUMBA_CACHE_DIR`, the user's cache, or the package."""
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    home = os.path.expanduser("~")  # It stays "~" for a user who has none.
+    user_cache = os.environ.get("XDG_CACHE_HOME") or (f"{home}/.cache" if home != "~" else None)
     roots = os.environ.get("NUMBA_CACHE_DIR"), user_cache, Path(__file__).with_name("__pycache__")
     for folder in (Path(root, "stampflow") for root in roots if root):
         with contextlib.suppress(OSError):

@@ -7,6 +7,7 @@ import pytest
 
 import stampflow.graph as sg
 from stampflow.core.cpu.threads import ThreadPool
+from support import run_python
 
 both_backends = pytest.mark.parametrize("backend", ["numpy", "fused"])
 
@@ -181,6 +182,27 @@ def test_training_learns_and_gives_the_same_bits_on_any_number_of_threads(monkey
         assert any(helped) == (threads > 1)
         results.append([array.tobytes() for array in executor.aux_dict.values()])
     assert results[0] == results[1] == results[2]
+
+
+def test_executors_on_several_threads_and_in_a_forked_child_have_helpers_of_their_own():
+    program = """
+import os, numpy as np, stampflow.graph as sg
+from concurrent.futures import ThreadPoolExecutor
+
+def run(threads):
+    y = sg.tanh(sg.dense(sg.tanh(sg.dense(sg.variable("x"), 256)), 256))
+    executor = y.simple_bind("null", x=(256, 256), threads=threads)
+    return {executor.forward()[0].tobytes() for _ in range(50)}
+
+expected = run(1)
+with ThreadPoolExecutor(3) as callers:
+    assert list(callers.map(run, (2, 3, 4))) == [expected] * 3
+assert run(3) == expected
+if not os.fork():
+    os._exit(run(3) != expected)
+assert os.wait()[1] == 0
+"""
+    run_python("-c", program)
 
 
 def test_a_steady_step_allocates_no_arrays():
