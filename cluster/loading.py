@@ -142,6 +142,8 @@ def _load(
     logger: EventLogger,
 ) -> LabelStats:
     columns, name = replace(columns, drop_missing_labels=drop_missing_labels), _TABLE_NAMES[use]
+    for warning in view.index.list_guesses():
+        logger.warn(warning)
     label_stats = view.load(job, use, columns, name)
     for warning in label_stats.review(name + " (the rows chosen for it)" * bool(columns.rows)):
         logger.warn(warning)

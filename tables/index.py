@@ -15,7 +15,7 @@ from .formats.chunks import Chunk, Facts, Mapper, Readable, Source, rows_per_bat
 from .formats.memory import MemoryChunk
 from .formats.read_options import name_option
 from .formats.sources import with_rows
-from .formats.text import NAME_IT, WESTERN
+from .formats.text import NAME_IT
 from .schema.column_format import ColumnFormat
 from .schema.column_stats import move, sight_strings
 from .schema.kinds import ColumnStats, sight_type
@@ -109,6 +109,14 @@ class TableIndex:
     @property
     def n_rows(self) -> int:
         return sum(piece.stop for piece in self.pieces)
+
+    def list_guesses(self) -> list[str]:
+        """Return a warning if an encoding was guessed. Those of Unicode are certain."""
+        return [
+            f"{source.name} is not UTF-8, and is read as Windows-1252; if that is wrong, {NAME_IT}"
+            for source in self.sources
+            if source.encoding == "cp1252"
+        ][:1]
 
     def attach(self, name: str, values: Any) -> "TableIndex":
         """Return the index with one more column, given as an array with a value for each row."""
@@ -256,13 +264,15 @@ def _remark(source: Source, facts: Sequence[Facts]) -> Source:
     """Add what the pass found to what the user will be told."""
     notes, encodings = list(source.notes), {name for own in facts for name in own.encodings}
     if len(encodings) > 1:
-        raise DataError(f"only a part of {source.name} is UTF-8 text; correct that, or {NAME_IT}")
-    if WESTERN in encodings:
-        notes.append(f"it is not UTF-8, and is read as Windows-1252; if that is wrong, {NAME_IT}")
+        listed = " and ".join(sorted(encodings))
+        raise DataError(f"parts of {source.name} seem to be {listed}; correct that, or {NAME_IT}")
+    encoding = None if source.reading.encoding else next(iter(encodings), source.encoding)
+    if encoding not in (None, "utf-8"):
+        notes.append(f"it is read as {encoding}")
     if n_blank := sum(own.n_blank for own in facts):
         notes.append(csv.describe_blank_rows(n_blank))
     warnings = dict.fromkeys([*source.warnings, *(text for own in facts for text in own.warnings)])
-    return replace(source, notes=tuple(notes), warnings=tuple(warnings))
+    return replace(source, notes=tuple(notes), warnings=tuple(warnings), encoding=encoding)
 
 
 def _fill_columns(sources: Sequence[Source], names: Sequence[str]) -> list[Source]:

@@ -257,6 +257,8 @@ def index_for_scoring(
     cast = _recast(table, {"offset": schema.offsets}, list_columns(sources), "the table")
     names, stored = dict.fromkeys([*(f.name for f in schema.features), *carried]), cast.stored
     index = _index_as_trained(sources, cast, [n for n in names if n not in stored], schema, scanner)
+    for warning in index.list_guesses():
+        warn(warning)
     if index.n_blank:  # They get no predictions, which shifts those of the later lines.
         warn(describe_blank_rows(index.n_blank))
     return index, cast.names["offset"]

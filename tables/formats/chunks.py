@@ -115,6 +115,8 @@ class Source:
     #: Whether its columns have no names of their own, as an array's have none.
     is_positional: bool = False
     delimiter: str | None = None
+    #: The encoding of its text, if that was detected.
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         is_sparse = any(getattr(chunk, "is_sparse", False) for chunk in self.chunks)

@@ -124,7 +124,7 @@ class CsvChunk(FileChunk):
             return *self.text.decode(block), n_blank
         except UnicodeDecodeError as error:
             length, _ = csv_cuts.whole_records(block[: error.start], self.dialect)
-            reason = f"it is not {self.text.encoding or 'UTF-8'} text; {NAME_IT}"
+            reason = f"it is not {self.text.encoding or 'utf-8'} text; {NAME_IT}"
             raise BadRowError(len(self._parse(block[:length], ())), reason) from None
 
     def _check_quotes(self, block: bytes) -> None:

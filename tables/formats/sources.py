@@ -105,7 +105,8 @@ def _open(file: File, wanted: Set[str], chunk_bytes: int) -> Source:
         source = csv.open_csv(text, wanted, chunk_bytes)
     else:
         source = (open_jsonl if format == "jsonl" else open_libsvm)(text, chunk_bytes)
-    return replace(source, reading=file.reading)
+    detected = None if file.reading.encoding else text.encoding
+    return replace(source, reading=file.reading, encoding=detected)
 
 
 def _sniff(head: bytes) -> str:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 
 from ...core.errors import DataError
@@ -15,38 +16,55 @@ from .read_options import name_option
 
 HEAD_BYTES = 1 << 16
 _STEP_BYTES = 1 << 12
-#: What a file is taken for if it is not UTF-8, and reads as a Western language.
-WESTERN = "cp1252"
 NAME_IT = f"name its encoding, as in {name_option('encoding', 'cp1251')}"
 
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd": "zstd", rb"BZh\d1AY&SY": "bz2"}
-_WIDE = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
-    rb"\xff\xfe|\xfe\xff": "utf-16",
-    rb"([\t\n\r -\xff]\0){4}": "utf-16-le",
-    rb"(\0[\t\n\r -\xff]){4}": "utf-16-be",
-}
 _LINE_END = re.compile(rb"[\r\n]")
-#: Bytes that Windows-1252 lacks, or a word with no Latin letter, as in Cyrillic or Greek.
-_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{4}")
+_NON_ASCII_WORD = re.compile(rb"[A-Za-z]{0,20}[\x80-\xff][A-Za-z\x80-\xff]*")
+#: A few Western words fit many code pages about as well, so another must be far likelier.
+_PRIOR_ODDS = {"Windows-1252": 100}
 
 
 class BadRowError(Exception):
-    """Its arguments are the number of good rows before a record, and what is wrong with it."""
+    """A record cannot be read. The arguments are the number of rows before it, and the reason."""
+
+
+def detect_encoding(data: bytes) -> str:
+    """Return the codec in which to read some bytes: one of Unicode's, or Windows-1252.
+
+    A table has too few words to tell other code pages apart. Text that seems to be in one of those
+    is taken for UTF-8, and so is refused at its first row that is not.
+    """
+    import chardet  # Only now: it is slow to load, and ASCII needs none.
+
+    # A table's numbers and ASCII words would drown the evidence. UTF-16 and -32 have zero bytes.
+    sample = data if b"\0" in data else b" " + b" ".join(_NON_ASCII_WORD.findall(data))
+    guesses = chardet.detect_all(
+        sample, True, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True
+    )
+    best = max(guesses, key=lambda g: g["confidence"] * _PRIOR_ODDS.get(g["encoding"] or "", 1))
+    codec = codecs.lookup(best["encoding"] or "utf-8").name.removesuffix("-sig")
+    return codec if codec.startswith(("utf-16", "utf-32", "cp1252")) else "utf-8"
 
 
 @dataclass(frozen=True)
 class Text:
+    """A text file, with its compression and its encoding."""
+
     file: File
     compression: str | None
-    #: None until the bytes have shown whether they are UTF-8 or `WESTERN`.
+    #: None if its head is ASCII. Each later run of lines then shows its own.
     encoding: str | None
 
     @classmethod
     def detect(cls, file: File) -> "Text":
         with file.open() as raw:
-            text = cls(file, _look_up(_COMPRESSIONS, raw.read(10)), None)
-        return replace(text, encoding=file.reading.encoding or _look_up(_WIDE, text.head(8)))
+            magic = raw.read(10)
+        compression = next((name for m, name in _COMPRESSIONS.items() if re.match(m, magic)), None)
+        text = cls(file, compression, file.reading.encoding)
+        if text.encoding or ((head := text.head()).isascii() and b"\0" not in head):
+            return text
+        return replace(text, encoding=detect_encoding(head))
 
     @property
     def _keeps_ascii(self) -> bool:
@@ -81,27 +99,17 @@ class Text:
             return bytes(stream.read(n_bytes))
 
     def decode(self, data: bytes) -> tuple[bytes, str | None]:
-        """Return whole lines as UTF-8, and the encoding that they were found to have, if any.
+        """Return whole lines as UTF-8, and the encoding that they had unless they are ASCII.
 
         Raises `UnicodeDecodeError`.
         """
         if not self._keeps_ascii or data.isascii():
             return data, None
-        if self.encoding not in (None, "utf-8"):
-            return data.decode(self.encoding).encode(), None
-        try:
-            data.decode()
-            return data, "utf-8"
-        except UnicodeDecodeError:
-            if self.encoding or _NOT_WESTERN.search(data):
-                raise
-            if not data.decode(errors="ignore").isascii():  # Some of it is UTF-8.
-                raise
-        return data.decode(WESTERN).encode(), WESTERN
-
-
-def _look_up(patterns: dict[bytes, str], head: bytes) -> str | None:
-    return next((name for pattern, name in patterns.items() if re.match(pattern, head)), None)
+        if (encoding := self.encoding) is None:
+            start = max(int(np.argmax(np.frombuffer(data, np.uint8) > 127)) - 20, 0)
+            encoding = detect_encoding(data[start : start + HEAD_BYTES])
+        text = data.decode(encoding)
+        return data if encoding == "utf-8" else text.encode(), encoding
 
 
 @dataclass(frozen=True)

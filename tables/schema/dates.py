@@ -1,6 +1,8 @@
 """Dates and times in text. The order of day and month is given, or else shown by the value."""
 
 import contextlib
+import functools
+from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +11,7 @@ import pyarrow.compute as pc
 from ...core.cpu.jit import Array, Ints
 from .kinds import Form
 
-_MONTHS = pa.array("jan feb mar apr may jun jul aug sep oct nov dec".split())  # noqa: SIM905
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _NAME = (
     "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
     "|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)"
@@ -42,8 +44,6 @@ _FIELDS = (
     rf"(?P<c>\d{{1,4}}){_TIME}$"
 )
 _ISO_CLOCK = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
-#: As in POSIX, a year of two digits is 1969 to 2068.
-_FIRST_SHORT_YEAR = 69
 
 
 def parse(strings: pa.Array, order: str | None) -> pa.Array:
@@ -72,51 +72,52 @@ def _parse_iso(strings: pa.Array) -> pa.Array:
 
 
 def _is(fields: pa.StructArray, name: str, text: str) -> Array:
-    found: Array = pc.equal(pc.ascii_lower(fields.field(name)), text).to_numpy(False)
-    return found
+    is_equal: Array = pc.equal(pc.ascii_lower(fields.field(name)), text).to_numpy(False)
+    return is_equal
 
 
 def _integers(fields: pa.StructArray, name: str) -> Ints:
-    """A field that is absent is 0."""
+    """Return a field's numbers, with 0 where it is absent."""
     numbers: Ints = pc.utf8_lpad(fields.field(name), 1, "0").cast(pa.int64()).to_numpy()
     return numbers
 
 
-def _require(is_good: Array) -> None:
-    if not is_good.all():
-        raise pa.ArrowInvalid("not a date")
-
-
 def _read_clock(fields: pa.StructArray) -> Ints:
+    """Return the microseconds since midnight."""
     hour, is_am, is_pm = _integers(fields, "hour"), *(_is(fields, "half", h) for h in ("am", "pm"))
-    _require(~(is_am | is_pm) | (hour <= 12))
+    if ((is_am | is_pm) & (hour > 12)).any():
+        raise pa.ArrowInvalid("not a time")
     hour = np.where(is_am | is_pm, hour % 12 + 12 * is_pm, hour)
     seconds = (hour * 60 + _integers(fields, "minute")) * 60 + _integers(fields, "second")
     fraction: Ints = pc.utf8_rpad(fields.field("fraction"), 6, "0").cast(pa.int64()).to_numpy()
     return seconds * 1_000_000 + fraction
 
 
-def _read_part(text: pa.Array) -> tuple[Ints, Ints]:
-    """Return a day, month or year, and its number of digits, which is 0 for a month's name."""
-    month = pc.index_in(pc.ascii_lower(pc.utf8_slice_codeunits(text, 0, 3)), _MONTHS)
-    digits = pc.if_else(month.is_null(), text, "")
-    number = pc.utf8_lpad(digits, 1, "0").cast(pa.int64()).to_numpy()
-    return number + month.fill_null(-1).to_numpy() + 1, pc.binary_length(digits).to_numpy()
-
-
 def _read_days(fields: pa.StructArray, order: str | None) -> Ints:
-    """Return the days since 1970."""
-    (a, n_a), (b, n_b), (c, n_c) = (_read_part(fields.field(name)) for name in "abc")
-    # The order speaks only for the values that do not show their own.
-    is_open = (n_a != 4) & (n_a != 0) & ((n_b != 0) | (n_c != 4))
-    is_ymd = (n_a == 4) | (is_open & (order == "ymd"))
-    is_mdy = (n_a == 0) | (is_open & (order == "mdy") & (n_b != 0))
-    year, n_year = np.where(is_ymd, a, c), np.where(is_ymd, n_a, n_c)
-    month, day = np.where(is_mdy, a, b), np.where(is_ymd, c, np.where(is_mdy, b, a))
-    year = np.where(n_year == 2, year + np.where(year < _FIRST_SHORT_YEAR, 2000, 1900), year)
-    first = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-    start, stop = (own.astype("datetime64[D]").astype(np.int64) for own in (first, first + 1))
-    _require((~is_open | (order is not None)) & ((n_year == 2) | (n_year == 4)) & (n_a + n_b > 0))
-    _require((month >= 1) & (month <= 12) & (day >= 1) & (day <= stop - start))
-    days: Ints = start + day - 1
-    return days
+    """Return the days since 1970. Times are many and dates few, so each date is read once."""
+    dates = pc.binary_join_element_wise(*(fields.field(n).cast(pa.string()) for n in "abc"), " ")
+    dates = dates.dictionary_encode()
+    days = [_read_date(text.lower(), order) for text in dates.dictionary.to_pylist()]
+    return np.asarray(np.array(days, np.int64)[dates.indices.to_numpy()])
+
+
+@functools.lru_cache(1 << 16)
+def _read_date(text: str, order: str | None) -> int:
+    """Read a date's three parts. `order` speaks only for a date that does not show its own."""
+    a, b, c = parts = text.split()
+    if a.isalpha():
+        order = "mdy"
+    elif len(a) == 4:
+        order = "ymd"
+    elif b.isalpha() and (len(c) == 4 or order == "mdy"):
+        order = "dmy"
+    try:
+        day, month, year = (parts[(order or "").index(letter)] for letter in "dmy")
+        month = str(_MONTHS.index(month[:3]) + 1) if month.isalpha() else month
+        # As in POSIX, a year of two digits is 1969 to 2068.
+        date = datetime.strptime(
+            f"{day} {month} {year}", "%d %m %y" if len(year) == 2 else "%d %m %Y"
+        )
+    except ValueError:
+        raise pa.ArrowInvalid("not a date") from None
+    return (date - datetime(1970, 1, 1)).days

@@ -98,7 +98,6 @@ VARIANTS = {
     "BOM": codecs.BOM_UTF8 + CLEAN.encode(),
     "UTF-16": to_text("\t", lineterminator="\r\n").encode("utf-16"),
     "UTF-16 with no BOM": gzip.compress(CLEAN.encode("utf-16-be")),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "JSON Lines": to_jsonl(),
     "JSON Lines, zstd": pa.compress(to_jsonl().encode(), "zstd", asbytes=True),
     "JSON Lines, mixed": to_jsonl(lambda n: str(n) if n % 7 == 0 else n),
@@ -157,6 +156,13 @@ def test_what_a_file_leaves_open_is_refused_and_can_be_settled(
     with pytest.raises(sf.DataError, match=message):
         fit(save(content), "y")
     assert_same(clean, sf.Files(save(content), **options))
+
+
+def test_windows_1252_is_read_with_a_warning_unless_it_is_named(clean, save):
+    path = save(CLEAN.encode("cp1252"))
+    with pytest.warns(sf.StampflowWarning, match="t is not UTF-8, and is read as Windows-1252"):
+        assert_same(clean, path)
+    assert_same(clean, sf.Files(path, encoding="cp1252"))
 
 
 def test_rows_of_bare_delimiters(clean, save):

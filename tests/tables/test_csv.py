@@ -110,7 +110,7 @@ GOOD = b"a,y\n" + b"1,0\n\n2,1\n" * 20
         (GOOD + b'3,"1\n4,0\n5,1\n', "row 41: a quote opens here and is never closed"),
         (GOOD + b'"3,1\n4,0\n"5,1\n6,0\n', "row 41: a quote opens here"),
         (GOOD + GOOD, "row 41: it repeats the header"),
-        (GOOD + b"\xcc\xee\xf1\xea,1\n", "row 41: it is not UTF-8"),
+        (GOOD + b"\xcc\xee\xf1\xea,1\n", "row 41: it is not utf-8 .*--encoding"),
         (GOOD + b"oops,1\n", "column 'a', row 41: 'oops' is not a number"),
         (gzip.compress(GOOD)[:-12], "cannot read"),
         (GOOD.decode().encode("utf-16")[:-1], "is not utf-16 text"),
