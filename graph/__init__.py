@@ -6,6 +6,7 @@ works on plain nodes, and knows the built-in ops by their registered names only.
 """
 
 from ..core.errors import GraphError, ShapeError
+from ..core.public import publish_classes
 from .build import attr_scope, constant, control_dependencies, create, grad, group, variable
 from .eager.run import run_model
 from .eager.weights import update_weights
@@ -70,3 +71,5 @@ __all__ = [
     "softmax_cross_entropy", "softplus", "split", "sqrt", "squeeze", "stack", "stop_gradient",
     "subtract", "sum", "sum_like", "tanh", "transpose", "update_weights", "variable", "where",
 ]  # fmt: skip
+
+publish_classes(globals())
