@@ -20,7 +20,7 @@ from ..core.steps import Commit, Learner, Resume, Scored, Window
 from ..core.tensors import Parcel
 from ..objectives import make_objective
 from ..objectives.settings import ObjectiveSettings
-from ..tables.formats.chunks import Facts
+from ..tables.formats.chunks import ChunkInfo
 from ..tables.formats.files import File, find_sizes
 from ..tables.index import InspectTask, Piece
 from ..tables.schema.label_stats import LabelStats, TargetColumns
@@ -94,7 +94,7 @@ class Job:
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         return self._pool.map(function, items)
 
-    def inspect(self, table: TableId, tasks: Sequence[InspectTask]) -> list[Facts]:
+    def inspect(self, table: TableId, tasks: Sequence[InspectTask]) -> list[ChunkInfo]:
         """Inspect chunks for a table's index, and keep what that parses."""
         return self._pool.map(self._state.tables[table].spool.inspect, tasks)
 
@@ -118,7 +118,7 @@ class Job:
         """Make a shard of these pieces, and read and check its labels."""
         table = self._state.tables[shard_id.table]
         shard = Shard(list(map(table.spool.redirect, pieces)), self._pool)
-        label_stats = shard.survey(columns)
+        label_stats = shard.scan_labels(columns)
         if same_rows := self._data.shards.get(shard_id.use):
             shard.prepared = same_rows.prepared
         self._data.shards[shard_id.use] = shard

@@ -10,15 +10,15 @@ from ..core.errors import DataError, SettingError
 from ..objectives import find_objective
 from ..tables.formats.chunks import Mapper
 from ..tables.index import Piece, TableIndex
-from ..tables.labelled import is_array_name
 from ..tables.schema.schema import Target
 from ..tables.shards.batch import Batch
+from ..tables.table_spec import is_array_name
 from ..tables.writing import convert, encode_csv, has_text_form, plain_type
 
 
 @dataclass(frozen=True)
 class PredictionRows:
-    """The kept columns of the input, and then what the model says."""
+    """Makes the rows of a file of predictions: the kept input columns, then the outputs."""
 
     target: Target
     #: Scores, rather than predictions.
@@ -28,14 +28,14 @@ class PredictionRows:
     kept: Mapping[str, pa.DataType]
 
     def __post_init__(self) -> None:
-        if taken := [field.name for field in self._list_own() if field.name in self.kept]:
+        if taken := [field.name for field in self._list_outputs() if field.name in self.kept]:
             raise SettingError(f"cannot keep {taken[0]!r}: the output has a column of that name")
 
     @property
     def schema(self) -> pa.Schema:
-        return pa.schema([*self.kept.items(), *self._list_own()])
+        return pa.schema([*self.kept.items(), *self._list_outputs()])
 
-    def _list_own(self) -> list[pa.Field]:
+    def _list_outputs(self) -> list[pa.Field]:
         target = self.target
         if target.classes and not self.is_raw:
             names = (str(c).lower() if isinstance(c, bool) else c for c in target.classes)
@@ -48,17 +48,17 @@ class PredictionRows:
         return [pa.field(stem + ending, pa.float64()) for ending in endings]
 
     def make_rows(self, batch: Batch, scores: Floats2) -> pa.Table:
-        """For CSV, return a table whose one value is the lines."""
+        """Return a batch's output rows. For CSV, that is a table whose one value is the lines."""
         link_function = find_objective(self.target.objective).link_function
         values = scores if self.is_raw else link_function.inverse(scores)
-        own = list(map(pa.array, values))
+        outputs = list(map(pa.array, values))
         if self.target.classes and not self.is_raw:
-            own.insert(0, pa.array(self.target.classes).take(values.argmax(axis=0)))
+            outputs.insert(0, pa.array(self.target.classes).take(values.argmax(axis=0)))
         kept = [_take_kept(batch, name) for name in self.kept]
         if self.is_csv:
-            lines = encode_csv([*kept, *own], range(len(kept)) if batch.spelled else ())
+            lines = encode_csv([*kept, *outputs], range(len(kept)) if batch.is_raw_text else ())
             return pa.table({"lines": pa.array([lines.to_pybytes()], pa.large_binary())})
-        return pa.table([*map(convert, kept, self.kept.values()), *own], schema=self.schema)
+        return pa.table([*map(convert, kept, self.kept.values()), *outputs], schema=self.schema)
 
 
 def choose_kept_types(
@@ -75,11 +75,11 @@ def choose_kept_types(
     for name in names:
         files = {types[name]: piece.source for piece, types in zip(firsts, by_file, strict=True)}
         files.pop(pa.null(), None)
-        plain = {plain_type(own) for own in files}
-        found = " but ".join(f"{own} in {file}" for own, file in files.items())
+        plain = {plain_type(arrow_type) for arrow_type in files}
+        described = " but ".join(f"{arrow_type} in {file}" for arrow_type, file in files.items())
         if (is_csv or len(plain) > 1) and not all(map(has_text_form, files)):
             remedy = "CSV cannot hold that; write a .parquet file" if is_csv else "give it one type"
-            raise DataError(f"the kept column {name!r} is {found}; {remedy}")
+            raise DataError(f"the kept column {name!r} is {described}; {remedy}")
         if len(plain) == 1:
             (chosen[name],) = files if len(files) == 1 else plain
         elif plain and all(map(pa.types.is_signed_integer, plain)):
@@ -87,7 +87,7 @@ def choose_kept_types(
         else:
             chosen[name] = pa.string()
             if plain and not is_csv:
-                warn(f"the kept column {name!r} is {found}, so it is written as text")
+                warn(f"the kept column {name!r} is {described}, so it is written as text")
     return chosen
 
 

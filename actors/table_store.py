@@ -24,6 +24,8 @@ class TableId(NamedTuple):
 
 @dataclass
 class StoredTable:
+    """One worker's parsed rows of a table, and the shards that it has made of them."""
+
     spool: Spool = field(default_factory=Spool)
     #: For each use, such as "train" or "valid": the latest shard, after all that decided its rows.
     shards: dict[str, tuple[Hashable, Shard]] = field(default_factory=dict)

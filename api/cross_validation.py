@@ -17,8 +17,8 @@ from .dataset import choose_cluster
 from .job_spec import borrow_training_data, make_job_spec, resolve_settings
 from .model import Model
 from .progress import describe_metrics, say
-from .tables.labelled import TableSpec
 from .tables.shards.row_split import RowSplit
+from .tables.table_spec import TableSpec
 from .training import run_job
 
 

@@ -14,7 +14,7 @@ from .core.errors import DataError, SettingError
 from .core.public import public
 from .progress import ProgressLogger, say
 from .running import borrow_workers
-from .tables.labelled import TableSpec
+from .tables.table_spec import TableSpec
 
 
 @public
@@ -109,8 +109,8 @@ def borrow_dataset(table: TableSpec) -> Iterator[DatasetHandle]:
     if not handle.close.alive:
         raise SettingError("the Dataset has been closed")
     for field in fields(table)[1:]:
-        given, ours = getattr(table, field.name), getattr(handle.table, field.name)
-        if not any(_is_same(given, other) for other in (ours, getattr(defaults, field.name))):
+        argument, ours = getattr(table, field.name), getattr(handle.table, field.name)
+        if not any(_is_same(argument, other) for other in (ours, getattr(defaults, field.name))):
             raise SettingError(f"data is a Dataset, so give {field.name} to that when you make it")
     yield handle
 

@@ -22,6 +22,7 @@ def export_model(
     settings: Settings,
     fingerprint: str,
 ) -> None:
+    """Write a model in one of `FORMATS`. The file appears whole or not at all."""
     if format not in FORMATS:
         raise SettingError(f"there is no format {format!r}; {list_choices(str(format), FORMATS)}")
     check_writable(path)

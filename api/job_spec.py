@@ -16,8 +16,8 @@ from .model import Model
 from .objectives.registry import AUTO_OBJECTIVES, find_objective
 from .objectives.settings import ObjectiveSettings
 from .tables.formats.sources import is_location
-from .tables.labelled import TableSpec
 from .tables.shards.row_split import RowSplit
+from .tables.table_spec import TableSpec
 from .trees import BoostedTrees
 
 

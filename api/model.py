@@ -29,10 +29,11 @@ from .objectives.registry import check_stored_target, find_objective
 from .progress import ProgressLogger, say, to_json
 from .running import borrow_workers
 from .tables.index import Scanner
-from .tables.labelled import TableSpec, index_for_scoring
+from .tables.matching import index_for_scoring
 from .tables.schema.schema import ClassLabel, Schema, describe_unseen
 from .tables.schema.serialization import restore_schema, store_schema
 from .tables.shards.shard import Shard
+from .tables.table_spec import TableSpec
 from .tables.trained_model import TrainedModel, score_shard
 from .trees.model.explainer import Explainer
 

@@ -20,7 +20,7 @@ from .model import Model, load
 from .progress import ProgressLogger
 from .report import RunRecorder
 from .running import borrow_workers, exiting_on_sigterm
-from .tables.labelled import TableSpec
+from .tables.table_spec import TableSpec
 
 
 def train(

@@ -14,11 +14,12 @@ from ..actors.job import Job, ShardId
 from ..actors.mesh import WorkerAddress
 from ..actors.table_store import LOCAL_TABLES, TableId
 from ..core.errors import DataError
-from ..tables.formats.chunks import Facts
+from ..tables.formats.chunks import ChunkInfo
 from ..tables.index import InspectTask, Scanner, TableIndex
-from ..tables.labelled import TableSpec, covers_schema, index_for_schema
-from ..tables.schema.label_stats import LabelStats, TargetColumns, merge_surveys
+from ..tables.matching import covers_schema, index_for_schema
+from ..tables.schema.label_stats import LabelStats, TargetColumns, merge_label_stats
 from ..tables.schema.schema import Schema
+from ..tables.table_spec import TableSpec
 from .preflight import check_nodes
 from .schemas import OpenedTable
 from .worker_group import JobProxy, WorkerGroup
@@ -33,7 +34,7 @@ class TableView:
     columns: TargetColumns
     #: Tells its shards from those of another view that shares the workers' parsed rows.
     token: str = field(default_factory=lambda: secrets.token_hex(8))
-    #: The result of each survey so far, which does not depend on the workers.
+    #: The result of each scan of the labels so far, which does not depend on the workers.
     _label_stats: dict[TargetColumns, LabelStats] = field(default_factory=dict)
 
     def load(self, job: JobProxy, use: str, columns: TargetColumns, name: str) -> LabelStats:
@@ -47,11 +48,11 @@ class TableView:
         ranks = [rank for rank, size in enumerate(sizes) if size is None or label_stats is None]
         if ranks:
             spool_table(job, self.id, self.index)
-        surveyed = columns if label_stats is None else unchecked
-        shards = {rank: (shard_id, self.index.shard(rank, len(job)), surveyed) for rank in ranks}
+        scanned = columns if label_stats is None else unchecked
+        shards = {rank: (shard_id, self.index.shard(rank, len(job)), scanned) for rank in ranks}
         loaded = job.call(Job.load_shard, shards)
         if label_stats is None:
-            return self._label_stats.setdefault(columns, merge_surveys(loaded))
+            return self._label_stats.setdefault(columns, merge_label_stats(loaded))
         if (
             n_rows := sum(filter(None, sizes)) + sum(s.n_rows for s in loaded)
         ) != label_stats.n_rows:
@@ -141,7 +142,7 @@ class _WorkerScanner(Scanner):
     job: JobProxy
     table: TableId
 
-    def inspect(self, tasks: Sequence[InspectTask]) -> list[Facts]:
+    def inspect(self, tasks: Sequence[InspectTask]) -> list[ChunkInfo]:
         runs = {rank: (self.table, run) for rank, run in enumerate(self.job.split(tasks)) if run}
         return list(itertools.chain.from_iterable(self.job.call(Job.inspect, runs)))
 
@@ -153,7 +154,7 @@ def _describe_reading(schema: Schema) -> Hashable:
         tuple((feature.name, feature.kind) for feature in schema.features),
         (target.labels, target.classes),
         (schema.weight, schema.offsets, schema.query, schema.matrix_width),
-        frozenset(schema.spellings.items()),
+        frozenset(schema.column_formats.items()),
     )
 
 

@@ -141,6 +141,7 @@ class Driver:
         )
 
     def _make_strategy(self, job: JobProxy, data: LoadedData) -> TrainingStrategy:
+        """Tell the user what will be trained, and have its family plan the job."""
         settings, schema, n_rows = (
             self._spec.settings,
             data.schema,
@@ -163,6 +164,7 @@ class Driver:
     def _find_first_state(
         self, job: JobProxy, data: LoadedData, strategy: TrainingStrategy
     ) -> State:
+        """Return the newest checkpoint's state, or else an empty one."""
         fresh = State(strategy.empty, horizon=strategy.n_steps)
         if self._checkpoints is None:
             return fresh
@@ -185,6 +187,7 @@ class Driver:
     def _start(
         self, job: JobProxy, data: LoadedData, strategy: TrainingStrategy, state: State
     ) -> None:
+        """Have each rank prepare its shards and go to this state."""
         family = self._spec.settings.family
         arguments = {
             rank: (family, plan, data.schema, Resume(state.progress, learned))

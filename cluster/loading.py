@@ -18,7 +18,7 @@ from ..objectives.settings import ObjectiveSettings
 from ..tables.formats.sources import list_columns
 from ..tables.schema.label_stats import LabelStats, TargetColumns
 from ..tables.schema.schema import Schema, describe_unseen
-from ..tables.shards.digests import ROLES
+from ..tables.shards.digests import TARGET_NAMES
 from ..tables.shards.row_split import RowSplit
 from .datasets import DatasetHandle, TableView, spool_table
 from .recovery import Recovery
@@ -56,7 +56,7 @@ class LoadedData:
             "the objective": target.objective,
             "the classes": target.classes,
         }
-        names = [*(f"column {f.name!r}" for f in schema.features), *ROLES]
+        names = [*(f"column {f.name!r}" for f in schema.features), *TARGET_NAMES]
         vocabularies = [
             f.vocabulary and hash_table(pa.table([f.vocabulary], [""])) for f in schema.features
         ]
@@ -86,6 +86,7 @@ class DataLoader:
         self._schema: Schema | None = None
 
     def load(self, job: JobProxy, workers: WorkerGroup) -> LoadedData:
+        """Load the tables. The first call learns the schema, and later ones keep it."""
         train, valid, logger = self._data.train, self._data.valid, self._logger
         train.attach(job, workers)
         if isinstance(valid, DatasetHandle):
@@ -103,8 +104,8 @@ class DataLoader:
             schema = self._schema or opened.learn_schema(stats["train"], self._settings, logger)
         else:
             # New rounds can learn from a column that was empty.
-            formats = {name: f for name, f in initial.spellings.items() if not f.is_empty}
-            initial = replace(initial, spellings=formats)
+            formats = {name: f for name, f in initial.column_formats.items() if not f.is_empty}
+            initial = replace(initial, column_formats=formats)
             # Rows are held out by position, so the files are then sorted, as for a new model.
             keep_order = rows is None or train.table.has_arrays
             view = train.view_by_schema(job, initial, _TABLE_NAMES["train"], keep_order=keep_order)
@@ -126,7 +127,7 @@ class DataLoader:
 
 
 def _columns_for(view: TableView, schema: Schema, rows: RowSplit | None = None) -> TargetColumns:
-    """Return what to survey of a table whose labels must fit a schema's target."""
+    """Return the target columns of a table whose labels must fit a schema."""
     label_range = find_objective(schema.target.objective).label_range
     return replace(
         view.columns, categorical=(), label_range=label_range, target=schema.target, rows=rows
@@ -141,6 +142,7 @@ def _load(
     drop_missing_labels: bool,
     logger: EventLogger,
 ) -> LabelStats:
+    """Give the workers their shards of one table, and report what was found in it."""
     columns, name = replace(columns, drop_missing_labels=drop_missing_labels), _TABLE_NAMES[use]
     for warning in view.index.list_guesses():
         logger.warn(warning)

@@ -14,13 +14,13 @@ from ..objectives.settings import ObjectiveSettings
 from ..tables.formats.memory import is_matrix
 from ..tables.formats.sources import list_columns, open_sources, with_rows
 from ..tables.index import Scanner, TableIndex
-from ..tables.labelled import TableSpec, is_array_name
 from ..tables.schema.column_format import ColumnFormat
-from ..tables.schema.kinds import Kind, decide_kind
-from ..tables.schema.label_stats import LabelStats, TargetColumns, group_spellings, make_feature
+from ..tables.schema.kinds import Kind, infer_kind
+from ..tables.schema.label_stats import LabelStats, TargetColumns, group_classes, make_feature
 from ..tables.schema.schema import Column, Schema
 from ..tables.schema.summary import SchemaSummary
-from ..tables.schema.type_inference import Spellings, settle, summarize
+from ..tables.schema.type_inference import SourceFormats, infer_formats, merge_formats
+from ..tables.table_spec import TableSpec, is_array_name
 
 
 class OpenedTable:
@@ -37,11 +37,13 @@ class OpenedTable:
         columns = list_columns(sources)
         if not columns:
             raise DataError(f"{sources[0].name} is empty")
-        self._table, self._roles = table, table.cast(columns)
+        self._table, self._roles = table, table.assign_roles(columns)
         ignored = resolve_columns("ignore", table.ignore, columns)
         self._categorical = categorical = resolve_columns("categorical", table.categorical, columns)
-        spare = {n: what for s in sources for n, what in s.spare.items() if n not in categorical}
-        unused, stored = spare | dict.fromkeys(ignored, ""), set(self._roles.stored)
+        non_features = {
+            n: what for s in sources for n, what in s.non_features.items() if n not in categorical
+        }
+        unused, stored = non_features | dict.fromkeys(ignored, ""), set(self._roles.stored)
         #: The columns that are not read, each with the reason.
         self._unused = {n: unused[n] for n in columns if n in unused and n not in stored}
         self.feature_names = [n for n in columns if n not in unused and n not in stored]
@@ -55,14 +57,14 @@ class OpenedTable:
 
     @functools.cached_property
     def target_columns(self) -> TargetColumns:
-        """What the survey of a training table reads."""
+        """The columns that `Shard.scan_labels` reads of a training table."""
         categorical = tuple(column for column in self._features if column.kind.is_categorical)
-        return replace(self._roles.to_roles(self._labels), categorical=categorical)
+        return replace(self._roles.to_target_columns(self._labels), categorical=categorical)
 
     @functools.cached_property
     def typed_index(self) -> TableIndex:
         """The index whose pieces read each column in its inferred format."""
-        return self.index.spell(self._formats)
+        return self.index.with_formats(self._formats)
 
     def list_warnings(self) -> Iterator[str]:
         """Yield what is doubtful about the columns of a training table."""
@@ -84,21 +86,21 @@ class OpenedTable:
         for column in (*self._labels, *self._features):
             if column.kind is not Kind.TEXT or (name := column.name) in self._categorical:
                 continue
-            if numbers := [seen for seen in index.sightings[name] if seen.kind is Kind.NUMBER]:
+            if numbers := [stat for stat in index.stats[name] if stat.kind is Kind.NUMBER]:
                 yield (
                     f"column {name!r} is read as categories, since most of its values are words; "
-                    f"but {sum(seen.count for seen in numbers):,} are numbers, such as the "
+                    f"but {sum(stat.count for stat in numbers):,} are numbers, such as the "
                     f"{numbers[0].describe()}. categorical=[{name!r}] confirms this"
                 )
 
     def learn_schema(
         self, label_stats: LabelStats, settings: ObjectiveSettings, logger: EventLogger
     ) -> Schema:
-        """Return the schema of a model that trains on the surveyed rows, and report it."""
-        label, evidence, columns = self._labels[0], self.index.sightings, self.target_columns
+        """Return the schema of a model that trains on rows with these stats, and report it."""
+        label, evidence, columns = self._labels[0], self.index.stats, self.target_columns
         is_declared = label.name in self._categorical
         classes = _merge_classes(label, self.index, label_stats, is_declared, logger)
-        is_float = any(seen.floats for seen in evidence[label.name])
+        is_float = any(stat.floats for stat in evidence[label.name])
         empty = [n for n in self.feature_names if not evidence[n] and n not in self._categorical]
         schema = Schema(
             features=tuple(make_feature(f, label_stats, evidence[f.name]) for f in self._features),
@@ -107,7 +109,8 @@ class OpenedTable:
             matrix_width=self._matrix_width,
             offsets=columns.offsets,
             query=columns.query,
-            spellings=summarize(self._formats) | dict.fromkeys(empty, ColumnFormat(is_empty=True)),
+            column_formats=merge_formats(self._formats)
+            | dict.fromkeys(empty, ColumnFormat(is_empty=True)),
         )
         summary = SchemaSummary(schema, self.typed_index, label_stats, self._formats, self._unused)
         logger.event("columns", **summary.to_json())
@@ -130,16 +133,16 @@ class OpenedTable:
         return [self._infer_column(name, is_label=False) for name in self.feature_names]
 
     @functools.cached_property
-    def _formats(self) -> Spellings:
+    def _formats(self) -> SourceFormats:
         roles, columns = self._roles, (*self._labels, *self._features)
         kinds = dict.fromkeys(roles.stored, Kind.NUMBER)
         kinds |= dict.fromkeys(roles.names["query"], Kind.TEXT)
         kinds |= {column.name: column.kind for column in columns if column.name not in roles.arrays}
-        return settle(self.index.sources, self.index.sightings, kinds, {})
+        return infer_formats(self.index.sources, self.index.stats, kinds, {})
 
     def _infer_column(self, name: str, *, is_label: bool) -> Column:
-        evidence, is_declared = self.index.sightings[name], name in self._categorical
-        return Column(name, decide_kind(name, evidence, categorical=is_declared, is_label=is_label))
+        evidence, is_declared = self.index.stats[name], name in self._categorical
+        return Column(name, infer_kind(name, evidence, categorical=is_declared, is_label=is_label))
 
 
 def resolve_columns(keyword: str, listed: Sequence[Any], columns: Sequence[str]) -> set[str]:
@@ -172,14 +175,14 @@ def _merge_classes(
     """Return the distinct labels. Yes and YES in a text file are one, as are 0.1 in two widths."""
     if label_stats.labels is None:
         return None
-    sightings = index.sightings[label.name]
+    stats = index.stats[label.name]
     if label.kind is Kind.TEXT:
-        merges = not is_declared and any(seen.row is not None for seen in sightings)
+        merges = not is_declared and any(stat.row is not None for stat in stats)
     else:
-        merges = len({seen.value == "float" for seen in sightings}) > 1
+        merges = len({stat.value == "float" for stat in stats}) > 1
     if not merges:
         return set(label_stats.labels)
-    groups = group_spellings(label_stats.labels)
+    groups = group_classes(label_stats.labels)
     if label.kind is Kind.TEXT and (merged := sorted(group for group in groups if len(group) > 1)):
         shown = "; ".join(" and ".join(map(repr, group)) for group in merged[:3])
         logger.warn(
@@ -207,17 +210,17 @@ def adopt_roles(schema: Schema, roles: TargetColumns) -> Schema:
     taken = {*(label.name for label in roles.labels), roles.weight, *roles.offsets, roles.query}
     if clash := next((f.name for f in schema.features if f.name in taken), None):
         raise SettingError(f"{clash!r} is a feature of init_model, so it can have no other role")
-    spellings = dict(schema.spellings)
+    column_formats = dict(schema.column_formats)
     for before, now in zip(schema.target.labels, roles.labels, strict=True):
-        if before.name in spellings:
-            spellings[now.name] = spellings.pop(before.name)
+        if before.name in column_formats:
+            column_formats[now.name] = column_formats.pop(before.name)
     return replace(
         schema,
         target=replace(schema.target, label=roles.labels[0], more_labels=roles.labels[1:]),
         weight=_name_weight(roles),
         offsets=roles.offsets,
         query=roles.query,
-        spellings=spellings,
+        column_formats=column_formats,
     )
 
 

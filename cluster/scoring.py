@@ -17,9 +17,10 @@ from ..actors.prediction_rows import PredictionRows, choose_kept_types
 from ..actors.scoring import PackedModel
 from ..core.events import EventLogger
 from ..tables.index import Scanner
-from ..tables.labelled import TableSpec, index_for_scoring
+from ..tables.matching import index_for_scoring
 from ..tables.schema.schema import Schema, describe_unseen
 from ..tables.shards.spans import Span, cut_spans
+from ..tables.table_spec import TableSpec
 from ..tables.trained_model import TrainedModel
 from .preflight import check_arithmetic, check_nodes
 from .recovery import Recovery
@@ -45,7 +46,7 @@ class Output(Protocol):
     """Where the rows of predictions go."""
 
     def begin(self, results: PredictionRows, n_rows: int) -> None:
-        """Called once, before any rows."""
+        """Start the output, before any rows."""
 
     def append(self, rows: pa.Table, n_written: int) -> None:
         """Take what `PredictionRows.make_rows` gave. Each row comes once, and in order."""

@@ -95,7 +95,7 @@ def _read_bundle(bundle: zipfile.ZipFile, n_bytes: int, path: str, kind: str) ->
     if any(member.compress_type != zipfile.ZIP_STORED for member in bundle.infolist()):
         raise ValueError("it has compressed members")
     _check_sizes(path, {member.filename: member.file_size for member in bundle.infolist()})
-    if sum(max(own.compress_size, own.file_size) for own in bundle.infolist()) > n_bytes:
+    if sum(max(member.compress_size, member.file_size) for member in bundle.infolist()) > n_bytes:
         raise ValueError("its members are larger than it is")
     manifest = json.loads(bundle.read(_MANIFEST))
     if manifest["format"] != "stampflow":

@@ -26,8 +26,8 @@ def global_auc(exchange: Exchange, scores: Floats, positive: Array, weights: Int
         for rows in (positive, ~positive)
     ]
     if exchange.size > 1:
-        own = scores[:: max(1, len(scores) // _SAMPLES_PER_RANK)]
-        samples = np.sort(np.concatenate(exchange.gather(np.ascontiguousarray(own))))
+        sampled = scores[:: max(1, len(scores) // _SAMPLES_PER_RANK)]
+        samples = np.sort(np.concatenate(exchange.gather(np.ascontiguousarray(sampled))))
         splitters = samples[np.arange(1, exchange.size) * len(samples) // exchange.size]
         sides = [_deal(exchange, side, splitters) for side in sides]
     own_totals = [len(values) if masses is None else masses.sum() for values, masses in sides]
@@ -37,8 +37,8 @@ def global_auc(exchange: Exchange, scores: Floats, positive: Array, weights: Int
     limbs, earlier = sum_to_limbs(np.empty(0)), totals[: exchange.rank, 1].sum()
     for start in range(0, len(positives), _BLOCK_ROWS):
         rows = slice(start, start + _BLOCK_ROWS)
-        places = [negatives.searchsorted(positives[rows], side) for side in ("left", "right")]
-        below, up_to = places if running is None else running[np.array(places)]
+        ranks = [negatives.searchsorted(positives[rows], side) for side in ("left", "right")]
+        below, up_to = ranks if running is None else running[np.array(ranks)]
         beaten = (earlier + below) + 0.5 * (up_to - below)
         limbs += sum_to_limbs(beaten if masses is None else beaten * masses[rows])
     (area,) = round_limbs(exchange.sum(limbs)[None])
@@ -47,7 +47,7 @@ def global_auc(exchange: Exchange, scores: Floats, positive: Array, weights: Int
 
 
 def _sort(scores: Floats, weights: Ints | None) -> _Side:
-    """It may sort `scores` in place."""
+    """Return scores in ascending order, with their weights. It may sort `scores` in place."""
     if weights is None:
         scores.sort()
         return scores, None

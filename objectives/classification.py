@@ -68,7 +68,7 @@ class Classification(Objective):
         return self._weighted.mean(compute_losses)
 
     def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
-        """With more than two classes, AUC is the mean of each class's against the rest."""
+        """Return AUC, log loss and accuracy. Beyond two classes, AUC is the one-vs-rest mean."""
         labels, probabilities = self._rows.labels[0], self.link_function.inverse(scores)
         # A rank with no rows may not know whether the others have weights.
         is_weighted = self._exchange.max(np.array([self._rows.weights is not None]))[0]

@@ -29,6 +29,7 @@ class TracedLoss:
 
     @classmethod
     def trace(cls, function: Callable[..., Any]) -> "TracedLoss":
+        """Call a user's function on symbols, and check the graph that it returns."""
         if isinstance(function, TracedLoss):
             return function
         name = getattr(function, "__name__", type(function).__name__)
@@ -123,7 +124,7 @@ class Custom(Objective):
 
     @classmethod
     def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        """XGBoost too saves a custom loss as the squared error."""
+        """Return the squared error, as which XGBoost too saves a custom loss."""
         return SquaredError.to_xgboost(target, settings)
 
     def base_score(self) -> Floats:

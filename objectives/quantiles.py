@@ -32,8 +32,8 @@ def global_quantiles(
         chosen = (running >= wanted[:, None]).argmax(axis=1)
         wanted = wanted - np.where(chosen > 0, running[index, chosen - 1], 0)
         keys |= chosen << shift
-    found = np.where(keys < 0, keys ^ _SIGN, ~keys).view(np.float64)
-    return np.where(totals > 0, found, 0.0)
+    quantile_values = np.where(keys < 0, keys ^ _SIGN, ~keys).view(np.float64)
+    return np.where(totals > 0, quantile_values, 0.0)
 
 
 @inline

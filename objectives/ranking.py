@@ -25,6 +25,8 @@ _TASK_QUERIES = 16
 
 
 class LambdaRank(Objective):
+    """Ranks the rows of each query. An instance also holds the queries that this rank owns."""
+
     name = "lambdarank"
     loss_name = "ndcg"
     loss_sign = -1.0
@@ -187,7 +189,10 @@ def _find_lambdas(
     scratch: Out[Floats2],
     out: Out[Floats2],
 ) -> None:
-    """Each pair has a logistic loss, weighted by the change in NDCG if its rows were swapped."""
+    """Write each row's gradient and hessian.
+
+    Each pair has a logistic loss, weighted by the change in NDCG if its rows were swapped.
+    """
     size, work = len(discounts), scratch[thread]
     s, odds, gain = work[:size], work[size : 2 * size], work[2 * size : 3 * size]
     g, h = work[3 * size : 4 * size], work[4 * size :]

@@ -11,15 +11,23 @@ import pyarrow as pa
 from ..core.errors import DataError, list_choices
 from ..core.tensors import Parcel
 from .formats import csv
-from .formats.chunks import Chunk, Facts, Mapper, Readable, Source, rows_per_batch, run_in_order
+from .formats.chunks import (
+    Chunk,
+    ChunkInfo,
+    Mapper,
+    Readable,
+    Source,
+    accumulate_rows,
+    rows_per_batch,
+)
 from .formats.memory import MemoryChunk
 from .formats.read_options import name_option
 from .formats.sources import with_rows
 from .formats.text import NAME_IT
 from .schema.column_format import ColumnFormat
-from .schema.column_stats import move, sight_strings
-from .schema.kinds import ColumnStats, sight_type
-from .schema.type_inference import Spellings
+from .schema.column_stats import profile_strings, shift_rows
+from .schema.kinds import ColumnStats, profile_type
+from .schema.type_inference import SourceFormats
 from .shards.batch import Batch, to_arrow
 
 #: An array's words are what they say, even beside the fields of a text file.
@@ -39,7 +47,7 @@ class Piece:
     attached: Parcel | None = None
     #: The position of row `start` in the whole table.
     position: int = 0
-    spellings: Mapping[str, ColumnFormat] = field(default_factory=dict)
+    column_formats: Mapping[str, ColumnFormat] = field(default_factory=dict)
     #: The chunk's own names for the columns that it calls otherwise.
     aliases: Mapping[str, str] = field(default_factory=dict)
     #: Columns that the chunk lacks, with the value of all their rows.
@@ -64,7 +72,7 @@ class Piece:
             if name not in arrays and name not in constants
         }
         renamed = {old: name for name, old in stored.items() if old != name}
-        spellings = {**self.spellings, **dict.fromkeys(arrays, _OF_ARRAYS)}
+        column_formats = {**self.column_formats, **dict.fromkeys(arrays, _OF_ARRAYS)}
         no_columns = [] if stored else [Batch(self.source, np.arange(self.stop))]
         for batch in filter(len, no_columns or self.chunk.read(list(stored.values()))):
             first = int(batch.rows[0])
@@ -87,7 +95,7 @@ class Piece:
                 rows=batch.rows + self.offset,
                 columns=columns,
                 positions=positions,
-                spellings=spellings or batch.spellings,
+                column_formats=column_formats or batch.column_formats,
             )
             if stop == self.stop:
                 return
@@ -100,7 +108,7 @@ class TableIndex:
 
     #: The whole table, in order: one piece for each chunk.
     pieces: Sequence[Piece]
-    sightings: Mapping[str, Sequence[ColumnStats]]
+    stats: Mapping[str, Sequence[ColumnStats]]
     attached: Mapping[str, pa.Array] = field(default_factory=dict)
     sources: Sequence[Source] = ()
     #: Lines of bare delimiters, which are not among the rows.
@@ -128,14 +136,16 @@ class TableIndex:
                 f"the {name} array has {len(array):,} values, but the table has "
                 f"{self.n_rows:,} rows"
             )
-        seen = sight_type(f"the {name} array", array.type, len(array) - array.null_count)
+        stat = profile_type(f"the {name} array", array.type, len(array) - array.null_count)
         return replace(
-            self, sightings={**self.sightings, name: seen}, attached={**self.attached, name: array}
+            self, stats={**self.stats, name: stat}, attached={**self.attached, name: array}
         )
 
-    def spell(self, spellings: Spellings) -> "TableIndex":
+    def with_formats(self, column_formats: SourceFormats) -> "TableIndex":
         """Return the index whose pieces read their values in these ways."""
-        pieces = [replace(piece, spellings=spellings[piece.source]) for piece in self.pieces]
+        pieces = [
+            replace(piece, column_formats=column_formats[piece.source]) for piece in self.pieces
+        ]
         return replace(self, pieces=pieces)
 
     def shard(self, rank: int, size: int) -> list[Piece]:
@@ -147,17 +157,19 @@ class TableIndex:
             start, stop = max(low - first, 0), min(high - first, whole.stop)
             chunk = whole.chunk
             in_memory = isinstance(chunk, MemoryChunk)
-            step = rows_per_batch(len(self.sightings)) if in_memory else whole.stop
+            step = rows_per_batch(len(self.stats)) if in_memory else whole.stop
             for a in range(start, stop, step):
                 b, at = min(a + step, stop), first + a
-                given = Parcel(attached[at : first + b]) if self.attached else None
+                arrays = Parcel(attached[at : first + b]) if self.attached else None
                 if isinstance(chunk, MemoryChunk):
                     cut = chunk.cut(a, b)
                     pieces.append(
-                        replace(whole, chunk=cut, offset=a, stop=b - a, attached=given, position=at)
+                        replace(
+                            whole, chunk=cut, offset=a, stop=b - a, attached=arrays, position=at
+                        )
                     )
                 else:
-                    pieces.append(replace(whole, start=a, stop=b, attached=given, position=at))
+                    pieces.append(replace(whole, start=a, stop=b, attached=arrays, position=at))
             first += whole.stop
         return pieces
 
@@ -171,7 +183,7 @@ class InspectTask(NamedTuple):
     number: int
     spooled_names: Sequence[str]
 
-    def run(self) -> Facts:
+    def run(self) -> ChunkInfo:
         return self.chunk.inspect(self.names)
 
 
@@ -181,7 +193,7 @@ class Scanner:
 
     map: Mapper
 
-    def inspect(self, tasks: Sequence[InspectTask]) -> list[Facts]:
+    def inspect(self, tasks: Sequence[InspectTask]) -> list[ChunkInfo]:
         return self.map(InspectTask.run, tasks)
 
 
@@ -189,31 +201,34 @@ def index_table(
     sources: Sequence[Source],
     names: Sequence[str],
     scanner: Scanner,
-    sighted: Callable[[Source], Sequence[str]] | None = None,
+    profiled: Callable[[Source], Sequence[str]] | None = None,
 ) -> TableIndex:
     """Index a table whose sources must all have the columns `names`.
 
-    `sighted` gives the columns of a source on which evidence is needed; by default, all `names`.
+    `profiled` gives the columns of a source on which evidence is needed; by default, all `names`.
     """
     sources = csv.align_chunks(_fill_columns(sources, names), scanner.map)
-    asked = [names if sighted is None else sighted(source) for source in sources]
+    asked = [names if profiled is None else profiled(source) for source in sources]
     numbers, tasks, remote_tasks = itertools.count(), [], []
     for source, listed in zip(sources, asked, strict=True):
         inspected, spooled = _as_stored(source, listed), _choose_spooled(source, names)
         tasks.append([InspectTask(c, inspected, next(numbers), spooled) for c in source.chunks])
-        remote_tasks += [] if source.is_at_hand else tasks[-1]
-    remote_facts = iter(scanner.inspect(remote_tasks))
+        remote_tasks += [] if source.is_inspected_by_driver else tasks[-1]
+    remote_infos = iter(scanner.inspect(remote_tasks))
     pieces: list[Piece] = []
-    sightings: dict[str, list[ColumnStats]] = {name: [] for name in names}
-    remarked, n_blank = [], 0
+    stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
+    annotated, n_blank = [], 0
     for source, source_tasks, listed in zip(sources, tasks, asked, strict=True):
-        facts = [task.run() if source.is_at_hand else next(remote_facts) for task in source_tasks]
-        pieces += _list_pieces(source, source_tasks, facts, names)
-        for name, seen in _gather(source, facts, listed):
-            sightings[name] += seen
-        remarked.append(_remark(source, facts))
-        n_blank += sum(found.n_blank for found in facts)
-    return TableIndex(pieces, sightings, sources=remarked, n_blank=n_blank)
+        info = [
+            task.run() if source.is_inspected_by_driver else next(remote_infos)
+            for task in source_tasks
+        ]
+        pieces += _list_pieces(source, source_tasks, info, names)
+        for name, stat in _gather(source, info, listed):
+            stats[name] += stat
+        annotated.append(_add_notes(source, info))
+        n_blank += sum(chunk.n_blank for chunk in info)
+    return TableIndex(pieces, stats, sources=annotated, n_blank=n_blank)
 
 
 def _as_stored(source: Source, names: Sequence[str]) -> list[str]:
@@ -227,17 +242,17 @@ def _choose_spooled(source: Source, names: Sequence[str]) -> Sequence[str]:
 
 
 def _list_pieces(
-    source: Source, tasks: Sequence[InspectTask], facts: Sequence[Facts], names: Sequence[str]
+    source: Source, tasks: Sequence[InspectTask], info: Sequence[ChunkInfo], names: Sequence[str]
 ) -> Iterator[Piece]:
     constants = {name: source.constants[name] for name in source.constants.keys() & names}
-    for task, (offset, chunk_facts) in zip(tasks, run_in_order(source.name, facts), strict=True):
-        if chunk_facts.n_rows:
+    for task, (offset, chunk_info) in zip(tasks, accumulate_rows(source.name, info), strict=True):
+        if chunk_info.n_rows:
             yield Piece(
                 source.name,
-                chunk_facts.chunk or task.chunk,
+                chunk_info.chunk or task.chunk,
                 offset,
                 start=0,
-                stop=chunk_facts.n_rows,
+                stop=chunk_info.n_rows,
                 aliases=source.aliases,
                 constants=constants,
                 number=task.number,
@@ -246,32 +261,34 @@ def _list_pieces(
 
 
 def _gather(
-    source: Source, facts: Sequence[Facts], names: Sequence[str]
+    source: Source, info: Sequence[ChunkInfo], names: Sequence[str]
 ) -> Iterator[tuple[str, Sequence[ColumnStats]]]:
     """Yield each column's evidence, with rows counted from the source's start."""
-    for offset, own in run_in_order(source.name, facts):
-        for name in names if own.sightings else ():
-            seen = own.sightings.get(source.aliases.get(name, name), ())
-            yield name, move(seen, offset) if offset else seen
-    if n_rows := sum(own.n_rows for own in facts):
+    for offset, chunk in accumulate_rows(source.name, info):
+        for name in names if chunk.stats else ():
+            stat = chunk.stats.get(source.aliases.get(name, name), ())
+            yield name, shift_rows(stat, offset) if offset else stat
+    if n_rows := sum(chunk.n_rows for chunk in info):
         for name in source.constants.keys() & names:
             value = pa.array([source.constants[name]], pa.string())
-            seen = sight_strings(source.name, value, source.reading.missing)
-            yield name, [replace(own, count=n_rows) for own in seen]
+            stat = profile_strings(source.name, value, source.options.missing)
+            yield name, [replace(one, count=n_rows) for one in stat]
 
 
-def _remark(source: Source, facts: Sequence[Facts]) -> Source:
+def _add_notes(source: Source, info: Sequence[ChunkInfo]) -> Source:
     """Add what the pass found to what the user will be told."""
-    notes, encodings = list(source.notes), {name for own in facts for name in own.encodings}
+    notes, encodings = list(source.notes), {name for chunk in info for name in chunk.encodings}
     if len(encodings) > 1:
         listed = " and ".join(sorted(encodings))
         raise DataError(f"parts of {source.name} seem to be {listed}; correct that, or {NAME_IT}")
-    encoding = None if source.reading.encoding else next(iter(encodings), source.encoding)
+    encoding = None if source.options.encoding else next(iter(encodings), source.encoding)
     if encoding not in (None, "utf-8"):
         notes.append(f"it is read as {encoding}")
-    if n_blank := sum(own.n_blank for own in facts):
+    if n_blank := sum(chunk.n_blank for chunk in info):
         notes.append(csv.describe_blank_rows(n_blank))
-    warnings = dict.fromkeys([*source.warnings, *(text for own in facts for text in own.warnings)])
+    warnings = dict.fromkeys(
+        [*source.warnings, *(text for chunk in info for text in chunk.warnings)]
+    )
     return replace(source, notes=tuple(notes), warnings=tuple(warnings), encoding=encoding)
 
 
@@ -292,11 +309,12 @@ def _fill_columns(sources: Sequence[Source], names: Sequence[str]) -> list[Sourc
 def _check_absent(
     source: Source, absent: Sequence[str], sources: Sequence[Source], names: Sequence[str]
 ) -> None:
+    """Refuse a source that lacks these columns, unless they may be read as missing."""
     if not source.columns and not source.chunks:
         raise DataError(f"{source.name} is empty")
     elsewhere = {name for other in sources for name in other.columns}
     # Writers of JSON leave out the keys of nulls.
-    if source.reading.fill_absent or (source.format == "jsonl" and elsewhere.issuperset(absent)):
+    if source.options.fill_absent or (source.format == "jsonl" and elsewhere.issuperset(absent)):
         return
     problem = f"{source.name} has no column {', '.join(map(repr, absent[:10]))}"
     if other := next((other for other in sources if absent[0] in other.columns), None):

@@ -21,11 +21,13 @@ class OnnxTable:
         self._graph, self._schema = graph, schema
         self._keys = [_list_keys(feature) for feature in schema.features]
         are_text = [keys is not None and keys[0].dtype == object for keys in self._keys]
-        self._places: list[int] | None = None
+        self._matrix_positions: list[int] | None = None
         if schema.matrix_width and not any(are_text):
             graph.add_input(MATRIX, "float64", [schema.matrix_width])
-            places = {matrix_column_name(i): i for i in range(schema.matrix_width)}
-            self._places = [places[feature.name] for feature in schema.features]
+            positions_by_name = {matrix_column_name(i): i for i in range(schema.matrix_width)}
+            self._matrix_positions = [
+                positions_by_name[feature.name] for feature in schema.features
+            ]
         else:
             for feature, is_text in zip(schema.features, are_text, strict=True):
                 graph.add_input(feature.name, "str" if is_text else "float64", feature.shape)
@@ -34,15 +36,17 @@ class OnnxTable:
 
     def read_columns(self, positions: Sequence[int]) -> str:
         """Return these features side by side, as (rows, features)."""
-        if self._places is not None:
-            return self._graph.add("Gather", MATRIX, [self._places[i] for i in positions], axis=1)
+        if self._matrix_positions is not None:
+            return self._graph.add(
+                "Gather", MATRIX, [self._matrix_positions[i] for i in positions], axis=1
+            )
         return self._join([self._schema.features[i].name for i in positions])
 
     def read_ids(self, position: int, ids: Ints, missing: int) -> str:
         """Return int64 (rows, 1): the one of `ids` for each category's code, or else `missing`."""
-        found = self._keys[position]
-        assert found is not None
-        keys, codes = found
+        keys_and_codes = self._keys[position]
+        assert keys_and_codes is not None
+        keys, codes = keys_and_codes
         return self._graph.add(
             "LabelEncoder",
             self.read_columns([position]),
@@ -53,7 +57,7 @@ class OnnxTable:
 
     def repeat(self, row: Array) -> str:
         """Return a constant vector once for each row of the table."""
-        first = self._schema.features[0].name if self._places is None else MATRIX
+        first = self._schema.features[0].name if self._matrix_positions is None else MATRIX
         shape = self._graph.add("Concat", self._graph.add("Shape", first, end=1), [1], axis=0)
         return self._graph.add("Expand", row, shape)
 

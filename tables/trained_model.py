@@ -14,6 +14,8 @@ from .shards.sparse import SparseRows
 
 
 class TrainedModel(Protocol):
+    """What was learned: an `Ensemble` of trees, or a `TrainedNetwork`."""
+
     @property
     def family(self) -> str: ...
 

@@ -42,25 +42,25 @@ def encode_csv_header(names: Sequence[str]) -> pa.Buffer:
     return encode_csv([pa.array([name]) for name in names])
 
 
-def encode_csv(columns: Sequence[pa.Array], spelled: Collection[int] = ()) -> pa.Buffer:
+def encode_csv(columns: Sequence[pa.Array], is_raw_text: Collection[int] = ()) -> pa.Buffer:
     """Return one or more rows as lines. Text that a spreadsheet would run gets a ' before it.
 
-    `spelled` has the positions of the columns that are raw CSV fields, in which -5 is a number.
+    `is_raw_text` has the positions of the columns that are raw CSV fields, in which -5 is a number.
     """
-    fields = [_to_fields(column, i in spelled) for i, column in enumerate(columns)]
+    fields = [_to_fields(column, i in is_raw_text) for i, column in enumerate(columns)]
     lines = _join(_join(*fields, between=","), "\n")
     whole = pa.LargeListArray.from_arrays([0, len(lines)], lines)
     return pc.binary_join(whole, pa.scalar("", _TEXT))[0].as_buffer()
 
 
-def _to_fields(column: pa.Array, is_spelled: bool) -> pa.Array:
+def _to_fields(column: pa.Array, is_raw_text: bool) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     text = convert(column, _TEXT)
     if is_text(column.type):
         would_run = pc.match_substring_regex(text, _FORMULA)
         if pc.any(would_run).as_py():
-            if is_spelled:
+            if is_raw_text:
                 would_run = pc.and_not(would_run, pc.match_substring_regex(text, _SIGNED_NUMBER))
             text = pc.if_else(would_run, _join("'", text), text)
         needs_quotes = pc.match_substring_regex(text, _NEEDS_QUOTES)
@@ -71,8 +71,8 @@ def _to_fields(column: pa.Array, is_spelled: bool) -> pa.Array:
 
 
 def _join(*parts: pa.Array | str, between: str = "") -> pa.Array:
-    given = (pa.scalar(p, _TEXT) if isinstance(p, str) else p for p in (*parts, between))
-    return pc.binary_join_element_wise(*given)
+    operands = (pa.scalar(p, _TEXT) if isinstance(p, str) else p for p in (*parts, between))
+    return pc.binary_join_element_wise(*operands)
 
 
 class ParquetAppender:

@@ -19,6 +19,8 @@ MAX_FULL_CLASSES = 32
 
 @dataclass(frozen=True, eq=False)
 class TreePlan:
+    """The settings of trees, with their columns and classes resolved to positions."""
+
     settings: BoostedTrees
     #: For each feature: 1, -1, or 0 if it is not monotone.
     directions: Ints
@@ -35,6 +37,7 @@ class TreePlan:
 def make_plan(
     settings: BoostedTrees, schema: Schema, init_model: Ensemble | None, warn: Callable[[str], None]
 ) -> TreePlan:
+    """Check the settings against a table's schema, and resolve them."""
     for feature in schema.features:
         if feature.shape:
             raise DataError(
@@ -60,7 +63,7 @@ def make_plan(
 
 
 def _find_tree_width(settings: BoostedTrees, schema: Schema, warn: Callable[[str], None]) -> int:
-    """With one output, the three strategies are the same."""
+    """Return the number of outputs that one tree adds to."""
     strategy, objective = settings.multiclass, schema.target.objective
     if (n_outputs := schema.target.n_outputs) == 1 or strategy == "tree_per_class":
         return 1
@@ -77,7 +80,7 @@ def _find_tree_width(settings: BoostedTrees, schema: Schema, warn: Callable[[str
 
 
 def _find_feature(keyword: str, column: str | int, schema: Schema) -> int:
-    """A position is one among the columns of an array, or else among the features."""
+    """Return a column's position among the features. An array's own positions count too."""
     names = [feature.name for feature in schema.features]
     if isinstance(column, int) and schema.matrix_width is not None:
         column = matrix_column_name(column)
@@ -107,23 +110,23 @@ def _find_directions(settings: BoostedTrees, schema: Schema, tree_width: int) ->
 
 
 def _find_interactions(groups: Sequence[Sequence[str | int]], schema: Schema) -> Array:
-    """The features that no group lists are one more group."""
+    """Return (groups, features) memberships. Unlisted features are one more group."""
     members = np.zeros((len(groups), len(schema.features)), bool)
-    for own, group in zip(members, groups, strict=True):
-        own[[_find_feature("interactions", column, schema) for column in group]] = True
+    for is_member, group in zip(members, groups, strict=True):
+        is_member[[_find_feature("interactions", column, schema) for column in group]] = True
     return np.vstack([members, ~members.any(axis=0)]) if groups else members
 
 
 def _find_class_weights(
-    given: Mapping[ClassLabel, float] | str | None, classes: Sequence[ClassLabel]
+    class_weight: Mapping[ClassLabel, float] | str | None, classes: Sequence[ClassLabel]
 ) -> Floats | None:
-    if given is not None and not classes:
+    if class_weight is not None and not classes:
         raise SettingError("class_weight is for the binary and multiclass objectives")
-    if not isinstance(given, Mapping):
+    if not isinstance(class_weight, Mapping):
         return None
     spelled = {str(c).lower(): k for k, c in enumerate(classes) if not isinstance(c, str)}
     numbers, factors = spelled | {c: k for k, c in enumerate(classes)}, np.ones(len(classes))
-    for label, factor in given.items():
+    for label, factor in class_weight.items():
         if (number := numbers.get(label, spelled.get(str(label).lower()))) is None:
             hint = list_choices(str(label), list(map(str, classes)))
             raise SettingError(f"class_weight lists {label!r}, which is not a class; {hint}")

@@ -212,7 +212,7 @@ def train(
     """
     flags, began = dict(locals()), time.monotonic()
     from .. import job_spec, progress, training
-    from ..tables.labelled import ColumnNames, TableSpec
+    from ..tables.table_spec import ColumnNames, TableSpec
     from .flags import choose_settings
 
     others = *_ROLES, *_OF_TABLES, *_OF_RUNS, *CLUSTER_FLAGS, *_OF_COMMANDS

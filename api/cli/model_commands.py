@@ -26,7 +26,7 @@ from .options import (
 
 if TYPE_CHECKING:
     from ..model import Model
-    from ..tables.labelled import ColumnNames
+    from ..tables.table_spec import ColumnNames
 
 _Column = Annotated[str | None, option("If not the one that training had.", metavar="COL")]
 _Columns = Annotated[
@@ -49,7 +49,7 @@ def _load(model: Path, ops: list[Path] | None) -> "Model":
 
 
 def _as_names(columns: list[str] | None) -> "ColumnNames | None":
-    from ..tables.labelled import ColumnNames
+    from ..tables.table_spec import ColumnNames
 
     return ColumnNames(columns) if columns else None
 
@@ -81,7 +81,7 @@ def predict(
     flags = dict(locals())
     from ..progress import ProgressLogger
     from ..running import borrow_workers, exiting_on_sigterm
-    from ..tables.labelled import TableSpec
+    from ..tables.table_spec import TableSpec
     from .predictions import write_predictions
 
     trained, table = _load(model, ops), TableSpec(data, offset=_as_names(offset))

@@ -15,7 +15,7 @@ from ..core.errors import ArchiveError
 from ..core.files import write_atomically
 from ..model import Model
 from ..progress import ProgressLogger
-from ..tables.labelled import TableSpec
+from ..tables.table_spec import TableSpec
 from ..tables.writing import ParquetAppender, encode_csv_header
 
 _NOTICE_INTERVAL_S = 5.0

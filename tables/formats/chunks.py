@@ -25,16 +25,16 @@ _BATCH_CELLS = 1 << 20
 
 
 def rows_per_batch(n_columns: int) -> int:
-    """Enough rows to hide the cost of a Python call per column, in a few megabytes."""
+    """Return enough rows to hide the cost of a Python call per column: a few megabytes."""
     return max(4096, min(65536, _BATCH_CELLS // max(n_columns, 1)))
 
 
 @dataclass(frozen=True)
-class Facts:
-    """What inspecting a chunk found. Row numbers count from the chunk's start."""
+class ChunkInfo:
+    """What inspecting a chunk showed. Row numbers count from the chunk's start."""
 
     n_rows: int
-    sightings: Mapping[str, Sequence[ColumnStats]]
+    stats: Mapping[str, Sequence[ColumnStats]]
     #: What is wrong with the row after the first `n_rows`, if the chunk could not be read further.
     fault: str | None = None
     #: A chunk that knows what was found, and so reads the same rows with less work.
@@ -52,7 +52,9 @@ class Readable(Protocol):
 
 
 class Chunk(Readable, Protocol):
-    def inspect(self, names: Sequence[str]) -> Facts:
+    """A run of whole rows of one source."""
+
+    def inspect(self, names: Sequence[str]) -> ChunkInfo:
         """Count the rows, and gather evidence on the kinds of these columns."""
 
 
@@ -70,14 +72,14 @@ class FileChunk(abc.ABC):
     file: File
 
     @abc.abstractmethod
-    def inspect(self, names: Sequence[str]) -> Facts: ...
+    def inspect(self, names: Sequence[str]) -> ChunkInfo: ...
 
     @abc.abstractmethod
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         """Yield these columns, a few megabytes at a time."""
 
     def make_batch(self, rows: Array, columns: Columns) -> Batch:
-        return Batch(self.file.name, rows, columns, spelled=self.is_text)
+        return Batch(self.file.name, rows, columns, is_raw_text=self.is_text)
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         start = 0
@@ -96,20 +98,20 @@ class Source:
     chunks: tuple[Chunk, ...]
     #: "memory", or one of `FORMATS`.
     format: str = "memory"
-    reading: ReadOptions = field(default_factory=ReadOptions)
-    #: What the account of a training says of it, and what that warns of.
+    options: ReadOptions = field(default_factory=ReadOptions)
+    #: What the summary of columns says of it, and what that warns of.
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     #: Why some columns cannot be read. That is an error only if they are needed.
     unreadable: Mapping[str, str] = field(default_factory=dict)
     #: Columns that are not features unless they are asked for, each with what it is.
-    spare: Mapping[str, str] = field(default_factory=dict)
+    non_features: Mapping[str, str] = field(default_factory=dict)
     #: Columns that its folders' names give, with their values.
     constants: Mapping[str, str | None] = field(default_factory=dict)
     #: The chunks' own names for those of `columns` that they call otherwise.
     aliases: Mapping[str, str] = field(default_factory=dict)
     #: Whether `inspect` reads no file, so that the driver can call it.
-    is_at_hand: bool = True
+    is_inspected_by_driver: bool = True
     #: False if its first rows have numbers or dates that need evidence to be read.
     is_plain: bool = True
     #: Whether its columns have no names of their own, as an array's have none.
@@ -145,11 +147,11 @@ def refuse_row(source: str, n_good_rows: int, reason: str) -> DataError:
     return DataError(f"{source}, row {n_good_rows + 1}: {reason}")
 
 
-def run_in_order(source: str, facts: Sequence[Facts]) -> Iterator[tuple[int, Facts]]:
-    """Yield the facts of a source's chunks, each with the rows before it. Raise any fault."""
+def accumulate_rows(source: str, info: Sequence[ChunkInfo]) -> Iterator[tuple[int, ChunkInfo]]:
+    """Yield the info of each of a source's chunks, after the rows before it. Raise any fault."""
     offset = 0
-    for own in facts:
-        if own.fault:
-            raise refuse_row(source, offset + own.n_rows, own.fault)
-        yield offset, own
-        offset += own.n_rows
+    for chunk in info:
+        if chunk.fault:
+            raise refuse_row(source, offset + chunk.n_rows, chunk.fault)
+        yield offset, chunk
+        offset += chunk.n_rows

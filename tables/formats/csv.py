@@ -13,11 +13,11 @@ import pyarrow.csv
 
 from ...core.errors import DataError
 from ..limits import MAX_LINE_BYTES, TOO_LONG
-from ..schema.column_stats import move, sight_strings
+from ..schema.column_stats import profile_strings, shift_rows
 from ..schema.kinds import ColumnStats
 from ..shards.batch import to_one_array
 from . import csv_cuts
-from .chunks import Columns, Facts, FileChunk, Mapper, Source
+from .chunks import ChunkInfo, Columns, FileChunk, Mapper, Source
 from .csv_cuts import Dialect
 from .csv_head import OPEN_QUOTE, find_layout
 from .read_options import name_option
@@ -47,11 +47,11 @@ class CsvChunk(FileChunk):
         names: Sequence[str],
         saved_names: Sequence[str] = (),
         save: Callable[[int, Columns], object] | None = None,
-    ) -> Facts:
+    ) -> ChunkInfo:
         """Inspect the columns `names`. Pass each block's first row and `saved_names` to `save`."""
         file, n_rows, n_blank, is_clean = self.file, 0, 0, True
         parsed = list(dict.fromkeys([*names, *saved_names]))
-        sightings: dict[str, list[ColumnStats]] = {name: [] for name in names}
+        stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
         encodings, warnings = set(), set()
         unnamed = [position for position, name in enumerate(self.header) if names and not name]
         try:
@@ -64,8 +64,8 @@ class CsvChunk(FileChunk):
                 if save is not None:
                     save(n_rows, columns)
                 for name in names:
-                    seen = sight_strings(file.name, columns[name], file.reading.missing)
-                    sightings[name] += move(seen, n_rows)
+                    stat = profile_strings(file.name, columns[name], file.options.missing)
+                    stats[name] += shift_rows(stat, n_rows)
                 warnings |= {
                     f"column {position + 1} has no name, and is left out"
                     for position, column in zip(unnamed, table.columns[len(parsed) :], strict=False)
@@ -75,9 +75,9 @@ class CsvChunk(FileChunk):
                 is_clean &= block is raw
                 encodings.add(encoding)
         except BadRowError as error:
-            return Facts(n_rows + error.args[0], {}, fault=error.args[1])
-        found, chunk = frozenset(filter(None, encodings)), replace(self, is_clean=is_clean)
-        return Facts(n_rows, sightings, None, chunk, found, n_blank, tuple(sorted(warnings)))
+            return ChunkInfo(n_rows + error.args[0], {}, fault=error.args[1])
+        detected, chunk = frozenset(filter(None, encodings)), replace(self, is_clean=is_clean)
+        return ChunkInfo(n_rows, stats, None, chunk, detected, n_blank, tuple(sorted(warnings)))
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         positions = self._locate(names)
@@ -118,7 +118,7 @@ class CsvChunk(FileChunk):
         """Return the block as Arrow needs it, its encoding, and the count of blank rows."""
         n_blank = 0
         if len(self.header) > 1:
-            keeps = self.file.reading.keep_blank_rows
+            keeps = self.file.options.keep_blank_rows
             block, n_blank = csv_cuts.drop_blanks(block, self.dialect, keeps_rows=keeps)
         try:
             return *self.text.decode(block), n_blank
@@ -128,7 +128,7 @@ class CsvChunk(FileChunk):
             raise BadRowError(len(self._parse(block[:length], ())), reason) from None
 
     def _check_quotes(self, block: bytes) -> None:
-        """Arrow would take the rest of the file for one field, and say nothing."""
+        """Refuse an open quote. Arrow would take all that follows for one field, in silence."""
         if b'"' in block:
             length, state = csv_cuts.whole_records(block, self.dialect)
             if state == csv_cuts.QUOTED:
@@ -141,17 +141,17 @@ class CsvChunk(FileChunk):
         except pa.ArrowInvalid as error:
             if not (ragged := _RAGGED.search(str(error))):
                 raise BadRowError(0, f"it or a later row cannot be parsed: {error}") from None
-        row, expected, found, text = ragged.groups()
+        row, expected, n_fields, text = ragged.groups()
         raise BadRowError(
             int(row) - 1,
-            f"it has {found} fields, but the header has {expected}: {text[:80]!r}; correct the "
+            f"it has {n_fields} fields, but the header has {expected}: {text[:80]!r}; correct the "
             f"row, or if {delimiter!r} is not the delimiter, give Files(delimiter=...) "
             "(--delimiter)",
         )
 
 
 def _check_no_header(table: pa.Table, names: Sequence[str]) -> None:
-    """Files that were joined with their headers would gain a false class or category."""
+    """Refuse a row that repeats the header, as one in files that were joined does."""
     if len(names) > 1 and pc.index(table[0], names[0]).as_py() >= 0:
         repeats = functools.reduce(pc.and_, (pc.equal(table[i], n) for i, n in enumerate(names)))
         if (row := pc.index(repeats, True).as_py()) >= 0:
@@ -159,7 +159,7 @@ def _check_no_header(table: pa.Table, names: Sequence[str]) -> None:
 
 
 def _join_line_end(before: bytes, data: bytes) -> bytes:
-    """A cut may have split a CRLF, whose second half is no line of its own."""
+    """Drop the second half of a CRLF that a cut has split, which is no line of its own."""
     return data.removeprefix(b"\n") if before == b"\r" else data
 
 
@@ -203,9 +203,9 @@ def open_csv(text: Text, wanted: Set[str], chunk_bytes: int) -> Source:
         tuple(CsvChunk(text.file, text, layout.dialect, layout.names, *ends) for ends in ranges),
         "csv",
         notes=notes,
-        is_at_hand=False,
+        is_inspected_by_driver=False,
         is_plain=layout.is_plain,
-        is_positional=not layout.has_header and not text.file.reading.names,
+        is_positional=not layout.has_header and not text.file.options.names,
         delimiter=delimiter,
     )
 

@@ -68,7 +68,7 @@ def find_cuts(range_starts: Sequence[int], scans: Iterable[Scan], size: int) -> 
 def whole_records(
     data: bytes | memoryview, dialect: Dialect, *, first: bool = False
 ) -> tuple[int, int]:
-    """For data that starts a record, return the length of its complete records and its end state.
+    """Return the length of the complete records at the start of `data`, and its end state.
 
     With `first`, stop after one record. Also stop, as still `QUOTED`, at a quoted field that has a
     line break and goes on after its closing quote: two stray quotes have swallowed rows there.
@@ -97,18 +97,19 @@ def _is_filler(byte: int, delimiter: int) -> bool:
 @kernel
 def _may_have_blanks(data: Bytes, delimiter: int) -> bool:
     """Whether a line begins as a blank one would. This loop vectorises, unlike the automaton."""
-    found = len(data) > 0 and _is_filler(data[0], delimiter)
+    may_have = len(data) > 0 and _is_filler(data[0], delimiter)
     for i in range(len(data) - 2):
         ends_line, byte = (data[i] == 10) | (data[i] == 13), data[i + 1]
         is_filler = _is_filler(byte, delimiter) & _is_filler(data[i + 2], delimiter)
-        found |= ends_line & is_filler & (byte != 10) & (byte != 13)
-    return found or (len(data) > 0 and data[-1] != 10 and _is_filler(data[-1], delimiter))
+        may_have |= ends_line & is_filler & (byte != 10) & (byte != 13)
+    return may_have or (len(data) > 0 and data[-1] != 10 and _is_filler(data[-1], delimiter))
 
 
 @kernel
 def _drop_blanks(
     data: Bytes, transitions: Bytes2, delimiter: int, keeps_rows: bool, out: Out[Bytes]
 ) -> tuple[int, int]:
+    """Write `data` less its blank lines. Return the length, and the lines of bare delimiters."""
     state, length, first, n_rows = np.uint8(RECORD_START), 0, 0, 0
     has_value, has_fields = False, False
     for i in range(len(data) + 1):

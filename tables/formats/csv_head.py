@@ -29,6 +29,8 @@ _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|\Z)")
 
 @dataclass(frozen=True)
 class CsvLayout:
+    """A CSV file's dialect and column names, and where its rows start."""
+
     dialect: Dialect
     #: A name for each field, or "" for a field that is not a column.
     names: tuple[str, ...] = ()
@@ -51,11 +53,11 @@ class _Record:
 
 
 def find_layout(text: Text, wanted: Set[str]) -> CsvLayout:
-    """`wanted` has folded names of columns that will be asked for, which tell a header."""
-    reading, n_bytes = text.file.reading, HEAD_BYTES
+    """Infer a file's layout. `wanted` has the folded names that a header would have."""
+    options, n_bytes = text.file.options, HEAD_BYTES
     while True:
         head = text.head(n_bytes)
-        start, delimiters = _skip_preamble(head, reading)
+        start, delimiters = _skip_preamble(head, options)
         is_whole = len(head) < n_bytes
         parsed = {
             dialect: list(_read_records(text, head, start, dialect, is_whole))
@@ -66,7 +68,7 @@ def find_layout(text: Text, wanted: Set[str]) -> CsvLayout:
         n_bytes = min(8 * n_bytes, MAX_LINE_BYTES + 1)
     dialect, *others = parsed
     if others:
-        dialect = max(parsed, key=lambda own: _rate(parsed[own], wanted))
+        dialect = max(parsed, key=lambda candidate: _rate(parsed[candidate], wanted))
     if records := parsed[dialect]:
         return _lay_out(text, dialect, records, wanted, is_given=len(delimiters) == 1)
     if head[start:].strip(f' \t\r\n"{dialect.delimiter}'.encode()):
@@ -75,19 +77,19 @@ def find_layout(text: Text, wanted: Set[str]) -> CsvLayout:
     return CsvLayout(dialect)
 
 
-def _skip_preamble(head: bytes, reading: ReadOptions) -> tuple[int, str]:
+def _skip_preamble(head: bytes, options: ReadOptions) -> tuple[int, str]:
     """Return where the table may begin, and the delimiters that it may have."""
     start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
-    for _, line in zip(range(reading.skip_rows or 0), _LINE.finditer(head, start), strict=False):
+    for _, line in zip(range(options.skip_rows or 0), _LINE.finditer(head, start), strict=False):
         start = line.end()
     if excel := re.compile(rb'(?i)"?sep=([\t -!#-~])"?(\r\n|\r|\n)').match(head, start):
-        return excel.end(), reading.delimiter or excel[1].decode()
-    return start, reading.delimiter or _DELIMITERS
+        return excel.end(), options.delimiter or excel[1].decode()
+    return start, options.delimiter or _DELIMITERS
 
 
 def _list_dialects(body: bytes, delimiters: str) -> list[Dialect]:
-    found = [own for own in delimiters if own.encode() in body] or [delimiters[-1]]
-    return [Dialect(own, own != " " and f'{own} "'.encode() in body) for own in found]
+    present = [mark for mark in delimiters if mark.encode() in body] or [delimiters[-1]]
+    return [Dialect(mark, mark != " " and f'{mark} "'.encode() in body) for mark in present]
 
 
 def _read_records(
@@ -109,8 +111,8 @@ def _read_records(
 
 
 def _decode(text: Text, line: bytes, *, is_first: bool) -> str:
-    """A fault in a later line is left to the pass that can number its row."""
-    if is_first and re.search(rb"[\0-\x08]", line) and not text.file.reading.delimiter:
+    """Return a line as text. A fault after the first is left to the pass that can number its row."""
+    if is_first and re.search(rb"[\0-\x08]", line) and not text.file.options.delimiter:
         raise DataError(f"{text.file.name} is not a table: it holds binary data of no known format")
     try:
         return text.decode(line)[0].decode()
@@ -130,7 +132,7 @@ def _split(line: str, dialect: Dialect) -> list[str]:
 
 
 def _count_wanted(record: _Record, wanted: Set[str]) -> int:
-    """Names that are numbers are left out, since any row might have them."""
+    """Count the wanted names in a record, but for numbers, which any row might have."""
     words = [field for field in record.fields if field.strip("0123456789.,-")] if wanted else ()
     return len(wanted & set(map(fold_name, words)))
 
@@ -142,9 +144,9 @@ def _usual_width(records: Sequence[_Record]) -> tuple[int, int]:
 
 
 def _rate(records: Sequence[_Record], wanted: Set[str]) -> tuple[int, int]:
-    """The right delimiter finds the names that are wanted, and gives rows of one width."""
-    found = max((_count_wanted(record, wanted) for record in records), default=-1)
-    return found, _usual_width(records)[0]
+    """Score a delimiter's records. The right one finds the wanted names, in rows of one width."""
+    n_wanted = max((_count_wanted(record, wanted) for record in records), default=-1)
+    return n_wanted, _usual_width(records)[0]
 
 
 def _is_value(field: str) -> bool:
@@ -154,7 +156,7 @@ def _is_value(field: str) -> bool:
 def _has_word_above_values(record: _Record, later: Sequence[_Record]) -> bool:
     for position, field in enumerate(record.fields):
         if not _is_value(field) and field.lower() not in BLANKS:
-            below = [own for r in later for own in r.fields[position : position + 1] if own]
+            below = [cell for r in later for cell in r.fields[position : position + 1] if cell]
             if 2 * sum(map(_is_value, below)) > len(below):
                 return True
     return False
@@ -165,7 +167,7 @@ def _looks_like_data(record: _Record, later: Sequence[_Record]) -> bool:
 
 
 def _find_header(records: Sequence[_Record], wanted: Set[str]) -> int:
-    """A title, or details of the export, fills few of the fields that the rows below it fill."""
+    """Return the position of the header. A title above it fills few of the rows' fields."""
     n_usual, width = _usual_width(records)
     rows = [record for record in records if len(record.fields) == width]
     n_used = sum(map(any, zip(*(record.fields for record in rows), strict=True)))
@@ -191,6 +193,7 @@ def _find_header(records: Sequence[_Record], wanted: Set[str]) -> int:
 
 
 def _has_header(text: Text, records: Sequence[_Record], wanted: Set[str]) -> bool:
+    """Whether the first record names the columns. If that cannot be told, refuse the file."""
     first, folded = records[0], set(map(fold_name, records[0].fields))
     are_positions = len(first.fields) > 2 and first.fields == list(map(str, range(len(folded))))
     if (
@@ -214,9 +217,10 @@ def _has_header(text: Text, records: Sequence[_Record], wanted: Set[str]) -> boo
 def _lay_out(
     text: Text, dialect: Dialect, records: Sequence[_Record], wanted: Set[str], *, is_given: bool
 ) -> CsvLayout:
-    reading, notes = text.file.reading, []
-    has_header = False if reading.header is None and reading.names else reading.header
-    if has_header is not False and reading.skip_rows is None:
+    """Return the layout of a file whose first records, in this dialect, are these."""
+    options, notes = text.file.options, []
+    has_header = False if options.header is None and options.names else options.header
+    if has_header is not False and options.skip_rows is None:
         at = _find_header(records, wanted)
         if has_header or _has_header(text, records[at:], wanted):
             has_header, above, records = True, records[:at], records[at:]
@@ -229,12 +233,12 @@ def _lay_out(
         has_header = _has_header(text, records, wanted)
     first, rows = records[0], records[has_header:]
     names = first.fields if has_header else list(map(matrix_column_name, range(len(first.fields))))
-    if reading.names:
-        if len(reading.names) != len(names):
+    if options.names:
+        if len(options.names) != len(names):
             raise DataError(
-                f"{text.file.name} has {len(names)} columns, but {len(reading.names)} names"
+                f"{text.file.name} has {len(names)} columns, but {len(options.names)} names"
             )
-        names = list(reading.names)
+        names = list(options.names)
     elif not has_header:
         notes.append("it has no header, so its columns are called f0, f1 and so on")
     fields = [field for row in rows for field in row.fields]
@@ -250,7 +254,7 @@ def _lay_out(
 
 
 def _for_one_column(dialect: Dialect, rows: Sequence[_Record]) -> tuple[Dialect, list[str]]:
-    """A comma in its rows is a second field, and so a fault, unless it lies in a number."""
+    """Return the dialect and values of a one-column file. Only a number may hold a comma."""
     lines = [dialect.delimiter.join(row.fields) for row in rows]
     numbers = [line for line in lines if re.fullmatch(r"[-+]?[\d.]*\d,\d+", line)]
     has_decimal_commas = numbers and len(numbers) == sum("," in line for line in lines)

@@ -29,7 +29,7 @@ class File:
     filesystem: pyarrow.fs.FileSystem
     path: str
     name: str
-    reading: ReadOptions = field(default_factory=ReadOptions)
+    options: ReadOptions = field(default_factory=ReadOptions)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[pa.NativeFile]:
@@ -71,7 +71,7 @@ def find_sizes(files: Sequence[File]) -> list[int | None]:
 
 
 def natural_key(file: File) -> tuple[list[str | int], str]:
-    """A sort key under which part-2 comes before part-10."""
+    """Return a sort key under which part-2 comes before part-10."""
     runs = re.split(r"([0-9]+)", file.path)
     return [int(run) if index % 2 else run for index, run in enumerate(runs)], file.path
 
@@ -83,8 +83,8 @@ def find_files(location: str | os.PathLike[str] | Files) -> list[File]:
     `_SUCCESS`, are left out of a folder or a glob.
     """
     if isinstance(location, Files):
-        reading = location.reading
-        return [replace(f, reading=reading) for path in location.paths for f in find_files(path)]
+        options = location.options
+        return [replace(f, options=options) for path in location.paths for f in find_files(path)]
     text = _printable(path := os.fspath(location))
     try:
         files = _find_remote(text) if "://" in text else _find_local(os.path.expanduser(path))
@@ -100,6 +100,7 @@ def find_files(location: str | os.PathLike[str] | Files) -> list[File]:
 
 
 def _find_local(text: str) -> list[File] | None:
+    """Return the files at a path or a glob, or None if it is neither."""
     if os.path.exists(text):
         names = [text]
     elif wildcard := _WILDCARD.search(text):
@@ -109,17 +110,17 @@ def _find_local(text: str) -> list[File] | None:
     else:
         return None
     filesystem = pyarrow.fs.LocalFileSystem()
-    found: dict[str, File] = {}  # `**` matches a folder and also the files in it.
+    by_path: dict[str, File] = {}  # `**` matches a folder and also the files in it.
     for name in names:
         if not os.path.isfile(name) and not os.path.isdir(name):
             raise DataError(f"{name} is not a regular file; a table is read more than once")
         path = os.path.abspath(name)
         if os.path.isdir(name):
             inside = _keep_data(filesystem, path, _printable(name), list(_walk(path)))
-            found |= {file.path: file for file in inside}
+            by_path |= {file.path: file for file in inside}
         else:
-            found[path] = File(filesystem, path, _printable(name))
-    return list(found.values())
+            by_path[path] = File(filesystem, path, _printable(name))
+    return list(by_path.values())
 
 
 def _walk(folder: str, depth: int = 0) -> Iterator[str]:
@@ -139,6 +140,7 @@ def _printable(path: str) -> str:
 
 
 def _find_remote(uri: str) -> list[File] | None:
+    """Return the files at a URI, which may be a glob, or None if it names nothing."""
     filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
     # A URI's user part and query may hold credentials, which messages must not show.
     scheme = f"{uri.partition('://')[0]}://"
@@ -168,7 +170,7 @@ def _keep_data(
 ) -> list[File]:
     """Return those of the paths `below` a folder that are not hidden."""
     path = path.rstrip("/")
-    inner = [own.removeprefix(path) for own in below]
+    inner = [file_path.removeprefix(path) for file_path in below]
     if any("_delta_log" in rest.split("/") for rest in inner):
         raise DataError(
             f"{name} holds a Delta table, whose files include deleted rows; read it with a Delta "

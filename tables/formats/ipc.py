@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ..schema.column_stats import move, sight_typed
+from ..schema.column_stats import profile_typed, shift_rows
 from ..schema.kinds import ColumnStats, is_text
 from ..shards.batch import Batch
-from .chunks import Columns, Facts, FileChunk, Source, rows_per_batch, split_columns
+from .chunks import ChunkInfo, Columns, FileChunk, Source, rows_per_batch, split_columns
 from .files import File
 
 _CHUNK_BYTES = 32 << 20
@@ -19,11 +19,11 @@ class IpcChunk(FileChunk):
     #: Its record batches. A stream has no footer that lists them, so it is one chunk.
     batches: range | None
 
-    def inspect(self, names: Sequence[str]) -> Facts:
+    def inspect(self, names: Sequence[str]) -> ChunkInfo:
         return inspect_batches(self.read(names), names)
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
-        """With no `names`, yield the first column, by which the rows can be counted."""
+        """Yield these columns, or with no `names` the first, by which the rows can be counted."""
         size = rows_per_batch(len(names))
         with self.file.open() as stream:
             open_reader = pa.ipc.open_stream if self.batches is None else pa.ipc.open_file
@@ -39,15 +39,15 @@ class IpcChunk(FileChunk):
                     yield dict(zip(part.schema.names, part.columns, strict=True))
 
 
-def inspect_batches(batches: Iterator[Batch], names: Sequence[str]) -> Facts:
-    """Count and sight typed rows by reading them."""
+def inspect_batches(batches: Iterator[Batch], names: Sequence[str]) -> ChunkInfo:
+    """Count and profile typed rows by reading them."""
     n_rows = 0
-    sightings: dict[str, list[ColumnStats]] = {name: [] for name in names}
+    stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
     for batch in batches:
         for name in names:
-            sightings[name] += move(sight_typed(batch.source, batch.columns[name]), n_rows)
+            stats[name] += shift_rows(profile_typed(batch.source, batch.columns[name]), n_rows)
         n_rows += len(batch)
-    return Facts(n_rows, sightings)
+    return ChunkInfo(n_rows, stats)
 
 
 def open_ipc(file: File) -> Source:
@@ -60,8 +60,14 @@ def open_ipc(file: File) -> Source:
             schema, batches = reader.schema, range(reader.num_record_batches)
             step = max(1, len(batches) * _CHUNK_BYTES // stream.size())
             chunks = [IpcChunk(file, batches[at : at + step]) for at in batches[::step]]
-        columns, spare = split_columns(schema)
+        columns, non_features = split_columns(schema)
     is_plain = not any(map(is_text, schema.types))
     return Source(
-        file.name, columns, tuple(chunks), "arrow", spare=spare, is_at_hand=False, is_plain=is_plain
+        file.name,
+        columns,
+        tuple(chunks),
+        "arrow",
+        non_features=non_features,
+        is_inspected_by_driver=False,
+        is_plain=is_plain,
     )

@@ -12,9 +12,9 @@ import pyarrow.json
 
 from ...core.errors import DataError
 from ..limits import MAX_COLUMNS
-from ..schema.column_stats import move, sight_strings, sight_typed
+from ..schema.column_stats import profile_strings, profile_typed, shift_rows
 from ..schema.kinds import ColumnStats
-from .chunks import Columns, Facts, FileChunk, Source, run_in_order
+from .chunks import ChunkInfo, Columns, FileChunk, Source, accumulate_rows
 from .text import BadRowError, Lines, Text
 
 #: Arrow's reader recurses, and would exhaust the stack on a line with very many more brackets.
@@ -30,25 +30,27 @@ class JsonChunk(FileChunk):
     lines: Lines
     #: Of each key. They are those of the chunk once it is inspected, and in the end of its file.
     types: Mapping[str, pa.DataType] = field(default_factory=dict)
-    facts: Facts | None = None
+    info: ChunkInfo | None = None
 
-    def inspect(self, names: Sequence[str]) -> Facts:
-        """Look at every key, since only a pass over all the lines shows which there are."""
-        if self.facts is not None:
-            return self.facts
+    def inspect(self, names: Sequence[str]) -> ChunkInfo:
+        """Count the rows and profile every key, since only a whole pass shows which there are."""
+        if self.info is not None:
+            return self.info
         file, n_rows = self.file, 0
-        sightings: dict[str, list[ColumnStats]] = defaultdict(list)
+        stats: dict[str, list[ColumnStats]] = defaultdict(list)
         types: dict[str, pa.DataType] = {}
         try:
             for block in self.lines.read():
-                n_own, columns = _parse_inferring(block)
+                n_block_rows, columns = _parse_inferring(block)
                 for name, column in columns.items():
-                    sightings[name] += move(_sight(file.name, column, file.reading.missing), n_rows)
+                    stats[name] += shift_rows(
+                        _profile(file.name, column, file.options.missing), n_rows
+                    )
                     types[name] = _widen(types.get(name), column.type)
-                n_rows += n_own
+                n_rows += n_block_rows
         except BadRowError as error:
-            return Facts(n_rows + error.args[0], {}, fault=error.args[1])
-        return Facts(n_rows, dict(sightings), chunk=replace(self, types=types))
+            return ChunkInfo(n_rows + error.args[0], {}, fault=error.args[1])
+        return ChunkInfo(n_rows, dict(stats), chunk=replace(self, types=types))
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         schema = pa.schema([(name, self.types[name]) for name in names])
@@ -63,14 +65,14 @@ class JsonChunk(FileChunk):
             raise DataError(f"cannot read {self.file.name}: {error.args[-1]}") from None
 
 
-def _sight(source: str, column: pa.Array, missing: Sequence[str] | None) -> list[ColumnStats]:
+def _profile(source: str, column: pa.Array, missing: Sequence[str] | None) -> list[ColumnStats]:
     if column.type == pa.string():
-        return sight_strings(source, column, missing)
-    sightings = sight_typed(source, column)
-    if not sightings or pa.types.is_nested(column.type):
-        return sightings
+        return profile_strings(source, column, missing)
+    stats = profile_typed(source, column)
+    if not stats or pa.types.is_nested(column.type):
+        return stats
     row = pc.index(column.is_valid(), True).as_py()
-    return [replace(sightings[0], row=row, value=json.dumps(column[row].as_py()), floats=False)]
+    return [replace(stats[0], row=row, value=json.dumps(column[row].as_py()), floats=False)]
 
 
 def _widen(one: pa.DataType | None, other: pa.DataType) -> pa.DataType:
@@ -100,6 +102,7 @@ def _parse_quickly(block: bytes, schema: pa.Schema, others: str) -> pa.Table | N
 
 
 def _parse_inferring(block: bytes) -> tuple[int, dict[str, pa.Array]]:
+    """Return the number of rows of some lines, and a column for each of their keys."""
     table = _parse_quickly(block, pa.schema([]), "infer")
     try:
         if table is not None:
@@ -118,7 +121,7 @@ def _parse_inferring(block: bytes) -> tuple[int, dict[str, pa.Array]]:
 
 
 def _has_lost_digits(column: pa.ChunkedArray) -> bool:
-    """Arrow rounds a large integer to a float, or would if another chunk had floats."""
+    """Whether Arrow has rounded a large integer to a float, or would in another chunk."""
     if column.type not in (pa.int64(), pa.float64()):
         return False
     return any(abs(end or 0) >= 2**53 for end in pc.min_max(column).as_py().values())
@@ -150,9 +153,9 @@ def _parse_slowly(block: bytes) -> tuple[int, dict[str, pa.Array]]:
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
+    if len(row := dict(pairs)) < len(pairs):
         raise ValueError("a key is repeated")
-    return found
+    return row
 
 
 def _to_text(values: list[Any]) -> pa.Array:
@@ -162,7 +165,7 @@ def _to_text(values: list[Any]) -> pa.Array:
 
 
 def open_jsonl(text: Text, chunk_bytes: int) -> Source:
-    """It has no columns until `finish_jsonl` has the facts of its chunks."""
+    """Return a source with no columns yet. `finish_jsonl` adds them once it is inspected."""
     if text.head().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
         raise DataError(
             f"{text.file.name} is one JSON array; write it as JSON Lines, with an object on each "
@@ -172,17 +175,21 @@ def open_jsonl(text: Text, chunk_bytes: int) -> Source:
     return Source(text.file.name, (), chunks, "jsonl")
 
 
-def finish_jsonl(source: Source, facts: Sequence[Facts]) -> Source:
+def finish_jsonl(source: Source, info: Sequence[ChunkInfo]) -> Source:
+    """Give an inspected file its columns, each with a type that fits all its chunks."""
     types: dict[str, pa.DataType] = {}
     chunks = []
-    for _, own in run_in_order(source.name, facts):
-        assert isinstance(own.chunk, JsonChunk)
-        types |= {name: _widen(types.get(name), found) for name, found in own.chunk.types.items()}
-        if own.n_rows:
-            chunks.append((own.chunk, own))
-    # The facts stay with the driver. What goes on to the workers is only how to read.
+    for _, chunk_info in accumulate_rows(source.name, info):
+        assert isinstance(chunk_info.chunk, JsonChunk)
+        types |= {
+            name: _widen(types.get(name), new_type)
+            for name, new_type in chunk_info.chunk.types.items()
+        }
+        if chunk_info.n_rows:
+            chunks.append((chunk_info.chunk, chunk_info))
+    # The info stays with the driver. The workers get only the types, to read by.
     known = (
-        replace(chunk, facts=replace(own, chunk=replace(chunk, types=types)))
-        for chunk, own in chunks
+        replace(chunk, info=replace(chunk_info, chunk=replace(chunk, types=types)))
+        for chunk, chunk_info in chunks
     )
     return replace(source, columns=tuple(types), chunks=tuple(known), is_plain=False)

@@ -18,7 +18,7 @@ from ..limits import MAX_SPARSE_COLUMNS
 from ..schema.kinds import ColumnStats, Kind
 from ..shards.batch import Batch, find_first_invalid, matrix_column_name
 from ..shards.sparse import SparseRows
-from .chunks import Columns, Facts, FileChunk, Source, run_in_order
+from .chunks import ChunkInfo, Columns, FileChunk, Source, accumulate_rows
 from .text import HEAD_BYTES, BadRowError, Lines, Text
 
 LABEL, QUERY = "label", "qid"
@@ -31,28 +31,28 @@ class LibsvmChunk(FileChunk):
     #: The indices that occur: in the chunk once it is inspected, and in the end in its table.
     indices: range = range(0)
     has_queries: bool = False
-    facts: Facts | None = None
+    info: ChunkInfo | None = None
 
     @property
     def is_sparse(self) -> bool:
         return True
 
-    def inspect(self, names: Sequence[str]) -> Facts:
-        if self.facts is not None:
-            return self.facts
+    def inspect(self, names: Sequence[str]) -> ChunkInfo:
+        if self.info is not None:
+            return self.info
         n_rows, chunk = 0, self
         try:
             for block in self.lines.read():
                 columns, rows = _parse(block)
                 n_rows += len(rows)
-                found = range(rows.columns.min(initial=1), rows.columns.max(initial=-1) + 1)
+                occurring = range(rows.columns.min(initial=1), rows.columns.max(initial=-1) + 1)
                 has_queries = chunk.has_queries or columns[QUERY].null_count < len(rows)
                 chunk = replace(
-                    chunk, indices=_cover([chunk.indices, found]), has_queries=has_queries
+                    chunk, indices=_cover([chunk.indices, occurring]), has_queries=has_queries
                 )
         except BadRowError as error:
-            return Facts(n_rows + error.args[0], {}, fault=error.args[1])
-        return Facts(n_rows, {}, chunk=chunk)
+            return ChunkInfo(n_rows + error.args[0], {}, fault=error.args[1])
+        return ChunkInfo(n_rows, {}, chunk=chunk)
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         """Yield every column, whichever are asked for. The entries are two columns of lists."""
@@ -84,10 +84,11 @@ def _number(width: int) -> Mapping[str, int]:
 
 def _cover(ranges: Sequence[range]) -> range:
     filled = list(filter(None, ranges)) or [range(0)]
-    return range(min(own.start for own in filled), max(own.stop for own in filled))
+    return range(min(span.start for span in filled), max(span.stop for span in filled))
 
 
 def _parse(block: bytes) -> tuple[dict[str, pa.Array], SparseRows]:
+    """Return the labels and queries of some lines, and their entries."""
     lines = pc.split_pattern(pa.array([block], pa.large_binary()).view(pa.large_string()), "\n")[0]
     lines = pc.replace_substring_regex(lines.values, "#.*", "") if b"#" in block else lines.values
     lines = pc.ascii_trim_whitespace(lines)
@@ -150,9 +151,9 @@ def _is_first(keys: Ints) -> Array:
 
 def _spread(values: pa.Array, rows: Ints, n_rows: int) -> pa.Array:
     """Return a column that has these values in these rows, and nulls in the others."""
-    places = np.full(n_rows, -1)
-    places[rows] = np.arange(len(rows))
-    return values.take(pa.array(places, mask=places < 0))
+    positions = np.full(n_rows, -1)
+    positions[rows] = np.arange(len(rows))
+    return values.take(pa.array(positions, mask=positions < 0))
 
 
 def looks_like_libsvm(head: bytes) -> bool:
@@ -164,40 +165,40 @@ def looks_like_libsvm(head: bytes) -> bool:
 
 
 def open_libsvm(text: Text, chunk_bytes: int) -> Source:
-    """It has no columns until `finish_libsvm` has the facts of its chunks."""
+    """Return a source with no columns yet. `finish_libsvm` adds them once it is inspected."""
     chunks = tuple(LibsvmChunk(text.file, lines) for lines in Lines.cut(text, chunk_bytes))
     return Source(text.file.name, (), chunks, "libsvm")
 
 
 def finish_libsvm(
-    inspected: Sequence[tuple[Source, Sequence[Facts]]], wanted: Set[str]
+    inspected: Sequence[tuple[Source, Sequence[ChunkInfo]]], wanted: Set[str]
 ) -> list[Source]:
     """Give all the files the same columns. Those that are `wanted` and never occur hold zeros."""
-    found = [
-        [(own.chunk, own) for _, own in run_in_order(source.name, facts) if own.n_rows]
-        for source, facts in inspected
+    nonempty = [
+        [info for _, info in accumulate_rows(source.name, listed) if info.n_rows]
+        for source, listed in inspected
     ]
-    chunks = [chunk for own in found for chunk, _ in own if isinstance(chunk, LibsvmChunk)]
+    chunks = [f.chunk for listed in nonempty for f in listed if isinstance(f.chunk, LibsvmChunk)]
     asked = [int(name[1:]) for name in wanted if re.fullmatch(r"f(0|[1-9]\d{0,6})", name)]
     occurring = _cover([chunk.indices for chunk in chunks])
     _check_base(inspected[0][0].name, occurring, asked)
     indices = _cover([occurring, range(min(*asked, 1, 1), max(asked, default=-1) + 1)])
-    spare = {LABEL: "the label of a LibSVM file"}
+    non_features = {LABEL: "the label of a LibSVM file"}
     if any(chunk.has_queries for chunk in chunks):
-        spare[QUERY] = "the query of a LibSVM file"
-    columns, sources = (*spare, *map(matrix_column_name, indices)), []
-    for (source, _), own in zip(inspected, found, strict=True):
+        non_features[QUERY] = "the query of a LibSVM file"
+    columns, sources = (*non_features, *map(matrix_column_name, indices)), []
+    for (source, _), listed in zip(inspected, nonempty, strict=True):
         # The first chunk speaks for the whole file.
-        seen = [
-            ColumnStats(Kind.NUMBER, sum(facts.n_rows for _, facts in own), source.name, "numbers")
-        ]
-        sightings, known = dict.fromkeys(columns, seen), []
-        for chunk, facts in own:
-            assert isinstance(chunk, LibsvmChunk)
-            ready = replace(chunk, indices=indices)
-            known.append(replace(ready, facts=Facts(facts.n_rows, sightings, chunk=ready)))
-            sightings = {}
-        sources.append(replace(source, columns=columns, chunks=tuple(known), spare=spare))
+        stat = [ColumnStats(Kind.NUMBER, sum(f.n_rows for f in listed), source.name, "numbers")]
+        stats, known = dict.fromkeys(columns, stat), []
+        for info in listed:
+            assert isinstance(info.chunk, LibsvmChunk)
+            ready = replace(info.chunk, indices=indices)
+            known.append(replace(ready, info=ChunkInfo(info.n_rows, stats, chunk=ready)))
+            stats = {}
+        sources.append(
+            replace(source, columns=columns, chunks=tuple(known), non_features=non_features)
+        )
     return sources
 
 

@@ -12,11 +12,11 @@ from ...core.cpu.jit import Array
 from ...core.errors import DataError
 from ...core.tensors import Parcel
 from ..limits import check_width
-from ..schema.column_stats import sight_typed
-from ..schema.kinds import ColumnStats, sight_type
+from ..schema.column_stats import profile_typed
+from ..schema.kinds import ColumnStats, profile_type
 from ..shards.batch import Batch, matrix_column_name, to_arrow, to_one_array
 from ..shards.sparse import SparseRows, is_scipy_sparse
-from .chunks import Facts, Source, split_columns
+from .chunks import ChunkInfo, Source, split_columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,25 +38,27 @@ class MemoryChunk:
             return MemoryChunk(self.name, self.columns, Parcel(self.values.table[start:stop]))
         return MemoryChunk(self.name, self.columns, self.values[start:stop])
 
-    def inspect(self, names: Sequence[str]) -> Facts:
+    def inspect(self, names: Sequence[str]) -> ChunkInfo:
         if not isinstance(self.values, Parcel):
             n_rows = len(self.values)
             dtype = np.float64 if isinstance(self.values, SparseRows) else self.values.dtype
-            sightings = sight_type(self.name, pa.from_numpy_dtype(dtype), n_rows)
-            by_name = dict.fromkeys(names, sightings)
+            stats = profile_type(self.name, pa.from_numpy_dtype(dtype), n_rows)
+            by_name = dict.fromkeys(names, stats)
             if isinstance(self.values, np.ndarray) and n_rows and names:
-                by_name |= self._sight_constants(self.values, sightings[0])
-            return Facts(n_rows, by_name)
+                by_name |= self._profile_constants(self.values, stats[0])
+            return ChunkInfo(n_rows, by_name)
         table = self.values.table
-        return Facts(len(table), {name: sight_typed(self.name, table[name]) for name in names})
+        return ChunkInfo(
+            len(table), {name: profile_typed(self.name, table[name]) for name in names}
+        )
 
-    def _sight_constants(self, matrix: Array, seen: ColumnStats) -> dict[str, list[ColumnStats]]:
+    def _profile_constants(self, matrix: Array, stat: ColumnStats) -> dict[str, list[ColumnStats]]:
         same, start = np.arange(matrix.shape[1]), 0
         while len(same) and start < len(matrix):  # Most columns are ruled out at once.
             rows = matrix[start : start + min(start + 16, 4096), same]
             same, start = same[(rows == matrix[0, same]).all(axis=0)], start + len(rows)
         firsts = zip(same.tolist(), matrix[0, same].tolist(), strict=True)
-        return {self.columns[i]: [seen.with_range(x, x, is_whole=False)] for i, x in firsts}
+        return {self.columns[i]: [stat.with_range(x, x, is_whole=False)] for i, x in firsts}
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         if isinstance(self.values, Parcel):
@@ -87,9 +89,9 @@ def open_memory(data: Any, name: str, matrix_columns: Sequence[str] | None = Non
         return Source(name, columns, (MemoryChunk(name, columns, rows),))
     if not isinstance(data, np.ndarray):
         table = _to_table(data, name)
-        columns, spare = split_columns(table.schema)
+        columns, non_features = split_columns(table.schema)
         chunk = MemoryChunk(name, columns, Parcel(table))
-        return Source(name, columns, (chunk,), spare=spare, is_plain=False)
+        return Source(name, columns, (chunk,), non_features=non_features, is_plain=False)
     if data.ndim != 2:
         raise DataError(f"an array of data needs two axes, but its shape is {data.shape}")
     check_width(name, data.shape[1])

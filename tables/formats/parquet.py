@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from ..limits import check_width
 from ..schema.column_format import BLANKS
 from ..schema.column_stats import looks_like_dates
-from ..schema.kinds import ColumnStats, is_text, sight_type
-from .chunks import Columns, Facts, FileChunk, Source, rows_per_batch, split_columns
+from ..schema.kinds import ColumnStats, is_text, profile_type
+from .chunks import ChunkInfo, Columns, FileChunk, Source, rows_per_batch, split_columns
 from .files import File
 from .ipc import inspect_batches
 
@@ -22,15 +22,15 @@ _CHUNK_ROWS = 1 << 17
 @dataclass(frozen=True)
 class ParquetChunk(FileChunk):
     row_groups: range
-    facts: Facts
+    info: ChunkInfo
     #: Columns of strings that may be dates, which only reading them can show.
     dated: frozenset[str]
 
-    def inspect(self, names: Sequence[str]) -> Facts:
+    def inspect(self, names: Sequence[str]) -> ChunkInfo:
         if not (dated := [name for name in names if name in self.dated]):
-            return self.facts
-        found = inspect_batches(self.read(dated), dated).sightings
-        return Facts(self.facts.n_rows, {**self.facts.sightings, **found})
+            return self.info
+        scanned = inspect_batches(self.read(dated), dated).stats
+        return ChunkInfo(self.info.n_rows, {**self.info.stats, **scanned})
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         with self.file.open() as stream:
@@ -47,57 +47,59 @@ def open_parquet(file: File) -> Source:
     with file.open() as stream:
         reader = pq.ParquetFile(stream)
         metadata, schema = reader.metadata, reader.schema_arrow
-        columns, spare = split_columns(schema)
+        columns, non_features = split_columns(schema)
         check_width(file.name, len(columns))
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        places = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
+        positions = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
         # The first chunk speaks for the whole file.
-        sightings, dated = {}, set()
+        stats, dated = {}, set()
         for field in schema:
-            place = places.get(field.name)
-            own = [
-                None if place is None else g.column(place).statistics for g in groups if g.num_rows
+            position = positions.get(field.name)
+            statistics = [
+                None if position is None else g.column(position).statistics
+                for g in groups
+                if g.num_rows
             ]
-            if is_text(field.type) and _may_be_dates(own):
+            if is_text(field.type) and _may_be_dates(statistics):
                 dated.add(field.name)
             else:
-                sightings[field.name] = _sight(file.name, field.type, metadata.num_rows, own)
+                stats[field.name] = _profile(file.name, field.type, metadata.num_rows, statistics)
     chunks, first, n_rows = [], 0, 0
     for index, group in enumerate(groups):
         n_rows += group.num_rows
         if n_rows >= _CHUNK_ROWS or (n_rows and index + 1 == len(groups)):
-            facts = Facts(n_rows, sightings)
-            chunks.append(ParquetChunk(file, range(first, index + 1), facts, frozenset(dated)))
-            first, n_rows, sightings = index + 1, 0, {}
+            info = ChunkInfo(n_rows, stats)
+            chunks.append(ParquetChunk(file, range(first, index + 1), info, frozenset(dated)))
+            first, n_rows, stats = index + 1, 0, {}
     return Source(
         file.name,
         columns,
         tuple(chunks),
         "parquet",
-        spare=spare,
-        is_at_hand=not dated,
+        non_features=non_features,
+        is_inspected_by_driver=not dated,
         is_plain=not dated,
     )
 
 
 def _may_be_dates(statistics: Sequence[pq.Statistics | None]) -> bool:
-    """The least and the greatest string tell, unless they are words for a missing value."""
+    """Whether a column of strings may be dates, by its least and its greatest value."""
     if not statistics or statistics[0] is None or not statistics[0].has_min_max:
         return True
     ends = [end.decode(errors="replace") for end in (statistics[0].min_raw, statistics[0].max_raw)]
     return all(end.strip().lower() in BLANKS for end in ends) or looks_like_dates(pa.array(ends))
 
 
-def _sight(
+def _profile(
     source: str, arrow_type: pa.DataType, n_rows: int, statistics: Sequence[Any]
 ) -> list[ColumnStats]:
-    """A writer picks any type for a column of nulls, so such a column is no evidence."""
-    if not all(own is not None and own.has_null_count for own in statistics):
-        return sight_type(source, arrow_type, n_rows)
-    sightings = sight_type(source, arrow_type, n_rows - sum(own.null_count for own in statistics))
+    """Return a column's stats from the footer. One of nulls has none: its type is arbitrary."""
+    if not all(group is not None and group.has_null_count for group in statistics):
+        return profile_type(source, arrow_type, n_rows)
+    stats = profile_type(source, arrow_type, n_rows - sum(group.null_count for group in statistics))
     is_whole = pa.types.is_integer(arrow_type)
     has_range = is_whole or arrow_type in (pa.float32(), pa.float64(), pa.bool_())
-    if sightings and has_range and all(own.has_min_max for own in statistics):
-        low, high = min(own.min for own in statistics), max(own.max for own in statistics)
-        return [sightings[0].with_range(low, high, is_whole=is_whole)]
-    return sightings
+    if stats and has_range and all(group.has_min_max for group in statistics):
+        low, high = min(group.min for group in statistics), max(group.max for group in statistics)
+        return [stats[0].with_range(low, high, is_whole=is_whole)]
+    return stats

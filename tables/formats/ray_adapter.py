@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from ...core.cpu.threads import STEP_DEADLINE_S
 from ...core.errors import DataError
 from ..shards.batch import Batch, to_one_array
-from .chunks import Facts, Mapper, Source, rows_per_batch, split_columns
+from .chunks import ChunkInfo, Mapper, Source, rows_per_batch, split_columns
 from .ipc import inspect_batches
 
 
@@ -31,7 +31,7 @@ class BlockChunk:
         table = self.fetch()
         return len(table), *split_columns(table.schema)
 
-    def inspect(self, names: Sequence[str]) -> Facts:
+    def inspect(self, names: Sequence[str]) -> ChunkInfo:
         return inspect_batches(self.read(names), names)
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
@@ -43,7 +43,7 @@ class BlockChunk:
 
 
 def _to_standard(column: pa.Array) -> pa.Array:
-    """Ray has its own types for tensors."""
+    """Convert Ray's own types for tensors to Arrow's."""
     if getattr(column.type, "extension_name", "").startswith("ray.data.arrow_tensor"):
         values = np.array(column.to_numpy(zero_copy_only=False), order="C")
         return pa.FixedShapeTensorArray.from_numpy_ndarray(values) if values.ndim > 1 else column
@@ -63,10 +63,21 @@ def open_dataset(dataset: Any, name: str, mapper: Mapper) -> Source:
     finally:
         options.preserve_order = was_ordered
     described = zip(chunks, mapper(BlockChunk.describe, chunks), strict=True)
-    filled = [(chunk, columns, spare) for chunk, (n_rows, columns, spare) in described if n_rows]
-    _, columns, spare = filled[0] if filled else (None, (), {})
-    if odd := next((own for _, own, _ in filled if set(own) != set(columns)), None):
+    filled = [
+        (chunk, columns, non_features)
+        for chunk, (n_rows, columns, non_features) in described
+        if n_rows
+    ]
+    _, columns, non_features = filled[0] if filled else (None, (), {})
+    if odd := next((names for _, names, _ in filled if set(names) != set(columns)), None):
         differing = ", ".join(map(repr, sorted(set(odd) ^ set(columns))[:10]))
         raise DataError(f"only some blocks of {name} have the column {differing}")
     blocks = tuple(chunk for chunk, _, _ in filled)
-    return Source(name, columns, blocks, spare=spare, is_at_hand=False, is_plain=False)
+    return Source(
+        name,
+        columns,
+        blocks,
+        non_features=non_features,
+        is_inspected_by_driver=False,
+        is_plain=False,
+    )

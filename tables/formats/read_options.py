@@ -104,14 +104,14 @@ class Files(ReadOptions):
         return list(self.path) if isinstance(self.path, list | tuple) else [self.path]
 
     @property
-    def reading(self) -> ReadOptions:
+    def options(self) -> ReadOptions:
         return ReadOptions(
             **{field.name: getattr(self, field.name) for field in fields(ReadOptions)}
         )
 
     def __repr__(self) -> str:
-        given = [f.name for f in fields(ReadOptions) if getattr(self, f.name) != f.default]
-        return f"Files({self.path!r}{''.join(f', {n}={getattr(self, n)!r}' for n in given)})"
+        changed = [f.name for f in fields(ReadOptions) if getattr(self, f.name) != f.default]
+        return f"Files({self.path!r}{''.join(f', {n}={getattr(self, n)!r}' for n in changed)})"
 
 
 def _check_encoding(name: str, value: Any) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from ...core.errors import DataError
 from ..schema.column_format import fold_name
 from . import csv
-from .chunks import Chunk, Facts, Mapper, Source
+from .chunks import Chunk, ChunkInfo, Mapper, Source
 from .files import File, find_files, natural_key
 from .ipc import open_ipc
 from .jsonl import finish_jsonl, open_jsonl
@@ -85,6 +85,7 @@ def open_sources(
 
 
 def _open(file: File, wanted: Set[str], chunk_bytes: int) -> Source:
+    """Detect a file's format, and read its header or footer."""
     with file.open() as stream:
         magic = stream.read(8)
     if foreign := next((what for start, what in _FOREIGN.items() if magic.startswith(start)), None):
@@ -95,18 +96,18 @@ def _open(file: File, wanted: Set[str], chunk_bytes: int) -> Source:
         for ending, name in _ENDINGS.items()
         if re.search(rf"(?i)\.({ending})(\.(gz|zst|zstd|bz2))?$", file.path)
     )
-    format = file.reading.format or next(itertools.chain(by_magic, by_ending), None)
+    format = file.options.format or next(itertools.chain(by_magic, by_ending), None)
     if format in ("parquet", "arrow"):
         source = open_parquet(file) if format == "parquet" else open_ipc(file)
-        return replace(source, reading=file.reading)
+        return replace(source, options=file.options)
     text = Text.detect(file)
     format = format or _sniff(text.head())
     if format == "csv":
         source = csv.open_csv(text, wanted, chunk_bytes)
     else:
         source = (open_jsonl if format == "jsonl" else open_libsvm)(text, chunk_bytes)
-    detected = None if file.reading.encoding else text.encoding
-    return replace(source, reading=file.reading, encoding=detected)
+    detected = None if file.options.encoding else text.encoding
+    return replace(source, options=file.options, encoding=detected)
 
 
 def _sniff(head: bytes) -> str:
@@ -116,15 +117,15 @@ def _sniff(head: bytes) -> str:
     return "libsvm" if looks_like_libsvm(head) else "csv"
 
 
-def _inspect_all(chunk: Chunk) -> Facts:
+def _inspect_all(chunk: Chunk) -> ChunkInfo:
     return chunk.inspect(())
 
 
 def _discover(sources: Sequence[Source], wanted: Set[str], mapper: Mapper) -> list[Source]:
     """Read through the files that have no header, to learn their columns."""
     unknown = [source for source in sources if source.format in ("jsonl", "libsvm")]
-    facts = iter(mapper(_inspect_all, [chunk for source in unknown for chunk in source.chunks]))
-    inspected = [(source, [next(facts) for _ in source.chunks]) for source in unknown]
+    info = iter(mapper(_inspect_all, [chunk for source in unknown for chunk in source.chunks]))
+    inspected = [(source, [next(info) for _ in source.chunks]) for source in unknown]
     known = [finish_jsonl(*pair) for pair in inspected if pair[0].format == "jsonl"]
     if sparse := [pair for pair in inspected if pair[0].format == "libsvm"]:
         known += finish_libsvm(sparse, wanted)
@@ -133,17 +134,21 @@ def _discover(sources: Sequence[Source], wanted: Set[str], mapper: Mapper) -> li
 
 
 def _add_folder_columns(sources: Sequence[Source], files: Sequence[File]) -> list[Source]:
-    """A folder called year=2013 gives a column. If all files agree, it may be just a name."""
+    """Add a column for a folder such as year=2013. If all files agree, it is no feature."""
     keys = [file.list_folder_keys() for file in files]
     values: dict[str, set[str | None]] = defaultdict(set)
-    for key, value in (pair for own in keys for pair in own.items()):
+    for key, value in (pair for file_keys in keys for pair in file_keys.items()):
         values[key].add(value)
     added = []
-    for source, own in zip(sources, keys, strict=True):
-        if constants := {key: value for key, value in own.items() if key not in source.columns}:
+    for source, file_keys in zip(sources, keys, strict=True):
+        if constants := {
+            key: value for key, value in file_keys.items() if key not in source.columns
+        }:
             same = {key: "a folder's name" for key in constants if len(values[key]) == 1}
-            columns, spare = (*source.columns, *constants), {**source.spare, **same}
-            source = replace(source, columns=columns, constants=constants, spare=spare)
+            columns, non_features = (*source.columns, *constants), {**source.non_features, **same}
+            source = replace(
+                source, columns=columns, constants=constants, non_features=non_features
+            )
         added.append(source)
     return added
 
@@ -157,13 +162,19 @@ def _by_fold(names: Iterable[str]) -> dict[str, str]:
 
 
 def _match_names(sources: Sequence[Source], wanted: Sequence[str]) -> list[Source]:
-    """Each name is spelled as it is wanted, or else as in the first file that has it."""
+    """Rename columns that nearly match a wanted name, or a name in an earlier file."""
     known, matched = set(wanted), []
     for source in sources:
-        own = set(source.columns)
-        if (lacking := known - own) and (strange := own - known):
-            ours, theirs = _by_fold(lacking), _by_fold(strange)
-            source = rename(source, {theirs[key]: ours[key] for key in ours.keys() & theirs.keys()})
+        present = set(source.columns)
+        if (lacking := known - present) and (strange := present - known):
+            lacking_by_fold, strange_by_fold = _by_fold(lacking), _by_fold(strange)
+            source = rename(
+                source,
+                {
+                    strange_by_fold[key]: lacking_by_fold[key]
+                    for key in lacking_by_fold.keys() & strange_by_fold.keys()
+                },
+            )
         known.update(source.columns if source.chunks else ())
         matched.append(source)
     return matched
@@ -180,7 +191,7 @@ def rename(source: Source, names: dict[str, str]) -> Source:
         source,
         columns=tuple(names.get(name, name) for name in source.columns),
         aliases=rekey(aliases),
-        spare=rekey(source.spare),
+        non_features=rekey(source.non_features),
         constants=rekey(source.constants),
     )
 
@@ -191,5 +202,5 @@ def list_columns(sources: Sequence[Source]) -> list[str]:
 
 
 def with_rows(sources: Sequence[Source]) -> Sequence[Source]:
-    """An empty file's columns do not matter, unless all the files are empty."""
+    """Return the sources that have rows, or all of them if none has."""
     return [source for source in sources if source.chunks] or sources

@@ -61,7 +61,7 @@ class Text:
         with file.open() as raw:
             magic = raw.read(10)
         compression = next((name for m, name in _COMPRESSIONS.items() if re.match(m, magic)), None)
-        text = cls(file, compression, file.reading.encoding)
+        text = cls(file, compression, file.options.encoding)
         if text.encoding or ((head := text.head()).isascii() and b"\0" not in head):
             return text
         return replace(text, encoding=detect_encoding(head))

@@ -1,4 +1,4 @@
-"""How a column's values are spelled in text, and the reading of them."""
+"""How a column's values are written in text, and the parsing of them."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ _BLANKS = pa.array(sorted(BLANKS))
 
 @dataclass(frozen=True)
 class ColumnFormat:
-    """What is settled about one column. A model keeps what its training settled."""
+    """How one column's text is parsed. A model keeps the formats of its training table."""
 
     decimal: str | None = None
     #: Whether the mark that is not the decimal one stands between thousands.
@@ -39,7 +39,7 @@ class ColumnFormat:
 
     @functools.cached_property
     def missing_numbers(self) -> list[float]:
-        """Words such as -999 also stand for that number in a typed column."""
+        """The numbers that mean a missing value, such as -999, in a typed column too."""
         words = (word.replace(self.decimal or ".", ".") for word in self.missing or ())
         return [float(word) for word in words if re.fullmatch(r"[-+]?(\d+\.?\d*|inf)", word)]
 
@@ -51,7 +51,7 @@ class ColumnFormat:
 PLAIN = ColumnFormat()
 
 
-def tidy(strings: pa.Array, missing: Sequence[str] | None) -> pa.Array:
+def trim_and_nullify(strings: pa.Array, missing: Sequence[str] | None) -> pa.Array:
     """Trim spaces, and turn the spellings of a missing number, boolean or time into nulls."""
     trimmed = pc.utf8_trim_whitespace(strings)
     is_blank = pc.is_in(pc.ascii_lower(trimmed), _BLANKS)
@@ -60,23 +60,25 @@ def tidy(strings: pa.Array, missing: Sequence[str] | None) -> pa.Array:
     return pc.if_else(is_blank, None, trimmed)
 
 
-def parse(strings: pa.Array, kind: Kind, spelling: ColumnFormat) -> pa.Array:
+def parse(strings: pa.Array, kind: Kind, column_format: ColumnFormat) -> pa.Array:
     """Return the strings as a typed array, or raise `ArrowInvalid` if one is not of this kind."""
     if kind is Kind.BOOLEAN:
-        return tidy(strings, spelling.missing).cast(pa.bool_())
+        return trim_and_nullify(strings, column_format.missing).cast(pa.bool_())
     if kind is Kind.TIME:
-        return dates.parse(tidy(strings, spelling.missing), spelling.date_order)
-    if is_pointed := spelling.decimal != ",":
+        return dates.parse(
+            trim_and_nullify(strings, column_format.missing), column_format.date_order
+        )
+    if is_pointed := column_format.decimal != ",":
         with contextlib.suppress(pa.ArrowInvalid):
             return numerals.parse_plain(strings)
-    strings = tidy(strings, spelling.missing)
+    strings = trim_and_nullify(strings, column_format.missing)
     if is_pointed:
         with contextlib.suppress(pa.ArrowInvalid):
             return numerals.parse_plain(strings)
-    return numerals.parse(strings, spelling.decimal or ".", spelling.is_grouped)
+    return numerals.parse(strings, column_format.decimal or ".", column_format.is_grouped)
 
 
-def compose(strings: pa.Array) -> pa.Array:
+def normalize_accents(strings: pa.Array) -> pa.Array:
     """Return text in Unicode's composed form, NFC, so that an accent has one spelling."""
     is_other = pc.invert(pc.string_is_ascii(strings)).fill_null(False)
     if not pc.any(is_other).as_py():
@@ -85,10 +87,10 @@ def compose(strings: pa.Array) -> pa.Array:
     return pc.replace_with_mask(strings, is_other, pa.array(composed, strings.type))
 
 
-def fold(text: str) -> str:
+def fold_case(text: str) -> str:
     """Return what two spellings of one name have in common: no case, and no stray spaces."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
 def fold_name(name: str) -> str:
-    return fold(name.replace("_", " "))
+    return fold_case(name.replace("_", " "))

@@ -1,4 +1,4 @@
-"""Gathering evidence on a column from its values: their kinds, and how they are written."""
+"""Profiling a column's values: their kinds, and how they are written."""
 
 import re
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import dates, numerals
-from .column_format import tidy
-from .kinds import ColumnStats, Form, Kind, is_text, sight_type
+from .column_format import trim_and_nullify
+from .kinds import ColumnStats, Kind, Notation, is_text, profile_type
 
 _HEAD = 64
 _UNIT = r"(\p{Sc}|%|\p{Z}\pL{1,3})?"
@@ -21,10 +21,10 @@ _LOCAL_FORMS = (
 )
 #: A value is of the first kind and form that it matches, or else text.
 _PATTERNS = [
-    *((Kind.NUMBER, form, pattern) for form, pattern in numerals.PATTERNS.items()),
-    (Kind.BOOLEAN, Form.CLEAR, "true|false"),
-    *((Kind.TIME, form, pattern) for form, pattern in dates.PATTERNS.items()),
-    (Kind.LOCAL, Form.CLEAR, "|".join(_LOCAL_FORMS)),
+    *((Kind.NUMBER, notation, pattern) for notation, pattern in numerals.PATTERNS.items()),
+    (Kind.BOOLEAN, Notation.CLEAR, "true|false"),
+    *((Kind.TIME, notation, pattern) for notation, pattern in dates.PATTERNS.items()),
+    (Kind.LOCAL, Notation.CLEAR, "|".join(_LOCAL_FORMS)),
 ]
 #: Any value that matches a pattern matches this, which is much quicker to try.
 _MAYBE = r"(?i)[0-9\x{660}-\x{669}\x{ff10}-\x{ff19}]|^[-+]?(inf|true|false)"
@@ -34,68 +34,70 @@ _DATE = f"(?i)^({'|'.join(re.sub(r'[?]P<[a-z_]+>', '', p) for p in dates.PATTERN
 _SURE_POINT = r"\.(\d{0,2}$|\d{4}|\d*[eE])|(^[-+]?(0\d*)?|\d{4})\."
 
 
-def sight_strings(
+def profile_strings(
     source: str, strings: pa.Array, missing: Sequence[str] | None
 ) -> list[ColumnStats]:
     """Return the evidence of raw fields: the count and the first of each kind and form."""
     try:
-        return _sight_plain_numbers(source, strings, numerals.parse_plain(strings))
+        return _profile_plain_numbers(source, strings, numerals.parse_plain(strings))
     except pa.ArrowInvalid:
-        tidied = tidy(strings, missing)
+        trimmed = trim_and_nullify(strings, missing)
     try:
-        return _sight_plain_numbers(source, tidied, numerals.parse_plain(tidied))
+        return _profile_plain_numbers(source, trimmed, numerals.parse_plain(trimmed))
     except pa.ArrowInvalid:
-        encoded = tidied.dictionary_encode()
-    distinct, sightings = encoded.dictionary, []
+        encoded = trimmed.dictionary_encode()
+    distinct, stats = encoded.dictionary, []
 
-    def sight(kind: Kind, form: Form, is_found: pa.Array) -> None:
-        if pc.any(is_found).as_py():
-            rows = is_found.take(encoded.indices)
+    def record(kind: Kind, notation: Notation, matches_form: pa.Array) -> None:
+        if pc.any(matches_form).as_py():
+            rows = matches_form.take(encoded.indices)
             row = pc.index(rows, True).as_py()
-            value = tidied[row].as_py()[:60]
+            value = trimmed[row].as_py()[:60]
             sole = value if len(distinct) == 1 else None
             count = pc.sum(rows).as_py()
-            sightings.append(ColumnStats(kind, count, source, value, row, form=form, sole=sole))
+            stats.append(ColumnStats(kind, count, source, value, row, notation=notation, sole=sole))
 
     rest = pc.match_substring_regex(distinct, _MAYBE)
     is_word = pc.invert(rest)
-    for kind, form, pattern in _PATTERNS:
+    for kind, notation, pattern in _PATTERNS:
         if not pc.any(rest).as_py():
             break
         matches = pc.and_(rest, pc.match_substring_regex(distinct, f"(?i)^({pattern})$"))
-        sight(kind, form, matches)
+        record(kind, notation, matches)
         rest = pc.and_not(rest, matches)
-    sight(Kind.TEXT, Form.CLEAR, pc.or_(rest, is_word))
-    return sightings
+    record(Kind.TEXT, Notation.CLEAR, pc.or_(rest, is_word))
+    return stats
 
 
-def _sight_plain_numbers(source: str, strings: pa.Array, numbers: pa.Array) -> list[ColumnStats]:
-    """One sighting stands for them all. It shows the value that says most of the decimal mark."""
+def _profile_plain_numbers(source: str, strings: pa.Array, numbers: pa.Array) -> list[ColumnStats]:
+    """Return one `ColumnStats`, with the value that best shows the decimal mark."""
     is_number = pc.invert(pc.is_nan(numbers))
     if not (count := pc.sum(is_number).as_py()):
         return []
-    form, row = Form.CLEAR, pc.index(is_number, True).as_py()
+    notation, row = Notation.CLEAR, pc.index(is_number, True).as_py()
     if re.search(_SURE_POINT, strings[row].as_py()):
-        form = Form.POINT
+        notation = Notation.POINT
     elif b"." in strings.buffers()[2].to_pybytes():
-        found = _find(strings[:_HEAD], _SURE_POINT)
-        if found >= 0 or (found := _find(strings, _SURE_POINT)) >= 0:
-            form, row = Form.POINT, found
-        elif (found := _find(strings, r"\.")) >= 0:
-            form, row = Form.POINT_OR_GROUP, found
-    seen = ColumnStats(Kind.NUMBER, count, source, strings[row].as_py()[:60], row, form=form)
-    return [_with_range(seen, numbers, is_whole=form is Form.CLEAR)]
+        index = _find(strings[:_HEAD], _SURE_POINT)
+        if index >= 0 or (index := _find(strings, _SURE_POINT)) >= 0:
+            notation, row = Notation.POINT, index
+        elif (index := _find(strings, r"\.")) >= 0:
+            notation, row = Notation.POINT_OR_GROUP, index
+    stat = ColumnStats(
+        Kind.NUMBER, count, source, strings[row].as_py()[:60], row, notation=notation
+    )
+    return [_with_range(stat, numbers, is_whole=notation is Notation.CLEAR)]
 
 
 def _find(strings: pa.Array, pattern: str) -> int:
     return int(pc.index(pc.match_substring_regex(strings, pattern), True).as_py())
 
 
-def _with_range(seen: ColumnStats, values: pa.Array, *, is_whole: bool) -> ColumnStats:
-    """Fractions that differ in the first rows are neither a constant nor an id: spare the pass."""
+def _with_range(stat: ColumnStats, values: pa.Array, *, is_whole: bool) -> ColumnStats:
+    """Add the least and the greatest value, unless the first rows show varied fractions."""
     if not is_whole and len(set(values[:4].drop_null().to_pylist())) > 1:
-        return seen
-    return seen.with_range(*pc.min_max(values).as_py().values(), is_whole=is_whole)
+        return stat
+    return stat.with_range(*pc.min_max(values).as_py().values(), is_whole=is_whole)
 
 
 def looks_like_dates(strings: pa.Array) -> bool:
@@ -104,23 +106,23 @@ def looks_like_dates(strings: pa.Array) -> bool:
     return bool(words) and _find(pc.utf8_trim_whitespace(pa.array(words)), _DATE) >= 0
 
 
-def sight_typed(source: str, column: pa.Array | pa.ChunkedArray) -> list[ColumnStats]:
+def profile_typed(source: str, column: pa.Array | pa.ChunkedArray) -> list[ColumnStats]:
     """Return the evidence of a typed column. Its strings are text, unless they spell dates."""
-    sightings = sight_type(source, column.type, len(column) - column.null_count)
-    if not sightings:
+    stats = profile_type(source, column.type, len(column) - column.null_count)
+    if not stats:
         return []
     if is_text(column.type):
         first = pc.index(column.is_valid(), True).as_py() if column.null_count else 0
         if looks_like_dates(column[first : first + _HEAD]):
             strings = pa.chunked_array(column).cast(pa.large_string()).combine_chunks()
-            found = sight_strings(source, strings, None)
-            return [s if s.kind is Kind.TIME else replace(s, kind=Kind.TEXT) for s in found]
+            parsed = profile_strings(source, strings, None)
+            return [s if s.kind is Kind.TIME else replace(s, kind=Kind.TEXT) for s in parsed]
     is_whole = pa.types.is_integer(column.type)
     if is_whole or column.type in (pa.float32(), pa.float64(), pa.bool_()):
-        return [_with_range(sightings[0], column, is_whole=is_whole)]
-    return sightings
+        return [_with_range(stats[0], column, is_whole=is_whole)]
+    return stats
 
 
-def move(sightings: Sequence[ColumnStats], n_rows: int) -> list[ColumnStats]:
+def shift_rows(stats: Sequence[ColumnStats], n_rows: int) -> list[ColumnStats]:
     """Return evidence whose rows count from `n_rows` earlier."""
-    return [s if s.row is None else replace(s, row=n_rows + s.row) for s in sightings]
+    return [s if s.row is None else replace(s, row=n_rows + s.row) for s in stats]

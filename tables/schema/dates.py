@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Ints
-from .kinds import Form
+from .kinds import Notation
 
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
 _NAME = (
@@ -26,18 +26,19 @@ _CLOCK = (
 _ZONE = r" ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>[01]\d):?(?P<zone_minute>[0-5]\d)?)?"
 _TIME = f"(?:(?:t|,? +){_CLOCK}{_ZONE})?"
 
-#: A value has the first form that it matches.
+#: A value has the first notation that it matches.
 PATTERNS = {
-    form: f"{_WEEKDAY}(?:{pattern}){_TIME}"
-    for form, pattern in {
-        Form.CLEAR: rf"\d{{4}}{_MARK}(?:{_LOW}|{_NAME}){_MARK}\d\d?"
+    notation: f"{_WEEKDAY}(?:{pattern}){_TIME}"
+    for notation, pattern in {
+        Notation.CLEAR: rf"\d{{4}}{_MARK}(?:{_LOW}|{_NAME}){_MARK}\d\d?"
         rf"|(?:\d\d?{_NTH}{_GAP}{_NAME}|{_NAME}{_GAP}\d\d?{_NTH}){_GAP}\d{{4}}",
-        Form.DAY_FIRST: rf"{_HIGH}{_MARK}{_LOW}{_MARK}\d{{4}}",
-        Form.MONTH_FIRST: rf"{_LOW}{_MARK}{_HIGH}{_MARK}\d{{4}}",
-        Form.DAY_OR_MONTH: rf"{_LOW}{_MARK}{_LOW}{_MARK}\d{{4}}",
-        Form.SHORT_YEAR: rf"\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d|\d\d?{_GAP}{_NAME}{_GAP}\d\d",
+        Notation.DAY_FIRST: rf"{_HIGH}{_MARK}{_LOW}{_MARK}\d{{4}}",
+        Notation.MONTH_FIRST: rf"{_LOW}{_MARK}{_HIGH}{_MARK}\d{{4}}",
+        Notation.DAY_OR_MONTH: rf"{_LOW}{_MARK}{_LOW}{_MARK}\d{{4}}",
+        Notation.SHORT_YEAR: r"\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
+        rf"|\d\d?{_GAP}{_NAME}{_GAP}\d\d",
     }.items()
-} | {Form.CLOCK: _CLOCK}
+} | {Notation.CLOCK: _CLOCK}
 
 _FIELDS = (
     rf"(?i)^{_WEEKDAY}(?P<a>\d{{1,4}}|{_NAME}){_NTH}{_GAP}(?P<b>\d\d?|{_NAME}){_NTH}{_GAP}"

@@ -11,6 +11,8 @@ from ...core.errors import DataError
 
 
 class Kind(enum.StrEnum):
+    """The type of a column, as a model sees it."""
+
     NUMBER = "number"
     BOOLEAN = "boolean"
     #: Dates, times and durations, which are read as seconds.
@@ -30,7 +32,7 @@ class Kind(enum.StrEnum):
         return self in (Kind.TEXT, Kind.CODE)
 
 
-class Form(enum.Enum):
+class Notation(enum.Enum):
     """How a number or a date is written, as far as that bears on the other values of its column."""
 
     CLEAR = "1234, or 31 Jan 2024"
@@ -98,7 +100,7 @@ class ColumnStats:
     #: Whether the type is a floating-point one. Class labels are given back as floats if so.
     floats: bool = False
     shape: tuple[int, ...] = ()
-    form: Form = Form.CLEAR
+    notation: Notation = Notation.CLEAR
     #: The one value that they all have, if that is known.
     sole: str | None = None
     #: The least and the greatest, if they are known to be whole numbers.
@@ -119,7 +121,7 @@ class ColumnStats:
         return f"{self.kind} in {self.source} (row {self.row + 1}: {self.value!r})"
 
 
-def sight_type(source: str, arrow_type: pa.DataType, count: int) -> list[ColumnStats]:
+def profile_type(source: str, arrow_type: pa.DataType, count: int) -> list[ColumnStats]:
     """Return the evidence of a typed column that has `count` values."""
     if count == 0 or pa.types.is_null(arrow_type):
         return []
@@ -128,20 +130,20 @@ def sight_type(source: str, arrow_type: pa.DataType, count: int) -> list[ColumnS
     return [ColumnStats(kind, count, source, str(arrow_type), floats=floats, shape=shape)]
 
 
-def decide_kind(
-    name: str, sightings: Sequence[ColumnStats], *, categorical: bool, is_label: bool = False
+def infer_kind(
+    name: str, stats: Sequence[ColumnStats], *, categorical: bool, is_label: bool = False
 ) -> Kind:
     """Return the column's kind, or raise an error that shows the values that disagree.
 
     `categorical` says that the user declared it so. A column with no values holds numbers.
     """
-    if len(sightings) == 1 and sightings[0].kind is Kind.NUMBER and not categorical:
+    if len(stats) == 1 and stats[0].kind is Kind.NUMBER and not categorical:
         return Kind.NUMBER  # A sparse table may have millions of these.
     counts: Counter[Kind] = Counter()
     firsts: dict[Kind, ColumnStats] = {}
-    for sighting in sightings:
-        counts[sighting.kind] += sighting.count
-        firsts.setdefault(sighting.kind, sighting)
+    for stat in stats:
+        counts[stat.kind] += stat.count
+        firsts.setdefault(stat.kind, stat)
     if Kind.OTHER in counts:
         is_list = "list" in firsts[Kind.OTHER].value
         raise DataError(
@@ -151,16 +153,16 @@ def decide_kind(
             * is_list
         )
     if tensor := firsts.get(Kind.TENSOR):
-        if other := next((s for s in sightings if s.shape != tensor.shape), None):
+        if other := next((s for s in stats if s.shape != tensor.shape), None):
             raise DataError(f"column {name!r} is {tensor.describe()} but {other.describe()}")
         if categorical or is_label:
             role = "the label" if is_label else "categorical"
             raise DataError(f"column {name!r} is {tensor.describe()}, so it cannot be {role}")
     if categorical and counts.keys() != {Kind.BOOLEAN}:
         # Codes in CSV keep their spelling, since 250.1 and 250.10 may be two diagnoses.
-        is_spelled = not is_label and all(sighting.row is not None for sighting in sightings)
+        is_raw_text = not is_label and all(stat.row is not None for stat in stats)
         is_numeric = counts.keys() <= {Kind.NUMBER, Kind.CODE}
-        return Kind.CODE if is_numeric and not is_spelled else Kind.TEXT
+        return Kind.CODE if is_numeric and not is_raw_text else Kind.TEXT
     remedy = f"correct that, or read it as categories with categorical=[{name!r}] (--categorical)"
     is_mostly_text = 2 * counts[Kind.TEXT] > counts.total()
     if Kind.LOCAL in counts and not is_mostly_text:
@@ -171,15 +173,15 @@ def decide_kind(
         )
     if len(counts) <= 1:
         return next(iter(counts), Kind.NUMBER)
-    if is_mostly_text and not _has_typed_values(sightings):
+    if is_mostly_text and not _has_typed_values(stats):
         return Kind.TEXT  # Codes such as A1, B2 and 33 are all text, however the files are cut.
-    if disagreement := _find_disagreeing_files(sightings):
+    if disagreement := _find_disagreeing_files(stats):
         one, other = disagreement
         raise DataError(f"column {name!r} is {one.describe()} but {other.describe()}; {remedy}")
     if is_mostly_text:
         return Kind.TEXT
     usual = max((kind for kind in counts if kind is not Kind.TEXT), key=counts.__getitem__)
-    stray = next(sighting for kind, sighting in firsts.items() if kind is not usual)
+    stray = next(stat for kind, stat in firsts.items() if kind is not usual)
     raise DataError(
         f"{stray.locate(name)} is not a {usual}, unlike {counts[usual]:,} of the column's "
         f"{counts.total():,} values; {remedy}. If it means that the value is missing, pass "
@@ -187,16 +189,16 @@ def decide_kind(
     )
 
 
-def _has_typed_values(sightings: Sequence[ColumnStats]) -> bool:
-    return any(seen.row is None and seen.kind is not Kind.TEXT for seen in sightings)
+def _has_typed_values(stats: Sequence[ColumnStats]) -> bool:
+    return any(stat.row is None and stat.kind is not Kind.TEXT for stat in stats)
 
 
 def _find_disagreeing_files(
-    sightings: Sequence[ColumnStats],
+    stats: Sequence[ColumnStats],
 ) -> tuple[ColumnStats, ColumnStats] | None:
     """Return the evidence of two files that each hold one kind, but not the same one."""
     by_source: dict[str, dict[Kind, ColumnStats]] = {}
-    for sighting in sightings:
-        by_source.setdefault(sighting.source, {}).setdefault(sighting.kind, sighting)
+    for stat in stats:
+        by_source.setdefault(stat.source, {}).setdefault(stat.kind, stat)
     pure = [next(iter(kinds.values())) for kinds in by_source.values() if len(kinds) == 1]
     return next(((pure[0], other) for other in pure if other.kind is not pure[0].kind), None)

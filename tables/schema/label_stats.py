@@ -1,4 +1,4 @@
-"""The survey of a table: what each shard reports, and the schema that follows from the reports."""
+"""What a scan of a table's labels and categories counts, and the features that follow from it."""
 
 import functools
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from ...core.tensors import Parcel
 from ..limits import MAX_CLASSES
 from ..shards.row_split import RowSplit
 from .kinds import ColumnStats
-from .schema import Column, Feature, Target, blur_class
+from .schema import Column, Feature, Target, normalize_class
 
 #: Several spellings of a class may be counted before they are found to be one.
 MOST_LABELS = 4 * MAX_CLASSES
@@ -29,7 +29,7 @@ class LabelRange(NamedTuple):
 
 @dataclass(frozen=True)
 class TargetColumns:
-    """What a survey reads, and how."""
+    """The columns that `Shard.scan_labels` reads, and the rules by which it keeps a row."""
 
     labels: tuple[Column, ...]
     weight: str | None = None
@@ -50,7 +50,7 @@ class TargetColumns:
 
 @dataclass(frozen=True)
 class LabelStats:
-    """Facts about the rows that count: those with a label, and a weight above 0."""
+    """Counts over the rows that are used: those with a label, and a weight above 0."""
 
     n_rows: int = 0
     n_unlabelled: int = 0
@@ -59,29 +59,29 @@ class LabelStats:
     #: For each categorical column, tables of `value` and `count`. A value may be in several.
     counts: dict[str, list[Parcel]] = field(default_factory=dict)
     #: Held-out rows that were dropped, by their class, which no training row has.
-    strangers: Counter[str] = field(default_factory=Counter)
+    unseen_classes: Counter[str] = field(default_factory=Counter)
     #: By categorical column and word, the values such as NA that were taken for missing.
     blanks: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def review(self, table: str) -> list[str]:
         """Refuse a table in which no row counts. Otherwise return what to warn of."""
         if not self.n_rows:
-            known = "a class that training saw" if self.strangers else "a label"
+            known = "a class that training saw" if self.unseen_classes else "a label"
             raise DataError(f"{table} has no row with {known} and a weight above 0")
         warnings = []
         if self.n_unlabelled:
             warnings.append(f"dropped {self.n_unlabelled:,} rows of {table} that have no label")
-        if self.strangers:
-            names = ", ".join(sorted(self.strangers)[:10])
+        if self.unseen_classes:
+            names = ", ".join(sorted(self.unseen_classes)[:10])
             warnings.append(
                 f"only held-out rows have the class {names}, so the model cannot predict it; "
-                f"those {self.strangers.total():,} rows are left out of its metrics"
+                f"those {self.unseen_classes.total():,} rows are left out of its metrics"
             )
         return warnings
 
 
-def merge_surveys(surveys: Iterable[LabelStats]) -> LabelStats:
-    merged = functools.reduce(_merge_two, surveys, LabelStats())
+def merge_label_stats(parts: Iterable[LabelStats]) -> LabelStats:
+    merged = functools.reduce(_merge_two, parts, LabelStats())
     counts = {name: [_total(tables)] for name, tables in merged.counts.items()}
     return replace(merged, counts=counts)
 
@@ -93,7 +93,7 @@ def _merge_two(a: LabelStats, b: LabelStats) -> LabelStats:
         a.n_unlabelled + b.n_unlabelled,
         labels if labels is not None and len(labels) <= MOST_LABELS else None,
         {name: a.counts.get(name, []) + b.counts.get(name, []) for name in a.counts | b.counts},
-        a.strangers + b.strangers,
+        a.unseen_classes + b.unseen_classes,
         a.blanks + b.blanks,
     )
 
@@ -104,22 +104,22 @@ def _total(parcels: Sequence[Parcel]) -> Parcel:
     return Parcel(pa.table({"value": sums["value"], "count": sums["count_sum"]}))
 
 
-def make_feature(column: Column, survey: LabelStats, sightings: Sequence[ColumnStats]) -> Feature:
+def make_feature(column: Column, label_stats: LabelStats, stats: Sequence[ColumnStats]) -> Feature:
     if not column.kind.is_categorical:
-        return Feature(column.name, column.kind, shape=sightings[0].shape if sightings else ())
-    (counts,) = survey.counts[column.name]
+        return Feature(column.name, column.kind, shape=stats[0].shape if stats else ())
+    (counts,) = label_stats.counts[column.name]
     ordered = counts.table.sort_by([("count", "descending"), ("value", "ascending")])
     return Feature(column.name, column.kind, ordered["value"].combine_chunks())
 
 
-def group_spellings(labels: Counter[str | float]) -> list[list[str | float]]:
+def group_classes(labels: Counter[str | float]) -> list[list[str | float]]:
     """Return the spellings of each class. That which the class takes comes first."""
     groups = defaultdict(list)
     for label in labels:
-        groups[blur_class(label)].append(label)
+        groups[normalize_class(label)].append(label)
 
     def rank(label: str | float) -> tuple[bool, int, str]:
-        is_rounded = not isinstance(label, str) and label == blur_class(label)
+        is_rounded = not isinstance(label, str) and label == normalize_class(label)
         return is_rounded, -labels[label], str(label).swapcase()
 
     return [sorted(group, key=rank) for group in groups.values()]

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .kinds import Form
+from .kinds import Notation
 
 #: These stand between thousands whichever the decimal mark is: spaces of any width, apostrophes.
 GAPS = " \u00a0\u202f\u2009'\u2019"
@@ -16,18 +16,18 @@ def _fraction(mark: str) -> str:
     return rf"(\d+[{mark}]\d*|[{mark}]\d+){_POWER}|{_SPACED}[{mark}]\d*"
 
 
-#: A value has the first form that it matches.
+#: A value has the first notation that it matches.
 PATTERNS = {
-    form: f"{_SIGN}({pattern})"
-    for form, pattern in {
-        Form.CLEAR: rf"\d+{_POWER}|inf|infinity|{_SPACED}",
-        Form.POINT_OR_GROUP: rf"{_LEAD}\.\d{{3}}",
-        Form.COMMA_OR_GROUP: rf"{_LEAD},\d{{3}}",
-        Form.POINT: _fraction("."),
-        Form.COMMA: _fraction(","),
+    notation: f"{_SIGN}({pattern})"
+    for notation, pattern in {
+        Notation.CLEAR: rf"\d+{_POWER}|inf|infinity|{_SPACED}",
+        Notation.POINT_OR_GROUP: rf"{_LEAD}\.\d{{3}}",
+        Notation.COMMA_OR_GROUP: rf"{_LEAD},\d{{3}}",
+        Notation.POINT: _fraction("."),
+        Notation.COMMA: _fraction(","),
         # The second way to group is India's: 12,34,567.
-        Form.POINT_GROUPED: rf"({_LEAD}(,\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}})(\.\d*)?",
-        Form.COMMA_GROUPED: rf"{_LEAD}(\.\d{{3}})+(,\d*)?",
+        Notation.POINT_GROUPED: rf"({_LEAD}(,\d{{3}})+|[1-9]\d?(,\d\d)+,\d{{3}})(\.\d*)?",
+        Notation.COMMA_GROUPED: rf"{_LEAD}(\.\d{{3}})+(,\d*)?",
     }.items()
 }
 
@@ -42,10 +42,16 @@ def parse_plain(strings: pa.Array) -> pa.Array:
 def parse(strings: pa.Array, decimal: str, is_grouped: bool) -> pa.Array:
     """Read trimmed text, or raise `ArrowInvalid`. `is_grouped` allows the other mark in 1,234."""
     if decimal == ".":
-        other, forms = ",", [Form.CLEAR, Form.POINT, *[Form.POINT_GROUPED] * is_grouped]
+        other, notations = (
+            ",",
+            [Notation.CLEAR, Notation.POINT, *[Notation.POINT_GROUPED] * is_grouped],
+        )
     else:
-        other, forms = ".", [Form.CLEAR, Form.COMMA, *[Form.COMMA_GROUPED] * is_grouped]
-    allowed = f"(?i)^({'|'.join(PATTERNS[form] for form in forms)})$"
+        other, notations = (
+            ".",
+            [Notation.CLEAR, Notation.COMMA, *[Notation.COMMA_GROUPED] * is_grouped],
+        )
+    allowed = f"(?i)^({'|'.join(PATTERNS[notation] for notation in notations)})$"
     if not pc.all(pc.match_substring_regex(strings, allowed), min_count=0).as_py():
         raise pa.ArrowInvalid("not a number")
     bare = pc.replace_substring_regex(strings, f"[{GAPS}{other}]", "")

@@ -15,7 +15,7 @@ from ...core.cpu.jit import Array, Floats, Floats2
 from ..limits import LARGEST
 from ..shards.batch import Batch
 from ..shards.sparse import SparseRows
-from .column_format import ColumnFormat, compose, fold
+from .column_format import ColumnFormat, fold_case, normalize_accents
 from .kinds import Kind
 
 ClassLabel: TypeAlias = str | bool | int | float
@@ -31,6 +31,8 @@ class Column:
 
 @dataclass(frozen=True, eq=False)
 class Feature(Column):
+    """A column that a model reads, with its categories or its shape."""
+
     #: A categorical column's values as text, the most frequent first. Codes are positions in it.
     vocabulary: pa.Array | None = None
     #: A tensor column's shape.
@@ -43,7 +45,9 @@ class Feature(Column):
     @functools.cached_property
     def codes(self) -> dict[str | None, int]:
         assert self.vocabulary is not None
-        codes = {value: code for code, value in enumerate(compose(self.vocabulary).to_pylist())}
+        codes = {
+            value: code for code, value in enumerate(normalize_accents(self.vocabulary).to_pylist())
+        }
         # A typed " a" arrives from CSV as "a", and a CSV's "3.0" from a typed table as "3".
         return {value.strip().removesuffix(".0"): code for value, code in codes.items()} | codes
 
@@ -55,7 +59,9 @@ class Feature(Column):
             return batch.numbers(self.name, self.kind), 0
         distinct, indices = batch.categories(self.name, self.kind)
         codes = np.array([self.codes.get(value, np.nan) for value in [*distinct.to_pylist(), None]])
-        unseen = np.append(np.isnan(codes[:-1]) & ~batch.spells_missing(self.name, distinct), False)
+        unseen = np.append(
+            np.isnan(codes[:-1]) & ~batch.is_missing_word(self.name, distinct), False
+        )
         return codes[indices], int(unseen[indices].sum())
 
 
@@ -98,23 +104,27 @@ class Target:
         return encoded
 
 
-def blur_class(label: str | float) -> str | float:
+def normalize_class(label: str | float) -> str | float:
     """Return what two spellings of one class share: its letters, or its value as a float32."""
     if isinstance(label, str):
-        return fold(label)
+        return fold_case(label)
     return label if not abs(label) < 2**23 or label == int(label) else float(np.float32(label))
 
 
 def _match(classes: Sequence[str | float]) -> Callable[[str | float | None], int | None]:
-    """A label is the class that it equals, or else the only one that it is a spelling of."""
+    """Return a function that numbers a label's class: the equal one, or the only one like it."""
     exact = {label: number for number, label in enumerate(classes)}
-    counts = Counter(map(blur_class, classes))
-    near = {key: i for i, key in enumerate(map(blur_class, classes)) if counts[key] == 1}
-    return lambda label: None if label is None else exact.get(label, near.get(blur_class(label)))
+    counts = Counter(map(normalize_class, classes))
+    near = {key: i for i, key in enumerate(map(normalize_class, classes)) if counts[key] == 1}
+    return lambda label: (
+        None if label is None else exact.get(label, near.get(normalize_class(label)))
+    )
 
 
 @dataclass(frozen=True)
 class Schema:
+    """All that a model knows of a table's columns."""
+
     features: tuple[Feature, ...]
     target: Target
     #: The name of the weight column, if the rows were weighted.
@@ -125,8 +135,8 @@ class Schema:
     offsets: tuple[str, ...] = ()
     #: The column that groups the rows of a ranking.
     query: str | None = None
-    #: What training settled about the columns that it read from text, or in which it saw no value.
-    spellings: Mapping[str, ColumnFormat] = field(default_factory=dict)
+    #: How training read the columns that were text, or in which it saw no value.
+    column_formats: Mapping[str, ColumnFormat] = field(default_factory=dict)
 
     def encode_few(self, data: object) -> Floats2 | None:
         """Return (features, rows) for a small array with nothing to match, convert or refuse.
@@ -143,14 +153,16 @@ class Schema:
     @functools.cached_property
     def _plain_shape(self) -> tuple[int] | None:
         is_whole = self.matrix_width in (None, len(self.features)) and not self.offsets
-        is_plain = is_whole and are_plain_numbers(self.features, self.spellings)
+        is_plain = is_whole and are_plain_numbers(self.features, self.column_formats)
         return (len(self.features),) if is_plain else None
 
 
-def are_plain_numbers(features: Sequence[Feature], spellings: Mapping[str, ColumnFormat]) -> bool:
+def are_plain_numbers(
+    features: Sequence[Feature], column_formats: Mapping[str, ColumnFormat]
+) -> bool:
     """Whether a matrix holds these as the model takes them."""
     return all(feature.kind is Kind.NUMBER for feature in features) and not any(
-        spelling.hides_numbers for spelling in spellings.values()
+        column_format.hides_numbers for column_format in column_formats.values()
     )
 
 
@@ -162,7 +174,7 @@ def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2,
     out = np.empty((sum(feature.size for feature in features), len(batch)))
     unseen: Counter[str] = Counter()
     matrix = batch.matrix
-    is_plain = are_plain_numbers(features, batch.spellings) and not any(
+    is_plain = are_plain_numbers(features, batch.column_formats) and not any(
         feature.name in batch.columns for feature in features
     )
     if isinstance(matrix, SparseRows) and is_plain:
@@ -186,5 +198,5 @@ def _transpose(matrix: Array, positions: list[int], out: Floats2) -> None:
 
 
 def describe_unseen(unseen: Counter[str]) -> str:
-    places = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
-    return f"categories not seen in training were treated as missing: {places}"
+    counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
+    return f"categories not seen in training were treated as missing: {counts}"

@@ -20,6 +20,7 @@ _VOCABULARIES = pa.schema(
 
 
 def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
+    """Return a schema as JSON values and tables."""
     target = schema.target
     info: dict[str, Any] = {
         "features": [
@@ -38,8 +39,12 @@ def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
         "offsets": list(schema.offsets),
         "query": schema.query,
         "spellings": {
-            name: {key: value for key, value in asdict(own).items() if value != getattr(PLAIN, key)}
-            for name, own in schema.spellings.items()
+            name: {
+                key: value
+                for key, value in asdict(column_format).items()
+                if value != getattr(PLAIN, key)
+            }
+            for name, column_format in schema.column_formats.items()
         },
     }
     info |= {key: value for key, value in optional.items() if value}
@@ -78,20 +83,24 @@ def restore_schema(info: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> S
     offsets, query = tuple(map(str, info.get("offsets", ()))), info.get("query")
     if len(offsets) not in (0, 1, target.n_outputs):
         raise ValueError("its offsets are not valid")
-    spellings = {name: _restore_spelling(own) for name, own in info.get("spellings", {}).items()}
+    column_formats = {
+        name: _restore_format(stored) for name, stored in info.get("spellings", {}).items()
+    }
     weight, width = info["weight"], info["matrix_width"]
     if not isinstance(weight, str | None) or not isinstance(query, str | None):
         raise ValueError("its weight or query is not a column's name")
     if width is not None and not (type(width) is int and 0 < width <= MAX_SPARSE_COLUMNS):
         raise ValueError("the width of its array is not valid")
-    return Schema(tuple(features), target, weight, width, offsets, query, spellings)
+    return Schema(tuple(features), target, weight, width, offsets, query, column_formats)
 
 
-def _restore_spelling(info: Mapping[str, Any]) -> ColumnFormat:
-    own = ColumnFormat(**info)
-    checked = ReadOptions(decimal=own.decimal, date_order=own.date_order, missing=own.missing)
+def _restore_format(info: Mapping[str, Any]) -> ColumnFormat:
+    stored = ColumnFormat(**info)
+    checked = ReadOptions(
+        decimal=stored.decimal, date_order=stored.date_order, missing=stored.missing
+    )
     missing = None if checked.missing is None else tuple(checked.missing)
-    return replace(own, missing=missing, is_grouped=bool(own.is_grouped))
+    return replace(stored, missing=missing, is_grouped=bool(stored.is_grouped))
 
 
 def _restore_column(info: Mapping[str, Any]) -> Column:

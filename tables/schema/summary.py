@@ -1,4 +1,4 @@
-"""The account of how training read each column, and the warnings that follow from it."""
+"""The summary of how training read each column, and the warnings that follow from it."""
 
 import re
 from collections import defaultdict
@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from ..formats.read_options import name_option
 from ..index import TableIndex
-from .column_format import ColumnFormat, fold
-from .kinds import ColumnStats, Form, Kind
+from .column_format import ColumnFormat, fold_case
+from .kinds import ColumnStats, Kind, Notation
 from .label_stats import LabelStats
 from .schema import Column, Feature, Schema
 
@@ -27,6 +27,8 @@ _PLURALS = {Kind.TEXT: "categories", Kind.CODE: "categories"}
 
 @dataclass
 class Entry:
+    """One column's line of the summary."""
+
     name: str
     role: str
     #: None for a column that was not read.
@@ -35,23 +37,26 @@ class Entry:
 
 
 class SchemaSummary:
-    """`spellings` are by source, and `unused` says why each of some columns is not read."""
+    """The summary of columns that is printed before training.
+
+    `column_formats` are by source, and `unused` says why each of some columns is not read.
+    """
 
     def __init__(
         self,
         schema: Schema,
         index: TableIndex,
-        survey: LabelStats,
-        spellings: Mapping[str, Mapping[str, ColumnFormat]],
+        label_stats: LabelStats,
+        column_formats: Mapping[str, Mapping[str, ColumnFormat]],
         unused: Mapping[str, str],
     ) -> None:
-        self._schema, self._index, self._survey = schema, index, survey
-        self._spellings: dict[str, set[ColumnFormat]] = defaultdict(set)
-        for own in spellings.values():
-            for name, spelling in own.items():
-                self._spellings[name].add(spelling)
+        self._schema, self._index, self._label_stats = schema, index, label_stats
+        self._column_formats: dict[str, set[ColumnFormat]] = defaultdict(set)
+        for by_column in column_formats.values():
+            for name, column_format in by_column.items():
+                self._column_formats[name].add(column_format)
         self._blanks: dict[str, dict[str, int]] = defaultdict(dict)
-        for (name, word), count in sorted(survey.blanks.items()):
+        for (name, word), count in sorted(label_stats.blanks.items()):
             self._blanks[name][word] = count
         self._n_rows = index.n_rows
         others = {"weight": [schema.weight], "offset": schema.offsets, "query": [schema.query]}
@@ -68,41 +73,44 @@ class SchemaSummary:
 
     def _enter(self, column: Column, role: str) -> Entry:
         name, notes = column.name, list[str]()
-        for spelling in self._spellings.get(name, ()):
-            notes += _describe(spelling)
+        for column_format in self._column_formats.get(name, ()):
+            notes += _describe(column_format)
         if column.kind is Kind.TIME:
-            forms = {seen.form for seen in self._index.sightings[name]}
-            notes += ["two-digit years, read as 1969 to 2068"] * (Form.SHORT_YEAR in forms)
+            notations = {stat.notation for stat in self._index.stats[name]}
+            notes += ["two-digit years, read as 1969 to 2068"] * (Notation.SHORT_YEAR in notations)
         if blanks := self._blanks.get(name):
             notes.append(f"{', '.join(blanks)} read as missing in {sum(blanks.values()):,} row(s)")
         if isinstance(column, Feature):
             notes += ["constant"] * self._is_constant(column) + ["id-like"] * self._is_id(column)
             words = [] if column.vocabulary is None else column.vocabulary[:1000].to_pylist()
-            if len(set(map(fold, words))) < len(words):
+            if len(set(map(fold_case, words))) < len(words):
                 notes.append("some categories differ only in letter case or spaces, and stay apart")
         return Entry(name, role, column.kind, sorted(set(notes)) if notes else notes)
 
     def _is_constant(self, feature: Feature) -> bool:
-        """One value and gaps is not constant: a model can learn from the gaps."""
+        """Whether it has one value in every row. A model could learn from any gaps."""
         if feature.vocabulary is not None:
-            return len(feature.vocabulary) <= 1 and self._count(feature) in (0, self._survey.n_rows)
-        sightings = self._index.sightings[feature.name]
-        if not sightings or sightings[0].sole is None:
-            return not sightings
-        is_full = sum(seen.count for seen in sightings) == self._n_rows
-        return is_full and len({seen.sole for seen in sightings}) == 1
+            return len(feature.vocabulary) <= 1 and self._count(feature) in (
+                0,
+                self._label_stats.n_rows,
+            )
+        stats = self._index.stats[feature.name]
+        if not stats or stats[0].sole is None:
+            return not stats
+        is_full = sum(stat.count for stat in stats) == self._n_rows
+        return is_full and len({stat.sole for stat in stats}) == 1
 
     def _count(self, feature: Feature) -> int:
-        (counts,) = self._survey.counts[feature.name]
+        (counts,) = self._label_stats.counts[feature.name]
         return int(pc.sum(counts.table["count"], min_count=0).as_py())
 
     def _is_id(self, feature: Feature) -> bool:
         if feature.vocabulary is not None:
             n_words = len(feature.vocabulary)
             return n_words >= _ROWS_FOR_IDS and n_words >= 0.95 * self._count(feature)
-        sightings = self._index.sightings[feature.name]
-        ends = [seen.ends for seen in sightings if seen.ends]
-        if self._n_rows < _ROWS_FOR_IDS or not ends or len(ends) < len(sightings):
+        stats = self._index.stats[feature.name]
+        ends = [stat.ends for stat in stats if stat.ends]
+        if self._n_rows < _ROWS_FOR_IDS or not ends or len(ends) < len(stats):
             return False
         # It numbers the rows, or it is named as an id and has room for one for each row.
         n_values = max(high for _, high in ends) - min(low for low, _ in ends) + 1
@@ -110,10 +118,10 @@ class SchemaSummary:
         return n_values == self._n_rows or (is_named and n_values > self._n_rows)
 
     def to_json(self) -> dict[str, Any]:
-        """Of a very wide table, the columns that are plain features are listed last, or not."""
+        """Return the log's event. Of a very wide table, it lists plain features last, or not."""
         entries = self.entries
         if len(entries) > _MOST_LOGGED:
-            entries = sorted(entries, key=lambda own: own.role == "feature" and not own.notes)
+            entries = sorted(entries, key=lambda entry: entry.role == "feature" and not entry.notes)
         columns = [
             {"name": e.name, "role": e.role, "kind": e.kind and str(e.kind), "notes": e.notes}
             for e in entries[:_MOST_LOGGED]
@@ -157,13 +165,13 @@ class SchemaSummary:
                 yield from self._doubt_text(feature.name, feature.vocabulary[:100])
 
     def _doubt_text(self, name: str, values: pa.Array) -> Iterator[str]:
-        sightings: Sequence[ColumnStats] = self._index.sightings[name]
+        stats: Sequence[ColumnStats] = self._index.stats[name]
         if "NA" in self._blanks.get(name, ()) and _share(values, "^[A-Z]{2,4}$") > 0.9:
             yield (
                 f"column {name!r} has codes such as {values[0].as_py()!r}, and its 'NA' is read as "
                 f"missing; {name_option('missing', '')} keeps that as a category"
             )
-        is_typed = all(seen.row is None and seen.value.endswith("string") for seen in sightings)
+        is_typed = all(stat.row is None and stat.value.endswith("string") for stat in stats)
         if is_typed and len(values) > 10 and _share(values, r"^\s*-?\d+[.,]\d+\s*$") > 0.5:
             yield (
                 f"column {name!r} is read as categories, since its type is text; but it has "
@@ -175,14 +183,14 @@ def _share(values: pa.Array, pattern: str) -> float:
     return float(pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0)
 
 
-def _describe(spelling: ColumnFormat) -> Iterator[str]:
-    if spelling.decimal == ",":
+def _describe(column_format: ColumnFormat) -> Iterator[str]:
+    if column_format.decimal == ",":
         yield "decimal comma"
-    if spelling.is_grouped:
-        yield f"{'points' if spelling.decimal == ',' else 'commas'} between thousands"
-    if spelling.date_order:
-        yield _ORDERS[spelling.date_order]
-    if words := list(filter(None, spelling.missing or ())):
+    if column_format.is_grouped:
+        yield f"{'points' if column_format.decimal == ',' else 'commas'} between thousands"
+    if column_format.date_order:
+        yield _ORDERS[column_format.date_order]
+    if words := list(filter(None, column_format.missing or ())):
         yield f"{', '.join(words)} read as missing"
 
 

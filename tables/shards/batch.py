@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from ...core.cpu.jit import Array, Floats
 from ...core.errors import DataError
 from ..formats.read_options import name_option
-from ..schema.column_format import MISSING_WORDS, PLAIN, ColumnFormat, compose, parse
+from ..schema.column_format import MISSING_WORDS, PLAIN, ColumnFormat, normalize_accents, parse
 from ..schema.kinds import Kind, find_shape, is_text, kind_of_type
 from ..schema.numerals import GAPS
 from .sparse import SparseRows
@@ -44,7 +44,7 @@ def to_one_array(column: pa.ChunkedArray) -> pa.Array:
 
 
 def find_first_invalid(values: pa.Array, convert: Callable[[pa.Array], Any]) -> int:
-    """Given that `convert` raises `ArrowInvalid` for the values, return the one at fault."""
+    """Return the position of the first value for which `convert` raises `ArrowInvalid`."""
     good, bad = 0, len(values)  # It lies in this range.
     while bad - good > 1:
         middle = (good + bad) // 2
@@ -67,9 +67,9 @@ class Batch:
     matrix: Array | SparseRows | None = None
     positions: Mapping[str, int] = field(default_factory=dict)
     #: Whether the columns are raw CSV fields, in which words such as NA mean a missing value.
-    spelled: bool = False
+    is_raw_text: bool = False
     #: A column that is not listed is `PLAIN`.
-    spellings: Mapping[str, ColumnFormat] = field(default_factory=dict)
+    column_formats: Mapping[str, ColumnFormat] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -93,24 +93,26 @@ class Batch:
 
     def numbers(self, name: str, kind: Kind) -> Floats:
         """Return a column as float64, with NaN where a value is missing."""
-        column, spelling = self.column(name), self.spellings.get(name, PLAIN)
-        if column.null_count == len(column) or spelling.is_empty:
+        column, column_format = self.column(name), self.column_formats.get(name, PLAIN)
+        if column.null_count == len(column) or column_format.is_empty:
             return np.full(len(column), np.nan)
         typed = self._parse(name, column, kind) if is_text(column.type) else column
-        found = kind_of_type(typed.type)
-        if found in (Kind.OTHER, Kind.TENSOR) or (found is Kind.TIME) != (kind is Kind.TIME):
+        stored_kind = kind_of_type(typed.type)
+        if stored_kind in (Kind.OTHER, Kind.TENSOR) or (stored_kind is Kind.TIME) != (
+            kind is Kind.TIME
+        ):
             raise DataError(f"{self.source}, column {name!r}: it holds {typed.type}, not a {kind}")
-        if found is Kind.TIME:
+        if stored_kind is Kind.TIME:
             return _to_seconds(typed)
         if pa.types.is_decimal(typed.type):  # Its text is rounded correctly; its own cast is not.
             column = typed = typed.cast(pa.string())
         values: Floats = typed.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         if not pa.types.is_floating(column.type):
             self._refuse_merged_integers(name, column, values)
-        if spelling.missing_numbers:
+        if column_format.missing_numbers:
             narrow = np.float32 if typed.type == pa.float32() else np.float64
             return np.where(
-                np.isin(values, np.array(spelling.missing_numbers, narrow)), np.nan, values
+                np.isin(values, np.array(column_format.missing_numbers, narrow)), np.nan, values
             )
         return values
 
@@ -139,7 +141,7 @@ class Batch:
         column = self.column(name)
         if column.null_count == len(column):
             return pa.array([], pa.string()), np.zeros(len(column), np.int32)
-        if (found := kind_of_type(column.type)) in (Kind.OTHER, Kind.TENSOR):
+        if (stored_kind := kind_of_type(column.type)) in (Kind.OTHER, Kind.TENSOR):
             raise DataError(f"{self.source}, column {name!r}: {column.type} is not a category")
         if pa.types.is_decimal(column.type):
             column = column.cast(pa.string())
@@ -147,20 +149,20 @@ class Batch:
             column = column.cast(pa.timestamp("us"), safe=False)
         encoded = column.dictionary_encode()
         distinct = encoded.dictionary
-        if kind is Kind.CODE or found is Kind.NUMBER:
-            distinct = pa.array(map(_spell_code, distinct.to_pylist()), pa.string())
-        text = compose(distinct.cast(pa.string()))
-        if self.spelled:
+        if kind is Kind.CODE or stored_kind is Kind.NUMBER:
+            distinct = pa.array(map(_format_code, distinct.to_pylist()), pa.string())
+        text = normalize_accents(distinct.cast(pa.string()))
+        if self.is_raw_text:
             text = pc.utf8_trim_whitespace(text)
         # Encode again: two spellings of a code may have become one, and some values nulls.
-        blanks = pa.array(["", *(self.spellings.get(name, PLAIN).missing or ())])
+        blanks = pa.array(["", *(self.column_formats.get(name, PLAIN).missing or ())])
         again = pc.if_else(pc.is_in(text, blanks), None, text).dictionary_encode()
         indices = again.indices.take(encoded.indices).fill_null(len(again.dictionary))
         return again.dictionary, indices.to_numpy()
 
-    def spells_missing(self, name: str, distinct: pa.Array) -> Array:
+    def is_missing_word(self, name: str, distinct: pa.Array) -> Array:
         """Return which of these category values are the usual words for a missing value."""
-        has_words = self.spelled and self.spellings.get(name, PLAIN).missing is None
+        has_words = self.is_raw_text and self.column_formats.get(name, PLAIN).missing is None
         words = pa.array(MISSING_WORDS if has_words else (), pa.string())
         mask: Array = pc.is_in(distinct, words).to_numpy(zero_copy_only=False)
         return mask
@@ -185,16 +187,16 @@ class Batch:
         return _plain_text(column)
 
     def _parse(self, name: str, strings: pa.Array, kind: Kind) -> pa.Array:
-        spelling = self.spellings.get(name, PLAIN)
+        column_format = self.column_formats.get(name, PLAIN)
         try:
-            return parse(strings, kind, spelling)
+            return parse(strings, kind, column_format)
         except pa.ArrowInvalid:
-            index = find_first_invalid(strings, lambda part: parse(part, kind, spelling))
+            index = find_first_invalid(strings, lambda part: parse(part, kind, column_format))
         value = (strings[index].as_py() or "").strip()[:60]
-        self.refuse(name, index, f"{value!r} is not a {kind}{_advise(value, kind, spelling)}")
+        self.refuse(name, index, f"{value!r} is not a {kind}{_advise(value, kind, column_format)}")
 
     def _refuse_merged_integers(self, name: str, column: pa.Array, values: Floats) -> None:
-        marks = f"[{GAPS}{'.' if self.spellings.get(name, PLAIN).decimal == ',' else ','}]"
+        marks = f"[{GAPS}{'.' if self.column_formats.get(name, PLAIN).decimal == ',' else ','}]"
         for index in np.flatnonzero(np.abs(values) >= _EXACT_INTEGERS).tolist():
             text = re.sub(marks, "", str(column[index].as_py()).strip())
             if text.lstrip("+-").isdecimal() and (len(text) > 310 or int(text) != float(text)):
@@ -206,22 +208,22 @@ class Batch:
                 )
 
 
-def _advise(value: str, kind: Kind, spelling: ColumnFormat) -> str:
+def _advise(value: str, kind: Kind, column_format: ColumnFormat) -> str:
     """Return the end of a message on a value that cannot be read."""
     if kind is Kind.NUMBER and re.fullmatch(r"[-+]?[\d.,]*[.,]\d+", value):
-        mark = spelling.decimal or "."
+        mark = column_format.decimal or "."
         return (
             f" with the decimal mark {mark!r}; pass {name_option('decimal', '.')} or "
             f"{name_option('decimal', ',')} to say which this file has"
         )
     if kind is Kind.TIME and re.match(r"\d\d?[-/.]\d\d?[-/.]\d", value):
-        order = f" in the order {spelling.date_order}" * bool(spelling.date_order)
+        order = f" in the order {column_format.date_order}" * bool(column_format.date_order)
         return f"{order}; say this file's order, as in {name_option('date_order', 'mdy')}"
     return f"; if it means that the value is missing, pass Files(missing=[{value!r}]) (--missing)"
 
 
 def _plain_text(column: pa.Array) -> pa.Array:
-    """Few Arrow kernels take string views."""
+    """Convert string views, which few of Arrow's kernels take."""
     return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
 
 
@@ -236,7 +238,7 @@ def _to_seconds(column: pa.Array) -> Floats:
     return np.where(missing, np.nan, whole + part / per_second)
 
 
-def _spell_code(value: Any) -> str | None:
+def _format_code(value: Any) -> str | None:
     """Return one text for a number, whether it came as 3, 3.0 or "03"."""
     text = str(value)
     try:

@@ -16,22 +16,22 @@ from .shard import Shard
 from .sparse import SparseRows
 
 #: What follows the features in a digest.
-ROLES = "the label", "the weight", "the offset", "the query"
+TARGET_NAMES = "the label", "the weight", "the offset", "the query"
 
 
 def digest_shard(shard: Shard, schema: Schema, first_id: int) -> Ints:
-    """Return a number for each feature and for each of `ROLES`. Those of all shards are added."""
+    """Return a hash of each feature and of `TARGET_NAMES`. Those of all shards are added."""
     sizes = [feature.size for feature in schema.features]
     cells, lock = np.zeros(sum(sizes), np.int64), threading.Lock()
 
-    def add(own: Ints) -> None:
+    def add(sums: Ints) -> None:
         with lock:
-            cells[:] += own
+            cells[:] += sums
 
     def add_entries(start: int, rows: SparseRows) -> None:
-        own, ids = np.zeros(len(cells), np.int64), rows.list_rows() + first_id + start
-        _add_entry_hashes(rows.values, rows.columns.astype(np.int64), ids, own)
-        add(own)
+        sums, ids = np.zeros(len(cells), np.int64), rows.list_rows() + first_id + start
+        _add_entry_hashes(rows.values, rows.columns.astype(np.int64), ids, sums)
+        add(sums)
 
     if shard.is_sparse(schema.features):
         shard.stream_sparse(schema.features, add_entries)
@@ -41,7 +41,7 @@ def digest_shard(shard: Shard, schema: Schema, first_id: int) -> Ints:
     for values in (targets.labels, targets.weights, targets.offsets, targets.queries):
         block = np.empty((0, 0)) if values is None else np.atleast_2d(values).astype(np.float64)
         groups.append(_hash(block, first_id))
-    return np.array([(own * (2 * np.arange(len(own)) + 1)).sum() for own in groups])
+    return np.array([(sums * (2 * np.arange(len(sums)) + 1)).sum() for sums in groups])
 
 
 def _hash(values: Floats2, first_id: int) -> Ints:

@@ -12,11 +12,11 @@ from ...core.cpu.jit import Array, Floats2
 from ...core.cpu.threads import ThreadPool
 from ..index import Piece
 from ..limits import LARGEST
-from ..schema.label_stats import LabelStats, TargetColumns, merge_surveys
+from ..schema.label_stats import LabelStats, TargetColumns, merge_label_stats
 from ..schema.schema import Feature, Target, are_plain_numbers, encode_features
 from .batch import Batch
 from .sparse import SparseRows
-from .targets import Surveyed, Targets, join_targets, read_offsets, survey_batch
+from .targets import BatchTargets, Targets, join_targets, read_offsets, scan_targets
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
@@ -26,17 +26,18 @@ _BLOCK_CELLS = 1 << 18
 
 
 class Shard:
-    """`survey` drops rows with no label, a weight of 0 or not chosen, as if they were not there.
+    """One rank's rows of a table.
 
-    So a row's id is its position among the rows of the whole table that remain.
+    `scan_labels` drops rows that have no label, a weight of 0, or are outside the split. A row's id
+    is its position among the rows of the whole table that remain.
     """
 
     def __init__(self, pieces: Sequence[Piece], pool: ThreadPool) -> None:
         self._pieces = pieces
         self._pool = pool
-        self._counted = [np.ones(piece.stop - piece.start, bool) for piece in pieces]
-        self._held: list[Surveyed] = []
-        self._roles = TargetColumns(())
+        self._is_used = [np.ones(piece.stop - piece.start, bool) for piece in pieces]
+        self._targets: list[BatchTargets] = []
+        self._columns = TargetColumns(())
         #: What a model family has made of these rows and a later fit can use, such as their bins.
         self.prepared: dict[str, Any] = {}
 
@@ -48,37 +49,43 @@ class Shard:
 
     @property
     def n_rows(self) -> int:
-        return int(sum(map(np.count_nonzero, self._counted)))
+        return int(sum(map(np.count_nonzero, self._is_used)))
 
-    def survey(self, roles: TargetColumns) -> LabelStats:
+    def scan_labels(self, columns: TargetColumns) -> LabelStats:
         """Read and check all that is not a feature, and count the categories."""
 
-        def survey_piece(piece: Piece) -> list[Surveyed]:
+        def scan_piece(piece: Piece) -> list[BatchTargets]:
             shift = piece.position - piece.offset - piece.start
             return [
-                survey_batch(batch, roles, batch.rows + shift)
-                for batch in piece.read(roles.list_columns())
+                scan_targets(batch, columns, batch.rows + shift)
+                for batch in piece.read(columns.list_columns())
             ]
 
-        by_piece = self._pool.map(survey_piece, self._pieces)
-        self._counted = [np.concatenate([held.counted for held in batches]) for batches in by_piece]
-        self._held, self._roles = [held for batches in by_piece for held in batches], roles
-        return merge_surveys(held.survey for held in self._held)
+        by_piece = self._pool.map(scan_piece, self._pieces)
+        self._is_used = [
+            np.concatenate([batch_targets.is_used for batch_targets in batches])
+            for batches in by_piece
+        ]
+        self._targets, self._columns = (
+            [batch_targets for batches in by_piece for batch_targets in batches],
+            columns,
+        )
+        return merge_label_stats(batch_targets.label_stats for batch_targets in self._targets)
 
     def read_targets(self, target: Target) -> Targets:
-        """Return what the survey read."""
-        return join_targets(self._held, self._roles, target)
+        """Return the labels, weights, offsets and queries that `scan_labels` read."""
+        return join_targets(self._targets, self._columns, target)
 
     def read_offsets(self, names: Sequence[str]) -> Floats2:
-        """Return (columns, rows) offsets. This needs no survey."""
+        """Return (columns, rows) offsets. This needs no `scan_labels`."""
         blocks = self.scan(names, lambda _, batch: read_offsets(batch, names))
         return np.concatenate([np.empty((len(names), 0)), *blocks], axis=1)
 
     def is_sparse(self, features: Sequence[Feature]) -> bool:
         """Whether `stream_sparse` can read these."""
         return self._has_sparse_pieces() and all(
-            are_plain_numbers(features, own)
-            for own in {id(p.spellings): p.spellings for p in self._pieces}.values()
+            are_plain_numbers(features, formats)
+            for formats in {id(p.column_formats): p.column_formats for p in self._pieces}.values()
         )
 
     def _has_sparse_pieces(self) -> bool:
@@ -94,7 +101,7 @@ class Shard:
 
         `wanted` is a mask that picks rows, and `start` counts the picked rows before the batch.
         """
-        masks = self._counted
+        masks = self._is_used
         if wanted is not None and masks:
             picked = np.concatenate(masks)
             picked[picked] = wanted
@@ -109,7 +116,11 @@ class Shard:
                 start += len(batch)
             return results
 
-        return [result for own in self._pool.map(scan_piece, range(len(masks))) for result in own]
+        return [
+            result
+            for of_piece in self._pool.map(scan_piece, range(len(masks)))
+            for result in of_piece
+        ]
 
     def stream(
         self,
@@ -119,7 +130,7 @@ class Shard:
         *,
         finite: bool = False,
     ) -> Counter[str]:
-        """`scan` for (features, rows) blocks. Return the count of unseen categories by column.
+        """Visit (features, rows) blocks as `scan` does. Return the unseen categories by column.
 
         With `finite`, an infinite or enormous value is refused.
         """
@@ -145,7 +156,7 @@ class Shard:
         visit: Callable[[int, SparseRows], _Result],
         wanted: Array | None = None,
     ) -> list[_Result]:
-        """`scan` for float64 entries, whose columns are positions among the features."""
+        """Visit float64 entries as `scan` does. Their columns are positions in `features`."""
         names = [feature.name for feature in features]
         return self.scan(names, lambda start, batch: visit(start, batch.sparse(names)), wanted)
 

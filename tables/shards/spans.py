@@ -73,4 +73,4 @@ def as_piece(batch: Batch) -> Piece:
     """Wrap rows that have been read, for a `Shard`. They keep their numbers, for errors."""
     offset = int(batch.rows[0])
     chunk = _ReadChunk(replace(batch, rows=batch.rows - offset))
-    return Piece(batch.source, chunk, offset, 0, len(batch), spellings=batch.spellings)
+    return Piece(batch.source, chunk, offset, 0, len(batch), column_formats=batch.column_formats)

@@ -27,7 +27,7 @@ class SparseRows:
 
     @classmethod
     def from_scipy(cls, matrix: Any, name: str) -> "SparseRows":
-        """Entries in one place are summed, as SciPy does. The matrix is left as it is."""
+        """Convert a matrix, which is left as it is. Repeated entries are summed, as in SciPy."""
         if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
             raise DataError(f"{name} must have two axes and real numbers, unlike {matrix!r}")
         try:

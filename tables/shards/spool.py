@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.tensors import table_from_buffer, table_to_buffer
-from ..formats.chunks import Columns, Facts, FileChunk
+from ..formats.chunks import ChunkInfo, Columns, FileChunk
 from ..formats.csv import CsvChunk
 from ..index import InspectTask, Piece
 from .batch import Batch
@@ -46,7 +46,7 @@ class Spool:
         #: Once a block could not be written, no more are.
         self.is_full = False
 
-    def inspect(self, task: InspectTask) -> Facts:
+    def inspect(self, task: InspectTask) -> ChunkInfo:
         """Inspect a chunk. That parses all of a CSV chunk, so its blocks are kept."""
         if not isinstance(task.chunk, CsvChunk) or not task.spooled_names or self.is_full:
             return task.run()

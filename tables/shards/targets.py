@@ -20,6 +20,8 @@ from .batch import Batch
 
 @dataclass(frozen=True, eq=False)
 class Targets:
+    """What a shard's rows have beside their features."""
+
     #: (labels, rows): values, or class numbers.
     labels: Floats2
     weights: Floats | None = None
@@ -34,78 +36,84 @@ class Targets:
 
 
 @dataclass(frozen=True)
-class Surveyed:
-    """What a survey keeps of one batch. `counted` marks the rows that are not dropped."""
+class BatchTargets:
+    """The targets of one batch. `is_used` marks the rows that are not dropped."""
 
-    counted: Array
+    is_used: Array
     labels: Sequence[pa.Array]
     weights: Floats
     offsets: Floats2
     queries: Ints
-    survey: LabelStats
+    label_stats: LabelStats
 
 
-def join_targets(parts: Sequence[Surveyed], roles: TargetColumns, target: Target) -> Targets:
+def join_targets(parts: Sequence[BatchTargets], columns: TargetColumns, target: Target) -> Targets:
     def join(blocks: list[Array], *shape: int, dtype: str = "float64") -> Array:
         return np.concatenate([np.empty((*shape, 0), dtype), *blocks], axis=-1)
 
     labels = [np.stack([target.encode(column) for column in part.labels]) for part in parts]
     return Targets(
-        join(labels, len(roles.labels)),
-        None if roles.weight is None else join([part.weights for part in parts]),
-        join([part.offsets for part in parts], len(roles.offsets)) if roles.offsets else None,
-        None if roles.query is None else join([part.queries for part in parts], dtype="int64"),
+        join(labels, len(columns.labels)),
+        None if columns.weight is None else join([part.weights for part in parts]),
+        join([part.offsets for part in parts], len(columns.offsets)) if columns.offsets else None,
+        None if columns.query is None else join([part.queries for part in parts], dtype="int64"),
     )
 
 
-def survey_batch(batch: Batch, roles: TargetColumns, positions: Ints) -> Surveyed:
-    """`positions` are those of the rows in the whole table."""
-    if roles.rows is None:
-        return _survey_chosen(batch, roles)
-    counted = roles.rows.keeps(
-        positions if roles.query is None else _hash_queries(batch, roles.query)
+def scan_targets(batch: Batch, columns: TargetColumns, positions: Ints) -> BatchTargets:
+    """Read and check a batch's targets. `positions` are its rows' in the whole table."""
+    if columns.rows is None:
+        return _scan_chosen_rows(batch, columns)
+    is_used = columns.rows.keeps(
+        positions if columns.query is None else _hash_queries(batch, columns.query)
     )
-    surveyed = _survey_chosen(batch.filter(counted), roles)
-    counted[counted.copy()] = surveyed.counted
-    return replace(surveyed, counted=counted)
+    scanned = _scan_chosen_rows(batch.filter(is_used), columns)
+    is_used[is_used.copy()] = scanned.is_used
+    return replace(scanned, is_used=is_used)
 
 
-def _survey_chosen(batch: Batch, roles: TargetColumns) -> Surveyed:
-    labels, counted = [_read_labels(batch, label) for label in roles.labels], np.True_
-    for label, values in zip(roles.labels, labels, strict=True):
+def _scan_chosen_rows(batch: Batch, columns: TargetColumns) -> BatchTargets:
+    labels, is_used = [_read_labels(batch, label) for label in columns.labels], np.True_
+    for label, values in zip(columns.labels, labels, strict=True):
         is_missing = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-        if is_missing.any() and not roles.drop_missing_labels:
+        if is_missing.any() and not columns.drop_missing_labels:
             remedy = "drop_missing_labels=True (--drop-missing-labels) leaves such rows out"
             batch.refuse(label.name, int(is_missing.argmax()), f"the label is missing; {remedy}")
-        counted = counted & ~is_missing
-    return _survey_labelled(batch, roles, labels, np.asarray(counted))
+        is_used = is_used & ~is_missing
+    return _scan_labelled_rows(batch, columns, labels, np.asarray(is_used))
 
 
-def _survey_labelled(
-    batch: Batch, roles: TargetColumns, labels: list[pa.Array], counted: Array
-) -> Surveyed:
-    n_unlabelled, weights = int(len(batch) - counted.sum()), np.empty(0)
-    if roles.weight is not None:
-        weights = _read_weights(batch, roles.weight, counted)
-        counted = counted & (weights > 0)
-    strangers: Counter[str] = Counter()
-    if roles.rows and roles.rows.inside and roles.target and roles.target.classes:
+def _scan_labelled_rows(
+    batch: Batch, columns: TargetColumns, labels: list[pa.Array], is_used: Array
+) -> BatchTargets:
+    n_unlabelled, weights = int(len(batch) - is_used.sum()), np.empty(0)
+    if columns.weight is not None:
+        weights = _read_weights(batch, columns.weight, is_used)
+        is_used = is_used & (weights > 0)
+    unseen_classes: Counter[str] = Counter()
+    if columns.rows and columns.rows.inside and columns.target and columns.target.classes:
         # The user did not pick these rows, so a rare class among them is no mistake.
-        is_strange = counted & np.isnan(roles.target.encode(labels[0]))
-        strangers.update(map(_show_class, labels[0].filter(is_strange).to_pylist()))
-        counted = counted & ~is_strange
-    if roles.weight is not None:
-        weights = weights[counted]
-    batch, labels = batch.filter(counted), [values.filter(counted) for values in labels]
-    for label, values in zip(roles.labels, labels, strict=True):
-        _check_labels(batch, label, values, roles)
+        is_unseen = is_used & np.isnan(columns.target.encode(labels[0]))
+        unseen_classes.update(map(_show_class, labels[0].filter(is_unseen).to_pylist()))
+        is_used = is_used & ~is_unseen
+    if columns.weight is not None:
+        weights = weights[is_used]
+    batch, labels = batch.filter(is_used), [values.filter(is_used) for values in labels]
+    for label, values in zip(columns.labels, labels, strict=True):
+        _check_labels(batch, label, values, columns)
     blanks: Counter[tuple[str, str]] = Counter()
-    counts = {own.name: [_count_categories(batch, own, blanks)] for own in roles.categorical}
-    queries = np.empty(0, np.int64) if roles.query is None else _hash_queries(batch, roles.query)
-    survey = LabelStats(
-        len(batch), n_unlabelled, _count_labels(labels[0]), counts, strangers, blanks
+    counts = {
+        column.name: [_count_categories(batch, column, blanks)] for column in columns.categorical
+    }
+    queries = (
+        np.empty(0, np.int64) if columns.query is None else _hash_queries(batch, columns.query)
     )
-    return Surveyed(counted, labels, weights, read_offsets(batch, roles.offsets), queries, survey)
+    label_stats = LabelStats(
+        len(batch), n_unlabelled, _count_labels(labels[0]), counts, unseen_classes, blanks
+    )
+    return BatchTargets(
+        is_used, labels, weights, read_offsets(batch, columns.offsets), queries, label_stats
+    )
 
 
 def _show_class(label: str | float) -> str:
@@ -114,36 +122,36 @@ def _show_class(label: str | float) -> str:
 
 def read_offsets(batch: Batch, names: Sequence[str]) -> Floats2:
     offsets = np.empty((len(names), len(batch)))
-    for own, name in zip(offsets, names, strict=True):
-        own[:] = batch.numbers(name, Kind.NUMBER)
-        _require(batch, name, own, np.abs(own) <= LARGEST, "offset", f"within ±{LARGEST:g}")
+    for values, name in zip(offsets, names, strict=True):
+        values[:] = batch.numbers(name, Kind.NUMBER)
+        _require(batch, name, values, np.abs(values) <= LARGEST, "offset", f"within ±{LARGEST:g}")
     return offsets
 
 
 def _require(batch: Batch, name: str, values: Floats, is_good: Array, what: str, rule: str) -> None:
     if not is_good.all():
         index = int(is_good.argmin())
-        found = "missing" if np.isnan(values[index]) else values[index]
-        batch.refuse(name, index, f"the {what} is {found}; it must be {rule}")
+        shown = "missing" if np.isnan(values[index]) else values[index]
+        batch.refuse(name, index, f"the {what} is {shown}; it must be {rule}")
 
 
 def _read_labels(batch: Batch, label: Column) -> pa.Array:
     if label.kind is Kind.TEXT:
         distinct, indices = batch.categories(label.name, label.kind)
-        missing = np.append(batch.spells_missing(label.name, distinct), True)
+        missing = np.append(batch.is_missing_word(label.name, distinct), True)
         return distinct.take(pa.array(indices, mask=missing[indices]))
     return pa.array(batch.numbers(label.name, label.kind) + 0.0)  # So -0 and 0 are one class.
 
 
-def _check_labels(batch: Batch, label: Column, labels: pa.Array, roles: TargetColumns) -> None:
-    name, allowed = label.name, roles.label_range
+def _check_labels(batch: Batch, label: Column, labels: pa.Array, columns: TargetColumns) -> None:
+    name, allowed = label.name, columns.label_range
     if label.kind is not Kind.TEXT:
         y = labels.to_numpy()
         _require(batch, name, y, np.abs(y) <= LARGEST, "label", f"finite, and within ±{LARGEST:g}")
         if allowed is not None:
             is_inside = (y >= allowed.low) & (y <= allowed.high)
             _require(batch, name, y, is_inside, "label", allowed.description)
-    if roles.target is not None and np.isnan(encoded := roles.target.encode(labels)).any():
+    if columns.target is not None and np.isnan(encoded := columns.target.encode(labels)).any():
         index = int(np.isnan(encoded).argmax())
         batch.refuse(
             name, index, f"the class {_show_class(labels[index].as_py())} was not seen in training"
@@ -160,7 +168,7 @@ def _read_weights(batch: Batch, name: str, labelled: Array) -> Floats:
 def _hash_queries(batch: Batch, name: str) -> Ints:
     """Hash their text, so that no rank needs a list of all the queries."""
     distinct, indices = batch.categories(name, Kind.TEXT)
-    if (is_missing := np.append(batch.spells_missing(name, distinct), True)[indices]).any():
+    if (is_missing := np.append(batch.is_missing_word(name, distinct), True)[indices]).any():
         batch.refuse(name, int(is_missing.argmax()), "the query is missing")
     texts = (text.strip().removesuffix(".0").encode() for text in distinct.to_pylist())
     digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
@@ -176,11 +184,11 @@ def _count_labels(labels: pa.Array) -> Counter[str | float] | None:
 
 
 def _count_categories(batch: Batch, column: Column, blanks: Counter[tuple[str, str]]) -> Parcel:
-    """The words for a missing value are counted in `blanks`."""
+    """Return a column's values and counts. Words for a missing one go to `blanks`."""
     distinct, indices = batch.categories(column.name, column.kind)
     counts = np.bincount(indices, minlength=len(distinct) + 1)[:-1]
     table = pa.table({"value": distinct, "count": counts})
-    is_blank = batch.spells_missing(column.name, distinct)
+    is_blank = batch.is_missing_word(column.name, distinct)
     for index in np.flatnonzero(is_blank):
         blanks[column.name, distinct[index].as_py()] += int(counts[index])
     return Parcel(table.filter(~is_blank))

@@ -133,7 +133,7 @@ def test_a_second_fit_with_the_same_bins_reads_no_row(monkeypatch, table, worker
     wanted = fit(table, "high", deeper, valid=later)
     sf.train(data, model=SAMPLED, valid=valid, quiet=True)
     with monkeypatch.context() as patch:
-        for method in "scan", "survey":
+        for method in "scan", "scan_labels":
             patch.setattr(Shard, method, lambda *_, **__: pytest.fail("it read the rows"))
         again = sf.train(data, model=deeper, valid=valid, quiet=True, threads=1)
         alone = sf.train(data, model=deeper, quiet=True)

@@ -26,7 +26,7 @@ from stampflow.cluster import scoring
 from stampflow.cluster.worker_group import WorkerGroup
 from stampflow.progress import ProgressLogger
 from stampflow.tables.formats import csv as csv_reader
-from stampflow.tables.labelled import TableSpec
+from stampflow.tables.table_spec import TableSpec
 from support import REPOSITORY, fit, make_table, write
 
 FEW = sf.BoostedTrees(rounds=3, max_depth=3)

@@ -13,7 +13,7 @@ from stampflow import nets
 from stampflow.cluster.datasets import DatasetHandle
 from stampflow.cluster.loading import TrainingData
 from stampflow.core.archive import read_archive, write_archive
-from stampflow.tables.labelled import TableSpec
+from stampflow.tables.table_spec import TableSpec
 from support import BUSY_MLP, REPOSITORY, fit, for_label, make_table, write
 
 TABLE = for_label(make_table(300), "grade")

@@ -40,18 +40,18 @@ def add_trees(graph: OnnxGraph, table: OnnxTable, schema: Schema, ensemble: Ense
     for i in categorical:
         ids = list_levels(ensemble, i, len(schema.features[i].vocabulary or ())) + _FIRST_LEVEL
         columns.append(graph.cast(table.read_ids(i, ids, _MISSING), "float64"))
-    places = np.zeros(len(schema.features), np.int64)
-    places[numeric + categorical] = np.arange(len(numeric) + len(categorical))
+    positions = np.zeros(len(schema.features), np.int64)
+    positions[numeric + categorical] = np.arange(len(numeric) + len(categorical))
     sums = graph.add(
         "TreeEnsemble",
         graph.add("Concat", *columns, axis=1),
         n_targets=len(base_scores),
-        **_describe(trees, places, ensemble.levels),
+        **_describe(trees, positions, ensemble.levels),
     )
     return graph.add("Add", sums, base_scores)
 
 
-def _describe(trees: list[Forest], places: Ints, levels: Ints) -> dict[str, Any]:
+def _describe(trees: list[Forest], positions: Ints, levels: Ints) -> dict[str, Any]:
     """Return the node's attributes. Splits and leaves are numbered apart, across all the trees."""
     parts: dict[str, list[Array]] = defaultdict(list)
     parts["leaf_weights"].append(np.zeros(_SPARE_LEAVES))
@@ -65,9 +65,9 @@ def _describe(trees: list[Forest], places: Ints, levels: Ints) -> dict[str, Any]
             true_side[node], members = _list_members(tree, node, levels[tree.features[node]])
             parts["membership_values"].append(members)
         yes, no = (tree.lefts + true_side)[splits], (tree.lefts + 1 - true_side)[splits]
-        own = {
+        attributes = {
             "tree_roots": ids[:1],
-            "nodes_featureids": places[tree.features[splits]],
+            "nodes_featureids": positions[tree.features[splits]],
             "nodes_modes": np.where(tree.on_category[splits], _MEMBER, _AT_MOST).astype(np.uint8),
             "nodes_splits": tree.thresholds[splits],
             "nodes_missing_value_tracks_true": (tree.missing_left & tree.on_number)[splits],
@@ -78,10 +78,10 @@ def _describe(trees: list[Forest], places: Ints, levels: Ints) -> dict[str, Any]
             "leaf_targetids": tree.outputs[is_leaf],
             "leaf_weights": tree.values[is_leaf, 0],
         }
-        for name, values in own.items():
+        for name, values in attributes.items():
             parts[name].append(values)
         n_splits, n_leaves = n_splits + len(splits), n_leaves + len(splits) + 1
-    joined = {name: np.concatenate(own) for name, own in parts.items()}
+    joined = {name: np.concatenate(arrays) for name, arrays in parts.items()}
     # Modes and floats are tensors, and the rest are lists of integers.
     return {n: v if v.dtype.kind in "uf" else v.astype(int).tolist() for n, v in joined.items()}
 
@@ -90,5 +90,5 @@ def _list_members(tree: Forest, node: int, n_levels: int) -> tuple[int, Floats]:
     """Return the side with the smaller set that is not empty, and its ids, ended by NaN."""
     is_left = np.append(tree.missing_left[node], tree.find_left_levels(node)[:n_levels])
     sets = [np.flatnonzero(is_left), np.flatnonzero(~is_left)]
-    side = int(np.argmin([len(own) or np.inf for own in sets]))
+    side = int(np.argmin([len(members) or np.inf for members in sets]))
     return side, np.append(sets[side] + _MISSING, np.nan)

@@ -48,10 +48,10 @@ class XGBoostModel:
         }
         # A model that was trained on an array takes that array: all its columns, as they are.
         self._width = schema.matrix_width or len(schema.features)
-        self._places = np.arange(self._width)
+        self._positions = np.arange(self._width)
         if schema.matrix_width:
-            places = {matrix_column_name(i): i for i in range(self._width)}
-            self._places = np.array([places[feature.name] for feature in schema.features])
+            positions = {matrix_column_name(i): i for i in range(self._width)}
+            self._positions = np.array([positions[feature.name] for feature in schema.features])
         self._codes = {
             i: _read_codes(schema.features[i]) if schema.matrix_width else np.arange(len(levels))
             for i, levels in self._levels.items()
@@ -68,7 +68,11 @@ class XGBoostModel:
                 "Shift or scale such a column before training, or use the format 'onnx'"
             )
         vocabularies = {f.name: f.vocabulary or () for f in self._schema.features}
-        if names := [n for n, own in vocabularies.items() if not "".join(map(str, own)).isascii()]:
+        if names := [
+            n
+            for n, vocabulary in vocabularies.items()
+            if not "".join(map(str, vocabulary)).isascii()
+        ]:
             yield (
                 f"some categories of {_list_names(names)} are not ASCII, and XGBoost 3.2 mistakes "
                 "those of a pandas frame for others; give it an Arrow table"
@@ -101,9 +105,9 @@ class XGBoostModel:
                 reason = "a name cannot have [, ], < or a control character"
                 raise _refuse(f"the column {feature.name!r}", reason)
         for i, levels in self._levels.items():
-            own = forest.features == i
-            is_left = np.unpackbits(forest.masks[own], axis=1, bitorder="little")
-            counts = (is_left != forest.missing_left[own, None]).sum(0)
+            splits = forest.features == i
+            is_left = np.unpackbits(forest.masks[splits], axis=1, bitorder="little")
+            counts = (is_left != forest.missing_left[splits, None]).sum(0)
             if (n_listed := int(counts[levels].sum())) > _MOST_LISTED or len(levels) >= _WHOLE:
                 reason = f"its splits would list {n_listed:,} of {len(levels):,} categories in all"
                 raise _refuse(f"the column {self._schema.features[i].name!r}", reason)
@@ -129,7 +133,7 @@ class XGBoostModel:
         return blurred
 
     def _list_trees(self) -> Iterator[Forest]:
-        """The first round's leaves take in the base scores.
+        """Yield scalar trees, of which the first round's leaves include the base scores.
 
         XGBoost keeps its own as a prediction in float32, so a probability near 1 would lose most
         of its digits.
@@ -148,7 +152,7 @@ class XGBoostModel:
         # With names, XGBoost would refuse a bare array.
         named = () if self._schema.matrix_width else features
         types = np.full(self._width, "float")
-        types[self._places[list(self._levels)]] = "c"
+        types[self._positions[list(self._levels)]] = "c"
         trees = {
             "trees": [],
             "cats": _describe_categories(named),
@@ -198,7 +202,7 @@ class XGBoostModel:
             "parents": parents,
             "loss_changes": _shorten(np.minimum(tree.gains[order], _LARGEST)),
             "split_conditions": _shorten(np.where(is_split, conditions, tree.values[:, 0])[order]),
-            "split_indices": np.where(is_split, self._places[tree.features], 0)[order],
+            "split_indices": np.where(is_split, self._positions[tree.features], 0)[order],
             "split_type": tree.on_category[order].astype(int),
             "sum_hessian": _shorten(_find_positive_covers(tree)[order]),
         }
@@ -211,7 +215,10 @@ class XGBoostModel:
         return {"id": number, "tree_param": counts} | {k: v.tolist() for k, v in columns.items()}
 
     def _list_right_codes(self, tree: Forest, node: int) -> Ints:
-        """XGBoost refuses an empty list, so that one gets a code that no category has."""
+        """Return the categories that go right.
+
+        XGBoost refuses an empty list, so that one gets a code that no category has.
+        """
         levels, codes = self._levels[tree.features[node]], self._codes[tree.features[node]]
         listed = np.sort(codes[tree.find_left_levels(node)[levels] != tree.missing_left[node]])
         return listed if len(listed) else np.array([codes.max(initial=0) + 1])
@@ -225,7 +232,7 @@ def _to_conditions(thresholds: Floats) -> Array:
 
 
 def _find_positive_covers(tree: Forest) -> Floats:
-    """XGBoost's SHAP divides by them. These give children the shares that ours does."""
+    """Return covers above 0, by which XGBoost's SHAP divides, in the ratios of ours."""
     covers = tree.covers.copy()
     if not (covers > 0).all():
         covers[0] = covers[0] or 1.0
@@ -286,7 +293,7 @@ def _is_int64(word: str) -> bool:
 
 
 def _to_json(value: Any) -> str:
-    """XGBoost reads `Infinity`, but no \\u escape."""
+    """Return JSON as XGBoost reads it: with `Infinity`, and with no escaped characters."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 

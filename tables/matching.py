@@ -1,0 +1,197 @@
+"""Reading a later table, to validate on or to predict, by the schema of a model."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ..core.errors import DataError, SettingError, warn
+from .formats.chunks import Mapper, Source
+from .formats.csv import describe_blank_rows
+from .formats.memory import is_matrix
+from .formats.sources import list_columns, open_sources, rename
+from .index import Scanner, TableIndex
+from .schema.column_format import MISSING_WORDS, PLAIN, fold_name
+from .schema.kinds import Kind
+from .schema.label_stats import TargetColumns
+from .schema.schema import Column, Schema
+from .schema.type_inference import infer_formats
+from .shards.batch import matrix_column_name
+from .table_spec import ROLES, ColumnRoles, TableSpec, is_array_name
+
+
+def open_for_schema(
+    table: TableSpec,
+    schema: Schema,
+    mapper: Mapper,
+    name: str,
+    others: Sequence[str],
+    keep_order: bool = True,
+) -> list[Source]:
+    """Open a later table. Its columns are matched by name, and an array's by position."""
+    data, features = table.data, [feature.name for feature in schema.features]
+    columns = (
+        _name_positions(schema, data.shape[1], f"{name} is an array") if is_matrix(data) else None
+    )
+    sources = open_sources(
+        data,
+        mapper,
+        name=name,
+        keep_order=keep_order,
+        matrix_columns=columns,
+        wanted=[*features, *table.list_names(), *(n for n in others if not is_array_name(n))],
+    )
+    for i, source in enumerate(sources):
+        if source.is_positional and source.chunks:
+            stored = [column for column in source.columns if column not in source.constants]
+            names = _name_positions(schema, len(stored), f"{source.name} is a file with no header")
+            sources[i] = rename(source, dict(zip(stored, names, strict=True)))
+    return sources
+
+
+def _name_positions(schema: Schema, width: int, what: str) -> list[str]:
+    features = [feature.name for feature in schema.features]
+    if width == schema.matrix_width:
+        return [matrix_column_name(position) for position in range(width)]
+    if width != len(features):
+        raise DataError(
+            f"{what} of {width} columns, but the model has {len(features)} features: "
+            f"{', '.join(features[:10])}{', ...' * (len(features) > 10)}"
+            + "; name its columns with Files(names=[...]) (--names)"
+            * what.endswith("header")
+        )
+    return features
+
+
+def _index_as_trained(
+    sources: Sequence[Source],
+    roles: ColumnRoles,
+    others: Sequence[str],
+    schema: Schema,
+    scanner: Scanner,
+    known: TableIndex | None = None,
+) -> TableIndex:
+    """Index a later table. Evidence is gathered only where training's spellings may not do.
+
+    If an index of these columns is `known`, the evidence is taken from that.
+    """
+    target, trained = schema.target, dict(schema.column_formats)
+    kinds = dict.fromkeys(roles.stored, Kind.NUMBER) | {f.name: f.kind for f in schema.features}
+    kinds |= dict.fromkeys(roles.names["query"], Kind.TEXT)
+    for name, label in zip(roles.names["label"], target.labels, strict=False):
+        if name not in roles.arrays:
+            kinds[name], trained[name] = label.kind, trained.get(label.name, PLAIN)
+            if trained[name].missing is None and not set(MISSING_WORDS).isdisjoint(target.classes):
+                words = tuple(word for word in MISSING_WORDS if word not in target.classes)
+                trained[name] = replace(trained[name], missing=words)
+    has_commas = any(
+        trained_format.decimal == "," or trained_format.is_grouped
+        for trained_format in trained.values()
+    )
+
+    def choose(source: Source) -> list[str]:
+        if source.is_plain and not has_commas:
+            return []
+        is_text = source.format in ("csv", "jsonl")
+        doubtful = (Kind.NUMBER, Kind.TIME) if is_text else (Kind.TIME,)
+        return [name for name, kind in kinds.items() if kind in doubtful]
+
+    if known is None:
+        index = roles.index(sources, others, scanner, choose)
+        evidence = index.stats
+    else:
+        index, chosen = known, {source.name: set(choose(source)) for source in sources}
+        evidence = {
+            name: [stat for stat in known.stats[name] if name in chosen[stat.source]]
+            for name in (*roles.stored, *others)
+        }
+    return index.with_formats(infer_formats(index.sources, evidence, kinds, trained))
+
+
+def index_for_scoring(
+    table: TableSpec, schema: Schema, scanner: Scanner, carried: Sequence[str] = ()
+) -> tuple[TableIndex, tuple[str, ...]]:
+    """Index a table to predict, with the columns `carried`. Also return its offsets' names."""
+    sources = open_for_schema(table, schema, scanner.map, "the table", [*schema.offsets, *carried])
+    roles = _inherit_roles(table, {"offset": schema.offsets}, list_columns(sources), "the table")
+    names, stored = dict.fromkeys([*(f.name for f in schema.features), *carried]), roles.stored
+    index = _index_as_trained(
+        sources, roles, [n for n in names if n not in stored], schema, scanner
+    )
+    for warning in index.list_guesses():
+        warn(warning)
+    if index.n_blank:  # They get no predictions, which shifts those of the later lines.
+        warn(describe_blank_rows(index.n_blank))
+    return index, roles.names["offset"]
+
+
+def index_for_schema(
+    table: TableSpec,
+    schema: Schema,
+    scanner: Scanner,
+    name: str,
+    *,
+    keep_order: bool = True,
+    known: TableIndex | None = None,
+) -> tuple[TableIndex, TargetColumns]:
+    """Index a table to measure a model on.
+
+    Unless they are given, each role is played by the columns that played it in training. Only the
+    weight may be absent. A `known` index, for which `covers_schema` holds, saves reading the table.
+    """
+    target = schema.target
+    trained = {
+        "label": tuple(label.name for label in target.labels),
+        "offset": schema.offsets,
+        "query": () if schema.query is None else (schema.query,),
+    }
+    others = [*itertools.chain(*trained.values()), *filter(None, [schema.weight])]
+    sources = (
+        known.sources
+        if known
+        else open_for_schema(table, schema, scanner.map, name, others, keep_order)
+    )
+    columns = list_columns(sources)
+    if table.weight is None and schema.weight in columns:
+        table = replace(table, weight=schema.weight)
+    roles = _inherit_roles(table, trained, columns, name)
+    index = _index_as_trained(
+        sources, roles, [f.name for f in schema.features], schema, scanner, known
+    )
+    labels = map(Column, roles.names["label"], (label.kind for label in target.labels))
+    return index, roles.to_target_columns(list(labels))
+
+
+def covers_schema(index: TableIndex, table: TableSpec, schema: Schema) -> bool:
+    """Whether a table's own index has, by the same names, all that this model reads of it."""
+    if any(source.is_positional or source.format == "memory" for source in index.sources):
+        return False  # Their columns may be matched by position.
+    labels = [label.name for label in schema.target.labels] if table.label is None else []
+    offsets = schema.offsets if table.offset is None else ()
+    weight = schema.weight if table.weight is None else None
+    query = schema.query if table.query is None else None
+    # The weight may be absent, or be there under a name that differs in case.
+    if weight and fold_name(weight) not in map(fold_name, list_columns(index.sources)):
+        weight = None
+    names = [*(f.name for f in schema.features), *labels, *offsets, *table.list_names()]
+    return all(name in index.stats for name in [*names, *filter(None, [weight, query])])
+
+
+def _inherit_roles(
+    table: TableSpec, trained: Mapping[str, tuple[str, ...]], columns: Sequence[str], name: str
+) -> ColumnRoles:
+    roles = table.assign_roles(columns)
+    names = dict(roles.names)
+    for role, before in trained.items():
+        if not names[role] and any(map(is_array_name, before)):
+            arguments = ", ".join(ROLES[: ROLES.index(role) + 1])
+            raise SettingError(
+                f"the training {role} was an array, so {name} needs its own: pass {role}=..., or "
+                f"valid=(data, {arguments}) to train"
+            )
+        names[role] = names[role] or before
+        if len(names[role]) != len(before):
+            raise SettingError(
+                f"the model was trained with {len(before)} {role} column(s), and {name} is given "
+                f"{len(names[role])}"
+            )
+    return ColumnRoles(names, roles.arrays)
