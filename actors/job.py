@@ -185,11 +185,11 @@ class Job:
 
     def run_graph_part(self, key: str, is_backward: bool, inputs: "Arrays | None") -> "Arrays":
         """Run one pass of a placed graph, if this rank has a part of it."""
-        from ..graph.runtime.signals import GroupPort
+        from ..graph.runtime.communication import GroupTransport
 
         if inputs is None:
             return {}
-        port = GroupPort(self.mesh.group, first_stamp(self.generation))
+        port = GroupTransport(self.mesh.group, first_stamp(self.generation))
         return self._state.graph_parts[key].run(is_backward, inputs, port, self._state.accumulators)
 
     def close(self) -> None:

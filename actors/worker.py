@@ -15,7 +15,7 @@ from .mesh import Topology
 from .table_store import TableStore
 
 if TYPE_CHECKING:
-    from ..graph.runtime.lowered import Lowered
+    from ..graph.runtime.lowered import LoweredGraph
 
 
 class Worker(Owner):
@@ -87,7 +87,7 @@ class Worker(Owner):
         self._state.tables.release(dataset)
         self._release_memory()
 
-    def host_graph_part(self, key: str, part: "Lowered | None") -> None:
+    def host_graph_part(self, key: str, part: "LoweredGraph | None") -> None:
         """Keep a part of a graph, or with None, free it."""
         from ..graph.partition.hosting import HostedPart
 

@@ -10,7 +10,7 @@ from ..actors.job import Job
 from ..actors.worker import Worker
 from ..core.errors import ClusterError
 from ..graph.partition.hosting import Arrays, Runner
-from ..graph.runtime.lowered import Lowered
+from ..graph.runtime.lowered import LoweredGraph
 from .worker_group import WorkerGroup
 
 
@@ -20,7 +20,7 @@ class ClusterHost:
     def __init__(self, find_workers: Callable[[], WorkerGroup]) -> None:
         self._find_workers = find_workers
 
-    def load(self, parts: Mapping[int, Lowered]) -> Runner:
+    def load(self, parts: Mapping[int, LoweredGraph]) -> Runner:
         workers, key, ranks = self._find_workers(), secrets.token_hex(8), list(parts)
         workers.actors.call(
             Worker.host_graph_part, {rank: (key, part) for rank, part in parts.items()}

@@ -10,7 +10,7 @@ from .. import graph
 from ..core.cpu.jit import Array, Floats, Floats2, Ints3
 from ..core.errors import GraphError, SettingError, TrainingError
 from ..graph import Symbol
-from ..graph.ir.scopes import numbering_afresh
+from ..graph.ir.scopes import fresh_name_scope
 from ..tables.schema.schema import Target
 from .base import Objective, copy_weighted
 from .quantiles import global_quantiles
@@ -33,7 +33,7 @@ class TracedLoss:
         if isinstance(function, TracedLoss):
             return function
         name = getattr(function, "__name__", type(function).__name__)
-        with numbering_afresh():
+        with fresh_name_scope():
             try:
                 symbol = function(*(graph.variable(role, dtype="float64") for role in _INPUTS))
             except (TypeError, AttributeError, ValueError) as error:

@@ -27,7 +27,7 @@ _Array = TypeVar("_Array")
 
 Array: TypeAlias = NDArray[Any]
 Floats: TypeAlias = Annotated[NDArray[np.float64], "float64", 1]
-Singles: TypeAlias = Annotated[NDArray[np.float32], "float32", 1]
+Floats32: TypeAlias = Annotated[NDArray[np.float32], "float32", 1]
 Floats2: TypeAlias = Annotated[NDArray[np.float64], "float64", 2]
 Ints: TypeAlias = Annotated[NDArray[np.int64], "int64", 1]
 Ints2: TypeAlias = Annotated[NDArray[np.int64], "int64", 2]

@@ -12,10 +12,10 @@ from .intrinsics import call_by_name, intrinsic
 TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 #: What the CPU that kernels are compiled for can do, such as "avx512f".
 CPU_FEATURES = frozenset(name[1:] for name in _FEATURES.split(",") if name.startswith("+"))
-#: How many numbers `deal_out` partitions at once, or 0 if this CPU has no quick way to do that.
-DEALT = 32 if "avx512vbmi2" in CPU_FEATURES else 8 if "avx2" in CPU_FEATURES else 0
-#: How many rows `descend` routes at once.
-DESCENDING = 256
+#: How many numbers `partition_vector` takes at once, or 0 if this CPU has no quick way to do that.
+PARTITION_WIDTH = 32 if "avx512vbmi2" in CPU_FEATURES else 8 if "avx2" in CPU_FEATURES else 0
+#: How many rows `route_rows` routes at once.
+ROUTED_ROWS = 256
 
 _BYTE, _SHORT, _INT32, _INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
@@ -47,29 +47,31 @@ def _shuffle_to_front(builder: Any, values: Any, mask: Any) -> Any:
 
 
 @intrinsic
-def deal_out(_typing: Any, shorts: Any, flags: Any, firsts: Any, seconds: Any) -> Any:
+def partition_vector(_typing: Any, shorts: Any, flags: Any, firsts: Any, seconds: Any) -> Any:
     """Partition a vector of uint16: to `firsts` if its byte in `flags` is not 0, else `seconds`.
 
-    Returns the number of the former. It writes `DEALT` numbers to each, whatever that is.
+    Returns the number of the former. It writes `PARTITION_WIDTH` numbers to each, whatever that is.
     """
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        if not DEALT:
+        if not PARTITION_WIDTH:
             return _INT64(0)
-        values = _load(builder, args[0], ir.VectorType(_SHORT, DEALT))
-        marks = _load(builder, args[1], ir.VectorType(_BYTE, DEALT))
+        values = _load(builder, args[0], ir.VectorType(_SHORT, PARTITION_WIDTH))
+        marks = _load(builder, args[1], ir.VectorType(_BYTE, PARTITION_WIDTH))
         is_first = builder.icmp_unsigned("!=", marks, marks.type(None))
-        compress = _compress if DEALT == 32 else _shuffle_to_front
+        compress = _compress if PARTITION_WIDTH == 32 else _shuffle_to_front
         for mask, address in ((is_first, args[2]), (builder.not_(is_first), args[3])):
             _store(builder, compress(builder, values, mask), address)
-        return builder.zext(builder.ctpop(builder.bitcast(is_first, ir.IntType(DEALT))), _INT64)
+        return builder.zext(
+            builder.ctpop(builder.bitcast(is_first, ir.IntType(PARTITION_WIDTH))), _INT64
+        )
 
     return types.int64(shorts, flags, firsts, seconds), emit
 
 
 @intrinsic
-def descend(_typing: Any, bins: Any, tests: Any, _n_tests: Any, nodes: Any) -> Any:
-    """Route `DESCENDING` rows down a tree from node 0, and write the node that each reaches.
+def route_rows(_typing: Any, bins: Any, tests: Any, _n_tests: Any, nodes: Any) -> Any:
+    """Route `ROUTED_ROWS` rows down a tree from node 0, and write the node that each reaches.
 
     A test is five uint32. With `(start, shift, limit, parent, child)`, row `i` goes from `parent`
     to `child` if the signed byte `bins[start + i] - shift` exceeds `limit`. The last four are one
@@ -77,8 +79,8 @@ def descend(_typing: Any, bins: Any, tests: Any, _n_tests: Any, nodes: Any) -> A
     """
 
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        byte_vector = ir.VectorType(_BYTE, DESCENDING)
-        int_vector = ir.VectorType(_INT32, DESCENDING // 4)
+        byte_vector = ir.VectorType(_BYTE, ROUTED_ROWS)
+        int_vector = ir.VectorType(_INT32, ROUTED_ROWS // 4)
         state = cgutils.alloca_once_value(builder, byte_vector(None))
         builder.store(byte_vector(None), state)
 

@@ -54,7 +54,7 @@ def isolated(**changes: Any) -> ScopeOverride:
     return ScopeOverride(**Scope(**changes)._asdict())
 
 
-def numbering_afresh() -> ScopeOverride:
+def fresh_name_scope() -> ScopeOverride:
     """Return an isolated block in which names do not depend on what was built before."""
     return isolated(counters=collections.defaultdict(itertools.count))
 

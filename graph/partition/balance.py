@@ -16,7 +16,7 @@ from ..ir.shapes import PartialShape
 from ..ir.types import FLOATS
 from ..passes.autodiff import backpropagate
 from ..passes.backends import find_backend
-from ..runtime.lowered import Lowered, lower
+from ..runtime.lowered import LoweredGraph, lower
 from .placement import propagate_parts, regroup
 
 #: The work of sending an element forwards and its gradient back, for each of the two stages.
@@ -71,7 +71,7 @@ def _measure_ops(
 
 def _lower_both_passes(
     graph: Graph, shapes: Mapping[str, PartialShape], weights: Sequence[str]
-) -> Lowered:
+) -> LoweredGraph:
     nodes = walk_from(graph.heads)
     types = infer_types(nodes, shapes)
     heads = [head for head in graph.heads if types[head.operation][head.index].dtype in FLOATS]

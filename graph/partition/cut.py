@@ -15,8 +15,8 @@ from ..ir.node import Operation, Output
 from ..ir.op import BaseOp
 from ..ir.types import TensorType
 from ..passes.specialize import BACKWARD, HIDDEN
-from ..runtime.lowered import Lowered, PassOutputs
-from ..runtime.signals import Receive, Send
+from ..runtime.communication import Receive, Send
+from ..runtime.lowered import LoweredGraph, PassOutputs
 from .placement import propagate_parts
 
 #: The type of the dummy output of a node that runs only for its effect.
@@ -24,8 +24,10 @@ NO_VALUE = TensorType((), "bool")
 
 
 def cut_graph(
-    graph: Lowered, replicated: Container[str] = (), write_parts: Mapping[str, int] | None = None
-) -> dict[int, Lowered]:
+    graph: LoweredGraph,
+    replicated: Container[str] = (),
+    write_parts: Mapping[str, int] | None = None,
+) -> dict[int, LoweredGraph]:
     """Return the parts that have something to do, by number.
 
     The variables in `replicated` are available in each part, as constants are. An array is written
@@ -38,7 +40,7 @@ class _Cutter:
     """Copies each node into its part, and adds a send and a receive where an edge crosses parts."""
 
     def __init__(
-        self, graph: Lowered, replicated: Container[str], write_parts: Mapping[str, int]
+        self, graph: LoweredGraph, replicated: Container[str], write_parts: Mapping[str, int]
     ) -> None:
         self._graph, self._replicated, self._nodes_by_pass = graph, replicated, graph.list_nodes()
         nodes = self._nodes_by_pass[0] + self._nodes_by_pass[1]
@@ -57,15 +59,15 @@ class _Cutter:
         self._copies: dict[tuple[int, Output], Output] = {}
         self._numbers = itertools.count()
 
-    def cut(self) -> dict[int, Lowered]:
+    def cut(self) -> dict[int, LoweredGraph]:
         graph = self._graph
         forward = self._cut_pass(graph.forward, self._nodes_by_pass[0], {})
         backward = self._cut_pass(graph.backward, self._nodes_by_pass[1], {BACKWARD: ""})
         parts = {}
         for part in sorted({*forward, *backward}):
-            used = Lowered(forward[part], backward[part], {}, graph.backend).list_variables()
+            used = LoweredGraph(forward[part], backward[part], {}, graph.backend).list_variables()
             keys = {name: stream for name, stream in graph.random_keys.items() if name in used}
-            parts[part] = Lowered(forward[part], backward[part], keys, graph.backend)
+            parts[part] = LoweredGraph(forward[part], backward[part], keys, graph.backend)
         return parts
 
     def _cut_pass(

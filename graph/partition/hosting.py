@@ -12,9 +12,9 @@ from ...core.cpu.jit import Array
 from ...core.cpu.threads import STEP_DEADLINE_S
 from ...core.errors import GraphError, LinkError
 from ..passes.specialize import HIDDEN
-from ..runtime.lowered import Lowered
+from ..runtime.communication import Transport
+from ..runtime.lowered import LoweredGraph
 from ..runtime.program import Program
-from ..runtime.signals import Transport
 from ..runtime.workspace import Workspace, allocate
 from .cut import cut_graph
 
@@ -26,7 +26,7 @@ Runner: TypeAlias = Callable[[bool, Mapping[int, Arrays], AccumulatorRegistry], 
 class Host(Protocol):
     """Somewhere other than this process that can run parts, such as a cluster."""
 
-    def load(self, parts: Mapping[int, Lowered]) -> Runner:
+    def load(self, parts: Mapping[int, LoweredGraph]) -> Runner:
         """Load part `i` on worker `i`. The parts stay there for as long as the result is alive."""
 
 
@@ -54,7 +54,7 @@ def read_contexts(group2ctx: Any) -> tuple[Host | None, dict[str, int]]:
 class HostedPart:
     """One part of a graph, compiled, with arrays of its own."""
 
-    def __init__(self, part: Lowered, threads: int) -> None:
+    def __init__(self, part: LoweredGraph, threads: int) -> None:
         self._passes = part.forward, part.backward
         values = part.list_variables() | part.forward.writes | part.backward.writes
         self._arrays = {
@@ -87,7 +87,11 @@ class PartitionedProgram:
     """Like `Program`, for a graph that is cut into parts."""
 
     def __init__(
-        self, graph: Lowered, arrays: MutableMapping[str, Array], host: Host | None, threads: int
+        self,
+        graph: LoweredGraph,
+        arrays: MutableMapping[str, Array],
+        host: Host | None,
+        threads: int,
     ) -> None:
         self.random_keys, self.parts, self._arrays = graph.random_keys, cut_graph(graph), arrays
         self.accumulators = AccumulatorRegistry()
@@ -118,7 +122,7 @@ class PartitionedProgram:
 class _LocalRunner:
     """A `Runner` with a thread of this process for each part."""
 
-    def __init__(self, parts: Mapping[int, Lowered], threads: int) -> None:
+    def __init__(self, parts: Mapping[int, LoweredGraph], threads: int) -> None:
         self._parts = {number: HostedPart(part, threads) for number, part in parts.items()}
         self._threads = ThreadPoolExecutor(len(parts), thread_name_prefix="stampflow-part")
 

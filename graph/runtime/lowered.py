@@ -25,7 +25,7 @@ class PassOutputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lowered:
+class LoweredGraph:
     """A graph that is ready to be scheduled, or to be cut into parts.
 
     It can be pickled and sent to a worker, and takes the classes of its ops along.
@@ -63,8 +63,8 @@ class Lowered:
         return _restore, (self.list_nodes(), vars(self))
 
 
-def _restore(_nodes: object, fields: dict[str, Any]) -> Lowered:
-    return Lowered(**fields)
+def _restore(_nodes: object, fields: dict[str, Any]) -> LoweredGraph:
+    return LoweredGraph(**fields)
 
 
 def lower(
@@ -74,7 +74,7 @@ def lower(
     *,
     is_train: bool,
     backend: Backend,
-) -> Lowered:
+) -> LoweredGraph:
     """Specialise and simplify a graph, given the value that each pass writes to each array.
 
     `types` are those of all the nodes that these values depend on.
@@ -85,7 +85,7 @@ def lower(
         graph = specialize(nodes, len(forward_nodes), types, is_train)
     forward = {name: graph.find(value) for name, value in forward.items()} | graph.states
     backward = {name: graph.find(value) for name, value in backward.items()}
-    return Lowered(
+    return LoweredGraph(
         forward=PassOutputs(graph.effects, _order_by_depth(forward)),
         backward=PassOutputs([], _order_by_depth(backward)),
         random_keys=graph.random_keys,

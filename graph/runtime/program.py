@@ -18,10 +18,10 @@ from ..ir.node import Operation, Output
 from ..ir.types import DTYPES
 from ..native.runner import TaskList
 from ..native.tasks import ParallelFor, plan_copy
-from .lowered import Lowered
+from .communication import CommunicationOp, Notify, Receive, Send, Transport
+from .lowered import LoweredGraph
 from .memory import plan_memory
 from .schedule import Phase, make_schedule
-from .signals import CommunicationOp, Notify, Receive, Send, Transport
 from .workspace import Workspace
 
 #: How many earlier loops a loop may overtake, if they touch none of its memory.
@@ -45,7 +45,11 @@ class Program:
     """
 
     def __init__(
-        self, graph: Lowered, arrays: MutableMapping[str, Array], workspace: Workspace, threads: int
+        self,
+        graph: LoweredGraph,
+        arrays: MutableMapping[str, Array],
+        workspace: Workspace,
+        threads: int,
     ) -> None:
         self.random_keys, self.schedule = graph.random_keys, make_schedule(graph)
         self.memory = plan_memory(self.schedule)

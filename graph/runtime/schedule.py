@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..ir.node import Operation, Output
 from ..ir.op import make_op
-from .lowered import Lowered
+from .lowered import LoweredGraph
 
 
 @dataclass
@@ -50,7 +50,7 @@ def is_loop(node: Operation) -> bool:
     return node.op.is_elementwise and not node.op.stateful
 
 
-def make_schedule(graph: Lowered) -> Schedule:
+def make_schedule(graph: LoweredGraph) -> Schedule:
     """Run the backend's last passes, and put the nodes in order."""
     graph = graph.transform(graph.backend.partition_passes)
     forward_nodes, backward_nodes = graph.list_nodes()

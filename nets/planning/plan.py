@@ -16,8 +16,8 @@ from ...graph.partition.cut import NO_VALUE, add_communication, cut_graph
 from ...graph.partition.placement import list_groups, place_groups, regroup
 from ...graph.passes.autodiff import differentiate, gradient_scope
 from ...graph.passes.backends import find_backend
-from ...graph.runtime.lowered import Lowered, PassOutputs, lower
-from ...graph.runtime.signals import Notify, Receive, Send
+from ...graph.runtime.communication import Notify, Receive, Send
+from ...graph.runtime.lowered import LoweredGraph, PassOutputs, lower
 from ...objectives.settings import ObjectiveSettings
 from ..model.scaling import Scaling
 from ..optimizers import Optimizer
@@ -39,8 +39,8 @@ SCORED_ROWS = 256
 class StagePlan:
     layout: Layout
     #: The stage's part of the training graph for each size of micro-batch, and that for scoring.
-    training: Mapping[int, Lowered]
-    scoring: Lowered
+    training: Mapping[int, LoweredGraph]
+    scoring: LoweredGraph
     #: For each of the layout's tables, the names under which its lookups write ids and gradients.
     lookups: Sequence[Sequence[str]]
 
@@ -129,7 +129,7 @@ def make_plan(
     return plan, placed
 
 
-def list_traffic(part: Lowered) -> Traffic:
+def list_traffic(part: LoweredGraph) -> Traffic:
     return [
         [
             Transfer(isinstance(op, Send), op.part, op.number)
@@ -198,7 +198,7 @@ class _Compiler:
             gradients = differentiate([self._loss], seeds, list(targets.values()))
         self._writes |= {GRADIENT + n: g for n, g in zip(targets, gradients, strict=True)}
 
-    def cut_training(self, n_rows: int) -> list[Lowered]:
+    def cut_training(self, n_rows: int) -> list[LoweredGraph]:
         """A state's new value is written where a gradient would be, and leaves the old one be."""
         whole = self._lower({LOSS: self._loss}, self._writes, n_rows, True)
         for state in (p.name for p in self._blueprint.parameters if p.role is Role.STATE):
@@ -214,7 +214,7 @@ class _Compiler:
                 part.backward.effects.append(mark)
         return parts
 
-    def cut_scoring(self) -> list[Lowered]:
+    def cut_scoring(self) -> list[LoweredGraph]:
         return self._cut(self._lower({SCORES: self._scores}, {}, SCORED_ROWS, False))
 
     def _lower(
@@ -223,15 +223,16 @@ class _Compiler:
         backward: Mapping[str, Output],
         n_rows: int,
         is_train: bool,
-    ) -> Lowered:
+    ) -> LoweredGraph:
         nodes = walk_from([*forward.values(), *backward.values()])
         shapes = self._blueprint.shape_inputs(n_rows) | _shape(self._blueprint)
         types = infer_types(nodes, {name: shapes.get(name) for name in index_variables(nodes)})
         return lower(forward, backward, types, is_train=is_train, backend=find_backend(None))
 
-    def _cut(self, whole: Lowered) -> list[Lowered]:
+    def _cut(self, whole: LoweredGraph) -> list[LoweredGraph]:
         parts = cut_graph(whole, {*self._blueprint.inputs, SHARE}, self._homes)
         return [
-            parts.get(stage) or Lowered(PassOutputs([], {}), PassOutputs([], {}), {}, whole.backend)
+            parts.get(stage)
+            or LoweredGraph(PassOutputs([], {}), PassOutputs([], {}), {}, whole.backend)
             for stage in range(self._n_stages)
         ]

@@ -8,10 +8,10 @@ from ...graph import Symbol
 from ...graph.ir.leaves import LeafOp
 from ...graph.ir.node import walk_from
 from ...graph.partition.balance import count_bytes, estimate_work
-from ...graph.runtime.lowered import Lowered
+from ...graph.runtime.communication import CommunicationOp, Send
+from ...graph.runtime.lowered import LoweredGraph
 from ...graph.runtime.memory import plan_memory
 from ...graph.runtime.schedule import make_schedule
-from ...graph.runtime.signals import CommunicationOp, Send
 from ..training.grad_reducer import count_waiting
 from .pipeline import count_in_flight
 from .plan import GRADIENT, IDS, Plan
@@ -45,7 +45,7 @@ def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
     }
 
 
-def _list_ops(part: Lowered) -> list[Any]:
+def _list_ops(part: LoweredGraph) -> list[Any]:
     return [
         node
         for nodes in part.list_nodes()
@@ -54,7 +54,7 @@ def _list_ops(part: Lowered) -> list[Any]:
     ]
 
 
-def _describe_worker(plan: Plan, rank: int, parts: Sequence[Lowered]) -> dict[str, Any]:
+def _describe_worker(plan: Plan, rank: int, parts: Sequence[LoweredGraph]) -> dict[str, Any]:
     grid, batching = plan.grid, plan.batching
     replica, stage = divmod(rank, grid.n_stages)
     own, part, lanes = plan.stages[stage], parts[stage], grid.find_lanes(replica)

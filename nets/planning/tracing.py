@@ -16,7 +16,7 @@ from ...graph.ir.inference import infer_types
 from ...graph.ir.literals import read_value
 from ...graph.ir.node import index_variables, split_variables, walk_from
 from ...graph.ir.op import Uniform as OpUniform
-from ...graph.ir.scopes import numbering_afresh
+from ...graph.ir.scopes import fresh_name_scope
 from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
 from ...graph.runtime.initializers import find_initializers
@@ -77,7 +77,7 @@ def draft(settings: Training, scaling: Scaling, is_weighted: bool) -> TracedNetw
     label_shape = (len(target.labels),) if target.more_labels else ()
     label_type = TensorType(label_shape, "int64" if target.objective == "multiclass" else "float32")
     types = scaling.types | {LABEL: label_type, WEIGHT: TensorType((), "float32")}
-    with numbering_afresh():
+    with fresh_name_scope():
         built = settings.build(Inputs(scaling))
         scores = _fit_rows("fn", built, types, target.n_outputs)
         labels = graph.variable(LABEL, (None, *label_shape), label_type.dtype)

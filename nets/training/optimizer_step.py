@@ -7,7 +7,7 @@ import numpy as np
 from ... import graph
 from ...accumulators.exact import sum_to_limbs
 from ...core.cpu.intrinsics import pointer
-from ...core.cpu.jit import Array, Floats, Ints, Out, Singles, kernel
+from ...core.cpu.jit import Array, Floats, Floats32, Ints, Out, kernel
 from ...graph.ir.scopes import isolated
 from ..planning.plan import Plan
 from ..series import power
@@ -63,7 +63,7 @@ def sum_squares(values: Array, width: int) -> Ints:
 
 
 @kernel
-def _sum_squares(values: Singles, width: int, sums: Out[Floats]) -> None:
+def _sum_squares(values: Floats32, width: int, sums: Out[Floats]) -> None:
     for run in range(len(sums)):
         own, a, b, c, d = pointer(values, run * width), 0.0, 0.0, 0.0, 0.0
         for i in range(0, width - 3, 4):  # Four sums, so that their additions overlap.

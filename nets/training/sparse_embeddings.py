@@ -10,7 +10,7 @@ import numpy as np
 
 from ...accumulators.exact import sum_to_limbs
 from ...core.cpu.intrinsics import pointer
-from ...core.cpu.jit import Array, Ints, Out, Singles, kernel
+from ...core.cpu.jit import Array, Floats32, Ints, Out, kernel
 from ...core.group import Group
 from ...core.tensors import allocate
 from ..planning.plan import GRADIENT, IDS
@@ -128,12 +128,12 @@ class SparseTables:
 @kernel
 def _merge_rows(
     ids: Ints,
-    rows: Singles,
+    rows: Floats32,
     width: int,
     places: Out[Ints],
     touched: Out[Ints],
     count: int,
-    sums: Out[Singles],
+    sums: Out[Floats32],
 ) -> int:
     """Add each row to the sum of its id, which the lookup has checked. Return the ids so far."""
     for i in range(len(ids)):

@@ -7,9 +7,9 @@ import numpy as np
 
 from ...core.cpu.jit import Array, Floats2, Ints
 from ...core.hashing import derive_key
-from ...graph.runtime.lowered import Lowered
+from ...graph.runtime.communication import GroupTransport
+from ...graph.runtime.lowered import LoweredGraph
 from ...graph.runtime.program import Program
-from ...graph.runtime.signals import GroupPort
 from ...graph.runtime.workspace import Workspace, allocate
 from ..planning.plan import GRADIENT, LOSS, SCORED_ROWS, SCORES, SHARE, Plan, StagePlan
 from .data_loader import Rows
@@ -25,7 +25,7 @@ class Bound(NamedTuple):
 
 class Stage:
     def __init__(
-        self, plan: Plan, own: StagePlan, flat: Array, port: GroupPort, threads: int
+        self, plan: Plan, own: StagePlan, flat: Array, port: GroupTransport, threads: int
     ) -> None:
         self._plan, self._own, self._port, self._threads = plan, own, port, threads
         self.parameters = own.layout.view(flat)
@@ -77,7 +77,7 @@ class Stage:
                 scores[start : start + SCORED_ROWS] = bound.arrays[SCORES][: rows.count - start]
         return self._plan.scaling.unscale_scores(scores)
 
-    def _bind(self, part: Lowered, slot: int, targets: Mapping[str, Array]) -> Bound:
+    def _bind(self, part: LoweredGraph, slot: int, targets: Mapping[str, Array]) -> Bound:
         arrays = {**self.parameters, **targets, SHARE: self._share}
         values = part.list_variables() | part.forward.writes | part.backward.writes
         for name in values.keys() - arrays.keys():

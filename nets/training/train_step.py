@@ -11,7 +11,7 @@ from ...core.errors import TrainingError
 from ...core.group import Group
 from ...core.hashing import derive_key
 from ...core.tensors import allocate
-from ...graph.runtime.signals import GroupPort
+from ...graph.runtime.communication import GroupTransport
 from ..planning.pipeline import count_in_flight
 from ..planning.plan import Plan
 from .data_loader import Rows
@@ -33,7 +33,7 @@ class Stepper:
         self._lanes, self._actions = grid.find_lanes(replica), plan.schedules[group.rank]
         self._n_slots = count_in_flight(self._actions)
         self._buckets = range(len(own.layout.buckets))
-        self._port = GroupPort(group, first_rank=group.rank - stage)
+        self._port = GroupTransport(group, first_rank=group.rank - stage)
         flat = (
             group.allocate(own.layout.size, "float32")
             if grid.n_replicas > 1

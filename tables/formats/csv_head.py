@@ -111,7 +111,7 @@ def _read_records(
 
 
 def _decode(text: Text, line: bytes, *, is_first: bool) -> str:
-    """Return a line as text. A fault after the first is left to the pass that can number its row."""
+    """Return a line as text. A later fault is left to the pass that can number its row."""
     if is_first and re.search(rb"[\0-\x08]", line) and not text.file.options.delimiter:
         raise DataError(f"{text.file.name} is not a table: it holds binary data of no known format")
     try:

@@ -1,6 +1,7 @@
 """Whatever goes wrong, a job ends on the model of one process or on a clear error."""
 
 import collections
+import functools
 import json
 from dataclasses import replace
 
@@ -142,6 +143,7 @@ def test_a_node_that_is_not_fit_is_named_before_training(monkeypatch, tmp_path, 
     workers = cluster._workers.actors
     monkeypatch.setattr(cluster._workers.pool, "assign_ranks", lambda: (workers, addresses))
 
+    @functools.wraps(look)
     def look_badly(job, files):
         version, sizes = look(job, files)
         if job.mesh.group.rank == 0:

@@ -8,7 +8,7 @@ import pytest
 import stampflow as sf
 import stampflow.graph as sg
 from random_graphs import SHAPES, make_function
-from stampflow.graph.runtime.signals import Send
+from stampflow.graph.runtime.communication import Send
 from support import InProcessCluster
 
 

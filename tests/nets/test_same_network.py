@@ -8,6 +8,7 @@ import pytest
 
 import stampflow as sf
 import stampflow.graph as sg
+from stampflow.nets.training.stage import Stage
 from support import BUSY_MLP, fit, for_label, make_table, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* workers idle")
@@ -143,7 +144,7 @@ def test_batches_that_do_not_divide(batch_size, micro_batches, workers, stages):
 
 def test_buckets_leave_before_the_backward_pass_ends_and_tables_travel_as_rows(monkeypatch):
     events, send = [], sf.actors.group.LinkedGroup.send
-    backward = sf.nets.stage.Stage.backward
+    backward = Stage.backward
 
     def spy_on_send(group, peer, stamp, array, tag=0, **keywords):
         if group.rank == 0 and tag > 0:
@@ -156,7 +157,7 @@ def test_buckets_leave_before_the_backward_pass_ends_and_tables_travel_as_rows(m
             events.append("done")
 
     monkeypatch.setattr(sf.actors.group.LinkedGroup, "send", spy_on_send)
-    monkeypatch.setattr(sf.nets.stage.Stage, "backward", spy_on_backward)
+    monkeypatch.setattr(Stage, "backward", spy_on_backward)
 
     def build(inputs):
         x = sf.nets.embedding(inputs["city"], 100_000, 4)
@@ -193,7 +194,9 @@ def test_a_loss_that_is_not_finite_names_the_step(grid):
 
 def test_workers_that_round_differently_are_pointed_out(monkeypatch):
     kinds = iter(["x86_64", "aarch64"])
-    monkeypatch.setattr("stampflow.actors.job.Job.describe_arithmetic", lambda *_: next(kinds))
+    monkeypatch.setattr(
+        "stampflow.nets.family.NetworkFamily.describe_arithmetic", lambda *_: next(kinds)
+    )
     with pytest.warns(sf.StampflowWarning, match=r"round differently \(aarch64; x86_64\)"):
         fit(TABLE, "grade", sf.MLP(hidden=(), epochs=0, micro_batches=2), workers=2)
 

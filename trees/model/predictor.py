@@ -16,11 +16,11 @@ import pyarrow as pa
 
 from ...core.cpu.intrinsics import Pointer, pointer
 from ...core.cpu.jit import Bytes2, Floats2, Indices, Indices2, Ints, Ints2, Out, inline, kernel
-from ...core.cpu.simd import DESCENDING, descend
+from ...core.cpu.simd import ROUTED_ROWS, route_rows
 from ...tables.shards.sparse import SparseRows
 from ..binning.bins import N_BINS, BinMapper, category_edges
 
-_BLOCK_ROWS = DESCENDING
+_BLOCK_ROWS = ROUTED_ROWS
 #: A row leaves the top by an *exit*, whose number is a byte.
 _MAX_TESTS = 255
 #: The columns of the table of trees. The last is the depth that remains below the top.
@@ -139,7 +139,7 @@ def _compile_tops(
     tests: Out[Indices2],
     ends: Out[Indices],
 ) -> None:
-    """Write `descend`'s tests for each tree's top, and to `ends` the node at each exit.
+    """Write `route_rows`'s tests for each tree's top, and to `ends` the node at each exit.
 
     A tree has one more exit than tests, and a left child keeps its parent's. `last_bins` is 0
     unless a node splits on a number.
@@ -206,7 +206,7 @@ def _add_trees(
             tree, depth = trees[index], trees[index, _DEPTH]
             # A test of a block costs about as much as three steps of one row.
             if count * (depth - tree[_REST]) > 3 * tree[_N_TESTS]:
-                descend(bins, pointer(tests, 5 * tree[_FIRST_TEST]), tree[_N_TESTS], exits)
+                route_rows(bins, pointer(tests, 5 * tree[_FIRST_TEST]), tree[_N_TESTS], exits)
                 depth, nodes = tree[_REST], pointer(ends, tree[_FIRST_TEST] + index)
                 for i in range(count):
                     at[i] = nodes[exits[i]]

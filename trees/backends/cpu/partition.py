@@ -26,7 +26,7 @@ from ....core.cpu.jit import (
     inline,
     kernel,
 )
-from ....core.cpu.simd import DEALT, deal_out
+from ....core.cpu.simd import PARTITION_WIDTH, partition_vector
 from ....core.cpu.threads import ThreadPool
 from ....core.hashing import uniform
 from ...binning.sparse import SparseBins
@@ -65,7 +65,7 @@ class RowPartition:
         self.order = np.empty((n_chunks, self.chunk_rows), np.uint16)
         self.begin = np.zeros((1, n_chunks), np.uint32)
         self.end = np.zeros((1, n_chunks), np.uint32)
-        self._rights = np.empty((pool.threads, self.chunk_rows + DEALT), np.uint16)
+        self._rights = np.empty((pool.threads, self.chunk_rows + PARTITION_WIDTH), np.uint16)
         self._sides = np.empty((pool.threads, _RUN_ROWS), np.uint8)
         self._spread = np.zeros((pool.threads, self.chunk_rows), np.uint8)
 
@@ -183,14 +183,14 @@ def _split_chunk(
     start, stop = np.int64(begin[node, chunk]), np.int64(end[node, chunk])
     rows = pointer(order, chunk * order.shape[1] + start)
     rights, sides = scratch
-    n_left, n_dealt = 0, int(stop - start) & -DEALT
+    n_left, n_dealt = 0, int(stop - start) & -PARTITION_WIDTH
     for first in range(0, n_dealt, _RUN_ROWS):
         run, size = pointer(rows, first), min(_RUN_ROWS, n_dealt - first)
         for i in range(size):
             sides[i] = table[bins[run[i]]]
-        for i in range(0, size, max(DEALT, 1)):
+        for i in range(0, size, max(PARTITION_WIDTH, 1)):
             targets = pointer(rows, n_left), pointer(rights, first + i - n_left)
-            n_left += deal_out(pointer(run, i), pointer(sides, i), targets[0], targets[1])
+            n_left += partition_vector(pointer(run, i), pointer(sides, i), targets[0], targets[1])
     # Four rows are looked up before any is moved, so that their cache misses overlap.
     n_unrolled = (stop - start) & ~3
     for i in range(n_dealt, n_unrolled, 4):

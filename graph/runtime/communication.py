@@ -16,7 +16,7 @@ class Transport(Protocol):
     def receive(self, part: int, number: int) -> Array: ...
 
 
-class GroupPort:
+class GroupTransport:
     """A `Transport` over a group of workers, in which part `i` is on rank `first_rank + i`.
 
     Each pass has a stamp, or a first tag, of its own.
