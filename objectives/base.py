@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,16 @@ class Derivatives:
     peaks: Floats2
 
 
+class XGBoostObjective(NamedTuple):
+    """An objective in XGBoost's JSON model, with its one parameter."""
+
+    name: str
+    group: str = "reg_loss_param"
+    key: str = "scale_pos_weight"
+    #: A format string, which may refer to `settings` and `target`.
+    value: str = "1"
+
+
 #: Every subclass of `Objective` that has a `name`, by that name.
 OBJECTIVES: "dict[str, type[Objective]]" = {}
 
@@ -66,6 +76,8 @@ class Objective(abc.ABC):
     ranks_queries: ClassVar[bool] = False
     #: Whether predictions are in the unit of the labels, so that the two can be compared.
     predicts_labels: ClassVar[bool] = True
+    #: The objective of XGBoost that predicts alike, if there is one.
+    xgboost: ClassVar[XGBoostObjective | None] = None
     #: The settings that only this objective reads.
     setting_names: ClassVar[tuple[str, ...]] = ()
 
@@ -107,11 +119,6 @@ class Objective(abc.ABC):
         been divided by `scales`. Import the ops inside the method: trees never load them.
         """
         raise NotImplementedError
-
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any] | None:
-        """Return an objective of XGBoost's JSON model that predicts alike, if there is one."""
-        return None
 
     @abc.abstractmethod
     def base_score(self) -> Floats:

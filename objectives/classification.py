@@ -9,10 +9,9 @@ from ..accumulators.exchange import Exchange
 from ..core.cpu.intrinsics import shared_range, use_widest_vectors
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, log, logs, softmax, softplus
-from ..tables.schema.schema import Target
 from ..tables.shards.targets import Targets
 from .auc import global_auc
-from .base import LEAST_HESSIAN, TASK_ROWS, Objective, apply_weights
+from .base import LEAST_HESSIAN, TASK_ROWS, Objective, XGBoostObjective, apply_weights
 from .link_functions import Logit
 from .settings import ObjectiveSettings
 
@@ -88,6 +87,7 @@ class Classification(Objective):
 
 class Binary(Classification):
     name = "binary"
+    xgboost = XGBoostObjective("binary:logistic")
 
     @classmethod
     def build_loss(
@@ -97,13 +97,12 @@ class Binary(Classification):
 
         return sigmoid_cross_entropy(scores, labels)
 
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        return {"name": "binary:logistic", "reg_loss_param": {"scale_pos_weight": "1"}}
-
 
 class Multiclass(Classification):
     name = "multiclass"
+    xgboost = XGBoostObjective(
+        "multi:softprob", "softmax_multiclass_param", "num_class", "{target.n_outputs}"
+    )
 
     @classmethod
     def build_loss(
@@ -112,11 +111,6 @@ class Multiclass(Classification):
         from ..graph import softmax_cross_entropy
 
         return softmax_cross_entropy(scores, labels)
-
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        parameters = {"num_class": str(target.n_outputs)}
-        return {"name": "multi:softprob", "softmax_multiclass_param": parameters}
 
 
 @kernel

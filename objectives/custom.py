@@ -11,10 +11,8 @@ from ..core.cpu.jit import Array, Floats, Floats2, Ints3
 from ..core.errors import GraphError, SettingError, TrainingError
 from ..graph import Symbol
 from ..graph.ir.scopes import fresh_name_scope
-from ..tables.schema.schema import Target
-from .base import Objective, copy_weighted
+from .base import Objective, XGBoostObjective, copy_weighted
 from .quantiles import global_quantiles
-from .regression import SquaredError
 from .settings import ObjectiveSettings
 
 _INPUTS = "label", "score"
@@ -97,6 +95,7 @@ class Custom(Objective):
     """The objective whose loss is the `TracedLoss` in the settings."""
 
     name = "custom"
+    xgboost = XGBoostObjective("reg:squarederror")  # As XGBoost too saves a custom loss.
     loss_name = "loss"
     takes_several_labels = True
     predicts_labels = False
@@ -121,11 +120,6 @@ class Custom(Objective):
             graph.cast(labels, "float64"), graph.cast(scores, "float64")
         )
         return loss
-
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        """Return the squared error, as which XGBoost too saves a custom loss."""
-        return SquaredError.to_xgboost(target, settings)
 
     def base_score(self) -> Floats:
         """Search from 0 or from the mean label, since the loss may be undefined at 0."""

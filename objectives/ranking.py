@@ -14,9 +14,7 @@ from ..core.cpu.jit import Array, Floats, Floats2, Ints, Ints3, Out, inline, ker
 from ..core.cpu.portable import exp, exps, log, logs
 from ..core.hashing import derive_key, uniforms
 from ..tables.schema.label_stats import LabelRange
-from ..tables.schema.schema import Target
-from .base import Objective, copy_weighted
-from .settings import ObjectiveSettings
+from .base import Objective, XGBoostObjective, copy_weighted
 
 #: A pair counts if one of its rows is ranked within this many, or within `ndcg_at`.
 _TOP_ROWS = 30
@@ -28,6 +26,7 @@ class LambdaRank(Objective):
     """Ranks the rows of each query. An instance also holds the queries that this rank owns."""
 
     name = "lambdarank"
+    xgboost = XGBoostObjective("rank:ndcg", "lambdarank_param", "ndcg_exp_gain")
     loss_name = "ndcg"
     loss_sign = -1.0
     # A grade's gain is `2**grade - 1`.
@@ -63,10 +62,6 @@ class LambdaRank(Objective):
         self._top = max(_TOP_ROWS, self._settings.ndcg_at)
         self._ideal = self._find_dcgs(self._gains, self._settings.ndcg_at)
         self._ideal_of_top = self._find_dcgs(self._gains, self._top)
-
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        return {"name": "rank:ndcg", "lambdarank_param": {"ndcg_exp_gain": "1"}}
 
     def base_score(self) -> Floats:
         return np.zeros(1)

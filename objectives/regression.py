@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from ..core.cpu.intrinsics import shared_range
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, exps, logs
 from ..tables.schema.label_stats import LabelRange
-from ..tables.schema.schema import Target
-from .base import LEAST_HESSIAN, TASK_ROWS, Objective, apply_weights
+from .base import LEAST_HESSIAN, TASK_ROWS, Objective, XGBoostObjective, apply_weights
 from .link_functions import Log, Sorted
 from .quantiles import global_quantiles
 from .settings import ObjectiveSettings
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 #: Where counts are rare, Newton's steps overshoot. This is `exp(0.7)`, as in XGBoost and LightGBM.
 _POISSON_DAMPING = 2.0137527074704766
-_XGBOOST_DEFAULTS = {"reg_loss_param": {"scale_pos_weight": "1"}}
+_Kernel: TypeAlias = tuple[Callable[..., None], float | Floats]
 
 
 class Regression(Objective):
@@ -35,6 +34,16 @@ class Regression(Objective):
     @abc.abstractmethod
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         """Return the loss of each output of some rows."""
+
+    @abc.abstractmethod
+    def _choose_kernel(self) -> _Kernel:
+        """Return a kernel of derivatives, such as `_derive_huber`, and its parameter."""
+
+    def _fill_derivatives(
+        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
+    ) -> None:
+        (derive, parameter), labels = self._choose_kernel(), self._rows.labels
+        self._pool.run(derive, parameter, scores, labels, self._weights, gradients, hessians, peaks)
 
     def _compute_loss(self, scores: Floats2) -> float:
         return self._mean(self._compute_row_losses, scores)
@@ -60,6 +69,7 @@ class Regression(Objective):
 
 class SquaredError(Regression):
     name = "squared_error"
+    xgboost = XGBoostObjective("reg:squarederror")
     loss_name = "rmse"
 
     @classmethod
@@ -68,20 +78,13 @@ class SquaredError(Regression):
     ) -> "Symbol":
         return (scores - labels) ** 2
 
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        return {"name": "reg:squarederror", **_XGBOOST_DEFAULTS}
-
     def base_score(self) -> Floats:
         labels = self._rows.labels
         terms = (labels - self._add_offsets(np.zeros_like(labels))) * self._weighted.list_weights()
         return np.asarray(self._exchange.sum_floats(list(terms)) / self._weighted.total)
 
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
-        labels, weights = self._rows.labels, self._weights
-        self._pool.run(_derive_huber, np.inf, scores, labels, weights, gradients, hessians, peaks)
+    def _choose_kernel(self) -> _Kernel:
+        return _derive_huber, np.inf
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         return np.square(scores - labels)
@@ -126,17 +129,13 @@ class RobustRegression(Regression):
     ) -> Floats:
         return steps
 
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
-        labels, weights, quantiles = self._rows.labels, self._weights, self._quantiles
-        self._pool.run(
-            _derive_pinball, quantiles, scores, labels, weights, gradients, hessians, peaks
-        )
+    def _choose_kernel(self) -> _Kernel:
+        return _derive_pinball, self._quantiles
 
 
 class AbsoluteError(RobustRegression):
     name = "absolute_error"
+    xgboost = XGBoostObjective("reg:absoluteerror")
     loss_name = "mae"
     has_outliers = False
 
@@ -148,16 +147,15 @@ class AbsoluteError(RobustRegression):
 
         return graph.abs(scores - labels)
 
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        return {"name": "reg:absoluteerror", **_XGBOOST_DEFAULTS}
-
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         return np.abs(scores - labels)
 
 
 class Huber(RobustRegression):
     name = "huber"
+    xgboost = XGBoostObjective(
+        "reg:pseudohubererror", "pseudo_huber_param", "huber_slope", "{settings.huber_delta}"
+    )
     loss_name = "huber"
     setting_names = ("huber_delta",)
 
@@ -174,11 +172,6 @@ class Huber(RobustRegression):
         inner = graph.minimum(size, limit)
         return inner / graph.minimum(limit, 1.0) * (size - 0.5 * inner)
 
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        parameters = {"huber_slope": str(settings.huber_delta)}
-        return {"name": "reg:pseudohubererror", "pseudo_huber_param": parameters}
-
     def _adjust_steps(
         self, steps: Floats, residuals: Floats, leaves: Ints, rows: WeightedRows
     ) -> Floats:
@@ -187,11 +180,8 @@ class Huber(RobustRegression):
         pulls = np.clip(residuals - steps[leaves], -delta, delta)
         return steps + rows.mean_by_group(pulls, leaves, len(steps))
 
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
-        labels, weights, delta = self._rows.labels, self._weights, self._settings.huber_delta
-        self._pool.run(_derive_huber, delta, scores, labels, weights, gradients, hessians, peaks)
+    def _choose_kernel(self) -> _Kernel:
+        return _derive_huber, self._settings.huber_delta
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         sizes = np.abs(labels - scores)
@@ -201,6 +191,9 @@ class Huber(RobustRegression):
 
 class Quantile(RobustRegression):
     name = "quantile"
+    xgboost = XGBoostObjective(
+        "reg:quantileerror", "quantile_loss_param", "quantile_alpha", "[{target.quantiles[0]}]"
+    )
     loss_name = "pinball"
     link_function = Sorted()
     takes_several_labels = False
@@ -216,11 +209,6 @@ class Quantile(RobustRegression):
         quantiles = graph.constant(settings.output_quantiles, dtype="float32")
         return quantiles * (labels - scores) + graph.relu(scores - labels)
 
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        parameters = {"quantile_alpha": str(list(target.quantiles))}
-        return {"name": "reg:quantileerror", "quantile_loss_param": parameters}
-
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         quantiles, errors = self._quantiles[:, None], labels - self.link_function.inverse(scores)
         return np.asarray(np.maximum(quantiles * errors, (quantiles - 1) * errors))
@@ -235,10 +223,8 @@ class Deviance(Regression):
     link_function = Log()
     # Far from the mean, Newton's step is the ratio to it, where its logarithm would be right.
     largest_step = 4.0
-
-    @staticmethod
-    @abc.abstractmethod
-    def _power(settings: ObjectiveSettings) -> float: ...
+    #: None stands for the setting `tweedie_power`.
+    power: float | None = None
 
     @classmethod
     def build_loss(
@@ -250,7 +236,7 @@ class Deviance(Regression):
         def integrate_exp(rate: float) -> "Symbol":
             return graph.exp(rate * scores) / rate if rate else scores
 
-        power = cls._power(settings)
+        power = cls.power or settings.tweedie_power
         return integrate_exp(2 - power) - labels * integrate_exp(1 - power)
 
     def base_score(self) -> Floats:
@@ -259,14 +245,15 @@ class Deviance(Regression):
         start = logs(np.maximum(means, 1e-100))
         return start if self._rows.offsets is None else self._optimize_constant(start)
 
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
-        labels, weights, power = self._rows.labels, self._weights, self._power(self._settings)
-        self._pool.run(_derive_deviance, power, scores, labels, weights, gradients, hessians, peaks)
+    def _choose_kernel(self) -> _Kernel:
+        return _derive_deviance, self.power or self._settings.tweedie_power
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
-        power, s, y = self._power(self._settings), scores.reshape(-1), labels.reshape(-1)
+        power, s, y = (
+            self.power or self._settings.tweedie_power,
+            scores.reshape(-1),
+            labels.reshape(-1),
+        )
         log_y = logs(np.where(y > 0, y, 1.0))
         if power == 1:
             halves = y * (log_y - s) - y + exps(s)
@@ -280,46 +267,31 @@ class Deviance(Regression):
 
 class Poisson(Deviance):
     name = "poisson"
+    xgboost = XGBoostObjective("count:poisson", "poisson_regression_param", "max_delta_step", "0.7")
     loss_name = "poisson_deviance"
     label_range = LabelRange(0, math.inf, "0 or more for poisson")
-
-    @staticmethod
-    def _power(settings: ObjectiveSettings) -> float:
-        return 1.0
-
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        return {"name": "count:poisson", "poisson_regression_param": {"max_delta_step": "0.7"}}
+    power = 1.0
 
 
 class Gamma(Deviance):
     name = "gamma"
+    xgboost = XGBoostObjective("reg:gamma")
     loss_name = "gamma_deviance"
     label_range = LabelRange(math.ulp(0), math.inf, "above 0 for gamma; tweedie allows 0")
-
-    @staticmethod
-    def _power(settings: ObjectiveSettings) -> float:
-        return 2.0
-
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        return {"name": "reg:gamma", **_XGBOOST_DEFAULTS}
+    power = 2.0
 
 
 class Tweedie(Deviance):
     name = "tweedie"
+    xgboost = XGBoostObjective(
+        "reg:tweedie",
+        "tweedie_regression_param",
+        "tweedie_variance_power",
+        "{settings.tweedie_power}",
+    )
     loss_name = "tweedie_deviance"
     label_range = LabelRange(0, math.inf, "0 or more for tweedie")
     setting_names = ("tweedie_power",)
-
-    @staticmethod
-    def _power(settings: ObjectiveSettings) -> float:
-        return settings.tweedie_power
-
-    @classmethod
-    def to_xgboost(cls, target: Target, settings: ObjectiveSettings) -> dict[str, Any]:
-        parameters = {"tweedie_variance_power": str(settings.tweedie_power)}
-        return {"name": "reg:tweedie", "tweedie_regression_param": parameters}
 
 
 @kernel

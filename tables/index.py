@@ -136,16 +136,14 @@ class TableIndex:
                 f"the {name} array has {len(array):,} values, but the table has "
                 f"{self.n_rows:,} rows"
             )
-        stat = profile_type(f"the {name} array", array.type, len(array) - array.null_count)
+        new_stats = profile_type(f"the {name} array", array.type, len(array) - array.null_count)
         return replace(
-            self, stats={**self.stats, name: stat}, attached={**self.attached, name: array}
+            self, stats={**self.stats, name: new_stats}, attached={**self.attached, name: array}
         )
 
-    def with_formats(self, column_formats: SourceFormats) -> "TableIndex":
+    def with_formats(self, by_source: SourceFormats) -> "TableIndex":
         """Return the index whose pieces read their values in these ways."""
-        pieces = [
-            replace(piece, column_formats=column_formats[piece.source]) for piece in self.pieces
-        ]
+        pieces = [replace(piece, column_formats=by_source[piece.source]) for piece in self.pieces]
         return replace(self, pieces=pieces)
 
     def shard(self, rank: int, size: int) -> list[Piece]:
@@ -161,15 +159,10 @@ class TableIndex:
             for a in range(start, stop, step):
                 b, at = min(a + step, stop), first + a
                 arrays = Parcel(attached[at : first + b]) if self.attached else None
-                if isinstance(chunk, MemoryChunk):
-                    cut = chunk.cut(a, b)
-                    pieces.append(
-                        replace(
-                            whole, chunk=cut, offset=a, stop=b - a, attached=arrays, position=at
-                        )
-                    )
-                else:
-                    pieces.append(replace(whole, start=a, stop=b, attached=arrays, position=at))
+                piece = replace(whole, start=a, stop=b, attached=arrays, position=at)
+                if isinstance(chunk, MemoryChunk):  # Only its own rows are sent to a worker.
+                    piece = replace(piece, chunk=chunk.cut(a, b), offset=a, start=0, stop=b - a)
+                pieces.append(piece)
             first += whole.stop
         return pieces
 
@@ -219,15 +212,15 @@ def index_table(
     stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
     annotated, n_blank = [], 0
     for source, source_tasks, listed in zip(sources, tasks, asked, strict=True):
-        info = [
+        infos = [
             task.run() if source.is_inspected_by_driver else next(remote_infos)
             for task in source_tasks
         ]
-        pieces += _list_pieces(source, source_tasks, info, names)
-        for name, stat in _gather(source, info, listed):
-            stats[name] += stat
-        annotated.append(_add_notes(source, info))
-        n_blank += sum(chunk.n_blank for chunk in info)
+        pieces += _list_pieces(source, source_tasks, infos, names)
+        for name, more in _gather(source, infos, listed):
+            stats[name] += more
+        annotated.append(_add_notes(source, infos))
+        n_blank += sum(chunk.n_blank for chunk in infos)
     return TableIndex(pieces, stats, sources=annotated, n_blank=n_blank)
 
 
@@ -242,10 +235,10 @@ def _choose_spooled(source: Source, names: Sequence[str]) -> Sequence[str]:
 
 
 def _list_pieces(
-    source: Source, tasks: Sequence[InspectTask], info: Sequence[ChunkInfo], names: Sequence[str]
+    source: Source, tasks: Sequence[InspectTask], infos: Sequence[ChunkInfo], names: Sequence[str]
 ) -> Iterator[Piece]:
     constants = {name: source.constants[name] for name in source.constants.keys() & names}
-    for task, (offset, chunk_info) in zip(tasks, accumulate_rows(source.name, info), strict=True):
+    for task, (offset, chunk_info) in zip(tasks, accumulate_rows(source.name, infos), strict=True):
         if chunk_info.n_rows:
             yield Piece(
                 source.name,
@@ -261,34 +254,32 @@ def _list_pieces(
 
 
 def _gather(
-    source: Source, info: Sequence[ChunkInfo], names: Sequence[str]
+    source: Source, infos: Sequence[ChunkInfo], names: Sequence[str]
 ) -> Iterator[tuple[str, Sequence[ColumnStats]]]:
     """Yield each column's evidence, with rows counted from the source's start."""
-    for offset, chunk in accumulate_rows(source.name, info):
+    for offset, chunk in accumulate_rows(source.name, infos):
         for name in names if chunk.stats else ():
-            stat = chunk.stats.get(source.aliases.get(name, name), ())
-            yield name, shift_rows(stat, offset) if offset else stat
-    if n_rows := sum(chunk.n_rows for chunk in info):
+            stats = chunk.stats.get(source.aliases.get(name, name), ())
+            yield name, shift_rows(stats, offset) if offset else stats
+    if n_rows := sum(chunk.n_rows for chunk in infos):
         for name in source.constants.keys() & names:
             value = pa.array([source.constants[name]], pa.string())
-            stat = profile_strings(source.name, value, source.options.missing)
-            yield name, [replace(one, count=n_rows) for one in stat]
+            stats = profile_strings(source.name, value, source.options.missing)
+            yield name, [replace(stat, count=n_rows) for stat in stats]
 
 
-def _add_notes(source: Source, info: Sequence[ChunkInfo]) -> Source:
+def _add_notes(source: Source, infos: Sequence[ChunkInfo]) -> Source:
     """Add what the pass found to what the user will be told."""
-    notes, encodings = list(source.notes), {name for chunk in info for name in chunk.encodings}
+    notes, encodings = list(source.notes), {name for chunk in infos for name in chunk.encodings}
     if len(encodings) > 1:
         listed = " and ".join(sorted(encodings))
         raise DataError(f"parts of {source.name} seem to be {listed}; correct that, or {NAME_IT}")
     encoding = None if source.options.encoding else next(iter(encodings), source.encoding)
     if encoding not in (None, "utf-8"):
         notes.append(f"it is read as {encoding}")
-    if n_blank := sum(chunk.n_blank for chunk in info):
+    if n_blank := sum(chunk.n_blank for chunk in infos):
         notes.append(csv.describe_blank_rows(n_blank))
-    warnings = dict.fromkeys(
-        [*source.warnings, *(text for chunk in info for text in chunk.warnings)]
-    )
+    warnings = dict.fromkeys([*source.warnings, *(text for i in infos for text in i.warnings)])
     return replace(source, notes=tuple(notes), warnings=tuple(warnings), encoding=encoding)
 
 

@@ -70,7 +70,7 @@ def _index_as_trained(
     scanner: Scanner,
     known: TableIndex | None = None,
 ) -> TableIndex:
-    """Index a later table. Evidence is gathered only where training's spellings may not do.
+    """Index a later table. Evidence is gathered only where training's formats may not do.
 
     If an index of these columns is `known`, the evidence is taken from that.
     """
@@ -83,10 +83,7 @@ def _index_as_trained(
             if trained[name].missing is None and not set(MISSING_WORDS).isdisjoint(target.classes):
                 words = tuple(word for word in MISSING_WORDS if word not in target.classes)
                 trained[name] = replace(trained[name], missing=words)
-    has_commas = any(
-        trained_format.decimal == "," or trained_format.is_grouped
-        for trained_format in trained.values()
-    )
+    has_commas = any(used.decimal == "," or used.is_grouped for used in trained.values())
 
     def choose(source: Source) -> list[str]:
         if source.is_plain and not has_commas:
@@ -145,11 +142,10 @@ def index_for_schema(
         "query": () if schema.query is None else (schema.query,),
     }
     others = [*itertools.chain(*trained.values()), *filter(None, [schema.weight])]
-    sources = (
-        known.sources
-        if known
-        else open_for_schema(table, schema, scanner.map, name, others, keep_order)
-    )
+    if known is None:
+        sources = open_for_schema(table, schema, scanner.map, name, others, keep_order)
+    else:
+        sources = list(known.sources)
     columns = list_columns(sources)
     if table.weight is None and schema.weight in columns:
         table = replace(table, weight=schema.weight)

@@ -28,6 +28,8 @@ def doubling():
         def _compute_row_losses(self, scores, labels):
             return (scores - 2 * labels) ** 2 / 2
 
+        _choose_kernel = None  # NumPy does the work.
+
         def _fill_derivatives(self, scores, gradients, hessians, peaks):
             gradients[:], hessians[:] = scores - 2 * self._rows.labels, 1
             self._pool.run(

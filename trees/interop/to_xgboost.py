@@ -39,7 +39,10 @@ class XGBoostModel:
     def __init__(self, ensemble: Ensemble, schema: Schema, settings: BoostedTrees) -> None:
         self._schema, self._forest = schema, Forest.of(ensemble)
         self._objective = find_objective(schema.target.objective)
-        self._xgboost_objective = self._objective.to_xgboost(schema.target, settings)
+        if (objective := self._objective.xgboost) is None:
+            raise _refuse(f"the objective {self._objective.name!r}", "it has none like it")
+        parameter = {objective.key: objective.value.format(settings=settings, target=schema.target)}
+        self._xgboost_objective = {"name": objective.name, objective.group: parameter}
         self._base_scores = ensemble.base_scores
         self._levels = {
             i: list_levels(ensemble, i, len(feature.vocabulary))
@@ -87,8 +90,6 @@ class XGBoostModel:
         yield f"]{after}".encode()
 
     def _check_target(self) -> None:
-        if self._xgboost_objective is None:
-            raise _refuse(f"the objective {self._objective.name!r}", "it has none like it")
         if offsets := self._schema.offsets:
             raise _refuse(f"the offset {offsets[0]!r}", "it has no place for one")
         if len(self._schema.target.quantiles) > 1:
