@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
 from ..core.cpu.threads import ThreadPool
+from ..core.tensors import table_from_buffer
 from ..tables.index import Piece
 from ..tables.shards.shard import Shard
 from ..tables.shards.spool import Block, Spool
@@ -93,4 +94,4 @@ def _send_blocks(outboxes: dict[int, deque[Block]], spool: Spool, exchange: Exch
         streams = [np.frombuffer(spool.read(block) if block else b"", np.uint8) for block in blocks]
         for name, stream in zip(names, exchange.all_to_all(streams), strict=True):
             if len(name):
-                spool.write(Block(*name.tolist()), pa.py_buffer(stream))
+                spool.write(Block(*name.tolist()), table_from_buffer(pa.py_buffer(stream)))

@@ -46,7 +46,9 @@ class TableView:
         shard_id = ShardId(self.id, use, (self.token, replace(unchecked, label_range=None)))
         sizes = job.call_all(Job.reuse_shard, shard_id)
         ranks = [rank for rank, size in enumerate(sizes) if size is None or label_stats is None]
-        if ranks:
+        # To evaluate is to read each column once, which for Parquet costs less than keeping it.
+        is_direct = use == "evaluate" and all(s.format == "parquet" for s in self.index.sources)
+        if ranks and not is_direct:
             spool_table(job, self.id, self.index)
         scanned = columns if label_stats is None else unchecked
         shards = {rank: (shard_id, self.index.shard(rank, len(job)), scanned) for rank in ranks}

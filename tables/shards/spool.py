@@ -20,7 +20,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ...core.tensors import table_from_buffer, table_to_buffer
+from ...core.tensors import table_from_buffer
 from ..formats.chunks import ChunkInfo, Columns, FileChunk
 from ..formats.csv import CsvChunk
 from ..index import InspectTask, Piece
@@ -78,8 +78,8 @@ class Spool:
             return piece
         return replace(piece, chunk=_SpooledChunk(piece.chunk, self, blocks))
 
-    def write(self, block: Block, data: pa.Buffer) -> None:
-        """Keep a block's IPC stream, unless it would take over half of the disk's free space."""
+    def write(self, block: Block, rows: pa.Table) -> None:
+        """Keep a block's rows, unless it would take over half of the disk's free space."""
         # Unlike /tmp, /var/tmp is never in memory.
         folder = os.environ.get("TMPDIR", "/var/tmp")
         with self._lock:
@@ -91,11 +91,12 @@ class Spool:
                     weakref.finalize(self, _close_quietly, self._file)
                 end = self._file.tell()
                 offset = end + -end % mmap.ALLOCATIONGRANULARITY
-                if offset + 2 * len(data) < shutil.disk_usage(folder).free:
+                if offset + 2 * rows.nbytes < shutil.disk_usage(folder).free:
                     self._file.seek(offset)
-                    self._file.write(data)
+                    with pa.ipc.new_stream(self._file, rows.schema) as writer:
+                        writer.write_table(rows)
                     self._file.flush()
-                    self._extents[block.chunk][block] = offset, len(data)
+                    self._extents[block.chunk][block] = offset, self._file.tell() - offset
                     return
             self.is_full = True
 
@@ -110,7 +111,7 @@ class Spool:
         """Keep parsed rows, and return the number of the row after them."""
         table = pa.table(dict(columns))
         if len(table):
-            self.write(Block(chunk, start, start + len(table)), table_to_buffer(table))
+            self.write(Block(chunk, start, start + len(table)), table)
         return start + len(table)
 
 
