@@ -1,22 +1,20 @@
-"""Ways to look at a run: one HTML page at its end, and TensorBoard's logs as it goes."""
+"""Reports of a training run: one HTML page at its end, and TensorBoard's logs as it goes.
+
+Matplotlib and tensorboardX are slow to import, so each is loaded only for a run that needs it.
+"""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from ..core.errors import SettingError, warn
 from ..core.files import check_writable, write_atomically
 from ..core.steps import Scored
-from .page import render_page
-from .tensorboard import ScalarLog
-
-if TYPE_CHECKING:
-    from ..tables.schema.schema import Target
 
 
 class RunRecorder:
-    """Takes a job's events, and writes the page and the logs that were asked for."""
+    """Receives a job's events, and writes the page and the logs that were asked for."""
 
     def __init__(
         self, page: str | os.PathLike[str] | None, tensorboard: str | os.PathLike[str] | None
@@ -25,27 +23,36 @@ class RunRecorder:
             if not isinstance(path, str | os.PathLike | None):
                 raise SettingError(f"{keyword} must be a path, not {path!r}")
         self.is_on = page is not None or tensorboard is not None
-        self._page = None if page is None else Path(page)
-        if self._page is not None:
-            check_writable(self._page)
-        self._scalars = None if tensorboard is None else ScalarLog(Path(tensorboard))
         self._events: list[dict[str, Any]] = []
+        self._page, self._tensorboard = None, None
+        if page is not None:
+            self._page = Path(page)
+            check_writable(self._page)
+            try:
+                import matplotlib.figure  # noqa: F401
+            except ImportError as error:
+                raise SettingError(
+                    f'a report needs the `report` extra ({error}): pip install ".[report]" in '
+                    "Stampflow's folder, or pip install matplotlib"
+                ) from error
+        if tensorboard is not None:
+            from .tensorboard import TensorBoardLogger
+
+            self._tensorboard = TensorBoardLogger(Path(tensorboard))
 
     def record(self, event: dict[str, Any]) -> None:
         if self._page is not None:
             self._events.append(event)
-        if self._scalars is not None and event["event"] == "measured":
-            tag = f"{event['metric']}/{event['table']}"
-            self._scalars.add(event["time"], event["step"], tag, event["value"])
+        if self._tensorboard is not None:
+            self._tensorboard.record(event)
 
     def finish(self, model: Any, scored: Sequence[Scored]) -> None:
-        """Write the page. The model matters more, so a failure is only a warning."""
+        """Write the page. The model matters more, so a failure to write is only a warning."""
         if self._page is None:
             return
-        target: Target = model._schema.target
-        about = model.inspect()
-        gains = model.importance("gain") if about["model"] == "trees" else {}
-        text = render_page(about, gains, target, scored, self._events)
+        from .page import render_page
+
+        text = render_page(model, scored, self._events)
         try:
             with write_atomically(self._page) as file:
                 file.write(text.encode(errors="replace"))
@@ -56,5 +63,5 @@ class RunRecorder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._scalars is not None:
-            self._scalars.close()
+        if self._tensorboard is not None:
+            self._tensorboard.close()

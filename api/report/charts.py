@@ -1,140 +1,94 @@
-"""Charts as inline SVG. All text passes through `escape` here."""
+"""Matplotlib charts as HTML figures.
 
-import html
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+Titles, legends and tooltips hold the user's text, so they are escaped HTML. Matplotlib never sees
+them: it would read `$` as mathematics, and its font lacks most scripts.
+"""
 
+import contextlib
+import io
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from html import escape
+from typing import Any
+
+import matplotlib.style
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-_WIDTH, _HEIGHT = 460, 290
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 16, 10, 42
-#: The page's style sheet has this many colours, as the classes c0, c1 and so on.
-N_COLOURS = 8
-_MOST_POINTS = 600
+COLOURS = "#2f6fde", "#e8960c", "#1a9e77", "#c4459a", "#7a5cd6", "#17a2b8", "#8c6d31", "#74808f"
+_MAX_POINTS = 600
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.linewidth": 0,
+    "grid.color": "#88888840",
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "lines.markersize": 4,
+}
+_STYLE_LOCK = threading.Lock()
 
 
-def escape(value: object) -> str:
-    return html.escape(str(value))
+@contextlib.contextmanager
+def chart_style() -> Iterator[None]:
+    """Draw charts within this block, which sets the user's Matplotlib settings aside."""
+    with _STYLE_LOCK, matplotlib.style.context(["default", _STYLE]):
+        yield
 
 
 def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
-@dataclass(frozen=True)
-class Series:
-    name: str
-    x: ArrayLike
-    y: ArrayLike
-    #: "line", "marked" for a line with dots, or "dots".
-    style: str = "line"
+class Chart:
+    """One pair of axes, with a title and a legend. The size is in inches."""
 
+    def __init__(
+        self, title: str, x_label: str, y_label: str, width: float = 4.8, height: float = 3.0
+    ) -> None:
+        self._title, self._figure = title, Figure((width, height), layout="constrained")
+        self.axes: Axes = self._figure.add_subplot(xlabel=x_label, ylabel=y_label)
+        #: The colour of each name.
+        self.legend: dict[str, str] = {}
 
-@dataclass(frozen=True)
-class Axis:
-    """Maps values onto the pixels from `start` to `stop`."""
+    def plot(self, x: ArrayLike, y: ArrayLike, name: str = "", **style: Any) -> None:
+        """Draw a line in the next colour, thinned to a few hundred points."""
+        points = np.array([x, y], float)
+        n_points = points.shape[1]
+        points = points[:, np.linspace(0, n_points - 1, min(n_points, _MAX_POINTS), dtype=int)]
+        colour = COLOURS[len(self.legend) % len(COLOURS)]
+        self.axes.plot(*points, **{"color": colour, "marker": "o" * (n_points == 1), **style})
+        if name:
+            self.legend[name] = colour
 
-    low: float
-    high: float
-    start: float
-    stop: float
+    def plot_reference(self, x: ArrayLike = (0, 1), y: ArrayLike = (0, 1)) -> None:
+        """Draw a dashed line to compare with, by default the diagonal."""
+        self.axes.plot(x, y, "--", color="grey", linewidth=1)
 
-    @classmethod
-    def fitting(cls, values: Iterable[float], start: float, stop: float) -> "Axis":
-        listed = list(values)
-        low, high = min(listed, default=0.0), max(listed, default=1.0)
-        margin = 0.0 if high - low > 1e-9 * abs(high) else max(abs(high), 1e-300) / 10
-        return cls(low - margin, high + margin, start, stop)
-
-    def place(self, value: float) -> float:
-        share = (value - self.low) / (self.high - self.low)
-        return round(self.start + share * (self.stop - self.start), 1)
-
-    def list_ticks(self) -> list[float]:
-        rough = (self.high - self.low) / 6
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        first, last = math.ceil(self.low / step), math.floor(self.high / step + 1e-9)
-        return [number * step for number in range(first, last + 1)]
-
-
-def figure(title: str, body: str, size: tuple[int, int], legend: Mapping[str, str]) -> str:
-    """`legend` has the class of each name."""
-    keys = "".join(
-        f'<span><i class="{c}"></i>{escape(shorten(n, 40))}</span>' for n, c in legend.items()
-    )
-    return (
-        f'<figure class="{"wide" * (size[0] > _WIDTH)}"><figcaption>{escape(title)}</figcaption>'
-        f'<svg viewBox="0 0 {size[0]} {size[1]}" role="img" aria-label="{escape(title)}">{body}'
-        f'</svg><div class="legend">{keys}</div></figure>'
-    )
-
-
-def text(x: float, y: float, content: object, anchor: str = "middle", more: str = "") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}"{more}>{escape(content)}</text>'
-
-
-def box(x: float, y: float, width: float, height: float, kind: str, tip: str) -> str:
-    shape = f'x="{x:.1f}" y="{y:.1f}" width="{max(width, 0):.1f}" height="{height:.1f}"'
-    return f'<rect class="{kind}" {shape}><title>{escape(tip)}</title></rect>'
-
-
-def rule(start: tuple[float, float], stop: tuple[float, float], kind: str = "grid") -> str:
-    return f'<path class="{kind}" d="M{start[0]} {start[1]}L{stop[0]} {stop[1]}"/>'
-
-
-def draw_x_axis(axis: Axis, top: float, bottom: float, name: str) -> str:
-    parts = [text((axis.start + axis.stop) / 2, bottom + 36, name)]
-    for tick in axis.list_ticks():
-        x = axis.place(tick)
-        parts += [rule((x, top), (x, bottom)), text(x, bottom + 16, f"{tick:.6g}")]
-    return "".join(parts)
-
-
-def plot(
-    title: str, names: tuple[str, str], series: Sequence[Series], guide: Sequence[float] = ()
-) -> str:
-    """`guide` is a dashed line to compare with, as x, y, x, y."""
-    points = [np.array([own.x, own.y], float).reshape(2, -1) for own in series]
-    points = [own[:, np.isfinite(own).all(axis=0)] for own in points]
-    xs, ys = np.hstack([*points, np.reshape(guide, (-1, 2)).T]).tolist()
-    x = Axis.fitting(xs, _LEFT, _WIDTH - _RIGHT)
-    y = Axis.fitting(ys, _HEIGHT - _BOTTOM, _TOP)
-    parts = [draw_x_axis(x, y.stop, y.start, names[0])]
-    parts.append(text(-(y.start + y.stop) / 2, 12, names[1], more=' transform="rotate(-90)"'))
-    for tick in y.list_ticks():
-        at = y.place(tick)
-        parts += [
-            rule((x.start, at), (x.stop, at)),
-            text(x.start - 6, at + 4, f"{tick:.5g}", "end"),
-        ]
-    if guide:
-        ends = [(x.place(a), y.place(b)) for a, b in (guide[:2], guide[2:])]
-        parts.append(rule(ends[0], ends[1], "guide"))
-    for index, (own, found) in enumerate(zip(series, points, strict=True)):
-        picks = np.unique(
-            np.linspace(0, found.shape[1] - 1, min(found.shape[1], _MOST_POINTS), dtype=int)
+    def to_html(self, tooltips: Sequence[str] = ()) -> str:
+        """Return the figure. A shape whose URL is the number `i` gets `tooltips[i]`."""
+        file, no_metadata = io.StringIO(), dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        self._figure.savefig(file, format="svg", transparent=True, metadata=no_metadata)
+        svg = re.sub(
+            r'<a xlink:href="(\d+)"[^>]*>',
+            lambda link: f"<g><title>{escape(tooltips[int(link[1])])}</title>",
+            file.getvalue().partition("<svg")[2].replace("</a>", "</g>"),
         )
-        places = [f"{x.place(a)} {y.place(b)}" for a, b in found[:, picks].T.tolist()]
-        colour = f"c{index % N_COLOURS}"
-        if own.style != "dots" and places:
-            parts.append(f'<path class="line {colour}" d="M{"L".join(places)}"/>')
-        if own.style != "line" or len(places) == 1:
-            dots = "".join(f"M{place}h0" for place in places)
-            parts.append(f'<path class="point {own.style} {colour}" d="{dots}"/>')
-    legend = {own.name: f"c{i % N_COLOURS}" for i, own in enumerate(series) if own.name}
-    return figure(title, "".join(parts), (_WIDTH, _HEIGHT), legend)
+        body = f'<svg role="img" aria-label="{escape(self._title)}"{svg}'
+        return render_figure(self._title, body, self.legend)
 
 
-def bars(title: str, shares: Mapping[str, float]) -> str:
-    axis, parts = Axis(0, max(shares.values()), 170, _WIDTH - 52), []
-    for row, (name, share) in enumerate(shares.items()):
-        y, end = 4 + 20 * row, axis.place(share)
-        parts += [
-            text(axis.start - 8, y + 12, shorten(name, 24), "end"),
-            box(axis.start, y, end - axis.start, 15, "c0", name),
-            text(end + 5, y + 12, f"{share:.1%}", "start"),
-        ]
-    return figure(title, "".join(parts), (_WIDTH, 8 + 20 * len(shares)), {})
+def render_figure(title: str, body: str, legend: Mapping[str, str]) -> str:
+    """Put a title above some HTML, and below it the colour of each name."""
+    keys = "".join(
+        f'<span><i style="background:{colour}"></i>{escape(shorten(name, 40))}</span>'
+        for name, colour in legend.items()
+    )
+    caption = f"<figcaption>{escape(title)}</figcaption>"
+    return f'<figure>{caption}{body}<div class="legend">{keys}</div></figure>'

@@ -1,4 +1,4 @@
-"""How predictions compare with labels: ROC and calibration, or residuals."""
+"""Charts of predictions against labels: ROC and calibration, coverage, or residuals."""
 
 from collections.abc import Sequence
 
@@ -8,87 +8,86 @@ from ..core.cpu.jit import Array, Floats
 from ..core.steps import Scored
 from ..objectives import find_objective
 from ..tables.schema.schema import Target
-from .charts import N_COLOURS, Series, plot
+from .charts import COLOURS, Chart
 
 _CALIBRATION_BINS = 12
-_DIAGONAL = 0, 0, 1, 1
+_MAX_OUTPUTS = 4
 
 
-def draw_diagnostics(target: Target, parts: Sequence[Scored]) -> tuple[int, list[str]]:
-    """Return the number of rows that they show, and the charts."""
-    scores = np.concatenate([part.scores for part in parts], axis=1)
-    labels = np.concatenate([part.labels for part in parts], axis=1)
-    given = [part.weights for part in parts if part.weights is not None]
-    weights = np.concatenate(given) if given else np.ones(scores.shape[1])
-    if not len(weights):
-        return 0, []
+def draw_diagnostics(target: Target, samples: Sequence[Scored]) -> list[Chart]:
+    """Return the charts that suit the objective, from each rank's sample of scored rows."""
+    scores = np.concatenate([sample.scores for sample in samples], axis=1)
+    labels = np.concatenate([sample.labels for sample in samples], axis=1)
+    if not scores.size:
+        return []
+    weight_parts = [sample.weights for sample in samples if sample.weights is not None]
+    weights = np.concatenate(weight_parts) if weight_parts else np.ones(scores.shape[1])
     objective = find_objective(target.objective)
-    found, names = (
-        objective.link_function.inverse(np.ascontiguousarray(scores)),
-        target.output_names,
-    )
+    predictions = objective.link_function.inverse(np.ascontiguousarray(scores))
     if target.classes:
-        return len(weights), _draw_classes(target, found, labels[0], weights)
+        return _draw_classes(target, predictions, labels[0], weights)
     if target.quantiles:
-        covered = [np.average(labels[0] <= own, weights=weights) for own in found]
-        axes = ("quantile", "share of labels below")
-        series = Series("", target.quantiles, covered, "marked")
-        return len(weights), [plot("Coverage", axes, [series], _DIAGONAL)]
+        chart = Chart("Coverage", "quantile", "share of labels below")
+        coverage = [np.average(labels[0] <= quantile, weights=weights) for quantile in predictions]
+        chart.plot_reference()
+        chart.plot(target.quantiles, coverage, marker="o")
+        return [chart]
     if not objective.predicts_labels:
-        series = Series("", *_bin_means(found[0], labels[0], weights), "marked")
-        return len(weights), [plot("Labels by score", ("score", "mean label"), [series])]
-    charts = [_draw_residuals(*own, weights) for own in zip(names[:4], found, labels, strict=False)]
-    return len(weights), [chart for pair in charts for chart in pair]
+        chart = Chart("Labels by score", "score", "mean label")
+        chart.plot(*_bin_means(predictions[0], labels[0], weights), marker="o")
+        return [chart]
+    charts = []
+    for output, name in enumerate(target.output_names[:_MAX_OUTPUTS]):
+        charts += _draw_residuals(name, predictions[output], labels[output], weights)
+    return charts
 
 
-def trace_roc(probabilities: Floats, is_positive: Array, weights: Floats) -> tuple[Floats, Floats]:
+def roc_curve(probabilities: Floats, is_positive: Array, weights: Floats) -> tuple[Floats, Floats]:
     """Return the false and the true positive rate at each distinct threshold."""
     order = np.argsort(-probabilities)
     is_last = np.append(np.diff(probabilities[order]) != 0, True)
     sums = (np.cumsum((weights * side)[order])[is_last] for side in (~is_positive, is_positive))
-    false, true = (np.append(0.0, own / own[-1]) for own in sums)
-    return false, true
+    false_rate, true_rate = (np.append(0.0, running / running[-1]) for running in sums)
+    return false_rate, true_rate
 
 
-def _bin_means(x: Floats, y: Array, weights: Floats) -> tuple[list[float], list[float]]:
+def _bin_means(x: Floats, y: Array, weights: Floats) -> tuple[Floats, Floats]:
     """Return the means of both in bins of `x` of about equal size. Equal values share a bin."""
     edges = np.quantile(x, np.linspace(0, 1, _CALIBRATION_BINS + 1)[1:-1])
     bins = np.unique(np.searchsorted(edges, x), return_inverse=True)[1]
-    xs, ys = (np.bincount(bins, own * weights) / np.bincount(bins, weights) for own in (x, y))
-    return xs.tolist(), ys.tolist()
+    totals = np.bincount(bins, weights)
+    return np.bincount(bins, x * weights) / totals, np.bincount(bins, y * weights) / totals
 
 
 def _draw_classes(
     target: Target, probabilities: Array, labels: Floats, weights: Floats
-) -> list[str]:
-    """Each of the most frequent classes is shown against the rest."""
+) -> list[Chart]:
+    """Draw ROC and calibration for each of the most frequent classes, against the rest."""
+    roc = Chart("ROC", "false positive rate", "true positive rate")
+    calibration = Chart("Calibration", "predicted probability", "observed share")
+    roc.plot_reference()
+    calibration.plot_reference()
     counts = np.bincount(labels.astype(int), minlength=len(probabilities))
-    shown = [1] if len(counts) == 2 else sorted(np.argsort(-counts)[:N_COLOURS])
-    curves, means = [], []
-    for k in shown:
-        name, is_own = str(target.classes[k]), labels == k
-        means.append(Series(name, *_bin_means(probabilities[k], is_own, weights), "marked"))
-        has_both = 0 < counts[k] < len(labels)
-        rates = trace_roc(probabilities[k], is_own, weights) if has_both else (np.empty(0),) * 2
-        curves.append(Series(name, *rates))
-    return [
-        plot("ROC", ("false positive rate", "true positive rate"), curves, _DIAGONAL),
-        plot("Calibration", ("predicted probability", "observed share"), means, _DIAGONAL),
-    ]
+    for k in [1] if len(counts) == 2 else sorted(np.argsort(-counts)[: len(COLOURS)]):
+        name, is_positive = str(target.classes[k]), labels == k
+        calibration.plot(*_bin_means(probabilities[k], is_positive, weights), name, marker="o")
+        if 0 < counts[k] < len(labels):
+            roc.plot(*roc_curve(probabilities[k], is_positive, weights), name)
+        else:  # The class has no curve, and keeps its colour.
+            roc.plot([], [], name)
+    return [roc, calibration]
 
 
-def _draw_residuals(name: str, predicted: Floats, labels: Floats, weights: Floats) -> list[str]:
-    residuals = labels - predicted
-    series = [
-        Series("rows", predicted, residuals, "dots"),
-        Series("mean", *_bin_means(predicted, residuals, weights), "marked"),
-    ]
-    level = predicted.min(), 0, predicted.max(), 0
+def _draw_residuals(name: str, predictions: Floats, labels: Floats, weights: Floats) -> list[Chart]:
+    """Draw one output's residuals against its predictions, and their histogram."""
+    residuals = labels - predictions
+    scatter = Chart(f"Residuals of {name}", "prediction", "label minus prediction")
+    scatter.plot_reference([predictions.min(), predictions.max()], [0, 0])
+    scatter.plot(predictions, residuals, "rows", marker=".", linestyle="", alpha=0.4)
+    scatter.plot(*_bin_means(predictions, residuals, weights), "mean", marker="o")
     low, high = np.quantile(residuals, [0.005, 0.995])
     margin = max(high - low, abs(high) * 1e-6, 1e-100) / 100
     sums, edges = np.histogram(residuals, 40, (low - margin, high + margin), weights=weights)
-    steps = Series("", np.repeat(edges, 2), [0, *np.repeat(sums / weights.sum(), 2), 0])
-    return [
-        plot(f"Residuals of {name}", ("prediction", "label minus prediction"), series, level),
-        plot("The middle 99% of them", ("label minus prediction", "share of rows"), [steps]),
-    ]
+    histogram = Chart("The middle 99% of them", "label minus prediction", "share of rows")
+    histogram.axes.stairs(sums / weights.sum(), edges, fill=True, color=COLOURS[0])
+    return [scatter, histogram]

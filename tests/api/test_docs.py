@@ -56,7 +56,7 @@ def test_the_fashion_mnist_examples_learn_from_a_part_of_the_data(name, accuracy
 
 
 def test_the_charts_show_the_tables_beside_them():
-    charts = runpy.run_path(REPOSITORY / "scripts" / "benchmarks" / "charts.py")["list_charts"]()
+    charts = runpy.run_path(REPOSITORY / "scripts" / "benchmarks" / "charts.py")["render_charts"]()
     assert set(charts) == set((REPOSITORY / "docs" / "charts").iterdir())
     for path, chart in charts.items():
         assert path.read_text() == chart, "run scripts/benchmarks/charts.py"
