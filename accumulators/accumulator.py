@@ -1,4 +1,4 @@
-"""The stats accumulator: exact sums by (partition, feature, dimension), under a stamp."""
+"""`StatsAccumulator`: exact sums by (partition, feature, dimension), under a stamp."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from ..core.checks import check_integer
 from ..core.errors import DataError, SettingError
 from ..core.stamps import check_stamp
-from .gate import Gate, name_sender
+from .stamp_state import StampState, encode_sender
 from .stats import Shape, Shapes, Stats, check_rows, check_shapes
-from .summary import Summary, summarize
+from .summary import SlotSums, sum_rows
 
 
 class Accumulator(ABC):
-    """What local and sharded accumulators have in common.
+    """The base class of the local and the sharded accumulator of gradients and hessians.
 
     All methods are thread-safe, and a call that raises or is rejected changes nothing. Sums are
     exact until they are read, so they do not depend on the order or the grouping of the adds.
@@ -49,16 +49,14 @@ class Accumulator(ABC):
         if `sender` has already been counted under this stamp. So an add with a sender can be
         retried safely.
         """
-        summary = summarize(
-            check_rows(partition_ids, feature_ids, gradients, hessians, self._shapes)
-        )
-        return self._add_summary(check_stamp(stamp), summary, name_sender(sender))
+        rows = check_rows(partition_ids, feature_ids, gradients, hessians, self._shapes)
+        return self._add_sums(check_stamp(stamp), sum_rows(rows), encode_sender(sender))
 
     def deserialize(self, stats: Stats) -> None:
         """Replace the stamp, the count and the slots by those of `stats`. Duplicates are summed."""
-        summary = Summary.from_stats(stats, self._shapes)
+        sums = SlotSums.from_stats(stats, self._shapes)
         num_updates = check_integer("num_updates", stats.num_updates, 0)
-        self._restore(Gate(stats.stamp, num_updates, stats.senders), summary)
+        self._restore(StampState(stats.stamp, num_updates, stats.senders), sums)
 
     @property
     @abstractmethod
@@ -77,10 +75,12 @@ class Accumulator(ABC):
         """Return the whole state, and leave it as it is."""
 
     @abstractmethod
-    def _add_summary(self, stamp: int, summary: Summary, sender: str | None) -> bool: ...
+    def _add_sums(self, stamp: int, sums: SlotSums, sender: str | None) -> bool:
+        """Merge the sums of one add, if its stamp and its sender are accepted."""
 
     @abstractmethod
-    def _restore(self, gate: Gate, summary: Summary) -> None: ...
+    def _restore(self, state: StampState, sums: SlotSums) -> None:
+        """Replace the whole state."""
 
 
 class StatsAccumulator(Accumulator):
@@ -91,36 +91,36 @@ class StatsAccumulator(Accumulator):
     ) -> None:
         super().__init__(gradient_shape, hessian_shape)
         self._lock = threading.Lock()
-        self._gate = Gate(stamp)
-        self._summary = Summary(self._shapes)
+        self._state = StampState(stamp)
+        self._sums = SlotSums(self._shapes)
 
     @property
     def stamp(self) -> int:
-        return self._gate.stamp
+        return self._state.stamp
 
     def flush(self, stamp: int, next_stamp: int) -> Stats:
         with self._lock:
-            following = self._gate.following(stamp, next_stamp)
-            stats = self._summary.to_stats(self._gate.stamp, self._gate.num_updates)
-            self._gate, self._summary = following, Summary(self._shapes)
+            next_state = self._state.next_round(stamp, next_stamp)
+            stats = self._sums.to_stats(self._state.stamp, self._state.num_updates)
+            self._state, self._sums = next_state, SlotSums(self._shapes)
         return stats
 
     def serialize(self) -> Stats:
         with self._lock:
-            stats = self._summary.to_stats(self._gate.stamp, self._gate.num_updates, exact=True)
-            return replace(stats, senders=tuple(sorted(self._gate.senders)))
+            stats = self._sums.to_stats(self._state.stamp, self._state.num_updates, exact=True)
+            return replace(stats, senders=tuple(sorted(self._state.senders)))
 
-    def _add_summary(self, stamp: int, summary: Summary, sender: str | None) -> bool:
+    def _add_sums(self, stamp: int, sums: SlotSums, sender: str | None) -> bool:
         with self._lock:
-            if not self._gate.admits(stamp, sender):
+            if not self._state.accepts(stamp, sender):
                 return False
-            self._summary.merge(summary)
-            self._gate.count(sender)
+            self._sums.merge(sums)
+            self._state.record(sender)
         return True
 
-    def _restore(self, gate: Gate, summary: Summary) -> None:
+    def _restore(self, state: StampState, sums: SlotSums) -> None:
         with self._lock:
-            self._gate, self._summary = gate, summary
+            self._state, self._sums = state, sums
 
 
 def add_many(
@@ -143,15 +143,17 @@ def add_many(
             f"add_many has {len(accumulators)} accumulators, so it needs as many partition_ids, "
             f"feature_ids, gradients and hessians; it has {[len(entries) for entries in lists]}"
         )
-    stamp, name = check_stamp(stamp), name_sender(sender)
-    summaries = []
+    stamp, name = check_stamp(stamp), encode_sender(sender)
+    all_sums = []
     for i, accumulator in enumerate(accumulators):
         try:
-            entry = partition_ids[i], feature_ids[i], gradients[i], hessians[i]
-            summaries.append(summarize(check_rows(*entry, accumulator._shapes)))
+            rows = check_rows(
+                partition_ids[i], feature_ids[i], gradients[i], hessians[i], accumulator._shapes
+            )
+            all_sums.append(sum_rows(rows))
         except DataError as error:
             raise DataError(f"accumulator {i}: {error}") from None
     return [
-        accumulator._add_summary(stamp, summary, name)
-        for accumulator, summary in zip(accumulators, summaries, strict=True)
+        accumulator._add_sums(stamp, sums, name)
+        for accumulator, sums in zip(accumulators, all_sums, strict=True)
     ]

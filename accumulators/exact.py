@@ -68,6 +68,7 @@ class ExactSums:
         return terms
 
     def _reserve(self, n_slots: int, first_limb: int, stop_limb: int) -> None:
+        """Grow the matrix to hold this many rows and this range of limbs."""
         capacity, width, n_limbs = self._limbs.shape
         first, stop = self._first_limb, self._first_limb + n_limbs
         if first_limb < stop_limb:
@@ -83,9 +84,10 @@ class ExactSums:
         self._limbs, self._first_limb = grown, first
 
     def _make_headroom(self, n_values: int) -> None:
+        """Propagate the carries if this many more values could overflow a limb."""
         if self._uncarried + n_values > _VALUES_BETWEEN_CARRIES:
             capacity, _, n_limbs = self._limbs.shape
-            if n_limbs:  # The top limb's own carry needs somewhere to go.
+            if n_limbs:  # The top limb's carry needs somewhere to go.
                 self._reserve(capacity, self._first_limb, self._first_limb + n_limbs + 1)
             _carry(self._limbs)
             self._uncarried = 1
@@ -93,11 +95,11 @@ class ExactSums:
 
 
 def _zeros_on_cache_lines(shape: tuple[int, int, int]) -> Ints3:
-    """Two scalar sums of four limbs fill one line, so a row then costs one miss and not two."""
+    """Return zeros that begin on a cache line, which two scalar sums of four limbs fill."""
     size = math.prod(shape)
-    spare = np.zeros(size + 7, np.int64)
-    start = -spare.ctypes.data % 64 // 8
-    return spare[start : start + size].reshape(shape)
+    padded = np.zeros(size + 7, np.int64)
+    start = -padded.ctypes.data % 64 // 8
+    return padded[start : start + size].reshape(shape)
 
 
 def sum_to_limbs(values: Floats) -> Ints:
@@ -123,12 +125,13 @@ def round_limbs(limbs: Ints2, first_limb: int = 0) -> Floats:
 
 @kernel
 def _carry(limbs: Out[Ints3]) -> None:
+    """Move the bits above each limb's lowest 32 into the next limb."""
     for slot in range(limbs.shape[0]):
         for column in range(limbs.shape[1]):
-            own = limbs[slot, column]
-            for index in range(len(own) - 1):
-                own[index + 1] += own[index] >> 32
-                own[index] &= _LIMB_MASK
+            cell = limbs[slot, column]
+            for index in range(len(cell) - 1):
+                cell[index + 1] += cell[index] >> 32
+                cell[index] &= _LIMB_MASK
 
 
 @inline
@@ -140,24 +143,25 @@ def _lowest_bit(bits: int) -> int:
 @kernel
 def _limb_window(values: Floats) -> tuple[int, int]:
     """Return the range of limbs that the values touch, which is empty if all are zero."""
-    least, most = _MAGNITUDE_MASK, 0
+    smallest, largest = _MAGNITUDE_MASK, 0
     for i in range(len(values)):
         magnitude = float_to_bits(values[i]) & _MAGNITUDE_MASK
-        most = max(most, magnitude)
-        least = min(least, magnitude if magnitude else _MAGNITUDE_MASK)
-    if most == 0:
+        largest = max(largest, magnitude)
+        smallest = min(smallest, magnitude if magnitude else _MAGNITUDE_MASK)
+    if largest == 0:
         return 0, 0
-    return _lowest_bit(least) >> 5, (_lowest_bit(most) >> 5) + 3
+    return _lowest_bit(smallest) >> 5, (_lowest_bit(largest) >> 5) + 3
 
 
 @kernel
 def _add_values(slots: Indices, values: Floats2, first_limb: int, limbs: Out[Ints3]) -> None:
+    """Add each row of `values` to the limbs of its slot."""
     n_rows, width = values.shape
     n_limbs = limbs.shape[2]
     for i in range(n_rows):
-        ahead = np.int64(slots[min(i + 16, n_rows - 1)]) * width * n_limbs
-        prefetch(limbs, ahead)
-        prefetch(limbs, ahead + width * n_limbs - 1)
+        upcoming = np.int64(slots[min(i + 16, n_rows - 1)]) * width * n_limbs
+        prefetch(limbs, upcoming)
+        prefetch(limbs, upcoming + width * n_limbs - 1)
         row = pointer(limbs, np.int64(slots[i]) * width * n_limbs)
         for column in range(width):
             bits = float_to_bits(values[i, column])
@@ -195,6 +199,7 @@ def _normalise(limbs: Ints, sign: int, digits: Ints) -> int:
 
 @kernel
 def _round_rows(limbs: Ints2, first_limb: int, digits: Out[Ints], out: Out[Floats]) -> None:
+    """Write the nearest float64 to each row of limbs. `digits` is scratch space."""
     for row in range(len(limbs)):
         sign = 1
         if _normalise(limbs[row], 1, digits) < 0:

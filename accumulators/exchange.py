@@ -1,5 +1,6 @@
-"""Rounds of aggregation among the ranks of a job."""
+"""`Exchange`: the collective operations that training is written in."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,46 +8,40 @@ import numpy as np
 from ..core.cpu.jit import Array, Floats
 from ..core.group import Group
 from .exact import round_limbs, sum_to_limbs
-from .histogram import HistogramAccumulator
+from .histogram import add_in_place
 
 
 class Exchange:
-    """A group, and this rank's accumulator, whose stamp numbers the rounds.
+    """Sums, gathers and all-to-alls over a `Group`, each under the next stamp.
 
-    Each method is one round, which all ranks enter in the same order. It waits for every rank's
-    contribution. No result depends on how the rows are spread over the ranks.
+    All ranks call the same methods in the same order, and each call waits for every rank. No result
+    depends on how the rows are spread over the ranks.
     """
 
     def __init__(self, group: Group, stamp: int) -> None:
-        self.rank, self.size = group.rank, group.size
-        self.group = group
-        self._accumulator = HistogramAccumulator(stamp)
+        self.group, self.rank, self.size = group, group.rank, group.size
+        self._stamps = itertools.count(stamp)
 
     def take_stamp(self) -> int:
-        """Give this round's stamp to a caller that uses the group itself."""
-        stamp = self._accumulator.stamp
-        self._accumulator.flush(stamp, stamp + 1)
-        return stamp
+        """Return the next stamp, for a caller that sends and receives on the group itself."""
+        return next(self._stamps)
 
     def sum_to_owners(self, parts: Sequence[Array], *, lend: bool = False) -> Array:
-        """Send int64 `parts[r]` to the accumulator of rank `r`, and return this rank's flush.
+        """Reduce-scatter: return the sum of every rank's int64 `parts[self.rank]`.
 
-        The sums are kept in `parts[rank]` if that is writeable. With `lend`, the other parts must
-        stay as they are until the next round has ended.
+        The sum is written into that part if it is writeable. With `lend`, peers may read the other
+        parts in place, so those must not change until the next collective has ended.
         """
-        stamp = self._accumulator.stamp
-        received = self.group.all_to_all(stamp, parts, lend=lend)
-        self._accumulator.add(stamp, parts[self.rank], self.rank, donate=True)
+        received = self.group.all_to_all(self.take_stamp(), parts, lend=lend)
+        sums: Array = np.require(parts[self.rank], np.int64, ["C", "W"])
         for sender, part in enumerate(received):
             if sender != self.rank:
-                self._accumulator.add(stamp, part, sender)
-        sums = self._accumulator.flush(stamp, stamp + 1, expected=range(self.size)).values
-        assert sums is not None
+                add_in_place(sums, part, sender)
         return sums
 
     def sum(self, values: Array) -> Array:
-        """Return the sum of every rank's small int64 array."""
-        return self.sum_to_owners([np.array(values, np.int64)] * self.size)
+        """All-reduce: return the sum of every rank's small int64 array."""
+        return self.sum_to_owners([np.array(values, np.int64, order="C")] * self.size)
 
     def sum_floats(self, columns: Sequence[Floats]) -> Floats:
         """Return the sum of each column over the rows of all ranks: exact, then rounded once."""
@@ -58,7 +53,7 @@ class Exchange:
         return maxima
 
     def gather(self, values: Array) -> list[Array]:
-        """Return every rank's array, in rank order."""
+        """All-gather: return every rank's array, in rank order."""
         return self.all_to_all([values] * self.size)
 
     def all_to_all(self, parts: Sequence[Array]) -> list[Array]:

@@ -1,4 +1,4 @@
-"""The dense integer accumulator, through which the trainer's sums pass."""
+"""`HistogramAccumulator`: sums of dense int64 arrays, under a stamp."""
 
 import threading
 from collections.abc import Hashable, Iterable
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ..core.checks import check_integer
 from ..core.cpu.jit import Array, Ints, Out, kernel
 from ..core.errors import DataError, StampError
-from .gate import Gate, name_sender
+from .stamp_state import StampState, encode_sender
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +31,12 @@ class HistogramAccumulator:
 
     def __init__(self, stamp: int) -> None:
         self._lock = threading.Lock()
-        self._gate = Gate(stamp)
+        self._state = StampState(stamp)
         self._values: Array | None = None
 
     @property
     def stamp(self) -> int:
-        return self._gate.stamp
+        return self._state.stamp
 
     def add(
         self, stamp: int, values: ArrayLike, sender: Hashable | None = None, *, donate: bool = False
@@ -45,20 +45,15 @@ class HistogramAccumulator:
 
         With `donate`, the caller gives up its array: the sums may be kept in it, without a copy.
         """
-        array, name = _as_int64(values), name_sender(sender)
+        array, name = _as_int64(values), encode_sender(sender)
         with self._lock:
-            if not self._gate.admits(stamp, name):
+            if not self._state.accepts(stamp, name):
                 return False
             if self._values is None:
                 self._values = array if donate and array.flags.writeable else array.copy()
-            elif array.shape != self._values.shape:
-                raise DataError(
-                    f"sender {sender!r} added shape {array.shape} to sums of shape "
-                    f"{self._values.shape}"
-                )
-            elif not _add_or_undo(array.reshape(-1), self._values.reshape(-1)):
-                raise DataError(f"the add of sender {sender!r} would overflow an int64 sum")
-            self._gate.count(name)
+            else:
+                add_in_place(self._values, array, sender)
+            self._state.record(name)
         return True
 
     def flush(self, stamp: int, next_stamp: int, expected: Iterable[Hashable] = ()) -> Histogram:
@@ -67,27 +62,35 @@ class HistogramAccumulator:
         Raises `StampError` for wrong stamps, or if one of the `expected` senders has not added.
         """
         with self._lock:
-            gate = self._gate
-            following = gate.following(stamp, next_stamp)
-            if absent := [sender for sender in expected if name_sender(sender) not in gate.senders]:
+            state = self._state
+            next_state = state.next_round(stamp, next_stamp)
+            if absent := [s for s in expected if encode_sender(s) not in state.senders]:
                 raise StampError(f"cannot flush stamp {stamp}: senders {absent} have not added")
-            values, self._values, self._gate = self._values, None, following
-        return Histogram(gate.stamp, gate.num_updates, values)
+            values, self._values, self._state = self._values, None, next_state
+        return Histogram(state.stamp, state.num_updates, values)
 
     def serialize(self) -> Histogram:
         """Return a copy of the whole state."""
         with self._lock:
-            gate = self._gate
+            state = self._state
             values = None if self._values is None else self._values.copy()
-            return Histogram(gate.stamp, gate.num_updates, values, tuple(sorted(gate.senders)))
+            return Histogram(state.stamp, state.num_updates, values, tuple(sorted(state.senders)))
 
     def deserialize(self, histogram: Histogram) -> None:
         """Replace the whole state by a copy of `histogram`."""
         num_updates = check_integer("num_updates", histogram.num_updates, 0)
-        gate = Gate(histogram.stamp, num_updates, histogram.senders)
+        state = StampState(histogram.stamp, num_updates, histogram.senders)
         values = None if histogram.values is None else _as_int64(histogram.values).copy()
         with self._lock:
-            self._gate, self._values = gate, values
+            self._state, self._values = state, values
+
+
+def add_in_place(sums: Array, values: Array, sender: Hashable | None) -> None:
+    """Add one contiguous int64 array to another, or raise and leave the sums as they were."""
+    if values.shape != sums.shape:
+        raise DataError(f"sender {sender!r} added shape {values.shape} to sums of {sums.shape}")
+    if not _add_or_undo(values.reshape(-1), sums.reshape(-1)):
+        raise DataError(f"the add of sender {sender!r} would overflow an int64 sum")
 
 
 def _as_int64(values: ArrayLike) -> Array:

@@ -1,4 +1,4 @@
-"""Sums of floats in one fixed order, however their terms are grouped and whenever they come.
+"""Pairwise sums of floats, in one fixed order however the terms are grouped or arrive.
 
 The terms are numbered. The tree over them pairs 0 with 1 and 2 with 3, then those pairs, and so on:
 
@@ -11,29 +11,29 @@ import numpy as np
 
 from ..core.cpu.jit import Array
 from ..core.errors import DataError, StampError
-from .gate import Gate
+from .stamp_state import StampState
 
 
 def list_subtrees(terms: range, n_terms: int) -> list[range]:
     """Return the fewest whole subtrees that make up a run of terms."""
-    found, start = [], terms.start
+    subtrees, start = [], terms.start
     while start < terms.stop:
         size = start & -start or 1 << n_terms.bit_length()
         while min(start + size, n_terms) > terms.stop:
             size //= 2
-        found.append(range(start, min(start + size, n_terms)))
+        subtrees.append(range(start, min(start + size, n_terms)))
         start += size
-    return found
+    return subtrees
 
 
 class PairwiseSum:
-    """Follows the stamp rules of `StatsAccumulator`, with a subtree as the sender.
+    """Sums numbered arrays pairwise, and rejects a wrong stamp or a term that was added before.
 
-    It keeps the arrays that it is given, and sums into those that are writeable, the earlier first.
+    It copies no array, and overwrites those that are writeable, the earlier first.
     """
 
     def __init__(self, stamp: int, n_terms: int) -> None:
-        self._gate, self._n_terms = Gate(stamp), n_terms
+        self._state, self._n_terms = StampState(stamp), n_terms
         #: The largest subtrees that are complete, by their terms.
         self.sums: dict[range, Array] = {}
 
@@ -41,16 +41,16 @@ class PairwiseSum:
         """Add the sum of a whole subtree, and return whether it was accepted."""
         if list_subtrees(terms, self._n_terms) != [terms]:
             raise DataError(f"{terms} is not a subtree of {self._n_terms} terms")
-        is_repeated = any(terms.start < own.stop and own.start < terms.stop for own in self.sums)
-        if not self._gate.admits(stamp, None) or is_repeated:
+        is_repeated = any(terms.start < run.stop and run.start < terms.stop for run in self.sums)
+        if not self._state.accepts(stamp, None) or is_repeated:
             return False
         while (sibling := self._find_sibling(terms)) in self.sums:
             pair = self.sums[sibling], values
             first, second = pair if sibling.start < terms.start else pair[::-1]
             if first.shape != second.shape:
                 raise DataError(f"cannot sum the shapes {first.shape} and {second.shape}")
-            room = next((array for array in (first, second) if array.flags.writeable), None)
-            values = np.add(first, second, out=room)
+            out = next((array for array in (first, second) if array.flags.writeable), None)
+            values = np.add(first, second, out=out)
             del self.sums[sibling]
             terms = range(min(terms.start, sibling.start), max(terms.stop, sibling.stop))
         self.sums[terms] = values
@@ -58,15 +58,16 @@ class PairwiseSum:
 
     def flush(self, stamp: int, next_stamp: int) -> Array:
         """Return the sum and adopt `next_stamp`. Raises `StampError` if a term is absent."""
-        following = self._gate.following(stamp, next_stamp)
+        next_state = self._state.next_round(stamp, next_stamp)
         if range(self._n_terms) not in self.sums:
             present = {term for terms in self.sums for term in terms}
             absent = sorted(set(range(self._n_terms)) - present)
             raise StampError(f"cannot flush stamp {stamp}: senders {absent} have not added")
-        self._gate = following
+        self._state = next_state
         return self.sums.pop(range(self._n_terms))
 
     def _find_sibling(self, terms: range) -> range:
+        """Return the subtree to which this one is added next."""
         start, stop = terms.start, terms.stop
         if stop < self._n_terms and not start & len(terms):
             return range(stop, min(stop + len(terms), self._n_terms))

@@ -1,4 +1,4 @@
-"""Accumulators by name, as a worker hosts them."""
+"""`AccumulatorRegistry`: accumulators by name, as each worker has them."""
 
 import threading
 from collections.abc import Sequence
@@ -22,9 +22,9 @@ class AccumulatorRegistry:
         hessian_shape: Sequence[int] = (),
     ) -> StatsAccumulator:
         """Return the accumulator of this name. One that exists keeps its stamp, shapes and sums."""
-        fresh = StatsAccumulator(stamp, gradient_shape, hessian_shape)
+        accumulator = StatsAccumulator(stamp, gradient_shape, hessian_shape)
         with self._lock:
-            return self._accumulators.setdefault(name, fresh)
+            return self._accumulators.setdefault(name, accumulator)
 
     def is_initialized(self, name: str) -> bool:
         with self._lock:

@@ -1,19 +1,20 @@
 """An accumulator whose slots are spread over several owners, and whose adds stay atomic.
 
     sender                       owners                coordinator
-      |-- begin(stamp, sender) --------------------------->|  a ticket, or a rejection
-      |-- stage(ticket, part) --->|                        |  held aside, not yet summed
-      |-- register(ticket) ------------------------------->|  the moment that the add counts
-      |-- settle(ticket) -------->|                        |  only to free memory early
-                                  |<-- collect(tickets) ---|  in a flush: exactly those registered
+      |-- begin(stamp, sender) --------------------------->|  an id for the add, or a rejection
+      |-- stage(id, part) ------->|                        |  set aside, not yet summed
+      |-- register(id) ----------------------------------->|  the moment that the add counts
+      |-- resolve(id) ----------->|                        |  only to free memory early
+                                  |<-- collect(ids) -------|  in a flush: exactly those registered
 
-A sender that dies before it registers leaves parts that the next flush discards. One that dies
-afterwards leaves parts that the flush applies. A ticket names an epoch, which every flush and
-restore ends, because stamps may be used again and epochs are not.
+This is a two-phase commit. A sender that dies before it registers leaves parts that the next flush
+discards. One that dies afterwards leaves parts that the flush applies. An id includes a version,
+which every flush and restore increases, because a stamp may be used again.
 
 These are plain classes, which reach each other through an `ActorGroup`.
 """
 
+import copy
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -25,32 +26,34 @@ from ..core.errors import ClusterError
 from ..core.remote import ActorGroup
 from ..core.tensors import Parcel
 from .accumulator import Accumulator
-from .gate import Gate
 from .slots import assign_owners
+from .stamp_state import StampState
 from .stats import Shapes, Stats
-from .summary import Summary, slot_order
+from .summary import SlotSums, sort_slots
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
 
-class Ticket(NamedTuple):
+class AddId(NamedTuple):
     """Identifies one add."""
 
-    epoch: int
+    version: int
     serial: int
 
 
 @dataclass
-class _OwnedSums:
-    epoch: int
-    summary: Summary
-    staged: dict[Ticket, Summary] = field(default_factory=dict)
+class _Shard:
+    """One owner's slots of one accumulator, and the parts of adds that may yet count."""
 
-    def settle(self, ticket: Ticket, counts: bool) -> None:
-        part = self.staged.pop(ticket, None)
-        if part is not None and counts:
-            self.summary.merge(part)
+    version: int
+    sums: SlotSums
+    staged: dict[AddId, SlotSums] = field(default_factory=dict)
+
+    def resolve(self, add_id: AddId, is_accepted: bool) -> None:
+        part = self.staged.pop(add_id, None)
+        if part is not None and is_accepted:
+            self.sums.merge(part)
 
 
 class Owner:
@@ -58,48 +61,50 @@ class Owner:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._sums: dict[str, _OwnedSums] = {}
+        self._shards: dict[str, _Shard] = {}
 
     def ping(self) -> None:
         """Answer, to show that it is alive."""
 
-    def restore(self, name: str, shapes: Shapes, epoch: int, part: Parcel) -> None:
-        summary = _unpack(part, shapes)
+    def restore(self, name: str, shapes: Shapes, version: int, part: Parcel) -> None:
+        sums = SlotSums.from_stats(Stats.from_arrow(part.table), shapes)
         with self._lock:
-            self._sums[name] = _OwnedSums(epoch, summary)
+            self._shards[name] = _Shard(version, sums)
 
-    def stage(self, name: str, shapes: Shapes, ticket: Ticket, part: Parcel) -> None:
-        summary = _unpack(part, shapes)
+    def stage(self, name: str, shapes: Shapes, add_id: AddId, part: Parcel) -> None:
+        sums = SlotSums.from_stats(Stats.from_arrow(part.table), shapes)
         with self._lock:
-            sums = self._sums[name]
-            if ticket.epoch == sums.epoch:  # Otherwise the ticket can no longer be registered.
-                sums.staged[ticket] = summary
+            shard = self._shards[name]
+            if add_id.version == shard.version:  # Otherwise the add can no longer be registered.
+                shard.staged[add_id] = sums
 
-    def settle(self, name: str, ticket: Ticket, counts: bool) -> None:
+    def resolve(self, name: str, add_id: AddId, is_accepted: bool) -> None:
         with self._lock:
-            self._sums[name].settle(ticket, counts)
+            self._shards[name].resolve(add_id, is_accepted)
 
-    def collect(self, name: str, registered: list[Ticket], next_epoch: int | None) -> Parcel:
-        """Return the sums of the registered adds. With `next_epoch`, start again from nothing."""
+    def collect(self, name: str, registered: list[AddId], next_version: int | None) -> Parcel:
+        """Return the sums of the registered adds. With `next_version`, also empty the shard."""
         with self._lock:
-            sums = self._sums[name]
-            for ticket in registered:
-                sums.settle(ticket, counts=True)
-            if next_epoch is not None:
-                self._sums[name] = _OwnedSums(next_epoch, Summary(sums.summary.shapes))
-            return Parcel(sums.summary.to_stats(0, 0, exact=next_epoch is None).to_arrow())
+            shard = self._shards[name]
+            for add_id in registered:
+                shard.resolve(add_id, is_accepted=True)
+            if next_version is not None:
+                self._shards[name] = _Shard(next_version, SlotSums(shard.sums.shapes))
+            return Parcel(shard.sums.to_stats(0, 0, exact=next_version is None).to_arrow())
 
 
 @dataclass
-class _Round:
-    epoch: int
-    gate: Gate
-    issued: int = 0
-    registered: list[Ticket] = field(default_factory=list)
+class _OpenRound:
+    """The coordinator's record of one accumulator since its last flush."""
+
+    version: int
+    state: StampState
+    n_begun: int = 0
+    registered: list[AddId] = field(default_factory=list)
 
 
 class Coordinator:
-    """Decides which adds count, and runs flushes, so that a caller's death cannot halve one.
+    """Decides which adds count, and runs flushes, so that a caller's death interrupts none.
 
     It takes one call at a time. An add's data never passes through it.
     """
@@ -107,65 +112,66 @@ class Coordinator:
     def __init__(self, owners: ActorGroup[Owner]) -> None:
         self._owners = owners
         self._lock = threading.Lock()
-        self._epochs = 0
-        self._rounds: dict[str, _Round] = {}
+        self._last_version = 0
+        self._rounds: dict[str, _OpenRound] = {}
 
     def ping(self) -> None:
         """Answer, to show that it is alive."""
 
     def stamp(self, name: str) -> int:
         with self._lock:
-            return self._round(name).gate.stamp
+            return self._find_round(name).state.stamp
 
-    def begin(self, name: str, stamp: int, sender: str | None) -> Ticket | None:
+    def begin(self, name: str, stamp: int, sender: str | None) -> AddId | None:
         with self._lock:
-            current = self._round(name)
-            if not current.gate.admits(stamp, sender):
+            current = self._find_round(name)
+            if not current.state.accepts(stamp, sender):
                 return None
-            current.issued += 1
-            return Ticket(current.epoch, current.issued)
+            current.n_begun += 1
+            return AddId(current.version, current.n_begun)
 
-    def register(self, name: str, ticket: Ticket, stamp: int, sender: str | None) -> bool:
+    def register(self, name: str, add_id: AddId, stamp: int, sender: str | None) -> bool:
         with self._lock:
-            current = self._round(name)
-            if ticket.epoch != current.epoch or not current.gate.admits(stamp, sender):
+            current = self._find_round(name)
+            if add_id.version != current.version or not current.state.accepts(stamp, sender):
                 return False
-            current.gate.count(sender)
-            current.registered.append(ticket)
+            current.state.record(sender)
+            current.registered.append(add_id)
             return True
 
-    def flush(self, name: str, stamp: int, next_stamp: int) -> tuple[Gate, list[Parcel]]:
+    def flush(self, name: str, stamp: int, next_stamp: int) -> tuple[StampState, list[Parcel]]:
         with self._lock:
-            current = self._round(name)
-            following = current.gate.following(stamp, next_stamp)
-            epoch = self._end_epoch(name)
-            parts = self._collect(name, current, epoch)
-            self._rounds[name] = _Round(epoch, following)
-            return current.gate, parts
+            current = self._find_round(name)
+            next_state = current.state.next_round(stamp, next_stamp)
+            version = self._end_version(name)
+            parts = self._collect(name, current, version)
+            self._rounds[name] = _OpenRound(version, next_state)
+            return current.state, parts
 
-    def serialize(self, name: str) -> tuple[Gate, list[Parcel]]:
+    def serialize(self, name: str) -> tuple[StampState, list[Parcel]]:
         with self._lock:
-            current = self._round(name)
-            gate = current.gate
-            return Gate(gate.stamp, gate.num_updates, gate.senders), self._collect(name, current)
+            current = self._find_round(name)
+            return copy.deepcopy(current.state), self._collect(name, current)
 
-    def restore(self, name: str, shapes: Shapes, gate: Gate, parts: list[Parcel]) -> None:
+    def restore(self, name: str, shapes: Shapes, state: StampState, parts: list[Parcel]) -> None:
         with self._lock:
-            epoch = self._end_epoch(name)
-            arguments = {owner: (name, shapes, epoch, part) for owner, part in enumerate(parts)}
+            version = self._end_version(name)
+            arguments = {owner: (name, shapes, version, part) for owner, part in enumerate(parts)}
             self._owners.call(Owner.restore, arguments)
-            self._rounds[name] = _Round(epoch, gate)
+            self._rounds[name] = _OpenRound(version, state)
 
-    def _end_epoch(self, name: str) -> int:
-        """Take the round away until the owners have all moved on, and return the next epoch."""
+    def _end_version(self, name: str) -> int:
+        """Close the round until every owner has moved on, and return the next version."""
         self._rounds.pop(name, None)
-        self._epochs += 1
-        return self._epochs
+        self._last_version += 1
+        return self._last_version
 
-    def _collect(self, name: str, current: _Round, next_epoch: int | None = None) -> list[Parcel]:
-        return self._owners.call_all(Owner.collect, name, current.registered, next_epoch)
+    def _collect(
+        self, name: str, current: _OpenRound, next_version: int | None = None
+    ) -> list[Parcel]:
+        return self._owners.call_all(Owner.collect, name, current.registered, next_version)
 
-    def _round(self, name: str) -> _Round:
+    def _find_round(self, name: str) -> _OpenRound:
         if name not in self._rounds:
             raise ClusterError(
                 "this accumulator lost its sums when an owner failed during a flush or a "
@@ -189,7 +195,7 @@ class ShardedAccumulator(Accumulator):
         owners: ActorGroup[Owner],
         find_actors: Callable[[], tuple[ActorGroup[Coordinator], ActorGroup[Owner]]] | None = None,
     ) -> None:
-        super().__init__(*shapes)
+        super().__init__(gradient_shape=shapes[0], hessian_shape=shapes[1])
         self._name = name
         self._coordinator, self._owners = coordinator, owners
         self._find_actors = find_actors
@@ -200,58 +206,62 @@ class ShardedAccumulator(Accumulator):
 
     @property
     def stamp(self) -> int:
-        return self._ask(Coordinator.stamp)
+        return self._call_coordinator(Coordinator.stamp)
 
     def flush(self, stamp: int, next_stamp: int) -> Stats:
-        return _join(*self._ask(Coordinator.flush, stamp, next_stamp))
+        state, parts = self._call_coordinator(Coordinator.flush, stamp, next_stamp)
+        return _join(state, parts)
 
     def serialize(self) -> Stats:
-        gate, parts = self._ask(Coordinator.serialize)
-        return replace(_join(gate, parts), senders=tuple(sorted(gate.senders)))
+        state, parts = self._call_coordinator(Coordinator.serialize)
+        return replace(_join(state, parts), senders=tuple(sorted(state.senders)))
 
-    def _add_summary(self, stamp: int, summary: Summary, sender: str | None) -> bool:
-        parts = {owner: part for owner, part in enumerate(self._split(summary)) if len(part.table)}
-        ticket = self._ask(Coordinator.begin, stamp, sender)
-        if ticket is None:
+    def _add_sums(self, stamp: int, sums: SlotSums, sender: str | None) -> bool:
+        parts = {owner: part for owner, part in enumerate(self._split(sums)) if len(part.table)}
+        add_id = self._call_coordinator(Coordinator.begin, stamp, sender)
+        if add_id is None:
             return False
-        staging = {owner: (self._name, self._shapes, ticket, part) for owner, part in parts.items()}
+        staging = {owner: (self._name, self._shapes, add_id, part) for owner, part in parts.items()}
         self._owners.call(Owner.stage, staging)
-        counts = self._ask(Coordinator.register, ticket, stamp, sender)
-        self._owners.post(Owner.settle, dict.fromkeys(parts, (self._name, ticket, counts)))
-        return counts
+        is_accepted = self._call_coordinator(Coordinator.register, add_id, stamp, sender)
+        self._owners.post(Owner.resolve, dict.fromkeys(parts, (self._name, add_id, is_accepted)))
+        return is_accepted
 
-    def _restore(self, gate: Gate, summary: Summary) -> None:
+    def _restore(self, state: StampState, sums: SlotSums) -> None:
         if self._find_actors is not None:
             self._coordinator, self._owners = self._find_actors()
-        self._ask(Coordinator.restore, self._shapes, gate, self._split(summary))
+        self._call_coordinator(Coordinator.restore, self._shapes, state, self._split(sums))
 
-    def _ask(
+    def _call_coordinator(
         self, method: Callable[[Coordinator, str, *_Arguments], _Result], *arguments: *_Arguments
     ) -> _Result:
         return self._coordinator.call_all(method, self._name, *arguments)[0]
 
-    def _split(self, summary: Summary) -> list[Parcel]:
-        stats, n_owners = summary.to_stats(0, 0, exact=True), len(self._owners)
+    def _split(self, sums: SlotSums) -> list[Parcel]:
+        """Return the slots of each owner."""
+        stats, n_owners = sums.to_stats(0, 0, exact=True), len(self._owners)
         owners = assign_owners(stats.partition_ids, stats.feature_ids, n_owners)
         return [Parcel(stats.select(owners == owner).to_arrow()) for owner in range(n_owners)]
 
 
-def _unpack(part: Parcel, shapes: Shapes) -> Summary:
-    return Summary.from_stats(Stats.from_arrow(part.table), shapes)
-
-
-def _join(gate: Gate, parcels: list[Parcel]) -> Stats:
-    """Put the owners' slots, which are distinct, back into one order."""
+def _join(state: StampState, parcels: list[Parcel]) -> Stats:
+    """Concatenate the owners' slots, which are distinct, and sort them."""
     parts = [Stats.from_arrow(parcel.table) for parcel in parcels]
-    names = "partition_ids", "feature_ids", "gradients", "hessians"
-    columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
-    remainders = None
+    stats = Stats(
+        state.stamp,
+        state.num_updates,
+        partition_ids=np.concatenate([part.partition_ids for part in parts]),
+        feature_ids=np.concatenate([part.feature_ids for part in parts]),
+        gradients=np.concatenate([part.gradients for part in parts]),
+        hessians=np.concatenate([part.hessians for part in parts]),
+    )
+    # Owners need different numbers of terms for their remainders, so the rest are zeros.
     if shapes := [part.remainders.shape[1:] for part in parts if part.remainders is not None]:
-        remainders = np.zeros((len(columns["partition_ids"]), *max(shapes)))
-        starts = np.cumsum([0] + [len(part.partition_ids) for part in parts])
-        for start, part in zip(starts, parts, strict=False):
+        remainders, start = np.zeros((len(stats.partition_ids), *max(shapes))), 0
+        for part in parts:
+            stop = start + len(part.partition_ids)
             if part.remainders is not None:
-                n_slots, n_terms, _ = part.remainders.shape
-                remainders[start : start + n_slots, :n_terms] = part.remainders
-    stats = Stats(gate.stamp, gate.num_updates, **columns, remainders=remainders)  # type: ignore[arg-type]
-    return stats.select(slot_order(stats))
+                remainders[start:stop, : part.remainders.shape[1]] = part.remainders
+            start = stop
+        stats = replace(stats, remainders=remainders)
+    return sort_slots(stats)

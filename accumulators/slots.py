@@ -9,17 +9,19 @@ from ..core.cpu.intrinsics import pointer, prefetch
 from ..core.cpu.jit import Indices, Ints, Ints2, Out, inline, kernel
 from ..core.hashing import hash64
 
-#: Buckets per key. So few probes collide that the branch on a match is well predicted.
-_SPARSENESS = 4
+#: With this many, so few probes collide that the branch on a match is well predicted.
+_BUCKETS_PER_KEY = 4
 #: How far each prefetch runs ahead of the load that it is for.
-_LEAD_ROWS = 12
+_PREFETCH_ROWS = 12
 #: A grid is worth making for a call of this many rows, if it has at most 16 cells per row.
 _GRID_ROWS = 1 << 13
 
 
 class SlotIndex:
-    """Keys are usually small, dense numbers. Those within the ranges of the first large call are
-    also kept in a grid, where a lookup is one load, with no hash and no key to compare.
+    """Gives each distinct key a slot number.
+
+    Keys are usually small, dense numbers. Those within the ranges of the first large call are also
+    cached in a grid, where a lookup is one load, with no hash and no key to compare.
     """
 
     def __init__(self) -> None:
@@ -27,7 +29,7 @@ class SlotIndex:
         self._grid = np.zeros(0, np.uint32)  # A slot plus 1, or 0 if it is not known.
         self.n_slots = 0
         self._keys = np.empty((64, 3), np.int64)
-        self._buckets = np.zeros(64 * _SPARSENESS, np.uint32)  # A slot plus 1, or 0 if empty.
+        self._buckets = np.zeros(64 * _BUCKETS_PER_KEY, np.uint32)  # A slot plus 1, or 0.
 
     @property
     def keys(self) -> Ints2:
@@ -39,7 +41,7 @@ class SlotIndex:
         partition_ids = np.ascontiguousarray(partition_ids, np.int64)
         feature_ids = np.ascontiguousarray(feature_ids, np.int64)
         if self._box is None and len(partition_ids) >= _GRID_ROWS:
-            self._lay_grid([partition_ids, *feature_ids.T])
+            self._make_grid([partition_ids, *feature_ids.T])
         if self._box is None or not len(self._grid):
             return self._assign_by_hash(partition_ids, feature_ids)
         slots, cells = np.empty(len(partition_ids), np.uint32), np.empty_like(partition_ids)
@@ -47,11 +49,12 @@ class SlotIndex:
         if len(unknown := np.flatnonzero(slots == 0)):
             slots[unknown] = 1 + self._assign_by_hash(partition_ids[unknown], feature_ids[unknown])
             self._grid[cells[unknown]] = slots[unknown]
-            self._grid[-1] = 0  # The cell of every key outside the box.
+            self._grid[-1] = 0  # The cell of every key outside the grid.
         slots -= 1
         return slots
 
-    def _lay_grid(self, axes: list[Ints]) -> None:
+    def _make_grid(self, axes: list[Ints]) -> None:
+        """Make a grid over the ranges of these keys, or an empty one if they are too sparse."""
         lows = [int(axis.min()) for axis in axes]
         sizes = [int(axis.max()) - low + 1 for axis, low in zip(axes, lows, strict=True)]
         fits = math.prod(sizes) <= 16 * len(axes[0])
@@ -60,12 +63,12 @@ class SlotIndex:
 
     def _assign_by_hash(self, partition_ids: Ints, feature_ids: Ints2) -> Indices:
         slots = np.empty(len(partition_ids), np.uint32)
-        done = 0
+        n_done = 0
         while True:
-            done, self.n_slots = _assign(
-                partition_ids, feature_ids, done, self.n_slots, self._keys, self._buckets, slots
+            n_done, self.n_slots = _assign(
+                partition_ids, feature_ids, n_done, self.n_slots, self._keys, self._buckets, slots
             )
-            if done == len(slots):
+            if n_done == len(slots):
                 return slots
             self._grow()
 
@@ -73,7 +76,7 @@ class SlotIndex:
         keys, capacity = self.keys, 2 * len(self._keys)
         self.n_slots = 0
         self._keys = np.empty((capacity, 3), np.int64)
-        self._buckets = np.zeros(capacity * _SPARSENESS, np.uint32)
+        self._buckets = np.zeros(capacity * _BUCKETS_PER_KEY, np.uint32)
         self._assign_by_hash(keys[:, 0].copy(), keys[:, 1:].copy())
 
 
@@ -105,7 +108,7 @@ def _look_up(
     cells: Out[Ints],
     entries: Out[Indices],
 ) -> None:
-    """Write each row's cell and what the grid has there."""
+    """Write each row's cell of the grid, and that cell's entry."""
     low_p, low_f, low_d = np.uint64(box[0, 0]), np.uint64(box[0, 1]), np.uint64(box[0, 2])
     size_p, size_f, size_d = np.uint64(box[1, 0]), np.uint64(box[1, 1]), np.uint64(box[1, 2])
     features, outside = pointer(feature_ids, 0), np.uint64(len(grid) - 1)
@@ -128,22 +131,22 @@ def _assign(
     buckets: Out[Indices],
     slots: Out[Indices],
 ) -> tuple[int, int]:
-    """Go on from row `start` until `keys` is full. Return the next row and the slots in use."""
+    """Assign slots from row `start` until `keys` is full. Return the next row and `n_slots`."""
     n_rows, mask = len(slots), len(buckets) - 1
     partitions, features = pointer(partition_ids, 0), pointer(feature_ids, 0)
     table, out = pointer(buckets, 0), pointer(slots, 0)
     # A row's bucket is prefetched, then its key, and only then is it looked up. Until then, its
     # entry in `slots` holds the bucket.
-    for step in range(start, n_rows + 2 * _LEAD_ROWS):
+    for step in range(start, n_rows + 2 * _PREFETCH_ROWS):
         if step < n_rows:
             hashed = _hash_key(partitions[step], features[2 * step], features[2 * step + 1])
             out[step] = np.int64(hashed) & mask
             prefetch(table, out[step])
-        if start <= step - _LEAD_ROWS < n_rows:
-            key = pointer(keys, 3 * np.int64(table[out[step - _LEAD_ROWS]]) - 3)
+        if start <= step - _PREFETCH_ROWS < n_rows:
+            key = pointer(keys, 3 * np.int64(table[out[step - _PREFETCH_ROWS]]) - 3)
             prefetch(key, 0)
             prefetch(key, 2)
-        i = step - 2 * _LEAD_ROWS
+        i = step - 2 * _PREFETCH_ROWS
         if i < start:
             continue
         partition, feature, dimension = partitions[i], features[2 * i], features[2 * i + 1]

@@ -70,32 +70,32 @@ class Stats:
             "dimension": rows.feature_ids[:, 1].astype(np.int64),
             **{name: _to_column(values) for name, values in tensors.items()},
         }
-        about = {
+        metadata = {
             "stamp": int(self.stamp),
             "num_updates": int(self.num_updates),
             "senders": self.senders,
             "shapes": {name: values.shape[1:] for name, values in tensors.items()},
         }
-        return pa.table(columns, metadata={_METADATA_KEY: json.dumps(about)})
+        return pa.table(columns, metadata={_METADATA_KEY: json.dumps(metadata)})
 
     @classmethod
     def from_arrow(cls, table: pa.Table | pa.RecordBatch) -> "Stats":
-        """Undo `to_arrow`."""
+        """Return the `Stats` from which `to_arrow` made this table."""
         try:
             table = pa.table(table)
-            about = json.loads(table.schema.metadata[_METADATA_KEY])
+            metadata = json.loads(table.schema.metadata[_METADATA_KEY])
             tensors = {
-                name: _from_column(table[name], shape) for name, shape in about["shapes"].items()
+                name: _from_column(table[name], shape) for name, shape in metadata["shapes"].items()
             }
             return cls(
-                about["stamp"],
-                about["num_updates"],
+                metadata["stamp"],
+                metadata["num_updates"],
                 table["partition"].to_numpy(),
                 np.column_stack([table["feature"].to_numpy(), table["dimension"].to_numpy()]),
                 tensors["gradient"],
                 tensors["hessian"],
                 tensors.get("remainders"),
-                tuple(about["senders"]),
+                tuple(metadata["senders"]),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DataError(
@@ -131,6 +131,7 @@ class Rows:
 
 
 def check_shapes(gradient_shape: Sequence[int], hessian_shape: Sequence[int]) -> Shapes:
+    """Return the shapes of a slot's gradient and hessian as tuples, or raise `SettingError`."""
     shapes = []
     for name, shape in (("gradient_shape", gradient_shape), ("hessian_shape", hessian_shape)):
         if not isinstance(shape, tuple | list):
@@ -151,7 +152,7 @@ def check_rows(
     hessians: ArrayLike,
     shapes: Shapes | None = None,
 ) -> Rows:
-    """Check one add against the per-slot `shapes`, or against those that it brings itself."""
+    """Check the arrays of one add. Without `shapes`, a slot's are taken from the values."""
     partitions = _as_array("partition_ids", partition_ids, "iu")
     if partitions.ndim != 1:
         raise DataError(f"partition_ids must have one axis, but its shape is {partitions.shape}")
@@ -162,17 +163,18 @@ def check_rows(
     }
     shapes = shapes or check_shapes(arrays["gradients"].shape[1:], arrays["hessians"].shape[1:])
     for (name, array), shape in zip(arrays.items(), ((2,), *shapes), strict=True):
-        wanted = (len(partitions), *shape)
+        needed = (len(partitions), *shape)
         if array.shape == (0,) == partitions.shape:  # An empty list cannot show its other axes.
-            arrays[name] = array.reshape(wanted)
-        elif array.shape != wanted:
+            arrays[name] = array.reshape(needed)
+        elif array.shape != needed:
             raise DataError(
-                f"{name} has shape {array.shape}, but {len(partitions)} partition ids need {wanted}"
+                f"{name} has shape {array.shape}, but {len(partitions)} partition ids need {needed}"
             )
     return Rows(partitions, **arrays)
 
 
 def _as_array(name: str, values: Any, kinds: str) -> Array:
+    """Return an argument as an array whose dtype is of one of NumPy's `kinds`, or raise."""
     if np.ma.is_masked(values):
         raise DataError(f"{name} has masked entries; leave those rows out")
     try:

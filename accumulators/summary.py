@@ -1,5 +1,6 @@
 """Grouping rows by slot and summing them exactly."""
 
+import functools
 import math
 
 import numpy as np
@@ -24,18 +25,18 @@ def make_summary(
 
     The result is what a new accumulator with stamp 0 would flush after this one add.
     """
-    return summarize(check_rows(partition_ids, feature_ids, gradients, hessians)).to_stats(0, 1)
+    return sum_rows(check_rows(partition_ids, feature_ids, gradients, hessians)).to_stats(0, 1)
 
 
-class Summary:
+class SlotSums:
     """Exact sums by slot. A slot's gradient and hessian are flattened into one row of sums."""
 
     def __init__(self, shapes: Shapes) -> None:
         self.shapes = shapes
-        self._split = math.prod(shapes[0])
-        self._width = self._split + math.prod(shapes[1])
+        self._gradient_width = math.prod(shapes[0])
+        self._width = self._gradient_width + math.prod(shapes[1])
         self._index = SlotIndex()
-        self._sums = ExactSums(self._width)
+        self._exact = ExactSums(self._width)
 
     def add(self, rows: Rows, start: int, stop: int) -> None:
         """Add a range of rows. If a value is not finite this raises, with some of them added."""
@@ -43,72 +44,75 @@ class Summary:
         for first in range(start, stop, step):
             block = slice(first, min(first + step, stop))
             values = np.empty((block.stop - first, self._width))
-            values[:, : self._split] = rows.gradients[block].reshape(len(values), -1)
-            values[:, self._split :] = rows.hessians[block].reshape(len(values), -1)
+            values[:, : self._gradient_width] = rows.gradients[block].reshape(len(values), -1)
+            values[:, self._gradient_width :] = rows.hessians[block].reshape(len(values), -1)
             if not np.isfinite(values).all():
                 row, column = np.argwhere(~np.isfinite(values))[0]
-                name = "gradients" if column < self._split else "hessians"
+                name = "gradients" if column < self._gradient_width else "hessians"
                 raise DataError(f"{name}[{first + row}] holds {values[row, column]}")
             slots = self._index.assign(rows.partition_ids[block], rows.feature_ids[block])
-            self._sums.add(self._index.n_slots, slots, values)
+            self._exact.add(self._index.n_slots, slots, values)
 
-    def merge(self, other: "Summary") -> None:
+    def merge(self, other: "SlotSums") -> None:
         keys = other._index.keys
         slots = self._index.assign(keys[:, 0], keys[:, 1:])
-        self._sums.merge(self._index.n_slots, slots, other._sums)
+        self._exact.merge(self._index.n_slots, slots, other._exact)
 
     def to_stats(self, stamp: int, num_updates: int, *, exact: bool = False) -> Stats:
         """Return the sorted slots; if `exact`, with the remainders of their rounding."""
         keys, n_slots = self._index.keys, self._index.n_slots
-        terms = self._sums.expand(n_slots) if exact else [self._sums.round(n_slots)]
+        terms = self._exact.expand(n_slots) if exact else [self._exact.round(n_slots)]
         remainders = np.stack(terms[1:], axis=1) if len(terms) > 1 else None
         gradients, hessians = self._unflatten(terms[0])
         stats = Stats(stamp, num_updates, keys[:, 0], keys[:, 1:], gradients, hessians, remainders)
-        return stats.select(slot_order(stats))
+        return sort_slots(stats)
 
     @classmethod
-    def from_stats(cls, stats: Stats, shapes: Shapes) -> "Summary":
+    def from_stats(cls, stats: Stats, shapes: Shapes) -> "SlotSums":
+        """Return the exact sums that `stats` and its remainders stand for."""
         if not isinstance(stats, Stats):
             raise DataError(f"expected a Stats, not a {type(stats).__name__}")
-        keys = stats.partition_ids, stats.feature_ids
-        rows = check_rows(*keys, stats.gradients, stats.hessians, shapes)
-        summary, n_rows = summarize(rows), len(rows.partition_ids)
+        check = functools.partial(check_rows, stats.partition_ids, stats.feature_ids, shapes=shapes)
+        rows = check(stats.gradients, stats.hessians)
+        sums, n_rows = sum_rows(rows), len(rows.partition_ids)
         if stats.remainders is not None:
             remainders = np.asarray(stats.remainders)
-            if remainders.ndim != 3 or remainders.shape[::2] != (n_rows, summary._width):
+            if remainders.ndim != 3 or remainders.shape[::2] != (n_rows, sums._width):
                 raise DataError(
                     f"remainders has shape {remainders.shape}, but these slots need "
-                    f"({n_rows}, terms, {summary._width})"
+                    f"({n_rows}, terms, {sums._width})"
                 )
             for term in remainders.swapaxes(0, 1):
-                summary.add(check_rows(*keys, *summary._unflatten(term), shapes), 0, n_rows)
-        return summary
+                gradients, hessians = sums._unflatten(term)
+                sums.add(check(gradients, hessians), 0, n_rows)
+        return sums
 
     def _unflatten(self, values: Array) -> tuple[Array, Array]:
         return (
-            values[:, : self._split].reshape(len(values), *self.shapes[0]),
-            values[:, self._split :].reshape(len(values), *self.shapes[1]),
+            values[:, : self._gradient_width].reshape(len(values), *self.shapes[0]),
+            values[:, self._gradient_width :].reshape(len(values), *self.shapes[1]),
         )
 
 
-def slot_order(stats: Stats) -> Array:
-    """Return the permutation that sorts slots by partition, then dimension, then feature."""
-    return np.lexsort((stats.feature_ids[:, 0], stats.feature_ids[:, 1], stats.partition_ids))
+def sort_slots(stats: Stats) -> Stats:
+    """Return the slots sorted by partition, then dimension, then feature."""
+    features, dimensions = stats.feature_ids.T
+    return stats.select(np.lexsort((features, dimensions, stats.partition_ids)))
 
 
-def summarize(rows: Rows) -> Summary:
+def sum_rows(rows: Rows) -> SlotSums:
     """Sum the rows, on several threads if there are many."""
     n_rows = len(rows.partition_ids)
     threads = (rows.gradients.size + rows.hessians.size) // (_BLOCK_VALUES * _BLOCKS_PER_THREAD)
     threads = min(threads, available_cpus()) if threads > 1 else 1
 
-    def summarize_share(share: int) -> Summary:
-        summary = Summary(rows.shapes)
-        summary.add(rows, n_rows * share // threads, n_rows * (share + 1) // threads)
-        return summary
+    def sum_share(share: int) -> SlotSums:
+        sums = SlotSums(rows.shapes)
+        sums.add(rows, n_rows * share // threads, n_rows * (share + 1) // threads)
+        return sums
 
     with ThreadPool(threads) as pool:
-        total, *others = pool.map(summarize_share, range(threads))
+        total, *others = pool.map(sum_share, range(threads))
     for other in others:
         total.merge(other)
     return total

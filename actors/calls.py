@@ -1,5 +1,6 @@
-"""Calling several objects at once, and deciding which of their errors to report."""
+"""Calling several objects at once, and choosing which of their errors to raise."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ _Actor = TypeVar("_Actor")
 
 @dataclass(frozen=True)
 class Failure:
-    """Stands for the result of a call that raised."""
+    """The result of a call that raised."""
 
     error: Exception
 
@@ -28,7 +29,7 @@ def try_call(target: object, method: str, arguments: tuple[Any, ...]) -> Any:
 
 
 def raise_root_cause(outcomes: list[Any]) -> list[Any]:
-    """Return the outcomes if none is a `Failure`.
+    """Raise the error that caused the others, or return the outcomes if none is a `Failure`.
 
     One rank's error breaks the links of the others, so a broken link is reported last. Otherwise
     the lowest rank's error wins: it has the earliest rows.
@@ -43,7 +44,7 @@ def raise_root_cause(outcomes: list[Any]) -> list[Any]:
 
 
 class LocalActorGroup(ActorGroup[_Actor]):
-    """Objects in this process. Several are called from threads, and one directly."""
+    """An `ActorGroup` of objects in this process. Several are called from a thread each."""
 
     def __init__(self, targets: Sequence[_Actor]) -> None:
         self._targets = targets
@@ -52,10 +53,13 @@ class LocalActorGroup(ActorGroup[_Actor]):
         return len(self._targets)
 
     def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        calls = [(self._targets[index], method, args) for index, args in arguments.items()]
+        calls = [
+            functools.partial(try_call, self._targets[index], method, args)
+            for index, args in arguments.items()
+        ]
         if len(calls) <= 1:
-            return raise_root_cause([try_call(*call) for call in calls])
+            return raise_root_cause([call() for call in calls])
         threads = ThreadPoolExecutor(len(calls), thread_name_prefix="stampflow-rank")
-        futures = [threads.submit(try_call, *call) for call in calls]
+        futures = [threads.submit(call) for call in calls]
         threads.shutdown(wait=False)
         return raise_root_cause([future.result(STEP_DEADLINE_S) for future in futures])

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 
 def release_memory() -> None:
-    """Free what nothing uses.
+    """Collect garbage, and return the allocators' free memory to the system.
 
     A learner's buffers hang in cycles of few objects, which Python is in no hurry to collect. And
     allocators keep what was freed for the thread that took it, so call this on that thread.

@@ -1,4 +1,4 @@
-"""The `Group` protocol: all that a model family knows of the other workers."""
+"""The `Group` protocol: how one rank sends arrays to the others."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,14 +10,13 @@ QUEUE_MESSAGES = 64
 
 
 class Group(Protocol):
-    """One rank's view of the ranks of a job. One thread uses it at a time.
+    """One rank's links to the other ranks of a job, like PyTorch's `ProcessGroup`.
 
-    Every message carries a stamp. A receive drops messages with an older stamp than its own, and
-    holds those that came early. Arrays that were received are read-only and stay valid for as long
-    as they are referenced. A sender may change its array as soon as the call has returned.
+    Every message carries a stamp. A receive drops messages with an older stamp than it asks for,
+    and queues those that came early. Received arrays are read-only, and valid while referenced.
 
-    All ranks call the same collectives in the same order, each time with a new, greater stamp.
-    Every call has a deadline, and raises `LinkError` if it passes or a peer is gone.
+    One thread uses it at a time. Every call has a deadline, and raises `LinkError` if that passes
+    or a peer is gone. `accumulators.exchange` builds the collectives on it.
     """
 
     @property
@@ -34,8 +33,8 @@ class Group(Protocol):
     ) -> None:
         """Send without waiting for the peer to receive, unless its queue is full.
 
-        Tags of 0 or more tell apart the messages of one stamp. Negative ones are reserved. An array
-        that is lent may not be copied, so it must stay as it is until the peer is done with it.
+        Tags of 0 or more tell apart the messages of one stamp. The array may be changed once this
+        returns, unless `lend` is set: then it is not copied, and the peer must be done with it.
         """
 
     def receive(self, peer: int, stamp: int, tag: int = 0) -> Array:
@@ -44,20 +43,5 @@ class Group(Protocol):
     def all_to_all(self, stamp: int, parts: Sequence[Array], *, lend: bool = False) -> list[Array]:
         """Send `parts[r]` to rank `r`, and return what each rank sent here. Shapes may differ.
 
-        This rank's own entry is `parts[rank]` itself.
+        All ranks call it with the same new stamp. This rank's entry is `parts[rank]` itself.
         """
-
-    def all_gather(self, stamp: int, array: Array) -> list[Array]:
-        """Return every rank's array, in rank order. Shapes may differ."""
-
-    def broadcast(self, stamp: int, array: Array, root: int = 0) -> Array:
-        """Return the array of rank `root`."""
-
-    def reduce_scatter(self, stamp: int, parts: Sequence[Array]) -> Array:
-        """Return the sum of every rank's `parts[rank]`, added in rank order."""
-
-    def all_reduce(self, stamp: int, array: Array, out: Array | None = None) -> Array:
-        """Return the sum of every rank's array, added in rank order. `out` may be `array`."""
-
-    def barrier(self, stamp: int) -> None:
-        """Return once every rank has called this."""

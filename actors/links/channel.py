@@ -1,4 +1,4 @@
-"""What every link provides, and the bounded queues that two of them are made of."""
+"""The `Transport` and `Channel` that each link implements, and a channel made of queues."""
 
 import struct
 import threading
@@ -15,13 +15,13 @@ from ...core.group import QUEUE_MESSAGES
 from ...core.tensors import split_tensor, view_tensor
 from .tls import Credentials
 
-_HEAD = struct.Struct("<qq")
+_HEADER = struct.Struct("<qq")
 
 
 class Message(NamedTuple):
-    """A stamp, a tag and a tensor's description in `head`, and its bytes in `data`."""
+    """One array on its way: its stamp, tag, shape and dtype in `header`, and its bytes."""
 
-    head: bytes
+    header: bytes
     data: pa.Buffer
     #: Whether the data stays as it is for as long as the receiver needs it.
     is_lent: bool = False
@@ -29,11 +29,11 @@ class Message(NamedTuple):
     @classmethod
     def wrap(cls, stamp: int, tag: int, array: Array, is_lent: bool = False) -> "Message":
         description, data = split_tensor(array)
-        return cls(_HEAD.pack(stamp, tag) + description, data, is_lent)
+        return cls(_HEADER.pack(stamp, tag) + description, data, is_lent)
 
     def unwrap(self) -> tuple[int, int, Array]:
-        stamp, tag = _HEAD.unpack_from(self.head)
-        return stamp, tag, view_tensor(self.head[_HEAD.size :], self.data)
+        stamp, tag = _HEADER.unpack_from(self.header)
+        return stamp, tag, view_tensor(self.header[_HEADER.size :], self.data)
 
 
 class Channel(Protocol):
@@ -44,17 +44,17 @@ class Channel(Protocol):
     """
 
     def send(self, message: Message, timeout_s: float) -> None:
-        """Unless it is lent, the message's data is no longer used once this returns."""
+        """Send a message. Unless it is lent, its data is no longer used once this returns."""
 
     def receive(self, timeout_s: float) -> Message: ...
 
     def close(self) -> None:
-        """Any thread may call this. It wakes the calls that are waiting, at both ends."""
+        """Wake the calls that are waiting, at both ends. Any thread may call this."""
 
 
 @dataclass(frozen=True, repr=False)
-class Identity:
-    """Who a rank is to its peers in one job."""
+class TransportConfig:
+    """What a rank's transports need to listen, and to prove that they belong to the job."""
 
     rank: int
     #: The address at which other hosts reach this one. It is Ray's, never looked up by name.
@@ -64,18 +64,22 @@ class Identity:
 
 
 class UnreachableError(ConnectionError):
-    """A port could not connect to some of its peers."""
+    """A transport could not connect to some of its peers."""
 
     def __init__(self, reasons: Mapping[int, str]) -> None:
         super().__init__("; ".join(f"cannot reach worker {p}: {r}" for p, r in reasons.items()))
         self.reasons = dict(reasons)
 
 
-class Port(Protocol):
-    """Where a rank's peers reach it by one kind of link. It is bound from creation to `close`."""
+class Transport(Protocol):
+    """One rank's end of one kind of link. It listens from its creation until `close`."""
+
+    #: What to tell a user whose workers cannot connect.
+    remedy: str
 
     @property
-    def address(self) -> Any: ...
+    def address(self) -> Any:
+        """What peers pass to `connect`. It travels by pickle."""
 
     def connect(self, addresses: Mapping[int, Any], timeout_s: float) -> dict[int, Channel]:
         """Open a channel to each of these peers, which are all making the same call.
@@ -86,14 +90,14 @@ class Port(Protocol):
     def close(self) -> None: ...
 
 
-class Mailbox:
-    """A bounded queue that can be closed. What was put before that can still be taken."""
+class MessageQueue:
+    """A bounded queue that can be closed. What was put before that can still be read."""
 
     def __init__(self) -> None:
         self._messages: deque[Message] = deque()
         self._changed = threading.Condition()
         self._is_closed = False
-        self._refusals: dict[str, str | None] = {"put": None, "take": None}
+        self._failures: dict[str, str | None] = {"put": None, "get": None}
 
     def put(self, message: Message, timeout_s: float) -> None:
         with self._changed:
@@ -104,29 +108,29 @@ class Mailbox:
             self._messages.append(message)
             self._changed.notify_all()
 
-    def take(self, timeout_s: float) -> Message:
+    def get(self, timeout_s: float) -> Message:
         with self._changed:
             if not self._messages:
-                self._wait("take", lambda: bool(self._messages), timeout_s)
+                self._wait("get", lambda: bool(self._messages), timeout_s)
             if not self._messages:
                 raise ConnectionError("the link is closed")
             self._changed.notify_all()
             return self._messages.popleft()
 
-    def refuse_waits(self, call: Literal["put", "take"], reason: str | None) -> None:
+    def fail_waits(self, call: Literal["put", "get"], reason: str | None) -> None:
         """Make this call raise `ConnectionError` in place of waiting. None lets it wait again."""
         with self._changed:
-            if reason != self._refusals[call]:
-                self._refusals[call] = reason
+            if reason != self._failures[call]:
+                self._failures[call] = reason
                 self._changed.notify_all()
 
     def _wait(self, call: str, is_ready: Callable[[], bool], timeout_s: float) -> None:
         if not self._changed.wait_for(
-            lambda: self._is_closed or self._refusals[call] or is_ready(), timeout_s
+            lambda: self._is_closed or self._failures[call] or is_ready(), timeout_s
         ):
             raise TimeoutError
         if not (self._is_closed or is_ready()):
-            raise ConnectionError(self._refusals[call])
+            raise ConnectionError(self._failures[call])
 
     def close(self) -> None:
         with self._changed:
@@ -135,19 +139,21 @@ class Mailbox:
 
 
 @dataclass(frozen=True)
-class MailboxChannel:
-    outbox: Mailbox
-    inbox: Mailbox
+class QueueChannel:
+    """A channel over two queues, whose other ends a peer or a network thread serves."""
+
+    outbox: MessageQueue
+    inbox: MessageQueue
 
     def send(self, message: Message, timeout_s: float) -> None:
         if not message.is_lent:
             copy = pa.allocate_buffer(message.data.size)
             np.frombuffer(copy, np.uint8)[:] = np.frombuffer(message.data, np.uint8)
-            message = Message(message.head, copy)
+            message = Message(message.header, copy)
         self.outbox.put(message, timeout_s)
 
     def receive(self, timeout_s: float) -> Message:
-        return self.inbox.take(timeout_s)
+        return self.inbox.get(timeout_s)
 
     def close(self) -> None:
         self.outbox.close()

@@ -1,4 +1,4 @@
-"""Ending connections that gRPC would keep for as long as a frozen peer does.
+"""Closing the TCP connections that gRPC would keep open for as long as a peer is frozen.
 
 A Flight server's shutdown waits for its calls, and PyArrow cannot cancel one from the server's
 side. A client can cancel, but not a write that is stuck in a full socket.
@@ -7,38 +7,33 @@ side. A client can cancel, but not a write that is stuck in a full socket.
 import contextlib
 import os
 import socket
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Literal
 
 #: Saying that a socket does not block keeps Python from changing its mode.
-_AS_IT_IS = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+_NONBLOCKING = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
 
 
-def hang_up(end: Literal["own", "far"], addresses: Collection[tuple[str, int]]) -> None:
+def hang_up(end: Literal["local", "remote"], addresses: Collection[tuple[str, int]]) -> None:
     """Shut down this process's TCP connections that have this end at one of these addresses."""
-    spellings = {(prefix + host, port) for host, port in addresses for prefix in ("", "::ffff:")}
+    targets = {(prefix + host, port) for host, port in addresses for prefix in ("", "::ffff:")}
 
-    def is_meant(connection: socket.socket) -> bool:
-        if connection.family not in (socket.AF_INET, socket.AF_INET6):
-            return False
-        # A listener has no far end, which raises.
-        ends = {"own": connection.getsockname(), "far": connection.getpeername()}
-        kind = connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE)
-        return kind == socket.SOCK_STREAM and ends[end][:2] in spellings
+    def is_target(descriptor: int) -> bool:
+        connection = socket.socket(type=_NONBLOCKING, fileno=descriptor)
+        try:
+            return (
+                connection.family in (socket.AF_INET, socket.AF_INET6)
+                and connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+                and bool(remote := connection.getpeername())  # This raises for a listener.
+                and (remote if end == "remote" else connection.getsockname())[:2] in targets
+            )
+        finally:
+            connection.detach()
 
     for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError), _borrow(descriptor) as found:
-            if is_meant(found):
+        with contextlib.suppress(OSError):
+            if is_target(descriptor):
                 # The number may be reused at any moment, but a duplicate stays the same socket.
-                with socket.socket(type=_AS_IT_IS, fileno=os.dup(descriptor)) as held:
-                    if is_meant(held):
-                        held.shutdown(socket.SHUT_RDWR)
-
-
-@contextlib.contextmanager
-def _borrow(descriptor: int) -> Iterator[socket.socket]:
-    borrowed = socket.socket(type=_AS_IT_IS, fileno=descriptor)
-    try:
-        yield borrowed
-    finally:
-        borrowed.detach()
+                with socket.socket(type=_NONBLOCKING, fileno=os.dup(descriptor)) as duplicate:
+                    if is_target(duplicate.fileno()):
+                        duplicate.shutdown(socket.SHUT_RDWR)

@@ -1,28 +1,28 @@
-"""Telling a peer that is silent from one that is slow."""
+"""Heartbeats, which tell a peer that is silent from one that is slow."""
 
 import struct
 import threading
 
-from .channel import Mailbox
+from .channel import MessageQueue
 
 _BEAT = struct.Struct("<d")
-_LONGEST_INTERVAL_S = 0.5
+_MAX_INTERVAL_S = 0.5
 
 
 def choose_interval_s(timeout_s: float) -> float:
-    return min(_LONGEST_INTERVAL_S, timeout_s / 10)
+    return min(_MAX_INTERVAL_S, timeout_s / 10)
 
 
 class Heartbeat:
-    """How long the link to one peer has been silent. Any thread may call its methods.
+    """Tracks how long the link to one peer has been silent. Thread-safe.
 
     A link is two connections, and each end hears beats on one of them. So a beat says how long its
     sender has heard nothing, and both ends notice when either connection is cut.
 
-    Ticks are counted, not the clock, so a pause of this process accuses no one.
+    Ticks are counted, not the clock, so a pause of this process is not blamed on the peer.
     """
 
-    def __init__(self, outbox: Mailbox, inbox: Mailbox) -> None:
+    def __init__(self, outbox: MessageQueue, inbox: MessageQueue) -> None:
         self._outbox, self._inbox = outbox, inbox
         self._lock = threading.Lock()
         self._unheard_s = self._silent_s = 0.0
@@ -31,13 +31,13 @@ class Heartbeat:
     def make_beat(self) -> bytes:
         return _BEAT.pack(self._unheard_s)
 
-    def hear(self, beat: bytes) -> None:
+    def receive_beat(self, beat: bytes) -> None:
         with self._lock:
             self._unheard_s = 0.0
             self._silent_s = min(self._silent_s, _BEAT.unpack(beat)[0])
 
     def tick(self, interval_s: float, timeout_s: float) -> None:
-        """Make the rank's own waits fail for as long as the silence exceeds `timeout_s`."""
+        """Count one interval, and fail the rank's waits while the silence exceeds `timeout_s`."""
         with self._lock:
             self._unheard_s += interval_s
             self._silent_s += interval_s
@@ -45,5 +45,5 @@ class Heartbeat:
         reason = None
         if self.is_silent:
             reason = f"it has been silent for {timeout_s:g} s: it is frozen, or the network is cut"
-        self._outbox.refuse_waits("put", reason)
-        self._inbox.refuse_waits("take", reason)
+        self._outbox.fail_waits("put", reason)
+        self._inbox.fail_waits("get", reason)

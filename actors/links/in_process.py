@@ -2,21 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 
-from .channel import Channel, Identity, Mailbox, MailboxChannel
+from .channel import Channel, MessageQueue, QueueChannel, TransportConfig
 
 
-class InProcessPort:
-    """Its address is its inboxes themselves, so it cannot leave the process."""
+class InProcessTransport:
+    """A transport whose address is its inboxes themselves, so it cannot leave the process."""
 
-    def __init__(self, identity: Identity, peers: Sequence[int]) -> None:
-        self._rank = identity.rank
-        self.address = {peer: Mailbox() for peer in peers}
+    remedy = "The two must be threads of one process"
+
+    def __init__(self, config: TransportConfig, peers: Sequence[int]) -> None:
+        self._rank = config.rank
+        self.address = {peer: MessageQueue() for peer in peers}
 
     def connect(
-        self, addresses: Mapping[int, Mapping[int, Mailbox]], timeout_s: float
+        self, addresses: Mapping[int, Mapping[int, MessageQueue]], timeout_s: float
     ) -> dict[int, Channel]:
         return {
-            peer: MailboxChannel(inboxes[self._rank], self.address[peer])
+            peer: QueueChannel(inboxes[self._rank], self.address[peer])
             for peer, inboxes in addresses.items()
         }
 

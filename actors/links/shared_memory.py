@@ -28,10 +28,10 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.cpu.jit import Array
-from .channel import Channel, Identity, Message, UnreachableError
+from .channel import Channel, Message, TransportConfig, UnreachableError
 
 _INLINE_BYTES = 2048
-_LEAST_SEGMENT_BYTES = 1 << 16
+_MIN_SEGMENT_BYTES = 1 << 16
 #: A segment's data starts one cache line after its flag.
 _DATA_OFFSET = 64
 #: The segment's number, the data's size, and its offset in a region or 0.
@@ -44,9 +44,9 @@ _PEER_CREDENTIALS = struct.Struct("iII")
 
 
 class Region(mmap.mmap):
-    """Shared memory that a rank works in. A peer maps it, read-only, for the rest of the job."""
+    """Shared memory that a rank computes in, and that peers map read-only when it is lent."""
 
-    _all: ClassVar["weakref.WeakSet[Region]"] = weakref.WeakSet()
+    _live: ClassVar["weakref.WeakSet[Region]"] = weakref.WeakSet()
     _lock = threading.Lock()
     _numbers = itertools.count(_INLINE - 1, -1)
     descriptor: int
@@ -55,6 +55,7 @@ class Region(mmap.mmap):
 
     @classmethod
     def allocate(cls, size: int, dtype: str) -> Array:
+        """Return zeros in a new region."""
         descriptor, n_bytes = os.memfd_create("stampflow"), max(1, size * np.dtype(dtype).itemsize)
         try:
             os.ftruncate(descriptor, n_bytes)
@@ -66,17 +67,17 @@ class Region(mmap.mmap):
         region.descriptor, region.address = descriptor, pa.py_buffer(region).address
         with cls._lock:
             region.number = next(cls._numbers)
-            cls._all.add(region)
+            cls._live.add(region)
         return np.frombuffer(region, dtype, size)
 
     @classmethod
-    def holding(cls, address: int) -> "Region | None":
+    def containing(cls, address: int) -> "Region | None":
         with cls._lock:
-            return next((r for r in cls._all if 0 <= address - r.address < len(r)), None)
+            return next((r for r in cls._live if 0 <= address - r.address < len(r)), None)
 
 
 class _Lease:
-    """The owner of a received buffer. Its end hands the segment back to the sender."""
+    """Owns a received buffer, and marks its segment free when it is collected."""
 
     def __init__(self, segment: mmap.mmap) -> None:
         self._segment = segment
@@ -86,23 +87,25 @@ class _Lease:
 
 
 class SharedMemoryChannel:
+    """A channel over a Unix socket, with the shared segments of both directions."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._outgoing: list[mmap.mmap] = []
         self._incoming: dict[int, mmap.mmap] = {}
-        self._shown: set[int] = set()
+        self._sent_regions: set[int] = set()
 
     def send(self, message: Message, timeout_s: float) -> None:
         size = message.data.size
         self._socket.settimeout(timeout_s)
         if size <= _INLINE_BYTES:
-            self._socket.sendmsg([_PACKET.pack(_INLINE, size, 0), message.data, message.head])
+            self._socket.sendmsg([_PACKET.pack(_INLINE, size, 0), message.data, message.header])
             return
-        if message.is_lent and (region := Region.holding(message.data.address)) is not None:
+        if message.is_lent and (region := Region.containing(message.data.address)) is not None:
             packet = _PACKET.pack(region.number, size, message.data.address - region.address)
-            shown = [] if region.number in self._shown else [region.descriptor]
-            socket.send_fds(self._socket, [packet, message.head], shown)
-            self._shown.add(region.number)
+            descriptors = [] if region.number in self._sent_regions else [region.descriptor]
+            socket.send_fds(self._socket, [packet, message.header], descriptors)
+            self._sent_regions.add(region.number)
             return
         number, descriptors = self._reserve(_DATA_OFFSET + size)
         try:
@@ -111,7 +114,7 @@ class SharedMemoryChannel:
             source = np.frombuffer(message.data, np.uint8)
             np.frombuffer(segment, np.uint8, size, _DATA_OFFSET)[:] = source
             socket.send_fds(
-                self._socket, [_PACKET.pack(number, size, 0), message.head], descriptors
+                self._socket, [_PACKET.pack(number, size, 0), message.header], descriptors
             )
         finally:
             for descriptor in descriptors:
@@ -123,7 +126,7 @@ class SharedMemoryChannel:
         for capacity, number in free:
             if capacity >= size:
                 return number, []
-        capacity = max(_LEAST_SEGMENT_BYTES, 1 << (size - 1).bit_length())
+        capacity = max(_MIN_SEGMENT_BYTES, 1 << (size - 1).bit_length())
         descriptor = os.memfd_create("stampflow")
         os.ftruncate(descriptor, capacity)
         # It takes the place of a free one that was too small, so that segments do not pile up.
@@ -164,15 +167,21 @@ class SharedMemoryChannel:
         self._socket.close()
 
 
-def _is_own_user(connection: socket.socket) -> bool:
-    found = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
-    uid: int = _PEER_CREDENTIALS.unpack(found)[1]
+def _is_same_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(
+        socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size
+    )
+    uid: int = _PEER_CREDENTIALS.unpack(credentials)[1]
     return uid == os.geteuid()
 
 
-class SharedMemoryPort:
-    def __init__(self, identity: Identity, peers: Sequence[int]) -> None:
-        self._identity = identity
+class SharedMemoryTransport:
+    """Listens on a Unix socket in Linux's abstract namespace."""
+
+    remedy = 'The two must share a host, a user and a network namespace, or use "flight"'
+
+    def __init__(self, config: TransportConfig, peers: Sequence[int]) -> None:
+        self._config = config
         self.address = f"\0stampflow-{secrets.token_hex(16)}"
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(self.address)
@@ -180,18 +189,18 @@ class SharedMemoryPort:
         self._listener.setblocking(False)
 
     def connect(self, addresses: Mapping[int, str], timeout_s: float) -> dict[int, Channel]:
-        """Dial the lower ranks, accept the higher ones, and then stop listening."""
+        """Connect to the lower ranks, accept the higher ones, and then stop listening."""
         deadline = time.monotonic() + timeout_s
-        lower = [peer for peer in addresses if peer < self._identity.rank]
+        lower = [peer for peer in addresses if peer < self._config.rank]
         channels: dict[int, Channel] = {}
         reasons = {}
         for peer in lower:
             try:
-                channels[peer] = self._dial(addresses[peer], timeout_s)
+                channels[peer] = self._connect_to(addresses[peer], timeout_s)
             except OSError as error:
                 reasons[peer] = str(error)
         if not reasons:
-            channels |= self._accept(set(addresses) - set(lower), deadline)
+            channels |= self._accept_peers(set(addresses) - set(lower), deadline)
             reasons = {p: f"no answer in {timeout_s:g} s" for p in addresses if p not in channels}
         self.close()
         if reasons:
@@ -200,18 +209,18 @@ class SharedMemoryPort:
             raise UnreachableError(reasons)
         return channels
 
-    def _dial(self, address: str, timeout_s: float) -> Channel:
+    def _connect_to(self, address: str, timeout_s: float) -> Channel:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         channel = SharedMemoryChannel(connection)
         connection.settimeout(timeout_s)
         connection.connect(address)
-        if not _is_own_user(connection):
+        if not _is_same_user(connection):
             channel.close()
             raise PermissionError("its socket belongs to another user")
-        connection.sendall(self._identity.secret + _HELLO.pack(self._identity.rank))
+        connection.sendall(self._config.secret + _HELLO.pack(self._config.rank))
         return channel
 
-    def _accept(self, peers: set[int], deadline: float) -> dict[int, Channel]:
+    def _accept_peers(self, peers: set[int], deadline: float) -> dict[int, Channel]:
         """Return those of `peers` that call in time. A stray caller holds up no one."""
         channels: dict[int, Channel] = {}
         callers: dict[int, socket.socket] = {}
@@ -226,24 +235,25 @@ class SharedMemoryPort:
                         with callers.pop(key.fd) as caller:
                             if (peer := self._read_hello(caller)) in peers - set(channels):
                                 channels[peer] = SharedMemoryChannel(caller.dup())
-                    elif admitted := self._admit():
-                        callers[admitted.fileno()] = cleanup.enter_context(admitted)
-                        selector.register(admitted, selectors.EVENT_READ)
+                    elif accepted := self._accept_one():
+                        callers[accepted.fileno()] = cleanup.enter_context(accepted)
+                        selector.register(accepted, selectors.EVENT_READ)
         return channels
 
-    def _admit(self) -> socket.socket | None:
+    def _accept_one(self) -> socket.socket | None:
+        """Accept a waiting connection, unless it comes from another user."""
         try:
             caller, _ = self._listener.accept()
         except (BlockingIOError, ConnectionAbortedError):
             return None
-        if _is_own_user(caller):
+        if _is_same_user(caller):
             return caller
         caller.close()
         return None
 
     def _read_hello(self, caller: socket.socket) -> int:
         """Return the caller's rank, or -1 unless it has the secret."""
-        secret = self._identity.secret
+        secret = self._config.secret
         with contextlib.suppress(OSError):
             hello = caller.recv(len(secret) + _HELLO.size, socket.MSG_DONTWAIT)
             if hmac.compare_digest(hello[: -_HELLO.size], secret):

@@ -17,7 +17,9 @@ _HANDSHAKE_TURNS = 4
 
 @dataclass(frozen=True, repr=False)
 class Credentials:
-    authority: bytes
+    """The contents of a node's TLS files."""
+
+    ca_certificate: bytes
     certificate: bytes
     key: bytes
     #: A name that the certificate is valid for. Peers ask for this and not for the node's address,
@@ -26,23 +28,23 @@ class Credentials:
 
 
 def read_credentials(folder: str, node: str) -> Credentials:
-    """Raise `ClusterError` unless the files would let this node talk to itself."""
+    """Read a node's TLS files. Raise `ClusterError` unless it could connect to itself."""
     paths = ca, cert, key = [Path(folder, name) for name in ("ca.pem", "cert.pem", "key.pem")]
 
-    def fault(path: Path, problem: str) -> ClusterError:
+    def unusable(path: Path, problem: str) -> ClusterError:
         return ClusterError(f"node {node} cannot use TLS: {path} {problem}. {_REMEDY}")
 
-    contents = []
+    contents = {}
     for path in paths:
         try:
-            contents.append(path.read_bytes())
+            contents[path] = path.read_bytes()
         except OSError as error:
-            raise fault(path, f"cannot be read ({error.strerror})") from None
+            raise unusable(path, f"cannot be read ({error.strerror})") from None
     for path in (ca, cert):
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
         except OSError:
-            raise fault(path, "is not a PEM certificate") from None
+            raise unusable(path, "is not a PEM certificate") from None
     client, server = (
         ssl.SSLContext(protocol) for protocol in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)
     )
@@ -53,19 +55,19 @@ def read_credentials(folder: str, node: str) -> Credentials:
             # With no password at all, OpenSSL would ask the terminal for one.
             context.load_cert_chain(cert, key, password="")
         except OSError:
-            raise fault(key, "is not the key of cert.pem, in PEM with no passphrase") from None
+            raise unusable(key, "is not the key of cert.pem, in PEM with no passphrase") from None
     try:
-        name = _find_name(_shake_hands(client, server))
+        name = _find_name(_handshake(client, server))
     except ssl.SSLError as error:
         reason = getattr(error, "verify_message", None) or error.reason
         problem = f"is not valid under ca.pem for both a server and a client ({reason})"
-        raise fault(cert, problem) from None
+        raise unusable(cert, problem) from None
     if name is None:
-        raise fault(cert, "has no DNS name or IP address in its subjectAltName")
-    return Credentials(contents[0], contents[1], contents[2], name)
+        raise unusable(cert, "has no DNS name or IP address in its subjectAltName")
+    return Credentials(contents[ca], contents[cert], contents[key], name)
 
 
-def _shake_hands(client: ssl.SSLContext, server: ssl.SSLContext) -> dict[str, Any]:
+def _handshake(client: ssl.SSLContext, server: ssl.SSLContext) -> dict[str, Any]:
     """Connect the two in memory, and return the fields of the server's certificate."""
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)
@@ -76,7 +78,7 @@ def _shake_hands(client: ssl.SSLContext, server: ssl.SSLContext) -> dict[str, An
 
 
 def _find_name(certificate: dict[str, Any]) -> str | None:
-    """As in gRPC, the common name counts only if there are no alternative names."""
+    """Return a name that a certificate is valid for, by the rule that gRPC follows."""
     subject = [pair for part in certificate.get("subject", ()) for pair in part]
     for kind, name in certificate.get("subjectAltName") or subject:
         if kind in ("DNS", "IP Address", "commonName"):

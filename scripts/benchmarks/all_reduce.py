@@ -1,7 +1,10 @@
-"""An all-reduce of float32, in place, between two processes: our two links beside Gloo."""
+"""The two reductions that training runs, between two processes, on our links beside Gloo.
+
+A network's step all-reduces its float32 gradients. A tree's node reduce-scatters int64 histograms.
+Both are run here by the trainer's own code, with no model around them.
+"""
 
 import functools
-import itertools
 import statistics
 import time
 
@@ -9,60 +12,120 @@ import numpy as np
 from gloo import start_pair
 from harness import describe_machine
 
-from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
+from stampflow.accumulators.exchange import Exchange
+from stampflow.actors.mesh import REMOTE_LINKS, Mesh, Topology, WorkerAddress
+from stampflow.nets.planning.grid import Grid
+from stampflow.nets.planning.layout import Layout
+from stampflow.nets.planning.tracing import Parameter, Role
+from stampflow.nets.training.grad_reducer import Reducer
 
-LINKS = "shared_memory", "flight"
 SIZES_KIB = 1, 16, 128, 1024, 4096, 16384, 65536
+N_LAYERS = 4
 
 
-def open_ports(rank, kept):
-    places = [WorkerAddress("127.0.0.1", "local", 0)] * 2
-    kept |= {link: Mesh(rank, Topology(places, link, b"s" * 32, 30)) for link in LINKS}
-    kept["stamps"] = itertools.count()
-    return {link: kept[link].addresses for link in LINKS}
+class CopyGradients:
+    """An optimizer whose new weights are the summed gradients, which makes a step an all-reduce."""
+
+    n_states = 0
+
+    def bind(self, weights, gradients, states):
+        return functools.partial(np.copyto, weights, gradients)
 
 
-def connect(rank, kept, addresses):
-    for link in LINKS:
-        kept[link].connect([own[link] for own in addresses])
+def reduce_gradients(exchange, n_bytes):
+    """Return a call that all-reduces the gradients of equal layers, as two replicas do."""
+    group, shape = exchange.group, (n_bytes // 4 // N_LAYERS,)
+    layout = Layout.arrange(
+        [Parameter(f"w{i}", shape, Role.DENSE, None, i) for i in range(N_LAYERS)]
+    )
+    weights = group.allocate(layout.size, "float32")
+    reducer = Reducer(layout, weights, Grid(2, 1, 2), group, CopyGradients())
+    reducer.targets[group.rank][:] = group.rank + 1
+
+    def step():
+        reducer.begin(exchange.take_stamp())
+        for bucket in range(len(layout.buckets)):
+            reducer.add(group.rank, 0.5, bucket)
+        for bucket in range(len(layout.buckets)):
+            reducer.collect(bucket)
+            reducer.apply(bucket)
+        reducer.gather()
+        return weights
+
+    return step
 
 
-def time_calls(rank, kept, link, kib):
-    """Return the median milliseconds of a call."""
+def reduce_histograms(exchange, n_bytes):
+    """Return a call that reduce-scatters histograms which lie where the trees build theirs."""
+    histograms = exchange.group.allocate(n_bytes // 8, "int64")
+    histograms[:] = exchange.rank + 1
+    return functools.partial(exchange.sum_to_owners, np.split(histograms, 2), lend=True)
+
+
+def reduce_on_gloo(reduction, rank, n_bytes):
+    """Return a call that does the same on Gloo."""
     import torch.distributed
 
-    allocate = np.empty if link == "gloo" else kept[link].group.allocate
-    if (link, kib) not in kept:
-        kept[link, kib] = allocate(kib * 256, "float32")
-    array, times = kept[link, kib], []
-    array[:] = rank + 1
-    if link == "gloo":
-        reduce = functools.partial(torch.distributed.all_reduce, torch.from_numpy(array))
-    else:
+    gradients = torch.full([n_bytes // 4], rank + 1.0)
+    histograms = torch.full([n_bytes // 8], rank + 1)
+    sums = torch.empty_like(histograms.chunk(2)[rank])
 
-        def reduce():
-            kept[link].group.all_reduce(next(kept["stamps"]), array, array)
+    def step():
+        if reduction is reduce_gradients:
+            torch.distributed.all_reduce(gradients)
+            return gradients
+        torch.distributed.reduce_scatter(sums, list(histograms.chunk(2)))
+        return sums
 
+    return step
+
+
+def open_meshes(rank, state):
+    workers = [WorkerAddress("127.0.0.1", "local", 0)] * 2
+    state |= {link: Mesh(rank, Topology(workers, link, b"s" * 32, 30)) for link in REMOTE_LINKS}
+    return {link: state[link].addresses for link in REMOTE_LINKS}
+
+
+def connect(rank, state, addresses):
+    for link in REMOTE_LINKS:
+        state[link].connect([by_link[link] for by_link in addresses])
+        state[link, "exchange"] = Exchange(state[link].group, 0)
+
+
+def time_calls(rank, state, reduction, link, kib):
+    """Return the median milliseconds of a call. The first call of all is checked."""
+    if (key := (reduction, link, kib)) not in state:
+        if link == "gloo":
+            state[key] = reduce_on_gloo(reduction, rank, kib << 10)
+        else:
+            state[key] = reduction(state[link, "exchange"], kib << 10)
+        assert (state[key]() == 3).all()
+    times = []
     for _ in range(100 if kib <= 1024 else 8):
         began = time.perf_counter()
-        reduce()
+        state[key]()
         times.append(time.perf_counter() - began)
-    assert (array == 3 * 2.0 ** (len(times) - 1)).all()
     return 1e3 * statistics.median(times)
 
 
 def main():
     describe_machine("pyarrow", "torch")
     with start_pair() as call:
-        call(connect, call(open_ports))
-        for kib in SIZES_KIB:
-            turns = [
-                [max(call(time_calls, link, kib)) for link in ("gloo", *LINKS)] for _ in range(7)
-            ]
-            gloo, *ours = np.median(turns, axis=0)
-            pairs = zip(LINKS, ours, strict=True)
-            figures = "".join(f"  {link} {ms:7.3f} ms ({gloo / ms:5.2f}x)" for link, ms in pairs)
-            print(f"{kib:>6} KiB: gloo {gloo:7.3f} ms{figures}")
+        call(connect, call(open_meshes))
+        for reduction in (reduce_gradients, reduce_histograms):
+            print(f"\n{reduction.__name__}")
+            for kib in SIZES_KIB:
+                turns = [
+                    [
+                        max(call(time_calls, reduction, link, kib))
+                        for link in ("gloo", *REMOTE_LINKS)
+                    ]
+                    for _ in range(7)
+                ]
+                gloo, *ours = np.median(turns, axis=0)
+                pairs = zip(REMOTE_LINKS, ours, strict=True)
+                row = "".join(f"  {link} {ms:7.3f} ms ({gloo / ms:5.2f}x)" for link, ms in pairs)
+                print(f"{kib:>6} KiB: gloo {gloo:7.3f} ms{row}", flush=True)
 
 
 if __name__ == "__main__":

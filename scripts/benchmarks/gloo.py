@@ -1,4 +1,4 @@
-"""Two processes of one thread that are joined by Gloo on loopback, and run what they are sent."""
+"""Two single-threaded processes in one Gloo process group, which run what they are sent."""
 
 import contextlib
 import multiprocessing
@@ -14,29 +14,32 @@ def _serve(rank, store, pipe):
 
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    kept = {}
+    state = {}
     while job := pipe.recv():
-        pipe.send(job[0](rank, kept, *job[1:]))
+        function, arguments = job
+        pipe.send(function(rank, state, *arguments))
 
 
 @contextlib.contextmanager
 def start_pair():
-    """Yield `call(function, *arguments)`, which runs `function(rank, kept, *arguments)` on both."""
+    """Yield `call(function, *args)`, which runs `function(rank, state, *args)` on both ranks."""
     context, pipes, processes = multiprocessing.get_context("spawn"), [], []
 
-    def call(*job):
+    def call(function, *arguments):
         for pipe in pipes:
-            pipe.send(job)
+            pipe.send((function, arguments))
         assert all(pipe.poll(_DEADLINE_S) for pipe in pipes)
         return [pipe.recv() for pipe in pipes]
 
     with tempfile.TemporaryDirectory() as folder:
         for rank in range(2):
-            ours, theirs = context.Pipe()
-            processes.append(context.Process(target=_serve, args=(rank, f"{folder}/store", theirs)))
+            parent_end, child_end = context.Pipe()
+            processes.append(
+                context.Process(target=_serve, args=(rank, f"{folder}/store", child_end))
+            )
             processes[-1].start()
-            theirs.close()
-            pipes.append(ours)
+            child_end.close()
+            pipes.append(parent_end)
         try:
             yield call
         finally:

@@ -28,6 +28,7 @@ def make_table(n_rows, n_features, seed=0):
 
 
 def make_binary(n_rows, n_features, seed=0):
+    """Return the features of `make_table`, and noisy binary labels."""
     x, signal = make_table(n_rows, n_features, seed)
     noise = np.random.default_rng(seed + 1).logistic(size=n_rows)
     return x, (2 * signal + noise > 0).astype(np.float32)
@@ -54,26 +55,27 @@ def interleave_steps(contenders, repeats=31, turn_s=0.25):
         for name, step in contenders.items():
             for duration_s in (0.15, turn_s):
                 began, count = time.perf_counter(), 0
-                while (taken := time.perf_counter() - began) < duration_s:
+                while (elapsed_s := time.perf_counter() - began) < duration_s:
                     step()
                     count += 1
-            times[name].append(1e3 * taken / count)
+            times[name].append(1e3 * elapsed_s / count)
     return times
 
 
 def report(title, times, notes=None, unit="s"):
     """Print each median, and its ratio to the first contender's."""
     print(f"\n{title}")
-    medians = {name: statistics.median(own) for name, own in times.items()}
-    ours = next(iter(medians.values()))
-    for name, own in times.items():
-        spread = f"({min(own):.2f}-{max(own):.2f})"
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    baseline = next(iter(medians.values()))
+    for name, samples in times.items():
+        spread = f"({min(samples):.2f}-{max(samples):.2f})"
         note = (notes or {}).get(name, "")
-        ratio = medians[name] / ours
+        ratio = medians[name] / baseline
         print(f"  {name:<22}{medians[name]:7.2f} {unit} {spread:<17}{ratio:5.2f}x  {note}")
 
 
 def describe_machine(*packages):
+    """Print the CPU, and the versions of Numba and these packages."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]

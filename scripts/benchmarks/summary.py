@@ -7,12 +7,13 @@ from harness import describe_machine, interleave, report
 import stampflow as sf
 
 
-def measure(title, rename):
+def measure(title, feature_names):
+    """Time both, with feature `i` under the id `feature_names[i]`, and compare their sums."""
     rng = np.random.default_rng(0)
     slots = rng.integers(0, 100_000, 10_000_000)
     partitions, rest = np.divmod(slots, 1000)
     features, dimensions = np.divmod(rest, 4)
-    features = rename[features]
+    features = feature_names[features]
     feature_ids = np.column_stack([features, dimensions])
     gradients, hessians = rng.standard_normal(len(slots)), rng.random(len(slots))
     table = pa.table(
@@ -28,8 +29,8 @@ def measure(title, rename):
     }
     interleave(contenders, 1)
     times, results = interleave(contenders, 11)
-    theirs = results["PyArrow group_by"].sort_by([(key, "ascending") for key in "pdf"])
-    np.testing.assert_allclose(results["Stampflow"].gradients, theirs["g_sum"], atol=1e-9)
+    expected = results["PyArrow group_by"].sort_by([(key, "ascending") for key in "pdf"])
+    np.testing.assert_allclose(results["Stampflow"].gradients, expected["g_sum"], atol=1e-9)
     report(f"10M rows over 100k slots, all cores, {title}", times)
 
 

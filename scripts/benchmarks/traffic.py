@@ -23,7 +23,7 @@ from stampflow.cluster.worker_group import WorkerGroup
 RANKS = 2, 4, 8, 16, 32, 64
 
 
-class Threads(sf.Cluster):
+class InProcessCluster(sf.Cluster):
     """A cluster whose workers are threads."""
 
     def __init__(self, size):
@@ -45,7 +45,7 @@ def count_bytes(size, x, y, settings):
         with lock:
             counts[kind][rank] += sum(array.nbytes for array in arrays)
 
-    def marking(owner, name, kind, within):
+    def label_sends(owner, name, kind, within):
         """Count what a method sends as `kind`, if it is called while the kind is `within`."""
         method = getattr(owner, name)
 
@@ -65,6 +65,7 @@ def count_bytes(size, x, y, settings):
     send, is_stepping = LinkedGroup.send, [False] * size
     run = Job.run
 
+    @functools.wraps(run)
     def run_counted(job, window):
         is_stepping[job.mesh.group.rank], thread.kind = True, "other"
         try:
@@ -81,21 +82,21 @@ def count_bytes(size, x, y, settings):
         for patch in (
             mock.patch.object(Job, "run", run_counted),
             mock.patch.object(LinkedGroup, "send", send_counted),
-            marking(Exchange, "sum", "small sums", "other"),
-            marking(Exchange, "max", "small sums", "other"),
-            marking(Exchange, "sum_to_owners", "histograms", "other"),
-            marking(Exchange, "gather", "splits", "other"),
+            label_sends(Exchange, "sum", "small sums", "other"),
+            label_sends(Exchange, "max", "small sums", "other"),
+            label_sends(Exchange, "sum_to_owners", "histograms", "other"),
+            label_sends(Exchange, "gather", "splits", "other"),
         ):
             patches.enter_context(patch)
-        return sf.train(x, y, settings, cluster=Threads(size), quiet=True), counts
+        return sf.train(x, y, settings, cluster=InProcessCluster(size), quiet=True), counts
 
 
 def measure_trees(size, x, y, settings):
     """Return the busiest rank's traffic of each kind in histograms per node built, and in bytes."""
     _, counts = count_bytes(size, x, y, settings)
     built = counts.pop("built")
-    counts["all"] = [sum(own) for own in zip(*counts.values(), strict=True)]
-    shares = {kind: max(own) / built[0] for kind, own in counts.items()}
+    counts["all"] = [sum(by_kind) for by_kind in zip(*counts.values(), strict=True)]
+    shares = {kind: max(by_rank) / built[0] for kind, by_rank in counts.items()}
     return shares | {"bytes per tree": max(counts["all"]) / settings.rounds}
 
 
@@ -104,7 +105,7 @@ def measure_network(size, x, y, settings):
     model, counts = count_bytes(size, x, y, settings)
     about = model.inspect()
     counts.pop("built", None)
-    sent = max(sum(own) for own in zip(*counts.values(), strict=True))
+    sent = max(sum(by_kind) for by_kind in zip(*counts.values(), strict=True))
     return sent / about["steps"] / (4 * about["parameters"])
 
 

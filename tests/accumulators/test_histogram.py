@@ -1,8 +1,11 @@
+"""`HistogramAccumulator`, and the int64 sums that it shares with `Exchange`."""
+
 import numpy as np
 import pytest
 
 import stampflow as sf
 from stampflow.accumulators import HistogramAccumulator
+from stampflow.accumulators.exchange import Exchange
 from support import fit, in_threads, make_table
 
 
@@ -49,18 +52,16 @@ def test_restoring_and_concurrent_adds():
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_the_trainer_sees_only_what_its_accumulators_flush(workers, monkeypatch):
+def test_the_trainer_sees_only_what_the_exchange_sums(workers, monkeypatch):
     table = make_table(500).select(["a", "b", "high"])
-    flush, stamps = HistogramAccumulator.flush, []
+    sum_to_owners = Exchange.sum_to_owners
 
-    def blank_histograms(self, stamp, next_stamp, expected=()):
-        flushed = flush(self, stamp, next_stamp, expected)
-        stamps.append((stamp, next_stamp))
-        if np.ndim(flushed.values) == 2 and flushed.values.shape[1] > 200:  # Planes of bins.
-            flushed.values[:] = 0
-        return flushed
+    def blank_histograms(self, parts, **keywords):
+        sums = sum_to_owners(self, parts, **keywords)
+        if sums.ndim == 2 and sums.shape[1] > 200:  # Rows of bins.
+            sums[:] = 0
+        return sums
 
     assert fit(table, "high", workers=workers).inspect()["depth"] == 5
-    monkeypatch.setattr(HistogramAccumulator, "flush", blank_histograms)
+    monkeypatch.setattr(Exchange, "sum_to_owners", blank_histograms)
     assert fit(table, "high", workers=workers).inspect()["depth"] == 0
-    assert all(0 < stamp < next_stamp for stamp, next_stamp in stamps)

@@ -44,29 +44,29 @@ def test_a_sender_that_dies_before_registering_leaves_no_trace(step):
     inject(*((owners[1], "stage") if step == "between owners" else (coordinator, "register")), die)
     with pytest.raises(DeathError):
         accumulator.add(0, *ONES, sender="task")
-    assert owners[0]._holdings["sums"].staged
+    assert owners[0]._shards["sums"].staged
     assert len(accumulator.serialize().gradients) == 0
     assert accumulator.add(0, *ONES, sender="task")
     assert accumulator.flush(0, 1).gradients.tolist() == [1.0] * 40
-    assert not owners[0]._holdings["sums"].staged
+    assert not owners[0]._shards["sums"].staged
 
 
 def test_a_sender_that_dies_after_registering_is_counted_whole():
     accumulator, _, owners = make_sharded(3, 0)
-    inject(owners[1], "settle", die)
+    inject(owners[1], "resolve", die)
     with pytest.raises(DeathError):
         accumulator.add(0, *ONES, sender="task")
     assert not accumulator.add(0, *ONES, sender="task")
     assert accumulator.flush(0, 1).gradients.tolist() == [1.0] * 40
 
 
-@pytest.mark.parametrize("step", ["stage", "register", "settle"])
+@pytest.mark.parametrize("step", ["stage", "register", "resolve"])
 def test_a_flush_in_the_middle_of_an_add_even_one_that_brings_the_stamp_back(step):
     accumulator, coordinator, owners = make_sharded(3, 0)
     target = coordinator if step == "register" else owners[1]
     fired = inject(target, step, lambda: [accumulator.flush(0, 1), accumulator.flush(1, 0)])
     accepted = accumulator.add(0, *ONES)
-    assert accepted == (step == "settle")
+    assert accepted == (step == "resolve")
     assert [stats.gradients.tolist() for stats in fired[0]] == [[1.0] * 40 * accepted, []]
     assert len(accumulator.flush(0, 1).gradients) == 0
 

@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow.flight
 import pytest
 
+from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.links import flight
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 from stampflow.core.errors import ClusterError, LinkError
@@ -26,10 +27,10 @@ from stampflow.core.group import QUEUE_MESSAGES
 from support import REPOSITORY, in_threads, wait_until
 
 SECRET = b"only the job knows these bytes.."
-PLACES = [WorkerAddress("127.0.0.2", "a", 0), WorkerAddress("127.0.0.3", "b", 0)]
+WORKERS = [WorkerAddress("127.0.0.2", "a", 0), WorkerAddress("127.0.0.3", "b", 0)]
 TIMEOUT_S = 0.6
-WIRING = Topology(PLACES, "flight", SECRET, TIMEOUT_S, 30)
-PATIENT = replace(WIRING, connect_timeout_s=30)
+TOPOLOGY = Topology(WORKERS, "flight", SECRET, TIMEOUT_S, 30)
+PATIENT = replace(TOPOLOGY, connect_timeout_s=30)
 
 
 class Proxy(threading.Thread):
@@ -74,8 +75,8 @@ class Proxy(threading.Thread):
 class Pair:
     """Two ranks, each behind a proxy."""
 
-    def __init__(self, wiring, second=None):
-        self.meshes = [Mesh(0, wiring), Mesh(1, second or wiring)]
+    def __init__(self, topology, second=None):
+        self.meshes = [Mesh(0, topology), Mesh(1, second or topology)]
         self.proxies = [Proxy(mesh.addresses["flight"]) for mesh in self.meshes]
         self.addresses = [{"flight": proxy.address} for proxy in self.proxies]
 
@@ -111,7 +112,7 @@ def list_link_threads():
 
 
 def test_a_cut_fails_both_kinds_of_wait_and_closing_leaves_nothing(capfd):
-    with Pair(WIRING) as pair, ThreadPoolExecutor(2) as threads:
+    with Pair(TOPOLOGY) as pair, ThreadPoolExecutor(2) as threads:
         first, second = pair.connect()
         pair.cut()
         began = time.monotonic()
@@ -152,16 +153,16 @@ def test_closing_wakes_a_rank_that_is_connecting_and_leaves_nothing():
 
 
 def test_both_ends_notice_a_cut_of_one_connection_and_its_repair():
-    with Pair(WIRING) as pair:
+    with Pair(TOPOLOGY) as pair:
         groups = pair.connect()
         pair.proxies[0].is_cut = True
         for group in groups:
             with pytest.raises(LinkError, match="silent"):
                 group.receive(1 - group.rank, 0)
         pair.cut(False)
-        peers = [mesh._ports["flight"]._peers[1 - r] for r, mesh in enumerate(pair.meshes)]
+        peers = [mesh._transports["flight"]._peers[1 - r] for r, mesh in enumerate(pair.meshes)]
         wait_until(lambda: not any(peer.heartbeat.is_silent for peer in peers), 10)
-        assert in_threads(lambda group: group.all_reduce(1, np.array(1)), groups) == [2, 2]
+        assert in_threads(lambda group: Exchange(group, 1).sum(np.array(1)), groups) == [2, 2]
 
 
 def test_a_long_step_and_a_full_inbox_are_not_silence():
@@ -173,7 +174,7 @@ def test_a_long_step_and_a_full_inbox_are_not_silence():
             sent.append(time.monotonic())
         group.send(1, len(sent), np.array([-1]))
 
-    with ThreadPoolExecutor(2) as threads, Pair(WIRING) as pair:
+    with ThreadPoolExecutor(2) as threads, Pair(TOPOLOGY) as pair:
         first, second = pair.connect()
         answer = threads.submit(first.receive, 1, 0)
         sends = threads.submit(send_until_told, first)
@@ -191,18 +192,18 @@ def test_a_long_step_and_a_full_inbox_are_not_silence():
 
 
 def test_large_messages_on_a_slow_network_are_not_silence():
-    with Pair(WIRING) as pair:
+    with Pair(TOPOLOGY) as pair:
         groups = pair.connect()
         for proxy in pair.proxies:
             proxy.delay_s = 0.01
         began = time.monotonic()
-        in_threads(lambda group: group.all_gather(0, np.zeros(1 << 22, "u1")), groups)
+        in_threads(lambda group: Exchange(group, 0).gather(np.zeros(1 << 22, "u1")), groups)
         assert time.monotonic() - began > 2 * TIMEOUT_S
 
 
 PAUSED_RANK = f"""
-from stampflow.actors.mesh import Mesh, Place, Wiring
-mesh = Mesh(1, Wiring({PLACES}, "flight", {SECRET}, {TIMEOUT_S}, 30))
+from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
+mesh = Mesh(1, Topology({WORKERS}, "flight", {SECRET}, {TIMEOUT_S}, 30))
 print(mesh.addresses["flight"][1], flush=True)
 mesh.connect([{{"flight": ("127.0.0.2", int(input()))}}])
 print(flush=True)
@@ -211,8 +212,8 @@ mesh.close()
 """
 
 
-def test_a_frozen_rank_is_accused_and_accuses_no_one():
-    mesh, pipes = Mesh(0, WIRING), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+def test_a_frozen_rank_counts_as_silent_and_blames_no_peer_when_it_wakes():
+    mesh, pipes = Mesh(0, TOPOLOGY), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", PAUSED_RANK], text=True, **pipes) as child:
         try:
             port = int(child.stdout.readline())
@@ -234,14 +235,14 @@ def test_a_frozen_rank_is_accused_and_accuses_no_one():
 
 
 def test_a_failure_to_connect_names_only_the_peers_that_were_not_reached():
-    wiring = replace(WIRING, places=[*PLACES, WorkerAddress("127.0.0.4", "c", 0)])
-    meshes = [Mesh(rank, wiring) for rank in range(3)]
+    topology = replace(TOPOLOGY, addresses=[*WORKERS, WorkerAddress("127.0.0.4", "c", 0)])
+    meshes = [Mesh(rank, topology) for rank in range(3)]
     addresses = [mesh.addresses for mesh in meshes]
     with socket.create_server(("127.0.0.1", 0)) as mute:
         addresses[1] = {"flight": mute.getsockname()}
         try:
-            wanted = r"worker 0 on 127.0.0.2 .* worker 1 on 127.0.0.3 .* any TCP port"
-            with pytest.raises(LinkError, match=wanted) as caught:
+            expected = r"worker 0 on 127.0.0.2 .* worker 1 on 127.0.0.3 .* any TCP port"
+            with pytest.raises(LinkError, match=expected) as caught:
                 meshes[0].connect(addresses)
         finally:
             in_threads(Mesh.close, meshes)
@@ -254,8 +255,8 @@ def test_no_error_log_or_repr_shows_a_secret(capfd):
     with Pair(PATIENT, other) as pair:
         with pytest.raises(LinkError, match="lacks the job's secret") as caught:
             pair.connect()
-        port = pair.meshes[0]._ports["flight"]
-        shown = repr([caught.value, caught.value.__cause__, vars(pair.meshes[0]), vars(port)])
+        transport = pair.meshes[0]._transports["flight"]
+        shown = repr([caught.value, caught.value.__cause__, vars(pair.meshes[0]), vars(transport)])
     shown += "".join(capfd.readouterr())
     for secret in (SECRET, other.secret):
         assert secret.decode() not in shown
@@ -279,8 +280,10 @@ def folders(tmp_path_factory):
 def test_tls_hides_the_data_and_the_secret(folders, is_encrypted):
     text = b"a row that no one else may read"
     with Pair(replace(PATIENT, tls_dir=str(folders[0]) if is_encrypted else None)) as pair:
-        found = in_threads(lambda g: g.all_gather(0, np.frombuffer(text, "u1")), pair.connect())
-    assert [part.tobytes() for parts in found for part in parts] == [text] * 4
+        gathered = in_threads(
+            lambda g: Exchange(g, 0).gather(np.frombuffer(text, "u1")), pair.connect()
+        )
+    assert [part.tobytes() for parts in gathered for part in parts] == [text] * 4
     for proxy in pair.proxies:
         for plain in (text, SECRET.hex().encode()):
             assert (plain in proxy.seen) != is_encrypted
@@ -322,6 +325,6 @@ def test_bad_tls_files_are_named_and_not_retried(folders, tmp_path, name, fault)
     if fault != "missing":
         (folder / name).write_bytes(contents[fault])
     with pytest.raises(ClusterError, match="node 127.0.0.3 .* Every node needs") as caught:
-        Mesh(1, replace(WIRING, tls_dir=str(folder)))
+        Mesh(1, replace(TOPOLOGY, tls_dir=str(folder)))
     assert not isinstance(caught.value, LinkError)
     assert name in str(caught.value).partition("Every node")[0]

@@ -1,4 +1,4 @@
-"""One suite for every link."""
+"""Messages, collectives, deadlines and stamps, on every link."""
 
 import gc
 import os
@@ -7,7 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from stampflow.core.errors import LinkError
+from stampflow.accumulators.exchange import Exchange
+from stampflow.core.errors import DataError, LinkError
 from stampflow.core.group import QUEUE_MESSAGES
 from support import LINKS, run_ranks, wait_until
 
@@ -33,54 +34,52 @@ def test_arrays_arrive_whole_and_stay_valid_while_later_ones_do(link):
         return [group.receive(1 - group.rank, stamp) for stamp in range(2 * len(ARRAYS))]
 
     for received in run_ranks(2, talk, link):
-        for found, wanted in zip(received, ARRAYS * 2, strict=True):
-            np.testing.assert_array_equal(found, wanted, strict=True)
-            assert not found.flags.writeable
+        for actual, expected in zip(received, ARRAYS * 2, strict=True):
+            np.testing.assert_array_equal(actual, expected, strict=True)
+            assert not actual.flags.writeable
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_collectives_match_numpy(link, size):
-    rng = np.random.default_rng(0)
-    values = (
-        rng.normal(size=(size, 5, 1001)) * 10.0 ** rng.integers(-6, 6, (size, 5, 1001))
-    ).astype(np.float32)
-    in_rank_order = sum(values[1:], values[0])
+    values = np.random.default_rng(0).integers(-(2**60), 2**60, (size, 5, 1001))
 
     def collect(group):
-        rank, equal = group.rank, np.testing.assert_array_equal
-        dealt = group.all_to_all(1, [np.full(peer, rank) for peer in range(size)])
-        assert [part.tolist() for part in dealt] == [[peer] * rank for peer in range(size)]
-        equal(group.all_gather(2, values[rank]), values)
-        equal(group.broadcast(3, values[rank], root=size - 1), values[-1])
-        equal(group.reduce_scatter(4, list(values[rank, :size])), in_rank_order[rank])
-        equal(group.all_reduce(5, values[rank]), in_rank_order, strict=True)
-        equal(group.all_reduce(6, np.array(rank)), sum(range(size)))
+        rank, equal, exchange = group.rank, np.testing.assert_array_equal, Exchange(group, 1)
+        parts = exchange.all_to_all([np.full(peer, rank) for peer in range(size)])
+        assert [part.tolist() for part in parts] == [[peer] * rank for peer in range(size)]
+        equal(exchange.gather(values[rank]), values)
+        equal(exchange.max(values[rank]), values.max(axis=0))
+        equal(exchange.sum_to_owners(list(values[rank, :size].copy())), values.sum(axis=0)[rank])
+        equal(exchange.sum(values[rank].T), values.sum(axis=0).T, strict=True)
+        equal(exchange.sum(np.array(rank)), sum(range(size)))
+        equal(exchange.sum_floats([np.array([1e30, rank, -1e30])]), [sum(range(size))])
+        assert exchange.take_stamp() == 8
         return rank
 
     assert run_ranks(size, collect, link) == list(range(size))
 
 
-def test_a_barrier_waits_for_every_rank(link):
+def test_a_collective_waits_for_every_rank(link):
     arrived = []
 
     def meet(group):
         if group.rank == 2:
             wait_until(lambda: len(arrived) == 2)
         arrived.append(group.rank)
-        group.barrier(1)
+        Exchange(group, 1).gather(np.empty(0))
         return len(arrived)
 
     assert run_ranks(3, meet, link) == [3, 3, 3]
 
 
-def test_early_messages_are_held_and_old_ones_dropped(link):
+def test_early_messages_are_queued_and_old_ones_dropped(link):
     def talk(group):
         if group.rank == 0:
             for value, (stamp, tag) in enumerate([(6, 0), (4, 0), (5, 1), (5, 0), (5, 0), (7, 0)]):
                 group.send(1, stamp, np.array(value), tag)
             return None
-        found = [int(group.receive(0, *key)) for key in [(5, 0), (5, 1), (6, 0), (7, 0)]]
-        return found, group._early[0]
+        actual = [int(group.receive(0, *key)) for key in [(5, 0), (5, 1), (6, 0), (7, 0)]]
+        return actual, group._pending[0]
 
     assert run_ranks(2, talk, link)[1] == ([3, 2, 0, 5], [])
 
@@ -130,10 +129,12 @@ def test_closing_wakes_a_waiting_rank(link, closed_by):
     assert "closed" in run_ranks(2, wait, link)[0]
 
 
-def test_unlike_shapes_are_not_summed(link):
+def test_unlike_shapes_and_overflows_are_not_summed(link):
     def reduce(group):
-        with pytest.raises(LinkError, match=r"float64\[1\] and worker 1's float64\[2\]"):
-            group.reduce_scatter(0, [np.zeros(1 + group.rank)] * 2)
+        with pytest.raises(DataError, match=r"added shape \(.,\) to sums of \(.,\)"):
+            Exchange(group, 0).sum(np.zeros(1 + group.rank))
+        with pytest.raises(DataError, match="overflow"):
+            Exchange(group, 1).sum(np.array([2**62]))
         return True
 
     assert all(run_ranks(2, reduce, link))
@@ -146,7 +147,7 @@ def test_a_closed_mesh_leaves_no_descriptor_or_thread(link):
         return len(os.listdir("/proc/self/fd")) + len(ours)
 
     def talk(group):
-        return [group.all_reduce(stamp, np.ones(1000 * stamp)).sum() for stamp in range(1, 50)]
+        return [Exchange(group, stamp).sum(np.ones(1000 * stamp)) for stamp in range(1, 50)]
 
     run_ranks(3, talk, link)
     before = count()
@@ -156,16 +157,17 @@ def test_a_closed_mesh_leaves_no_descriptor_or_thread(link):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
-def test_a_large_all_reduce_in_place_keeps_the_order_of_ranks(link, size, monkeypatch):
-    monkeypatch.setattr("stampflow.actors.group._CHUNK_BYTES", 1 << 14)
-    values = np.random.default_rng(0).standard_normal((size, 100_001), "float32")
+def test_large_lent_parts_are_summed_in_place(link, size):
+    values = np.random.default_rng(0).integers(-1000, 1000, (size, size, 100_001))
 
     def reduce(group):
-        array = group.allocate(values.shape[1], "float32")
-        array[:] = values[group.rank]
-        found = group.all_reduce(0, array, array).copy()
-        array[:] = 0  # No peer may still be reading it.
-        return found
+        exchange, parts = Exchange(group, 0), group.allocate(values[0].size, "int64")
+        parts[:] = values[group.rank].reshape(-1)
+        sums = exchange.sum_to_owners(np.split(parts, size), lend=True)
+        assert np.shares_memory(sums, parts)
+        sums = sums.copy()
+        exchange.gather(np.empty(0))
+        parts[:] = 0  # No peer may still be reading them.
+        return sums
 
-    for found in run_ranks(size, reduce, link):
-        assert np.array_equal(found, sum(values[1:], values[0]))
+    assert np.array_equal(run_ranks(size, reduce, link), values.sum(axis=0))

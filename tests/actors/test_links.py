@@ -7,9 +7,10 @@ import pyarrow as pa
 import pyarrow.flight
 import pytest
 
+from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.links import flight
-from stampflow.actors.links.channel import Identity
-from stampflow.actors.links.shared_memory import SharedMemoryPort
+from stampflow.actors.links.channel import TransportConfig
+from stampflow.actors.links.shared_memory import SharedMemoryTransport
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 from support import in_threads, run_ranks
 
@@ -18,7 +19,7 @@ SECRET = b"s" * 32
 
 @pytest.mark.parametrize("offered", [None, b"t" * 32])
 def test_flight_refuses_a_call_without_the_secret_before_reading_its_data(offered):
-    port = flight.FlightPort(Identity(0, "127.0.0.1", SECRET), [1])
+    transport = flight.FlightTransport(TransportConfig(0, "127.0.0.1", SECRET), [1])
     headers = [(flight.SECRET_HEADER.encode(), offered.hex().encode())] if offered else []
 
     def call(client):
@@ -33,18 +34,20 @@ def test_flight_refuses_a_call_without_the_secret_before_reading_its_data(offere
 
     try:
         with (
-            pyarrow.flight.connect(port.address) as client,
+            pyarrow.flight.connect(transport.address) as client,
             pytest.raises(pyarrow.flight.FlightUnauthenticatedError),
         ):
             call(client)
         with pytest.raises(TimeoutError):  # Still open, and empty.
-            port._peers[1].inbox.take(0.01)
+            transport._peers[1].inbox.get(0.01)
     finally:
-        port.close()
+        transport.close()
 
 
-def test_a_port_of_another_job_cannot_be_joined():
-    ours, theirs = (flight.FlightPort(Identity(r, "127.0.0.1", b"%d" % r), [1 - r]) for r in (0, 1))
+def test_a_transport_of_another_job_cannot_be_joined():
+    ours, theirs = (
+        flight.FlightTransport(TransportConfig(r, "127.0.0.1", b"%d" % r), [1 - r]) for r in (0, 1)
+    )
     try:
         with pytest.raises(ConnectionError, match="cannot reach worker 1.*secret"):
             ours.connect({1: theirs.address}, 30)
@@ -54,7 +57,9 @@ def test_a_port_of_another_job_cannot_be_joined():
 
 
 def test_shared_memory_admits_no_peer_without_the_secret():
-    ours, theirs = (SharedMemoryPort(Identity(r, "", b"%d" % r * 32), [1 - r]) for r in (0, 1))
+    ours, theirs = (
+        SharedMemoryTransport(TransportConfig(r, "", b"%d" % r * 32), [1 - r]) for r in (0, 1)
+    )
     theirs.connect({0: ours.address}, 5)
     with pytest.raises(ConnectionError, match="worker 1: no answer"):
         ours.connect({1: theirs.address}, 0.3)
@@ -65,14 +70,16 @@ def test_shared_memory_admits_no_peer_without_the_secret():
 def test_flight_sends_a_large_tensor_in_fragments(monkeypatch):
     monkeypatch.setattr(flight, "_FRAGMENT_BYTES", 1000)
     for size in (124, 125, 126, 1000):
-        found = run_ranks(2, lambda group, n=size: group.all_gather(0, np.arange(n)), "flight")
-        np.testing.assert_array_equal(found, [[np.arange(size)] * 2] * 2)
+        gathered = run_ranks(
+            2, lambda group, n=size: Exchange(group, 0).gather(np.arange(n)), "flight"
+        )
+        np.testing.assert_array_equal(gathered, [[np.arange(size)] * 2] * 2)
 
 
 def test_shared_memory_segments_are_reused():
     def talk(group):
         for stamp in range(200):
-            group.all_gather(stamp, np.zeros(1000 + 500 * stamp))
+            Exchange(group, stamp).gather(np.zeros(1000 + 500 * stamp))
         return len(group._channels[1 - group.rank]._outgoing)
 
     assert max(run_ranks(2, talk, "shared_memory")) <= 3
@@ -81,19 +88,19 @@ def test_shared_memory_segments_are_reused():
 def test_links_follow_the_nodes_and_their_given_addresses(monkeypatch):
     """Two jobs at once, on two 'nodes' whose host name would resolve to another address."""
     monkeypatch.setattr(socket, "gethostbyname", lambda _name: pytest.fail("a name was looked up"))
-    places = [
+    workers = [
         WorkerAddress("127.0.0.2", "a", 0),
         WorkerAddress("127.0.0.2", "a", 0),
         WorkerAddress("127.0.0.3", "b", 0),
     ]
     jobs = [
-        [Mesh(r, Topology(places, "auto", b"%d" % j, 30, 30)) for r in range(3)] for j in (0, 1)
+        [Mesh(r, Topology(workers, "auto", b"%d" % j, 30, 30)) for r in range(3)] for j in (0, 1)
     ]
     assert [sorted(mesh.addresses) for mesh in jobs[0]] == [["flight", "shared_memory"]] * 2 + [
         ["flight"]
     ]
     bound = [mesh.addresses["flight"] for job in jobs for mesh in job]
-    assert [host for host, _ in bound] == [place.host for place in places] * 2
+    assert [host for host, _ in bound] == [worker.host for worker in workers] * 2
     assert len(set(bound)) == 6
     with socket.socket() as rival, pytest.raises(OSError, match="in use"):
         rival.bind(bound[0])
@@ -101,7 +108,7 @@ def test_links_follow_the_nodes_and_their_given_addresses(monkeypatch):
     def run(pair):
         mesh = jobs[pair[0]][pair[1]]
         mesh.connect([peer.addresses for peer in jobs[pair[0]]])
-        return int(mesh.group.all_reduce(0, np.array(10 ** pair[0])))
+        return int(Exchange(mesh.group, 0).sum(np.array(10 ** pair[0])))
 
     try:
         assert in_threads(run, [(j, r) for j in (0, 1) for r in range(3)]) == [3] * 3 + [30] * 3

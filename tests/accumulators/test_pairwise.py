@@ -1,4 +1,4 @@
-"""The fixed tree of float sums, against a recursive twin."""
+"""`PairwiseSum`, against a recursive reference."""
 
 import itertools
 
