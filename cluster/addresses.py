@@ -1,9 +1,9 @@
-"""Checking the host:port of a Ray head."""
+"""Parsing, resolving and probing the host:port of a Ray head."""
 
 import ipaddress
 import socket
 
-_DIAL_DEADLINE_S = 5.0
+_CONNECT_TIMEOUT_S = 5.0
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -15,12 +15,12 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def dial(address: str) -> str:
-    """Return the IP address from which this machine reaches `address`, or raise `OSError`.
+def check_reachable(address: str) -> str:
+    """Raise `OSError` unless `address` accepts a connection, and return this end's IP address.
 
     Ray would retry a wrong address for minutes.
     """
-    with socket.create_connection(split_address(address), _DIAL_DEADLINE_S) as connection:
+    with socket.create_connection(split_address(address), _CONNECT_TIMEOUT_S) as connection:
         return str(connection.getsockname()[0])
 
 
@@ -31,5 +31,5 @@ def is_loopback(ip: str) -> bool:
 def resolve(address: str) -> set[tuple[str, int]]:
     """Return every IP address and port that `address` may mean."""
     host, port = split_address(address)
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    return {(str(place[0]), port) for *_, place in found}
+    matches = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return {(str(socket_address[0]), port) for *_, socket_address in matches}

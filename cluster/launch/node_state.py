@@ -20,7 +20,7 @@ _TOKEN_LENGTHS = range(16, 4097)
 
 @dataclass(frozen=True)
 class NodeRecord:
-    """What `stampflow cluster start` began."""
+    """The address and the processes of a node that `stampflow cluster start` started."""
 
     #: The head's host:port.
     address: str
@@ -30,7 +30,7 @@ class NodeRecord:
     ray_folder: str
     #: The head's Ray Jobs server, if it has one.
     jobs_url: str | None
-    #: The keeper, and then the processes that it had started when the node was ready.
+    #: The supervisor, and then the processes that it had started when the node was ready.
     processes: list[Process]
 
     def is_running(self) -> bool:
@@ -38,21 +38,23 @@ class NodeRecord:
 
 
 class NodeState:
+    """Reads and writes the state folder of this machine's node."""
+
     def __init__(self) -> None:
-        usual = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         # The host's name keeps machines apart that share a home.
-        folder = os.environ.get(FOLDER_VARIABLE) or Path(usual, "stampflow", socket.gethostname())
-        self.folder = Path(folder).absolute()
+        default = Path(state_home, "stampflow", socket.gethostname())
+        self.folder = Path(os.environ.get(FOLDER_VARIABLE) or default).absolute()
         self.token_file = self.folder / "token"
         self.log_file = self.folder / "node.log"
         self._record_file = self.folder / "node.json"
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         """Make the folder if need be, and keep any other start or stop out of it."""
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            handle = os.open(self.folder, os.O_RDONLY)
+            descriptor = os.open(self.folder, os.O_RDONLY)
         except OSError as error:
             raise ClusterError(
                 f"cannot use {self.folder}: {error.strerror}; name another in {FOLDER_VARIABLE}"
@@ -64,18 +66,18 @@ class NodeState:
                     f"give it mode 700, or name another folder in {FOLDER_VARIABLE}"
                 )
             try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ClusterError(
                     "another `stampflow cluster start` or `stop` is at work here; wait for its end"
                 ) from None
             yield
         finally:
-            os.close(handle)
+            os.close(descriptor)
 
     def _is_private(self) -> bool:
-        about = self.folder.stat()
-        return about.st_uid == os.geteuid() and not about.st_mode & 0o077
+        status = self.folder.stat()
+        return status.st_uid == os.geteuid() and not status.st_mode & 0o077
 
     def read(self) -> NodeRecord | None:
         """Return the last node's record. One that others could have written does not count."""
@@ -98,11 +100,11 @@ class NodeState:
         with write_atomically(self._record_file) as file:
             file.write(json.dumps(asdict(record)).encode())
 
-    def forget(self) -> None:
+    def delete_record(self) -> None:
         self._record_file.unlink(missing_ok=True)
 
-    def settle_token(self, source: Path | None, *, may_create: bool) -> None:
-        """Take the token from `source`, or keep the last one, so that nodes can come back."""
+    def install_token(self, source: Path | None, *, may_create: bool) -> None:
+        """Write the token: that of `source`, or else the last one, or else a new one."""
         if source is not None:
             token = read_token(source)
         elif self.token_file.exists():
@@ -120,6 +122,7 @@ class NodeState:
 
 
 def read_token(path: Path) -> str:
+    """Return the token in a file, or raise `SettingError`."""
     try:
         with path.open("rb") as file:
             token = file.read(_TOKEN_LENGTHS.stop + 2).strip()

@@ -14,19 +14,22 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import ClusterError, SettingError
-from ..addresses import dial
-from ..ray.private_home import environment
+from ..addresses import check_reachable
+from ..ray.private_home import override_environment
 from .node_state import FOLDER_VARIABLE, NodeRecord, NodeState, token_environment
-from .processes import POLL_S, Process, identify, list_family, wait_for_end
+from .processes import POLL_S, Process, find_process, list_process_tree, wait_for_exit
 
+_SUPERVISOR = "stampflow.cluster.ray.node_supervisor"
 _START_DEADLINE_S = 120.0
 _STOP_DEADLINE_S = 15.0
-#: Begins the line of the keeper's log that says why it gave up.
-REASON = "stampflow: "
+#: Begins the line of the supervisor's log that says why it gave up.
+FAILURE_PREFIX = "stampflow: "
 
 
 @dataclass(frozen=True)
 class NodeSettings:
+    """The flags of `stampflow cluster start`."""
+
     #: The head to join, or None to be the head.
     address: str | None
     node_ip: str | None
@@ -40,74 +43,70 @@ def start_node(settings: NodeSettings, token_file: Path | None) -> NodeRecord:
     if sys.platform != "linux":
         raise ClusterError("`stampflow cluster` needs Linux; use `ray start` here")
     state = NodeState()
-    with state.changing():
+    with state.lock():
         if running := state.read_running():
             raise ClusterError(
                 f"this machine already runs a node of {running.address}; "
                 "end it with `stampflow cluster stop`"
             )
-        _clear(state)
+        _remove_node(state)
         _check_network(settings)
-        state.settle_token(token_file, may_create=settings.address is None)
+        state.install_token(token_file, may_create=settings.address is None)
         variables = {FOLDER_VARIABLE: str(state.folder), **token_environment(state.token_file)}
-        with state.log_file.open("wb") as log, environment(variables):
-            keeper = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "stampflow.cluster.ray.node_keeper",
-                    json.dumps(asdict(settings)),
-                ],
+        with state.log_file.open("wb") as log, override_environment(variables):
+            supervisor = subprocess.Popen(
+                [sys.executable, "-P", "-m", _SUPERVISOR, json.dumps(asdict(settings))],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
         try:
-            return _wait_for_record(state, keeper)
+            return _wait_for_record(state, supervisor)
         except BaseException:
-            if keeper.poll() is None and (process := identify(keeper.pid)):
-                _end([process])
+            if supervisor.poll() is None and (process := find_process(supervisor.pid)):
+                _terminate([process])
             raise
 
 
 def _check_network(settings: NodeSettings) -> None:
+    """Raise unless the node's IP address is this machine's, and its port or head can be used."""
     ip = settings.node_ip or "0.0.0.0"
     try:
         family = socket.AF_INET6 if ipaddress.ip_address(ip).version == 6 else socket.AF_INET
         socket.create_server((ip, 0), family=family).close()
     except (OSError, ValueError):
         raise SettingError(f"--node-ip {ip} is not an IP address of this machine") from None
-    if settings.address is None:
-        try:
-            socket.create_server((ip, settings.port), family=family).close()
-        except OSError as error:
-            reason = os.strerror(error.errno or 0)
-            raise ClusterError(
-                f"cannot listen on port {settings.port}: {reason}; choose another --port"
-            ) from None
+    if settings.address is not None:
+        _check_head(settings.address)
         return
     try:
-        dial(settings.address)
-    except ValueError as error:
-        raise SettingError(f"cannot join {settings.address}: {error}") from None
+        socket.create_server((ip, settings.port), family=family).close()
     except OSError as error:
-        raise _unreachable(settings.address, error) from None
+        reason = os.strerror(error.errno or 0)
+        raise ClusterError(
+            f"cannot listen on port {settings.port}: {reason}; choose another --port"
+        ) from None
 
 
-def _unreachable(address: str, error: OSError) -> ClusterError:
-    return ClusterError(
-        f"cannot reach the head at {address}: {error}; check that it runs "
-        "(`stampflow cluster status` there) and that no firewall is in the way"
-    )
+def _check_head(address: str) -> None:
+    try:
+        check_reachable(address)
+    except ValueError as error:
+        raise SettingError(f"cannot join {address}: {error}") from None
+    except OSError as error:
+        raise ClusterError(
+            f"cannot reach the head at {address}: {error}; check that it runs "
+            "(`stampflow cluster status` there) and that no firewall is in the way"
+        ) from None
 
 
-def _wait_for_record(state: NodeState, keeper: subprocess.Popen[bytes]) -> NodeRecord:
+def _wait_for_record(state: NodeState, supervisor: subprocess.Popen[bytes]) -> NodeRecord:
+    """Return the record that the supervisor writes once its node is ready."""
     deadline = time.monotonic() + _START_DEADLINE_S
     while (record := state.read()) is None:
-        if keeper.poll() is not None:
-            raise ClusterError(f"the node did not start: {_find_reason(state)}")
+        if supervisor.poll() is not None:
+            raise ClusterError(f"the node did not start: {_read_failure(state)}")
         if time.monotonic() > deadline:
             raise ClusterError(
                 f"the node did not start within {_START_DEADLINE_S:g} s; see {state.log_file}"
@@ -116,22 +115,25 @@ def _wait_for_record(state: NodeState, keeper: subprocess.Popen[bytes]) -> NodeR
     return record
 
 
-def _find_reason(state: NodeState) -> str:
+def _read_failure(state: NodeState) -> str:
+    """Return why the supervisor gave up, from its log."""
     lines = state.log_file.read_text(errors="replace").splitlines()
-    reasons = [line.removeprefix(REASON) for line in lines if line.startswith(REASON)]
-    return f"{reasons[-1] if reasons else 'its keeper was killed'} (log: {state.log_file})"
+    reasons = [
+        line.removeprefix(FAILURE_PREFIX) for line in lines if line.startswith(FAILURE_PREFIX)
+    ]
+    return f"{reasons[-1] if reasons else 'its supervisor was killed'} (log: {state.log_file})"
 
 
 def attend_node(record: NodeRecord) -> None:
-    """Return when the node is stopped, and raise if it fails. An interrupt stops it."""
+    """Wait until the node is stopped, and raise if it fails. An interrupt stops it."""
     state = NodeState()
     try:
         while record.is_running():
             time.sleep(0.5)
     finally:
-        _end(record.processes)
+        _terminate(record.processes)
     if state.read() == record:
-        raise ClusterError(f"the node has ended: {_find_reason(state)}")
+        raise ClusterError(f"the node has ended: {_read_failure(state)}")
 
 
 def stop_node() -> bool:
@@ -139,30 +141,31 @@ def stop_node() -> bool:
     state = NodeState()
     if not state.folder.exists():
         return False
-    with state.changing():
-        return _clear(state)
+    with state.lock():
+        return _remove_node(state)
 
 
-def _clear(state: NodeState) -> bool:
+def _remove_node(state: NodeState) -> bool:
+    """Stop the recorded node, delete its files, and return whether any of it was running."""
     if (record := state.read()) is None:
         return False
-    was_running = _end(record.processes)
+    was_running = _terminate(record.processes)
     shutil.rmtree(record.ray_folder, ignore_errors=True)
-    state.forget()
+    state.delete_record()
     return was_running
 
 
-def _end(processes: list[Process]) -> bool:
-    """Ask the keeper, which is first, to end its node. Then kill whatever is left of it."""
-    family = list_family(processes)
-    processes[0].send(signal.SIGTERM)
-    wait_for_end(processes[:1], _STOP_DEADLINE_S)
-    left = list_family(family)
+def _terminate(processes: list[Process]) -> bool:
+    """End the supervisor, which is first, and its descendants. Return whether any was alive."""
+    tree = list_process_tree(processes)
+    processes[0].send_signal(signal.SIGTERM)
+    wait_for_exit(processes[:1], _STOP_DEADLINE_S)
+    left = list_process_tree(tree)
     for process in left:
-        process.send(signal.SIGKILL)
-    if left := wait_for_end(left, _STOP_DEADLINE_S):
+        process.send_signal(signal.SIGKILL)
+    if left := wait_for_exit(left, _STOP_DEADLINE_S):
         raise ClusterError(f"the processes {[p.pid for p in left]} outlived SIGKILL; try again")
-    return bool(family)
+    return bool(tree)
 
 
 def find_node() -> NodeRecord:
@@ -172,18 +175,16 @@ def find_node() -> NodeRecord:
         raise ClusterError("no node runs on this machine; start one with `stampflow cluster start`")
     if not record.is_running():
         raise ClusterError(
-            f"this machine's node has ended: {_find_reason(state)}; "
+            f"this machine's node has ended: {_read_failure(state)}; "
             "start it again with `stampflow cluster start`"
         )
     return record
 
 
 def describe_cluster() -> dict[str, Any]:
+    """Return what `stampflow cluster status` shows."""
     record, token_file = find_node(), NodeState().token_file
-    try:
-        dial(record.address)
-    except OSError as error:
-        raise _unreachable(record.address, error) from None
+    _check_head(record.address)
     from ..ray.connection import list_nodes
 
     return {

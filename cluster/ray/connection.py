@@ -17,31 +17,32 @@ from ray.exceptions import AuthenticationError, RayError
 
 from ...core.cpu.threads import available_cpus
 from ...core.errors import ClusterError
-from ..addresses import dial, is_loopback, resolve
+from ..addresses import check_reachable, is_loopback, resolve
 from ..launch.node_state import NodeRecord, NodeState, token_environment
-from .private_home import PrivateHome, deferring_interrupts, environment
+from .private_home import PrivateHome, deferring_interrupts, override_environment
 
-_ASK_DEADLINE_S = 10.0
-#: A private Ray's workers share the cores anyway, so they claim none and leave them to tasks.
-SEAT = "stampflow_worker"
+_REQUEST_TIMEOUT_S = 10.0
+#: The custom resource that a private Ray's workers claim, which leaves the CPUs to users' tasks.
+WORKER_RESOURCE = "stampflow_worker"
 
 
 class Connection:
-    """This process's one connection to Ray. The last cluster to leave ends what the first began."""
+    """This process's connection to Ray, which its clusters share. The last to leave ends it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._users = 0
+        self._n_users = 0
         self._address: str | None = None
-        self._ending = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         self._exit_status: int | None = None
         self.is_private = False
 
     @contextlib.contextmanager
     def use(self, address: str | None) -> Iterator[None]:
+        """Stay connected for the block. With no address and no running Ray, start a private one."""
         try:
             with self._lock:
-                self._users += 1
+                self._n_users += 1
                 if not ray.is_initialized():
                     self._open(address)
                 elif address not in (None, "auto", self._address, _current_address()):
@@ -52,17 +53,17 @@ class Connection:
             yield
         finally:
             # An exit that interrupts a call into Ray comes out of it with the status 1.
-            if self._exit_status and isinstance(leaving := sys.exception(), SystemExit):
-                leaving.code = self._exit_status
+            if self._exit_status and isinstance(exiting := sys.exception(), SystemExit):
+                exiting.code = self._exit_status
             with self._lock, deferring_interrupts():
-                self._users -= 1
-                if not self._users:
+                self._n_users -= 1
+                if not self._n_users:
                     self.is_private, self._address, self._exit_status = False, None, None
-                    self._ending.close()
+                    self._cleanup.close()
 
     def _open(self, address: str | None) -> None:
-        usual = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-        self._ending.callback(_handle_sigterm, usual)
+        previous_handler = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+        self._cleanup.callback(_set_sigterm_handler, previous_handler)
         self.is_private, self._address = address is None, address
         try:
             if address is None:
@@ -74,48 +75,58 @@ class Connection:
             action = "start a local Ray" if address is None else f"join the Ray at {address}"
             raise ClusterError(f"cannot {action}: {error}") from error
         # Ray has put in a handler that prints a crash report, in place of the program's own.
-        _handle_sigterm(self._exit_cleanly if usual is signal.SIG_DFL else usual)
+        _set_sigterm_handler(
+            self._exit_cleanly if previous_handler is signal.SIG_DFL else previous_handler
+        )
 
     def _exit_cleanly(self, number: int, _frame: object) -> None:
         self._exit_status = 128 + number
         raise SystemExit(self._exit_status)
 
     def _start_private(self) -> None:
+        """Start a Ray on loopback, with a home and a token of its own."""
         home, real_home = PrivateHome(), os.path.expanduser("~")
-        self._ending.callback(_forget_token)
-        self._ending.callback(home.remove)
-        self._ending.callback(ray.shutdown, wait_for_processes=True)
-        with environment(home.environment()), _constants(ENABLE_RAY_CLUSTER=False):
-            _forget_token()
+        self._cleanup.callback(_reset_token_cache)
+        self._cleanup.callback(home.remove)
+        self._cleanup.callback(ray.shutdown, wait_for_processes=True)
+        with (
+            override_environment(home.environment()),
+            _override_constants(ENABLE_RAY_CLUSTER=False),
+        ):
+            _reset_token_cache()
             _init(
                 "local",
                 num_cpus=available_cpus(),
-                resources={SEAT: 10_000},
+                resources={WORKER_RESOURCE: 10_000},
                 include_dashboard=False,
                 runtime_env={"env_vars": {"HOME": real_home}},
                 _temp_dir=str(home.path),
             )
 
     def _join(self, address: str) -> None:
+        """Join a running Ray, with the token of this machine's node if it belongs to that Ray."""
         if address == "auto":
             address = os.environ.get("RAY_ADDRESS") or address
         state = NodeState()
         node = state.read_running()
-        if node is not None and _means_head(address, node):
-            dial(node.address)
-            self._ending.callback(_forget_token)
-            self._ending.callback(ray.shutdown)
-            outward = not is_loopback(node.node_ip)
-            with _using_token(state.token_file), _constants(ENABLE_RAY_CLUSTER=outward):
+        if node is not None and _is_head_address(address, node):
+            check_reachable(node.address)
+            self._cleanup.callback(_reset_token_cache)
+            self._cleanup.callback(ray.shutdown)
+            is_networked = not is_loopback(node.node_ip)
+            with (
+                _using_token(state.token_file),
+                _override_constants(ENABLE_RAY_CLUSTER=is_networked),
+            ):
                 _init(node.address, _node_ip_address=node.node_ip, _temp_dir=node.ray_folder)
             return
         if address != "auto":
-            dial(address)
-        self._ending.callback(ray.shutdown)
+            check_reachable(address)
+        self._cleanup.callback(ray.shutdown)
         try:
             _init(address)
         except AuthenticationError as error:
-            _forget_token()
+            _reset_token_cache()
             raise ClusterError(
                 f"cannot join the Ray at {address}: the token is missing or wrong. Make this "
                 "machine a node with `stampflow cluster start --address ADDR --token-file FILE`, "
@@ -131,7 +142,7 @@ def list_nodes(address: str, token_file: Path) -> list[dict[str, Any]]:
     """Ask a head for its nodes, without joining it. The head comes first."""
     try:
         with _using_token(token_file):
-            found = GcsClient(address=address).get_all_node_info(timeout=_ASK_DEADLINE_S)
+            nodes = GcsClient(address=address).get_all_node_info(timeout=_REQUEST_TIMEOUT_S)
     except (OSError, RayError, RuntimeError) as error:
         raise ClusterError(f"the head at {address} did not list its nodes: {error}") from error
     return [
@@ -141,35 +152,35 @@ def list_nodes(address: str, token_file: Path) -> list[dict[str, Any]]:
             "alive": node.state == node.ALIVE,
             "head": node.is_head_node,
         }
-        for node in sorted(found.values(), key=lambda n: (not n.is_head_node, n.start_time_ms))
+        for node in sorted(nodes.values(), key=lambda n: (not n.is_head_node, n.start_time_ms))
     ]
 
 
-def _means_head(address: str, node: NodeRecord) -> bool:
+def _is_head_address(address: str, node: NodeRecord) -> bool:
     """Return whether `address` names the head of the cluster to which `node` belongs."""
     if address in ("auto", node.address):
         return True
-    meant, head = resolve(address), resolve(node.address)
+    candidates, head = resolve(address), resolve(node.address)
     if node.is_head:
-        meant |= {(node.node_ip, port) for ip, port in meant if is_loopback(ip)}
-    return bool(meant & head)
+        candidates |= {(node.node_ip, port) for ip, port in candidates if is_loopback(ip)}
+    return bool(candidates & head)
 
 
 @contextlib.contextmanager
 def _using_token(token_file: Path) -> Iterator[None]:
-    with environment(token_environment(token_file)):
-        _forget_token()
+    with override_environment(token_environment(token_file)):
+        _reset_token_cache()
         yield
 
 
 def _init(address: str, **options: Any) -> None:
     # Under `uv run`, Ray would otherwise upload the working folder and build an environment.
-    with _constants(RAY_ENABLE_UV_RUN_RUNTIME_ENV=False):
+    with _override_constants(RAY_ENABLE_UV_RUN_RUNTIME_ENV=False):
         ray.init(address, logging_level=logging.ERROR, **options)
 
 
 @contextlib.contextmanager
-def _constants(**values: bool) -> Iterator[None]:
+def _override_constants(**values: bool) -> Iterator[None]:
     """Override settings that Ray read from the environment when it was imported."""
     before = {name: getattr(ray_constants, name) for name in values}
     vars(ray_constants).update(values)
@@ -179,12 +190,12 @@ def _constants(**values: bool) -> Iterator[None]:
         vars(ray_constants).update(before)
 
 
-def _forget_token() -> None:
-    """Ray keeps the first token that it reads, which would shut it out of the next cluster."""
+def _reset_token_cache() -> None:
+    """Make Ray read its token again. Otherwise the first would be used for every cluster."""
     AuthenticationTokenLoader.instance().reset_cache()
 
 
-def _handle_sigterm(handler: Any) -> None:
+def _set_sigterm_handler(handler: Any) -> None:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
 

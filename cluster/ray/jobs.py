@@ -1,4 +1,4 @@
-"""Detached jobs, through Ray Jobs."""
+"""Submitting, following and cancelling detached jobs, through Ray Jobs."""
 
 import contextlib
 import importlib.util
@@ -13,7 +13,7 @@ from typing import Any
 from ...core.errors import ClusterError, SettingError
 from ..launch.node_state import NodeState, read_token, token_environment
 from ..launch.nodes import find_node
-from .private_home import environment
+from .private_home import override_environment
 
 _INSTALL = "pip install 'stampflow[jobs]'"
 _REQUEST_DEADLINE_S = 60.0
@@ -26,7 +26,7 @@ def has_jobs_extra() -> bool:
 
 
 class Jobs:
-    """The jobs of one Ray Jobs server. `open_jobs` makes it."""
+    """A client of one Ray Jobs server. `open_jobs` makes it."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -47,19 +47,19 @@ class Jobs:
 
     def describe(self, job: str | None = None) -> list[dict[str, Any]]:
         """Return the state of one job, or of every submitted one, oldest first."""
-        found = [about for about in self._client.list_jobs() if about.submission_id]
+        jobs = [details for details in self._client.list_jobs() if details.submission_id]
         if job is not None:
-            found = [about for about in found if about.submission_id == job]
-            if not found:
+            jobs = [details for details in jobs if details.submission_id == job]
+            if not jobs:
                 raise SettingError(f"there is no job {job!r}; `stampflow job status` lists them")
         return [
             {
-                "id": about.submission_id,
-                "status": about.status.value.lower(),
-                "exit_code": about.driver_exit_code,
-                "command": about.entrypoint,
+                "id": details.submission_id,
+                "status": details.status.value.lower(),
+                "exit_code": details.driver_exit_code,
+                "command": details.entrypoint,
             }
-            for about in sorted(found, key=lambda about: about.start_time or 0)
+            for details in sorted(jobs, key=lambda details: details.start_time or 0)
         ]
 
     def read_logs(self, job: str) -> str:
@@ -96,7 +96,7 @@ def open_jobs(url: str | None, token_file: Path | None) -> Iterator[Jobs]:
     from ray.exceptions import AuthenticationError
 
     try:
-        with environment(variables):
+        with override_environment(variables):
             yield Jobs(_connect(url))
     except AuthenticationError:
         raise ClusterError(
@@ -108,6 +108,7 @@ def open_jobs(url: str | None, token_file: Path | None) -> Iterator[Jobs]:
 
 
 def _connect(url: str) -> Any:
+    """Return Ray's client, with a timeout on each request, which it otherwise lacks."""
     from ray.job_submission import JobSubmissionClient
 
     class Client(JobSubmissionClient):

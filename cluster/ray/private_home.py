@@ -1,4 +1,4 @@
-"""The folder and the environment under which a private Ray stays quiet and leaves nothing."""
+"""A temporary home, in which a Ray that we start contacts no one and leaves no files."""
 
 import contextlib
 import os
@@ -13,12 +13,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 #: Ray puts Unix sockets under its folder, and their whole path is limited to about 100 bytes.
-_LONGEST_TEMP_PATH = 16
+_MAX_TEMP_PATH = 16
 
 #: Waits for the end of a pipe, and so for the death of the process that holds it. Most of Ray ends
 #: by itself then, but the raylet's agents go on for a minute. They are known by their open logs,
 #: since their process titles overwrite a random part of their environment.
-_JANITOR = """
+_CLEANUP_SCRIPT = """
 read -r _
 sleep 3
 for pid in $(find /proc/[0-9]*/fd -lname "$0/*" | cut -d/ -f3 | uniq); do
@@ -33,13 +33,13 @@ class PrivateHome:
 
     def __init__(self) -> None:
         parent = tempfile.gettempdir()
-        is_short = len(os.fsencode(parent)) <= _LONGEST_TEMP_PATH
+        is_short = len(os.fsencode(parent)) <= _MAX_TEMP_PATH
         self.path = Path(tempfile.mkdtemp(prefix="stampflow-", dir=parent if is_short else "/tmp"))
         # Without this file a Ray head asks three cloud metadata services where it is running.
         (self.path / "ray_bootstrap_config.yaml").write_text("{}\n")
         (self.path / "token").write_text(secrets.token_hex(32))
-        self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, self.path],
+        self._cleanup_process = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEANUP_SCRIPT, self.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -63,12 +63,14 @@ class PrivateHome:
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
-        self._janitor.kill()
-        self._janitor.communicate(timeout=10)
+        self._cleanup_process.kill()
+        self._cleanup_process.communicate(timeout=10)
 
 
 @contextlib.contextmanager
-def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+def override_environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables for the block, or remove those that are None."""
+
     def apply(values: Mapping[str, str | None]) -> None:
         for name, value in values.items():
             if value is None:

@@ -13,32 +13,32 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from ...accumulators.sharded import Coordinator, Owner
 from ...actors.mesh import WorkerAddress
-from ...actors.ray_adapter import RayActorGroup, start_host
+from ...actors.ray_adapter import RayActorGroup, start_actor
 from ...actors.worker import Worker
 from ...core.errors import ClusterError
 from ...core.remote import ActorGroup
-from .connection import CONNECTION, SEAT
+from .connection import CONNECTION, WORKER_RESOURCE
 
 _START_DEADLINE_S = 180.0
 _POLL_S = 0.05
 #: Calls that one worker serves at once: a job's step, the end of that job, and accumulator adds.
-_WORKER_CALLS = 8
+_MAX_CONCURRENCY = 8
 _NODE_LABEL = "ray.io/node-id"
 
 
 @dataclass
 class _Slot:
-    """Holds one worker, and then its replacement."""
+    """One position in the pool: a worker, or the actors that are starting to replace it."""
 
     actor: Any = None
     address: WorkerAddress | None = None
-    #: Actors that may fill the slot, by their answer to `locate`. The first to answer does.
+    #: Actors that may fill the slot, by their answer to `get_address`. The first to answer does.
     candidates: dict[Any, Any] = field(default_factory=dict)
     #: Nodes that the other workers could not reach.
-    avoided: set[str] = field(default_factory=set)
+    avoided_nodes: set[str] = field(default_factory=set)
 
 
-class _Notices:
+class _RayLogFilter:
     """Keeps Ray's notices of dead workers and nodes off standard output, which is for results.
 
     While a pool is open, such notices go to standard error. Those of our own workers are dropped,
@@ -61,18 +61,14 @@ class _Notices:
 
     def _relay(self, data: dict[str, Any], ignore_prefix: bool) -> None:
         if data.get("pid") == "raylet":
-            named = re.search(r"Worker PID: (\d+)", "".join(data["lines"]))
-            if named and any(int(named[1]) in pids for pids in list(self._pids.values())):
+            match = re.search(r"Worker PID: (\d+)", "".join(data["lines"]))
+            if match and any(int(match[1]) in pids for pids in list(self._pids.values())):
                 return
             data = data | {"is_err": True}
         self._print(data, ignore_prefix)
 
 
-_NOTICES = _Notices()
-
-
-def free_cpus() -> int:
-    return int(ray.available_resources().get("CPU", 0))
+_LOG_FILTER = _RayLogFilter()
 
 
 class RayWorkerPool:
@@ -82,20 +78,22 @@ class RayWorkerPool:
         self._min_workers, self._threads, self._timeout_s = min_workers, threads, timeout_s
         self._slots = [_Slot() for _ in range(n_workers)]
         self._ranks: list[_Slot] = []
+        self._names: list[str] = []
         self._coordinators: list[Any] = []
         self._pids: set[int] = set()
         self._is_closed = False
-        _NOTICES.divert(self, self._pids)
+        _LOG_FILTER.divert(self, self._pids)
 
     def fill(self) -> None:
         """Start all the workers."""
+        needed = free = len(self._slots) * self._threads
         if not CONNECTION.is_private:
             self._check_capacity()
-        free = len(self._slots) * self._threads if CONNECTION.is_private else free_cpus()
+            free = int(ray.available_resources().get("CPU", 0))
         for slot in self._slots:
-            self._request_worker(slot, slot.avoided)
+            self._request_worker(slot, slot.avoided_nodes)
         self._wait(self._is_full, self._timeout_s)
-        if not self._is_full() and free < len(self._slots) * self._threads:
+        if not self._is_full() and free < needed:
             raise ClusterError(
                 f"{self._describe_need()}, but only {free} were free in the cluster for "
                 f"{self._timeout_s:g} s"
@@ -108,32 +106,34 @@ class RayWorkerPool:
         self._ranks = [slot for slot in self._slots if slot.actor is not None]
         addresses = [slot.address for slot in self._ranks if slot.address]
         self._pids.update(address.pid for address in addresses)
-        names = [f"worker {rank} (pid {at.pid} on {at.host})" for rank, at in enumerate(addresses)]
-        return RayActorGroup(
-            [slot.actor for slot in self._ranks], names, self._timeout_s
-        ), addresses
+        self._names = [f"worker {rank} {_describe(at)}" for rank, at in enumerate(addresses)]
+        actors = [slot.actor for slot in self._ranks]
+        return RayActorGroup(actors, self._names, self._timeout_s), addresses
 
     def has_replacement(self) -> bool:
         return self._poll() > len(self._ranks)
 
     def find_lost(self, known: Sequence[int]) -> Mapping[int, str]:
         self._check_open()
-        pulses = {
-            rank: (slot.address, slot.actor.locate.options(concurrency_group="pulse").remote())
+        answers = {
+            rank: slot.actor.get_address.options(concurrency_group="heartbeat").remote()
             for rank, slot in enumerate(self._ranks)
-            if rank not in known and slot.address is not None
+            if rank not in known and slot.actor is not None
         }
         lost, deadline = {}, time.monotonic() + self._timeout_s
-        for rank, (address, pulse) in pulses.items():
+        for rank, answer in answers.items():
             try:
-                ray.get(pulse, timeout=max(_POLL_S, deadline - time.monotonic()))
+                ray.get(answer, timeout=max(_POLL_S, deadline - time.monotonic()))
             except RayError as error:
                 how = "does not answer" if isinstance(error, GetTimeoutError) else "died"
-                lost[rank] = f"worker {rank} (pid {address.pid} on {address.host}) {how}"
+                lost[rank] = f"{self._names[rank]} {how}"
         return lost
 
     def remove(self, rank: int, *, avoid_node: bool = False) -> None:
-        """Also ask other nodes for the replacement: Ray takes a minute to see a node cut off."""
+        """Kill a worker, and ask for a replacement, on other nodes too.
+
+        Ray takes a minute to see that a node is cut off, and would place it there again.
+        """
         self._check_open()
         slot = self._ranks[rank]
         if slot.address is None:
@@ -141,16 +141,16 @@ class RayWorkerPool:
         node = slot.address.node
         _kill([slot.actor])
         slot.actor = slot.address = None
-        has_coordinators = any(n["Alive"] and n["NodeID"] != node for n in ray.nodes())
-        if avoid_node and has_coordinators:
-            slot.avoided.add(node)
-        elif has_coordinators:
-            self._request_worker(slot, slot.avoided | {node})
-        self._request_worker(slot, slot.avoided)
+        has_other_nodes = any(n["Alive"] and n["NodeID"] != node for n in ray.nodes())
+        if avoid_node and has_other_nodes:
+            slot.avoided_nodes.add(node)
+        elif has_other_nodes:
+            self._request_worker(slot, slot.avoided_nodes | {node})
+        self._request_worker(slot, slot.avoided_nodes)
 
     def wait_for_replacements(self) -> None:
         self._wait(
-            lambda: self._poll() >= min(len(self._slots), self._count_room()), self._timeout_s
+            lambda: self._poll() >= min(len(self._slots), self._count_capacity()), self._timeout_s
         )
         if not self._wait(lambda: self._poll() >= self._min_workers, _START_DEADLINE_S):
             raise ClusterError(
@@ -163,37 +163,35 @@ class RayWorkerPool:
         _kill(self._coordinators)
         first = self._ranks[0].address
         options = {"num_cpus": 0, "label_selector": {_NODE_LABEL: first and first.node}}
-        self._coordinators = [start_host(options, 1, Coordinator, owners)]
+        self._coordinators = [start_actor(options, 1, Coordinator, owners)]
         try:
-            address = ray.get(self._coordinators[0].locate.remote(), timeout=_START_DEADLINE_S)
+            address = ray.get(self._coordinators[0].get_address.remote(), timeout=_START_DEADLINE_S)
         except RayError as error:
             raise ClusterError(f"the accumulators' coordinator could not start: {error}") from error
-        name = f"the accumulators' coordinator (pid {address.pid} on {address.host})"
+        name = f"the accumulators' coordinator {_describe(address)}"
         return RayActorGroup(self._coordinators, [name], self._timeout_s)
 
     def close(self) -> None:
         self._is_closed = True
-        _NOTICES.restore(self)
+        _LOG_FILTER.restore(self)
         if ray.is_initialized():
             for slot in self._slots:
                 _kill([slot.actor, *slot.candidates.values()])
             _kill(self._coordinators)
 
-    def _request_worker(self, slot: _Slot, avoided: set[str]) -> None:
-        claim = (
-            {"num_cpus": 0, "resources": {SEAT: 1}}
-            if CONNECTION.is_private
-            else {"num_cpus": self._threads}
-        )
+    def _request_worker(self, slot: _Slot, avoided_nodes: set[str]) -> None:
+        """Start a candidate for a slot, on any node but these."""
         options: dict[str, Any] = {
-            **claim,
-            "max_concurrency": _WORKER_CALLS,
+            "num_cpus": self._threads,
+            "max_concurrency": _MAX_CONCURRENCY,
             "scheduling_strategy": "SPREAD",
         }
-        if avoided:
-            options["label_selector"] = {_NODE_LABEL: f"!in({','.join(sorted(avoided))})"}
-        actor = start_host(options, self._threads, Worker, self._threads, True)
-        slot.candidates[actor.locate.remote()] = actor
+        if CONNECTION.is_private:
+            options |= {"num_cpus": 0, "resources": {WORKER_RESOURCE: 1}}
+        if avoided_nodes:
+            options["label_selector"] = {_NODE_LABEL: f"!in({','.join(sorted(avoided_nodes))})"}
+        actor = start_actor(options, self._threads, Worker, self._threads, True)
+        slot.candidates[actor.get_address.remote()] = actor
 
     def _poll(self) -> int:
         """Fill slots with the candidates that have answered, and return the number of workers."""
@@ -209,7 +207,7 @@ class RayWorkerPool:
                             "a worker could not start; is the same Stampflow installed on every "
                             f"node? Ray says: {error}"
                         ) from error
-                    self._request_worker(slot, slot.avoided)
+                    self._request_worker(slot, slot.avoided_nodes)
                 else:
                     _kill(list(slot.candidates.values()))
                     slot.candidates.clear()
@@ -220,33 +218,35 @@ class RayWorkerPool:
 
     def _wait(self, condition: Callable[[], bool], timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
-        while not (holds := condition()) and time.monotonic() < deadline:
+        while not (is_met := condition()) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
-        return holds
+        return is_met
 
     def _check_open(self) -> None:
         if self._is_closed or not ray.is_initialized():
             raise ClusterError("the cluster has been closed")
 
     def _check_capacity(self) -> None:
-        if self._count_room() < len(self._slots):
+        if self._count_capacity() < len(self._slots):
             nodes = _list_cpus()
             raise ClusterError(
                 f"{self._describe_need()}, but the cluster has {sum(nodes):g} (at most "
                 f"{max(nodes):g} on one node); ask for fewer workers or threads"
             )
 
-    def _count_room(self) -> int:
+    def _count_capacity(self) -> int:
         """Return how many workers the nodes that are alive could hold."""
-        return (
-            len(self._slots)
-            if CONNECTION.is_private
-            else int(sum(n // self._threads for n in _list_cpus()))
-        )
+        if CONNECTION.is_private:
+            return len(self._slots)
+        return int(sum(cpus // self._threads for cpus in _list_cpus()))
 
     def _describe_need(self) -> str:
         workers, threads = len(self._slots), self._threads
         return f"{workers} worker(s) of {threads} thread(s) need {workers * threads} CPUs"
+
+
+def _describe(address: WorkerAddress) -> str:
+    return f"(pid {address.pid} on {address.host})"
 
 
 def _list_cpus() -> list[float]:

@@ -1,7 +1,7 @@
 """Kill or freeze real workers again and again, and check that it costs nothing but time.
 
-Each trial strikes one of two workers, and spares the other so that its leaks would add up. A blow
-falls at a random moment soon after a commit. A frozen worker is woken once it has been given up on.
+Each trial hits one of two workers, and spares the other so that its leaks would add up. A fault
+comes at a random moment soon after a commit. A frozen worker is woken once it has been given up on.
 The exit status is 1 if a fault did not fire, a fingerprint changed, or anything leaked.
 """
 
@@ -27,6 +27,7 @@ import ray
 from harness import SHAPES, describe_machine, make_binary
 
 import stampflow as sf
+from stampflow.cluster.launch.processes import current_process, find_process, list_process_tree
 
 TREES = sf.BoostedTrees(rounds=100, max_depth=8, subsample=0.9)
 NETWORK = sf.MLP(hidden=(64, 32), epochs=2, dropout=0.1)
@@ -58,7 +59,7 @@ TRIALS = {
 class Fault:
     kind: str
     pid: int
-    struck_at: float
+    injected_at: float
     is_noticed: bool = False
     was_woken: bool = False
     seconds_to_commit: float | None = None
@@ -80,8 +81,8 @@ def follow(log, has_ended):
     raise TimeoutError(f"the job has logged nothing for {DEADLINE_S} s")
 
 
-def strike(log, has_ended, victim, kinds, longest_delay_s, rng):
-    """Deal one job as many of these blows as it lasts for. Return them, and the workers' pids."""
+def inject_faults(log, has_ended, victim, kinds, longest_delay_s, rng):
+    """Inject as many of these faults as a job lasts for. Return them, and the workers' pids."""
     faults, pids, n_steps, fault = [], {}, 0, None
     for event, is_latest in follow(log, has_ended):
         if event["event"] == "worker_started":
@@ -97,7 +98,7 @@ def strike(log, has_ended, victim, kinds, longest_delay_s, rng):
                     fault.was_woken = True
         elif event["event"] == "committed":
             if fault and fault.is_noticed:
-                fault.seconds_to_commit, fault = event["time"] - fault.struck_at, None
+                fault.seconds_to_commit, fault = event["time"] - fault.injected_at, None
             has_time = is_latest and event["step"] < 0.7 * n_steps
             if not fault and has_time and len(faults) < len(kinds):
                 time.sleep(rng.uniform(0, longest_delay_s))
@@ -106,36 +107,24 @@ def strike(log, has_ended, victim, kinds, longest_delay_s, rng):
     return faults, pids
 
 
-def train_under_fire(cluster, data, settings, *blows):
+def train_with_faults(cluster, data, settings, **fault_plan):
+    """Train while a thread injects faults. Return the model, the faults and the pids."""
     with tempfile.NamedTemporaryFile() as log, ThreadPoolExecutor(1) as thread:
         has_ended = threading.Event()
-        striker = thread.submit(strike, Path(log.name), has_ended, *blows)
+        injector = thread.submit(inject_faults, Path(log.name), has_ended, **fault_plan)
         try:
             model = sf.train(data, "y", settings, cluster=cluster, log=log.name, quiet=True)
         finally:
             has_ended.set()
-        return model, *striker.result(DEADLINE_S)
+        return model, *injector.result(DEADLINE_S)
 
 
-def list_processes():
-    """Return the parent of every process that is alive."""
-    parents = {}
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            state, parent = path.read_text().rpartition(") ")[2].split()[:2]
-            if state != "Z":
-                parents[int(path.parent.name)] = int(parent)
-    return parents
-
-
-def find_descendants():
-    parents, found = list_processes(), {os.getpid()}
-    while children := {pid for pid, parent in parents.items() if parent in found} - found:
-        found |= children
-    return found - {os.getpid()}
+def list_descendants():
+    return list_process_tree([current_process()])[1:]
 
 
 def measure_process(pid):
+    """Return how much of each resource a process holds."""
     folder = Path(f"/proc/{pid}")
     status = dict(line.split(":", 1) for line in (folder / "status").read_text().splitlines())
     maps = [line.split() for line in (folder / "maps").read_text().splitlines()]
@@ -149,18 +138,21 @@ def measure_process(pid):
     }
 
 
-def take_stock(survivor):
+def measure_resources(survivor):
     """Return each thing that could leak, with its amount and what it may gain."""
     gc.collect()
     pa.default_memory_pool().release_unused()
-    stock = {
+    resources = {
         f"{who}'s {name}": (amount, ALLOWANCE[name])
         for who, pid in (("driver", os.getpid()), ("survivor", survivor))
         for name, amount in measure_process(pid).items()
     }
     store = "object_store_memory"
     stored = int(ray.cluster_resources()[store] - ray.available_resources()[store]) >> 20
-    return stock | {"object store's MiB": (stored, 1), "processes": (len(find_descendants()), 0)}
+    return resources | {
+        "object store's MiB": (stored, 1),
+        "processes": (len(list_descendants()), 0),
+    }
 
 
 def wait_for_none(find_problems):
@@ -172,40 +164,46 @@ def wait_for_none(find_problems):
 
 
 def run_trial(trial, data, kinds, references, options):
-    """Return the faults, and what went wrong."""
+    """Inject these faults into jobs on one cluster. Return them, and what went wrong."""
     rng, faults, problems = random.Random(options.seed), [], []
     with sf.Cluster(2, 1, link=trial.link, timeout_s=options.timeout_s, min_workers=2) as cluster:
         before, n_recoveries = None, 0
         while len(faults) < len(kinds):
             settings = trial.settings if before else FIRST_JOBS[trial.settings]
-            wanted, calm_s = references[settings]
-            blows = kinds[len(faults) :] if before else kinds[:1]
-            model, dealt, pids = train_under_fire(
-                cluster, data, settings, trial.victim, blows, min(0.3, calm_s / 30), rng
+            expected, baseline_s = references[settings]
+            remaining = kinds[len(faults) :] if before else kinds[:1]
+            model, injected, pids = train_with_faults(
+                cluster,
+                data,
+                settings,
+                victim=trial.victim,
+                kinds=remaining,
+                longest_delay_s=min(0.3, baseline_s / 30),
+                rng=rng,
             )
-            if not dealt:
-                sys.exit("the job ended before a blow could fall; give it more rows")
-            faults, n_recoveries = faults + dealt, n_recoveries + model.recoveries
-            if model.fingerprint != wanted:
-                problems.append(f"the fingerprint is {model.fingerprint}, and not {wanted}")
+            if not injected:
+                sys.exit("the job ended before a fault could be injected; give it more rows")
+            faults, n_recoveries = faults + injected, n_recoveries + model.recoveries
+            if model.fingerprint != expected:
+                problems.append(f"the fingerprint is {model.fingerprint}, and not {expected}")
             if before is None:
                 survivor = pids[1 - trial.victim]
                 time.sleep(0.5)  # The workers let go of the job after `train` has returned.
-                before = take_stock(survivor)
+                before = measure_resources(survivor)
         if pids[1 - trial.victim] != survivor:
             sys.exit("the worker that was spared was taken for lost; raise --timeout-s")
         problems += wait_for_none(
             lambda: [
                 f"{name}: {before[name][0]} became {amount}"
-                for name, (amount, allowance) in take_stock(survivor).items()
+                for name, (amount, allowance) in measure_resources(survivor).items()
                 if amount > before[name][0] + allowance
             ]
         )
-        for name, (amount, _) in take_stock(survivor).items():
+        for name, (amount, _) in measure_resources(survivor).items():
             print(f"  {name:<28}{before[name][0]:>5} ->{amount:>5}")
-        started = find_descendants() | {fault.pid for fault in faults}
+        started = {process.pid for process in list_descendants()} | {fault.pid for fault in faults}
     problems += wait_for_none(
-        lambda: [f"process {pid} outlived the cluster" for pid in started & set(list_processes())]
+        lambda: [f"process {pid} outlived the cluster" for pid in started if find_process(pid)]
     )
     problems += [f"{fault} did not fire" for fault in faults if fault.seconds_to_commit is None]
     woken = sum(fault.was_woken for fault in faults)
@@ -252,9 +250,9 @@ def main():
             count = max(2, round(options.faults * trial.share_of_faults))
             kinds = ["freeze" if i % FREEZE_EVERY == 1 else "kill" for i in range(count)]
             data = table if trial.is_in_memory else path
-            faults, found = run_trial(trial, data, kinds, references, options)
+            faults, trial_problems = run_trial(trial, data, kinds, references, options)
             on_trees += faults if trial.settings is TREES else []
-            problems += [f"{name}: {problem}" for problem in found]
+            problems += [f"{name}: {problem}" for problem in trial_problems]
     print(f"\nAll trees, on {options.rows:,} x {n_features}, with timeout_s={options.timeout_s:g}")
     report_times("  ", on_trees)
     print(f"The soak took {time.monotonic() - began:.0f} s.")

@@ -114,10 +114,10 @@ def cut_link(host):
 
 
 def train_through(fault, settings, cluster):
-    """Train while `fault` strikes a worker's host after the first commit. Return that host."""
+    """Train while `fault` hits a worker's host after the first commit. Return that host."""
     log = Path(f"{fault.__name__}.log")
 
-    def strike():
+    def inject():
         wait_until(lambda: read_events("committed", log), 150)
         hosts = {event["host"] for event in read_events("worker_started", log)}
         assert len(hosts) == 2, hosts  # Only Flight crosses between namespaces.
@@ -125,7 +125,7 @@ def train_through(fault, settings, cluster):
         return max(hosts)
 
     with ThreadPoolExecutor(1) as thread:
-        striking = thread.submit(strike)
+        injecting = thread.submit(inject)
         model = sf.train("t.csv", "high", settings, cluster=cluster, log=log, quiet=True)
     lost, recovered = read_events("worker_lost", log), read_events("recovered", log)
     assert lost, log.read_text()
@@ -133,7 +133,7 @@ def train_through(fault, settings, cluster):
     commits = read_events("committed", log)
     assert commits[0]["time"] < lost[0]["time"] <= recovered[-1]["time"] < commits[-1]["time"]
     assert model.fingerprint == fit("t.csv", "high", settings).fingerprint
-    return striking.result()
+    return injecting.result()
 
 
 def survive_faults():
@@ -196,8 +196,8 @@ if __name__ == "__main__":
     # Ray's usage reports and metadata probes are HTTP requests, so they would come to this proxy.
     proxy = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-    own = ",".join(["localhost", "127.0.0.1", HEAD, *OTHERS])
-    os.environ.update(http_proxy=url, https_proxy=url, no_proxy=own)
+    test_hosts = ",".join(["localhost", "127.0.0.1", HEAD, *OTHERS])
+    os.environ.update(http_proxy=url, https_proxy=url, no_proxy=test_hosts)
     try:
         stampflow(HEAD, f"cluster start --head --node-ip {HEAD} --cpus 1")
         globals()[sys.argv[1]]()

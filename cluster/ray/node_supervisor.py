@@ -1,4 +1,4 @@
-"""The keeper: the process that starts one Ray node, records it, and takes it along when it ends.
+"""The supervisor: a process that starts one Ray node, records it, and kills it on exit.
 
 `nodes.start_node` runs this module, with the node's settings as its one argument.
 """
@@ -19,17 +19,18 @@ from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError
 
 from ...core.errors import ClusterError
-from ..addresses import dial, is_loopback
+from ..addresses import check_reachable, is_loopback
 from ..launch.node_state import NodeRecord, NodeState, token_environment
-from ..launch.nodes import REASON, NodeSettings
-from ..launch.processes import identify, list_family
+from ..launch.nodes import FAILURE_PREFIX, NodeSettings
+from ..launch.processes import current_process, list_process_tree
 from .jobs import has_jobs_extra
-from .private_home import PrivateHome, environment
+from .private_home import PrivateHome, override_environment
 
 
-def _start(settings: NodeSettings, state: NodeState, home: PrivateHome) -> Node:
+def _start_ray(settings: NodeSettings, state: NodeState, home: PrivateHome) -> Node:
+    """Start Ray's processes for a head, or for a node that joins one."""
     ip = settings.node_ip or (
-        dial(settings.address) if settings.address else services.get_node_ip_address()
+        check_reachable(settings.address) if settings.address else services.get_node_ip_address()
     )
     # Unless told that there is no cluster, Ray trades a loopback address for an outward one.
     ray_constants.ENABLE_RAY_CLUSTER = not is_loopback(ip)
@@ -53,33 +54,32 @@ def _start(settings: NodeSettings, state: NodeState, home: PrivateHome) -> Node:
         dashboard_agent_listen_port=0,
         **options,
     )
-    _give_workers_home(os.path.expanduser("~"))
-    with environment(variables):
+    _restore_home_for_workers(os.path.expanduser("~"))
+    with override_environment(variables):
         return Node(parameters, head=settings.address is None, shutdown_at_exit=False)
 
 
-def _give_workers_home(real_home: str) -> None:
-    """Workers and jobs descend from the raylet, and need the user's credentials and caches."""
+def _restore_home_for_workers(real_home: str) -> None:
+    """Start the raylet with the user's real home, whose credentials and caches workers need."""
     start_raylet = services.start_raylet
 
     def start_at_home(*arguments: Any, **options: Any) -> Any:
-        with environment({"HOME": real_home}):
+        with override_environment({"HOME": real_home}):
             return start_raylet(*arguments, **options)
 
     services.start_raylet = start_at_home
 
 
-def _keep(settings: NodeSettings, state: NodeState, home: PrivateHome) -> None:
-    node = _start(settings, state, home)
-    keeper = identify(os.getpid())
-    assert keeper is not None
+def _supervise(settings: NodeSettings, state: NodeState, home: PrivateHome) -> None:
+    """Start the node, write its record, and wait until one of its vital processes dies."""
+    node = _start_ray(settings, state, home)
     record = NodeRecord(
         address=node.gcs_address,
         node_ip=node.node_ip_address,
         is_head=node.head,
         ray_folder=str(home.path),
         jobs_url=f"http://{node.webui_url}" if node.webui_url else None,
-        processes=list_family([keeper]),
+        processes=list_process_tree([current_process()]),
     )
     state.write(record)
     vital = {ray_constants.PROCESS_TYPE_RAYLET, ray_constants.PROCESS_TYPE_GCS_SERVER}
@@ -89,6 +89,7 @@ def _keep(settings: NodeSettings, state: NodeState, home: PrivateHome) -> None:
 
 
 def _explain(error: Exception, settings: NodeSettings) -> str:
+    """Return the reason for a failure, as one line for the user."""
     if isinstance(error, AuthenticationError):
         return (
             f"the head at {settings.address} refused the token; give a copy of the file that "
@@ -97,7 +98,7 @@ def _explain(error: Exception, settings: NodeSettings) -> str:
     return " ".join(str(error).split())[:500]
 
 
-def _leave(_number: int, _frame: object) -> None:
+def _exit_on_sigterm(_number: int, _frame: object) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise SystemExit
 
@@ -106,20 +107,20 @@ def main() -> None:
     logging.basicConfig()
     settings, state, home = NodeSettings(**json.loads(sys.argv[1])), NodeState(), PrivateHome()
     saved_logs = state.folder / "ray-logs"
-    signal.signal(signal.SIGTERM, _leave)
+    signal.signal(signal.SIGTERM, _exit_on_sigterm)
     try:
         shutil.rmtree(saved_logs, ignore_errors=True)
-        _keep(settings, state, home)
+        _supervise(settings, state, home)
     except SystemExit:
-        state.forget()
+        state.delete_record()
     except Exception as error:
         traceback.print_exc()
-        print(f"{REASON}{_explain(error, settings)}", flush=True)
+        print(f"{FAILURE_PREFIX}{_explain(error, settings)}", flush=True)
         if (logs := home.path / "session_latest" / "logs").is_dir():
             shutil.copytree(logs, saved_logs, symlinks=True)
     finally:
-        for process in list_family(filter(None, [identify(os.getpid())]))[1:]:
-            process.send(signal.SIGKILL)
+        for process in list_process_tree([current_process()])[1:]:
+            process.send_signal(signal.SIGKILL)
         home.remove()
 
 
