@@ -144,14 +144,15 @@ class Coordinator:
             current = self._find_round(name)
             next_state = current.state.next_round(stamp, next_stamp)
             version = self._end_version(name)
-            parts = self._collect(name, current, version)
+            parts = self._owners.call_all(Owner.collect, name, current.registered, version)
             self._rounds[name] = _OpenRound(version, next_state)
             return current.state, parts
 
     def serialize(self, name: str) -> tuple[StampState, list[Parcel]]:
         with self._lock:
             current = self._find_round(name)
-            return copy.deepcopy(current.state), self._collect(name, current)
+            parts = self._owners.call_all(Owner.collect, name, current.registered, None)
+            return copy.deepcopy(current.state), parts
 
     def restore(self, name: str, shapes: Shapes, state: StampState, parts: list[Parcel]) -> None:
         with self._lock:
@@ -165,11 +166,6 @@ class Coordinator:
         self._rounds.pop(name, None)
         self._last_version += 1
         return self._last_version
-
-    def _collect(
-        self, name: str, current: _OpenRound, next_version: int | None = None
-    ) -> list[Parcel]:
-        return self._owners.call_all(Owner.collect, name, current.registered, next_version)
 
     def _find_round(self, name: str) -> _OpenRound:
         if name not in self._rounds:

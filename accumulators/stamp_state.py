@@ -9,7 +9,7 @@ from ..core.stamps import check_stamp
 
 
 def encode_sender(sender: Hashable | None) -> str | None:
-    """Return a sender as text that is the same in every process, so it can be saved."""
+    """Return a sender as text that is the same in every process, so that it can be saved."""
     return None if sender is None else _encode(sender)
 
 

@@ -22,9 +22,9 @@ import pyarrow as pa
 from pyarrow import flight
 
 from ...core.cpu.threads import STEP_DEADLINE_S
-from .channel import Channel, Message, MessageQueue, QueueChannel, TransportConfig, UnreachableError
+from .channel import Channel, Message, MessageQueue, TransportConfig, UnreachableError
 from .hangup import hang_up
-from .heartbeat import Heartbeat, choose_interval_s
+from .heartbeat import Peer, choose_interval_s
 
 SECRET_HEADER = "x-stampflow-secret"
 
@@ -46,14 +46,6 @@ def _start_thread(function: Callable[..., None], *arguments: Any) -> threading.T
     return thread
 
 
-class _Peer:
-    """The queues and the heartbeat that the threads for one peer share."""
-
-    def __init__(self) -> None:
-        self.outbox, self.inbox = MessageQueue(), MessageQueue()
-        self.heartbeat = Heartbeat(self.outbox, self.inbox)
-
-
 class _SecretCheck(flight.ServerMiddlewareFactory):  # type: ignore[misc]
     """Refuses a call that lacks the job's secret."""
 
@@ -70,7 +62,7 @@ class _Server(flight.FlightServerBase):  # type: ignore[misc]
     """Puts each peer's messages into its inbox, and sends it heartbeats."""
 
     def __init__(
-        self, config: TransportConfig, peers: Mapping[int, _Peer], closed: threading.Event
+        self, config: TransportConfig, peers: Mapping[int, Peer], closed: threading.Event
     ) -> None:
         self._peers, self._closed = peers, closed
         make_location, options = flight.Location.for_grpc_tcp, {}
@@ -91,7 +83,7 @@ class _Server(flight.FlightServerBase):  # type: ignore[misc]
         with contextlib.suppress(*_STREAM_ERRORS):
             if kind == b"beats":
                 while not (context.is_cancelled() or self._closed.is_set()):
-                    writer.write_metadata(peer.heartbeat.make_beat())
+                    writer.write_metadata(peer.make_beat())
                     self._closed.wait(float(arguments[0]))
             else:
                 with contextlib.closing(peer.inbox):
@@ -123,7 +115,7 @@ class _Client(threading.Thread):
     """Connects to one peer, writes the outbox to it, and reads its heartbeats."""
 
     def __init__(
-        self, config: TransportConfig, peer: _Peer, address: Address, timeout_s: float
+        self, config: TransportConfig, peer: Peer, address: Address, timeout_s: float
     ) -> None:
         super().__init__(name=_THREAD_NAME, daemon=True)
         self._config, self._peer, self.address = config, peer, address
@@ -200,7 +192,7 @@ class _Client(threading.Thread):
     def _read_beats(self, beats: Any) -> None:
         with contextlib.suppress(*_STREAM_ERRORS):
             while True:
-                self._peer.heartbeat.receive_beat(beats.read_chunk().app_metadata.to_pybytes())
+                self._peer.receive_beat(beats.read_chunk().app_metadata.to_pybytes())
 
     def _write_messages(self, writer: Any) -> None:
         while True:
@@ -235,7 +227,7 @@ class FlightTransport:
 
     def __init__(self, config: TransportConfig, peers: Sequence[int]) -> None:
         self._config = config
-        self._peers = {rank: _Peer() for rank in peers}
+        self._peers = {rank: Peer() for rank in peers}
         self._clients: dict[int, _Client] = {}
         self._lock, self._closed = threading.Lock(), threading.Event()
         try:
@@ -262,13 +254,13 @@ class FlightTransport:
         if reasons:
             raise UnreachableError(reasons)
         _start_thread(self._watch_heartbeats, timeout_s)
-        return {rank: QueueChannel(peer.outbox, peer.inbox) for rank, peer in self._peers.items()}
+        return {rank: peer.channel for rank, peer in self._peers.items()}
 
     def _watch_heartbeats(self, timeout_s: float) -> None:
         interval_s = choose_interval_s(timeout_s)
         while not self._closed.wait(interval_s):
             for peer in self._peers.values():
-                peer.heartbeat.tick(interval_s, timeout_s)
+                peer.tick(interval_s, timeout_s)
 
     def close(self) -> None:
         """Send what is queued and stop, without waiting long for a peer that is frozen."""
@@ -278,10 +270,9 @@ class FlightTransport:
             self._closed.set()
         deadline = time.monotonic() + _CLOSE_DEADLINE_S
         for peer in self._peers.values():
-            peer.outbox.close()
-            peer.inbox.close()
+            peer.channel.close()
         for rank, client in self._clients.items():
-            if not (client.failure or self._peers[rank].heartbeat.is_silent):
+            if not (client.failure or self._peers[rank].is_silent):
                 client.join(deadline - time.monotonic())
             client.cancel()
         deadline = time.monotonic() + _CANCEL_DEADLINE_S

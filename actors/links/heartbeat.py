@@ -3,7 +3,7 @@
 import struct
 import threading
 
-from .channel import MessageQueue
+from .channel import MessageQueue, QueueChannel
 
 _BEAT = struct.Struct("<d")
 _MAX_INTERVAL_S = 0.5
@@ -13,8 +13,8 @@ def choose_interval_s(timeout_s: float) -> float:
     return min(_MAX_INTERVAL_S, timeout_s / 10)
 
 
-class Heartbeat:
-    """Tracks how long the link to one peer has been silent. Thread-safe.
+class Peer:
+    """The queues to and from one peer, and how long it has been silent. Thread-safe.
 
     A link is two connections, and each end hears beats on one of them. So a beat says how long its
     sender has heard nothing, and both ends notice when either connection is cut.
@@ -22,8 +22,9 @@ class Heartbeat:
     Ticks are counted, not the clock, so a pause of this process is not blamed on the peer.
     """
 
-    def __init__(self, outbox: MessageQueue, inbox: MessageQueue) -> None:
-        self._outbox, self._inbox = outbox, inbox
+    def __init__(self) -> None:
+        self.outbox, self.inbox = MessageQueue(), MessageQueue()
+        self.channel = QueueChannel(self.outbox, self.inbox)
         self._lock = threading.Lock()
         self._unheard_s = self._silent_s = 0.0
         self.is_silent = False
@@ -45,5 +46,5 @@ class Heartbeat:
         reason = None
         if self.is_silent:
             reason = f"it has been silent for {timeout_s:g} s: it is frozen, or the network is cut"
-        self._outbox.fail_waits("put", reason)
-        self._inbox.fail_waits("get", reason)
+        self.outbox.fail_waits("put", reason)
+        self.inbox.fail_waits("get", reason)

@@ -47,7 +47,7 @@ class NodeState:
         self.folder = Path(os.environ.get(FOLDER_VARIABLE) or default).absolute()
         self.token_file = self.folder / "token"
         self.log_file = self.folder / "node.log"
-        self._record_file = self.folder / "node.json"
+        self.record_file = self.folder / "node.json"
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -84,24 +84,21 @@ class NodeState:
         try:
             if not self._is_private():
                 return None
-            fields = json.loads(self._record_file.read_text())
+            fields = json.loads(self.record_file.read_text())
             processes = [Process(*process) for process in fields.pop("processes")]
             return NodeRecord(**fields, processes=processes)
         except OSError:
             return None
         except (ValueError, TypeError, KeyError, AttributeError):
-            raise ClusterError(f"{self._record_file} is damaged; delete it") from None
+            raise ClusterError(f"{self.record_file} is damaged; delete it") from None
 
     def read_running(self) -> NodeRecord | None:
         record = self.read()
         return record if record and record.is_running() else None
 
     def write(self, record: NodeRecord) -> None:
-        with write_atomically(self._record_file) as file:
+        with write_atomically(self.record_file) as file:
             file.write(json.dumps(asdict(record)).encode())
-
-    def delete_record(self) -> None:
-        self._record_file.unlink(missing_ok=True)
 
     def install_token(self, source: Path | None, *, may_create: bool) -> None:
         """Write the token: that of `source`, or else the last one, or else a new one."""

@@ -151,7 +151,7 @@ def _remove_node(state: NodeState) -> bool:
         return False
     was_running = _terminate(record.processes)
     shutil.rmtree(record.ray_folder, ignore_errors=True)
-    state.delete_record()
+    state.record_file.unlink(missing_ok=True)
     return was_running
 
 

@@ -112,7 +112,7 @@ def main() -> None:
         shutil.rmtree(saved_logs, ignore_errors=True)
         _supervise(settings, state, home)
     except SystemExit:
-        state.delete_record()
+        state.record_file.unlink(missing_ok=True)
     except Exception as error:
         traceback.print_exc()
         print(f"{FAILURE_PREFIX}{_explain(error, settings)}", flush=True)

@@ -86,17 +86,22 @@ class RayWorkerPool:
 
     def fill(self) -> None:
         """Start all the workers."""
-        needed = free = len(self._slots) * self._threads
+        n_workers, threads = len(self._slots), self._threads
+        n_cpus = n_free = n_workers * threads
+        need = f"{n_workers} worker(s) of {threads} thread(s) need {n_cpus} CPUs"
+        if self._count_capacity() < n_workers:
+            nodes = _list_cpus()
+            raise ClusterError(
+                f"{need}, but the cluster has {sum(nodes):g} (at most {max(nodes):g} on one "
+                "node); ask for fewer workers or threads"
+            )
         if not CONNECTION.is_private:
-            self._check_capacity()
-            free = int(ray.available_resources().get("CPU", 0))
+            n_free = int(ray.available_resources().get("CPU", 0))
         for slot in self._slots:
             self._request_worker(slot, slot.avoided_nodes)
-        self._wait(self._is_full, self._timeout_s)
-        if not self._is_full() and free < needed:
+        if not self._wait(self._is_full, self._timeout_s) and n_free < n_cpus:
             raise ClusterError(
-                f"{self._describe_need()}, but only {free} were free in the cluster for "
-                f"{self._timeout_s:g} s"
+                f"{need}, but only {n_free} were free in the cluster for {self._timeout_s:g} s"
             )
         if not self._wait(self._is_full, _START_DEADLINE_S):
             raise ClusterError(f"the workers did not start within {_START_DEADLINE_S:g} s")
@@ -226,23 +231,11 @@ class RayWorkerPool:
         if self._is_closed or not ray.is_initialized():
             raise ClusterError("the cluster has been closed")
 
-    def _check_capacity(self) -> None:
-        if self._count_capacity() < len(self._slots):
-            nodes = _list_cpus()
-            raise ClusterError(
-                f"{self._describe_need()}, but the cluster has {sum(nodes):g} (at most "
-                f"{max(nodes):g} on one node); ask for fewer workers or threads"
-            )
-
     def _count_capacity(self) -> int:
         """Return how many workers the nodes that are alive could hold."""
         if CONNECTION.is_private:
             return len(self._slots)
         return int(sum(cpus // self._threads for cpus in _list_cpus()))
-
-    def _describe_need(self) -> str:
-        workers, threads = len(self._slots), self._threads
-        return f"{workers} worker(s) of {threads} thread(s) need {workers * threads} CPUs"
 
 
 def _describe(address: WorkerAddress) -> str:
