@@ -161,7 +161,7 @@ def test_both_ends_notice_a_cut_of_one_connection_and_its_repair():
                 group.receive(1 - group.rank, 0)
         pair.cut(False)
         peers = [mesh._transports["flight"]._peers[1 - r] for r, mesh in enumerate(pair.meshes)]
-        wait_until(lambda: not any(peer.heartbeat.is_silent for peer in peers), 10)
+        wait_until(lambda: not any(peer.is_silent for peer in peers), 10)
         assert in_threads(lambda group: Exchange(group, 1).sum(np.array(1)), groups) == [2, 2]
 
 

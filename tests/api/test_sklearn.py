@@ -44,13 +44,15 @@ NETS = {"hidden": (8,), "epochs": 5, "learning_rate": 0.05, "threads": 1}
     ],
     ids=lambda estimator: type(estimator).__name__,
 )
-def test_scikit_learns_own_checks(estimator):
+def test_scikit_learns_own_checks(estimator, monkeypatch):
     """Networks share the trees' input code, so they get all only with STAMPFLOW_ALL_CHECKS=1."""
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # Or the check of the array API skips itself.
     is_whole = hasattr(estimator, "rounds") or os.environ.get("STAMPFLOW_ALL_CHECKS") == "1"
     expected = estimator.expected_failed_checks if is_whole else {}
     results = estimator_checks.check_estimator(
         estimator, legacy=is_whole, expected_failed_checks=expected, on_skip=None
     )
+    assert not [(r["check_name"], r["exception"]) for r in results if r["status"] == "skipped"]
     assert len(results) > (50 if is_whole else 10)
     assert {r["check_name"] for r in results if r["status"] == "xfail"} == expected.keys()
     if not is_whole:
