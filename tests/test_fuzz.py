@@ -5,6 +5,7 @@ import pytest
 from fuzzing import READERS, run_case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", READERS)
 def test_damaged_input_is_read_or_refused(reader, tmp_path):
     accepted = [run_case(reader, seed, tmp_path) for seed in range(120)]

@@ -198,6 +198,7 @@ def test_flags_settle_a_reading_and_the_run_gives_an_account_of_it(run, tmp_path
     assert list((tmp_path / "tb").glob("events.out.tfevents.*"))
 
 
+@pytest.mark.slow
 def test_the_demo_trains_the_same_model_twice_though_it_kills_a_worker():
     done = run_python("-m", "stampflow", "demo")
     pid = done.stderr.partition("Killed worker 1 (pid ")[2].partition(")")[0]
@@ -252,6 +253,7 @@ def test_flags_that_do_not_fit_the_model(run, tmp_path, flags, message):
     assert message in run(f"train t.csv --label grade --out m {flags}", 2).err
 
 
+@pytest.mark.slow
 def test_a_model_with_a_custom_op_trains_on_workers_and_needs_its_file_later(run, tmp_path):
     def command(line, **options):
         return run_python("-m", "stampflow", *line.split(), cwd=tmp_path, **options)

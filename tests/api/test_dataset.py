@@ -75,6 +75,7 @@ def save(table, path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [None, 3])
 @pytest.mark.parametrize("name", ["t.csv", "t.csv.gz", "t.parquet", "t.jsonl", "t.arrow"])
 def test_no_call_makes_more_than_two_passes(count_passes, tmp_path, name, workers):
@@ -95,6 +96,7 @@ def test_no_call_makes_more_than_two_passes(count_passes, tmp_path, name, worker
     assert count_passes(path) < most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [None, 3])
 @pytest.mark.parametrize("name", ["t.csv", "t.csv.gz", "t.parquet"])
 def test_a_dataset_needs_its_files_no_more_and_gives_their_results(tmp_path, name, workers):
@@ -160,6 +162,7 @@ def test_fits_in_threads_share_a_dataset():
     assert models == [fit(MANY_LEVELS, "high", model).fingerprint for model in settings]
 
 
+@pytest.mark.slow
 def test_a_dataset_outlives_its_workers(tmp_path):
     path, settings = save(TABLE, tmp_path / "t.csv.gz"), replace(SAMPLED, rounds=3, max_depth=2)
     wanted = fit(path, "high", settings, valid_fraction=0.2)

@@ -12,6 +12,7 @@ EXAMPLES = REPOSITORY / "examples"
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 
 
+@pytest.mark.slow
 def test_the_examples_run(tmp_path):
     for seed, path in enumerate(["flights/1.csv", "flights/2.parquet", "held-out.csv"]):
         table = for_label(make_table(500, seed), "high").rename_columns({"high": "late"})
@@ -39,12 +40,14 @@ def test_links_lead_to_pages_and_headings():
             assert not anchor or anchor in headings, f"{page.name}: {target}#{anchor}"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:in the validation table")
 def test_the_wide_and_deep_example_learns():
     metrics = runpy.run_path(EXAMPLES / "wide_and_deep.py", run_name="__main__")["model"].metrics
     assert metrics["auc"] > 0.78
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "accuracy"), [("mlp", 0.82), ("cnn", 0.82)])
 def test_the_fashion_mnist_examples_learn_from_a_part_of_the_data(name, accuracy):
     example = runpy.run_path(EXAMPLES / "fashion_mnist.py")

@@ -153,6 +153,7 @@ def test_the_public_names():
     assert all(issubclass(error, sf.StampflowError) for error in errors)
 
 
+@pytest.mark.slow
 def test_one_process_never_loads_ray_and_help_loads_no_kernels():
     run_python(
         "-c",

@@ -46,6 +46,7 @@ def test_an_old_pickle_opens_whole(objects, name):
     assert describe(pickle.loads(OLD[name])) == describe(objects[name])
 
 
+@pytest.mark.slow
 def test_old_pickles_open_before_stampflow_is_imported():
     run_python(
         "-c",

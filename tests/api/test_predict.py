@@ -307,6 +307,7 @@ def test_inspect_shows_gains_and_a_tree(model, command):
     assert "not 9" in command("inspect m --tree 9", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*so they share them")
 def test_a_network_with_a_custom_op_outlives_a_killed_actor(command, tmp_path, monkeypatch):
     example = REPOSITORY / "examples" / "custom_op.py"

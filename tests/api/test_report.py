@@ -114,6 +114,7 @@ def test_a_report_neither_follows_nor_changes_the_users_matplotlib(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_libraries_are_imported_only_when_used_and_pyplot_never(tmp_path):
     program = """
 import sys

@@ -178,6 +178,7 @@ def test_a_full_disk_costs_neither_the_model_nor_the_last_checkpoint(train, fold
     assert train(SAMPLED).fingerprint == model.fingerprint
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("blow", "status"), [("SIGTERM", 143), ("SIGINT", 130), ("SIGKILL", -9)])
 def test_the_same_command_goes_on_after_a_signal(tmp_path, folder, blow, status):
     data, log = write(TABLE, tmp_path / "t.csv"), tmp_path / "log"

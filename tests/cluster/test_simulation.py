@@ -55,6 +55,7 @@ def run_schedules(settings, size, seeds):
     return outcomes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "size", "seeds"),
     [

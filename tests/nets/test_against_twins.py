@@ -50,6 +50,7 @@ def test_row_weights_clipping_and_schedules(rate, plain_rate):
     np.testing.assert_allclose(model.predict(X), scores * Y.std() + Y.mean(), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "name", "keywords"),
     [

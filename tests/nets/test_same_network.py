@@ -71,6 +71,7 @@ def untagged(inputs):
     return scores
 
 
+@pytest.mark.slow
 def test_skips_and_shared_weights_cut_by_tags_or_by_cost():
     tagged = sf.Network(build_tangled, epochs=1, batch_size=128, micro_batches=4)
     alone = fit(TABLE, "grade", tagged, weight="w").fingerprint

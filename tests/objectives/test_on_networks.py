@@ -78,6 +78,7 @@ def test_every_regression_has_a_case():
     assert {name for name, kind in OBJECTIVES.items() if issubclass(kind, Regression)} <= set(CASES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", CASES)
 def test_it_learns_as_well_as_trees_on_any_workers_and_after_saving(tmp_path, objective):
     options, y, metric, twin = CASES[objective]

@@ -48,6 +48,7 @@ def read_by_standard_library(text):
     return header, list(enumerate(rows))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compress", [bytes, gzip.compress], ids=["plain", "gzip"])
 def test_quoted_line_breaks_at_every_cut(tmp_path, monkeypatch, compress):
     path = tmp_path / "t.csv"

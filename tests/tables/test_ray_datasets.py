@@ -1,8 +1,11 @@
 import textwrap
 
+import pytest
+
 from support import run_python
 
 
+@pytest.mark.slow
 def test_a_ray_dataset_gives_the_model_of_its_table_and_stays_off_the_driver():
     program = """
         import numpy as np, ray.data

@@ -59,6 +59,7 @@ def prepare(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_workers_resumes_continuations_and_files(name, tmp_path):
     table, label, settings, keywords = prepare(name)
@@ -125,6 +126,7 @@ def test_continuing_on_other_rows_adds_to_the_first_model(tmp_path):
         fit(x[1], y[1], sf.BoostedTrees(objective="huber"), init_model=model)
 
 
+@pytest.mark.slow
 def test_a_callback_ends_training_where_it_says():
     table = for_label(make_table(400), "high")
     model = fit(table, "high", workers=2, callbacks=[lambda step, _: step == 3])
@@ -134,6 +136,7 @@ def test_a_callback_ends_training_where_it_says():
     assert steps == [4, 8, 12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [{}, {"max_leaves": 9, "min_leaf_rows": 5}, {"multiclass": "diagonal_hessian"}]
 )

@@ -255,6 +255,7 @@ def make_ids(n_rows, seed, strength):
     return pa.table({"id": pa.array(ids).cast(pa.string()), "x": x, "y": y})
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:in the validation table")
 @pytest.mark.parametrize(("strength", "least_rmse"), [(0, 1.0), (1, 1.178)])
 def test_100_000_categories_are_learned_and_not_overfitted(strength, least_rmse):

@@ -32,6 +32,7 @@ def test_threads_workers_and_links(label, monkeypatch):
     assert train(label, workers=9) == wanted  # More workers than features.
 
 
+@pytest.mark.slow
 def test_nodes_too_large_to_stay_packed():
     wanted = train("high", 250_000, threads=1)
     assert train("high", 250_000, threads=3) == wanted
@@ -45,6 +46,7 @@ def test_the_size_of_exchanges_and_of_windows(monkeypatch):
     assert train("value", workers=2) == wanted
 
 
+@pytest.mark.slow
 def test_kernels_compiled_for_a_generic_cpu():
     program = f"""
 import runpy, numba
