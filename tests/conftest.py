@@ -13,6 +13,24 @@ os.environ["XDG_CACHE_HOME"] = str(REPOSITORY / ".pytest_cache")
 # A shell starts background jobs with Ctrl-C ignored, which the tests' programs would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+#: Tests in tests/graph and tests/core that spend their time compiling.
+SLOW_TESTS = {
+    "test_compiled_and_reloaded_it_gives_the_same",
+    "test_fused_and_traced_agree_with_eager",
+    "test_eager_unfused_rewritten_and_reloaded_agree",
+    "test_loops_are_cached_on_disk_and_hold_nothing_from_the_file",
+    "test_a_first_compile_is_announced_once_and_then_cached",
+    "test_a_change_to_a_helpers_helper_or_to_an_imported_constant_is_noticed",
+    "test_an_unusable_folder_is_passed_over",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.originalname in SLOW_TESTS:
+            item.add_marker(pytest.mark.slow)
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")

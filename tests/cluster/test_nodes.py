@@ -33,6 +33,8 @@ from support import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 HEAD, OTHERS = "10.7.0.1", ["10.7.0.2", "10.7.0.3"]
 ADDRESS = f"{HEAD}:6379"

@@ -27,7 +27,7 @@ from support import (
     write,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*so they share them")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*so they share them"), pytest.mark.slow]
 
 TABLE = for_label(make_table(), "grade", weighted=True)
 VALID = for_label(make_table(500, seed=1), "grade", weighted=True)

@@ -15,6 +15,8 @@ import pytest
 import stampflow as sf
 from support import fit, for_label, is_alive, make_table, run_python, wait_until, write
 
+pytestmark = pytest.mark.slow
+
 ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 

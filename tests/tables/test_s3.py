@@ -13,6 +13,8 @@ from moto.server import ThreadedMotoServer
 import stampflow as sf
 from support import SAMPLED, fit, for_label, make_table
 
+pytestmark = pytest.mark.slow
+
 TABLE = for_label(make_table(2000), "high")
 #: With credentials and a region at hand, the AWS library has no reason to ask any other host.
 SETTINGS = {

@@ -10,6 +10,8 @@ from stampflow.cli.demo import split_flights
 from stampflow.trees.backends.cpu import quantize
 from support import fit
 
+pytestmark = pytest.mark.slow
+
 SHARED = {"n_estimators": 100, "learning_rate": 0.1, "max_depth": 6, "reg_lambda": 1, "n_jobs": 1}
 LIGHTGBM = {
     **SHARED,
