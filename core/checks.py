@@ -1,12 +1,15 @@
-"""Checks of scalar arguments. Each returns the value as a plain Python number."""
+"""Checks of arguments. Each takes a name and a value, and returns the value as plain Python."""
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeAlias
 
-from .errors import SettingError
+from .errors import SettingError, list_choices
+
+Check: TypeAlias = Callable[[str, Any], Any]
 
 
 def check_integer(name: str, value: object, low: int, high: int | None = None) -> int:
@@ -37,10 +40,49 @@ def check_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def check_fields(
-    settings: object, check: Callable[..., Any], *names: str, or_none: bool = False, **limits: Any
-) -> None:
-    """Replace fields of a frozen dataclass by their checked values. `or_none` allows None."""
-    for name in names:
-        if (value := getattr(settings, name)) is not None or not or_none:
-            object.__setattr__(settings, name, check(name, value, **limits))
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    """Accept one of these words."""
+    if not isinstance(value, str) or value not in choices:
+        raise SettingError(f"there is no {name} {value!r}; {list_choices(str(value), choices)}")
+    return value
+
+
+def check_below_one(name: str, value: object) -> float:
+    """Accept a number from 0 up to, but not including, 1."""
+    if (checked := check_number(name, value, zero=True)) >= 1:
+        raise SettingError(f"{name} must be below 1, not {checked}")
+    return checked
+
+
+def integer(low: int, high: int | None = None) -> Check:
+    return partial(check_integer, low=low, high=high)
+
+
+def number(*, zero: bool = False, high: float = math.inf) -> Check:
+    return partial(check_number, zero=zero, high=high)
+
+
+def one_of(*choices: str) -> Check:
+    return partial(check_choice, choices=choices)
+
+
+def between(low: float, high: float) -> Check:
+    """Return a check for a number strictly between two bounds, which are 0 or more."""
+
+    def check(name: str, value: object) -> float:
+        if not low < (checked := check_number(name, value, zero=True)) < high:
+            raise SettingError(f"{name} must be between {low} and {high}, not {value!r}")
+        return checked
+
+    return check
+
+
+def check_fields(frozen: object, **checks: Check) -> None:
+    """Replace the named fields of a frozen dataclass by their checked values."""
+    for name, check in checks.items():
+        object.__setattr__(frozen, name, check(name, getattr(frozen, name)))
+
+
+def to_python(value: Any) -> Any:
+    """Return a NumPy scalar or array as a Python number or list, and anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -7,7 +7,7 @@ from numbers import Real
 
 import numpy as np
 
-from ..core.checks import check_fields, check_number
+from ..core.checks import check_fields, number
 from ..core.cpu.jit import Array
 from ..core.cpu.portable import logs
 from ..core.errors import SettingError
@@ -46,7 +46,7 @@ class Uniform(Initializer):
     limit: float
 
     def __post_init__(self) -> None:
-        check_fields(self, check_number, "limit", zero=True)
+        check_fields(self, limit=number(zero=True))
 
     def draw(self, shape: tuple[int, ...], key: int) -> Array:
         return ((2 * uniforms(key, 0, math.prod(shape)) - 1) * self.limit).reshape(shape)
@@ -57,7 +57,7 @@ class Normal(Initializer):
     std: float = 1.0
 
     def __post_init__(self) -> None:
-        check_fields(self, check_number, "std", zero=True)
+        check_fields(self, std=number(zero=True))
 
     def draw(self, shape: tuple[int, ...], key: int) -> Array:
         size = math.prod(shape)

@@ -4,29 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from .. import graph
-from ..core.errors import SettingError, list_choices
+from ..core.checks import check_choice
+from ..core.errors import SettingError
 from ..graph import Symbol
+from .activations import ACTIVATIONS
 from .initializers import ATTRIBUTE, Initializer, Normal, spell
 
 Activation: TypeAlias = str | Callable[[Symbol], Symbol] | None
 
-ACTIVATIONS = ("relu", "gelu", "tanh", "sigmoid", "softplus")
 #: Small, so that a category which training hardly saw adds little.
 _EMBEDDING_INIT = Normal(0.05)
-
-
-def check_activation(name: str) -> str:
-    if name not in ACTIVATIONS:
-        raise SettingError(
-            f"there is no activation {name!r}; {list_choices(str(name), ACTIVATIONS)}"
-        )
-    return name
-
-
-def activate(x: Symbol, activation: Activation) -> Symbol:
-    if activation is None:
-        return x
-    return activation(x) if callable(activation) else graph.create(check_activation(activation), x)
 
 
 def parameter(
@@ -46,7 +33,11 @@ def _starting(variable: Symbol, init: Initializer | None) -> Symbol:
 
 def _finish(layer: Symbol, activation: Activation, init: Initializer | None) -> Symbol:
     _starting(Symbol(layer.operation.input(1)), init)
-    return activate(layer, activation)
+    if callable(activation):
+        return activation(layer)
+    if activation is None:
+        return layer
+    return graph.create(check_choice("activation", activation, ACTIVATIONS), layer)
 
 
 def dense(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..core.checks import check_fields, check_integer, check_number
+from ..core.checks import check_fields, integer, number
 from .series import cos_pi, power
 
 
@@ -14,8 +14,7 @@ class Warmup:
     warmup_steps: int = 0
 
     def __post_init__(self) -> None:
-        check_fields(self, check_number, "rate", zero=False)
-        check_fields(self, check_integer, "warmup_steps", low=0)
+        check_fields(self, rate=number(), warmup_steps=integer(0))
 
     def at(self, step: int, steps_per_epoch: int, n_steps: int) -> float:
         """Return the rate of a step, counted from 0."""
@@ -34,7 +33,7 @@ class Cosine(Warmup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fields(self, check_number, "floor", zero=True, high=1)
+        check_fields(self, floor=number(zero=True, high=1))
 
     def _decay(self, step: int, steps_per_epoch: int, n_steps: int) -> float:
         done = max(0, step - self.warmup_steps) / max(1, n_steps - self.warmup_steps)
@@ -50,11 +49,10 @@ class StepDecay(Warmup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fields(self, check_integer, "every_epochs", low=1)
-        check_fields(self, check_number, "factor", zero=False, high=1)
+        check_fields(self, every_epochs=integer(1), factor=number(high=1))
 
     def _decay(self, step: int, steps_per_epoch: int, n_steps: int) -> float:
         return power(self.factor, step // (steps_per_epoch * self.every_epochs))
 
 
-RATES = {kind.__name__: kind for kind in (Warmup, Cosine, StepDecay)}
+LR_SCHEDULES = {kind.__name__: kind for kind in (Warmup, Cosine, StepDecay)}

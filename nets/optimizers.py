@@ -1,14 +1,25 @@
-"""The optimizers' settings. Each builds the graph of its update, from the ops of that name."""
+"""The optimizers. Each holds its settings, and builds the graph of one update."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from .. import graph
-from ..core.checks import check_fields, check_flag, check_number
+from ..core.checks import check_below_one, check_fields, check_flag, number
 from ..core.errors import SettingError
-from ..graph import Symbol
-from .lr_schedules import RATES, Warmup
+from .lr_schedules import LR_SCHEDULES, Warmup
+
+if TYPE_CHECKING:
+    from ..graph import Symbol
+
+#: The checks of the fields that are not a decay rate, such as `momentum` or `beta1`.
+_CHECKS = {
+    "learning_rate": lambda name, rate: rate if isinstance(rate, Warmup) else number()(name, rate),
+    "epsilon": number(),
+    "weight_decay": number(zero=True),
+    "nesterov": check_flag,
+}
 
 
 @dataclass(frozen=True)
@@ -24,17 +35,13 @@ class Optimizer:
     betas: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.learning_rate, Warmup):
-            check_fields(self, check_number, "learning_rate", zero=False)
-        for name in vars(self).keys() - {"learning_rate", "nesterov"}:
-            check_fields(self, check_number, name, zero=name != "epsilon")
-            if name not in ("epsilon", "weight_decay") and getattr(self, name) >= 1:
-                raise SettingError(f"{name} must be below 1, not {getattr(self, name)}")
+        check_fields(self, **{name: _CHECKS.get(name, check_below_one) for name in vars(self)})
 
     @property
     def rate(self) -> Warmup:
-        given = self.learning_rate
-        return given if isinstance(given, Warmup) else Warmup(given)
+        """The learning rate as a schedule."""
+        rate = self.learning_rate
+        return rate if isinstance(rate, Warmup) else Warmup(rate)
 
     @property
     def n_states(self) -> int:
@@ -42,11 +49,17 @@ class Optimizer:
         return 2
 
     def update(self, w: Symbol, g: Symbol, rate: Symbol, more: Sequence[Symbol]) -> Symbol:
-        """`more` has the states, and then the powers of `betas`."""
+        """Return the op that updates `w`. `more` has the states, then the powers of `betas`."""
         raise NotImplementedError
 
 
-def _decay(g: Symbol, w: Symbol, weight_decay: float) -> Symbol:
+def _create(op: str, *inputs: Symbol, **params: Any) -> Symbol:
+    from ..graph import create  # Only now: `--help` reads this module.
+
+    return create(op, *inputs, **params)
+
+
+def _add_decay(g: Symbol, w: Symbol, weight_decay: float) -> Symbol:
     return g + weight_decay * w if weight_decay else g
 
 
@@ -59,7 +72,6 @@ class SGD(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_fields(self, check_flag, "nesterov")
         if self.nesterov and not self.momentum:
             raise SettingError("nesterov needs a momentum above 0")
 
@@ -68,8 +80,10 @@ class SGD(Optimizer):
         return int(self.momentum > 0)
 
     def update(self, w: Symbol, g: Symbol, rate: Symbol, more: Sequence[Symbol]) -> Symbol:
-        g, velocity = _decay(g, w, self.weight_decay), more[0] if more else None
-        return graph.sgd_update(
+        from ..graph import sgd_update
+
+        g, velocity = _add_decay(g, w, self.weight_decay), more[0] if more else None
+        return sgd_update(
             w, g, rate, momentum=self.momentum, nesterov=self.nesterov, velocity=velocity
         )
 
@@ -84,11 +98,11 @@ class Adam(Optimizer):
     betas: ClassVar[tuple[str, ...]] = ("beta1", "beta2")
 
     def update(self, w: Symbol, g: Symbol, rate: Symbol, more: Sequence[Symbol]) -> Symbol:
-        return self._create("adam_update", w, _decay(g, w, self.weight_decay), rate, *more)
+        return self._create("adam_update", w, _add_decay(g, w, self.weight_decay), rate, *more)
 
     def _create(self, op: str, *inputs: Symbol, **params: Any) -> Symbol:
         shared = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon}
-        return graph.create(op, *inputs, name=None, **shared | params)
+        return _create(op, *inputs, **shared | params)
 
 
 @dataclass(frozen=True)
@@ -108,7 +122,7 @@ class Adamax(Adam):
     betas = ("beta1",)
 
     def update(self, w: Symbol, g: Symbol, rate: Symbol, more: Sequence[Symbol]) -> Symbol:
-        return self._create("adamax_update", w, _decay(g, w, self.weight_decay), rate, *more)
+        return self._create("adamax_update", w, _add_decay(g, w, self.weight_decay), rate, *more)
 
 
 @dataclass(frozen=True)
@@ -119,8 +133,8 @@ class Adadelta(Optimizer):
     weight_decay: float = 0.0
 
     def update(self, w: Symbol, g: Symbol, rate: Symbol, more: Sequence[Symbol]) -> Symbol:
-        inputs = w, _decay(g, w, self.weight_decay), rate, *more
-        return graph.create("adadelta_update", *inputs, rho=self.rho, epsilon=self.epsilon)
+        inputs = w, _add_decay(g, w, self.weight_decay), rate, *more
+        return _create("adadelta_update", *inputs, rho=self.rho, epsilon=self.epsilon)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
@@ -139,5 +153,5 @@ def restore_optimizer(stored: dict[str, Any]) -> Optimizer:
     fields = dict(stored)
     if isinstance(fields["learning_rate"], dict):
         rate = dict(fields["learning_rate"])
-        fields["learning_rate"] = RATES[rate.pop("name")](**rate)
+        fields["learning_rate"] = LR_SCHEDULES[rate.pop("name")](**rate)
     return OPTIMIZERS[fields.pop("name")](**fields)

@@ -1,135 +1,113 @@
-"""The settings of a network."""
+"""The settings of a network. It imports little, since `--help` reads it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from .. import graph
-from ..core.checks import check_fields, check_flag, check_integer, check_number
-from ..core.errors import SettingError, list_choices
-from ..graph import Symbol
-from ..objectives.registry import (
-    check_objective,
-    find_objective,
-    restore_objective,
-    store_objective,
-)
-from ..objectives.settings import ObjectiveSettings
-from .inputs import Inputs
-from .layers import activate, check_activation
+from ..core.checks import check_below_one, check_flag, check_integer, integer, number, one_of
+from ..core.errors import SettingError
+from ..core.settings import ModelSettings, ObjectiveSettings, setting
+from .activations import ACTIVATIONS
 from .optimizers import OPTIMIZERS, Adam, Optimizer, restore_optimizer, store_optimizer
-from .planning.pipeline import SCHEDULES
 
-MAX_MICRO_BATCHES = 4096
+if TYPE_CHECKING:
+    from ..graph import Symbol
+    from .inputs import Inputs
+
+
+def _check_optimizer(name: str, value: Any) -> Any:
+    if type(value) not in OPTIMIZERS.values():
+        raise SettingError(f"{name} must be one such as sf.nets.Adam(), not {value!r}")
+    return value
+
+
+def _check_widths(name: str, value: Any) -> tuple[int, ...]:
+    if isinstance(value, str) or not hasattr(value, "__len__"):
+        raise SettingError(f"{name} must list widths, as in (256, 128), not {value!r}")
+    return tuple(check_integer(f"each width in {name}", width, 1) for width in value)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training(ObjectiveSettings):
-    """What `MLP` and `Network` share. Only `stages` and `schedule` leave the result as it is.
-
-    Attributes:
-        batch_size: Rows per optimizer step. By default it follows the table's size.
-        micro_batches: The lanes into which the table is dealt, each of which gives a part of every
-            batch. There can be at most this many replicas. By default it follows `batch_size`.
-        stages: The parts into which the graph is cut, each on a worker of its own.
-        schedule: The order of a stage's passes: "1f1b", which needs less memory, or "gpipe".
-        clip_norm: Scale each step's gradients down to this norm, taken over them all.
-        seed: Seeds the weights, the order of the rows, and dropout.
-        early_stopping: Stop once the validation loss has not fallen for this many epochs, and keep
-            the weights of the best one.
-    """
+class Training(ModelSettings):
+    """The settings that `MLP` and `Network` share."""
 
     family: ClassVar[str] = "network"
 
-    epochs: int = 10
-    batch_size: int | None = None
-    optimizer: Optimizer = field(default_factory=Adam)
-    micro_batches: int | None = None
-    stages: int = 1
-    schedule: str = "1f1b"
-    clip_norm: float | None = None
-    seed: int = 0
-    early_stopping: int | None = None
+    epochs: int = setting(10, integer(0), "Passes over the rows.")
+    batch_size: int | None = setting(
+        None, integer(1), "Rows per optimizer step. By default it follows the table's size."
+    )
+    optimizer: Optimizer = setting(  # noqa: RUF009
+        Adam(), _check_optimizer, "SGD, Adam, AdamW, Adamax or Adadelta."
+    )
+    micro_batches: int | None = setting(
+        None,
+        integer(1, 4096),
+        "The parts of each batch, and so the most replicas. By default it follows the batch size.",
+    )
+    stages: int = setting(1, integer(1), "The workers to cut the graph over. It changes no result.")
+    schedule: str = setting(
+        "1f1b", one_of("1f1b", "gpipe"), "Orders a stage's passes: gpipe, or 1f1b for less memory."
+    )
+    clip_norm: float | None = setting(
+        None, number(), "Scale each step's gradients down to this norm, taken over them all."
+    )
 
     def __post_init__(self) -> None:
+        from ..objectives.registry import check_objective, find_objective
+
         super().__post_init__()
         check_objective(self)
         if self.objective != "auto" and find_objective(self.objective_name).ranks_queries:
             raise SettingError(f"only trees have the objective {self.objective!r}")
-        if self.schedule not in tuple(SCHEDULES):
-            hint = list_choices(str(self.schedule), SCHEDULES)
-            raise SettingError(f"there is no schedule {self.schedule!r}; {hint}")
-        if type(self.optimizer) not in OPTIMIZERS.values():
-            raise SettingError(
-                f"optimizer must be one such as sf.nets.Adam(), not {self.optimizer!r}"
-            )
-        check_fields(self, check_integer, "epochs", "seed", low=0)
-        check_fields(self, check_integer, "stages", low=1)
-        check_fields(self, check_integer, "batch_size", "early_stopping", or_none=True, low=1)
-        most = min(MAX_MICRO_BATCHES, self.batch_size or MAX_MICRO_BATCHES)
-        check_fields(self, check_integer, "micro_batches", or_none=True, low=1, high=most)
-        check_fields(self, check_number, "clip_norm", or_none=True, zero=False)
+        if self.micro_batches and self.batch_size:
+            check_integer("micro_batches", self.micro_batches, 1, self.batch_size)
 
     def __getstate__(self) -> dict[str, Any]:
         """Return its keywords, as values that name no inner class."""
-        lost = {k: {"function": v.name} for k, v in vars(self).items() if isinstance(v, _NotSaved)}
-        return vars(self) | lost | {"objective": store_objective(self.objective)}
+        return _store_functions(vars(self), lambda value: isinstance(value, _NotSaved))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **_restore_functions(state))
 
-    def build(self, inputs: Inputs) -> Symbol:
+    def build(self, inputs: "Inputs") -> "Symbol":
         """Return the scores of the rows."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLP(Training):
-    """Dense layers on all of a table's features. It also takes the keywords of `Network`.
+    """A multi-layer perceptron: dense layers on all of a table's features."""
 
-    Attributes:
-        hidden: The widths of the hidden layers.
-        activation: "relu", "gelu", "tanh", "sigmoid" or "softplus".
-        dropout: The rate of dropout after each activation.
-        batch_norm: Whether to normalise before each activation, within each micro-batch.
-        embedding_width: Of each categorical column. By default it follows the number of categories.
-    """
+    hidden: Sequence[int] = setting(
+        (256, 128), _check_widths, "The widths of an MLP's hidden layers.", metavar="256,128"
+    )
+    activation: str = setting("relu", one_of(*ACTIVATIONS), f"One of {', '.join(ACTIVATIONS)}.")
+    dropout: float = setting(0.0, check_below_one, "The rate of dropout after each activation.")
+    batch_norm: bool = setting(
+        False, check_flag, "Normalise before each activation, within each micro-batch."
+    )
+    embedding_width: int | None = setting(
+        None, integer(1), "Of each categorical column. By default it follows the categories."
+    )
 
-    hidden: Sequence[int] = (256, 128)
-    activation: str = "relu"
-    dropout: float = 0.0
-    batch_norm: bool = False
-    embedding_width: int | None = None
+    def build(self, inputs: "Inputs") -> "Symbol":
+        from .. import graph
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if isinstance(self.hidden, str) or not hasattr(self.hidden, "__len__"):
-            raise SettingError(f"hidden must list widths, as in (256, 128), not {self.hidden!r}")
-        widths = tuple(check_integer("each width in hidden", width, 1) for width in self.hidden)
-        object.__setattr__(self, "hidden", widths)
-        check_activation(self.activation)
-        check_fields(self, check_flag, "batch_norm")
-        check_fields(self, check_integer, "embedding_width", or_none=True, low=1)
-        check_fields(self, check_number, "dropout", zero=True)
-        if self.dropout >= 1:
-            raise SettingError(f"dropout must be below 1, not {self.dropout}")
-
-    def build(self, inputs: Inputs) -> Symbol:
         x = inputs.joined(self.embedding_width)
         for i, width in enumerate(self.hidden):
             x = graph.dense(x, width, use_bias=not self.batch_norm, name=f"hidden{i}")
-            x = activate(
-                graph.batch_norm(x, name=f"norm{i}") if self.batch_norm else x, self.activation
-            )
+            x = graph.batch_norm(x, name=f"norm{i}") if self.batch_norm else x
+            x = graph.create(self.activation, x)
             x = graph.dropout(x, self.dropout) if self.dropout else x
         return graph.dense(x, inputs.n_outputs, name="output")
 
 
 @dataclass(frozen=True)
 class Network(Training):
-    """A graph of your own. It also takes the keywords that `MLP` has for training.
+    """A network whose graph a function of yours builds.
 
-    Attributes:
+    Args:
         fn: Given an `Inputs`, returns the scores: (rows, `inputs.n_outputs`) logits or values. It
             is called once, in this process. Each variable that it makes is learned.
         loss: `loss(scores, labels)` returns a loss per row. By default it is the objective's own,
@@ -137,8 +115,8 @@ class Network(Training):
         weights: Arrays that variables start from, by name, such as a trained model's `weights`.
     """
 
-    fn: Callable[[Inputs], Symbol]
-    loss: Callable[[Symbol, Symbol], Symbol] | str | None = None
+    fn: Callable[["Inputs"], "Symbol"]
+    loss: Callable[["Symbol", "Symbol"], "Symbol"] | str | None = None
     weights: Mapping[str, Any] | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -154,7 +132,7 @@ class Network(Training):
             raise SettingError(f"weights must be a dict of arrays, not {self.weights!r:.80}")
         super().__post_init__()
 
-    def build(self, inputs: Inputs) -> Symbol:
+    def build(self, inputs: "Inputs") -> "Symbol":
         return self.fn(inputs)
 
 
@@ -164,18 +142,14 @@ class _NotSaved:
 
     name: str
 
-    def __call__(self, *_: Any) -> Symbol:
+    def __call__(self, *_: Any) -> "Symbol":
         raise SettingError(f"a saved model holds no code; pass the function {self.name} again")
 
 
 def store_settings(settings: Training) -> dict[str, Any]:
     """Return the settings as JSON values. Of `fn` and `loss`, only the name is kept."""
-    stored = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name != "weights"}
-    stored["objective"] = store_objective(settings.objective)
-    for key, value in stored.items():
-        if callable(value):
-            name = value.name if isinstance(value, _NotSaved) else getattr(value, "__name__", key)
-            stored[key] = {"function": name}
+    keywords = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name != "weights"}
+    stored = _store_functions(keywords, callable)
     # Version 0.1.0 knew these only for trees: they are not in its networks' files or checkpoints.
     for name in "quantiles", "huber_delta", "tweedie_power":
         if stored[name] == getattr(ObjectiveSettings, name):
@@ -184,11 +158,26 @@ def store_settings(settings: Training) -> dict[str, Any]:
 
 
 def restore_settings(stored: Mapping[str, Any]) -> MLP | Network:
+    """Undo `store_settings`. A `Network` gets stand-ins for its functions."""
     keywords = _restore_functions({**stored, "optimizer": restore_optimizer(stored["optimizer"])})
     return Network(**keywords) if "fn" in keywords else MLP(**keywords)
 
 
+def _store_functions(keywords: dict[str, Any], is_dropped: Callable[[Any], bool]) -> dict[str, Any]:
+    """Replace a traced objective by its graph, and the functions to be dropped by their names."""
+    from ..objectives.registry import store_objective
+
+    stored = keywords | {"objective": store_objective(keywords["objective"])}
+    for key, value in stored.items():
+        if is_dropped(value):
+            name = value.name if isinstance(value, _NotSaved) else getattr(value, "__name__", key)
+            stored[key] = {"function": name}
+    return stored
+
+
 def _restore_functions(stored: dict[str, Any]) -> dict[str, Any]:
+    from ..objectives.registry import restore_objective
+
     keys = [key for key in ("fn", "loss") if isinstance(stored.get(key), dict)]
     functions = {key: _NotSaved(stored[key]["function"]) for key in keys}
     return stored | functions | {"objective": restore_objective(stored["objective"])}

@@ -1,22 +1,25 @@
-"""The settings of a boosted-tree model."""
+"""The settings of a boosted-tree model. It imports little, since `--help` reads it."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-import numpy as np
-
-from ..core.checks import check_fields, check_flag, check_integer, check_number
-from ..core.errors import SettingError, list_choices
+from ..core.checks import (
+    check_flag,
+    check_integer,
+    check_number,
+    integer,
+    number,
+    one_of,
+    to_python,
+)
+from ..core.errors import SettingError
 from ..core.public import public
-from ..objectives.registry import check_objective, restore_objective, store_objective
-from ..objectives.settings import ObjectiveSettings
-from ..tables.schema.schema import ClassLabel
+from ..core.settings import ModelSettings, list_types, setting
 
 MAX_BINS = 255
 MAX_DEPTH = 1024
-STRATEGIES = "tree_per_class", "diagonal_hessian", "full_hessian"
+_SHARE, _PENALTY, _COUNT = number(high=1), number(zero=True), integer(1, 2**62)
 
 
 class _Unset(int):
@@ -27,139 +30,14 @@ def _choose_depth(max_leaves: int | None) -> int:
     return _Unset(MAX_DEPTH if max_leaves else 6)
 
 
-@public
-@dataclass(frozen=True, kw_only=True)
-class BoostedTrees(ObjectiveSettings):
-    """Gradient-boosted trees, grown on histograms.
-
-    With G and H the sums of a node's gradients and hessians, and T(G) being G shrunk towards 0 by
-    `l1`, a leaf's value is `-learning_rate * T(G) / (H + l2)`. A split's gain is the sum of
-    `T(G)**2 / (H + l2)` over its children, less that of the node.
-
-    Attributes:
-        rounds: Boosting rounds. Each grows a tree per output, or one tree with vector leaves.
-        max_depth: The most splits above a leaf. `max_leaves` lifts the default; None is no limit.
-        max_leaves: Grow the leaf with the best split first, until there are this many.
-        max_bins: The most bins for one feature's values. Missing values have one more.
-        min_child_weight: The least H of a child.
-        min_leaf_rows: The fewest rows of a child.
-        min_split_gain: A split's gain must exceed this.
-        subsample: The share of rows that each round trains on.
-        sampling: "uniform", or "gradient" to prefer the rows with large gradients.
-        colsample: The share of features that each tree may split on.
-        colsample_level: The share of those for each depth.
-        colsample_node: The share of those for each node.
-        monotone: For some columns, 1 if predictions may only rise with them, or -1 if only fall.
-        interactions: Groups of columns. The splits above a leaf are all within one group.
-        multiclass: "tree_per_class", or for vector leaves "diagonal_hessian" or "full_hessian".
-        layer_by_layer: Update the scores and the gradients after each depth of a tree.
-        class_weight: A factor for the weights of some classes' rows, or "balanced".
-        ndcg_at: For "lambdarank": how many of a query's top rows NDCG counts.
-        seed: Seeds all sampling, and the rounding of gradients.
-        early_stopping: Stop once the validation loss has not improved for this many rounds, and
-            keep the rounds up to the best one.
-    """
-
-    family: ClassVar[str] = "trees"
-
-    rounds: int = 100
-    learning_rate: float = 0.1
-    max_depth: int | None = _choose_depth(None)
-    max_leaves: int | None = None
-    max_bins: int = MAX_BINS
-    l2: float = 1.0
-    l1: float = 0.0
-    min_child_weight: float = 1.0
-    min_leaf_rows: int = 1
-    min_split_gain: float = 0.0
-    subsample: float = 1.0
-    sampling: str = "uniform"
-    colsample: float = 1.0
-    colsample_level: float = 1.0
-    colsample_node: float = 1.0
-    monotone: Mapping[Any, int] | None = field(default=None, hash=False)
-    interactions: Sequence[Sequence[str | int]] | None = None
-    multiclass: str = "tree_per_class"
-    layer_by_layer: bool = False
-    class_weight: Mapping[Any, float] | str | None = field(default=None, hash=False)
-    ndcg_at: int = 10
-    seed: int = 0
-    early_stopping: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_fields(self, check_integer, "rounds", "seed", low=0)
-        check_fields(self, check_integer, "max_leaves", or_none=True, low=2)
-        if isinstance(self.max_depth, _Unset):
-            object.__setattr__(self, "max_depth", _choose_depth(self.max_leaves))
-        elif isinstance(self.max_depth, int) and self.max_depth in (0, -1):
-            raise SettingError(f"max_depth cannot be {self.max_depth}; for no limit, give None")
-        else:
-            check_fields(self, check_integer, "max_depth", or_none=True, low=1, high=MAX_DEPTH)
-        check_fields(self, check_integer, "max_bins", low=2, high=MAX_BINS)
-        check_fields(self, check_integer, "min_leaf_rows", "ndcg_at", low=1, high=2**62)
-        check_fields(self, check_integer, "early_stopping", or_none=True, low=1)
-        check_fields(self, check_number, "learning_rate", zero=False)
-        penalties = "l2", "l1", "min_child_weight", "min_split_gain"
-        check_fields(self, check_number, *penalties, zero=True)
-        shares = "subsample", "colsample", "colsample_level", "colsample_node"
-        check_fields(self, check_number, *shares, zero=False, high=1)
-        check_fields(self, _check_choice, "sampling", choices=("uniform", "gradient"))
-        check_fields(self, _check_choice, "multiclass", choices=STRATEGIES)
-        check_fields(self, check_flag, "layer_by_layer")
-        check_fields(self, _check_monotone, "monotone", or_none=True)
-        check_fields(self, _check_interactions, "interactions", or_none=True)
-        check_fields(self, _check_class_weight, "class_weight", or_none=True)
-        check_objective(self)
-        if self.sampling == "gradient" and self.subsample == 1:
-            raise SettingError('sampling="gradient" needs a subsample below 1, such as 0.3')
-        if self.layer_by_layer and self.max_leaves:
-            raise SettingError("layer_by_layer grows whole depths, so it cannot have max_leaves")
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Return its keywords, as values that name no inner class."""
-        keywords = {k: v for k, v in vars(self).items() if not isinstance(v, _Unset)}
-        return keywords | {"objective": store_objective(self.objective)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        BoostedTrees.__init__(self, **state | {"objective": restore_objective(state["objective"])})
-
-    @property
-    def depth_limit(self) -> int:
-        return int(self.max_depth or MAX_DEPTH)
-
-
-def store_settings(settings: BoostedTrees) -> dict[str, Any]:
-    """Return JSON values. Mappings become pairs, since JSON's keys could only be text."""
-    stored = {own.name: getattr(settings, own.name) for own in dataclasses.fields(settings)}
-    for name, value in stored.items():
-        if isinstance(value, Mapping):
-            stored[name] = list(value.items())
-    return stored | {"objective": store_objective(settings.objective)}
-
-
-def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
-    given = dict(stored)
-    for name in ("monotone", "class_weight"):
-        if isinstance(given.get(name), list):
-            given[name] = dict(given[name])
-    if given["max_depth"] == _choose_depth(given.get("max_leaves")):
-        del given["max_depth"]
-    return BoostedTrees(**given | {"objective": restore_objective(given["objective"])})
-
-
-def _check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise SettingError(f"there is no {name} {value!r}; {list_choices(str(value), choices)}")
-    return value
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+def _check_depth(name: str, value: Any) -> int:
+    if isinstance(value, int) and value in (0, -1):
+        raise SettingError(f"{name} cannot be {value}; for no limit, give None")
+    return value if isinstance(value, _Unset) else check_integer(name, value, 1, MAX_DEPTH)
 
 
 def _check_column(name: str, column: Any) -> str | int:
-    if isinstance(column := _plain(column), bool) or not isinstance(column, str | int):
+    if isinstance(column := to_python(column), bool) or not isinstance(column, str | int):
         raise SettingError(f"{name} takes the names or positions of columns, not {column!r}")
     return column
 
@@ -179,12 +57,124 @@ def _check_interactions(name: str, value: Any) -> tuple[tuple[str | int, ...], .
     return tuple(tuple(_check_column(name, column) for column in group) for group in value)
 
 
-def _check_class_weight(name: str, value: Any) -> dict[ClassLabel, float] | str:
+def _check_class_weight(name: str, value: Any) -> dict[Any, float] | str:
     if isinstance(value, str) and value == "balanced":
         return value
     if not isinstance(value, Mapping):
         raise SettingError(f'{name} must be "balanced" or such as {{"late": 3}}, not {value!r}')
     return {
-        _plain(label): check_number(f"{name}[{label!r}]", factor, zero=False, high=1e20)
+        to_python(label): check_number(f"{name}[{label!r}]", factor, zero=False, high=1e20)
         for label, factor in value.items()
     }
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class BoostedTrees(ModelSettings):
+    """Gradient-boosted trees, grown on histograms.
+
+    With G and H the sums of a node's gradients and hessians, and T(G) being G shrunk towards 0 by
+    `l1`, a leaf's value is `-learning_rate * T(G) / (H + l2)`. A split's gain is the sum of
+    `T(G)**2 / (H + l2)` over its children, less that of the node.
+    """
+
+    family: ClassVar[str] = "trees"
+
+    rounds: int = setting(100, integer(0), "Boosting rounds.")
+    learning_rate: float = setting(0.1, number(), "Scales each leaf's value.")
+    max_depth: int | None = setting(
+        _choose_depth(None),
+        _check_depth,
+        "The most splits above a leaf. max_leaves lifts the default; None is no limit.",
+    )
+    max_leaves: int | None = setting(None, integer(2), "Grow best first, to this many leaves.")
+    max_bins: int = setting(
+        MAX_BINS, integer(2, MAX_BINS), "The most bins for a feature. Missing values have one more."
+    )
+    l2: float = setting(1.0, _PENALTY, "The L2 penalty on leaf values.")
+    l1: float = setting(0.0, _PENALTY, "The L1 penalty on leaf values.")
+    min_child_weight: float = setting(1.0, _PENALTY, "The least hessian sum of a child.")
+    min_leaf_rows: int = setting(1, _COUNT, "The fewest rows of a child.")
+    min_split_gain: float = setting(0.0, _PENALTY, "A split's gain must exceed this.")
+    subsample: float = setting(1.0, _SHARE, "The share of rows that each round trains on.")
+    sampling: str = setting(
+        "uniform", one_of("uniform", "gradient"), "uniform, or gradient to prefer large gradients."
+    )
+    colsample: float = setting(1.0, _SHARE, "The share of features that each tree may split on.")
+    colsample_level: float = setting(1.0, _SHARE, "The share of a tree's features for each depth.")
+    colsample_node: float = setting(1.0, _SHARE, "The share of a depth's features for each node.")
+    monotone: Mapping[Any, int] | None = setting(
+        None,
+        _check_monotone,
+        "1 for a column with which predictions may only rise, or -1 if only fall.",
+        metavar="COL=1",
+        hash=False,
+    )
+    interactions: Sequence[Sequence[str | int]] | None = setting(
+        None,
+        _check_interactions,
+        "Groups of columns. The splits above a leaf are all within one group.",
+        metavar="COL,COL",
+    )
+    multiclass: str = setting(
+        "tree_per_class",
+        one_of("tree_per_class", "diagonal_hessian", "full_hessian"),
+        "tree_per_class, or for vector leaves diagonal_hessian or full_hessian.",
+    )
+    layer_by_layer: bool = setting(False, check_flag, "Update the gradients after each depth.")
+    class_weight: Mapping[Any, float] | str | None = setting(
+        None,
+        _check_class_weight,
+        "A factor for the weights of some classes' rows, or balanced.",
+        metavar="CLASS=FACTOR",
+        hash=False,
+    )
+    ndcg_at: int = setting(10, _COUNT, "For lambdarank: how many of a query's top rows count.")
+
+    def __post_init__(self) -> None:
+        from ..objectives.registry import check_objective
+
+        super().__post_init__()
+        check_objective(self)
+        if isinstance(self.max_depth, _Unset):
+            object.__setattr__(self, "max_depth", _choose_depth(self.max_leaves))
+        if self.sampling == "gradient" and self.subsample == 1:
+            raise SettingError('sampling="gradient" needs a subsample below 1, such as 0.3')
+        if self.layer_by_layer and self.max_leaves:
+            raise SettingError("layer_by_layer grows whole depths, so it cannot have max_leaves")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return its keywords, as values that name no inner class."""
+        return {k: v for k, v in store_settings(self).items() if not isinstance(v, _Unset)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        BoostedTrees.__init__(self, **_to_keywords(state))
+
+    @property
+    def depth_limit(self) -> int:
+        return int(self.max_depth or MAX_DEPTH)
+
+
+def store_settings(settings: BoostedTrees) -> dict[str, Any]:
+    """Return the settings as JSON values. Mappings become pairs, since JSON's keys are text."""
+    from ..objectives.registry import store_objective
+
+    stored = {declared.name: getattr(settings, declared.name) for declared in fields(settings)}
+    pairs = {name: list(v.items()) for name, v in stored.items() if isinstance(v, Mapping)}
+    return stored | pairs | {"objective": store_objective(settings.objective)}
+
+
+def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
+    """Undo `store_settings`. A depth that equals the default counts as not given."""
+    keywords = _to_keywords(stored)
+    if keywords["max_depth"] == _choose_depth(keywords.get("max_leaves")):
+        del keywords["max_depth"]
+    return BoostedTrees(**keywords)
+
+
+def _to_keywords(stored: Mapping[str, Any]) -> dict[str, Any]:
+    from ..objectives.registry import restore_objective
+
+    names = [declared.name for declared in fields(BoostedTrees) if Mapping in list_types(declared)]
+    mappings = {name: dict(stored[name]) for name in names if isinstance(stored.get(name), list)}
+    return {**stored, **mappings, "objective": restore_objective(stored["objective"])}

@@ -15,24 +15,23 @@ import typer
 from .. import __version__
 from ..core.errors import ClusterError, SettingError, StampflowError, StampflowWarning
 from .cluster_commands import add_commands
+from .flags import MODEL_FLAGS, READING_FLAGS, choose_settings, flag
 from .model_commands import add_model_commands
 from .options import (
     CLUSTER_FLAGS,
-    Address,
     AsJson,
     Config,
     Data,
     DropMissing,
-    MaxRetries,
-    MinWorkers,
+    Flags,
+    Log,
+    Quiet,
     Threads,
-    Timeout,
-    Workers,
     check_destinations,
     option,
-    setting,
     start_cluster,
-    with_reading_flags,
+    to_table,
+    with_flags,
 )
 
 app = typer.Typer(
@@ -60,36 +59,35 @@ def _options(
     pass
 
 
-#: The flags of `train` that are not a model's settings.
-_ROLES = "weight", "offset", "query"
-_OF_TABLES = "ignore", "categorical", "drop_missing_labels"
-_OF_RUNS = (
-    "valid",
-    "valid_fraction",
-    "init_model",
-    "threads",
-    "checkpoint_dir",
-    "checkpoint_every",
-    "log",
-    "report",
-    "tensorboard",
-    "quiet",
-)
-_OF_COMMANDS = "context", "data", "label", "out", "model", "config", "as_json"
-
-
-_ANY, _TREES, _LOSSES, _NETS = "Any model", "Trees", "Losses of trees", "Networks"
-_OBJECTIVES = (
-    "binary, multiclass or squared_error. For trees also absolute_error, huber, quantile, poisson, "
-    "gamma, tweedie, lambdarank, or FILE.py:NAME."
-)
+#: The keywords of `train` that say what the columns are for.
+_COLUMN_FLAGS = {
+    "weight": flag(str, "The column of row weights.", "Data", "COL"),
+    "offset": flag(list[str], "A column to add to scores.", "Data", "COL"),
+    "query": flag(str, "Groups the rows of a ranking.", "Data", "COL"),
+    "ignore": flag(list[str], "A column to leave out.", "Data", "COL"),
+    "categorical": flag(list[str], "A column to read as categories.", "Data", "COL"),
+}
+#: The keywords of `train` that `plan` has no use for.
+_RUN_FLAGS = {
+    "init_model": flag(Path, "Trees to add rounds to.", "Trees", "FILE"),
+    "checkpoint_dir": flag(str, "Save the state here, and resume from it.", metavar="DIR"),
+    "checkpoint_every": flag(int, "Rounds or steps between checkpoints. By default, a minute."),
+    "report": flag(Path, "Write a page of curves, importances and more.", metavar="FILE.html"),
+    "tensorboard": flag(Path, "Write TensorBoard's logs.", metavar="DIR"),
+}
 
 
 @app.command(
     "plan", help="Show how train would cut and schedule a network. It takes train's flags."
 )
 @app.command()
-@with_reading_flags
+@with_flags(
+    columns=_COLUMN_FLAGS,
+    model_flags=MODEL_FLAGS,
+    run_flags=_RUN_FLAGS,
+    cluster_flags=CLUSTER_FLAGS,
+    reading=READING_FLAGS,
+)
 def train(
     context: typer.Context,
     data: Data,
@@ -101,108 +99,17 @@ def train(
     valid_fraction: Annotated[
         float | None, option("Or hold out this share of the rows.", "Data", "SHARE")
     ] = None,
-    weight: Annotated[str | None, option("The column of row weights.", "Data", "COL")] = None,
-    offset: Annotated[list[str] | None, option("A column to add to scores.", "Data", "COL")] = None,
-    query: Annotated[str | None, option("Groups the rows of a ranking.", "Data", "COL")] = None,
-    ignore: Annotated[list[str] | None, option("A column to leave out.", "Data", "COL")] = None,
-    categorical: Annotated[
-        list[str] | None, option("A column to read as categories.", "Data", "COL")
-    ] = None,
     drop_missing_labels: DropMissing = False,
-    objective: Annotated[str | None, setting(_OBJECTIVES, "auto", _ANY)] = None,
-    learning_rate: Annotated[
-        float | None, setting("Scales each step.", "0.1; Adam's 0.001", _ANY)
-    ] = None,
-    seed: Annotated[int | None, setting("Seeds every random choice.", 0, _ANY)] = None,
-    early_stopping: Annotated[
-        int | None, setting("Rounds or epochs to wait for a better --valid loss.", None, _ANY)
-    ] = None,
-    rounds: Annotated[int | None, setting("Boosting rounds.", 100, _TREES)] = None,
-    max_depth: Annotated[int | None, setting("The most splits to a leaf.", 6, _TREES)] = None,
-    max_leaves: Annotated[
-        int | None, setting("Grow best first, to this many.", None, _TREES)
-    ] = None,
-    max_bins: Annotated[int | None, setting("The most bins for one feature.", 255, _TREES)] = None,
-    l2: Annotated[float | None, setting("L2 penalty on leaf values.", 1.0, _TREES)] = None,
-    l1: Annotated[float | None, setting("L1 penalty on leaf values.", 0.0, _TREES)] = None,
-    min_child_weight: Annotated[
-        float | None, setting("A child's least hessian sum.", 1.0, _TREES)
-    ] = None,
-    min_leaf_rows: Annotated[int | None, setting("A child's fewest rows.", 1, _TREES)] = None,
-    min_split_gain: Annotated[float | None, setting("A split must gain more.", 0.0, _TREES)] = None,
-    subsample: Annotated[float | None, setting("Share of rows per round.", 1.0, _TREES)] = None,
-    sampling: Annotated[str | None, setting("uniform or gradient.", "uniform", _TREES)] = None,
-    colsample: Annotated[float | None, setting("Share of features per tree.", 1.0, _TREES)] = None,
-    colsample_level: Annotated[float | None, setting("The same per depth.", 1.0, _TREES)] = None,
-    colsample_node: Annotated[float | None, setting("The same per node.", 1.0, _TREES)] = None,
-    monotone: Annotated[list[str] | None, setting("COL=1 or COL=-1.", None, _TREES)] = None,
-    interactions: Annotated[list[str] | None, setting("A group: COL,COL.", None, _TREES)] = None,
-    layer_by_layer: Annotated[
-        bool | None, setting("Boost after each depth.", None, _TREES, "--layer-by-layer")
-    ] = None,
-    init_model: Annotated[Path | None, option("Trees to add rounds to.", _TREES, "FILE")] = None,
-    multiclass: Annotated[
-        str | None, setting("Or diagonal_hessian, full_hessian.", "tree_per_class", _LOSSES)
-    ] = None,
-    class_weight: Annotated[
-        list[str] | None, setting("CLASS=FACTOR, or balanced.", None, _LOSSES)
-    ] = None,
-    quantiles: Annotated[list[str] | None, setting("As in 0.1,0.5,0.9.", 0.5, _LOSSES)] = None,
-    huber_delta: Annotated[float | None, setting("Where it turns linear.", 1.0, _LOSSES)] = None,
-    tweedie_power: Annotated[float | None, setting("Between 1 and 2.", 1.5, _LOSSES)] = None,
-    ndcg_at: Annotated[int | None, setting("The top rows that count.", 10, _LOSSES)] = None,
-    hidden: Annotated[list[str] | None, setting("An MLP's widths.", "256,128", _NETS)] = None,
-    activation: Annotated[str | None, setting("An MLP's activation.", "relu", _NETS)] = None,
-    dropout: Annotated[float | None, setting("An MLP's rate of dropout.", 0.0, _NETS)] = None,
-    batch_norm: Annotated[
-        bool | None, setting("Normalise an MLP's layers.", None, _NETS, "--batch-norm")
-    ] = None,
-    embedding_width: Annotated[int | None, setting("For an MLP's categories.", None, _NETS)] = None,
-    epochs: Annotated[int | None, setting("Passes over the rows.", 10, _NETS)] = None,
-    batch_size: Annotated[int | None, setting("Rows per step.", "by the table", _NETS)] = None,
-    micro_batches: Annotated[int | None, setting("Parts of a batch.", "by its size", _NETS)] = None,
-    stages: Annotated[int | None, setting("Workers to cut the graph over.", 1, _NETS)] = None,
-    schedule: Annotated[str | None, setting("1f1b or gpipe.", "1f1b", _NETS)] = None,
-    optimizer: Annotated[
-        str | None, setting("sgd, adam, adamw, adamax or adadelta.", "adam", _NETS)
-    ] = None,
-    momentum: Annotated[float | None, setting("For sgd.", 0.0, _NETS)] = None,
-    nesterov: Annotated[bool | None, setting("For sgd.", None, _NETS, "--nesterov")] = None,
-    weight_decay: Annotated[
-        float | None, setting("Shrinks weights.", "0; adamw's 0.01", _NETS)
-    ] = None,
-    clip_norm: Annotated[float | None, setting("The largest gradient norm.", None, _NETS)] = None,
-    warmup_steps: Annotated[
-        int | None, setting("Steps over which the rate rises.", 0, _NETS)
-    ] = None,
-    decay: Annotated[
-        str | None, setting("How the rate falls: cosine or step.", None, _NETS)
-    ] = None,
-    decay_epochs: Annotated[int | None, setting("Epochs between falls.", None, _NETS)] = None,
-    decay_factor: Annotated[float | None, setting("The factor of a fall.", 0.1, _NETS)] = None,
-    workers: Workers = None,
-    address: Address = None,
-    link: Annotated[str | None, setting("Or shared_memory, flight.", "auto", "Cluster")] = None,
-    timeout_s: Timeout = None,
-    min_workers: MinWorkers = None,
-    max_retries: MaxRetries = None,
-    tls_dir: Annotated[
-        Path | None, option("Certificates for Flight links.", "Cluster", "DIR")
-    ] = None,
     threads: Threads = None,
-    checkpoint_dir: Annotated[
-        str | None, option("Save the state here, and resume from it.", metavar="DIR")
-    ] = None,
-    checkpoint_every: Annotated[
-        int | None, option("Rounds or steps between checkpoints. By default, a minute.")
-    ] = None,
-    log: Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")] = None,
-    report: Annotated[
-        Path | None, option("Write a page of curves, importances and more.", metavar="FILE.html")
-    ] = None,
-    tensorboard: Annotated[Path | None, option("Write TensorBoard's logs.", metavar="DIR")] = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+    log: Log = None,
+    quiet: Quiet = False,
     as_json: AsJson = False,
+    *,
+    columns: Flags,
+    model_flags: Flags,
+    run_flags: Flags,
+    cluster_flags: Flags,
+    reading: Flags,
 ) -> None:
     """Train a model and save it.
 
@@ -210,34 +117,32 @@ def train(
 
     Repeat a flag such as --ignore or --valid to give several values.
     """
-    flags, began = dict(locals()), time.monotonic()
+    began = time.monotonic()
     from .. import job_spec, progress, training
     from ..tables.table_spec import ColumnNames, TableSpec
-    from .flags import choose_settings
 
-    others = *_ROLES, *_OF_TABLES, *_OF_RUNS, *CLUSTER_FLAGS, *_OF_COMMANDS
-    given = {n: v for n, v in flags.items() if n not in others and v is not None}
-    settings = choose_settings(model, given, init_model)
-    labels = ColumnNames(label)
-    roles: dict[str, Any] = {
-        "weight": weight,
-        "offset": offset and ColumnNames(offset),
-        "query": query,
-    }
-    of_tables = {name: flags[name] for name in _OF_TABLES}
+    data, valid = to_table(data, reading), valid and to_table(valid, reading)
+    settings = choose_settings(model, model_flags, run_flags.get("init_model"))
+    columns |= {"label": ColumnNames(label), "drop_missing_labels": drop_missing_labels}
+    if columns.get("offset"):
+        columns["offset"] = ColumnNames(columns["offset"])
+    n_workers = cluster_flags.get("workers", 1)
     if context.info_name == "plan":
-        table = TableSpec(data, labels, **roles, **of_tables)
+        from ..nets.planning.plan_summary import format_plan
+
+        table = TableSpec(data, **columns)
         with job_spec.borrow_training_data(table, valid, valid_fraction, settings.seed) as tables:
-            n_workers = 1 if workers is None else workers
-            _print_plan(training.plan(tables, settings, n_workers, threads), as_json)
+            plan = training.plan(tables, settings, n_workers, threads)
+        print(progress.to_json(plan) if as_json else "\n".join(format_plan(plan)))
         return
     if out is None:
         raise SettingError("--out is needed: the file to save the model in")
-    check_destinations([out, log, report], [*data, *(valid or ()), *filter(None, [config])])
-    with start_cluster(flags) as cluster:
-        of_runs = {name: flags[name] for name in _OF_RUNS}
+    inputs = [*data, *(valid or ()), *filter(None, [config])]
+    check_destinations([out, log, run_flags.get("report")], inputs)
+    run_flags |= {"valid": valid, "valid_fraction": valid_fraction, "log": log, "quiet": quiet}
+    with start_cluster(cluster_flags, threads, quiet) as cluster:
         trained = training.train(
-            data, labels, settings, cluster=cluster, **roles, **of_tables, **of_runs
+            data, model=settings, cluster=cluster, threads=threads, **columns, **run_flags
         )
         trained.save(out)
     about = trained.inspect()
@@ -245,7 +150,7 @@ def train(
     shown = "fingerprint", "objective", unit, "rows", "rows_without_label", "metrics", "measured_on"
     result = {name: about[name] for name in shown}
     result |= {
-        "workers": workers or 1,
+        "workers": n_workers,
         "recoveries": trained.recoveries,
         "seconds": time.monotonic() - began,
     }
@@ -257,13 +162,6 @@ def train(
     )
     print(f"{about['measured_on']}: {progress.describe_metrics(trained.metrics)}")
     print(f"fingerprint: {trained.fingerprint}")
-
-
-def _print_plan(about: dict[str, Any], as_json: bool) -> None:
-    from ..nets.planning.plan_summary import format_plan
-    from ..progress import to_json
-
-    print(to_json(about) if as_json else "\n".join(format_plan(about)))
 
 
 add_model_commands(app)
@@ -280,18 +178,18 @@ def demo() -> None:
 add_commands(app)
 
 
-#: The first that fits.
+#: An error exits with the code of the first class here that it belongs to.
 _EXIT_CODES = {SettingError: 2, ClusterError: 3, StampflowError: 1, Exception: 4}
 
 
 def main() -> None:
-    """Only a fault in Stampflow itself, or in the user's Python, shows a traceback."""
+    """Run a command. Only a fault in Stampflow itself, or in the user's Python, has a traceback."""
     usual_format = warnings.formatwarning
 
-    def format_warning(message: Any, category: type[Warning], *place: Any, **more: Any) -> str:
+    def format_warning(message: Any, category: type[Warning], *source: Any, **more: Any) -> str:
         if issubclass(category, StampflowWarning):
             return f"warning: {message}\n"
-        return usual_format(message, category, *place, **more)
+        return usual_format(message, category, *source, **more)
 
     warnings.formatwarning = format_warning
     try:

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from ..core.errors import SettingError
+from .options import AsJson
 
 _PORT, _JOBS_PORT = 6379, 8265
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 TokenFile = Annotated[
     Path | None, typer.Option(help="A file that holds the cluster's token.", metavar="FILE")
 ]
@@ -133,11 +133,11 @@ def show_jobs(
     from ..cluster.ray.jobs import open_jobs
 
     with open_jobs(url, token_file) as jobs:
-        found = jobs.describe(job)
+        summaries = jobs.describe(job)
     if as_json:
-        print(json.dumps({"jobs": found} if job is None else found[0]))
+        print(json.dumps({"jobs": summaries} if job is None else summaries[0]))
         return
-    lines = [f"{about['id']}  {about['status']:<9}  {about['command']}" for about in found]
+    lines = [f"{about['id']}  {about['status']:<9}  {about['command']}" for about in summaries]
     print("\n".join(lines) or "No job has been submitted.")
 
 

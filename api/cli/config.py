@@ -3,22 +3,22 @@
 import csv
 import io
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
 
 from ..core.errors import SettingError, list_choices
+from ..core.settings import list_types
+from .flags import FIELDS
 
-#: These flags take NAME=NUMBER, which a file can give as a table.
-_PAIRED = "monotone", "class_weight"
 _MOST_BYTES = 16 << 20
 
 
 def read_config(path: Path, command: Callable[..., Any]) -> dict[str, Any]:
     """Return the file's values for a command's parameters, as they would have been typed."""
-    by_key = {name.removeprefix("as_"): own for name, own in signature(command).parameters.items()}
+    by_key = {name.removeprefix("as_"): p for name, p in signature(command).parameters.items()}
     del by_key["config"], by_key["context"]
     values: dict[str, Any] = {}
     for written, value in _parse(path).items():
@@ -51,31 +51,33 @@ def _parse(path: Path) -> dict[str, Any]:
 def _find_type(annotation: Any) -> Any:
     """Return `int` for `Annotated[int | None, ...]`, and `list` for any list."""
     kind = get_args(annotation)[0]
-    kind = get_args(kind)[0] if isinstance(kind, UnionType) else kind
+    kind = get_args(kind)[0] if get_origin(kind) is UnionType else kind
     return get_origin(kind) or kind
 
 
 def _as_typed(key: str, value: Any, kind: type) -> bool | str | list[str]:
-    """Raise `ValueError`, with what is wanted, for a value of the wrong type."""
+    """Return a value as it would be typed. Raises `ValueError`, which says what is wanted."""
     if kind is bool:
         if not isinstance(value, bool):
             raise ValueError("true or false")
         return value
-    if isinstance(value, dict) and key in _PAIRED:
-        return [f"{name}={_to_word(number)}" for name, number in value.items()]
-    if isinstance(value, list) and key == "names":
-        return _join(value)
+    if kind is int and type(value) is not int:
+        raise ValueError("a whole number")
+    if kind is float and type(value) not in (int, float):
+        raise ValueError("a number")
     if kind is not list:
-        if kind is int and type(value) is not int:
-            raise ValueError("a whole number")
-        if kind is float and type(value) not in (int, float):
-            raise ValueError("a number")
         return _to_word(value)
-    items = value if isinstance(value, list) else [value]
-    if key == "missing" and not items:  # Unlike no flag at all, this says that there is no word.
+    allowed = list_types(FIELDS[key]) if key in FIELDS else {}
+    if isinstance(value, dict) and Mapping in allowed:
+        return [f"{name}={_to_word(number)}" for name, number in value.items()]
+    if not isinstance(value, list):
+        return [_to_word(value)]
+    if allowed and FIELDS[key].metadata["commas"]:
+        return [_join(value)]
+    if key == "missing" and not value:  # Unlike no flag at all, this says that there is no word.
         return [""]
-    has_groups = key == "interactions"
-    return [_join(own) if has_groups and isinstance(own, list) else _to_word(own) for own in items]
+    has_groups = Sequence in map(get_origin, allowed.get(Sequence, ()))
+    return [_join(v) if has_groups and isinstance(v, list) else _to_word(v) for v in value]
 
 
 def _to_word(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""From the command line's flags to a model's settings."""
+"""The flags that come from the fields of settings, and the settings that those flags amount to."""
 
 import csv
 import dataclasses
@@ -6,144 +6,211 @@ import os
 import sys
 import traceback
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_origin
 
+import typer
+
+from ..core.checks import check_choice
 from ..core.errors import SettingError, StampflowError, list_choices
+from ..core.settings import ModelSettings, list_settings, list_types
+from ..nets.lr_schedules import Cosine, StepDecay, Warmup
+from ..nets.optimizers import OPTIMIZERS, Adam, AdamW, Optimizer
+from ..nets.settings import MLP, Network, Training
+from ..tables.formats.read_options import ReadOptions
+from ..trees.settings import BoostedTrees
 
 if TYPE_CHECKING:
     from ..actors.families import Settings
-    from ..nets import Optimizer
 
-_Fields = TypeVar("_Fields", bound="Settings | Optimizer")
-_RATE_FLAGS = "learning_rate", "warmup_steps", "decay", "decay_epochs", "decay_factor"
-_OPTIMIZER_FLAGS = "optimizer", "momentum", "nesterov", "weight_decay"
-
-
-def choose_settings(model: str, flags: Mapping[str, Any], init_model: Path | None) -> "Settings":
-    """`flags` has those that were given. They override the settings of a model from a file."""
-    from ..model import load
-    from ..trees import BoostedTrees
-
-    settings: Settings = BoostedTrees() if model == "trees" else _find_model(model)
-    if model == "trees" and init_model is not None:
-        settings = load(init_model).settings
-    given = dict(flags)
-    if isinstance(settings, BoostedTrees):
-        given |= {name: read(given[name]) for name, read in _TREE_READERS.items() if name in given}
-    else:
-        own = {name: given.pop(name) for name in (*_RATE_FLAGS, *_OPTIMIZER_FLAGS) if name in given}
-        given["optimizer"] = _choose_optimizer(settings.optimizer, own)
-        if "hidden" in given:
-            given["hidden"] = _read_widths(given["hidden"])
-    return _override(settings, given)
+_Frozen = TypeVar("_Frozen", bound="Settings | Optimizer")
+_MODELS: "dict[str, type[Settings]]" = {"trees": BoostedTrees, "mlp": MLP}
+#: The panel of `--help` for each class's settings. A setting goes with the first that has it.
+_PANELS = {
+    ModelSettings: "Any model",
+    BoostedTrees: "Trees",
+    MLP: "Networks",
+    Network: "Networks",
+    ReadOptions: "Reading files (found from the files, unless given)",
+}
+#: The field behind each flag that is made from one.
+FIELDS = {declared.name: declared for cls in _PANELS for declared in list_settings(cls)}
 
 
-def _spell(name: str) -> str:
+def spell_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _override(settings: _Fields, flags: Mapping[str, Any]) -> _Fields:
-    known = {field.name for field in dataclasses.fields(settings)}
-    if unknown := [_spell(name) for name in flags if name not in known]:
-        raise SettingError(f"{type(settings).__name__} has no use for {', '.join(unknown)}")
-    return dataclasses.replace(settings, **flags)
+def flag(
+    kind: Any,
+    help: str,
+    panel: str | None = None,
+    metavar: str = "",
+    default: Any = None,
+    name: str = "",
+) -> Any:
+    """Return the annotation of a flag that is None unless given. `default` is only shown."""
+    shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
+    option = typer.Option(
+        *filter(None, [name]),
+        help=help,
+        rich_help_panel=panel,
+        metavar=metavar or None,
+        show_default=default is not None and default is not False and shown,
+    )
+    return Annotated[kind | None, option]
 
 
-def _read_widths(texts: list[str]) -> list[int]:
-    try:
-        return [int(word) for text in texts for word in text.replace(",", " ").split()]
-    except ValueError:
-        raise SettingError(f"--hidden lists widths, as in 256,128, not {texts}") from None
+def _derive_flag(declared: dataclasses.Field[Any], panel: str) -> Any:
+    """Return the flag of a setting. That of a sequence or a mapping can be repeated."""
+    allowed, help, name = list_types(declared), declared.metadata["help"], ""
+    kind: Any = next((scalar for scalar in (bool, float, int) if scalar in allowed), str)
+    if Sequence in allowed or Mapping in allowed:
+        kind = list[str]
+    if Callable in allowed:
+        help += " Give a function as FILE.py:NAME."
+    if kind is bool and declared.default is False:
+        name = spell_flag(declared.name)  # It needs no --no-... twin.
+    default = declared.default
+    shown = type(default).__name__ if isinstance(default, Optimizer) else default
+    return flag(kind, help, panel, declared.metadata["metavar"], shown, name)
 
 
-def _read_pairs(flag: str, texts: list[str], read: Callable[[str], float]) -> dict[str, float]:
-    try:
-        pairs = [text.rsplit("=", 1) for text in texts]
-        by_name = {name: read(number) for name, number in pairs}
-    except ValueError:
-        by_name = {}
-    if len(by_name) != len(texts):
-        raise SettingError(f"{flag} takes NAME=NUMBER, once for each name, not {texts}")
-    return by_name
+def _derive_flags(*classes: type) -> dict[str, Any]:
+    flags: dict[str, Any] = {}
+    for cls in classes:
+        for declared in list_settings(cls):
+            flags.setdefault(declared.name, _derive_flag(declared, _PANELS[cls]))
+    return flags
 
 
-def _read_quantiles(texts: list[str]) -> list[float]:
-    try:
-        return [float(word) for text in texts for word in text.split(",")]
-    except ValueError:
-        raise SettingError(f"--quantiles lists numbers, as in 0.1,0.9, not {texts}") from None
-
-
-_TREE_READERS: dict[str, Callable[[Any], Any]] = {
-    "objective": lambda text: _find_name(text) if ".py:" in text else text,
-    "quantiles": _read_quantiles,
-    "monotone": lambda texts: _read_pairs("--monotone", texts, int),
-    "interactions": lambda texts: list(csv.reader(texts)),
-    "class_weight": lambda texts: (
-        texts[0] if texts == ["balanced"] else _read_pairs("--class-weight", texts, float)
+#: These change a network's `optimizer`. Trees have the first as a setting.
+_OPTIMIZER_FLAGS = {
+    "learning_rate": flag(
+        float,
+        "Scales each step.",
+        "Any model",
+        default=f"{BoostedTrees.learning_rate}; Adam's {Adam.learning_rate}",
     ),
+    "momentum": flag(float, "For SGD.", "Networks", default=0.0),
+    "nesterov": flag(bool, "For SGD.", "Networks", name="--nesterov"),
+    "weight_decay": flag(
+        float, "Shrinks weights.", "Networks", default=f"0; AdamW's {AdamW.weight_decay}"
+    ),
+    "warmup_steps": flag(int, "Steps over which the rate rises.", "Networks", default=0),
+    "decay": flag(str, "How the rate falls: cosine or step.", "Networks"),
+    "decay_epochs": flag(int, "Epochs between falls.", "Networks"),
+    "decay_factor": flag(float, "The factor of a fall.", "Networks", default=StepDecay.factor),
 }
+MODEL_FLAGS = _derive_flags(ModelSettings, *_MODELS.values(), Network) | _OPTIMIZER_FLAGS
+READING_FLAGS = _derive_flags(ReadOptions)
 
 
-def _choose_optimizer(optimizer: Any, flags: dict[str, Any]) -> Any:
-    from ..nets.lr_schedules import Cosine, StepDecay, Warmup
-    from ..nets.optimizers import OPTIMIZERS
+def parse_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn what was typed for each flag into the value of its setting."""
+    return {name: _parse(FIELDS[name], v) if name in FIELDS else v for name, v in flags.items()}
 
+
+def _parse(declared: dataclasses.Field[Any], typed: Any) -> Any:
+    allowed, name = list_types(declared), spell_flag(declared.name)
+    if Callable in allowed and ".py:" in typed:
+        return _find_name(typed)
+    if Mapping in allowed:
+        is_word = str in allowed and len(typed) == 1 and "=" not in typed[0]
+        return typed[0] if is_word else _parse_pairs(name, typed, allowed[Mapping][1])
+    if Sequence not in allowed:
+        return typed
+    (item,) = allowed[Sequence]
+    if get_origin(item) is Sequence:
+        return list(csv.reader(typed))
+    if declared.metadata["commas"]:
+        return [word for words in csv.reader(typed) for word in words]
+    if item not in (int, float):
+        return typed
+    try:
+        return [item(word) for text in typed for word in text.replace(",", " ").split()]
+    except ValueError:
+        example = declared.metadata["metavar"] or "1,2"
+        raise SettingError(f"{name} lists numbers, as in {example}, not {typed}") from None
+
+
+def _parse_pairs(name: str, texts: list[str], parse: Callable[[str], Any]) -> dict[str, Any]:
+    try:
+        pairs = {key: parse(value) for key, value in (text.rsplit("=", 1) for text in texts)}
+    except ValueError:
+        pairs = {}
+    if len(pairs) != len(texts):
+        raise SettingError(f"{name} takes NAME=NUMBER, once for each name, not {texts}")
+    return pairs
+
+
+def choose_settings(model: str, flags: Mapping[str, Any], init_model: Path | None) -> "Settings":
+    """Return the settings that `--model` names, overridden by the flags that were given."""
+    from ..model import load
+
+    settings = load(init_model).settings if model == "trees" and init_model else _find_model(model)
+    values = parse_flags(flags)
+    if isinstance(settings, Training):
+        names = values.keys() & {"optimizer", *_OPTIMIZER_FLAGS}
+        of_optimizer = {name: values.pop(name) for name in sorted(names)}
+        values["optimizer"] = _choose_optimizer(settings.optimizer, of_optimizer)
+    return _override(settings, values)
+
+
+def _override(settings: _Frozen, values: Mapping[str, Any]) -> _Frozen:
+    known = {declared.name for declared in dataclasses.fields(settings)}
+    if unknown := [spell_flag(name) for name in values if name not in known]:
+        raise SettingError(f"{type(settings).__name__} has no use for {', '.join(unknown)}")
+    return dataclasses.replace(settings, **values)
+
+
+def _choose_optimizer(optimizer: Optimizer, flags: dict[str, Any]) -> Optimizer:
+    """Return the optimizer, or the one that `--optimizer` names, with the other flags applied."""
     if (name := flags.pop("optimizer", None)) is not None:
-        if name.lower() not in OPTIMIZERS:
-            raise SettingError(f"there is no optimizer {name!r}; {list_choices(name, OPTIMIZERS)}")
-        optimizer = OPTIMIZERS[name.lower()]()  # type: ignore[call-arg]
-    rate = optimizer.rate
-    start = flags.pop("learning_rate", rate.rate), flags.pop("warmup_steps", rate.warmup_steps)
-    decay = flags.pop("decay", None)
-    if decay == "step":
-        if "decay_epochs" not in flags:
-            raise SettingError("--decay step needs --decay-epochs")
-        steps = {
-            "every_epochs": flags.pop("decay_epochs"),
-            "factor": flags.pop("decay_factor", 0.1),
-        }
-        rate = StepDecay(*start, **steps)
-    elif decay == "cosine":
-        rate = Cosine(*start)
-    elif decay is not None:
-        raise SettingError(
-            f"there is no decay {decay!r}; {list_choices(decay, ('cosine', 'step'))}"
+        optimizer = OPTIMIZERS[check_choice("optimizer", name.lower(), OPTIMIZERS)]()  # type: ignore[call-arg]
+    schedule: Any = optimizer.rate
+    rate = flags.pop("learning_rate", schedule.rate)
+    warmup_steps = flags.pop("warmup_steps", schedule.warmup_steps)
+    if "decay" not in flags:
+        is_constant = type(schedule) is Warmup and not warmup_steps
+        schedule = (
+            rate
+            if is_constant
+            else dataclasses.replace(schedule, rate=rate, warmup_steps=warmup_steps)
         )
-    elif type(rate) is Warmup and not start[1]:
-        rate = start[0]
+    elif check_choice("decay", flags.pop("decay"), ("cosine", "step")) == "cosine":
+        schedule = Cosine(rate, warmup_steps)
+    elif "decay_epochs" in flags:
+        epochs, factor = flags.pop("decay_epochs"), flags.pop("decay_factor", StepDecay.factor)
+        schedule = StepDecay(rate, warmup_steps, every_epochs=epochs, factor=factor)
     else:
-        rate = dataclasses.replace(rate, rate=start[0], warmup_steps=start[1])
+        raise SettingError("--decay step needs --decay-epochs")
     if flags.keys() & {"decay_epochs", "decay_factor"}:
         raise SettingError("--decay-epochs and --decay-factor are for --decay step")
-    return _override(optimizer, flags | {"learning_rate": rate})
+    return _override(optimizer, flags | {"learning_rate": schedule})
 
 
 def _find_model(model: str) -> "Settings":
-    from ..nets import MLP, Network
-    from ..trees import BoostedTrees
-
-    if model == "mlp":
-        return MLP()
+    """Return the settings that `--model` names."""
+    if model in _MODELS:
+        return _MODELS[model]()
     if not model.rpartition(":")[0].endswith(".py"):
-        raise SettingError(
-            f"there is no model {model!r}; the choices are trees, mlp and FILE.py:NAME"
-        )
-    found = _find_name(model)
-    if isinstance(found, BoostedTrees | MLP | Network):
-        return found
-    if not callable(found):
+        choices = f"{', '.join(_MODELS)} and FILE.py:NAME"
+        raise SettingError(f"there is no model {model!r}; the choices are {choices}")
+    value = _find_name(model)
+    if isinstance(value, BoostedTrees | Training):
+        return value
+    if not callable(value):
         raise SettingError(
             f"{model} must be settings such as Network(...), or a function of inputs"
         )
-    return Network(found)
+    return Network(value)
 
 
-def _find_name(place: str) -> Any:
+def _find_name(reference: str) -> Any:
     """Return what FILE.py:NAME stands for."""
-    path, _, name = place.rpartition(":")
+    path, _, name = reference.rpartition(":")
     names = {key: value for key, value in run_file(Path(path)).items() if not key.startswith("__")}
     if name not in names:
         raise SettingError(f"{path} defines no {name!r}; {list_choices(name, names)}")

@@ -6,22 +6,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from .flags import READING_FLAGS, run_file
 from .options import (
-    Address,
+    WORKER_FLAGS,
     AsJson,
     Data,
     DropMissing,
-    MaxRetries,
-    MinWorkers,
+    Flags,
+    Log,
     ModelFile,
     Ops,
+    Quiet,
     Threads,
-    Timeout,
-    Workers,
     check_destinations,
     option,
     start_cluster,
-    with_reading_flags,
+    to_table,
+    with_flags,
 )
 
 if TYPE_CHECKING:
@@ -41,7 +42,6 @@ def add_model_commands(app: typer.Typer) -> None:
 
 def _load(model: Path, ops: list[Path] | None) -> "Model":
     from ..model import load
-    from .flags import run_file
 
     for path in ops or ():
         run_file(path)
@@ -55,11 +55,11 @@ def _as_names(columns: list[str] | None) -> "ColumnNames | None":
 
 
 def _announce(out: Path, message: str) -> None:
-    """A pipe may be standard output itself."""
+    """Print a result, to standard error if `out` is a pipe, which may be standard output."""
     print(message, file=sys.stdout if out.is_file() else sys.stderr)
 
 
-@with_reading_flags
+@with_flags(cluster_flags=WORKER_FLAGS, reading=READING_FLAGS)
 def predict(
     model: ModelFile,
     data: Data,
@@ -67,28 +67,26 @@ def predict(
     keep: Annotated[list[str] | None, option("A column to copy to --out.", metavar="COL")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Write scores, not predictions.")] = False,
     offset: _Columns = None,
-    workers: Workers = None,
-    address: Address = None,
-    timeout_s: Timeout = None,
-    min_workers: MinWorkers = None,
-    max_retries: MaxRetries = None,
     ops: Ops = None,
     threads: Threads = None,
-    log: Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")] = None,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Show no progress.")] = False,
+    log: Log = None,
+    quiet: Quiet = False,
+    *,
+    cluster_flags: Flags,
+    reading: Flags,
 ) -> None:
     """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
-    flags = dict(locals())
     from ..progress import ProgressLogger
     from ..running import borrow_workers, exiting_on_sigterm
     from ..tables.table_spec import TableSpec
     from .predictions import write_predictions
 
+    data = to_table(data, reading)
     trained, table = _load(model, ops), TableSpec(data, offset=_as_names(offset))
     check_destinations([out, log], [model, *data])
     with (
         ProgressLogger(log, "", quiet) as logger,
-        start_cluster(flags) as cluster,
+        start_cluster(cluster_flags, threads, quiet) as cluster,
         borrow_workers(cluster, threads, logger.say) as group,
         exiting_on_sigterm(),  # So that the unfinished file is removed.
     ):
@@ -96,7 +94,7 @@ def predict(
     _announce(out, f"Wrote {n_rows:,} rows to {out}")
 
 
-@with_reading_flags
+@with_flags(reading=READING_FLAGS)
 def evaluate(
     model: ModelFile,
     data: Data,
@@ -108,12 +106,14 @@ def evaluate(
     ops: Ops = None,
     threads: Threads = None,
     as_json: AsJson = False,
+    *,
+    reading: Flags,
 ) -> None:
     """Measure a model on a table with labels."""
     from ..progress import describe_metrics, to_json
 
     metrics = _load(model, ops).evaluate(
-        data,
+        to_table(data, reading),
         _as_names(label),
         weight=weight,
         offset=_as_names(offset),

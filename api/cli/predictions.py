@@ -36,20 +36,21 @@ def write_predictions(
     Whatever was at `out` stays until the new file is complete.
     """
     is_csv, began = out.suffix.lower() not in (".parquet", ".pq"), time.monotonic()
-    request = ScoringJob(
-        model._schema, model._learned, table, list(dict.fromkeys(keep)), raw, is_csv
-    )
+    job = ScoringJob(model._schema, model._learned, table, list(dict.fromkeys(keep)), raw, is_csv)
     try:
-        with write_atomically(out) as file, contextlib.closing(_File(file, logger)) as output:
-            n_rows = ScoringDriver(workers, logger, request, output).run()
+        with (
+            write_atomically(out) as file,
+            contextlib.closing(_PredictionWriter(file, logger)) as output,
+        ):
+            n_rows = ScoringDriver(workers, logger, job, output).run()
     except OSError as error:
         raise ArchiveError(f"cannot write {out}: {error.strerror or error}") from error
     logger.event("finished", rows=n_rows, seconds=time.monotonic() - began)
     return n_rows
 
 
-class _File:
-    """An `Output` that tells of its progress."""
+class _PredictionWriter:
+    """Writes predictions as CSV or Parquet, and logs its progress. It is a scoring `Output`."""
 
     def __init__(self, file: BinaryIO, logger: ProgressLogger) -> None:
         self._file, self._logger = file, logger

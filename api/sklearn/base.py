@@ -1,8 +1,8 @@
 """What the estimators share: fitting, and the methods of a classifier and of a regressor."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -14,27 +14,32 @@ from ..actors.families import Settings
 from ..cluster import Cluster
 from ..core.cpu.jit import Array
 from ..core.errors import DataError, SettingError
+from ..core.settings import list_settings
+from ..objectives import find_objective
+from ..objectives.base import OBJECTIVES, Objective
 from ..tables.shards.batch import matrix_column_name
 from ..training import train
 from .inputs import check_features, check_weights
 
-_CLASSIFYING = "binary", "multiclass"
-
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Estimator(BaseEstimator):  # type: ignore[misc]
-    """The fields are the parameters: `dataclass` writes the `__init__` that scikit-learn reads."""
+    """The base of the estimators. `with_parameters` adds a model's settings to these fields."""
 
-    objective: Any = "auto"
-    seed: int = 0
-    early_stopping: int | None = None
     valid_fraction: float | None = None
     categorical: Sequence[str | int] = ()
     threads: int | None = None
     quiet: bool = True
 
+    _settings_class: ClassVar[type["Settings"]]
+    #: The settings that are of no use to a classifier, or to a regressor.
+    _unused_settings: ClassVar[tuple[str, ...]]
     #: The checks of scikit-learn that do not hold, for `check_estimator`, each with its reason.
     expected_failed_checks: ClassVar[dict[str, str]] = {}
+
+    if TYPE_CHECKING:  # Type checkers cannot follow `with_parameters`.
+
+        def __init__(self, **parameters: Any) -> None: ...
 
     def fit(
         self,
@@ -68,9 +73,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise DataError(f"X has {table.shape[0]:,} rows, and y has {len(labels):,}")
         weights, valid = check_weights("sample_weight", sample_weight, len(labels)), None
         if X_val is not None:
-            held = check_features(self, X_val, _list_names(table))
-            their_weights = check_weights("sample_weight_val", sample_weight_val, held.shape[0])
-            valid = held, self._check_labels(y_val), their_weights
+            valid_table = check_features(self, X_val, _list_names(table))
+            valid_weights = check_weights(
+                "sample_weight_val", sample_weight_val, valid_table.shape[0]
+            )
+            valid = valid_table, self._check_labels(y_val), valid_weights
         self.model_ = train(
             table,
             labels,
@@ -94,15 +101,17 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _make_settings(self, objective: Any) -> Settings:
         raise NotImplementedError
 
-    def _select(self, settings: type[Any]) -> dict[str, Any]:
-        """Return the parameters that are keywords of these settings."""
-        return {f.name: getattr(self, f.name) for f in fields(settings) if hasattr(self, f.name)}
+    def _list_keywords(self) -> dict[str, Any]:
+        """Return the parameters that are settings of the model."""
+        names = [declared.name for declared in list_settings(self._settings_class)]
+        return {name: getattr(self, name) for name in names if name not in self._unused_settings}
 
     def _call(self, method: str, X: Any) -> Array:
+        """Call one of the model's methods that predict."""
         check_is_fitted(self)
         table = check_features(self, X, self.model_.features)
-        found: Array = getattr(self.model_, method)(table, threads=self.threads)
-        return found
+        predictions: Array = getattr(self.model_, method)(table, threads=self.threads)
+        return predictions
 
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
@@ -113,6 +122,34 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
 
+_Class = TypeVar("_Class", bound=type[Estimator])
+
+
+def with_parameters(cls: _Class) -> _Class:
+    """Make an estimator a dataclass with a field for each setting that it does not have yet.
+
+    `dataclass` then writes the `__init__` from which scikit-learn reads the parameters.
+    """
+    for declared in list_settings(cls._settings_class):
+        if declared.name not in (*cls._unused_settings, *cls.__dataclass_fields__):
+            cls.__annotations__[declared.name] = declared.type
+            setattr(cls, declared.name, declared.default)
+    dataclass(cls, kw_only=True, repr=False, eq=False)
+    return cls
+
+
+def _list_objective_settings(is_chosen: Callable[[type[Objective]], bool]) -> tuple[str, ...]:
+    """Return the names of the settings that belong to some of the objectives."""
+    chosen = filter(is_chosen, OBJECTIVES.values())
+    return tuple(name for objective in chosen for name in objective.setting_names)
+
+
+def _find_objective(setting: Any) -> type[Objective]:
+    """Return the class that the parameter `objective` names. "auto" is a regressor's default."""
+    name = "custom" if callable(setting) else str(setting)
+    return find_objective(name if name in (*OBJECTIVES, "custom") else "squared_error")
+
+
 def _list_names(table: Any) -> list[str]:
     names = getattr(table, "column_names", getattr(table, "columns", None))
     return list(
@@ -121,6 +158,10 @@ def _list_names(table: Any) -> list[str]:
 
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
+    """The labels and the predictions of a classifier, of either model family."""
+
+    _unused_settings = _list_objective_settings(lambda objective: not objective.classifies)
+
     def _check_labels(self, y: Any) -> Array:
         labels: Array = column_or_1d(
             check_array(y, dtype=None, ensure_2d=False, estimator=self, input_name="y"), warn=True
@@ -131,7 +172,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return labels
 
     def _choose_objective(self, labels: Array, weights: Array | None) -> Any:
-        if self.objective not in ("auto", *_CLASSIFYING):
+        if self.objective != "auto" and not _find_objective(self.objective).classifies:
             raise SettingError(
                 f'a classifier\'s objective is "auto", "binary" or "multiclass", not '
                 f"{self.objective!r}"
@@ -161,7 +202,7 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def _for_all_classes(self, values: Array, fill: float) -> Array:
-        """The model lacks any class whose rows were all held out, or had no weight."""
+        """Add a column of `fill` for each class whose rows were all held out or had no weight."""
         if values.shape[1] == len(self.classes_):
             return values
         whole = np.full((len(values), len(self.classes_)), fill)
@@ -170,6 +211,15 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
 
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    """The labels and the predictions of a regressor, of either model family."""
+
+    _unused_settings = (
+        "class_weight",
+        *_list_objective_settings(
+            lambda objective: objective.classifies or objective.ranks_queries
+        ),
+    )
+
     def _check_labels(self, y: Any) -> Array:
         labels: Array = check_array(
             y, dtype=np.float64, ensure_2d=False, estimator=self, input_name="y"
@@ -178,10 +228,17 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
         return labels if takes_several else column_or_1d(labels, warn=True)
 
     def _choose_objective(self, labels: Array, weights: Array | None) -> Any:
-        if self.objective in _CLASSIFYING:
+        if _find_objective(self.objective).classifies:
             raise SettingError(f"the objective {self.objective!r} needs a classifier")
         return "squared_error" if self.objective == "auto" else self.objective
 
     def predict(self, X: Any) -> Array:
         """Return a value for each row, or (rows, outputs) for several labels or quantiles."""
         return self._call("predict", X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags, objective = super().__sklearn_tags__(), _find_objective(self.objective)
+        tags.target_tags.multi_output = objective.takes_several_labels
+        allowed = objective.label_range
+        tags.target_tags.positive_only = allowed is not None and allowed.low >= 0
+        return tags

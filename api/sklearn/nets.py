@@ -1,30 +1,22 @@
 """Multi-layer perceptrons as estimators."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ..nets import MLP, Adam, Optimizer, Warmup
-from .base import Classifier, Estimator, Regressor
+from .base import Classifier, Estimator, Regressor, with_parameters
 
 _BY_BATCHES = "a row twice changes the number of rows and their shuffle, and so the batches"
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class _Perceptron(Estimator):
-    hidden: Sequence[int] = MLP.hidden
-    activation: str = MLP.activation
-    dropout: float = MLP.dropout
-    batch_norm: bool = MLP.batch_norm
-    embedding_width: int | None = None
-    epochs: int = MLP.epochs
-    batch_size: int | None = None
+    """What the two estimators of networks share."""
+
+    _settings_class = MLP
+
     optimizer: Optimizer | None = None
     learning_rate: float | None = None
-    clip_norm: float | None = None
-    micro_batches: int | None = None
-    stages: int = MLP.stages
-    schedule: str = MLP.schedule
 
     expected_failed_checks: ClassVar[dict[str, str]] = {
         "check_sample_weight_equivalence_on_dense_data": _BY_BATCHES,
@@ -33,9 +25,7 @@ class _Perceptron(Estimator):
 
     def _make_settings(self, objective: Any) -> MLP:
         optimizer = Adam() if self.optimizer is None else self.optimizer
-        given = self._select(MLP)
-        given.update(objective=objective, optimizer=optimizer)
-        settings = MLP(**given)
+        settings = MLP(**self._list_keywords() | {"objective": objective, "optimizer": optimizer})
         if self.learning_rate is None:
             return settings
         before, rate = optimizer.learning_rate, self.learning_rate
@@ -43,7 +33,7 @@ class _Perceptron(Estimator):
         return replace(settings, optimizer=replace(optimizer, learning_rate=after))
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
+@with_parameters
 class MLPClassifier(Classifier, _Perceptron):
     """A multi-layer perceptron for two or more classes. It scales and embeds its own inputs.
 
@@ -53,6 +43,9 @@ class MLPClassifier(Classifier, _Perceptron):
     """
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
+@with_parameters
 class MLPRegressor(Regressor, _Perceptron):
-    """A multi-layer perceptron for one number. Its parameters are as for `MLPClassifier`."""
+    """A multi-layer perceptron for one or several numbers. `objective="auto"` is squared error.
+
+    Its other parameters are as for `MLPClassifier`.
+    """

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ... import graph
 from ...core.errors import SettingError
+from ...core.settings import ObjectiveSettings
 from ...graph import Output, Symbol
 from ...graph.ir.inference import infer_types
 from ...graph.ir.node import index_variables, walk_from
@@ -18,7 +19,6 @@ from ...graph.passes.autodiff import differentiate, gradient_scope
 from ...graph.passes.backends import find_backend
 from ...graph.runtime.communication import Notify, Receive, Send
 from ...graph.runtime.lowered import LoweredGraph, PassOutputs, lower
-from ...objectives.settings import ObjectiveSettings
 from ..model.scaling import Scaling
 from ..optimizers import Optimizer
 from ..settings import Training

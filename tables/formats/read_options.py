@@ -6,18 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ...core.checks import check_flag, check_integer
+from ...core.checks import Check, check_flag, integer
 from ...core.errors import SettingError, list_choices
 from ...core.public import public
-
-FORMATS = ("csv", "parquet", "arrow", "jsonl", "libsvm")
-DATE_ORDERS = ("dmy", "mdy", "ymd")
-_CHOICES = {
-    "format": FORMATS,
-    "decimal": (".", ","),
-    "thousands": (",", ".", " ", "'"),
-    "date_order": DATE_ORDERS,
-}
+from ...core.settings import Settings, setting
 
 
 def name_option(name: str, value: object) -> str:
@@ -29,41 +21,78 @@ def name_option(name: str, value: object) -> str:
     return f"Files({name}={value!r}) (--{flag} {shown})"
 
 
+def _one_of(*choices: str) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise SettingError(f"{name} cannot be {value!r}; {list_choices(str(value), choices)}")
+        return value
+
+    return check
+
+
+def _check_encoding(name: str, value: Any) -> str:
+    try:
+        "a".encode(value)  # Codecs such as "hex" are not for text.
+        return codecs.lookup(value).name.removesuffix("-sig")
+    except (LookupError, TypeError, ValueError):
+        raise SettingError(f"there is no {name} {value!r}; one would be 'cp1252'") from None
+
+
+def _check_delimiter(name: str, value: Any) -> str:
+    text = "\t" if value in ("tab", "\\t") else value
+    if not isinstance(text, str) or len(text) != 1 or not text.isascii() or text in '"\r\n\0':
+        raise SettingError(f"{name} must be one ASCII character or 'tab', not {value!r}")
+    return text
+
+
+def _check_words(name: str, value: Any) -> tuple[str, ...]:
+    words = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(word, str | int | float) for word in words):
+        raise SettingError(f"{name} must be a list of words, not {value!r:.80}")
+    return tuple(str(word).strip() for word in words)
+
+
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions:
+class ReadOptions(Settings):
     """The options of `Files`. None leaves a matter to the file's contents."""
 
-    format: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    skip_rows: int | None = None
-    header: bool | None = None
-    names: Sequence[str] | None = None
-    decimal: str | None = None
-    thousands: str | None = None
-    date_order: str | None = None
-    missing: Sequence[str] | None = None
-    keep_blank_rows: bool = False
-    fill_absent: bool = False
+    format: str | None = setting(
+        None,
+        _one_of("csv", "parquet", "arrow", "jsonl", "libsvm"),
+        "csv, parquet, arrow, jsonl or libsvm.",
+    )
+    encoding: str | None = setting(None, _check_encoding, "A Python codec, such as cp1251.")
+    delimiter: str | None = setting(None, _check_delimiter, "One character, or tab.")
+    skip_rows: int | None = setting(None, integer(0), "The number of lines above the header.")
+    header: bool | None = setting(
+        None, check_flag, "Whether a line names the columns. If none does, they are f0, f1..."
+    )
+    names: Sequence[str] | None = setting(
+        None,
+        _check_words,
+        "Names for the columns. The file then has no header, unless header says so.",
+        metavar="A,B,...",
+        commas=True,
+    )
+    decimal: str | None = setting(None, _one_of(".", ","), "The decimal mark: a point or a comma.")
+    thousands: str | None = setting(
+        None, _one_of(",", ".", " ", "'"), "Between thousands: a comma, point, space or apostrophe."
+    )
+    date_order: str | None = setting(None, _one_of("dmy", "mdy", "ymd"), "dmy, mdy or ymd.")
+    missing: Sequence[str] | None = setting(
+        None,
+        _check_words,
+        "The words for a missing value, in place of NA, null and their kin. With no words, NA is a "
+        "category like any other. Among numbers it is always missing.",
+        metavar="WORD",
+    )
+    keep_blank_rows: bool = setting(False, check_flag, "A line of bare delimiters is a row.")
+    fill_absent: bool = setting(False, check_flag, "A column that a file lacks is missing values.")
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in (None, *choices):
-                raise SettingError(
-                    f"{name} cannot be {value!r}; {list_choices(str(value), choices)}"
-                )
+        super().__post_init__()
         if self.decimal is not None and self.decimal == self.thousands:
             raise SettingError(f"decimal and thousands cannot both be {self.decimal!r}")
-        checks: dict[str, Any] = {
-            "encoding": _check_encoding,
-            "delimiter": _check_delimiter,
-            "skip_rows": lambda name, value: check_integer(name, value, 0),
-            **dict.fromkeys(("header", "keep_blank_rows", "fill_absent"), check_flag),
-            **dict.fromkeys(("names", "missing"), _check_words),
-        }
-        for name, check in checks.items():
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, check(name, value))
 
 
 @public
@@ -75,19 +104,6 @@ class Files(ReadOptions):
 
     Args:
         path: A path, folder, glob or URI, or a list of those.
-        format: "csv", "parquet", "arrow", "jsonl" or "libsvm".
-        encoding: The name of a Python codec, such as "cp1251".
-        delimiter: One character, or "tab".
-        skip_rows: The number of lines above the header.
-        header: Whether there is a line of names. Without one, columns are f0, f1 and so on.
-        names: Names for the columns. The file then has no header, unless `header` is True.
-        decimal: "." or ",".
-        thousands: ",", ".", " " or "'".
-        date_order: "dmy", "mdy" or "ymd".
-        missing: The words that mean a missing value, in place of NA, null and their kin. With an
-            empty list, NA is a category like any other. Among numbers it is always missing.
-        keep_blank_rows: Read a line of bare delimiters as a row in which every value is missing.
-        fill_absent: Read a column that a file lacks as missing values.
     """
 
     path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -112,25 +128,3 @@ class Files(ReadOptions):
     def __repr__(self) -> str:
         changed = [f.name for f in fields(ReadOptions) if getattr(self, f.name) != f.default]
         return f"Files({self.path!r}{''.join(f', {n}={getattr(self, n)!r}' for n in changed)})"
-
-
-def _check_encoding(name: str, value: Any) -> str:
-    try:
-        "a".encode(value)  # Codecs such as "hex" are not for text.
-        return codecs.lookup(value).name.removesuffix("-sig")
-    except (LookupError, TypeError, ValueError):
-        raise SettingError(f"there is no {name} {value!r}; one would be 'cp1252'") from None
-
-
-def _check_delimiter(name: str, value: Any) -> str:
-    text = "\t" if value in ("tab", "\\t") else value
-    if not isinstance(text, str) or len(text) != 1 or not text.isascii() or text in '"\r\n\0':
-        raise SettingError(f"{name} must be one ASCII character or 'tab', not {value!r}")
-    return text
-
-
-def _check_words(name: str, value: Any) -> tuple[str, ...]:
-    words = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(word, str | int | float) for word in words):
-        raise SettingError(f"{name} must be a list of words, not {value!r:.80}")
-    return tuple(str(word).strip() for word in words)

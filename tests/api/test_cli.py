@@ -233,6 +233,16 @@ def test_flags_make_a_network_and_plan_shows_it(run):
         assert part in printed
 
 
+def test_a_network_takes_quantiles_and_a_loss_from_a_file(run, tmp_path):
+    write(for_label(make_table(300), "value"), tmp_path / "r.csv")
+    (tmp_path / "mine.py").write_text("def square(label, score): return (score - label) ** 2")
+    train = "train r.csv --label value --out m --model mlp --hidden 4 --epochs 1 --objective"
+    run(f"{train} quantile --quantiles 0.1,0.9")
+    assert sf.load("m").settings.quantiles == (0.1, 0.9)
+    assert sf.load("m").predict("r.csv").shape == (300, 2)
+    assert json.loads(run(f"{train} mine.py:square --json").out)["objective"] == "custom"
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -66,7 +66,7 @@ def test_scikit_learns_own_checks(estimator, monkeypatch):
     [
         (BoostedTreesClassifier, sf.BoostedTrees, "quantiles huber_delta tweedie_power ndcg_at"),
         (BoostedTreesRegressor, sf.BoostedTrees, "class_weight ndcg_at"),
-        (MLPClassifier, sf.MLP, ""),
+        (MLPClassifier, sf.MLP, "quantiles huber_delta tweedie_power"),
         (MLPRegressor, sf.MLP, ""),
     ],
 )
@@ -119,6 +119,27 @@ def test_sparse_rows_several_outputs_and_importances():
     strong, unused, weak = estimator.feature_importances_
     assert strong > weak > unused == 0
     assert strong + weak == pytest.approx(1)
+
+
+@pytest.mark.parametrize("kind", [BoostedTreesRegressor, MLPRegressor])
+def test_a_regressor_has_every_objective_and_its_tags(kind):
+    def make(**parameters):
+        return kind(**(NETS if kind is MLPRegressor else TREES), **parameters)
+
+    def get_tags(objective):
+        tags = sklearn.utils.get_tags(make(objective=objective)).target_tags
+        return tags.multi_output, tags.positive_only
+
+    low, high = (
+        make(objective="quantile", quantiles=(0.1, 0.9)).fit(NUMBERS, VALUES).predict(NUMBERS).T
+    )
+    assert ((low < VALUES) & (high > VALUES)).mean() > 0.6
+    counts = np.column_stack([np.abs(VALUES), np.exp(NUMBERS[:, 1] > 0)])
+    rates = make(objective="tweedie", tweedie_power=1.2).fit(NUMBERS, counts).predict(NUMBERS)
+    assert (rates > 0).sum(axis=0).tolist() == [300, 300]
+    objectives = "auto", "quantile", "gamma", lambda label, score: (score - label) ** 2
+    wanted = [(True, False), (False, False), (True, True), (True, False)]
+    assert list(map(get_tags, objectives)) == wanted
 
 
 def test_a_class_of_no_weight_keeps_its_column():
