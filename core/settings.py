@@ -16,26 +16,17 @@ from .checks import Check, between, integer, number, to_python
 from .errors import SettingError
 
 
-def setting(
-    default: Any,
-    check: Check | None,
-    help: str,
-    *,
-    metavar: str = "",
-    commas: bool = False,
-    hash: bool = True,
-) -> Any:
+def setting(default: Any, check: Check | None, help: str, *, commas: bool = False) -> Any:
     """Declare a field of `Settings`. Its annotation decides what its flag takes.
 
     Args:
         check: Returns the value to keep, or raises. It is spared a None that the annotation allows.
         help: A sentence that suits both `help()` and `--help`.
-        metavar: What `--help` shows as the flag's value.
         commas: Whether the flag of a list of words takes several, with commas between them.
-        hash: False for a setting that can be a dict.
     """
-    metadata = {"check": check, "help": help, "metavar": metavar, "commas": commas}
-    return field(default=default, hash=hash, metadata=metadata)
+    metadata = {"check": check, "help": help, "commas": commas}
+    # An optional setting may hold a dict, so it stays out of the hash.
+    return field(default=default, hash=default is not None, metadata=metadata)
 
 
 def list_settings(cls: Any) -> list[Field[Any]]:
@@ -67,9 +58,8 @@ class Settings:
     def __post_init__(self) -> None:
         for declared in list_settings(self):
             value, check = getattr(self, declared.name), declared.metadata["check"]
-            if value is declared.default or (value is None and NoneType in list_types(declared)):
-                continue
-            if check:
+            is_allowed_none = value is None and NoneType in list_types(declared)
+            if check and value is not declared.default and not is_allowed_none:
                 object.__setattr__(self, declared.name, check(declared.name, value))
 
 
@@ -95,7 +85,7 @@ class ObjectiveSettings(Settings):
         "on other numbers.",
     )
     quantiles: Sequence[float] | float = setting(
-        (0.5,), _check_quantiles, "For quantile: ascending, between 0 and 1.", metavar="0.1,0.9"
+        (0.5,), _check_quantiles, "For quantile: ascending, between 0 and 1."
     )
     huber_delta: float = setting(1.0, number(), "For huber: the error at which it turns linear.")
     tweedie_power: float = setting(1.5, between(1, 2), "For tweedie: the power of the variance.")

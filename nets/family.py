@@ -18,7 +18,7 @@ from .model.network import TrainedNetwork
 from .planning.plan import Plan
 from .planning.strategy import NetworkStrategy
 from .settings import Training, restore_settings, store_settings
-from .training.learner import Trainer
+from .training.learner import NetworkLearner
 
 if TYPE_CHECKING:
     from ..core.onnx_graph import OnnxGraph
@@ -52,8 +52,8 @@ class NetworkFamily:
 
     def make_learner(
         self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
-    ) -> Trainer:
-        return Trainer(plan, data, exchange, resume)
+    ) -> NetworkLearner:
+        return NetworkLearner(plan, data, exchange, resume)
 
     def describe_arithmetic(self) -> str:
         return vectors.ARITHMETIC

@@ -12,7 +12,7 @@ from ..core.cpu.jit import Array
 from ..core.cpu.portable import logs
 from ..core.errors import SettingError
 from ..core.hashing import uniforms
-from .series import cos_pi
+from .portable_math import cos_pi
 
 #: The attribute in which a variable carries its initializer.
 ATTRIBUTE = "stampflow.init"
@@ -28,6 +28,8 @@ class Initializer:
 
 @dataclass(frozen=True)
 class Constant(Initializer):
+    """Every element is `value`."""
+
     value: float = 0.0
 
     def __post_init__(self) -> None:
@@ -41,7 +43,7 @@ class Constant(Initializer):
 
 @dataclass(frozen=True)
 class Uniform(Initializer):
-    """From `-limit` to `limit`."""
+    """Uniform from `-limit` to `limit`."""
 
     limit: float
 
@@ -54,6 +56,8 @@ class Uniform(Initializer):
 
 @dataclass(frozen=True)
 class Normal(Initializer):
+    """Normal with the mean 0."""
+
     std: float = 1.0
 
     def __post_init__(self) -> None:
@@ -85,12 +89,13 @@ class He(Initializer):
 _KINDS = {kind.__name__: kind for kind in (Constant, Uniform, Normal, Glorot, He)}
 
 
-def spell(init: Initializer) -> str:
+def store_initializer(init: Initializer) -> str:
+    """Return an initializer as JSON text, for a variable's attribute."""
     if type(init) not in _KINDS.values():
         raise SettingError(f"init must be one of sf.nets.{', '.join(_KINDS)}, not {init!r}")
     return json.dumps([type(init).__name__, asdict(init)])
 
 
-def parse(text: str) -> Initializer:
+def restore_initializer(text: str) -> Initializer:
     name, fields = json.loads(text)
     return _KINDS[name](**fields)

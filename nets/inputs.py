@@ -15,6 +15,8 @@ _WIDEST_EMBEDDING = 32
 
 
 class _NoColumnError(SettingError, KeyError):
+    """A `KeyError`, as a mapping must raise, whose message is not quoted."""
+
     __str__ = SettingError.__str__
 
 

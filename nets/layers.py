@@ -8,7 +8,7 @@ from ..core.checks import check_choice
 from ..core.errors import SettingError
 from ..graph import Symbol
 from .activations import ACTIVATIONS
-from .initializers import ATTRIBUTE, Initializer, Normal, spell
+from .initializers import ATTRIBUTE, Initializer, Normal, store_initializer
 
 Activation: TypeAlias = str | Callable[[Symbol], Symbol] | None
 
@@ -20,19 +20,19 @@ def parameter(
     name: str, shape: Sequence[int] | None = None, init: Initializer | None = None
 ) -> Symbol:
     """Return a variable to be learned. Without `init`, its first op decides how it starts."""
-    return _starting(graph.variable(name, shape), init)
+    return _set_initializer(graph.variable(name, shape), init)
 
 
-def _starting(variable: Symbol, init: Initializer | None) -> Symbol:
+def _set_initializer(variable: Symbol, init: Initializer | None) -> Symbol:
     if init is not None:
         if not variable.operation.is_variable:
             raise SettingError(f"init is for a variable, not for {variable.operation}")
-        variable.set_attr(ATTRIBUTE, spell(init))
+        variable.set_attr(ATTRIBUTE, store_initializer(init))
     return variable
 
 
-def _finish(layer: Symbol, activation: Activation, init: Initializer | None) -> Symbol:
-    _starting(Symbol(layer.operation.input(1)), init)
+def _finish_layer(layer: Symbol, activation: Activation, init: Initializer | None) -> Symbol:
+    _set_initializer(Symbol(layer.operation.input(1)), init)
     if callable(activation):
         return activation(layer)
     if activation is None:
@@ -48,8 +48,8 @@ def dense(
     init: Initializer | None = None,
     **keywords: Any,
 ) -> Symbol:
-    """`graph.dense`, which takes the other keywords."""
-    return _finish(graph.dense(x, units, **keywords), activation, init)
+    """Add a fully connected layer. `graph.dense` takes the other keywords."""
+    return _finish_layer(graph.dense(x, units, **keywords), activation, init)
 
 
 def conv2d(
@@ -61,8 +61,8 @@ def conv2d(
     init: Initializer | None = None,
     **keywords: Any,
 ) -> Symbol:
-    """`graph.conv2d`, which takes the other keywords."""
-    return _finish(graph.conv2d(x, filters, kernel_size, **keywords), activation, init)
+    """Add a 2-D convolution. `graph.conv2d` takes the other keywords."""
+    return _finish_layer(graph.conv2d(x, filters, kernel_size, **keywords), activation, init)
 
 
 def embedding(
@@ -73,5 +73,5 @@ def embedding(
     init: Initializer = _EMBEDDING_INIT,
     **keywords: Any,
 ) -> Symbol:
-    """`graph.embedding`, which takes the other keywords."""
-    return _finish(graph.embedding(ids, vocabulary, width, **keywords), None, init)
+    """Add a lookup of learned vectors. `graph.embedding` takes the other keywords."""
+    return _finish_layer(graph.embedding(ids, vocabulary, width, **keywords), None, init)

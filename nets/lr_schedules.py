@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from ..core.checks import check_fields, integer, number
-from .series import cos_pi, power
+from .portable_math import cos_pi, power
 
 
 @dataclass(frozen=True)
 class Warmup:
-    """Rises in even steps to `rate`, which it reaches at step `warmup_steps`, and stays there."""
+    """A learning rate that rises in even steps to `rate`, at step `warmup_steps`, and stays."""
 
     rate: float
     warmup_steps: int = 0
@@ -27,7 +27,7 @@ class Warmup:
 
 @dataclass(frozen=True)
 class Cosine(Warmup):
-    """After the warm-up, falls along half a cosine to `floor` times `rate` at the end."""
+    """A learning rate that, after the warm-up, falls along half a cosine to `floor * rate`."""
 
     floor: float = field(default=0.0, kw_only=True)
 
@@ -42,7 +42,7 @@ class Cosine(Warmup):
 
 @dataclass(frozen=True)
 class StepDecay(Warmup):
-    """Is multiplied by `factor` after every `every_epochs`."""
+    """A learning rate that is multiplied by `factor` after every `every_epochs`."""
 
     every_epochs: int = field(kw_only=True)
     factor: float = field(default=0.1, kw_only=True)

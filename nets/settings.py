@@ -41,9 +41,7 @@ class Training(ModelSettings):
         Adam(), _check_optimizer, "SGD, Adam, AdamW, Adamax or Adadelta."
     )
     micro_batches: int | None = setting(
-        None,
-        integer(1, 4096),
-        "The parts of each batch, and so the most replicas. By default it follows the batch size.",
+        None, integer(1, 4096), "Parts of a batch, and the most replicas. By default, by its size."
     )
     stages: int = setting(1, integer(1), "The workers to cut the graph over. It changes no result.")
     schedule: str = setting(
@@ -80,7 +78,7 @@ class MLP(Training):
     """A multi-layer perceptron: dense layers on all of a table's features."""
 
     hidden: Sequence[int] = setting(
-        (256, 128), _check_widths, "The widths of an MLP's hidden layers.", metavar="256,128"
+        (256, 128), _check_widths, "The widths of an MLP's hidden layers."
     )
     activation: str = setting("relu", one_of(*ACTIVATIONS), f"One of {', '.join(ACTIVATIONS)}.")
     dropout: float = setting(0.0, check_below_one, "The rate of dropout after each activation.")

@@ -17,7 +17,7 @@ START = {
     "second_weight": _rng.normal(size=(1, 5)) / 2,
     "second_bias": np.zeros(1),
 }
-#: 50 steps, of which each epoch's last is short, in lanes of unequal size.
+#: 50 steps, of which each epoch's last is short, in micro-batches of unequal size.
 STEPS = {"epochs": 10, "batch_size": 20, "micro_batches": 3}
 
 
@@ -26,15 +26,15 @@ def build(inputs):
 
 
 def list_batches(n_rows, epochs, batch_size, micro_batches):
-    """Return the rows of each step. Position `p` of an epoch is from lane `p % micro_batches`."""
-    dealt = np.argsort(permute(derive_key(0, "lanes"), n_rows, range(n_rows)))
+    """Return the rows of each step. An epoch's position `p` is from subset `p % micro_batches`."""
+    shuffled = np.argsort(permute(derive_key(0, "lanes"), n_rows, range(n_rows)))
     batches = []
     for epoch in range(epochs):
-        order = dealt.copy()
-        for lane in range(micro_batches):
-            own = dealt[lane::micro_batches]
-            order[lane::micro_batches] = own[
-                permute(derive_key(0, "order", epoch, lane), len(own), range(len(own)))
+        order = shuffled.copy()
+        for micro_batch in range(micro_batches):
+            subset = shuffled[micro_batch::micro_batches]
+            order[micro_batch::micro_batches] = subset[
+                permute(derive_key(0, "order", epoch, micro_batch), len(subset), range(len(subset)))
             ]
         assert sorted(order) == list(range(n_rows))
         batches += [order[start : start + batch_size] for start in range(0, n_rows, batch_size)]

@@ -85,7 +85,7 @@ class BoostedTrees(ModelSettings):
     max_depth: int | None = setting(
         _choose_depth(None),
         _check_depth,
-        "The most splits above a leaf. max_leaves lifts the default; None is no limit.",
+        "The most splits above a leaf, or None. max_leaves lifts the default.",
     )
     max_leaves: int | None = setting(None, integer(2), "Grow best first, to this many leaves.")
     max_bins: int = setting(
@@ -104,17 +104,10 @@ class BoostedTrees(ModelSettings):
     colsample_level: float = setting(1.0, _SHARE, "The share of a tree's features for each depth.")
     colsample_node: float = setting(1.0, _SHARE, "The share of a depth's features for each node.")
     monotone: Mapping[Any, int] | None = setting(
-        None,
-        _check_monotone,
-        "1 for a column with which predictions may only rise, or -1 if only fall.",
-        metavar="COL=1",
-        hash=False,
+        None, _check_monotone, "1 if predictions may only rise with a column, -1 if only fall."
     )
     interactions: Sequence[Sequence[str | int]] | None = setting(
-        None,
-        _check_interactions,
-        "Groups of columns. The splits above a leaf are all within one group.",
-        metavar="COL,COL",
+        None, _check_interactions, "Groups of columns. A leaf's splits all lie within one."
     )
     multiclass: str = setting(
         "tree_per_class",
@@ -123,11 +116,7 @@ class BoostedTrees(ModelSettings):
     )
     layer_by_layer: bool = setting(False, check_flag, "Update the gradients after each depth.")
     class_weight: Mapping[Any, float] | str | None = setting(
-        None,
-        _check_class_weight,
-        "A factor for the weights of some classes' rows, or balanced.",
-        metavar="CLASS=FACTOR",
-        hash=False,
+        None, _check_class_weight, "Factors for the weights of classes' rows, or balanced."
     )
     ndcg_at: int = setting(10, _COUNT, "For lambdarank: how many of a query's top rows count.")
 

@@ -76,7 +76,7 @@ def _as_typed(key: str, value: Any, kind: type) -> bool | str | list[str]:
         return [_join(value)]
     if key == "missing" and not value:  # Unlike no flag at all, this says that there is no word.
         return [""]
-    has_groups = Sequence in map(get_origin, allowed.get(Sequence, ()))
+    has_groups = any(map(get_origin, allowed.get(Sequence, ())))
     return [_join(v) if has_groups and isinstance(v, list) else _to_word(v) for v in value]
 
 

@@ -26,16 +26,11 @@ if TYPE_CHECKING:
 
 _Frozen = TypeVar("_Frozen", bound="Settings | Optimizer")
 _MODELS: "dict[str, type[Settings]]" = {"trees": BoostedTrees, "mlp": MLP}
-#: The panel of `--help` for each class's settings. A setting goes with the first that has it.
-_PANELS = {
-    ModelSettings: "Any model",
-    BoostedTrees: "Trees",
-    MLP: "Networks",
-    Network: "Networks",
-    ReadOptions: "Reading files (found from the files, unless given)",
-}
+#: The panel of `--help` for each class's settings. A setting goes with the last that has it.
+_PANELS = {Network: "Networks", MLP: "Networks", BoostedTrees: "Trees", ModelSettings: "Any model"}
+_FILES_PANEL = "Reading files (found from the files, unless given)"
 #: The field behind each flag that is made from one.
-FIELDS = {declared.name: declared for cls in _PANELS for declared in list_settings(cls)}
+FIELDS = {field.name: field for cls in (*_PANELS, ReadOptions) for field in list_settings(cls)}
 
 
 def spell_flag(name: str) -> str:
@@ -46,43 +41,36 @@ def flag(
     kind: Any,
     help: str,
     panel: str | None = None,
-    metavar: str = "",
+    metavar: str | None = None,
     default: Any = None,
     name: str = "",
 ) -> Any:
     """Return the annotation of a flag that is None unless given. `default` is only shown."""
-    shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
+    shown = default is not None and str(default)
     option = typer.Option(
-        *filter(None, [name]),
-        help=help,
-        rich_help_panel=panel,
-        metavar=metavar or None,
-        show_default=default is not None and default is not False and shown,
+        *filter(None, [name]), help=help, rich_help_panel=panel, metavar=metavar, show_default=shown
     )
     return Annotated[kind | None, option]
 
 
 def _derive_flag(declared: dataclasses.Field[Any], panel: str) -> Any:
     """Return the flag of a setting. That of a sequence or a mapping can be repeated."""
-    allowed, help, name = list_types(declared), declared.metadata["help"], ""
-    kind: Any = next((scalar for scalar in (bool, float, int) if scalar in allowed), str)
-    if Sequence in allowed or Mapping in allowed:
-        kind = list[str]
-    if Callable in allowed:
-        help += " Give a function as FILE.py:NAME."
-    if kind is bool and declared.default is False:
-        name = spell_flag(declared.name)  # It needs no --no-... twin.
-    default = declared.default
+    allowed, default = list_types(declared), declared.default
+    help = declared.metadata["help"] + " Give a function as FILE.py:NAME." * (Callable in allowed)
+    if Mapping in allowed:
+        return flag(list[str], help, panel, "NAME=NUMBER")
+    if Sequence in allowed:
+        is_word = allowed[Sequence] == (str,) and not declared.metadata["commas"]
+        return flag(list[str], help, panel, "WORD" if is_word else "A,B,...", _spell_list(default))
+    if default is False:  # It needs no --no-... twin.
+        return flag(bool, help, panel, name=spell_flag(declared.name))
+    kind = next((scalar for scalar in (bool, float, int) if scalar in allowed), str)
     shown = type(default).__name__ if isinstance(default, Optimizer) else default
-    return flag(kind, help, panel, declared.metadata["metavar"], shown, name)
+    return flag(kind, help, panel, default=shown)
 
 
-def _derive_flags(*classes: type) -> dict[str, Any]:
-    flags: dict[str, Any] = {}
-    for cls in classes:
-        for declared in list_settings(cls):
-            flags.setdefault(declared.name, _derive_flag(declared, _PANELS[cls]))
-    return flags
+def _spell_list(values: Sequence[Any] | None) -> str | None:
+    return ",".join(map(str, values)) if values else None
 
 
 #: These change a network's `optimizer`. Trees have the first as a setting.
@@ -103,8 +91,12 @@ _OPTIMIZER_FLAGS = {
     "decay_epochs": flag(int, "Epochs between falls.", "Networks"),
     "decay_factor": flag(float, "The factor of a fall.", "Networks", default=StepDecay.factor),
 }
-MODEL_FLAGS = _derive_flags(ModelSettings, *_MODELS.values(), Network) | _OPTIMIZER_FLAGS
-READING_FLAGS = _derive_flags(ReadOptions)
+MODEL_FLAGS = {
+    field.name: _derive_flag(field, panel)
+    for cls, panel in _PANELS.items()
+    for field in list_settings(cls)
+} | _OPTIMIZER_FLAGS
+READING_FLAGS = {f.name: _derive_flag(f, _FILES_PANEL) for f in list_settings(ReadOptions)}
 
 
 def parse_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,8 +123,10 @@ def _parse(declared: dataclasses.Field[Any], typed: Any) -> Any:
     try:
         return [item(word) for text in typed for word in text.replace(",", " ").split()]
     except ValueError:
-        example = declared.metadata["metavar"] or "1,2"
-        raise SettingError(f"{name} lists numbers, as in {example}, not {typed}") from None
+        example = _spell_list(declared.default) or "1,2"
+        raise SettingError(
+            f"{name} lists numbers with commas, as in {example}, not {typed}"
+        ) from None
 
 
 def _parse_pairs(name: str, texts: list[str], parse: Callable[[str], Any]) -> dict[str, Any]:

@@ -36,7 +36,8 @@ def write_predictions(
     Whatever was at `out` stays until the new file is complete.
     """
     is_csv, began = out.suffix.lower() not in (".parquet", ".pq"), time.monotonic()
-    job = ScoringJob(model._schema, model._learned, table, list(dict.fromkeys(keep)), raw, is_csv)
+    keep = list(dict.fromkeys(keep))
+    job = ScoringJob(model._schema, model._learned, table, keep, is_raw=raw, is_csv=is_csv)
     try:
         with (
             write_atomically(out) as file,

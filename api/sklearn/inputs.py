@@ -15,10 +15,10 @@ from ..tables.formats.sources import is_location
 
 
 def check_features(estimator: Any, X: Any, names: Sequence[str] | None = None) -> Any:
-    """Return a table. Without `names`, record its width and column names on the estimator.
+    """Check `X`, and return it as a table that `train` or a model takes.
 
-    With them, compare it with that record. As everywhere in scikit-learn, its columns then count by
-    position, so a data frame's are given these names.
+    Without `names`, record its width and column names on the estimator. With them, compare it with
+    that record, and give them to a data frame's columns, which count by position.
     """
     if is_location(X):
         raise DataError("X must be an array or a data frame; stampflow.train reads files")
@@ -33,7 +33,7 @@ def check_features(estimator: Any, X: Any, names: Sequence[str] | None = None) -
 
 
 def _check_matrix(estimator: Any, X: Any) -> Any:
-    """In an array of objects, a column can be text."""
+    """Return an array or a sparse matrix. In an array of objects, a column can be text."""
     if isinstance(X, list | tuple):
         X = np.array(X, object)  # NumPy would make text of the numbers beside any text.
     has_text = getattr(X, "dtype", None) == np.dtype(object) and any(
@@ -50,6 +50,7 @@ def _check_matrix(estimator: Any, X: Any) -> Any:
 
 
 def check_weights(name: str, weights: Any, n_rows: int) -> Array | None:
+    """Return one weight for each row, or None."""
     if weights is None:
         return None
     if isinstance(weights, numbers.Real):

@@ -25,7 +25,9 @@ class _Perceptron(Estimator):
 
     def _make_settings(self, objective: Any) -> MLP:
         optimizer = Adam() if self.optimizer is None else self.optimizer
-        settings = MLP(**self._list_keywords() | {"objective": objective, "optimizer": optimizer})
+        keywords = self._list_keywords()
+        keywords.update(objective=objective, optimizer=optimizer)
+        settings = MLP(**keywords)
         if self.learning_rate is None:
             return settings
         before, rate = optimizer.learning_rate, self.learning_rate

@@ -16,8 +16,6 @@ from ...core.errors import DataError
 from ...core.tensors import allocate
 from ...graph import Executor, Symbol
 from ...tables.schema.schema import Schema
-from ..planning.plan import SCORED_ROWS
-from ..training.stage import fill_block
 from .scaling import Scaling
 
 WEIGHT_SCHEMA = pa.schema(
@@ -28,11 +26,21 @@ WEIGHT_SCHEMA = pa.schema(
     ]
 )
 _GRAPH_SCHEMA = pa.schema([pa.field("json", pa.large_string(), False)])
+#: Rows are scored in blocks of this many, the last of which is padded.
+SCORED_ROWS = 256
 #: A few rows get a smaller block. A row's scores are the same in a block of any size.
 _FEW_ROWS = 8
 
 
-def to_table(weights: Mapping[str, Array]) -> pa.Table:
+def fill_block(inputs: Mapping[str, Array], fields: Mapping[str, Array], start: int) -> None:
+    """Copy a block of rows into a graph's inputs. A short one is padded with its first row."""
+    for name, array in inputs.items():
+        block = fields[name][start : start + len(array)]
+        array[: len(block)], array[len(block) :] = block, block[0]
+
+
+def weights_to_table(weights: Mapping[str, Array]) -> pa.Table:
+    """Return weights as a table of `WEIGHT_SCHEMA`."""
     batches = [
         pa.record_batch(
             [[name], [array.shape], pa.ListArray.from_arrays([0, array.size], array.flatten())],
@@ -43,8 +51,8 @@ def to_table(weights: Mapping[str, Array]) -> pa.Table:
     return pa.Table.from_batches(batches, WEIGHT_SCHEMA)
 
 
-def from_table(table: pa.Table) -> dict[str, Array]:
-    """Return read-only arrays of their own."""
+def weights_from_table(table: pa.Table) -> dict[str, Array]:
+    """Return the weights of such a table, as read-only copies."""
     weights = {}
     for name, shape, values in zip(*table.columns, strict=True):
         flat = values.values.to_numpy()
@@ -58,6 +66,8 @@ def from_table(table: pa.Table) -> dict[str, Array]:
 
 @dataclass(frozen=True, eq=False)
 class TrainedNetwork:
+    """A network's `TrainedModel`."""
+
     #: From the inputs to the (rows, outputs) scores.
     symbol: Symbol
     weights: Mapping[str, Array]
@@ -74,20 +84,24 @@ class TrainedNetwork:
         symbol = graph.from_json(tables["graph"]["json"][0].as_py())
         scaling = Scaling(schema, tables["scaling"])
         scaling.validate()
-        fitted = cls(symbol, from_table(tables["weights"]), scaling)
+        network = cls(symbol, weights_from_table(tables["weights"]), scaling)
         shapes = {n: (_FEW_ROWS, *kind.sizes) for n, kind in scaling.types.items()}
-        shapes |= {name: array.shape for name, array in fitted.weights.items()}
+        shapes |= {name: array.shape for name, array in network.weights.items()}
         outputs = symbol.infer_shape(**{name: shapes[name] for name in symbol.list_inputs()})[1]
         if outputs != [(_FEW_ROWS, schema.target.n_outputs)]:
             raise ValueError("its graph does not fit its classes")
-        return fitted
+        return network
 
     def store(self) -> dict[str, pa.Table]:
         text = pa.table([[self.symbol.to_json()]], schema=_GRAPH_SCHEMA)
-        return {"graph": text, "scaling": self.scaling.table, "weights": to_table(self.weights)}
+        return {
+            "graph": text,
+            "scaling": self.scaling.table,
+            "weights": weights_to_table(self.weights),
+        }
 
     def list_learned(self) -> list[pa.Table]:
-        return [self.scaling.table, to_table(self.weights).drop_columns("name")]
+        return [self.scaling.table, weights_to_table(self.weights).drop_columns("name")]
 
     def summarize(self) -> dict[str, Any]:
         shapes = {name: list(array.shape) for name, array in self.weights.items()}
@@ -105,7 +119,7 @@ class TrainedNetwork:
         n_rows, fields = values.shape[1], self.scaling.encode(values)
         size = _FEW_ROWS if n_rows <= _FEW_ROWS else SCORED_ROWS
         try:
-            executor = self._idle[size].get_nowait()
+            executor = self._idle_executors[size].get_nowait()
         except queue.Empty:
             executor = self._bind(size)
         inputs = {name: executor.arg_dict[name] for name in fields if name in executor.arg_dict}
@@ -113,13 +127,13 @@ class TrainedNetwork:
         for start in range(0, n_rows, size):
             fill_block(inputs, fields, start)
             scores[start : start + size] = executor.forward()[0][: n_rows - start]
-        self._idle[size].put(executor)
+        self._idle_executors[size].put(executor)
         if not np.isfinite(scores).all():
             raise DataError("the network gives a score that is not finite for a row of this table")
         return self.scaling.unscale_scores(scores)
 
     @functools.cached_property
-    def _idle(self) -> dict[int, "queue.SimpleQueue[Executor]"]:
+    def _idle_executors(self) -> dict[int, "queue.SimpleQueue[Executor]"]:
         return {size: queue.SimpleQueue() for size in (_FEW_ROWS, SCORED_ROWS)}
 
     def _bind(self, n_rows: int) -> Executor:

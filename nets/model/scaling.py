@@ -23,8 +23,8 @@ from ...tables.shards.shard import ShardCache
 NUMBERS, CODES, TENSOR, LABEL, WEIGHT = (
     f"input:{word}" for word in ("numbers", "codes", "tensor", "label", "weight")
 )
-#: No training row is this many deviations from the mean. A later one is held here.
-FURTHEST = 1e6
+#: No training row is this many deviations from the mean. A later one is clipped to it.
+MAX_DEVIATIONS = 1e6
 _CELLS_IN_CACHE = 1 << 15
 
 #: A row per feature, and then one for each label.
@@ -47,7 +47,7 @@ class Moments:
     sums: Array
 
 
-def _list_owners(features: Sequence[Feature]) -> Ints:
+def _list_row_features(features: Sequence[Feature]) -> Ints:
     """Return the feature of each row of a streamed block. A tensor has a row per element."""
     return np.repeat(np.arange(len(features)), [feature.size for feature in features])
 
@@ -61,23 +61,23 @@ def measure_moments(data: ShardCache, schema: Schema) -> Moments:
     counts, sums = np.zeros((2, n_columns), np.int64), ExactSums(2)
     lock = threading.Lock()
 
-    def add(owners: Ints, values: Floats2) -> None:
-        own, is_missing = ExactSums(2), np.isnan(values)
+    def add(row_features: Ints, values: Floats2) -> None:
+        block_sums, is_missing = ExactSums(2), np.isnan(values)
         step = max(1, _CELLS_IN_CACHE // len(values))
         for start in range(0, values.shape[1], step):
             x = np.nan_to_num(values[:, start : start + step].T, nan=0.0, posinf=0.0, neginf=0.0)
-            slots = np.tile(owners.astype(np.uint32), len(x))
+            slots = np.tile(row_features.astype(np.uint32), len(x))
             for terms in _list_terms(x.ravel()):
-                own.add(n_columns, slots, terms)
+                block_sums.add(n_columns, slots, terms)
         with lock:
-            sums.merge(n_columns, np.arange(n_columns, dtype=np.uint32), own)
-            np.add.at(counts[1], owners, n_missing := is_missing.sum(1))
-            np.add.at(counts[0], owners, values.shape[1] - n_missing)
+            sums.merge(n_columns, np.arange(n_columns, dtype=np.uint32), block_sums)
+            np.add.at(counts[1], row_features, n_missing := is_missing.sum(1))
+            np.add.at(counts[0], row_features, values.shape[1] - n_missing)
 
     positions = np.flatnonzero([feature.vocabulary is None for feature in schema.features])
     if numeric := [schema.features[i] for i in positions]:
-        owners = positions[_list_owners(numeric)]
-        shard.stream(numeric, lambda _, values: add(owners, values), finite=True)
+        row_features = positions[_list_row_features(numeric)]
+        shard.stream(numeric, lambda _, values: add(row_features, values), finite=True)
     for column, values in enumerate((*labels, weights), len(schema.features)):
         if values is not None and len(values):
             add(np.array([column]), values[None])
@@ -99,7 +99,7 @@ def _list_terms(x: Floats) -> list[Floats2]:
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """A number becomes `(x - center) / scale`, and a missing one 0.
+    """Standardises a network's inputs: `(x - center) / scale`, and 0 for a missing number.
 
     A column of numbers that had missing values in training also gets an input that is 1 where it
     is missing. A category's id is its code plus 1, and 0 if it is missing or new.
@@ -110,10 +110,11 @@ class Scaling:
 
     @classmethod
     def fit(cls, schema: Schema, shards: Sequence[Moments], scales_label: bool) -> Self:
+        """Compute the centers and scales from all the shards' moments."""
         n_present = np.sum([shard.n_present for shard in shards], axis=0).tolist()
         n_missing = np.sum([shard.n_missing for shard in shards], axis=0)
         sums = np.concatenate([shard.sums for shard in shards])
-        pairs = [describe(n, sums[:, i]) for i, n in enumerate(n_present[:-1])]
+        pairs = [_compute_mean_and_deviation(n, sums[:, i]) for i, n in enumerate(n_present[:-1])]
         link_function = find_objective(schema.target.objective).link_function
         for i in range(len(schema.features), len(pairs)):
             pairs[i] = link_function.choose_score_scaling(*pairs[i]) if scales_label else (0.0, 1.0)
@@ -160,18 +161,24 @@ class Scaling:
 
     def encode(self, values: Floats2) -> dict[str, Array]:
         """Return the inputs for a streamed block."""
-        n_rows, firsts = values.shape[1], self._firsts
-        codes = np.nan_to_num(values[firsts[self.categories]].T + 1, nan=0.0).astype(np.int32)
+        n_rows, first_rows = values.shape[1], self._first_rows
+        codes = np.nan_to_num(values[first_rows[self.categories]].T + 1, nan=0.0).astype(np.int32)
         is_missing = np.isnan(values)
         with np.errstate(over="ignore"):
-            scaled = (values - self._centers[self._owners, None]) / self._scales[self._owners, None]
-        rows = np.clip(scaled, -FURTHEST, FURTHEST, out=scaled).astype(np.float32)
+            scaled = (values - self._centers[self._row_features, None]) / self._scales[
+                self._row_features, None
+            ]
+        rows = np.clip(scaled, -MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled).astype(np.float32)
         rows[is_missing] = 0
-        numbers = np.concatenate([rows[firsts[self.numbers]], is_missing[firsts[self.flagged]]])
+        numbers = np.concatenate(
+            [rows[first_rows[self.numbers]], is_missing[first_rows[self.flagged]]]
+        )
         inputs = {NUMBERS: numbers.T, CODES: codes}
         for i in self.tensors:
             shape = self.schema.features[i].shape
-            inputs[f"{TENSOR}{i}"] = rows[firsts[i] : firsts[i + 1]].T.reshape(n_rows, *shape)
+            inputs[f"{TENSOR}{i}"] = rows[first_rows[i] : first_rows[i + 1]].T.reshape(
+                n_rows, *shape
+            )
         return inputs
 
     @property
@@ -193,11 +200,11 @@ class Scaling:
         return wide * self.label_scales[:, None] + self.label_centers[:, None]
 
     @functools.cached_property
-    def _owners(self) -> Ints:
-        return _list_owners(self.schema.features)
+    def _row_features(self) -> Ints:
+        return _list_row_features(self.schema.features)
 
     @functools.cached_property
-    def _firsts(self) -> Ints:
+    def _first_rows(self) -> Ints:
         return np.cumsum([0, *(feature.size for feature in self.schema.features)])
 
     @functools.cached_property
@@ -209,13 +216,18 @@ class Scaling:
         return np.array(self.table["scale"])
 
 
-def describe(count: int, terms: Array) -> tuple[float, float]:
+def _compute_mean_and_deviation(count: int, terms: Array) -> tuple[float, float]:
     """Return the mean and the standard deviation, which is taken as 1 for equal values."""
-    total, squares = (sum(map(Fraction, own.tolist()), Fraction()) for own in terms.T)
+    total, squares = (sum(map(Fraction, column.tolist()), Fraction()) for column in terms.T)
     mean = total / max(count, 1)
     return float(mean), math.sqrt(max(squares / max(count, 1) - mean * mean, Fraction())) or 1.0
 
 
 def find_mean_weight(shards: Sequence[Moments]) -> float | None:
+    """Return the mean of the rows' weights, or None if they have none."""
     count = sum(int(shard.n_present[-1]) for shard in shards)
-    return describe(count, np.concatenate([s.sums[:, -1] for s in shards]))[0] if count else None
+    return (
+        _compute_mean_and_deviation(count, np.concatenate([s.sums[:, -1] for s in shards]))[0]
+        if count
+        else None
+    )

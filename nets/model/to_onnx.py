@@ -6,37 +6,35 @@ from ...core.onnx_graph import OnnxGraph
 from ...graph.interop.to_onnx import add_symbol
 from ...tables.to_onnx import OnnxTable
 from .network import TrainedNetwork
-from .scaling import CODES, FURTHEST, NUMBERS, TENSOR, Scaling
+from .scaling import CODES, MAX_DEVIATIONS, NUMBERS, TENSOR, Scaling
 
 
-def add_network(graph: OnnxGraph, table: OnnxTable, fitted: TrainedNetwork) -> str:
-    """Return float64 (rows, outputs) scores."""
-    scaling, used = fitted.scaling, set(fitted.symbol.list_inputs())
+def add_network(graph: OnnxGraph, table: OnnxTable, network: TrainedNetwork) -> str:
+    """Add a network to an ONNX graph, and return its float64 (rows, outputs) scores."""
+    scaling, used = network.scaling, set(network.symbol.list_inputs())
     types = {name: kind for name, kind in scaling.types.items() if name in used}
     inputs = {name: _add_input(graph, table, scaling, name) for name in types}
-    scores = graph.cast(add_symbol(graph, fitted.symbol, inputs, types, fitted.weights), "float64")
+    scores = graph.cast(
+        add_symbol(graph, network.symbol, inputs, types, network.weights), "float64"
+    )
     return graph.add("Add", graph.add("Mul", scores, scaling.label_scales), scaling.label_centers)
 
 
 def _add_input(graph: OnnxGraph, table: OnnxTable, scaling: Scaling, name: str) -> str:
+    """Add the nodes that compute one of the network's inputs from the table's columns."""
     features = scaling.schema.features
     if name == NUMBERS:
         parts = []
         if scaling.numbers:
-            parts.append(
-                _scale(graph, scaling, table.read_columns(scaling.numbers), scaling.numbers)
-            )
+            values = table.read_columns(scaling.numbers)
+            parts.append(_scale(graph, scaling, values, scaling.numbers))
         if scaling.flagged:
             is_missing = graph.add("IsNaN", table.read_columns(scaling.flagged))
             parts.append(graph.cast(is_missing, "float32"))
         return _join(graph, table, parts, "float32")
     if name == CODES:
-        parts = [
-            graph.cast(
-                table.read_ids(i, 1 + np.arange(len(features[i].vocabulary or ())), 0), "int32"
-            )
-            for i in scaling.categories
-        ]
+        ids = {i: 1 + np.arange(len(features[i].vocabulary or ())) for i in scaling.categories}
+        parts = [graph.cast(table.read_ids(i, ids[i], 0), "int32") for i in ids]
         return _join(graph, table, parts, "int32")
     position = int(name.removeprefix(TENSOR))
     return _scale(graph, scaling, features[position].name, [position])
@@ -45,8 +43,8 @@ def _add_input(graph: OnnxGraph, table: OnnxTable, scaling: Scaling, name: str) 
 def _scale(graph: OnnxGraph, scaling: Scaling, values: str, positions: list[int]) -> str:
     centers, scales = (scaling.table[name].to_numpy()[positions] for name in ("center", "scale"))
     scaled = graph.add("Div", graph.add("Sub", values, centers), scales)
-    held = graph.cast(graph.add("Clip", scaled, -FURTHEST, FURTHEST), "float32")
-    return graph.add("Where", graph.add("IsNaN", values), np.float32(0), held)
+    clipped = graph.cast(graph.add("Clip", scaled, -MAX_DEVIATIONS, MAX_DEVIATIONS), "float32")
+    return graph.add("Where", graph.add("IsNaN", values), np.float32(0), clipped)
 
 
 def _join(graph: OnnxGraph, table: OnnxTable, parts: list[str], dtype: str) -> str:

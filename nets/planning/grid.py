@@ -1,86 +1,110 @@
-"""Who does what: how rows fall into lanes and steps, and workers into replicas and stages."""
+"""How rows are divided into steps and micro-batches, and workers into replicas and stages."""
 
 from dataclasses import dataclass
 from typing import Self
 
+from ..settings import Training
+
 #: The default batch leaves an epoch at least this many steps, within these sizes.
 _STEPS_PER_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 128, 32, 4096
-#: A lane costs a pass over the weights and their gradients, which its rows must outweigh.
-_LEAST_LANE_ROWS, _MOST_LANE_ROWS, _USUAL_LANES = 128, 512, 4
+#: A micro-batch costs a pass over the weights and their gradients, which its rows must outweigh.
+_LEAST_MICRO_ROWS, _MOST_MICRO_ROWS, _USUAL_MICRO_BATCHES = 128, 512, 4
 
 
 @dataclass(frozen=True)
 class Batching:
-    """An epoch is the positions 0 to `n_rows`, of which each step takes the next `batch_size`.
+    """Which rows make each micro-batch of each step.
 
-    Position `p` is row `p // n_lanes` of lane `p % n_lanes`, in that epoch's order of the lane.
+    The table is shuffled once into M fixed subsets, and subset `m` supplies micro-batch `m` of
+    every step. An epoch is the positions 0 to `n_rows`, of which each step takes the next
+    `batch_size`. Position `p` is row `p // M` of subset `p % M`, in that epoch's order.
     """
 
     n_rows: int
     batch_size: int
-    n_lanes: int
+    n_micro_batches: int
 
     @classmethod
-    def choose(
-        cls, n_rows: int, batch_size: int | None, micro_batches: int | None, lane_rows: int = 1
-    ) -> Self:
-        """The defaults follow the table's size, never the workers, and give each lane its rows."""
+    def choose(cls, n_rows: int, settings: Training, least_rows: int) -> Self:
+        """Fill in the sizes that the settings leave open, by the table and never by the workers.
+
+        A default batch has at least `least_rows` for each micro-batch.
+        """
+        batch_size, micro_batches = settings.batch_size, settings.micro_batches
         if batch_size is None:
             fitting = 1 << max(n_rows // _STEPS_PER_EPOCH, 1).bit_length() - 1
-            least = max(_SMALLEST_BATCH, (micro_batches or 1) * lane_rows)
+            least = max(_SMALLEST_BATCH, (micro_batches or 1) * least_rows)
             batch_size = max(min(fitting, _LARGEST_BATCH), least)
         batch_size = min(batch_size, n_rows)
-        usual = min(batch_size // _LEAST_LANE_ROWS, _USUAL_LANES)
-        n_lanes = micro_batches or max(1, usual, batch_size // _MOST_LANE_ROWS)
-        return cls(n_rows, batch_size, min(n_lanes, batch_size))
+        usual = min(batch_size // _LEAST_MICRO_ROWS, _USUAL_MICRO_BATCHES)
+        n_micro_batches = micro_batches or max(1, usual, batch_size // _MOST_MICRO_ROWS)
+        return cls(n_rows, batch_size, min(n_micro_batches, batch_size))
 
     @property
     def steps_per_epoch(self) -> int:
         return -(-self.n_rows // self.batch_size)
 
-    def count_before(self, lane: int, position: int) -> int:
-        """Return how many of a lane's rows come before a position."""
-        return (min(position, self.n_rows) - lane + self.n_lanes - 1) // self.n_lanes
+    def _count_before(self, micro_batch: int, position: int) -> int:
+        """Return how many rows of a micro-batch's subset come before a position."""
+        return (
+            min(position, self.n_rows) - micro_batch + self.n_micro_batches - 1
+        ) // self.n_micro_batches
 
-    def find_rows(self, lane: int, step: int) -> slice:
-        """Return a lane's part of a step, counted within the epoch."""
+    def list_subset_starts(self) -> list[int]:
+        """Return where each micro-batch's subset starts if they lie end to end, then the end."""
+        size, n_longer = divmod(self.n_rows, self.n_micro_batches)
+        return [i * size + min(i, n_longer) for i in range(self.n_micro_batches + 1)]
+
+    def find_rows(self, micro_batch: int, step: int) -> slice:
+        """Return the part of a micro-batch's subset that a step of an epoch takes."""
         start = step * self.batch_size
-        return slice(*(self.count_before(lane, p) for p in (start, start + self.batch_size)))
+        return slice(
+            *(self._count_before(micro_batch, p) for p in (start, start + self.batch_size))
+        )
 
-    def count_batch(self, step: int) -> int:
+    def count_batch_rows(self, step: int) -> int:
         return min(self.batch_size, self.n_rows - step * self.batch_size)
 
     def list_sizes(self) -> list[int]:
         """Return the sizes that a micro-batch can have, other than 0, the largest first."""
-        batches = self.batch_size, self.count_batch(self.steps_per_epoch - 1)
-        sizes = {n for rows in batches for n in (rows // self.n_lanes, -(-rows // self.n_lanes))}
+        batches = self.batch_size, self.count_batch_rows(self.steps_per_epoch - 1)
+        sizes = {
+            n
+            for rows in batches
+            for n in (rows // self.n_micro_batches, -(-rows // self.n_micro_batches))
+        }
         return sorted(sizes - {0}, reverse=True)
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Rank `r` is stage `r % n_stages` of replica `r // n_stages`. Ranks beyond the grid idle."""
+    """The workers as replicas of a pipeline of stages.
+
+    Rank `r` is stage `r % n_stages` of replica `r // n_stages`. Ranks beyond the grid idle.
+    """
 
     n_replicas: int
     n_stages: int
-    n_lanes: int
+    n_micro_batches: int
 
     @classmethod
-    def choose(cls, n_workers: int, stages: int, n_lanes: int) -> Self:
+    def choose(cls, n_workers: int, stages: int, n_micro_batches: int) -> Self:
         n_stages = min(stages, n_workers)
-        return cls(min(n_workers // n_stages, n_lanes), n_stages, n_lanes)
+        return cls(min(n_workers // n_stages, n_micro_batches), n_stages, n_micro_batches)
 
     @property
     def size(self) -> int:
         return self.n_replicas * self.n_stages
 
-    def find_lanes(self, replica: int) -> range:
-        return share(self.n_lanes, replica, self.n_replicas)
+    def find_micro_batches(self, replica: int) -> range:
+        """Return the micro-batches of each step that a replica computes."""
+        return split_evenly(self.n_micro_batches, replica, self.n_replicas)
 
-    def list_copies(self, stage: int) -> range:
+    def list_stage_ranks(self, stage: int) -> range:
         """Return the ranks of one stage, in the order of their replicas."""
         return range(stage, self.size, self.n_stages)
 
 
-def share(count: int, index: int, n_shares: int) -> range:
-    return range(count * index // n_shares, count * (index + 1) // n_shares)
+def split_evenly(count: int, index: int, n_parts: int) -> range:
+    """Return one of `n_parts` runs of about equal length that make up `range(count)`."""
+    return range(count * index // n_parts, count * (index + 1) // n_parts)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ...core.cpu.jit import Array
-from .grid import share
+from .grid import split_evenly
 from .tracing import Parameter, Role
 
 #: Parameters, and the replicas' shares of a bucket, begin at multiples of this many elements.
@@ -15,6 +15,8 @@ _LEAST_BUCKET, _MOST_BUCKETS = 1 << 18, 6
 
 
 class Bucket(NamedTuple):
+    """A run of the flat buffer whose gradients are reduced together."""
+
     names: tuple[str, ...]
     start: int
     stop: int
@@ -22,13 +24,16 @@ class Bucket(NamedTuple):
 
     def find_share(self, replica: int, n_replicas: int) -> slice:
         """Return the part of the flat buffer that a replica sums and updates."""
-        blocks = share((self.stop - self.start) // BLOCK, replica, n_replicas)
+        blocks = split_evenly((self.stop - self.start) // BLOCK, replica, n_replicas)
         return slice(self.start + blocks.start * BLOCK, self.start + blocks.stop * BLOCK)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The last layer comes first, as its gradient does. The states have the last bucket."""
+    """The offsets of a stage's parameters in one flat buffer.
+
+    The last layer comes first, as its gradient does. Ops' states have the last bucket.
+    """
 
     parameters: Sequence[Parameter]
     offsets: Mapping[str, int]
@@ -36,18 +41,21 @@ class Layout:
 
     @classmethod
     def arrange(cls, parameters: Sequence[Parameter]) -> Self:
+        """Lay out the parameters, and cut them into buckets."""
         offsets: dict[str, int] = {}
         buckets: list[Bucket] = []
         start = stop = 0
         for role in (Role.DENSE, Role.STATE):
-            own = [parameter for parameter in reversed(parameters) if parameter.role is role]
-            least = max(_LEAST_BUCKET, sum(parameter.size for parameter in own) // _MOST_BUCKETS)
+            members = [parameter for parameter in reversed(parameters) if parameter.role is role]
+            least = max(
+                _LEAST_BUCKET, sum(parameter.size for parameter in members) // _MOST_BUCKETS
+            )
             names: list[str] = []
-            for parameter in own:
+            for parameter in members:
                 offsets[parameter.name] = stop
                 names.append(parameter.name)
                 stop += -(-parameter.size // BLOCK) * BLOCK
-                if parameter is own[-1] or (role is Role.DENSE and stop - start >= least):
+                if parameter is members[-1] or (role is Role.DENSE and stop - start >= least):
                     buckets.append(Bucket(tuple(names), start, stop, role is Role.STATE))
                     start, names = stop, []
         return cls(parameters, offsets, buckets)

@@ -9,15 +9,17 @@ from ...core.group import QUEUE_MESSAGES
 
 
 class Action(NamedTuple):
+    """The forward or the backward pass of one micro-batch."""
+
     is_backward: bool
-    lane: int
+    micro_batch: int
 
     def __str__(self) -> str:
-        return f"{'FB'[self.is_backward]}{self.lane}"
+        return f"{'FB'[self.is_backward]}{self.micro_batch}"
 
 
 class Transfer(NamedTuple):
-    """One end of a value's journey between two stages."""
+    """The sending or the receiving of one value, with the stage at the other end."""
 
     is_send: bool
     stage: int
@@ -28,23 +30,26 @@ class Transfer(NamedTuple):
 Traffic: TypeAlias = Sequence[Sequence[Transfer]]
 
 
-def _interleave(lanes: range, lead: int) -> list[Action]:
-    """The forward passes keep `lead` lanes ahead of the backward ones."""
-    actions = [Action(False, lane) for lane in lanes[:lead]]
-    for i, lane in enumerate(lanes):
-        actions += [Action(False, ahead) for ahead in lanes[i + lead : i + lead + 1]]
-        actions.append(Action(True, lane))
+def _interleave(micro_batches: range, lead: int) -> list[Action]:
+    """Alternate the passes, with the forward ones `lead` micro-batches ahead."""
+    actions = [Action(False, micro_batch) for micro_batch in micro_batches[:lead]]
+    for i, micro_batch in enumerate(micro_batches):
+        actions += [Action(False, ahead) for ahead in micro_batches[i + lead : i + lead + 1]]
+        actions.append(Action(True, micro_batch))
     return actions
 
 
-def gpipe(n_stages: int, lanes: range) -> list[list[Action]]:
-    """All the forward passes come first, so a stage holds the values of every lane at once."""
-    return [_interleave(lanes, len(lanes) if n_stages > 1 else 0) for _ in range(n_stages)]
+def gpipe(n_stages: int, micro_batches: range) -> list[list[Action]]:
+    """Run all the forward passes first. A stage holds the activations of every micro-batch."""
+    return [
+        _interleave(micro_batches, len(micro_batches) if n_stages > 1 else 0)
+        for _ in range(n_stages)
+    ]
 
 
-def one_f_one_b(n_stages: int, lanes: range) -> list[list[Action]]:
-    """A stage holds the values of one lane more than there are stages after it."""
-    return [_interleave(lanes, n_stages - 1 - stage) for stage in range(n_stages)]
+def one_f_one_b(n_stages: int, micro_batches: range) -> list[list[Action]]:
+    """Alternate the passes. A stage holds one micro-batch more than there are later stages."""
+    return [_interleave(micro_batches, n_stages - 1 - stage) for stage in range(n_stages)]
 
 
 SCHEDULES: Mapping[str, Callable[[int, range], list[list[Action]]]] = {
@@ -54,7 +59,7 @@ SCHEDULES: Mapping[str, Callable[[int, range], list[list[Action]]]] = {
 
 
 def count_in_flight(actions: Sequence[Action]) -> int:
-    """Return the most lanes that are between their two passes at one time."""
+    """Return the most micro-batches that are between their two passes at one time."""
     most = now = 0
     for action in actions:
         now += -1 if action.is_backward else 1
@@ -65,21 +70,21 @@ def count_in_flight(actions: Sequence[Action]) -> int:
 def check_deadlock(schedule: Sequence[Sequence[Action]], traffic: Sequence[Traffic]) -> None:
     """Play the schedule through, with queues as short as the links', and raise if it sticks."""
     waiting = [
-        collections.deque((a, transfer) for a in actions for transfer in own[a.is_backward])
-        for actions, own in zip(schedule, traffic, strict=True)
+        collections.deque((a, transfer) for a in actions for transfer in transfers[a.is_backward])
+        for actions, transfers in zip(schedule, traffic, strict=True)
     ]
     queues: dict[tuple[int, int], set[tuple[int, int]]] = collections.defaultdict(set)
 
     def advance(stage: int) -> bool:
         action, (is_send, other, number) = waiting[stage][0]
         queue = queues[(stage, other) if is_send else (other, stage)]
-        if len(queue) >= QUEUE_MESSAGES if is_send else (action.lane, number) not in queue:
+        if len(queue) >= QUEUE_MESSAGES if is_send else (action.micro_batch, number) not in queue:
             return False
-        queue ^= {(action.lane, number)}
+        queue ^= {(action.micro_batch, number)}
         waiting[stage].popleft()
         return True
 
-    while stages := [stage for stage, own in enumerate(waiting) if own]:
+    while stages := [stage for stage, transfers in enumerate(waiting) if transfers]:
         if not sum(map(advance, stages)):
             stuck = "; ".join(
                 f"stage {stage} waits in {action} to {'send to' if t.is_send else 'receive from'} "

@@ -1,5 +1,6 @@
 """A plan for people to read: the partition, each worker's memory and traffic, and the schedule."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,23 +21,23 @@ _FLOAT_BYTES = 4
 
 
 def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
-    """Return plain JSON values. Bytes are for a step with a full batch."""
+    """Return a plan as JSON values. Bytes are for a step with a full batch."""
     batching, grid = plan.batching, plan.grid
-    parts = [own.training[max(own.training)] for own in plan.stages.values()]
+    parts = [stage_plan.training[max(stage_plan.training)] for stage_plan in plan.stages.values()]
     work = [sum(estimate_work(_list_ops(part))) for part in parts]
     ops = [node for node in walk_from(placed.heads) if not isinstance(node.op, LeafOp)]
     stages = [
         {
             "ops": [node.name for node in ops if node.group == str(stage)],
-            "parameters": sum(parameter.size for parameter in own.layout.parameters),
+            "parameters": sum(parameter.size for parameter in stage_plan.layout.parameters),
             "share_of_work": work[stage] / max(sum(work), 1),
         }
-        for stage, own in plan.stages.items()
+        for stage, stage_plan in plan.stages.items()
     ]
     return {
         "rows": batching.n_rows,
         "batch_size": batching.batch_size,
-        "micro_batches": batching.n_lanes,
+        "micro_batches": batching.n_micro_batches,
         "steps": plan.n_steps,
         "replicas": grid.n_replicas,
         "idle_workers": n_workers - grid.size,
@@ -46,28 +47,37 @@ def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
 
 
 def _list_ops(part: LoweredGraph) -> list[Any]:
-    return [
-        node
-        for nodes in part.list_nodes()
-        for node in nodes
-        if not isinstance(node.op, CommunicationOp)
-    ]
+    nodes = itertools.chain.from_iterable(part.list_nodes())
+    return [node for node in nodes if not isinstance(node.op, CommunicationOp)]
 
 
 def _describe_worker(plan: Plan, rank: int, parts: Sequence[LoweredGraph]) -> dict[str, Any]:
-    grid, batching = plan.grid, plan.batching
+    """Return one worker's memory, traffic and schedule."""
+    grid, starts = plan.grid, plan.batching.list_subset_starts()
     replica, stage = divmod(rank, grid.n_stages)
-    own, part, lanes = plan.stages[stage], parts[stage], grid.find_lanes(replica)
-    layout, n_states = own.layout, plan.optimizer.n_states
+    stage_plan, part, micro_batches = (
+        plan.stages[stage],
+        parts[stage],
+        grid.find_micro_batches(replica),
+    )
+    layout, n_states = stage_plan.layout, plan.settings.optimizer.n_states
     shares = [(bucket, bucket.find_share(replica, grid.n_replicas)) for bucket in layout.buckets]
     owned = sum(share.stop - share.start for _, share in shares)
     updated = sum(share.stop - share.start for bucket, share in shares if not bucket.is_state)
-    n_buffers = 1 + max(count_waiting(lanes, lane, grid.n_lanes) for lane in lanes)
-    row_bytes = count_bytes(tuple(plan.inputs[name] for name in plan.reads[stage]))
+    n_buffers = 1 + max(
+        count_waiting(micro_batches, micro_batch, grid.n_micro_batches)
+        for micro_batch in micro_batches
+    )
+    row_bytes = count_bytes(tuple(plan.inputs[name] for name in plan.stage_inputs[stage]))
     sends = [e.operation for e in part.forward.effects + part.backward.effects]
-    keys = [prefix + key for names in own.lookups for key in names for prefix in (GRADIENT, IDS)]
+    keys = [
+        p + key for names in stage_plan.lookups.values() for key in names for p in (GRADIENT, IDS)
+    ]
     sparse = count_bytes(tuple(part.backward.writes[key].type for key in keys))
-    n_subtrees, n_peers = len(list_subtrees(lanes, grid.n_lanes)), grid.n_replicas - 1
+    n_subtrees, n_peers = (
+        len(list_subtrees(micro_batches, grid.n_micro_batches)),
+        grid.n_replicas - 1,
+    )
     return {
         "rank": rank,
         "replica": replica,
@@ -78,48 +88,47 @@ def _describe_worker(plan: Plan, rank: int, parts: Sequence[LoweredGraph]) -> di
             "optimizer": _FLOAT_BYTES * n_states * (updated + sum(t.size for t in layout.tables)),
             "activations": plan_memory(make_schedule(part)).arena_bytes
             * count_in_flight(plan.schedules[rank]),
-            "rows": row_bytes * sum(batching.count_before(lane, batching.n_rows) for lane in lanes),
+            "rows": row_bytes * (starts[micro_batches.stop] - starts[micro_batches.start]),
         },
         "sent_bytes": {
-            "to stages": len(lanes)
+            "to stages": len(micro_batches)
             * count_bytes(tuple(n.inputs[0].type for n in sends if isinstance(n.op, Send))),
             "to replicas": _FLOAT_BYTES * (n_subtrees * (layout.size - owned) + n_peers * owned)
-            + n_peers * len(lanes) * sparse,
+            + n_peers * len(micro_batches) * sparse,
         },
         "schedule": " ".join(map(str, plan.schedules[rank])),
     }
 
 
-def format_plan(about: Mapping[str, Any]) -> Iterator[str]:
+def format_plan(summary: Mapping[str, Any]) -> Iterator[str]:
     """Yield the lines that show what `describe_plan` gave."""
     yield (
-        f"{about['rows']:,} rows, in {about['steps']:,} steps of {about['batch_size']} rows, "
-        f"each in {about['micro_batches']} micro-batch(es)."
+        f"{summary['rows']:,} rows, in {summary['steps']:,} steps of {summary['batch_size']} rows, "
+        f"each in {summary['micro_batches']} micro-batch(es)."
     )
-    idle = f", and {about['idle_workers']} idle worker(s)" if about["idle_workers"] else ""
-    yield f"{about['replicas']} replica(s) of {len(about['stages'])} stage(s){idle}.\n"
-    for i, stage in enumerate(about["stages"]):
-        ops = (
-            stage["ops"]
-            if len(stage["ops"]) <= 8
-            else [*stage["ops"][:4], "...", *stage["ops"][-3:]]
-        )
+    idle = f", and {summary['idle_workers']} idle worker(s)" if summary["idle_workers"] else ""
+    yield f"{summary['replicas']} replica(s) of {len(summary['stages'])} stage(s){idle}.\n"
+    for i, stage in enumerate(summary["stages"]):
+        ops = stage["ops"]
+        ops = ops if len(ops) <= 8 else [*ops[:4], "...", *ops[-3:]]
         yield (
             f"stage {i}: {stage['share_of_work']:.0%} of the work, {stage['parameters']:,} "
             f"parameters: {', '.join(ops)}"
         )
     for key, title in (("memory_bytes", "Memory"), ("sent_bytes", "Sent per step")):
-        yield f"\n{title:<30}" + "".join(f"{name:>13}" for name in about["workers"][0][key])
-        for worker in about["workers"]:
-            yield _name(worker) + "".join(f"{_show(n):>13}" for n in worker[key].values())
+        yield f"\n{title:<30}" + "".join(f"{name:>13}" for name in summary["workers"][0][key])
+        for worker in summary["workers"]:
+            yield _name_worker(worker) + "".join(
+                f"{_format_bytes(n):>13}" for n in worker[key].values()
+            )
     yield "\nSchedule (F is a micro-batch's forward pass, and B its backward pass)"
-    yield from (f"{_name(worker)}  {worker['schedule']}" for worker in about["workers"])
+    yield from (f"{_name_worker(worker)}  {worker['schedule']}" for worker in summary["workers"])
 
 
-def _name(worker: Mapping[str, Any]) -> str:
+def _name_worker(worker: Mapping[str, Any]) -> str:
     return "worker {rank} (replica {replica}, stage {stage})".format_map(worker).ljust(30)
 
 
-def _show(n_bytes: int) -> str:
+def _format_bytes(n_bytes: int) -> str:
     level = min(max(n_bytes.bit_length() - 1, 0) // 10, 3)
     return f"{n_bytes / 1024**level:.{min(level, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[level]}"

@@ -18,20 +18,20 @@ from ...graph.partition.placement import regroup
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import OnWorkers
 from ..lr_schedules import Cosine
-from ..model.network import TrainedNetwork, from_table
+from ..model.network import TrainedNetwork, weights_from_table
 from ..model.scaling import Scaling, find_mean_weight, measure_moments
 from ..settings import Network, Training, store_settings
 from ..training.snapshots import BEST, FRAGMENT_SCHEMA
 from .grid import Batching, Grid
 from .plan import Plan, make_plan
 from .plan_summary import describe_plan
-from .tracing import Role, draft, mixes_rows
+from .tracing import Role, mixes_rows, trace_network
 
 _LEAST_NORM_ROWS = 8
 
 
 class NetworkStrategy:
-    """A `TrainingStrategy`. It plans anew whenever the number of workers changes."""
+    """The `TrainingStrategy` of networks. It plans anew when the number of workers changes."""
 
     unit = "step"
     empty = FRAGMENT_SCHEMA.empty_table()
@@ -48,11 +48,10 @@ class NetworkStrategy:
         moments = on_workers(measure_moments, schema)
         # A loss of the user's own may need the labels as they are, as one for counts does.
         scales_label = not any(map(callable, (settings.objective, getattr(settings, "loss", None))))
-        scaling, mean_weight = Scaling.fit(schema, moments, scales_label), find_mean_weight(moments)
-        self._scaling, self._mean_weight = scaling, mean_weight
-        self._blueprint = draft(settings, scaling, mean_weight is not None)
+        scaling = Scaling.fit(schema, moments, scales_label)
+        self._traced = trace_network(settings, scaling, find_mean_weight(moments))
         self._batching = self._choose_batching(n_rows)
-        if isinstance(settings, Network) and mixes_rows(self._blueprint):
+        if isinstance(settings, Network) and mixes_rows(self._traced):
             logger.warn(
                 "a row's scores depend on the other rows of its batch, so predictions will change "
                 "with the table's order; check the axis of each softmax, mean or sum"
@@ -62,20 +61,19 @@ class NetworkStrategy:
         self._plans: dict[int, tuple[Plan, Symbol]] = {}
 
     def describe(self, n_workers: int) -> dict[str, Any]:
-        return describe_plan(*self._plan_for(n_workers), n_workers)
+        plan, placed = self._plan_for(n_workers)
+        return describe_plan(plan, placed, n_workers)
 
     def identify(self) -> dict[str, Any]:
-        settings, symbol = store_settings(self._settings), self._blueprint.symbol
+        settings, symbol = store_settings(self._settings), self._traced.symbol
         untagged = regroup(symbol, [""] * len(walk_from(symbol.heads)))
         digest = hashlib.sha256(untagged.to_json().encode())
-        for parameter in self._blueprint.parameters:
-            digest.update(
-                parameter.start.tobytes() if isinstance(parameter.start, np.ndarray) else b""
-            )
-        settings |= {
-            "batch_size": self._batching.batch_size,
-            "micro_batches": self._batching.n_lanes,
-        }
+        for parameter in self._traced.parameters:
+            if isinstance(parameter.init, np.ndarray):
+                digest.update(parameter.init.tobytes())
+        settings.update(
+            batch_size=self._batching.batch_size, micro_batches=self._batching.n_micro_batches
+        )
         for name in ("objective", "epochs", "stages", "schedule", "fn", "loss"):
             settings.pop(name, None)
         return settings | {"the network or its first weights": {"hash": digest.hexdigest()}}
@@ -87,41 +85,40 @@ class NetworkStrategy:
                 f"the rate keeps its first horizon, so it is 0 from step {state.horizon} on, and "
                 "the added epochs learn nothing; start anew, or give Cosine a floor from the start"
             )
-        whole, starts = replace(self._plan_for(n_workers)[0], horizon=state.horizon), []
-        for plan in map(whole.for_rank, range(n_workers)):
-            names = [p.name for own in plan.stages.values() for p in own.layout.parameters]
-            is_own = pc.is_in(state.learned["name"], pa.array(names, pa.string()))
-            starts.append((plan, Parcel(state.learned.filter(is_own))))
+        full_plan, starts = replace(self._plan_for(n_workers)[0], horizon=state.horizon), []
+        for plan in map(full_plan.for_rank, range(n_workers)):
+            names = [p.name for stage in plan.stages.values() for p in stage.layout.parameters]
+            is_needed = pc.is_in(state.learned["name"], pa.array(names, pa.string()))
+            starts.append((plan, Parcel(state.learned.filter(is_needed))))
         return starts
 
     def merge(self, state: State, commits: Sequence[Commit]) -> pa.Table:
-        """The best weights are sent only by the window that found them."""
+        """Join the ranks' fragments. The best weights come only with the window that found them."""
         tables = [commit.learned.detach() for commit in commits if commit.learned]
         if commits[0].progress.best_step == state.progress.best_step:
             tables.append(state.learned.filter(pc.equal(state.learned["slot"], BEST)))
         return pa.concat_tables([self.empty, *tables])
 
     def finish(self, state: State, collected: Sequence[Parcel]) -> TrainedNetwork:
-        progress, blueprint = state.progress, self._blueprint
+        progress, traced = state.progress, self._traced
         if self._settings.early_stopping is not None:
-            best, last = (
-                n // self._batching.steps_per_epoch for n in (progress.best_step, progress.step)
-            )
+            best, last = progress.best_step // self.period, progress.step // self.period
             self._logger.say(
                 f"The validation loss was least after epoch {best} of {last}; the model has those "
                 "weights."
             )
-        found = {
-            name: array for part in collected for name, array in from_table(part.table).items()
-        }
-        weights = {parameter.name: found[parameter.name] for parameter in blueprint.parameters}
-        return TrainedNetwork(blueprint.symbol[1], weights, self._scaling)
+        arrays = weights_from_table(pa.concat_tables(part.table for part in collected))
+        weights = {parameter.name: arrays[parameter.name] for parameter in traced.parameters}
+        return TrainedNetwork(traced.symbol[1], weights, traced.scaling)
 
     def _choose_batching(self, n_rows: int) -> Batching:
-        normalizes = any(own.role is Role.STATE for own in self._blueprint.parameters)
-        sizes = self._settings.batch_size, self._settings.micro_batches
-        batching = Batching.choose(n_rows, *sizes, 2 * _LEAST_NORM_ROWS if normalizes else 1)
-        if normalizes and (rows := batching.batch_size // batching.n_lanes) < _LEAST_NORM_ROWS:
+        normalizes = any(p.role is Role.STATE for p in self._traced.parameters)
+        least_rows = 2 * _LEAST_NORM_ROWS if normalizes else 1
+        batching = Batching.choose(n_rows, self._settings, least_rows)
+        if (
+            normalizes
+            and (rows := batching.batch_size // batching.n_micro_batches) < _LEAST_NORM_ROWS
+        ):
             self._logger.warn(
                 f"batch norm sees only the {rows} row(s) of a micro-batch, which are too few to "
                 "normalise by; raise batch_size (--batch-size) or lower micro_batches"
@@ -130,22 +127,17 @@ class NetworkStrategy:
 
     def _plan_for(self, n_workers: int) -> tuple[Plan, Symbol]:
         if n_workers not in self._plans:
-            self._plans[n_workers] = make_plan(
-                self._settings,
-                self._blueprint,
-                self._scaling,
-                self._mean_weight,
-                self._batching,
-                n_workers,
-            )
-            self._announce(self._plans[n_workers][0].grid, n_workers)
+            plan, placed = make_plan(self._settings, self._traced, self._batching, n_workers)
+            self._plans[n_workers] = plan, placed
+            self._announce(plan.grid, n_workers)
         return self._plans[n_workers]
 
     def _announce(self, grid: Grid, n_workers: int) -> None:
+        """Log the size of the job, and warn of idle workers."""
         batching, settings = self._batching, self._settings
         self._logger.say(
-            f"{sum(p.size for p in self._blueprint.parameters):,} parameters; batches of "
-            f"{batching.batch_size} rows in {batching.n_lanes} micro-batch(es); "
+            f"{sum(p.size for p in self._traced.parameters):,} parameters; batches of "
+            f"{batching.batch_size} rows in {batching.n_micro_batches} micro-batch(es); "
             f"{grid.n_replicas} replica(s) of {grid.n_stages} stage(s)."
         )
         if grid.n_stages < settings.stages:
@@ -156,7 +148,7 @@ class NetworkStrategy:
         if n_workers // grid.n_stages > grid.n_replicas:
             self._logger.warn(
                 f"{n_workers - grid.size} of {n_workers} workers idle, since each replica needs a "
-                f"micro-batch and there are {batching.n_lanes}; raise micro_batches "
+                f"micro-batch and there are {batching.n_micro_batches}; raise micro_batches "
                 "(--micro-batches), which changes the model, or stages, which does not"
             )
         elif n_workers > grid.size:

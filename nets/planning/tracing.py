@@ -1,4 +1,4 @@
-"""A network's whole graph, checked: its scores, its loss, and the variables that it learns."""
+"""Tracing: calling the user's functions to get a network's whole graph, and checking it."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -32,10 +32,12 @@ _TRIAL_ROWS = 1009
 
 
 class Role(enum.Enum):
+    """How training changes a parameter."""
+
     DENSE = enum.auto()
     #: A table that only embeddings read. Its gradient is rows.
     SPARSE = enum.auto()
-    #: An op updates it. It becomes the mean of what the lanes made of it.
+    #: An op updates it. It becomes the mean of its new values in the micro-batches.
     STATE = enum.auto()
     #: Training does not reach it, or it is the state of an op that is held in inference mode.
     FROZEN = enum.auto()
@@ -43,11 +45,14 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class Parameter:
+    """A variable of the graph that is not an input."""
+
     name: str
     shape: tuple[int, ...]
     role: Role
-    start: initializers.Initializer | Array = field(compare=False)
-    #: Its place among all the parameters, which seeds its first values.
+    #: What its first values are drawn from, or those values.
+    init: initializers.Initializer | Array = field(compare=False)
+    #: Its index among all the parameters, which seeds its first values.
     position: int
 
     @property
@@ -55,39 +60,48 @@ class Parameter:
         return int(np.prod(self.shape))
 
     def draw(self, seed: int) -> Array:
-        if isinstance(self.start, np.ndarray):
-            return self.start
-        return self.start.draw(self.shape, derive_key(seed, "initial value", self.position))
+        if isinstance(self.init, np.ndarray):
+            return self.init
+        return self.init.draw(self.shape, derive_key(seed, "initial value", self.position))
 
 
 @dataclass(frozen=True)
 class TracedNetwork:
+    """A network's graph with its loss, before it is differentiated or cut into stages."""
+
     #: The weighted sum of a micro-batch's losses, and its (rows, outputs) scores.
     symbol: Symbol
     #: The type of one row of each input.
     inputs: Mapping[str, TensorType]
     parameters: Sequence[Parameter]
+    scaling: Scaling
+    mean_weight: float | None
 
-    def shape_inputs(self, n_rows: int) -> dict[str, tuple[int, ...]]:
-        return {name: (n_rows, *kind.sizes) for name, kind in self.inputs.items()}
+    def list_shapes(self, n_rows: int) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each input and parameter, for this many rows."""
+        inputs = {name: (n_rows, *kind.sizes) for name, kind in self.inputs.items()}
+        return inputs | {parameter.name: parameter.shape for parameter in self.parameters}
 
 
-def draft(settings: Training, scaling: Scaling, is_weighted: bool) -> TracedNetwork:
+def trace_network(settings: Training, scaling: Scaling, mean_weight: float | None) -> TracedNetwork:
+    """Build the graph of the scores and the loss, and find its parameters."""
     target, loss = scaling.schema.target, getattr(settings, "loss", None)
     label_shape = (len(target.labels),) if target.more_labels else ()
     label_type = TensorType(label_shape, "int64" if target.objective == "multiclass" else "float32")
     types = scaling.types | {LABEL: label_type, WEIGHT: TensorType((), "float32")}
     with fresh_name_scope():
         built = settings.build(Inputs(scaling))
-        scores = _fit_rows("fn", built, types, target.n_outputs)
+        scores = _check_row_values("fn", built, types, target.n_outputs)
         labels = graph.variable(LABEL, (None, *label_shape), label_type.dtype)
         losses = (
             loss(scores, labels)
             if callable(loss)
             else _build_objective_loss(settings, scaling, scores, labels)
         )
-        losses = graph.reshape(_fit_rows("loss", losses, types, 1), -1)
-        total = graph.sum(losses * graph.variable(WEIGHT, (None,)) if is_weighted else losses)
+        losses = graph.reshape(_check_row_values("loss", losses, types, 1), -1)
+        total = graph.sum(
+            losses if mean_weight is None else losses * graph.variable(WEIGHT, (None,))
+        )
     symbol = graph.group(total, scores)
     nodes, used = walk_from(symbol.heads), set(symbol.list_inputs())
     inputs = {name: kind for name, kind in types.items() if name in used}
@@ -98,20 +112,20 @@ def draft(settings: Training, scaling: Scaling, is_weighted: bool) -> TracedNetw
     parameters = _list_parameters(symbol, inputs, getattr(settings, "weights", None) or {})
     if all(parameter.role in (Role.STATE, Role.FROZEN) for parameter in parameters):
         raise GraphError("the network has no variable to learn")
-    return TracedNetwork(symbol, inputs, parameters)
+    return TracedNetwork(symbol, inputs, parameters, scaling, mean_weight)
 
 
-def mixes_rows(blueprint: TracedNetwork) -> bool:
+def mixes_rows(traced: TracedNetwork) -> bool:
     """Whether the first row's scores change with the other rows, in a trial on made-up ones."""
-    symbol = blueprint.symbol[1]
+    symbol = traced.symbol[1]
     used, rng = set(symbol.list_inputs()), np.random.default_rng(0)
     inputs = {
         name: (rng.normal(size=(3, *kind.sizes)) * (kind.dtype == "float32")).astype(kind.dtype)
-        for name, kind in blueprint.inputs.items()
+        for name, kind in traced.inputs.items()
         if name in used
     }
-    learned = (own for own in blueprint.parameters if own.name in used)
-    arrays = inputs | {own.name: np.array(own.draw(0), np.float32) for own in learned}
+    learned = (p for p in traced.parameters if p.name in used)
+    arrays = inputs | {p.name: np.array(p.draw(0), np.float32) for p in learned}
     args = {name: arrays[name] for name in symbol.list_arguments()}
     states = {name: arrays[name] for name in symbol.list_auxiliary_states()}
     executor = symbol.bind(args, None, "null", states, backend="numpy")
@@ -141,19 +155,18 @@ def _build_objective_loss(
     return graph.mean(graph.flatten(graph.expand_dims(losses, 1)), axis=1)
 
 
-def _try_shapes(symbol: Symbol, types: Mapping[str, TensorType], rows: int) -> dict[str, Any]:
-    return {n: (rows, *types[n].sizes) for n in symbol.list_inputs() if n in types}
-
-
-def _fit_rows(maker: str, symbol: Any, types: Mapping[str, TensorType], width: int) -> Symbol:
+def _check_row_values(
+    keyword: str, symbol: Any, types: Mapping[str, TensorType], width: int
+) -> Symbol:
     """Return what a user's function gave as float32 of shape (rows, width)."""
     if not isinstance(symbol, Symbol) or len(symbol) != 1:
-        raise GraphError(f"{maker} must return a Symbol with one output, not {symbol!r:.80}")
+        raise GraphError(f"{keyword} must return a Symbol with one output, not {symbol!r:.80}")
     nodes, (node, index) = walk_from(symbol.heads), symbol.as_output
-    kind = infer_types(nodes, _try_shapes(symbol, types, _TRIAL_ROWS))[node][index]
+    shapes = {n: (_TRIAL_ROWS, *types[n].sizes) for n in symbol.list_inputs() if n in types}
+    kind = infer_types(nodes, shapes)[node][index]
     if kind.shape not in [(_TRIAL_ROWS, width), *[(_TRIAL_ROWS,)] * (width == 1)]:
         raise ShapeError(
-            f"{maker} must give {width} value(s) for each row, but for {_TRIAL_ROWS} rows {node} "
+            f"{keyword} must give {width} value(s) for each row, but for {_TRIAL_ROWS} rows {node} "
             f"gives {kind}"
         )
     symbol = symbol if kind.dtype == "float32" else graph.cast(symbol, "float32")
@@ -161,6 +174,7 @@ def _fit_rows(maker: str, symbol: Any, types: Mapping[str, TensorType], width: i
 
 
 def _check_node(node: Operation) -> None:
+    """Refuse an op whose results would depend on the workers, or differ between predictions."""
     if node.op.stateful or (node.op.states and not node.op.differentiable):
         raise GraphError(f"{node} has effects of its own, which would depend on the workers")
     if getattr(node.op, "training", None) is True:
@@ -170,14 +184,15 @@ def _check_node(node: Operation) -> None:
 def _list_parameters(
     symbol: Symbol, inputs: Mapping[str, TensorType], weights: Mapping[str, Any]
 ) -> list[Parameter]:
+    """Return the variables that are not inputs, each with its shape, role and initializer."""
     nodes = walk_from(symbol.heads)
     variables = {name: node for name, node in index_variables(nodes).items() if name not in inputs}
     for name in weights:
         if name not in variables:
             hint = list_choices(str(name), variables)
             raise SettingError(f"weights has {name!r}, which the network has not; {hint}")
-    given = {name: read_value(name, value, "float32") for name, value in weights.items()}
-    shapes = {name: array.shape for name, array in given.items()}
+    arrays = {name: read_value(name, value, "float32") for name, value in weights.items()}
+    shapes = {name: array.shape for name, array in arrays.items()}
     first, second = (
         infer_types(nodes, shapes | {n: (rows, *kind.sizes) for n, kind in inputs.items()})
         for rows in (_TRIAL_ROWS, 1)
@@ -200,17 +215,21 @@ def _list_parameters(
         if node.op.in_mode(True).updates_states():
             roles |= dict.fromkeys(node.list_states(), Role.STATE)
     starts = find_initializers(nodes, kinds)
+    inits = {
+        name: _choose_initializer(node, starts[node]) for name, node in variables.items()
+    } | arrays
     return [
-        Parameter(
-            name, kinds[node].sizes, roles[node], given.get(name, _choose(node, starts[node])), i
-        )
+        Parameter(name, kinds[node].sizes, roles[node], init=inits[name], position=i)
         for i, (name, node) in enumerate(variables.items())
     ]
 
 
-def _choose(variable: Operation, start: float | OpUniform | None) -> initializers.Initializer:
+def _choose_initializer(
+    variable: Operation, start: float | OpUniform | None
+) -> initializers.Initializer:
+    """Return a variable's own initializer, or else the one that its first op suggests."""
     if text := variable.attrs.get(initializers.ATTRIBUTE):
-        return initializers.parse(text)
+        return initializers.restore_initializer(text)
     if isinstance(start, OpUniform):
         return initializers.Uniform(start.limit)
     return initializers.Normal() if start is None else initializers.Constant(start)

@@ -1,8 +1,8 @@
-"""Moving the rows of every shard, as a network's inputs, to the workers that will use them."""
+"""Loading: encoding each shard's rows, and sending them to the workers that will use them."""
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,14 +17,15 @@ from ..planning.grid import share
 from ..planning.plan import Plan
 from .shuffling import permute
 
-#: The labels and the weights as they were, for the metrics.
-TRUTH, MASS = "truth", "mass"
-_PLACE = "place"
+#: The labels and the weights before scaling, for the metrics.
+RAW_LABELS, RAW_WEIGHTS = "raw labels", "raw weights"
+#: Where each row of a message goes, among its replica's.
+_POSITION = "position"
 _MESSAGE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Rows:
+class ReplicaRows:
     """A replica's rows of one table. A stage has only the fields that it needs."""
 
     count: int
@@ -33,116 +34,104 @@ class Rows:
     unseen: Counter[str]
 
 
-def deal_into_lanes(plan: Plan, shard: Shard, exchange: Exchange, held: Rows | None) -> Rows:
-    """A replica's lanes lie one after the other."""
-    batching, grid = plan.batching, plan.grid
-    n_rows, n_lanes = batching.n_rows, batching.n_lanes
-    starts = np.cumsum([0, *(batching.count_before(lane, n_rows) for lane in range(n_lanes))])
-    key = derive_key(plan.seed, "lanes")
-
-    def find_places(ids: range) -> Ints:
-        turns, lanes = np.divmod(permute(key, n_rows, ids), n_lanes)
-        places: Ints = starts[lanes] + turns
-        return places
-
-    firsts = [starts[grid.find_lanes(replica).start] for replica in range(grid.n_replicas)]
-    return _deal(plan, shard, exchange, held, find_places, lambda _: np.array([*firsts, n_rows]))
+def _find_bounds(plan: Plan, n_rows: int, shuffle: bool) -> list[int]:
+    """Return the position of each replica's first row, and then `n_rows`."""
+    grid = plan.grid
+    if not shuffle:
+        return [share(n_rows, i, grid.n_replicas).start for i in range(grid.n_replicas + 1)]
+    starts = plan.batching.list_subset_starts()
+    return [starts[grid.find_micro_batches(i).start] for i in range(grid.n_replicas + 1)]
 
 
-def deal_in_order(plan: Plan, shard: Shard, exchange: Exchange, held: Rows | None) -> Rows:
-    def find_bounds(n_rows: int) -> Ints:
-        count = plan.grid.n_replicas
-        return np.array([0, *(share(n_rows, replica, count).stop for replica in range(count))])
-
-    return _deal(
-        plan, shard, exchange, held, lambda ids: np.arange(ids.start, ids.stop), find_bounds
-    )
+def _shuffle_positions(plan: Plan, ids: range) -> Ints:
+    """Return where these rows of the table go, if the micro-batches' subsets lie end to end."""
+    batching, key = plan.batching, derive_key(plan.settings.seed, "lanes")
+    offsets, subsets = np.divmod(permute(key, batching.n_rows, ids), batching.n_micro_batches)
+    positions: Ints = np.take(batching.list_subset_starts(), subsets) + offsets
+    return positions
 
 
 def _list_fields(plan: Plan, stage: int, is_weighted: bool) -> dict[str, TensorType]:
-    fields = {name: plan.inputs[name] for name in sorted(plan.reads[stage])}
+    """Return the type of one row of each array that a stage needs."""
+    fields = {name: plan.inputs[name] for name in sorted(plan.stage_inputs[stage])}
     if stage == plan.scoring_stage:
-        fields[TRUTH] = TensorType((len(plan.scaling.schema.target.labels),), "float64")
+        fields[RAW_LABELS] = TensorType((len(plan.scaling.schema.target.labels),), "float64")
         if is_weighted:
-            fields[MASS] = TensorType((), "float64")
+            fields[RAW_WEIGHTS] = TensorType((), "float64")
     return fields
 
 
-def _deal(
-    plan: Plan,
-    shard: Shard,
-    exchange: Exchange,
-    held: Rows | None,
-    find_places: Callable[[range], Ints],
-    find_bounds: Callable[[int], Ints],
-) -> Rows:
-    """Each row has a place, and replica `r` gets the places from `bounds[r]` to `bounds[r + 1]`.
+def distribute_rows(
+    plan: Plan, shard: Shard, exchange: Exchange, cached: ReplicaRows | None, *, shuffle: bool
+) -> ReplicaRows:
+    """Send each row of this rank's shard to the replica that uses it, and return this rank's rows.
 
-    A rank that still has its rows, `held`, only reads its shard for those that have not.
+    With `shuffle`, a replica gets the subsets of its micro-batches, and otherwise a run of the
+    table. A rank that still has its rows, `cached`, only reads its shard for those that have not.
     """
     grid, rank = plan.grid, exchange.rank
-    sizes, is_needy = np.transpose(exchange.gather(np.array([shard.n_rows, held is None])))
-    if held is not None and not is_needy.any():
-        return held
-    first_id, bounds = int(sizes[:rank].sum()), find_bounds(int(sizes.sum()))
+    sizes, needs_rows = np.transpose(exchange.gather(np.array([shard.n_rows, cached is None])))
+    if cached is not None and not needs_rows.any():
+        return cached
+    first_id, bounds = (
+        int(sizes[:rank].sum()),
+        np.array(_find_bounds(plan, int(sizes.sum()), shuffle)),
+    )
     targets = shard.read_targets(plan.scaling.schema.target)
     labels, weights = targets.labels, targets.weights
     wanted = [
         _list_fields(plan, other % grid.n_stages, weights is not None)
-        if other < grid.size and is_needy[other]
+        if other < grid.size and needs_rows[other]
         else {}
         for other in range(exchange.size)
     ]
     count = int(np.diff(bounds)[rank // grid.n_stages]) if rank < grid.size else 0
-    own = {name: np.zeros((count, *t.sizes), t.dtype) for name, t in wanted[rank].items()}
+    local = {name: np.zeros((count, *t.sizes), t.dtype) for name, t in wanted[rank].items()}
     outboxes: list[list[dict[str, Array]]] = [[] for _ in wanted]
     lock = threading.Lock()
 
-    def keep(block: Mapping[str, Array]) -> None:
-        for name, array in own.items():
-            array[block[_PLACE]] = block[name]
+    def store(block: Mapping[str, Array]) -> None:
+        for name, array in local.items():
+            array[block[_POSITION]] = block[name]
 
-    def sort_out(start: int, values: Floats2) -> None:
+    def route(start: int, values: Floats2) -> None:
         rows = slice(start, start + values.shape[1])
         fields = plan.scaling.encode(values)
         scaled = plan.scaling.scale_labels(labels[:, rows])
-        fields |= {TRUTH: labels[:, rows].T, LABEL: scaled.T if len(scaled) > 1 else scaled[0]}
-        mass = np.ones(values.shape[1]) if weights is None else weights[rows]
-        fields |= {MASS: mass, WEIGHT: mass / (plan.mean_weight or 1.0)}
-        places = find_places(range(first_id + rows.start, first_id + rows.stop))
-        replicas = np.searchsorted(bounds, places, "right") - 1
-        for other in np.flatnonzero(is_needy[: grid.size]).tolist():
+        fields |= {RAW_LABELS: labels[:, rows].T, LABEL: scaled.T if len(scaled) > 1 else scaled[0]}
+        row_weights = np.ones(values.shape[1]) if weights is None else weights[rows]
+        fields |= {RAW_WEIGHTS: row_weights, WEIGHT: row_weights / (plan.mean_weight or 1.0)}
+        ids = range(first_id + rows.start, first_id + rows.stop)
+        positions = _shuffle_positions(plan, ids) if shuffle else np.arange(ids.start, ids.stop)
+        replicas = np.searchsorted(bounds, positions, "right") - 1
+        for other in np.flatnonzero(needs_rows[: grid.size]).tolist():
             replica = other // grid.n_stages
             chosen = slice(None) if grid.n_replicas == 1 else np.flatnonzero(replicas == replica)
             with np.errstate(over="ignore"):
                 block = {n: fields[n][chosen].astype(t.dtype) for n, t in wanted[other].items()}
-            block[_PLACE] = places[chosen] - bounds[replica]
+            block[_POSITION] = positions[chosen] - bounds[replica]
             if other == rank:
-                keep(block)
+                store(block)
             else:
                 with lock:
                     outboxes[other].append(block)
 
-    unseen = shard.stream(plan.scaling.schema.features, sort_out, finite=True)
-    names = [_PLACE, *sorted({name for fields in wanted for name in fields})]
+    unseen = shard.stream(plan.scaling.schema.features, route, finite=True)
+    names = [_POSITION, *sorted({name for fields in wanted for name in fields})]
     while exchange.max(np.array([any(outboxes)]))[0]:
-        parcels = list(map(_take_message, outboxes))
-        nothing = np.empty(0)
-        arrived = [
-            exchange.all_to_all([parcel.get(n, nothing) for parcel in parcels]) for n in names
-        ]
+        messages = list(map(_take_message, outboxes))
+        arrived = [exchange.all_to_all([m.get(n, np.empty(0)) for m in messages]) for n in names]
         for arrays in zip(*arrived, strict=True):
             if len(arrays[0]):
-                keep(dict(zip(names, arrays, strict=True)))
-    return held or Rows(count, own, unseen)
+                store(dict(zip(names, arrays, strict=True)))
+    return cached or ReplicaRows(count, local, unseen)
 
 
 def _take_message(outbox: list[dict[str, Array]]) -> dict[str, Array]:
+    """Remove about `_MESSAGE_BYTES` of blocks from an outbox, and return them joined."""
     blocks: list[dict[str, Array]] = []
     size = 0
     while outbox and size < _MESSAGE_BYTES:
         blocks.append(outbox.pop())
         size += sum(array.nbytes for array in blocks[-1].values())
-    return {
-        name: np.concatenate([b[name] for b in blocks]) for name in (blocks[0] if blocks else ())
-    }
+    return {name: np.concatenate([b[name] for b in blocks]) for name in blocks[0]} if blocks else {}

@@ -10,49 +10,52 @@ from ...core.cpu.intrinsics import pointer
 from ...core.cpu.jit import Array, Floats, Floats32, Ints, Out, kernel
 from ...graph.ir.scopes import isolated
 from ..planning.plan import Plan
-from ..series import power
+from ..portable_math import power
 
 #: PyTorch's, which keeps a norm of 0 from being divided by.
 _CLIP_EPSILON = 1e-6
 
 
-class Updater:
+class OptimizerStep:
+    """The optimizer's update as a graph, which can be bound to any flat run of weights."""
+
     def __init__(self, plan: Plan, threads: int) -> None:
         self._plan, self._threads = plan, threads
-        optimizer = plan.optimizer
+        optimizer = plan.settings.optimizer
         self.n_states = optimizer.n_states
-        self._scalars: dict[str, Array] = {
-            "rate": np.zeros((), np.float32),
-            "scale": np.ones((), np.float32),
-        }
-        self._scalars |= {beta: np.zeros(()) for beta in optimizer.betas}
+        self._scalars: dict[str, Array] = {beta: np.zeros(()) for beta in optimizer.betas}
+        self._scalars |= {"rate": np.zeros((), np.float32), "scale": np.ones((), np.float32)}
         with isolated():
             w, g, rate, scale = map(graph.variable, ("w", "g", "rate", "scale"))
             more = [graph.variable(f"state{i}") for i in range(self.n_states)]
             more += [graph.variable(beta, (), "float64") for beta in optimizer.betas]
-            update = optimizer.update(w, g * scale, rate, more)
+            params, g = dict(vars(optimizer)), g * scale
+            del params["learning_rate"]
+            if not optimizer.op_decays and (weight_decay := params.pop("weight_decay")):
+                g = g + weight_decay * w
+            update = graph.create(optimizer.op, w, g, rate, *more, **params)
             with graph.control_dependencies(update):
                 self._symbol = graph.identity(False)
 
     def begin_step(self, step: int) -> None:
-        plan = self._plan
-        self._scalars["rate"][...] = plan.optimizer.rate.at(
-            step, plan.batching.steps_per_epoch, plan.horizon
-        )
-        for beta in plan.optimizer.betas:
-            self._scalars[beta][...] = power(getattr(plan.optimizer, beta), step + 1)
+        """Set the learning rate and the powers of the betas, for a step counted from 0."""
+        plan, optimizer = self._plan, self._plan.settings.optimizer
+        rate = optimizer.rate.at(step, plan.batching.steps_per_epoch, plan.horizon)
+        self._scalars["rate"][...] = rate
+        for beta in optimizer.betas:
+            self._scalars[beta][...] = power(getattr(optimizer, beta), step + 1)
 
-    def clip(self, norm: float) -> None:
-        assert self._plan.clip_norm is not None
-        self._scalars["scale"][...] = min(1.0, self._plan.clip_norm / (norm + _CLIP_EPSILON))
+    def clip(self, norm: float, max_norm: float) -> None:
+        """Have the next updates scale gradients of this norm down to `max_norm`."""
+        self._scalars["scale"][...] = min(1.0, max_norm / (norm + _CLIP_EPSILON))
 
     def bind(
         self, weights: Array, gradients: Array, states: Sequence[Array]
     ) -> Callable[[], object]:
         """Return a call that updates these flat arrays in place."""
         written = {"w": weights} | {f"state{i}": state for i, state in enumerate(states)}
-        given = {"g": gradients, **self._scalars}
-        return self._symbol.bind(given, None, "null", written, threads=self._threads).forward
+        read = {"g": gradients, **self._scalars}
+        return self._symbol.bind(read, None, "null", written, threads=self._threads).forward
 
 
 def sum_squares(values: Array, width: int) -> Ints:
@@ -65,10 +68,10 @@ def sum_squares(values: Array, width: int) -> Ints:
 @kernel
 def _sum_squares(values: Floats32, width: int, sums: Out[Floats]) -> None:
     for run in range(len(sums)):
-        own, a, b, c, d = pointer(values, run * width), 0.0, 0.0, 0.0, 0.0
+        x, a, b, c, d = pointer(values, run * width), 0.0, 0.0, 0.0, 0.0
         for i in range(0, width - 3, 4):  # Four sums, so that their additions overlap.
-            a, b = a + np.float64(own[i]) ** 2, b + np.float64(own[i + 1]) ** 2
-            c, d = c + np.float64(own[i + 2]) ** 2, d + np.float64(own[i + 3]) ** 2
+            a, b = a + np.float64(x[i]) ** 2, b + np.float64(x[i + 1]) ** 2
+            c, d = c + np.float64(x[i + 2]) ** 2, d + np.float64(x[i + 3]) ** 2
         for i in range(width // 4 * 4, width):
-            a += np.float64(own[i]) ** 2
+            a += np.float64(x[i]) ** 2
         sums[run] = (a + b) + (c + d)

@@ -1,4 +1,4 @@
-"""Seeded permutations in which any one place can be found without the others."""
+"""Seeded permutations in which any one element can be computed without the others."""
 
 import numpy as np
 
@@ -24,10 +24,8 @@ def _permute(key: int, size: int, half_bits: int, start: int, out: Out[Ints]) ->
         while True:
             left, right = number >> half_bits, number & mask
             for turn in range(_ROUNDS):
-                left, right = (
-                    right,
-                    left ^ (int(np.int64(hash64(key, right * _ROUNDS + turn))) & mask),
-                )
+                noise = int(np.int64(hash64(key, right * _ROUNDS + turn))) & mask
+                left, right = right, left ^ noise
             number = left << half_bits | right
             if number < size:
                 break

@@ -47,8 +47,8 @@ def load_fragments(table: pa.Table, fragments: Iterable[Fragment]) -> None:
     saved = collections.defaultdict(list)
     for name, slot, offset, values in zip(*table.columns, strict=True):
         saved[name.as_py(), slot.as_py()].append((offset.as_py(), values.values.to_numpy()))
-    for name, slot, offset, own in fragments:
+    for name, slot, offset, target in fragments:
         for first, values in saved[name, slot]:
-            start, stop = max(first, offset), min(first + len(values), offset + len(own))
+            start, stop = max(first, offset), min(first + len(values), offset + len(target))
             if start < stop:
-                own[start - offset : stop - offset] = values[start - first : stop - first]
+                target[start - offset : stop - offset] = values[start - first : stop - first]

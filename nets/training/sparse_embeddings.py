@@ -1,9 +1,8 @@
-"""Embedding tables. Their gradients travel as rows, and only the rows of the batch are updated.
+"""The gradients of embedding tables, which travel as rows. Only a batch's rows are updated.
 
-Every replica gets all the lanes' rows, sums them in the order of the lanes, and makes one update.
+Every replica gets the rows of all the micro-batches, sums them in that order, and makes one update.
 """
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -14,115 +13,127 @@ from ...core.cpu.jit import Array, Floats32, Ints, Out, kernel
 from ...core.group import Group
 from ...core.tensors import allocate
 from ..planning.plan import GRADIENT, IDS
-from .optimizer_step import Updater, sum_squares
-from .tags import ROWS
+from .optimizer_step import OptimizerStep, sum_squares
+from .snapshots import Fragment
+from .tags import SPARSE_TAG
+
+#: The ids that a lookup read, and their gradients, row after row.
+_Rows = tuple[Array, Array]
 
 
 class _Table:
+    """One embedding table, with the gradients of the step in progress."""
+
     def __init__(self, weights: Array, lookups: Sequence[str], n_states: int) -> None:
         self.lookups, self.width = lookups, weights.shape[1]
         self.arrays = [weights, *(np.zeros_like(weights) for _ in range(n_states))]
-        #: Each row's place among those of the batch, or -1. It is all -1 between steps.
-        self.places = np.full(len(weights), -1)
-        self.found: list[tuple[Array, Array]] = []
+        #: Each row's index among those of the batch, or -1. It is all -1 between steps.
+        self.batch_indices = np.full(len(weights), -1)
+        self.gradients: list[_Rows] = []
+        #: The batch's distinct ids, and where their rows lie in the compact buffers.
         self.touched, self.span = np.empty(0, np.int64), slice(0)
+
+    def count_ids(self) -> int:
+        return sum(len(ids) for ids, _ in self.gradients)
 
 
 class SparseTables:
-    """A step is an `add` per lane, `send`, `collect`, and `apply`."""
+    """Reduces and applies embeddings' gradients: an `add` per micro-batch, `reduce`, `apply`."""
 
     def __init__(
         self,
-        tables: Sequence[Array],
-        lookups: Sequence[Sequence[str]],
-        copies: range,
+        parameters: Mapping[str, Array],
+        lookups: Mapping[str, Sequence[str]],
+        ranks: range,
         group: Group,
-        updater: Updater,
+        optimizer: OptimizerStep,
     ) -> None:
-        pairs = zip(tables, lookups, strict=True)
-        self._tables = [_Table(weights, own, updater.n_states) for weights, own in pairs]
-        self._copies, self._group, self._updater = copies, group, updater
-        self._own: list[Array] = []
+        self._tables = [
+            _Table(parameters[n], keys, optimizer.n_states) for n, keys in lookups.items()
+        ]
+        #: The optimizer's states of all the tables.
+        self.states = [
+            Fragment(name, slot, 0, state.reshape(-1))
+            for name, table in zip(lookups, self._tables, strict=True)
+            for slot, state in enumerate(table.arrays[1:], 1)
+        ]
+        self._ranks, self._group, self._optimizer = ranks, group, optimizer
         # The batch's rows of all the tables, end to end: gradients, weights, then states.
         self._compact = [np.empty(0, np.float32)]
         self._update: Callable[[], object] = lambda: None
 
-    def list_states(self) -> list[list[Array]]:
-        """Return the optimizer's states of each table."""
-        return [table.arrays[1:] for table in self._tables]
-
     def add(self, arrays: Mapping[str, Array]) -> None:
-        """Take the rows that a lane's backward pass has written."""
+        """Take the rows that a micro-batch's backward pass has written."""
         for table in self._tables:
             for key in table.lookups:
-                table.found.append((arrays[IDS + key].flatten(), arrays[GRADIENT + key].flatten()))
+                rows = arrays[IDS + key].flatten(), arrays[GRADIENT + key].flatten()
+                table.gradients.append(rows)
 
-    def send(self, stamp: int) -> None:
-        counts = np.array([sum(len(ids) for ids, _ in table.found) for table in self._tables])
-        found = [pair for table in self._tables for pair in table.found]
-        ids = np.concatenate([counts, *(ids for ids, _ in found)])
-        self._own = [ids, np.concatenate([np.empty(0, np.float32), *(rows for _, rows in found)])]
-        for table in self._tables:
-            table.found = []
-        for rank, (i, array) in itertools.product(self._copies, enumerate(self._own)):
-            if rank != self._group.rank:
-                self._group.send(rank, stamp, array, ROWS + i)
-
-    def collect(self, stamp: int) -> None:
-        group, n_tables = self._group, len(self._tables)
-        parts: list[list[tuple[Array, Array]]] = [[] for _ in self._tables]
-        for rank in self._copies:
-            is_own = rank == group.rank
-            ids, rows = (
-                self._own if is_own else [group.receive(rank, stamp, ROWS + i) for i in (0, 1)]
-            )
-            counts, ids = ids[:n_tables].tolist(), ids[n_tables:]
-            for table, own, count in zip(self._tables, parts, counts, strict=True):
-                own.append((ids[:count], rows[: count * table.width]))
-                ids, rows = ids[count:], rows[count * table.width :]
-        most = [
-            min(len(t.places), sum(len(i) for i, _ in own))
-            for t, own in zip(self._tables, parts, strict=True)
-        ]
-        self._reserve(
-            sum(count * table.width for count, table in zip(most, self._tables, strict=True))
-        )
+    def reduce(self, stamp: int) -> None:
+        """Sum all the replicas' gradients by id, into the compact buffer."""
+        self._all_gather(stamp)
+        limits = [min(len(table.batch_indices), table.count_ids()) for table in self._tables]
+        self._reserve(sum(n * table.width for n, table in zip(limits, self._tables, strict=True)))
         start = 0
-        for table, own, room in zip(self._tables, parts, most, strict=True):
-            touched, count = np.empty(room, np.int64), 0
-            for ids, rows in own:
+        for table, limit in zip(self._tables, limits, strict=True):
+            touched, count, sums = np.empty(limit, np.int64), 0, self._compact[0][start:]
+            for ids, rows in table.gradients:
                 count = _merge_rows(
-                    ids, rows, table.width, table.places, touched, count, self._compact[0][start:]
+                    ids, rows, table.width, table.batch_indices, touched, count, sums
                 )
             table.touched, table.span = touched[:count], slice(start, start + count * table.width)
-            table.places[table.touched], start = -1, table.span.stop
+            table.batch_indices[table.touched], table.gradients, start = -1, [], table.span.stop
+
+    def _all_gather(self, stamp: int) -> None:
+        """Replace each table's gradients by those of all the replicas, in their order."""
+        group, tables = self._group, self._tables
+        pairs = [pair for table in tables for pair in table.gradients]
+        local = [
+            np.concatenate([[table.count_ids() for table in tables], *(ids for ids, _ in pairs)]),
+            np.concatenate([np.empty(0, np.float32), *(rows for _, rows in pairs)]),
+        ]
+        for rank in self._ranks:
+            for i, array in enumerate(local if rank != group.rank else ()):
+                group.send(rank, stamp, array, SPARSE_TAG + i)
+        for table in tables:
+            table.gradients = []
+        for rank in self._ranks:
+            is_local = rank == group.rank
+            ids, rows = (
+                local if is_local else [group.receive(rank, stamp, SPARSE_TAG + i) for i in (0, 1)]
+            )
+            counts, ids = ids[: len(tables)].tolist(), ids[len(tables) :]
+            for table, count in zip(tables, counts, strict=True):
+                table.gradients.append((ids[:count], rows[: count * table.width]))
+                ids, rows = ids[count:], rows[count * table.width :]
 
     def measure(self) -> Ints:
         """Return the gradients' sum of squares, at one replica only."""
-        tables = self._tables if self._group.rank == self._copies[0] else []
+        tables = self._tables if self._group.rank == self._ranks[0] else []
         limbs = [sum_squares(self._compact[0][t.span], t.width) for t in tables if t.width]
         total: Ints = np.sum([sum_to_limbs(np.empty(0)), *limbs], axis=0)
         return total
 
     def apply(self) -> None:
+        """Copy the batch's rows out of the tables, update them, and write them back."""
         pairs = [
-            (whole, table.touched, compact[table.span].reshape(len(table.touched), table.width))
+            (array, table.touched, compact[table.span].reshape(len(table.touched), table.width))
             for table in self._tables
-            for whole, compact in zip(table.arrays, self._compact[1:], strict=True)
+            for array, compact in zip(table.arrays, self._compact[1:], strict=True)
         ]
-        for whole, touched, rows in pairs:
-            whole.take(touched, 0, rows, "clip")
+        for array, touched, rows in pairs:
+            array.take(touched, 0, rows, "clip")
         self._update()
-        for whole, touched, rows in pairs:
-            whole[touched] = rows
+        for array, touched, rows in pairs:
+            array[touched] = rows
 
     def _reserve(self, size: int) -> None:
+        """Enlarge the compact buffers to this many elements, if they are smaller."""
         if size > len(self._compact[0]) or len(self._compact) == 1:
-            self._compact = [
-                allocate((max(size, 1),), "float32") for _ in range(2 + self._updater.n_states)
-            ]
+            n_buffers = 2 + self._optimizer.n_states
+            self._compact = [allocate((max(size, 1),), "float32") for _ in range(n_buffers)]
             gradients, weights, *states = self._compact
-            self._update = self._updater.bind(weights, gradients, states)
+            self._update = self._optimizer.bind(weights, gradients, states)
 
 
 @kernel
@@ -130,18 +141,18 @@ def _merge_rows(
     ids: Ints,
     rows: Floats32,
     width: int,
-    places: Out[Ints],
+    batch_indices: Out[Ints],
     touched: Out[Ints],
     count: int,
     sums: Out[Floats32],
 ) -> int:
     """Add each row to the sum of its id, which the lookup has checked. Return the ids so far."""
     for i in range(len(ids)):
-        is_new = places[ids[i]] < 0
+        is_new = batch_indices[ids[i]] < 0
         if is_new:
-            places[ids[i]], touched[count] = count, ids[i]
+            batch_indices[ids[i]], touched[count] = count, ids[i]
             count += 1
-        total, row = pointer(sums, places[ids[i]] * width), pointer(rows, i * width)
+        total, row = pointer(sums, batch_indices[ids[i]] * width), pointer(rows, i * width)
         for j in range(width):
             total[j] = row[j] if is_new else total[j] + row[j]
     return count

@@ -71,7 +71,6 @@ class ReadOptions(Settings):
         None,
         _check_words,
         "Names for the columns. The file then has no header, unless header says so.",
-        metavar="A,B,...",
         commas=True,
     )
     decimal: str | None = setting(None, _one_of(".", ","), "The decimal mark: a point or a comma.")
@@ -84,7 +83,6 @@ class ReadOptions(Settings):
         _check_words,
         "The words for a missing value, in place of NA, null and their kin. With no words, NA is a "
         "category like any other. Among numbers it is always missing.",
-        metavar="WORD",
     )
     keep_blank_rows: bool = setting(False, check_flag, "A line of bare delimiters is a row.")
     fill_absent: bool = setting(False, check_flag, "A column that a file lacks is missing values.")

@@ -44,8 +44,8 @@ def test_row_weights_clipping_and_schedules(rate, plain_rate):
         weights = [w - plain_rate(step) * v for w, v in zip(weights, velocities, strict=True)]
         clipped += scale < 1
     assert 5 < clipped < 45
-    for found, expected in zip(model.weights.values(), weights, strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+    for actual, expected in zip(model.weights.values(), weights, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
     scores = np.tanh(XS @ weights[0].T + weights[1]) @ weights[2][0] + weights[3]
     np.testing.assert_allclose(model.predict(X), scores * Y.std() + Y.mean(), atol=1e-4)
 
@@ -76,8 +76,8 @@ def test_fifty_steps_follow_pytorch(optimizer, name, keywords):
         torch.nn.functional.mse_loss(scores, torch.tensor(YS[rows])).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         theirs.step()
-    for found, expected in zip(model.weights.values(), weights, strict=True):
-        np.testing.assert_allclose(found, expected.detach(), atol=2e-5)
+    for actual, expected in zip(model.weights.values(), weights, strict=True):
+        np.testing.assert_allclose(actual, expected.detach(), atol=2e-5)
 
 
 @pytest.mark.parametrize("kind", [nets.Adam, nets.AdamW])
@@ -106,15 +106,17 @@ def test_only_the_rows_of_a_table_that_a_batch_uses_move(kind):
 
 
 @pytest.mark.filterwarnings("ignore:batch norm sees only")
-def test_moving_statistics_are_the_mean_of_the_lanes_by_their_rows():
+def test_moving_statistics_are_the_mean_of_the_micro_batches_by_their_rows():
     def normalize(inputs):
         return nets.dense(sg.batch_norm(inputs.numbers, momentum=0.7, name="bn"), 1)
 
     model = fit(X, Y, sf.Network(normalize, **STEPS), workers=2)
     mean, variance = 0, 1
     for step, rows in enumerate(list_batches(len(X), **STEPS)):
-        lanes = (step % 5 * 20 + np.arange(len(rows))) % 3
-        within = sum(XS[rows[lanes == k]].var(0) * (lanes == k).mean() for k in range(3))
+        micro_batches = (step % 5 * 20 + np.arange(len(rows))) % 3
+        within = sum(
+            XS[rows[micro_batches == k]].var(0) * (micro_batches == k).mean() for k in range(3)
+        )
         mean, variance = 0.7 * mean + 0.3 * XS[rows].mean(0), 0.7 * variance + 0.3 * within
     np.testing.assert_allclose(model.weights["bn_moving_mean"], mean, atol=1e-6)
     np.testing.assert_allclose(model.weights["bn_moving_var"], variance, atol=1e-6)

@@ -64,8 +64,8 @@ NESTED = pa.array(IMAGES.tolist(), pa.list_(pa.list_(pa.uint8(), 3), 2))
 def test_a_tensor_column_keeps_its_shape_and_is_standardised_as_a_whole(column, tmp_path):
     path, table = tmp_path / "t.parquet", pa.table({"image": column})
     write(table, path, row_group_size=4)
-    found = show(table, lambda i: sg.gather(sg.gather(i["image"], 1, 1), 0, 1), path)
-    np.testing.assert_allclose(found, (IMAGES[:, 1, 0] - IMAGES.mean()) / IMAGES.std(), 1e-6)
+    actual = show(table, lambda i: sg.gather(sg.gather(i["image"], 1, 1), 0, 1), path)
+    np.testing.assert_allclose(actual, (IMAGES[:, 1, 0] - IMAGES.mean()) / IMAGES.std(), 1e-6)
 
 
 def test_tensors_with_gaps_and_tensors_that_cannot_be_used(tmp_path):

@@ -39,12 +39,14 @@ def test_the_two_schedules():
 
 
 @pytest.mark.parametrize("make", [gpipe, one_f_one_b])
-@pytest.mark.parametrize(("n_stages", "n_lanes"), [(2, 2), (5, 3), (3, 100)])
-def test_a_chain_never_sticks_unless_two_stages_disagree(make, n_stages, n_lanes):
-    schedule = make(n_stages, range(n_lanes))
+@pytest.mark.parametrize(("n_stages", "n_micro_batches"), [(2, 2), (5, 3), (3, 100)])
+def test_a_chain_never_sticks_unless_two_stages_disagree(make, n_stages, n_micro_batches):
+    schedule = make(n_stages, range(n_micro_batches))
     check_deadlock(schedule, make_chain(n_stages))
     schedule[0] = schedule[0][::-1]
-    with pytest.raises(sf.SettingError, match=f"stage 0 waits in B{n_lanes - 1} to receive from"):
+    with pytest.raises(
+        sf.SettingError, match=f"stage 0 waits in B{n_micro_batches - 1} to receive from"
+    ):
         check_deadlock(schedule, make_chain(n_stages))
 
 

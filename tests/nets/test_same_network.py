@@ -152,9 +152,9 @@ def test_buckets_leave_before_the_backward_pass_ends_and_tables_travel_as_rows(m
             events.append(array.nbytes)
         send(group, peer, stamp, array, tag, **keywords)
 
-    def spy_on_backward(stage, bound, lane, *rest):
-        backward(stage, bound, lane, *rest)
-        if lane == 0:
+    def spy_on_backward(stage, bound, micro_batch, *rest):
+        backward(stage, bound, micro_batch, *rest)
+        if micro_batch == 0:
             events.append("done")
 
     monkeypatch.setattr(sf.actors.group.LinkedGroup, "send", spy_on_send)
