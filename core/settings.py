@@ -17,7 +17,7 @@ from .errors import SettingError
 
 
 def setting(default: Any, check: Check | None, help: str, *, commas: bool = False) -> Any:
-    """Declare a field of `Settings`. Its annotation decides what its flag takes.
+    """Declare a field of `SettingsBase`. Its annotation decides what its flag takes.
 
     Args:
         check: Returns the value to keep, or raises. It is spared a None that the annotation allows.
@@ -42,7 +42,7 @@ def list_types(declared: Field[Any]) -> dict[Any, tuple[Any, ...]]:
 
 
 @dataclass(frozen=True)
-class Settings:
+class SettingsBase:
     """The base of frozen dataclasses whose fields check and document themselves."""
 
     def __init_subclass__(cls) -> None:
@@ -58,8 +58,8 @@ class Settings:
     def __post_init__(self) -> None:
         for declared in list_settings(self):
             value, check = getattr(self, declared.name), declared.metadata["check"]
-            is_allowed_none = value is None and NoneType in list_types(declared)
-            if check and value is not declared.default and not is_allowed_none:
+            is_to_check = check and value is not declared.default
+            if is_to_check and (value is not None or NoneType not in list_types(declared)):
                 object.__setattr__(self, declared.name, check(declared.name, value))
 
 
@@ -73,7 +73,7 @@ def _check_quantiles(name: str, value: Any) -> tuple[float, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveSettings(Settings):
+class ObjectiveSettings(SettingsBase):
     """What a model is trained to minimise. Each family checks `objective` against the registry."""
 
     objective: str | Callable[[Any, Any], Any] = setting(  # noqa: RUF009

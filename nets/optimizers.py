@@ -51,7 +51,7 @@ class Optimizer:
 class SGD(Optimizer):
     """Stochastic gradient descent, with or without momentum."""
 
-    op = "sgd_update"
+    op = "momentum_update"
 
     learning_rate: float | Warmup = 0.01
     momentum: float = 0.0

@@ -26,8 +26,11 @@ class _Unset(int):
     """The depth when none was asked for. It follows `max_leaves`, through `replace` too."""
 
 
+_DEFAULT_DEPTH = _Unset(6)
+
+
 def _choose_depth(max_leaves: int | None) -> int:
-    return _Unset(MAX_DEPTH if max_leaves else 6)
+    return _Unset(MAX_DEPTH) if max_leaves else _DEFAULT_DEPTH
 
 
 def _check_depth(name: str, value: Any) -> int:
@@ -75,7 +78,8 @@ class BoostedTrees(ModelSettings):
 
     With G and H the sums of a node's gradients and hessians, and T(G) being G shrunk towards 0 by
     `l1`, a leaf's value is `-learning_rate * T(G) / (H + l2)`. A split's gain is the sum of
-    `T(G)**2 / (H + l2)` over its children, less that of the node.
+    `T(G)**2 / (H + l2)` over its children, less that of the node. Each round grows a tree per
+    output, or one tree with vector leaves. `max_depth=None` is no limit.
     """
 
     family: ClassVar[str] = "trees"
@@ -83,9 +87,7 @@ class BoostedTrees(ModelSettings):
     rounds: int = setting(100, integer(0), "Boosting rounds.")
     learning_rate: float = setting(0.1, number(), "Scales each leaf's value.")
     max_depth: int | None = setting(
-        _choose_depth(None),
-        _check_depth,
-        "The most splits above a leaf, or None. max_leaves lifts the default.",
+        _DEFAULT_DEPTH, _check_depth, "The most splits to a leaf. max_leaves lifts the default."
     )
     max_leaves: int | None = setting(None, integer(2), "Grow best first, to this many leaves.")
     max_bins: int = setting(

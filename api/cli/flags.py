@@ -1,12 +1,12 @@
 """The flags that come from the fields of settings, and the settings that those flags amount to."""
 
 import csv
-import dataclasses
 import os
 import sys
 import traceback
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_origin
 
@@ -16,7 +16,7 @@ from ..core.checks import check_choice
 from ..core.errors import SettingError, StampflowError, list_choices
 from ..core.settings import ModelSettings, list_settings, list_types
 from ..nets.lr_schedules import Cosine, StepDecay, Warmup
-from ..nets.optimizers import OPTIMIZERS, Adam, AdamW, Optimizer
+from ..nets.optimizers import OPTIMIZERS, Optimizer
 from ..nets.settings import MLP, Network, Training
 from ..tables.formats.read_options import ReadOptions
 from ..trees.settings import BoostedTrees
@@ -53,7 +53,7 @@ def flag(
     return Annotated[kind | None, option]
 
 
-def _derive_flag(declared: dataclasses.Field[Any], panel: str) -> Any:
+def _derive_flag(declared: Field[Any], panel: str) -> Any:
     """Return the flag of a setting. That of a sequence or a mapping can be repeated."""
     allowed, default = list_types(declared), declared.default
     help = declared.metadata["help"] + " Give a function as FILE.py:NAME." * (Callable in allowed)
@@ -69,23 +69,16 @@ def _derive_flag(declared: dataclasses.Field[Any], panel: str) -> Any:
     return flag(kind, help, panel, default=shown)
 
 
-def _spell_list(values: Sequence[Any] | None) -> str | None:
+def _spell_list(values: Any) -> str | None:
     return ",".join(map(str, values)) if values else None
 
 
 #: These change a network's `optimizer`. Trees have the first as a setting.
 _OPTIMIZER_FLAGS = {
-    "learning_rate": flag(
-        float,
-        "Scales each step.",
-        "Any model",
-        default=f"{BoostedTrees.learning_rate}; Adam's {Adam.learning_rate}",
-    ),
+    "learning_rate": flag(float, "Scales each step.", "Any model", default="0.1; Adam's 0.001"),
     "momentum": flag(float, "For SGD.", "Networks", default=0.0),
     "nesterov": flag(bool, "For SGD.", "Networks", name="--nesterov"),
-    "weight_decay": flag(
-        float, "Shrinks weights.", "Networks", default=f"0; AdamW's {AdamW.weight_decay}"
-    ),
+    "weight_decay": flag(float, "Shrinks weights.", "Networks", default="0; AdamW's 0.01"),
     "warmup_steps": flag(int, "Steps over which the rate rises.", "Networks", default=0),
     "decay": flag(str, "How the rate falls: cosine or step.", "Networks"),
     "decay_epochs": flag(int, "Epochs between falls.", "Networks"),
@@ -104,7 +97,7 @@ def parse_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _parse(FIELDS[name], v) if name in FIELDS else v for name, v in flags.items()}
 
 
-def _parse(declared: dataclasses.Field[Any], typed: Any) -> Any:
+def _parse(declared: Field[Any], typed: Any) -> Any:
     allowed, name = list_types(declared), spell_flag(declared.name)
     if Callable in allowed and ".py:" in typed:
         return _find_name(typed)
@@ -124,9 +117,7 @@ def _parse(declared: dataclasses.Field[Any], typed: Any) -> Any:
         return [item(word) for text in typed for word in text.replace(",", " ").split()]
     except ValueError:
         example = _spell_list(declared.default) or "1,2"
-        raise SettingError(
-            f"{name} lists numbers with commas, as in {example}, not {typed}"
-        ) from None
+        raise SettingError(f"{name} lists numbers, as in {example}, not {typed}") from None
 
 
 def _parse_pairs(name: str, texts: list[str], parse: Callable[[str], Any]) -> dict[str, Any]:
@@ -153,10 +144,10 @@ def choose_settings(model: str, flags: Mapping[str, Any], init_model: Path | Non
 
 
 def _override(settings: _Frozen, values: Mapping[str, Any]) -> _Frozen:
-    known = {declared.name for declared in dataclasses.fields(settings)}
+    known = {declared.name for declared in fields(settings)}
     if unknown := [spell_flag(name) for name in values if name not in known]:
         raise SettingError(f"{type(settings).__name__} has no use for {', '.join(unknown)}")
-    return dataclasses.replace(settings, **values)
+    return replace(settings, **values)
 
 
 def _choose_optimizer(optimizer: Optimizer, flags: dict[str, Any]) -> Optimizer:
@@ -168,11 +159,7 @@ def _choose_optimizer(optimizer: Optimizer, flags: dict[str, Any]) -> Optimizer:
     warmup_steps = flags.pop("warmup_steps", schedule.warmup_steps)
     if "decay" not in flags:
         is_constant = type(schedule) is Warmup and not warmup_steps
-        schedule = (
-            rate
-            if is_constant
-            else dataclasses.replace(schedule, rate=rate, warmup_steps=warmup_steps)
-        )
+        schedule = rate if is_constant else replace(schedule, rate=rate, warmup_steps=warmup_steps)
     elif check_choice("decay", flags.pop("decay"), ("cosine", "step")) == "cosine":
         schedule = Cosine(rate, warmup_steps)
     elif "decay_epochs" in flags:

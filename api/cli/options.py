@@ -65,9 +65,8 @@ def with_flags(**groups: Mapping[str, Any]) -> Callable[[_Command], _Command]:
                 arguments[group] = {k: value for k, value in values.items() if value is not None}
             command(**arguments)
 
-        parameters = [
-            p for p in inspect.signature(command).parameters.values() if p.name not in groups
-        ]
+        declared = inspect.signature(command).parameters
+        parameters = [declared[name] for name in declared if name not in groups]
         parameters += [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
             for flags in groups.values()

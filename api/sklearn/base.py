@@ -1,6 +1,6 @@
 """What the estimators share: fitting, and the methods of a classifier and of a regressor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -22,7 +22,7 @@ from ..training import train
 from .inputs import check_features, check_weights
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
+@dataclass(kw_only=True, init=False, repr=False, eq=False)
 class Estimator(BaseEstimator):  # type: ignore[misc]
     """The base of the estimators. `with_parameters` adds a model's settings to these fields."""
 
@@ -31,9 +31,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     threads: int | None = None
     quiet: bool = True
 
-    _settings_class: ClassVar[type["Settings"]]
-    #: The settings that are of no use to a classifier, or to a regressor.
-    _unused_settings: ClassVar[tuple[str, ...]]
+    _settings_class: ClassVar[type[Any]]
     #: The checks of scikit-learn that do not hold, for `check_estimator`, each with its reason.
     expected_failed_checks: ClassVar[dict[str, str]] = {}
 
@@ -74,9 +72,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         weights, valid = check_weights("sample_weight", sample_weight, len(labels)), None
         if X_val is not None:
             valid_table = check_features(self, X_val, _list_names(table))
-            valid_weights = check_weights(
-                "sample_weight_val", sample_weight_val, valid_table.shape[0]
-            )
+            n_valid = valid_table.shape[0]
+            valid_weights = check_weights("sample_weight_val", sample_weight_val, n_valid)
             valid = valid_table, self._check_labels(y_val), valid_weights
         self.model_ = train(
             table,
@@ -104,7 +101,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _list_keywords(self) -> dict[str, Any]:
         """Return the parameters that are settings of the model."""
         names = [declared.name for declared in list_settings(self._settings_class)]
-        return {name: getattr(self, name) for name in names if name not in self._unused_settings}
+        return {name: getattr(self, name) for name in names if name in self.__dataclass_fields__}
 
     def _call(self, method: str, X: Any) -> Array:
         """Call one of the model's methods that predict."""
@@ -126,22 +123,21 @@ _Class = TypeVar("_Class", bound=type[Estimator])
 
 
 def with_parameters(cls: _Class) -> _Class:
-    """Make an estimator a dataclass with a field for each setting that it does not have yet.
+    """Make an estimator a dataclass with a field for each setting that it can use, and lacks.
 
     `dataclass` then writes the `__init__` from which scikit-learn reads the parameters.
     """
+    classifies = issubclass(cls, ClassifierMixin)
+    skipped = {*cls.__dataclass_fields__, *(() if classifies else ["class_weight"])}
+    for objective in OBJECTIVES.values():
+        if objective.classifies != classifies or objective.ranks_queries:
+            skipped.update(objective.setting_names)
     for declared in list_settings(cls._settings_class):
-        if declared.name not in (*cls._unused_settings, *cls.__dataclass_fields__):
+        if declared.name not in skipped:
             cls.__annotations__[declared.name] = declared.type
             setattr(cls, declared.name, declared.default)
     dataclass(cls, kw_only=True, repr=False, eq=False)
     return cls
-
-
-def _list_objective_settings(is_chosen: Callable[[type[Objective]], bool]) -> tuple[str, ...]:
-    """Return the names of the settings that belong to some of the objectives."""
-    chosen = filter(is_chosen, OBJECTIVES.values())
-    return tuple(name for objective in chosen for name in objective.setting_names)
 
 
 def _find_objective(setting: Any) -> type[Objective]:
@@ -159,8 +155,6 @@ def _list_names(table: Any) -> list[str]:
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """The labels and the predictions of a classifier, of either model family."""
-
-    _unused_settings = _list_objective_settings(lambda objective: not objective.classifies)
 
     def _check_labels(self, y: Any) -> Array:
         labels: Array = column_or_1d(
@@ -212,13 +206,6 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     """The labels and the predictions of a regressor, of either model family."""
-
-    _unused_settings = (
-        "class_weight",
-        *_list_objective_settings(
-            lambda objective: objective.classifies or objective.ranks_queries
-        ),
-    )
 
     def _check_labels(self, y: Any) -> Array:
         labels: Array = check_array(

@@ -9,7 +9,7 @@ from .base import Classifier, Estimator, Regressor, with_parameters
 _BY_BATCHES = "a row twice changes the number of rows and their shuffle, and so the batches"
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
+@dataclass(kw_only=True, init=False, repr=False, eq=False)
 class _Perceptron(Estimator):
     """What the two estimators of networks share."""
 

@@ -16,7 +16,7 @@ _BY_ROWS = (
 )
 
 
-@dataclass(kw_only=True, repr=False, eq=False)
+@dataclass(kw_only=True, init=False, repr=False, eq=False)
 class _Trees(Estimator):
     """What the two estimators of trees share."""
 

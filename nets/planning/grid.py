@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from ...accumulators.pairwise import list_subtrees
 from ..settings import Training
 
 #: The default batch leaves an epoch at least this many steps, within these sizes.
@@ -44,12 +45,6 @@ class Batching:
     def steps_per_epoch(self) -> int:
         return -(-self.n_rows // self.batch_size)
 
-    def _count_before(self, micro_batch: int, position: int) -> int:
-        """Return how many rows of a micro-batch's subset come before a position."""
-        return (
-            min(position, self.n_rows) - micro_batch + self.n_micro_batches - 1
-        ) // self.n_micro_batches
-
     def list_subset_starts(self) -> list[int]:
         """Return where each micro-batch's subset starts if they lie end to end, then the end."""
         size, n_longer = divmod(self.n_rows, self.n_micro_batches)
@@ -57,22 +52,17 @@ class Batching:
 
     def find_rows(self, micro_batch: int, step: int) -> slice:
         """Return the part of a micro-batch's subset that a step of an epoch takes."""
-        start = step * self.batch_size
-        return slice(
-            *(self._count_before(micro_batch, p) for p in (start, start + self.batch_size))
-        )
+        n, start = self.n_micro_batches, step * self.batch_size
+        stop = start + self.count_batch_rows(step)
+        return slice((start - micro_batch + n - 1) // n, (stop - micro_batch + n - 1) // n)
 
     def count_batch_rows(self, step: int) -> int:
         return min(self.batch_size, self.n_rows - step * self.batch_size)
 
     def list_sizes(self) -> list[int]:
         """Return the sizes that a micro-batch can have, other than 0, the largest first."""
-        batches = self.batch_size, self.count_batch_rows(self.steps_per_epoch - 1)
-        sizes = {
-            n
-            for rows in batches
-            for n in (rows // self.n_micro_batches, -(-rows // self.n_micro_batches))
-        }
+        n, last_size = self.n_micro_batches, self.count_batch_rows(self.steps_per_epoch - 1)
+        sizes = {self.batch_size // n, -(-self.batch_size // n), last_size // n, -(-last_size // n)}
         return sorted(sizes - {0}, reverse=True)
 
 
@@ -99,6 +89,15 @@ class Grid:
     def find_micro_batches(self, replica: int) -> range:
         """Return the micro-batches of each step that a replica computes."""
         return split_evenly(self.n_micro_batches, replica, self.n_replicas)
+
+    def list_subtrees(self, replica: int) -> list[range]:
+        """Return the runs of micro-batches whose gradients a replica can sum by itself."""
+        return list_subtrees(self.find_micro_batches(replica), self.n_micro_batches)
+
+    def count_waiting_sums(self, replica: int) -> dict[int, int]:
+        """Return how many partial sums a replica holds as it comes to each of its micro-batches."""
+        run = self.find_micro_batches(replica)
+        return {i: len(list_subtrees(range(run.start, i), self.n_micro_batches)) for i in run}
 
     def list_stage_ranks(self, stage: int) -> range:
         """Return the ranks of one stage, in the order of their replicas."""

@@ -70,8 +70,5 @@ class Layout:
 
     def view(self, flat: Array) -> dict[str, Array]:
         """Return each parameter's part of a flat buffer."""
-        return {
-            p.name: flat[self.offsets[p.name] :][: p.size].reshape(p.shape)
-            for p in self.parameters
-            if p.name in self.offsets
-        }
+        members = (p for p in self.parameters if p.name in self.offsets)
+        return {p.name: flat[self.offsets[p.name] :][: p.size].reshape(p.shape) for p in members}

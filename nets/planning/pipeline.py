@@ -1,7 +1,8 @@
 """Pipeline schedules as plain data: for each stage, the order of its passes within a step."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from ...core.errors import SettingError
@@ -41,10 +42,8 @@ def _interleave(micro_batches: range, lead: int) -> list[Action]:
 
 def gpipe(n_stages: int, micro_batches: range) -> list[list[Action]]:
     """Run all the forward passes first. A stage holds the activations of every micro-batch."""
-    return [
-        _interleave(micro_batches, len(micro_batches) if n_stages > 1 else 0)
-        for _ in range(n_stages)
-    ]
+    lead = len(micro_batches) if n_stages > 1 else 0
+    return [_interleave(micro_batches, lead) for _ in range(n_stages)]
 
 
 def one_f_one_b(n_stages: int, micro_batches: range) -> list[list[Action]]:
@@ -52,19 +51,12 @@ def one_f_one_b(n_stages: int, micro_batches: range) -> list[list[Action]]:
     return [_interleave(micro_batches, n_stages - 1 - stage) for stage in range(n_stages)]
 
 
-SCHEDULES: Mapping[str, Callable[[int, range], list[list[Action]]]] = {
-    "1f1b": one_f_one_b,
-    "gpipe": gpipe,
-}
+SCHEDULES = {"1f1b": one_f_one_b, "gpipe": gpipe}
 
 
 def count_in_flight(actions: Sequence[Action]) -> int:
     """Return the most micro-batches that are between their two passes at one time."""
-    most = now = 0
-    for action in actions:
-        now += -1 if action.is_backward else 1
-        most = max(most, now)
-    return most
+    return max(itertools.accumulate((-1 if a.is_backward else 1 for a in actions), initial=0))
 
 
 def check_deadlock(schedule: Sequence[Sequence[Action]], traffic: Sequence[Traffic]) -> None:

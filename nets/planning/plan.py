@@ -1,7 +1,7 @@
 """The plan of a job, which the driver makes: each stage's graphs, and each worker's schedule."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from ... import graph
 from ...core.errors import SettingError
@@ -31,7 +31,8 @@ from .tracing import Role, TracedNetwork
 LOSS_SCALE, LOSS, SCORES, GRADIENT, IDS = (
     f"step:{word}" for word in ("loss scale", "loss", "scores", "gradient ", "ids ")
 )
-_SHARED_SETTINGS = Training.__dataclass_fields__.keys() - ObjectiveSettings.__dataclass_fields__
+_Values = Mapping[str, Output]
+_SHARED_SETTINGS = {f.name for f in fields(Training)} - {f.name for f in fields(ObjectiveSettings)}
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,8 @@ class Plan:
     scaling: Scaling
     #: The mean of the rows' weights, if they have any.
     mean_weight: float | None
-    inputs: Mapping[str, TensorType]
-    #: The inputs that each stage reads, and the stage that has the scores.
-    stage_inputs: Sequence[frozenset[str]]
+    #: The type of one row of each input that each stage reads, and the stage that has the scores.
+    stage_inputs: Sequence[Mapping[str, TensorType]]
     scoring_stage: int
     stages: Mapping[int, StagePlan]
     #: The actions of each rank in the grid.
@@ -81,10 +81,8 @@ def make_plan(
     settings: Training, traced: TracedNetwork, batching: Batching, n_workers: int
 ) -> tuple[Plan, Symbol]:
     """Return the plan, and the graph with each node's stage as its placement group."""
-    grid, sizes = (
-        Grid.choose(n_workers, settings.stages, batching.n_micro_batches),
-        batching.list_sizes(),
-    )
+    grid = Grid.choose(n_workers, settings.stages, batching.n_micro_batches)
+    sizes = batching.list_sizes()
     placed = _assign_stages(traced, settings.stages, grid.n_stages, sizes[0])
     compiler = _Compiler(traced, placed, grid.n_stages)
     training = {size: compiler.cut_training(size) for size in sizes}
@@ -101,17 +99,15 @@ def make_plan(
         stage_parts = {size: parts[stage] for size, parts in training.items()}
         lookups = {table.name: list(compiler.lookups[table.name]) for table in layout.tables}
         stages[stage] = StagePlan(layout, stage_parts, scoring[stage], lookups)
-        used = {
-            n for part in (*stage_parts.values(), scoring[stage]) for n in part.list_variables()
-        }
-        stage_inputs.append(frozenset(used.intersection(traced.inputs)))
+        graphs = *stage_parts.values(), scoring[stage]
+        used = {name for part in graphs for name in part.list_variables()}
+        stage_inputs.append({name: kind for name, kind in traced.inputs.items() if name in used})
     scoring_stage = next(i for i, part in enumerate(scoring) if SCORES in part.forward.writes)
     plan = Plan(
         batching=batching,
         grid=grid,
         scaling=traced.scaling,
         mean_weight=traced.mean_weight,
-        inputs=traced.inputs,
         stage_inputs=stage_inputs,
         scoring_stage=scoring_stage,
         stages=stages,
@@ -142,9 +138,7 @@ def _assign_stages(traced: TracedNetwork, n_asked: int, n_stages: int, n_rows: i
             raise SettingError(
                 f"stages is {n_asked}, but the graph has {len(groups)} placement group(s): {groups}"
             )
-        return place_groups(
-            symbol, {group: i * n_stages // n_asked for i, group in enumerate(groups)}
-        )
+        return place_groups(symbol, {g: i * n_stages // n_asked for i, g in enumerate(groups)})
     weights = [parameter.name for parameter in traced.parameters]
     stages = balance_stages(symbol, n_stages, traced.list_shapes(n_rows), weights)
     return regroup(symbol, list(map(str, stages)))
@@ -171,7 +165,7 @@ class _Compiler:
         targets = {
             p.name: variables[p.name].output(0) for p in traced.parameters if p.role is Role.DENSE
         }
-        self._stage_of = {GRADIENT + name: home for name, home in stage_of.items()}
+        self._stage_of = {GRADIENT + name: stage for name, stage in stage_of.items()}
         self._writes: dict[str, Output] = {}
         with isolated():
             for name, lookups in self.lookups.items():
@@ -190,7 +184,7 @@ class _Compiler:
 
         A state's new value is written where a gradient would be, and the old one stays.
         """
-        whole = self._lower({LOSS: self._loss}, self._writes, n_rows, is_train=True)
+        whole = self._lower({LOSS: self._loss}, self._writes, n_rows)
         for state in (p.name for p in self._traced.parameters if p.role is Role.STATE):
             whole.backward.writes[GRADIENT + state] = whole.forward.writes.pop(state)
         parts = self._cut(whole)
@@ -198,26 +192,19 @@ class _Compiler:
             for number, bucket in enumerate(layout.buckets):
                 names = tuple(GRADIENT + name for name in bucket.names)
                 values = tuple(part.backward.writes[name] for name in names)
-                mark = add_communication(
-                    Notify(names, number), values, NO_VALUE, values[0].operation
-                )
-                part.backward.effects.append(mark)
+                notify, beside = Notify(names, number), values[0].operation
+                part.backward.effects.append(add_communication(notify, values, NO_VALUE, beside))
         return parts
 
     def cut_scoring(self) -> list[LoweredGraph]:
-        return self._cut(self._lower({SCORES: self._scores}, {}, SCORED_ROWS, is_train=False))
+        return self._cut(self._lower({SCORES: self._scores}, {}, SCORED_ROWS))
 
-    def _lower(
-        self,
-        forward: Mapping[str, Output],
-        backward: Mapping[str, Output],
-        n_rows: int,
-        is_train: bool,
-    ) -> LoweredGraph:
+    def _lower(self, forward: _Values, backward: _Values, n_rows: int) -> LoweredGraph:
+        """Compile the passes that write these values. Without a backward one, it only scores."""
         nodes = walk_from([*forward.values(), *backward.values()])
         shapes = self._traced.list_shapes(n_rows)
         types = infer_types(nodes, {name: shapes.get(name) for name in index_variables(nodes)})
-        return lower(forward, backward, types, is_train=is_train, backend=find_backend(None))
+        return lower(forward, backward, types, is_train=bool(backward), backend=find_backend(None))
 
     def _cut(self, whole: LoweredGraph) -> list[LoweredGraph]:
         parts = cut_graph(whole, {*self._traced.inputs, LOSS_SCALE}, self._stage_of)

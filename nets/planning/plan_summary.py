@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...accumulators.pairwise import list_subtrees
 from ...graph import Symbol
 from ...graph.ir.leaves import LeafOp
 from ...graph.ir.node import walk_from
@@ -13,7 +12,6 @@ from ...graph.runtime.communication import CommunicationOp, Send
 from ...graph.runtime.lowered import LoweredGraph
 from ...graph.runtime.memory import plan_memory
 from ...graph.runtime.schedule import make_schedule
-from ..training.grad_reducer import count_waiting
 from .pipeline import count_in_flight
 from .plan import GRADIENT, IDS, Plan
 
@@ -55,29 +53,18 @@ def _describe_worker(plan: Plan, rank: int, parts: Sequence[LoweredGraph]) -> di
     """Return one worker's memory, traffic and schedule."""
     grid, starts = plan.grid, plan.batching.list_subset_starts()
     replica, stage = divmod(rank, grid.n_stages)
-    stage_plan, part, micro_batches = (
-        plan.stages[stage],
-        parts[stage],
-        grid.find_micro_batches(replica),
-    )
+    stage_plan, part = plan.stages[stage], parts[stage]
+    micro_batches = grid.find_micro_batches(replica)
     layout, n_states = stage_plan.layout, plan.settings.optimizer.n_states
     shares = [(bucket, bucket.find_share(replica, grid.n_replicas)) for bucket in layout.buckets]
     owned = sum(share.stop - share.start for _, share in shares)
     updated = sum(share.stop - share.start for bucket, share in shares if not bucket.is_state)
-    n_buffers = 1 + max(
-        count_waiting(micro_batches, micro_batch, grid.n_micro_batches)
-        for micro_batch in micro_batches
-    )
-    row_bytes = count_bytes(tuple(plan.inputs[name] for name in plan.stage_inputs[stage]))
+    n_buffers = 1 + max(grid.count_waiting_sums(replica).values())
+    row_bytes = count_bytes(tuple(plan.stage_inputs[stage].values()))
     sends = [e.operation for e in part.forward.effects + part.backward.effects]
-    keys = [
-        p + key for names in stage_plan.lookups.values() for key in names for p in (GRADIENT, IDS)
-    ]
-    sparse = count_bytes(tuple(part.backward.writes[key].type for key in keys))
-    n_subtrees, n_peers = (
-        len(list_subtrees(micro_batches, grid.n_micro_batches)),
-        grid.n_replicas - 1,
-    )
+    keys = itertools.product((GRADIENT, IDS), itertools.chain(*stage_plan.lookups.values()))
+    sparse = count_bytes(tuple(part.backward.writes[prefix + key].type for prefix, key in keys))
+    n_subtrees, n_peers = len(grid.list_subtrees(replica)), grid.n_replicas - 1
     return {
         "rank": rank,
         "replica": replica,
@@ -118,9 +105,8 @@ def format_plan(summary: Mapping[str, Any]) -> Iterator[str]:
     for key, title in (("memory_bytes", "Memory"), ("sent_bytes", "Sent per step")):
         yield f"\n{title:<30}" + "".join(f"{name:>13}" for name in summary["workers"][0][key])
         for worker in summary["workers"]:
-            yield _name_worker(worker) + "".join(
-                f"{_format_bytes(n):>13}" for n in worker[key].values()
-            )
+            sizes = (f"{_format_bytes(n):>13}" for n in worker[key].values())
+            yield _name_worker(worker) + "".join(sizes)
     yield "\nSchedule (F is a micro-batch's forward pass, and B its backward pass)"
     yield from (f"{_name_worker(worker)}  {worker['schedule']}" for worker in summary["workers"])
 

@@ -13,7 +13,6 @@ from ...core.hashing import derive_key
 from ...graph.ir.types import TensorType
 from ...tables.shards.shard import Shard
 from ..model.scaling import LABEL, WEIGHT
-from ..planning.grid import share
 from ..planning.plan import Plan
 from .shuffling import permute
 
@@ -38,13 +37,14 @@ def _find_bounds(plan: Plan, n_rows: int, shuffle: bool) -> list[int]:
     """Return the position of each replica's first row, and then `n_rows`."""
     grid = plan.grid
     if not shuffle:
-        return [share(n_rows, i, grid.n_replicas).start for i in range(grid.n_replicas + 1)]
+        return [n_rows * i // grid.n_replicas for i in range(grid.n_replicas + 1)]
     starts = plan.batching.list_subset_starts()
     return [starts[grid.find_micro_batches(i).start] for i in range(grid.n_replicas + 1)]
 
 
 def _shuffle_positions(plan: Plan, ids: range) -> Ints:
     """Return where these rows of the table go, if the micro-batches' subsets lie end to end."""
+    # The word "lanes" seeds the hash, so another would give other models.
     batching, key = plan.batching, derive_key(plan.settings.seed, "lanes")
     offsets, subsets = np.divmod(permute(key, batching.n_rows, ids), batching.n_micro_batches)
     positions: Ints = np.take(batching.list_subset_starts(), subsets) + offsets
@@ -53,7 +53,7 @@ def _shuffle_positions(plan: Plan, ids: range) -> Ints:
 
 def _list_fields(plan: Plan, stage: int, is_weighted: bool) -> dict[str, TensorType]:
     """Return the type of one row of each array that a stage needs."""
-    fields = {name: plan.inputs[name] for name in sorted(plan.stage_inputs[stage])}
+    fields = dict(plan.stage_inputs[stage])
     if stage == plan.scoring_stage:
         fields[RAW_LABELS] = TensorType((len(plan.scaling.schema.target.labels),), "float64")
         if is_weighted:
@@ -73,10 +73,7 @@ def distribute_rows(
     sizes, needs_rows = np.transpose(exchange.gather(np.array([shard.n_rows, cached is None])))
     if cached is not None and not needs_rows.any():
         return cached
-    first_id, bounds = (
-        int(sizes[:rank].sum()),
-        np.array(_find_bounds(plan, int(sizes.sum()), shuffle)),
-    )
+    first_id, bounds = int(sizes[:rank].sum()), _find_bounds(plan, int(sizes.sum()), shuffle)
     targets = shard.read_targets(plan.scaling.schema.target)
     labels, weights = targets.labels, targets.weights
     wanted = [

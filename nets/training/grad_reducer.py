@@ -9,17 +9,15 @@ Peers read both in place. A peer is done with our sums before it sends its weigh
 weights before it sends its next sums; and we wait for those before we write either again.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
-from ...accumulators.pairwise import PairwiseSum, list_subtrees
+from ...accumulators.pairwise import PairwiseSum
 from ...core.cpu.jit import Array, Ints
 from ...core.group import Group
 from ...core.tensors import allocate
 from ..planning.grid import Grid
 from ..planning.layout import BLOCK, Bucket, Layout
-from .optimizer_step import OptimizerStep, sum_squares
+from .optimizer_step import OptimizerStep, Update, sum_squares
 from .snapshots import Fragment
 from .tags import tag_gradients, tag_weights
 
@@ -36,23 +34,18 @@ class Reducer:
     ) -> None:
         self._buckets, self._weights, self._grid, self._group = layout.buckets, weights, grid, group
         replica, stage = divmod(group.rank, grid.n_stages)
-        self._micro_batches = micro_batches = grid.find_micro_batches(replica)
+        self._last_micro_batch = grid.find_micro_batches(replica)[-1]
+        replicas = range(grid.n_replicas)
+        shares = [[b.find_share(i, grid.n_replicas) for b in layout.buckets] for i in replicas]
+        self._shares = shares[replica]
         #: The other replicas' ranks, with their subtrees and their share of each bucket.
         self._peers = [
-            (
-                rank,
-                list_subtrees(grid.find_micro_batches(other), grid.n_micro_batches),
-                [bucket.find_share(other, grid.n_replicas) for bucket in layout.buckets],
-            )
+            (rank, grid.list_subtrees(other), shares[other])
             for other, rank in enumerate(grid.list_stage_ranks(stage))
             if other != replica
         ]
-        self._shares = [bucket.find_share(replica, grid.n_replicas) for bucket in layout.buckets]
         # A micro-batch writes its gradients behind the sums of the subtrees that wait for it.
-        depths = {
-            micro_batch: count_waiting(micro_batches, micro_batch, grid.n_micro_batches)
-            for micro_batch in micro_batches
-        }
+        depths = grid.count_waiting_sums(replica)
         buffers = [group.allocate(len(weights), "float32") for _ in range(max(depths.values()) + 1)]
         #: The flat buffer into which each micro-batch writes its gradients.
         self.targets = {micro_batch: buffers[depth] for micro_batch, depth in depths.items()}
@@ -62,9 +55,7 @@ class Reducer:
         self._updates = [self._bind_update(layout, i, optimizer) for i in range(len(self._buckets))]
         self._stamp, self._accumulators = 0, list[PairwiseSum]()
 
-    def _bind_update(
-        self, layout: Layout, index: int, optimizer: OptimizerStep
-    ) -> Callable[[], object]:
+    def _bind_update(self, layout: Layout, index: int, optimizer: OptimizerStep) -> Update:
         """Return the call that updates this replica's share of a bucket. States are just copied."""
         bucket, share, sums = self._buckets[index], self._shares[index], self._sums[index]
         weights = self._weights[share]
@@ -92,10 +83,10 @@ class Reducer:
         if bucket.is_state:
             values *= fraction
         accumulator.add(self._stamp, range(micro_batch, micro_batch + 1), values)
-        for rank, _, shares in self._peers if micro_batch == self._micro_batches[-1] else ():
-            for micro_batches, sums in accumulator.sums.items():
+        for rank, _, shares in self._peers if micro_batch == self._last_micro_batch else ():
+            for subtree, sums in accumulator.sums.items():
                 part = _slice_share(sums, bucket, shares[index])
-                tag = tag_gradients(index, micro_batches.start)
+                tag = tag_gradients(index, subtree.start)
                 self._group.send(rank, self._stamp, part, tag, lend=True)
 
     def skip(self, micro_batch: int) -> None:
@@ -108,20 +99,19 @@ class Reducer:
         """Complete the sums of this replica's share of a bucket."""
         bucket, stamp, share = self._buckets[index], self._stamp, self._shares[index]
         owner = PairwiseSum(stamp, self._grid.n_micro_batches)
-        for micro_batches, sums in self._accumulators[index].sums.items():
-            owner.add(stamp, micro_batches, _slice_share(sums, bucket, share))
+        for subtree, sums in self._accumulators[index].sums.items():
+            owner.add(stamp, subtree, _slice_share(sums, bucket, share))
         for rank, subtrees, _ in self._peers:
-            for micro_batches in subtrees:
-                tag = tag_gradients(index, micro_batches.start)
-                owner.add(stamp, micro_batches, self._group.receive(rank, stamp, tag))
+            for subtree in subtrees:
+                tag = tag_gradients(index, subtree.start)
+                owner.add(stamp, subtree, self._group.receive(rank, stamp, tag))
         total = owner.flush(stamp, stamp + 1)
         if not np.may_share_memory(total, self._sums[index]):
             np.copyto(self._sums[index], total)
 
     def measure(self, index: int) -> Ints:
         """Return the sum of the squared gradients in this replica's share of a bucket."""
-        is_counted = not self._buckets[index].is_state
-        return sum_squares(self._sums[index][: None if is_counted else 0], BLOCK)
+        return sum_squares(self._sums[index][: 0 if self._buckets[index].is_state else None], BLOCK)
 
     def apply(self, index: int) -> None:
         """Update this replica's share of a bucket, and send its new weights to the others."""
@@ -135,11 +125,6 @@ class Reducer:
         for rank, _, shares in self._peers:
             for index, share in enumerate(shares):
                 self._weights[share] = self._group.receive(rank, self._stamp, tag_weights(index))
-
-
-def count_waiting(micro_batches: range, micro_batch: int, n_micro_batches: int) -> int:
-    """Return how many partial sums a replica holds when it comes to this micro-batch."""
-    return len(list_subtrees(range(micro_batches.start, micro_batch), n_micro_batches))
 
 
 def _slice_share(sums: Array, bucket: Bucket, share: slice) -> Array:

@@ -44,7 +44,7 @@ class NetworkLearner:
         self._is_first_replica = exchange.rank < plan.grid.n_stages
         is_busy = exchange.rank < plan.grid.size
         self._runner = StepRunner(plan, rows, exchange.group, pool.threads) if is_busy else None
-        self._parameters = self._runner.parameters if self._runner else {}
+        self._parameters = self._runner.stage.parameters if self._runner else {}
         self._progress, self._valid_loss = resume.progress, dict[str, float]()
         has_best = resume.progress.best_step > 0
         self._best = {name: np.empty_like(a) for name, a in self._parameters.items() if has_best}
@@ -126,13 +126,13 @@ class NetworkLearner:
         stamp = self._exchange.take_stamp()
         if self._runner is None:
             return np.empty((self._plan.scaling.schema.target.n_outputs, 0))
-        return self._runner.score(self._scored_rows, stamp)
+        return self._runner.stage.score(self._scored_rows, stamp)
 
     def _compare_replicas(self) -> str:
         """Return a digest of the whole model, once each stage's replicas are seen to agree."""
         checksum, grid = 0, self._plan.grid
         if self._runner and grid.n_replicas > 1:
-            checksum = zlib.crc32(self._runner.flat.data)
+            checksum = zlib.crc32(self._runner.stage.flat.data)
         checksums = np.concatenate(self._exchange.gather(np.array([checksum]))).tolist()
         for rank in range(grid.size):
             if checksums[rank] != checksums[rank % grid.n_stages]:

@@ -12,6 +12,8 @@ from ...graph.ir.scopes import isolated
 from ..planning.plan import Plan
 from ..portable_math import power
 
+#: Updates the weights and the optimizer's states to which it is bound.
+Update = Callable[[], object]
 #: PyTorch's, which keeps a norm of 0 from being divided by.
 _CLIP_EPSILON = 1e-6
 
@@ -33,7 +35,9 @@ class OptimizerStep:
             del params["learning_rate"]
             if not optimizer.op_decays and (weight_decay := params.pop("weight_decay")):
                 g = g + weight_decay * w
-            update = graph.create(optimizer.op, w, g, rate, *more, **params)
+            # Only SGD without momentum has no state, and it has a simpler op.
+            op, params = (optimizer.op, params) if self.n_states else ("sgd_update", {})
+            update = graph.create(op, w, g, rate, *more, **params)
             with graph.control_dependencies(update):
                 self._symbol = graph.identity(False)
 
@@ -49,9 +53,7 @@ class OptimizerStep:
         """Have the next updates scale gradients of this norm down to `max_norm`."""
         self._scalars["scale"][...] = min(1.0, max_norm / (norm + _CLIP_EPSILON))
 
-    def bind(
-        self, weights: Array, gradients: Array, states: Sequence[Array]
-    ) -> Callable[[], object]:
+    def bind(self, weights: Array, gradients: Array, states: Sequence[Array]) -> Update:
         """Return a call that updates these flat arrays in place."""
         written = {"w": weights} | {f"state{i}": state for i, state in enumerate(states)}
         read = {"g": gradients, **self._scalars}

@@ -3,7 +3,7 @@
 Every replica gets the rows of all the micro-batches, sums them in that order, and makes one update.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from ...core.cpu.jit import Array, Floats32, Ints, Out, kernel
 from ...core.group import Group
 from ...core.tensors import allocate
 from ..planning.plan import GRADIENT, IDS
-from .optimizer_step import OptimizerStep, sum_squares
+from .optimizer_step import OptimizerStep, Update, sum_squares
 from .snapshots import Fragment
+from .stage import Stage
 from .tags import SPARSE_TAG
 
 #: The ids that a lookup read, and their gradients, row after row.
@@ -40,17 +41,9 @@ class _Table:
 class SparseTables:
     """Reduces and applies embeddings' gradients: an `add` per micro-batch, `reduce`, `apply`."""
 
-    def __init__(
-        self,
-        parameters: Mapping[str, Array],
-        lookups: Mapping[str, Sequence[str]],
-        ranks: range,
-        group: Group,
-        optimizer: OptimizerStep,
-    ) -> None:
-        self._tables = [
-            _Table(parameters[n], keys, optimizer.n_states) for n, keys in lookups.items()
-        ]
+    def __init__(self, stage: Stage, ranks: range, group: Group, optimizer: OptimizerStep) -> None:
+        parameters, lookups = stage.parameters, stage.plan.lookups
+        self._tables = [_Table(parameters[n], lookups[n], optimizer.n_states) for n in lookups]
         #: The optimizer's states of all the tables.
         self.states = [
             Fragment(name, slot, 0, state.reshape(-1))
@@ -60,7 +53,7 @@ class SparseTables:
         self._ranks, self._group, self._optimizer = ranks, group, optimizer
         # The batch's rows of all the tables, end to end: gradients, weights, then states.
         self._compact = [np.empty(0, np.float32)]
-        self._update: Callable[[], object] = lambda: None
+        self._update: Update = lambda: None
 
     def add(self, arrays: Mapping[str, Array]) -> None:
         """Take the rows that a micro-batch's backward pass has written."""

@@ -6,13 +6,10 @@ import math
 import numpy as np
 
 from ...accumulators.exact import round_limbs, sum_to_limbs
-from ...core.cpu.jit import Floats2, Ints
+from ...core.cpu.jit import Ints
 from ...core.errors import TrainingError
 from ...core.group import Group
 from ...core.hashing import derive_key
-from ...core.tensors import allocate
-from ...graph.runtime.communication import GroupTransport
-from ..planning.pipeline import count_in_flight
 from ..planning.plan import Plan
 from .data_loader import ReplicaRows
 from .grad_reducer import Reducer
@@ -20,7 +17,7 @@ from .optimizer_step import OptimizerStep
 from .shuffling import permute
 from .snapshots import WEIGHTS, Fragment
 from .sparse_embeddings import SparseTables
-from .stage import BoundProgram, Stage
+from .stage import BoundGraph, Stage
 from .tags import NORM_TAG
 
 
@@ -31,84 +28,55 @@ class StepRunner:
         self._plan, self._rows, self._group = plan, rows, group
         grid = plan.grid
         replica, stage = divmod(group.rank, grid.n_stages)
-        stage_plan = plan.stages[stage]
-        self._micro_batches, self._actions = (
-            grid.find_micro_batches(replica),
-            plan.schedules[group.rank],
-        )
-        self._n_workspaces = count_in_flight(self._actions)
-        self._buckets = range(len(stage_plan.layout.buckets))
-        self._transport = GroupTransport(group, first_rank=group.rank - stage)
-        size, has_peers = stage_plan.layout.size, grid.n_replicas > 1
-        flat = group.allocate(size, "float32") if has_peers else allocate((size,), "float32")
-        #: All the stage's dense parameters, in memory that other replicas can read.
-        self.flat = flat
-        self._stage = Stage(plan, stage_plan, flat, self._transport, threads)
-        self.parameters = self._stage.parameters
+        self._micro_batches = grid.find_micro_batches(replica)
+        self.stage = Stage(plan, group, threads)
+        layout, ranks = self.stage.plan.layout, grid.list_stage_ranks(stage)
+        self._buckets = range(len(layout.buckets))
         self._optimizer = optimizer = OptimizerStep(plan, threads)
-        self._reducer = Reducer(stage_plan.layout, flat, grid, group, optimizer)
-        ranks = grid.list_stage_ranks(stage)
-        self._sparse = (
-            SparseTables(self.parameters, stage_plan.lookups, ranks, group, optimizer)
-            if stage_plan.lookups
-            else None
-        )
+        self._reducer = Reducer(layout, self.stage.flat, grid, group, optimizer)
+        self._sparse = SparseTables(self.stage, ranks, group, optimizer) if layout.tables else None
         self._is_first_replica = replica == 0
         self._epoch, self._orders = -1, dict[int, Ints]()
 
     def step(self, step: int, stamp: int) -> list[float]:
         """Take a step. Return each micro-batch's summed loss, which is 0 on all stages but one."""
-        batching, reducer = self._plan.batching, self._reducer
+        batching, stage, reducer = self._plan.batching, self.stage, self._reducer
         epoch, step_in_epoch = divmod(step, batching.steps_per_epoch)
         if epoch != self._epoch:
             self._shuffle(epoch)
-        loss_scale, losses, in_flight = (
-            1 / batching.count_batch_rows(step_in_epoch),
-            [],
-            dict[int, BoundProgram](),
-        )
-        self._transport.stamp = stamp
+        loss_scale, losses = 1 / batching.count_batch_rows(step_in_epoch), []
+        in_flight: dict[int, BoundGraph] = {}
+        stage.transport.stamp, stage.loss_scale[...] = stamp, loss_scale
         reducer.begin(stamp)
-        for is_backward, micro_batch in self._actions:
+        for is_backward, micro_batch in self._plan.schedules[self._group.rank]:
             indices = self._orders[micro_batch][batching.find_rows(micro_batch, step_in_epoch)]
             if not len(indices):
                 if is_backward:
                     reducer.skip(micro_batch)
             elif is_backward:
                 on_bucket = functools.partial(reducer.add, micro_batch, len(indices) * loss_scale)
-                self._stage.backward(in_flight[micro_batch], micro_batch, loss_scale, on_bucket)
+                stage.backward(in_flight[micro_batch], micro_batch, on_bucket)
                 if self._sparse:
                     self._sparse.add(in_flight[micro_batch].arrays)
             else:
-                workspace_index = micro_batch % self._n_workspaces
-                in_flight[micro_batch] = self._stage.find_program(
-                    len(indices), workspace_index, reducer.targets[micro_batch]
-                )
-                losses.append(
-                    self._stage.forward(
-                        in_flight[micro_batch], self._rows, indices, step, micro_batch
-                    )
-                )
+                gradients = reducer.targets[micro_batch]
+                in_flight[micro_batch] = stage.load(micro_batch, self._rows, indices, gradients)
+                losses.append(stage.forward(in_flight[micro_batch], micro_batch, step))
                 if not math.isfinite(losses[-1]):
                     raise self._diverged(f"the loss is {losses[-1]}", step)
         self._update(step, stamp)
         return losses
 
-    def score(self, rows: ReplicaRows, stamp: int) -> Floats2:
-        self._transport.stamp = stamp
-        return self._stage.score(rows)
-
     def list_fragments(self, *, to_save: bool) -> list[Fragment]:
         """Return all the state that this worker holds, or that part which no other one saves."""
-        replicated = [
-            Fragment(name, WEIGHTS, 0, a.reshape(-1)) for name, a in self.parameters.items()
-        ]
+        weights = self.stage.parameters.items()
+        replicated = [Fragment(name, WEIGHTS, 0, array.reshape(-1)) for name, array in weights]
         replicated += self._sparse.states if self._sparse else []
         return self._reducer.states + (replicated if self._is_first_replica or not to_save else [])
 
     def check_weights(self, step: int) -> None:
         """Raise if a weight is not finite. The loss would show that only in the next step."""
-        for name, array in self.parameters.items():
+        for name, array in self.stage.parameters.items():
             if not np.isfinite(array).all():
                 raise self._diverged(f"{name!r} is no longer finite", step)
 
@@ -119,13 +87,13 @@ class StepRunner:
         if sparse:
             sparse.reduce(stamp)
         if max_norm is not None:
-            for number in self._buckets:
-                reducer.collect(number)
+            for bucket in self._buckets:
+                reducer.collect(bucket)
             self._optimizer.clip(self._find_norm(step, stamp), max_norm)
-        for number in self._buckets:
+        for bucket in self._buckets:
             if max_norm is None:
-                reducer.collect(number)
-            reducer.apply(number)
+                reducer.collect(bucket)
+            reducer.apply(bucket)
         if sparse:
             sparse.apply()
         reducer.gather()
@@ -147,10 +115,8 @@ class StepRunner:
         """Draw this epoch's order of the rows of each micro-batch's subset."""
         starts = self._plan.batching.list_subset_starts()
         for micro_batch in self._micro_batches:
-            first, size = (
-                starts[micro_batch] - starts[self._micro_batches.start],
-                starts[micro_batch + 1] - starts[micro_batch],
-            )
+            first = starts[micro_batch] - starts[self._micro_batches.start]
+            size = starts[micro_batch + 1] - starts[micro_batch]
             key = derive_key(self._plan.settings.seed, "order", epoch, micro_batch)
             self._orders[micro_batch] = first + permute(key, size, range(size))
         self._epoch = epoch

@@ -47,7 +47,7 @@ def with_stampflow(cluster, widths, batch_size, n_steps, **keywords):
     return (last["step"] - first["step"]) * batch_size / (last["time"] - first["time"])
 
 
-def with_ddp(rank, kept, widths, batch_size, n_steps):
+def with_ddp(rank, state, widths, batch_size, n_steps):
     """Each rank draws its half of a batch from tensors in memory, with no loader in between."""
     import torch
 

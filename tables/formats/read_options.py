@@ -9,7 +9,7 @@ from typing import Any
 from ...core.checks import Check, check_flag, integer
 from ...core.errors import SettingError, list_choices
 from ...core.public import public
-from ...core.settings import Settings, setting
+from ...core.settings import SettingsBase, setting
 
 
 def name_option(name: str, value: object) -> str:
@@ -53,7 +53,7 @@ def _check_words(name: str, value: Any) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadOptions(Settings):
+class ReadOptions(SettingsBase):
     """The options of `Files`. None leaves a matter to the file's contents."""
 
     format: str | None = setting(
