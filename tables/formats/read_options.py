@@ -84,8 +84,8 @@ class ReadOptions(SettingsBase):
         "The words for a missing value, in place of NA, null and their kin. With no words, NA is a "
         "category like any other. Among numbers it is always missing.",
     )
-    keep_blank_rows: bool = setting(False, check_flag, "A line of bare delimiters is a row.")
-    fill_absent: bool = setting(False, check_flag, "A column that a file lacks is missing values.")
+    keep_blank_rows: bool | None = setting(False, check_flag, "A line of bare delimiters is a row.")
+    fill_absent: bool | None = setting(False, check_flag, "A column that a file lacks is missing.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
