@@ -122,3 +122,10 @@ class ModelSettings(ObjectiveSettings):
         integer(1),
         "Stop after this many rounds or epochs with no better validation loss, and keep the best.",
     )
+
+
+def to_keywords(settings: ModelSettings) -> dict[str, Any]:
+    """Return a model's settings in the order in which they are shown: the shared ones last."""
+    names, n_shared = [declared.name for declared in fields(settings)], len(fields(ModelSettings))
+    ordered = "objective", *names[n_shared:], *names[:n_shared]
+    return {name: getattr(settings, name) for name in ordered}

@@ -1,12 +1,12 @@
 """The settings of a network. It imports little, since `--help` reads it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..core.checks import check_below_one, check_flag, check_integer, integer, number, one_of
 from ..core.errors import SettingError
-from ..core.settings import ModelSettings, ObjectiveSettings, setting
+from ..core.settings import ModelSettings, ObjectiveSettings, setting, to_keywords
 from .activations import ACTIVATIONS
 from .optimizers import OPTIMIZERS, Adam, Optimizer, restore_optimizer, store_optimizer
 
@@ -146,7 +146,7 @@ class _NotSaved:
 
 def store_settings(settings: Training) -> dict[str, Any]:
     """Return the settings as JSON values. Of `fn` and `loss`, only the name is kept."""
-    keywords = {f.name: getattr(settings, f.name) for f in fields(settings) if f.name != "weights"}
+    keywords = {name: value for name, value in to_keywords(settings).items() if name != "weights"}
     stored = _store_functions(keywords, callable)
     # Version 0.1.0 knew these only for trees: they are not in its networks' files or checkpoints.
     for name in "quantiles", "huber_delta", "tweedie_power":

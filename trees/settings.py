@@ -15,7 +15,7 @@ from ..core.checks import (
 )
 from ..core.errors import SettingError
 from ..core.public import public
-from ..core.settings import ModelSettings, list_types, setting
+from ..core.settings import ModelSettings, list_types, setting, to_keywords
 
 MAX_BINS = 255
 MAX_DEPTH = 1024
@@ -139,7 +139,7 @@ class BoostedTrees(ModelSettings):
         return {k: v for k, v in store_settings(self).items() if not isinstance(v, _Unset)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        BoostedTrees.__init__(self, **_to_keywords(state))
+        BoostedTrees.__init__(self, **_restore_keywords(state))
 
     @property
     def depth_limit(self) -> int:
@@ -150,20 +150,20 @@ def store_settings(settings: BoostedTrees) -> dict[str, Any]:
     """Return the settings as JSON values. Mappings become pairs, since JSON's keys are text."""
     from ..objectives.registry import store_objective
 
-    stored = {declared.name: getattr(settings, declared.name) for declared in fields(settings)}
+    stored = to_keywords(settings)
     pairs = {name: list(v.items()) for name, v in stored.items() if isinstance(v, Mapping)}
     return stored | pairs | {"objective": store_objective(settings.objective)}
 
 
 def restore_settings(stored: Mapping[str, Any]) -> BoostedTrees:
     """Undo `store_settings`. A depth that equals the default counts as not given."""
-    keywords = _to_keywords(stored)
+    keywords = _restore_keywords(stored)
     if keywords["max_depth"] == _choose_depth(keywords.get("max_leaves")):
         del keywords["max_depth"]
     return BoostedTrees(**keywords)
 
 
-def _to_keywords(stored: Mapping[str, Any]) -> dict[str, Any]:
+def _restore_keywords(stored: Mapping[str, Any]) -> dict[str, Any]:
     from ..objectives.registry import restore_objective
 
     names = [declared.name for declared in fields(BoostedTrees) if Mapping in list_types(declared)]
