@@ -30,6 +30,10 @@ def _one_of(*choices: str) -> Check:
     return check
 
 
+def _check_switch(name: str, value: Any) -> bool:
+    return value is not None and check_flag(name, value)
+
+
 def _check_encoding(name: str, value: Any) -> str:
     try:
         "a".encode(value)  # Codecs such as "hex" are not for text.
@@ -84,8 +88,8 @@ class ReadOptions(SettingsBase):
         "The words for a missing value, in place of NA, null and their kin. With no words, NA is a "
         "category like any other. Among numbers it is always missing.",
     )
-    keep_blank_rows: bool | None = setting(False, check_flag, "A line of bare delimiters is a row.")
-    fill_absent: bool | None = setting(False, check_flag, "A column that a file lacks is missing.")
+    keep_blank_rows: bool = setting(False, _check_switch, "A line of bare delimiters is a row.")
+    fill_absent: bool = setting(False, _check_switch, "A column that a file lacks is missing.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
