@@ -47,17 +47,17 @@ class RunRecorder:
             self._tensorboard.record(event)
 
     def finish(self, model: Any, scored: Sequence[Scored]) -> None:
-        """Write the page. The model matters more, so a failure to write is only a warning."""
+        """Write the page. The model matters more, so a failure is only a warning."""
         if self._page is None:
             return
         from .page import render_page
 
-        text = render_page(model, scored, self._events)
         try:
+            text = render_page(model, scored, self._events)
             with write_atomically(self._page) as file:
                 file.write(text.encode(errors="replace"))
-        except OSError as error:
-            warn(f"cannot write the report {self._page}: {error.strerror}")
+        except (OSError, OverflowError, ValueError) as error:  # Axes fail near float64's limits.
+            warn(f"cannot write the report {self._page}: {getattr(error, 'strerror', error)}")
 
     def __enter__(self) -> Self:
         return self

@@ -10,8 +10,8 @@ from ..core.cpu.jit import Floats
 from .charts import COLOURS, Chart
 
 _MAX_WORKERS = 64
-#: More windows than this are merged with their neighbours.
-_MAX_WINDOWS = 300
+#: Over all workers. More are merged with their neighbours, since each takes time to draw.
+_MAX_WINDOWS = 1200
 _LEGEND = {
     "loading": "#aab3bf",
     "computing": COLOURS[0],
@@ -37,7 +37,7 @@ def draw_timeline(events: Sequence[dict[str, Any]]) -> str:
             colours.append(_LEGEND[activity])
             tooltips.append(tooltip)
 
-    for stop, running_s, waiting_s in _merge_windows(events):
+    for stop, running_s, waiting_s in _merge_windows(events, _MAX_WINDOWS // n_workers):
         start = stop - max(running_s)
         for rank, (busy_s, idle_s) in enumerate(zip(running_s - waiting_s, waiting_s, strict=True)):
             add_box(rank, start, busy_s, "computing", f"computed for {busy_s:.3f} s")
@@ -62,11 +62,13 @@ def draw_timeline(events: Sequence[dict[str, Any]]) -> str:
     return chart.to_html(tooltips)
 
 
-def _merge_windows(events: Sequence[dict[str, Any]]) -> list[tuple[float, Floats, Floats]]:
+def _merge_windows(
+    events: Sequence[dict[str, Any]], limit: int
+) -> list[tuple[float, Floats, Floats]]:
     """Return each window's end, and how long each rank ran and waited in it."""
     windows: list[tuple[float, Floats, Floats]] = []
     n_timed = sum(event["event"] == "timed" for event in events)
-    n_per_window, n_merged = 1 + n_timed // _MAX_WINDOWS, 0
+    n_per_window, n_merged = 1 + n_timed // limit, 0
     for event in events:
         if event["event"] == "recovered":
             n_merged = 0
