@@ -22,17 +22,17 @@ class Exchange:
         self.group, self.rank, self.size = group, group.rank, group.size
         self._stamps = itertools.count(stamp)
 
-    def take_stamp(self) -> int:
+    def next_stamp(self) -> int:
         """Return the next stamp, for a caller that sends and receives on the group itself."""
         return next(self._stamps)
 
-    def sum_to_owners(self, parts: Sequence[Array], *, lend: bool = False) -> Array:
-        """Reduce-scatter: return the sum of every rank's int64 `parts[self.rank]`.
+    def reduce_scatter(self, parts: Sequence[Array], *, lend: bool = False) -> Array:
+        """Return the sum of every rank's int64 `parts[self.rank]`.
 
         The sum is written into that part if it is writeable. With `lend`, peers may read the other
         parts in place, so those must not change until the next collective has ended.
         """
-        received = self.group.all_to_all(self.take_stamp(), parts, lend=lend)
+        received = self.group.all_to_all(self.next_stamp(), parts, lend=lend)
         sums: Array = np.require(parts[self.rank], np.int64, ["C", "W"])
         for sender, part in enumerate(received):
             if sender != self.rank:
@@ -41,7 +41,7 @@ class Exchange:
 
     def sum(self, values: Array) -> Array:
         """All-reduce: return the sum of every rank's small int64 array."""
-        return self.sum_to_owners([np.array(values, np.int64, order="C")] * self.size)
+        return self.reduce_scatter([np.array(values, np.int64, order="C")] * self.size)
 
     def sum_floats(self, columns: Sequence[Floats]) -> Floats:
         """Return the sum of each column over the rows of all ranks: exact, then rounded once."""
@@ -49,13 +49,13 @@ class Exchange:
 
     def max(self, values: Array) -> Array:
         """Return the elementwise maximum of every rank's array. A NaN wins."""
-        maxima: Array = np.maximum.reduce(self.gather(values))
+        maxima: Array = np.maximum.reduce(self.all_gather(values))
         return maxima
 
-    def gather(self, values: Array) -> list[Array]:
-        """All-gather: return every rank's array, in rank order."""
+    def all_gather(self, values: Array) -> list[Array]:
+        """Return every rank's array, in rank order."""
         return self.all_to_all([values] * self.size)
 
     def all_to_all(self, parts: Sequence[Array]) -> list[Array]:
         """Send `parts[r]` to rank `r`, and return what each rank sent here."""
-        return self.group.all_to_all(self.take_stamp(), parts)
+        return self.group.all_to_all(self.next_stamp(), parts)

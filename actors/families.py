@@ -15,12 +15,12 @@ from ..tables.trained_model import TrainedModel
 
 if TYPE_CHECKING:
     from ..core.onnx_graph import OnnxGraph
-    from ..nets.settings import Training
+    from ..nets.settings import NetworkSettings
     from ..tables.to_onnx import OnnxTable
     from ..trees.model.explainer import Explainer
     from ..trees.settings import BoostedTrees
 
-Settings: TypeAlias = "BoostedTrees | Training"
+Settings: TypeAlias = "BoostedTrees | NetworkSettings"
 _Settings = TypeVar("_Settings")
 _Model = TypeVar("_Model", bound=TrainedModel)
 

@@ -15,11 +15,11 @@ from ..accumulators.registry import AccumulatorRegistry
 from ..core.cpu.jit import Ints
 from ..core.cpu.threads import ThreadPool
 from ..core.hashing import derive_key, uniforms
+from ..core.settings import ObjectiveSettings
 from ..core.stamps import first_stamp
 from ..core.steps import Commit, Learner, Resume, Scored, Window
 from ..core.tensors import Parcel
 from ..objectives import make_objective
-from ..objectives.settings import ObjectiveSettings
 from ..tables.formats.chunks import ChunkInfo
 from ..tables.formats.files import File, find_sizes
 from ..tables.index import InspectTask, Piece

@@ -63,7 +63,7 @@ def spool_pieces(
     # Each rank that lacks some rows, with those rows.
     requests = [
         (rank, Block(*rows))
-        for rank, listed in enumerate(exchange.gather(lacking.reshape(-1, 3)))
+        for rank, listed in enumerate(exchange.all_gather(lacking.reshape(-1, 3)))
         for rows in listed.tolist()
     ]
 

@@ -11,10 +11,10 @@ from .actors.families import Settings, find_family
 from .cluster.driver import Callback, JobSpec
 from .cluster.loading import TrainingData
 from .core.errors import SettingError
+from .core.settings import ObjectiveSettings
 from .dataset import borrow_dataset
 from .model import Model
 from .objectives.registry import AUTO_OBJECTIVES, find_objective
-from .objectives.settings import ObjectiveSettings
 from .tables.formats.sources import is_location
 from .tables.shards.row_split import RowSplit
 from .tables.table_spec import TableSpec

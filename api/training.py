@@ -152,9 +152,9 @@ def plan(
 ) -> dict[str, Any]:
     """Describe how a network would be trained. The tables are read in this process."""
     from .nets.planning.strategy import NetworkStrategy
-    from .nets.settings import Training
+    from .nets.settings import NetworkSettings
 
-    if not isinstance(settings, Training):
+    if not isinstance(settings, NetworkSettings):
         raise SettingError("only a network has a plan; pass --model mlp or --model FILE.py:NAME")
     n_workers = check_integer("workers", n_workers, 1, 10_000)
     with (

@@ -55,8 +55,11 @@ class Checkpoints:
             if self._is_local:
                 self._take_lock()
 
-    def open(self, identity: Mapping[str, Any]) -> State | None:
-        """Return the newest sound state, or None if the folder has nothing to go on from."""
+    def open(self, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> State | None:
+        """Return the newest sound state, or None if the folder has nothing to go on from.
+
+        A setting that one side lacks, since it is newer than the other, has its value in `defaults`.
+        """
         self._identity = json.loads(json.dumps(identity))
         with self._explaining("read"):
             names = self._list_names()
@@ -74,7 +77,7 @@ class Checkpoints:
             if self._lock is not None and names == [name] and not state.progress.step:
                 self._obsolete.add(name)  # Its job has ended, and learned nothing.
                 return None
-            self._compare(archive.info["identity"])
+            self._compare(archive.info["identity"], json.loads(json.dumps(defaults, default=repr)))
             self._identity = archive.info["identity"]  # The files' names depend on its order.
             for problem in problems:
                 self._logger.warn(f"{problem}; going back to {name}")
@@ -143,8 +146,8 @@ class Checkpoints:
             data = file.read_buffer()
         return decode_archive(pa.BufferReader(data), f"{self._name}/{name}", "checkpoint")
 
-    def _compare(self, theirs: Mapping[str, Any]) -> None:
-        ours = self._identity
+    def _compare(self, stored: Mapping[str, Any], defaults: dict[str, Any]) -> None:
+        theirs, ours = defaults | dict(stored), defaults | self._identity
         changed = [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]
         if changed:
             changes = [_describe_change(key, theirs.get(key), ours.get(key)) for key in changed]

@@ -11,6 +11,7 @@ from ..actors.families import Settings, find_family
 from ..actors.job import Job
 from ..core.errors import ClusterError, SettingError
 from ..core.events import EventLogger
+from ..core.settings import list_settings
 from ..core.steps import Commit, Resume, Scored, State, TrainingStrategy, Window
 from ..objectives import find_objective
 from ..tables.schema.schema import Schema, describe_unseen
@@ -168,7 +169,8 @@ class Driver:
         fresh = State(strategy.empty, horizon=strategy.n_steps)
         if self._checkpoints is None:
             return fresh
-        state = self._checkpoints.open(data.identify(job) | strategy.identify())
+        defaults = {field.name: field.default for field in list_settings(self._spec.settings)}
+        state = self._checkpoints.open(data.identify(job) | strategy.identify(), defaults)
         if state is None:
             self._checkpoints.save(fresh)  # This claims the folder, and shows that it is writable.
             return fresh

@@ -12,9 +12,9 @@ import pyarrow as pa
 from ..actors.job import Job
 from ..actors.scoring import PackedModel
 from ..core.events import EventLogger
+from ..core.settings import ObjectiveSettings
 from ..core.tensors import hash_table
 from ..objectives import find_objective
-from ..objectives.settings import ObjectiveSettings
 from ..tables.formats.sources import list_columns
 from ..tables.schema.label_stats import LabelStats, TargetColumns
 from ..tables.schema.schema import Schema, describe_unseen

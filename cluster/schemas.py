@@ -9,8 +9,8 @@ import numpy as np
 
 from ..core.errors import DataError, SettingError, list_choices
 from ..core.events import EventLogger
+from ..core.settings import ObjectiveSettings
 from ..objectives.registry import choose_target
-from ..objectives.settings import ObjectiveSettings
 from ..tables.formats.memory import is_matrix
 from ..tables.formats.sources import list_columns, open_sources, with_rows
 from ..tables.index import Scanner, TableIndex

@@ -76,7 +76,7 @@ def _check_quantiles(name: str, value: Any) -> tuple[float, ...]:
 class ObjectiveSettings(SettingsBase):
     """What a model is trained to minimise. Each family checks `objective` against the registry."""
 
-    objective: str | Callable[[Any, Any], Any] = setting(  # noqa: RUF009
+    objective: str | Callable[[Any, Any], Any] = setting(
         "auto",
         None,
         "A loss, such as binary, multiclass, squared_error, absolute_error, huber, quantile, "

@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow.parquet
 
 import stampflow as sf
-from stampflow.cli.demo import split_flights
+from stampflow.demo import split_flights
 
 training, held_out = split_flights()
 trees = sf.BoostedTrees(rounds=60, learning_rate=0.3, subsample=0.8, early_stopping=5)

@@ -5,7 +5,7 @@ Needs the demo extra.
 
 import stampflow as sf
 from stampflow import graph, nets
-from stampflow.cli.demo import split_flights
+from stampflow.demo import split_flights
 
 CROSSED = [("month", "day"), ("origin", "dest"), ("carrier", "dest")]
 

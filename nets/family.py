@@ -17,7 +17,7 @@ from ..tables.shards.shard import OnWorkers, ShardCache
 from .model.network import TrainedNetwork
 from .planning.plan import Plan
 from .planning.strategy import NetworkStrategy
-from .settings import Training, restore_settings, store_settings
+from .settings import NetworkSettings, restore_settings, store_settings
 from .training.learner import NetworkLearner
 
 if TYPE_CHECKING:
@@ -32,7 +32,11 @@ class NetworkFamily:
     restore_settings = staticmethod(restore_settings)
 
     def check_job(
-        self, settings: Training, initial_settings: Training | None, *, has_offset: bool
+        self,
+        settings: NetworkSettings,
+        initial_settings: NetworkSettings | None,
+        *,
+        has_offset: bool,
     ) -> None:
         if initial_settings is not None:
             raise SettingError("init_model and model must both be trees, not networks")
@@ -41,7 +45,7 @@ class NetworkFamily:
 
     def make_strategy(
         self,
-        settings: Training,
+        settings: NetworkSettings,
         initial_model: TrainedNetwork | None,
         schema: Schema,
         n_rows: int,
@@ -85,7 +89,7 @@ class NetworkFamily:
         self,
         model: TrainedNetwork,
         schema: Schema,
-        settings: Training,
+        settings: NetworkSettings,
         attributes: Mapping[str, str],
     ) -> Iterable[bytes]:
         raise SettingError("XGBoost's format cannot hold a network; the format 'onnx' can")

@@ -28,7 +28,7 @@ def _check_widths(name: str, value: Any) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training(ModelSettings):
+class NetworkSettings(ModelSettings):
     """The settings that `MLP` and `Network` share."""
 
     family: ClassVar[str] = "network"
@@ -37,7 +37,7 @@ class Training(ModelSettings):
     batch_size: int | None = setting(
         None, integer(1), "Rows per optimizer step. By default it follows the table's size."
     )
-    optimizer: Optimizer = setting(  # noqa: RUF009
+    optimizer: Optimizer = setting(
         Adam(), _check_optimizer, "SGD, Adam, AdamW, Adamax or Adadelta."
     )
     micro_batches: int | None = setting(
@@ -74,7 +74,7 @@ class Training(ModelSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MLP(Training):
+class MLP(NetworkSettings):
     """A multi-layer perceptron: dense layers on all of a table's features."""
 
     hidden: Sequence[int] = setting(
@@ -102,7 +102,7 @@ class MLP(Training):
 
 
 @dataclass(frozen=True)
-class Network(Training):
+class Network(NetworkSettings):
     """A network whose graph a function of yours builds.
 
     Args:
@@ -144,11 +144,11 @@ class _NotSaved:
         raise SettingError(f"a saved model holds no code; pass the function {self.name} again")
 
 
-def store_settings(settings: Training) -> dict[str, Any]:
+def store_settings(settings: NetworkSettings) -> dict[str, Any]:
     """Return the settings as JSON values. Of `fn` and `loss`, only the name is kept."""
     keywords = {name: value for name, value in to_keywords(settings).items() if name != "weights"}
     stored = _store_functions(keywords, callable)
-    # Version 0.1.0 knew these only for trees: they are not in its networks' files or checkpoints.
+    # Version 0.1.0 knew these only for trees, and would refuse a network's file that had them.
     for name in "quantiles", "huber_delta", "tweedie_power":
         if stored[name] == getattr(ObjectiveSettings, name):
             del stored[name]

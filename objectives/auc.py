@@ -27,11 +27,11 @@ def global_auc(exchange: Exchange, scores: Floats, positive: Array, weights: Int
     ]
     if exchange.size > 1:
         sampled = scores[:: max(1, len(scores) // _SAMPLES_PER_RANK)]
-        samples = np.sort(np.concatenate(exchange.gather(np.ascontiguousarray(sampled))))
+        samples = np.sort(np.concatenate(exchange.all_gather(np.ascontiguousarray(sampled))))
         splitters = samples[np.arange(1, exchange.size) * len(samples) // exchange.size]
         sides = [_deal(exchange, side, splitters) for side in sides]
     own_totals = [len(values) if masses is None else masses.sum() for values, masses in sides]
-    totals = np.stack(exchange.gather(np.array(own_totals)))
+    totals = np.stack(exchange.all_gather(np.array(own_totals)))
     (positives, masses), (negatives, negative_masses) = sides
     running = None if negative_masses is None else np.concatenate([[0], negative_masses.cumsum()])
     limbs, earlier = sum_to_limbs(np.empty(0)), totals[: exchange.rank, 1].sum()

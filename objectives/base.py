@@ -10,12 +10,12 @@ from ..accumulators.exchange import Exchange
 from ..core.cpu.intrinsics import float_to_bits, shared_range
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, inline, kernel
 from ..core.cpu.threads import ThreadPool
+from ..core.settings import ObjectiveSettings
 from ..core.steps import Scored
 from ..tables.schema.label_stats import LabelRange
 from ..tables.schema.schema import Target
 from ..tables.shards.targets import Targets
 from .link_functions import Identity
-from .settings import ObjectiveSettings
 from .weighted_rows import WeightedRows
 
 if TYPE_CHECKING:

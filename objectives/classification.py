@@ -9,11 +9,11 @@ from ..accumulators.exchange import Exchange
 from ..core.cpu.intrinsics import shared_range, use_widest_vectors
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, log, logs, softmax, softplus
+from ..core.settings import ObjectiveSettings
 from ..tables.shards.targets import Targets
 from .auc import global_auc
 from .base import LEAST_HESSIAN, TASK_ROWS, Objective, XGBoostObjective, apply_weights
 from .link_functions import Logit
-from .settings import ObjectiveSettings
 
 if TYPE_CHECKING:
     from ..graph import Symbol

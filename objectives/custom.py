@@ -9,11 +9,11 @@ import numpy as np
 from .. import graph
 from ..core.cpu.jit import Array, Floats, Floats2, Ints3
 from ..core.errors import GraphError, SettingError, TrainingError
+from ..core.settings import ObjectiveSettings
 from ..graph import Symbol
 from ..graph.ir.scopes import fresh_name_scope
 from .base import Objective, XGBoostObjective, copy_weighted
 from .quantiles import global_quantiles
-from .settings import ObjectiveSettings
 
 _INPUTS = "label", "score"
 

@@ -45,7 +45,7 @@ class LambdaRank(Objective):
         parts = exchange.all_to_all(np.split(rows.queries[self._send_order], self._cuts))
         self._return_cuts = np.cumsum([len(part) for part in parts[:-1]], dtype=int)
         # Equal scores are ranked by a hash, since the table may be sorted by grade.
-        first_id = sum(n[0] for n in exchange.gather(np.array([rows.n_rows]))[: exchange.rank])
+        first_id = sum(n[0] for n in exchange.all_gather(np.array([rows.n_rows]))[: exchange.rank])
         draws = uniforms(derive_key(0, "ties"), int(first_id), rows.n_rows)
         queries = np.concatenate(parts)
         self._order = np.lexsort((self._send(draws), queries))

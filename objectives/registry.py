@@ -7,13 +7,13 @@ from typing import Any
 from ..accumulators.exchange import Exchange
 from ..core.cpu.threads import ThreadPool
 from ..core.errors import DataError, SettingError, list_choices
+from ..core.settings import ObjectiveSettings
 from ..tables.limits import MAX_CLASSES
 from ..tables.schema.kinds import Kind
 from ..tables.schema.schema import ClassLabel, Column, Target
 from ..tables.shards.targets import Targets
 from . import classification, ranking, regression  # noqa: F401 - importing them registers them.
 from .base import OBJECTIVES, Objective
-from .settings import ObjectiveSettings
 
 #: The objectives that "auto" chooses from.
 AUTO_OBJECTIVES = "binary", "multiclass", "squared_error"

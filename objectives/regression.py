@@ -10,11 +10,11 @@ import numpy as np
 from ..core.cpu.intrinsics import shared_range
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, exps, logs
+from ..core.settings import ObjectiveSettings
 from ..tables.schema.label_stats import LabelRange
 from .base import LEAST_HESSIAN, TASK_ROWS, Objective, XGBoostObjective, apply_weights
 from .link_functions import Log, Sorted
 from .quantiles import global_quantiles
-from .settings import ObjectiveSettings
 from .weighted_rows import WeightedRows
 
 if TYPE_CHECKING:

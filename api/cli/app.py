@@ -170,7 +170,7 @@ add_model_commands(app)
 @app.command()
 def demo() -> None:
     """Predict late flights, in one process and on two Ray workers, and compare the models."""
-    from .demo import run_demo
+    from ..demo import run_demo
 
     run_demo()
 

@@ -62,7 +62,7 @@ def start(
     if not head and (port or jobs_port):
         raise SettingError("--port and --jobs-port are for --head; --address has the head's port")
     from ..cluster.launch.node_state import NodeState
-    from ..cluster.launch.nodes import NodeSettings, attend_node, start_node
+    from ..cluster.launch.nodes import NodeSettings, start_node, wait_for_node
     from ..core.cpu.threads import available_cpus
 
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
@@ -76,7 +76,7 @@ def start(
     else:
         print(f"Joined {node.address} as {node.node_ip} with {cpus} CPU(s).", flush=True)
     if block:
-        attend_node(node)
+        wait_for_node(node)
 
 
 @_cluster.command("status")

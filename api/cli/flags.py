@@ -17,7 +17,7 @@ from ..core.errors import SettingError, StampflowError, list_choices
 from ..core.settings import ModelSettings, list_settings, list_types
 from ..nets.lr_schedules import Cosine, StepDecay, Warmup
 from ..nets.optimizers import OPTIMIZERS, Optimizer
-from ..nets.settings import MLP, Network, Training
+from ..nets.settings import MLP, Network, NetworkSettings
 from ..tables.formats.read_options import ReadOptions
 from ..trees.settings import BoostedTrees
 
@@ -136,7 +136,7 @@ def choose_settings(model: str, flags: Mapping[str, Any], init_model: Path | Non
 
     settings = load(init_model).settings if model == "trees" and init_model else _find_model(model)
     values = parse_flags(flags)
-    if isinstance(settings, Training):
+    if isinstance(settings, NetworkSettings):
         names = values.keys() & {"optimizer", *_OPTIMIZER_FLAGS}
         of_optimizer = {name: values.pop(name) for name in sorted(names)}
         values["optimizer"] = _choose_optimizer(settings.optimizer, of_optimizer)
@@ -180,7 +180,7 @@ def _find_model(model: str) -> "Settings":
         choices = f"{', '.join(_MODELS)} and FILE.py:NAME"
         raise SettingError(f"there is no model {model!r}; the choices are {choices}")
     value = _find_name(model)
-    if isinstance(value, BoostedTrees | Training):
+    if isinstance(value, BoostedTrees | NetworkSettings):
         return value
     if not callable(value):
         raise SettingError(

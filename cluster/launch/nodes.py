@@ -124,7 +124,7 @@ def _read_failure(state: NodeState) -> str:
     return f"{reasons[-1] if reasons else 'its supervisor was killed'} (log: {state.log_file})"
 
 
-def attend_node(record: NodeRecord) -> None:
+def wait_for_node(record: NodeRecord) -> None:
     """Wait until the node is stopped, and raise if it fails. An interrupt stops it."""
     state = NodeState()
     try:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ...accumulators.pairwise import list_subtrees
-from ..settings import Training
+from ..settings import NetworkSettings
 
 #: The default batch leaves an epoch at least this many steps, within these sizes.
 _STEPS_PER_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 128, 32, 4096
@@ -26,7 +26,7 @@ class Batching:
     n_micro_batches: int
 
     @classmethod
-    def choose(cls, n_rows: int, settings: Training, least_rows: int) -> Self:
+    def choose(cls, n_rows: int, settings: NetworkSettings, least_rows: int) -> Self:
         """Fill in the sizes that the settings leave open, by the table and never by the workers.
 
         A default batch has at least `least_rows` for each micro-batch.

@@ -21,7 +21,7 @@ from ...graph.runtime.communication import Notify, Receive, Send
 from ...graph.runtime.lowered import LoweredGraph, PassOutputs, lower
 from ..model.network import SCORED_ROWS
 from ..model.scaling import Scaling
-from ..settings import Training
+from ..settings import NetworkSettings
 from .grid import Batching, Grid
 from .layout import Layout
 from .pipeline import SCHEDULES, Action, Traffic, Transfer, check_deadlock
@@ -32,7 +32,9 @@ LOSS_SCALE, LOSS, SCORES, GRADIENT, IDS = (
     f"step:{word}" for word in ("loss scale", "loss", "scores", "gradient ", "ids ")
 )
 _Values = Mapping[str, Output]
-_SHARED_SETTINGS = {f.name for f in fields(Training)} - {f.name for f in fields(ObjectiveSettings)}
+_SHARED_SETTINGS = {f.name for f in fields(NetworkSettings)} - {
+    f.name for f in fields(ObjectiveSettings)
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Plan:
     schedules: Sequence[Sequence[Action]]
     objective: ObjectiveSettings
     #: Those that all networks share, without the objective and the user's functions.
-    settings: Training
+    settings: NetworkSettings
     #: The steps over which the learning rate falls.
     horizon: int = 0
 
@@ -78,7 +80,7 @@ class Plan:
 
 
 def make_plan(
-    settings: Training, traced: TracedNetwork, batching: Batching, n_workers: int
+    settings: NetworkSettings, traced: TracedNetwork, batching: Batching, n_workers: int
 ) -> tuple[Plan, Symbol]:
     """Return the plan, and the graph with each node's stage as its placement group."""
     grid = Grid.choose(n_workers, settings.stages, batching.n_micro_batches)
@@ -113,7 +115,7 @@ def make_plan(
         stages=stages,
         schedules=schedules,
         objective=settings.extract_objective(),
-        settings=Training(**{name: getattr(settings, name) for name in _SHARED_SETTINGS}),
+        settings=NetworkSettings(**{name: getattr(settings, name) for name in _SHARED_SETTINGS}),
     )
     return plan, placed
 

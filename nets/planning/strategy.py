@@ -20,7 +20,7 @@ from ...tables.shards.shard import OnWorkers
 from ..lr_schedules import Cosine
 from ..model.network import TrainedNetwork, weights_from_table
 from ..model.scaling import Scaling, find_mean_weight, measure_moments
-from ..settings import Network, Training, store_settings
+from ..settings import Network, NetworkSettings, store_settings
 from ..training.snapshots import BEST, FRAGMENT_SCHEMA
 from .grid import Batching, Grid
 from .plan import Plan, make_plan
@@ -38,7 +38,7 @@ class NetworkStrategy:
 
     def __init__(
         self,
-        settings: Training,
+        settings: NetworkSettings,
         schema: Schema,
         n_rows: int,
         on_workers: OnWorkers,

@@ -25,7 +25,7 @@ from ...objectives.custom import TracedLoss
 from .. import initializers
 from ..inputs import Inputs
 from ..model.scaling import LABEL, WEIGHT, Scaling
-from ..settings import Training
+from ..settings import NetworkSettings
 
 #: Rows with which the graph is tried. The size of a layer is unlikely to be this by chance.
 _TRIAL_ROWS = 1009
@@ -83,7 +83,9 @@ class TracedNetwork:
         return inputs | {parameter.name: parameter.shape for parameter in self.parameters}
 
 
-def trace_network(settings: Training, scaling: Scaling, mean_weight: float | None) -> TracedNetwork:
+def trace_network(
+    settings: NetworkSettings, scaling: Scaling, mean_weight: float | None
+) -> TracedNetwork:
     """Build the graph of the scores and the loss, and find its parameters."""
     target, loss = scaling.schema.target, getattr(settings, "loss", None)
     label_shape = (len(target.labels),) if target.more_labels else ()
@@ -137,7 +139,7 @@ def mixes_rows(traced: TracedNetwork) -> bool:
 
 
 def _build_objective_loss(
-    settings: Training, scaling: Scaling, scores: Symbol, labels: Symbol
+    settings: NetworkSettings, scaling: Scaling, scores: Symbol, labels: Symbol
 ) -> Symbol:
     """Return the objective's loss for each row. With several outputs, it is their mean."""
     target = scaling.schema.target

@@ -70,7 +70,7 @@ def distribute_rows(
     table. A rank that still has its rows, `cached`, only reads its shard for those that have not.
     """
     grid, rank = plan.grid, exchange.rank
-    sizes, needs_rows = np.transpose(exchange.gather(np.array([shard.n_rows, cached is None])))
+    sizes, needs_rows = np.transpose(exchange.all_gather(np.array([shard.n_rows, cached is None])))
     if cached is not None and not needs_rows.any():
         return cached
     first_id, bounds = int(sizes[:rank].sum()), _find_bounds(plan, int(sizes.sum()), shuffle)

@@ -22,7 +22,7 @@ from .snapshots import Fragment
 from .tags import tag_gradients, tag_weights
 
 
-class Reducer:
+class GradientReducer:
     """Sums the dense gradients over micro-batches and replicas, and updates the weights.
 
     A step is `begin`, an `add` per micro-batch and bucket, `collect` and `apply` per bucket, and

@@ -58,7 +58,7 @@ class NetworkLearner:
         curve, spacing = [], max(1, self._plan.n_steps // _POINTS)
         with np.errstate(all="ignore"):  # What is not finite is reported by step.
             for step in range(window.start + 1, window.stop + 1):
-                stamp = self._exchange.take_stamp()
+                stamp = self._exchange.next_stamp()
                 losses.append(self._runner.step(step - 1, stamp) if self._runner else [])
                 sizes.append(batching.count_batch_rows((step - 1) % batching.steps_per_epoch))
                 self._progress = replace(self._progress, step=step)
@@ -123,7 +123,7 @@ class NetworkLearner:
         return self._progress.is_exhausted(epochs and epochs * self._plan.batching.steps_per_epoch)
 
     def _score(self) -> Floats2:
-        stamp = self._exchange.take_stamp()
+        stamp = self._exchange.next_stamp()
         if self._runner is None:
             return np.empty((self._plan.scaling.schema.target.n_outputs, 0))
         return self._runner.stage.score(self._scored_rows, stamp)
@@ -133,7 +133,7 @@ class NetworkLearner:
         checksum, grid = 0, self._plan.grid
         if self._runner and grid.n_replicas > 1:
             checksum = zlib.crc32(self._runner.stage.flat.data)
-        checksums = np.concatenate(self._exchange.gather(np.array([checksum]))).tolist()
+        checksums = np.concatenate(self._exchange.all_gather(np.array([checksum]))).tolist()
         for rank in range(grid.size):
             if checksums[rank] != checksums[rank % grid.n_stages]:
                 raise ClusterError(

@@ -12,7 +12,7 @@ from ...core.group import Group
 from ...core.hashing import derive_key
 from ..planning.plan import Plan
 from .data_loader import ReplicaRows
-from .grad_reducer import Reducer
+from .grad_reducer import GradientReducer
 from .optimizer_step import OptimizerStep
 from .shuffling import permute
 from .snapshots import WEIGHTS, Fragment
@@ -33,7 +33,7 @@ class StepRunner:
         layout, ranks = self.stage.plan.layout, grid.list_stage_ranks(stage)
         self._buckets = range(len(layout.buckets))
         self._optimizer = optimizer = OptimizerStep(plan, threads)
-        self._reducer = Reducer(layout, self.stage.flat, grid, group, optimizer)
+        self._reducer = GradientReducer(layout, self.stage.flat, grid, group, optimizer)
         self._sparse = SparseTables(self.stage, ranks, group, optimizer) if layout.tables else None
         self._is_first_replica = replica == 0
         self._epoch, self._orders = -1, dict[int, Ints]()

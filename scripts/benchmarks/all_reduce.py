@@ -17,7 +17,7 @@ from stampflow.actors.mesh import REMOTE_LINKS, Mesh, Topology, WorkerAddress
 from stampflow.nets.planning.grid import Grid
 from stampflow.nets.planning.layout import Layout
 from stampflow.nets.planning.tracing import Parameter, Role
-from stampflow.nets.training.grad_reducer import Reducer
+from stampflow.nets.training.grad_reducer import GradientReducer
 
 SIZES_KIB = 1, 16, 128, 1024, 4096, 16384, 65536
 N_LAYERS = 4
@@ -39,11 +39,11 @@ def reduce_gradients(exchange, n_bytes):
         [Parameter(f"w{i}", shape, Role.DENSE, None, i) for i in range(N_LAYERS)]
     )
     weights = group.allocate(layout.size, "float32")
-    reducer = Reducer(layout, weights, Grid(2, 1, 2), group, CopyGradients())
+    reducer = GradientReducer(layout, weights, Grid(2, 1, 2), group, CopyGradients())
     reducer.targets[group.rank][:] = group.rank + 1
 
     def step():
-        reducer.begin(exchange.take_stamp())
+        reducer.begin(exchange.next_stamp())
         for bucket in range(len(layout.buckets)):
             reducer.add(group.rank, 0.5, bucket)
         for bucket in range(len(layout.buckets)):
@@ -59,7 +59,7 @@ def reduce_histograms(exchange, n_bytes):
     """Return a call that reduce-scatters histograms which lie where the trees build theirs."""
     histograms = exchange.group.allocate(n_bytes // 8, "int64")
     histograms[:] = exchange.rank + 1
-    return functools.partial(exchange.sum_to_owners, np.split(histograms, 2), lend=True)
+    return functools.partial(exchange.reduce_scatter, np.split(histograms, 2), lend=True)
 
 
 def reduce_on_gloo(reduction, rank, n_bytes):

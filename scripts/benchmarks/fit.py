@@ -16,7 +16,7 @@ from scipy import special
 
 import stampflow as sf
 import stampflow.graph as sg
-from stampflow.cli.demo import split_flights
+from stampflow.demo import split_flights
 
 HELD_OUT = 100_000
 

@@ -18,7 +18,7 @@ from sklearn import metrics
 
 import stampflow as sf
 import stampflow.graph as sg
-from stampflow.cli.demo import read_flights
+from stampflow.demo import read_flights
 
 SHARES = (0.1, 0.5, 0.9)
 

@@ -10,7 +10,7 @@ from peers import fit_lightgbm, fit_xgboost, loss
 from sklearn import datasets
 
 import stampflow as sf
-from stampflow.cli.demo import read_flights
+from stampflow.demo import read_flights
 
 
 def flights(label):

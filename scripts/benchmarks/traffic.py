@@ -1,7 +1,7 @@
 """Count the bytes that a worker sends, on 2 to 64 ranks that are threads of this process.
 
 Bytes are those of the arrays given to `LinkedGroup.send` during the steps, so loading is left out.
-For trees, a round of `Exchange.sum_to_owners` carries histograms, unless it is part of a small
+For trees, a round of `Exchange.reduce_scatter` carries histograms, unless it is part of a small
 `Exchange.sum`, and a round of `Exchange.gather` carries splits.
 """
 
@@ -84,8 +84,8 @@ def count_bytes(size, x, y, settings):
             mock.patch.object(LinkedGroup, "send", send_counted),
             label_sends(Exchange, "sum", "small sums", "other"),
             label_sends(Exchange, "max", "small sums", "other"),
-            label_sends(Exchange, "sum_to_owners", "histograms", "other"),
-            label_sends(Exchange, "gather", "splits", "other"),
+            label_sends(Exchange, "reduce_scatter", "histograms", "other"),
+            label_sends(Exchange, "all_gather", "splits", "other"),
         ):
             patches.enter_context(patch)
         return sf.train(x, y, settings, cluster=InProcessCluster(size), quiet=True), counts

@@ -54,14 +54,14 @@ def test_restoring_and_concurrent_adds():
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_trainer_sees_only_what_the_exchange_sums(workers, monkeypatch):
     table = make_table(500).select(["a", "b", "high"])
-    sum_to_owners = Exchange.sum_to_owners
+    reduce_scatter = Exchange.reduce_scatter
 
     def blank_histograms(self, parts, **keywords):
-        sums = sum_to_owners(self, parts, **keywords)
+        sums = reduce_scatter(self, parts, **keywords)
         if sums.ndim == 2 and sums.shape[1] > 200:  # Rows of bins.
             sums[:] = 0
         return sums
 
     assert fit(table, "high", workers=workers).inspect()["depth"] == 5
-    monkeypatch.setattr(Exchange, "sum_to_owners", blank_histograms)
+    monkeypatch.setattr(Exchange, "reduce_scatter", blank_histograms)
     assert fit(table, "high", workers=workers).inspect()["depth"] == 0

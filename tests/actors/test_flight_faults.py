@@ -197,7 +197,7 @@ def test_large_messages_on_a_slow_network_are_not_silence():
         for proxy in pair.proxies:
             proxy.delay_s = 0.01
         began = time.monotonic()
-        in_threads(lambda group: Exchange(group, 0).gather(np.zeros(1 << 22, "u1")), groups)
+        in_threads(lambda group: Exchange(group, 0).all_gather(np.zeros(1 << 22, "u1")), groups)
         assert time.monotonic() - began > 2 * TIMEOUT_S
 
 
@@ -281,7 +281,7 @@ def test_tls_hides_the_data_and_the_secret(folders, is_encrypted):
     text = b"a row that no one else may read"
     with Pair(replace(PATIENT, tls_dir=str(folders[0]) if is_encrypted else None)) as pair:
         gathered = in_threads(
-            lambda g: Exchange(g, 0).gather(np.frombuffer(text, "u1")), pair.connect()
+            lambda g: Exchange(g, 0).all_gather(np.frombuffer(text, "u1")), pair.connect()
         )
     assert [part.tobytes() for parts in gathered for part in parts] == [text] * 4
     for proxy in pair.proxies:

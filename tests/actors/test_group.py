@@ -47,13 +47,13 @@ def test_collectives_match_numpy(link, size):
         rank, equal, exchange = group.rank, np.testing.assert_array_equal, Exchange(group, 1)
         parts = exchange.all_to_all([np.full(peer, rank) for peer in range(size)])
         assert [part.tolist() for part in parts] == [[peer] * rank for peer in range(size)]
-        equal(exchange.gather(values[rank]), values)
+        equal(exchange.all_gather(values[rank]), values)
         equal(exchange.max(values[rank]), values.max(axis=0))
-        equal(exchange.sum_to_owners(list(values[rank, :size].copy())), values.sum(axis=0)[rank])
+        equal(exchange.reduce_scatter(list(values[rank, :size].copy())), values.sum(axis=0)[rank])
         equal(exchange.sum(values[rank].T), values.sum(axis=0).T, strict=True)
         equal(exchange.sum(np.array(rank)), sum(range(size)))
         equal(exchange.sum_floats([np.array([1e30, rank, -1e30])]), [sum(range(size))])
-        assert exchange.take_stamp() == 8
+        assert exchange.next_stamp() == 8
         return rank
 
     assert run_ranks(size, collect, link) == list(range(size))
@@ -66,7 +66,7 @@ def test_a_collective_waits_for_every_rank(link):
         if group.rank == 2:
             wait_until(lambda: len(arrived) == 2)
         arrived.append(group.rank)
-        Exchange(group, 1).gather(np.empty(0))
+        Exchange(group, 1).all_gather(np.empty(0))
         return len(arrived)
 
     assert run_ranks(3, meet, link) == [3, 3, 3]
@@ -163,10 +163,10 @@ def test_large_lent_parts_are_summed_in_place(link, size):
     def reduce(group):
         exchange, parts = Exchange(group, 0), group.allocate(values[0].size, "int64")
         parts[:] = values[group.rank].reshape(-1)
-        sums = exchange.sum_to_owners(np.split(parts, size), lend=True)
+        sums = exchange.reduce_scatter(np.split(parts, size), lend=True)
         assert np.shares_memory(sums, parts)
         sums = sums.copy()
-        exchange.gather(np.empty(0))
+        exchange.all_gather(np.empty(0))
         parts[:] = 0  # No peer may still be reading them.
         return sums
 

@@ -71,7 +71,7 @@ def test_flight_sends_a_large_tensor_in_fragments(monkeypatch):
     monkeypatch.setattr(flight, "_FRAGMENT_BYTES", 1000)
     for size in (124, 125, 126, 1000):
         gathered = run_ranks(
-            2, lambda group, n=size: Exchange(group, 0).gather(np.arange(n)), "flight"
+            2, lambda group, n=size: Exchange(group, 0).all_gather(np.arange(n)), "flight"
         )
         np.testing.assert_array_equal(gathered, [[np.arange(size)] * 2] * 2)
 
@@ -79,7 +79,7 @@ def test_flight_sends_a_large_tensor_in_fragments(monkeypatch):
 def test_shared_memory_segments_are_reused():
     def talk(group):
         for stamp in range(200):
-            Exchange(group, stamp).gather(np.zeros(1000 + 500 * stamp))
+            Exchange(group, stamp).all_gather(np.zeros(1000 + 500 * stamp))
         return len(group._channels[1 - group.rank]._outgoing)
 
     assert max(run_ranks(2, talk, "shared_memory")) <= 3

@@ -1,5 +1,6 @@
 """Stopping a job, and going on with it somewhere else."""
 
+import dataclasses
 import errno
 import json
 import shutil
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pytest
 
 import stampflow as sf
+from stampflow.core.settings import setting
 from stampflow.progress import ProgressLogger
 from support import BUSY_MLP, REPOSITORY, SAMPLED, fit, for_label, make_table, wait_until, write
 
@@ -219,3 +221,17 @@ def test_a_checkpoint_of_format_1_resumes(train, folder, name, settings):
     model = train(settings)
     assert train.steps("resumed") == [{"trees": 3, "network": 6}[name]]
     assert model.metrics == pytest.approx(train(settings, checkpoint_dir=None).metrics, 1e-4)
+
+
+def test_a_checkpoint_from_before_a_setting_was_added_resumes_at_its_default(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Later(sf.BoostedTrees):
+        novelty: int = setting(3, None, "A setting of a later version.")
+
+    table = for_label(make_table(300), "high")
+    fit(table, "high", sf.BoostedTrees(rounds=2), checkpoint_dir=tmp_path)
+    with pytest.raises(sf.SettingError, match="novelty was 3, and is 4"):
+        fit(table, "high", Later(rounds=4, novelty=4), checkpoint_dir=tmp_path)
+    resumed = fit(table, "high", Later(rounds=4), checkpoint_dir=tmp_path, log=tmp_path / "log")
+    assert '"resumed"' in (tmp_path / "log").read_text()
+    assert resumed.fingerprint == fit(table, "high", sf.BoostedTrees(rounds=4)).fingerprint

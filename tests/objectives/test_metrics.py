@@ -7,8 +7,8 @@ from sklearn import metrics
 
 from stampflow.accumulators.exchange import Exchange
 from stampflow.core.cpu.threads import ThreadPool
+from stampflow.core.settings import ObjectiveSettings
 from stampflow.objectives import make_objective
-from stampflow.objectives.settings import ObjectiveSettings
 from stampflow.tables.schema.kinds import Kind
 from stampflow.tables.schema.schema import Column, Target
 from stampflow.tables.shards.targets import Targets

@@ -11,9 +11,9 @@ from sklearn import metrics
 
 import stampflow as sf
 import stampflow.graph as sg
+from stampflow.core.settings import ObjectiveSettings
 from stampflow.objectives.base import OBJECTIVES
 from stampflow.objectives.regression import Regression
-from stampflow.objectives.settings import ObjectiveSettings
 from support import fit
 
 RNG = np.random.default_rng(0)

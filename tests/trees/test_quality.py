@@ -6,7 +6,7 @@ import xgboost
 from sklearn import datasets, metrics
 
 import stampflow as sf
-from stampflow.cli.demo import split_flights
+from stampflow.demo import split_flights
 from stampflow.trees.backends.cpu import quantize
 from support import fit
 

@@ -128,7 +128,9 @@ def fit_bins(
         _find_edges(values, settings.max_bins, np.empty(len(values), np.int64), owned_edges[index])
 
     pool.map(find_owned_edges, range(len(owned_edges)))
-    numeric_edges = (row[~np.isnan(row)] for row in np.concatenate(exchange.gather(owned_edges)))
+    numeric_edges = (
+        row[~np.isnan(row)] for row in np.concatenate(exchange.all_gather(owned_edges))
+    )
     edges = [category_edges(count) if count else next(numeric_edges) for count in n_levels]
     return BinMapper.from_edges(edges, n_levels > 0)
 

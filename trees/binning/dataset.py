@@ -66,7 +66,7 @@ def load_dataset(
     `compute_base_gradients` is called if categories must be grouped.
     """
     train, max_bins, seed = cache.shards["train"], settings.max_bins, settings.seed
-    sizes = np.concatenate(exchange.gather(np.array([train.n_rows])))
+    sizes = np.concatenate(exchange.all_gather(np.array([train.n_rows])))
     first_id, n_rows = int(sizes[: exchange.rank].sum()), int(sizes.sum())
     row_ids = range(first_id, first_id + train.n_rows)
 
@@ -142,14 +142,14 @@ def _hash_gradients(derivatives: Derivatives, exchange: Exchange) -> bytes:
     digest = hashlib.sha256()
     for values in (*derivatives.gradients, *derivatives.hessians[: len(derivatives.gradients)]):
         digest.update(values.data)
-    return np.concatenate(exchange.gather(np.frombuffer(digest.digest(), np.int64))).tobytes()
+    return np.concatenate(exchange.all_gather(np.frombuffer(digest.digest(), np.int64))).tobytes()
 
 
 def _borrow_bins(
     cached: BinnedShard | None, exchange: Exchange
 ) -> tuple[BinMapper, CategoryGroups] | None:
     """Return the bins and groups of the first rank that has them, or None if none has."""
-    has_bins = np.concatenate(exchange.gather(np.array([cached is not None])))
+    has_bins = np.concatenate(exchange.all_gather(np.array([cached is not None])))
     if not has_bins.any():
         return None
     lender, arrays = int(has_bins.argmax()), [np.empty(0)] * 5
@@ -157,7 +157,7 @@ def _borrow_bins(
         bins, groups = cached.bins, cached.groups
         arrays = [bins.edges, bins.n_bins, bins.is_categorical, groups.sizes, groups.levels]
     edges, n_bins, is_categorical, sizes, levels = (
-        exchange.gather(array)[lender].copy() for array in arrays
+        exchange.all_gather(array)[lender].copy() for array in arrays
     )
     if cached is not None:
         return cached.bins, cached.groups

@@ -121,11 +121,11 @@ class TreeGrower:
         _put_smaller_first(pairs, n_rows, smaller)
         first_slots, slots = pool.assign(pairs, n_rows)
         # A peer has read its share by the time its splits arrive, and so before the next build.
-        built = exchange.sum_to_owners(backend.build_histograms(smaller, first_slots), lend=True)
+        built = exchange.reduce_scatter(backend.build_histograms(smaller, first_slots), lend=True)
 
         constraints = self._constraints.for_pairs(pairs, self._depths)
         local_best = backend.find_splits(built, slots, n_rows, constraints)
-        best = best_splits(np.array(exchange.gather(local_best)))
+        best = best_splits(np.array(exchange.all_gather(local_best)))
         sorted_nodes = np.empty((2, len(best)), np.int64)
         n_splits, n_leaves = _store_splits(pairs, best, self._splits, sorted_nodes)
         if n_leaves:

@@ -18,11 +18,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from ..cluster import Cluster
-from ..core.errors import DataError, TrainingError
-from ..progress import say
-from ..training import train
-from ..trees import BoostedTrees
+from .cluster import Cluster
+from .core.errors import DataError, TrainingError
+from .progress import say
+from .training import train
+from .trees import BoostedTrees
 
 _FEATURES = (
     *("month", "day", "sched_dep_time", "sched_arr_time"),
