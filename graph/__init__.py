@@ -14,7 +14,6 @@ from .executor import Executor
 from .interop.mxnet import load_params
 from .ir.node import Operation, Output
 from .ir.op import list_ops, register_op
-from .ops import fused as _fused  # noqa: F401 - it has no function, but must be registered.
 from .ops.accumulators import (
     AccumulatorHandle,
     accumulator_add,
@@ -25,18 +24,7 @@ from .ops.accumulators import (
     accumulator_serialize,
     make_summary,
 )
-from .ops.arithmetic import (
-    add,
-    clip,
-    divide,
-    maximum,
-    minimum,
-    mod,
-    multiply,
-    negative,
-    power,
-    subtract,
-)
+from .ops.arithmetic import add, clip, divide, maximum, minimum, mod, multiply, power, subtract
 from .ops.auc import auc
 from .ops.base import Op
 from .ops.broadcasting import broadcast_tensors, broadcast_to, sum_like
@@ -53,7 +41,7 @@ from .ops.pooling import avg_pool, max_pool
 from .ops.reduction import logsumexp, max, mean, sum
 from .ops.shaping import expand_dims, flatten, identity, reshape, squeeze, stop_gradient, transpose
 from .ops.softmax import log_softmax, sigmoid_cross_entropy, softmax, softmax_cross_entropy
-from .ops.unary import abs, exp, gelu, log, log1p, relu, sigmoid, softplus, sqrt, tanh
+from .ops.unary import abs, exp, gelu, log, log1p, negative, relu, sigmoid, softplus, sqrt, tanh
 from .symbol import Symbol, apply, from_json, load
 
 __all__ = [

@@ -110,8 +110,6 @@ class _SingleAccumulatorOp(_AccumulatorOp):
 
 @register_op("accumulator_create")
 class Create(_SingleAccumulatorOp):
-    """Creates an accumulator, unless it exists."""
-
     inputs = ("stamp",)
 
     def kernel(self, registry: AccumulatorRegistry, stamp: Array) -> bool:
@@ -121,8 +119,6 @@ class Create(_SingleAccumulatorOp):
 
 @register_op("accumulator_is_initialized")
 class IsInitialized(_SingleAccumulatorOp):
-    """Whether an accumulator exists."""
-
     inputs = ()
 
     def kernel(self, registry: AccumulatorRegistry) -> bool:
@@ -154,9 +150,8 @@ class Add(_AccumulatorOp):
 
     def kernel(self, registry: AccumulatorRegistry, stamp: Array, *rest: Array) -> Array:
         targets = [self.find(registry, handle) for handle in self.handles]
-        partitions, features, gradients, hessians = (
-            rest[i : 4 * len(targets) : 4] for i in range(4)
-        )
+        n_arrays = 4 * len(targets)
+        partitions, features, gradients, hessians = (rest[i:n_arrays:4] for i in range(4))
         sender = int(rest[-1]) if self.has_sender else None
         accepted = accumulators.add_many(
             targets, int(stamp), partitions, features, gradients, hessians, sender
@@ -166,8 +161,6 @@ class Add(_AccumulatorOp):
 
 @register_op("accumulator_flush")
 class Flush(_SingleAccumulatorOp):
-    """Gives an accumulator's sums, and empties it for the next stamp."""
-
     inputs: ClassVar[tuple[str, ...]] = ("stamp", "next_stamp")
     outputs: ClassVar[tuple[str, ...]] = ("num_updates", *_ROWS)
     output_dtypes: ClassVar[tuple[str, ...]] = ("int64",) * 3 + ("float64",) * 2
@@ -196,8 +189,6 @@ class Serialize(Flush):
 
 @register_op("accumulator_deserialize")
 class Deserialize(_SingleAccumulatorOp):
-    """Replaces an accumulator's stamp and sums."""
-
     inputs = Serialize.outputs
 
     def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
@@ -214,8 +205,6 @@ class Deserialize(_SingleAccumulatorOp):
 
 @register_op("make_summary")
 class MakeSummary(_RowsOp):
-    """Sums the rows that belong to the same slot."""
-
     inputs = outputs = _ROWS
     output_dtypes = Flush.output_dtypes[1:]
 
@@ -241,6 +230,7 @@ def accumulator_create(
 
 
 def accumulator_is_initialized(handle: AccumulatorHandle, *, name: str | None = None) -> Symbol:
+    """Whether an accumulator exists."""
     return apply(IsInitialized(_as_param(handle)), name=name)
 
 

@@ -1,6 +1,7 @@
 """The arithmetic operators, and `maximum`, `minimum` and `clip`."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, Protocol
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ..ir.op import register_op
 from ..ir.shapes import NamedShapes, Shapes
 from ..ir.types import FLOATS
 from ..symbol import Operand, Symbol, apply
-from .elementwise import ElementwiseOp, read_scalar, share_shape
+from .elementwise import ElementwiseOp, define_op, name_function, read_scalar, share_shape
 from .logic import where
 
 
@@ -27,56 +28,49 @@ class _Binary(ElementwiseOp):
         return {} if self.broadcast else share_shape(self.inputs, [*inputs, *outputs])
 
 
-@register_op("add")
-class Add(_Binary):
-    """`a + b`."""
-
-    source = "{0} + {1}"
-    kernel = np.add
-
-    def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
-        return g, g
+class _BinaryFunction(Protocol):
+    def __call__(self, a: Operand, b: Operand, *, name: str | None = None) -> Symbol: ...
 
 
-@register_op("subtract")
-class Subtract(_Binary):
-    """`a - b`."""
+def _define(
+    op_name: str,
+    source: str,
+    partials: Callable[[Symbol, Symbol, Symbol, Symbol], tuple[Symbol, Symbol]],
+    operands: str = "numbers",
+) -> _BinaryFunction:
+    """Register an op with NumPy's kernel of that name, and return its function."""
+    members = {"partials": staticmethod(partials), "operands": operands}
+    op = define_op(op_name, _Binary, getattr(np, op_name), source, **members)
 
-    source = "{0} - {1}"
-    kernel = np.subtract
+    def function(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
+        return apply(op, a, b, name=name)
 
-    def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
-        return g, -g
-
-
-@register_op("multiply")
-class Multiply(_Binary):
-    """`a * b`."""
-
-    source = "{0} * {1}"
-    kernel = np.multiply
-
-    def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
-        return g * b, g * a
+    return name_function(function, op_name)
 
 
-@register_op("divide")
-class Divide(_Binary):
-    """`a / b`, in floats."""
+def _divide_partials(g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
+    share = g / b
+    return share, -share * y
 
-    operands = "floats"
-    source = "{0} / {1}"
-    kernel = np.divide
 
-    def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
-        share = g / b
-        return share, -share * y
+def _extremum_partials(g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
+    """Equal inputs share the gradient evenly."""
+    share = where(a == b, 0.5 * g, g)
+    return where(a == y, share, 0), where(b == y, share, 0)
+
+
+add = _define("add", "{0} + {1}", lambda g, y, a, b: (g, g))
+subtract = _define("subtract", "{0} - {1}", lambda g, y, a, b: (g, -g))
+multiply = _define("multiply", "{0} * {1}", lambda g, y, a, b: (g * b, g * a))
+divide = _define("divide", "{0} / {1}", _divide_partials, "floats")
+# In these two, NaN wins.
+maximum = _define("maximum", "select(({0} >= {1}) | ({0} != {0}), {0}, {1})", _extremum_partials)
+minimum = _define("minimum", "select(({0} <= {1}) | ({0} != {0}), {0}, {1})", _extremum_partials)
+define_op("round", ElementwiseOp, np.rint, "np.rint({0})", operands="floats", differentiable=False)
 
 
 @register_op("mod")
 class Mod(_Binary):
-    """`a % b`. The remainder has the divisor's sign, as in Python, and `a % 0` is 0."""
-
     def choose_source(self, *dtypes: str) -> str | None:
         return "select({1} == 0, {T}(0), {T}({0} % {1}))" if dtypes[0] in FLOATS else None
 
@@ -85,13 +79,11 @@ class Mod(_Binary):
 
     def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
         # The quotient is taken from the remainder, so the two agree where `a / b` rounds.
-        return where(b == 0, 0, g), where(b == 0, 0, -g * apply(Round(), (a - y) / b))
+        return where(b == 0, 0, g), where(b == 0, 0, -g * apply("round", (a - y) / b))
 
 
 @register_op("power")
 class Power(_Binary):
-    """`a ** b`."""
-
     def choose_source(self, *dtypes: str) -> str | None:
         return "math.pow({0}, {1})" if dtypes[0] in FLOATS else None
 
@@ -114,59 +106,12 @@ class Power(_Binary):
         return a if exponent == 1 else a * a if exponent == 2 else a * a * a
 
 
-@register_op("negative")
-class Negative(ElementwiseOp):
-    """`-x`."""
-
-    source = "-{0}"
-    kernel = np.negative
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return -g
-
-
-@register_op("round")
-class Round(ElementwiseOp):
-    """The nearest whole number, with ties to even."""
-
-    operands = "floats"
-    differentiable = False
-    source = "np.rint({0})"
-    kernel = np.rint
-
-
-class _Extremum(_Binary):
-    """The base of `Maximum` and `Minimum`. NaN wins, and equal inputs share the gradient evenly."""
-
-    def partials(self, g: Symbol, y: Symbol, a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
-        share = where(a == b, 0.5 * g, g)
-        return where(a == y, share, 0), where(b == y, share, 0)
-
-
-@register_op("maximum")
-class Maximum(_Extremum):
-    """The larger input."""
-
-    source = "select(({0} >= {1}) | ({0} != {0}), {0}, {1})"
-    kernel = np.maximum
-
-
-@register_op("minimum")
-class Minimum(_Extremum):
-    """The smaller input."""
-
-    source = "select(({0} <= {1}) | ({0} != {0}), {0}, {1})"
-    kernel = np.minimum
-
-
 @register_op("clip")
 class Clip(ElementwiseOp):
     """`x`, limited to a range. At a bound, the gradient goes to `x`."""
 
     inputs = ("x", "low", "high")
-
-    def kernel(self, x: Array, low: Array, high: Array) -> Array:
-        return np.clip(x, low, high)
+    kernel = staticmethod(np.clip)
 
     def partials(self, g: Symbol, y: Symbol, x: Symbol, low: Symbol, high: Symbol) -> list[Symbol]:
         at_bound = where(y == x, 0, g)
@@ -176,41 +121,14 @@ class Clip(ElementwiseOp):
         return minimum(maximum(x, low), high)
 
 
-def add(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Add(), a, b, name=name)
-
-
-def subtract(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Subtract(), a, b, name=name)
-
-
-def multiply(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Multiply(), a, b, name=name)
-
-
-def divide(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Divide(), a, b, name=name)
-
-
 def mod(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
     """The remainder with the divisor's sign, as in Python, except that `a % 0` is 0."""
     return apply(Mod(), a, b, name=name)
 
 
 def power(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
+    """`a ** b`."""
     return apply(Power(), a, b, name=name)
-
-
-def negative(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Negative(), x, name=name)
-
-
-def maximum(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Maximum(), a, b, name=name)
-
-
-def minimum(a: Operand, b: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Minimum(), a, b, name=name)
 
 
 def clip(

@@ -1,4 +1,4 @@
-"""`Op`, which users and the built-in ops subclass, and `CompositeOp`."""
+"""`Op`, which users and the built-in ops subclass, and the bases that share its common rules."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from ..ir.builder import add_node, as_output
 from ..ir.inference import annotate_error
 from ..ir.node import Operation, Output
 from ..ir.op import BaseOp, GradientRule, as_tuple
+from ..ir.shapes import NamedShapes, Shape, Shapes
 from ..passes.autodiff import backpropagate
 from ..symbol import Symbol, as_symbol
 
@@ -59,6 +60,16 @@ class Op(BaseOp):
         if (results := self.expand(*map(Symbol, node.inputs))) is None:
             return None
         return [head for result in as_tuple(results) for head in as_symbol(result).heads]
+
+
+class SameShapeOp(Op):
+    """An op whose output has the shape of its first input, so that each gives the other's."""
+
+    def shape(self, x: Shape, *_: Shape) -> Shape:
+        return x
+
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+        return {self.inputs[0]: outputs[0]}
 
 
 class CompositeOp(Op):

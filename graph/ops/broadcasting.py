@@ -24,8 +24,6 @@ def _check_fits(small: Shape, large: Shape) -> None:
 
 @register_op("broadcast_to")
 class BroadcastTo(ElementwiseOp):
-    """`x`, broadcast to a fixed shape."""
-
     dims: tuple[int, ...]
     operands = "alike"
     source = "{0}"
@@ -144,6 +142,7 @@ class BroadcastTensors(Op):
 
 
 def broadcast_to(x: Operand, shape: Sequence[int], *, name: str | None = None) -> Symbol:
+    """`x`, broadcast to a fixed shape."""
     return apply(BroadcastTo(as_axes(shape)), x, name=name)
 
 

@@ -1,19 +1,20 @@
-"""Two-dimensional convolution, on images laid out as (batch, channels, height, width).
+"""Windows and two-dimensional convolution, on images laid out as (batch, channels, height, width).
 
 The output is linear in the input and in the weight. So it and its two gradients are three ways to
 contract one form, and each one's gradients are the other two.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ..ir.op import Uniform, register_op
-from ..ir.params import check_at_least
+from ..ir.params import as_sizes, check_at_least
 from ..ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_shapes
 from ..ir.types import TensorType
 from ..native.products import PRODUCTS_PER_WORK
@@ -22,7 +23,52 @@ from ..native.windows import Axis, plan_convolution
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op
 from .shaping import reshape
-from .windows import Pair, as_pair, count_windows, pad_image, unpad_image, view_taps
+
+Pair: TypeAlias = tuple[int, int]
+
+
+def as_pair(value: Any) -> Any:
+    """Return one number as (n, n), and a sequence as a tuple."""
+    value = as_sizes(value)
+    return value if value is None or isinstance(value, tuple) else (value, value)
+
+
+def count_windows(
+    size: int | None, taps: int | None, stride: int, padding: int, dilation: int, ceil: bool = False
+) -> int | None:
+    """Return how many windows fit along an axis, if that is known.
+
+    With `ceil`, a last window may hang over the padding, if it starts before that.
+    """
+    if size is None or taps is None:
+        return None
+    room = size + 2 * padding - (taps - 1) * dilation - 1
+    if room <= (-stride if ceil else -1) or not size or not taps:
+        raise ShapeError(f"a window of {taps} does not fit the size {size}, padded by {padding}")
+    count = room // stride + 1
+    return count + (ceil and room % stride != 0 and count * stride < size + padding)
+
+
+def pad_image(x: Array, axes: Sequence[Axis], fill: Any) -> Array:
+    """Return the image with room for every tap of every window."""
+    reaches = [(a.n_windows - 1) * a.stride + (a.n_taps - 1) * a.dilation + 1 for a in axes]
+    pairs = zip(axes, reaches, strict=True)
+    margins = [(a.padding, max(0, reach - a.size - a.padding)) for a, reach in pairs]
+    return np.pad(x, [(0, 0)] * (x.ndim - 2) + margins, constant_values=fill)
+
+
+def unpad_image(padded: Array, axes: Sequence[Axis]) -> Array:
+    """Undo `pad_image`."""
+    rows, columns = (slice(a.padding, a.padding + a.size) for a in axes)
+    return padded[..., rows, columns]
+
+
+def view_taps(padded: Array, axes: Sequence[Axis]) -> Iterator[Array]:
+    """Yield, for each tap in row order, a view of what it sees in every window."""
+    for taps in itertools.product(*(range(a.n_taps) for a in axes)):
+        pairs = zip(taps, axes, strict=True)
+        rows, columns = (slice(tap * a.dilation, None, a.stride) for tap, a in pairs)
+        yield padded[..., rows, columns][..., : axes[0].n_windows, : axes[1].n_windows]
 
 
 class _ConvolutionBase(Op):
@@ -180,13 +226,6 @@ def conv2d(
     name: str | None = None,
 ) -> Symbol:
     """Cross-correlate (batch, channels, h, w) with (filters, channels / groups, kh, kw)."""
-    op = Conv2d(
-        stride=as_pair(stride),
-        padding=as_pair(padding),
-        dilation=as_pair(dilation),
-        groups=groups,
-        filters=filters,
-        kernel_size=as_pair(kernel_size),
-        use_bias=use_bias,
-    )
+    steps = as_pair(stride), as_pair(padding), as_pair(dilation)
+    op = Conv2d(*steps, groups, filters, as_pair(kernel_size), use_bias)
     return apply(op, x, weight, *([bias] if use_bias or bias is not None else []), name=name)

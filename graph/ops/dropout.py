@@ -14,7 +14,7 @@ from ..ir.shapes import NamedShapes, Shape, Shapes
 from ..ir.types import TensorType
 from ..native.tasks import Plan, TaskKernel
 from ..symbol import Operand, Symbol, apply
-from .base import Op
+from .base import Op, SameShapeOp
 from .logic import where
 
 
@@ -72,15 +72,10 @@ def _draw_mask(start: int, stop: int, out: Pointer, key: Pointer, rate: Pointer)
 
 
 @register_op("dropout")
-class Dropout(_Random):
-    """In training, zeroes random elements and scales the rest."""
-
+class Dropout(_Random, SameShapeOp):
     training: bool | None = None
     inputs = ("x", "key")
     operands, unconverted = "floats", ("key",)
-
-    def shape(self, x: Shape, key: Shape) -> Shape:
-        return x
 
     def dtype(self, x: str, key: str) -> str:
         self.check_key(key)

@@ -86,10 +86,8 @@ class ScatterAdd(Op):
         np.add.at(out, (*before, positions), x)
         return out
 
-    def gradient(
-        self, g: Symbol, y: Symbol, x: Symbol, indices: Symbol, _: Symbol
-    ) -> list[Symbol | None]:
-        return [apply(Gather(self.axis, self.wrap), g, indices), None]
+    def gradient(self, g: Symbol, y: Symbol, *inputs: Symbol) -> list[Symbol | None]:
+        return [apply(Gather(self.axis, self.wrap), g, inputs[1]), None]
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         """A task owns some rows and goes through all the indices, so sums keep their order."""
@@ -104,8 +102,6 @@ class ScatterAdd(Op):
 
 @register_op("embedding")
 class Embedding(CompositeOp):
-    """The rows of `weight` at `ids`."""
-
     vocabulary: int | None = None
     width: int | None = None
     inputs = ("ids", "weight")
@@ -137,8 +133,6 @@ class Embedding(CompositeOp):
 
 @register_op("one_hot")
 class OneHot(Op):
-    """A new last axis of `depth` zeros, with a one at each index."""
-
     depth: int
     type: str = "float32"
     inputs = ("indices",)

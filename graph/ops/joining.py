@@ -12,22 +12,13 @@ from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import numbered, register_op
 from ..ir.params import as_sizes
-from ..ir.shapes import (
-    NamedShapes,
-    PartialShape,
-    Shape,
-    Shapes,
-    check_axes,
-    check_axis,
-    merge_shapes,
-    merge_sizes,
-)
+from ..ir.shapes import NamedShapes, Shape, Shapes, check_axes, check_axis, merge_shapes
 from ..ir.types import INTEGERS
 from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply, list_tensors
 from .base import Op
 from .elementwise import share_shape
-from .shaping import expand_dims, squeeze
+from .shaping import Rearrangement, expand_dims, squeeze
 
 _Bound: TypeAlias = int | None
 
@@ -71,10 +62,8 @@ class Concat(Op):
             return _with_size(shapes[0], self.axis, None if None in sizes else sum(sizes))  # type: ignore[arg-type]
         if shapes[-1] not in ((), (1,), (None,)):
             raise ShapeError("the axis must be one number")
-        unknown: PartialShape = None
-        for shape in shapes[:-1]:
-            unknown = merge_shapes(unknown, (None,) * len(shape))
-        return unknown or ()
+        unknown = [(None,) * len(shape) for shape in shapes[:-1]]
+        return share_shape(["x"], unknown)["x"] or ()
 
     def dtype(self, *dtypes: str) -> str:
         if self.axis is None and dtypes[-1] not in INTEGERS:
@@ -119,27 +108,22 @@ class SplitLike(Op):
         parts = shapes[self.count_read(len(shapes)) :]
         if self.axis is not None:
             Concat(self.axis).input_shapes(parts, [shapes[0]])
-            merge_sizes(shapes[0][self.axis], Concat(self.axis).shape(*parts)[self.axis])
+            merge_shapes((shapes[0][self.axis],), (Concat(self.axis).shape(*parts)[self.axis],))
         return _one_or_all(parts)
 
     def kernel(self, x: Array, *rest: Array) -> list[Array]:
-        if self.axis is None:
-            return _cut_like(x, rest[1:], rest[0].item())
-        return _cut_like(x, rest, self.axis)
+        axis, parts = (rest[0].item(), rest[1:]) if self.axis is None else (self.axis, rest)
+        return _cut_like(x, parts, axis)
 
     def gradient(self, g: Any, y: object, x: Symbol, *rest: Symbol) -> list[Symbol | None]:
-        if self.axis is None:
-            return [concat(g, rest[0]), None]
-        return [concat(g, self.axis)]
+        return [concat(g, rest[0]), None] if self.axis is None else [concat(g, self.axis)]
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         return None if self.axis is None else list(map(plan_copy, outputs, self.kernel(*inputs)))
 
 
 @register_op("split")
-class Split(Op):
-    """Cuts a tensor into equal parts, or at given indices."""
-
+class Split(Rearrangement):
     sections: int | tuple[int, ...]
     axis: int = 0
 
@@ -175,14 +159,9 @@ class Split(Op):
     def gradient(self, g: Any, y: object, x: Symbol) -> Symbol:
         return concat(g, self.axis)
 
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        return list(map(plan_copy, outputs, self.kernel(*inputs)))
-
 
 @register_op("stack")
 class Stack(Op):
-    """Joins tensors of one shape along a new axis."""
-
     axis: int = 0
     operands = "alike"
 
@@ -207,7 +186,7 @@ class Stack(Op):
 
 
 @register_op("slice")
-class Slice(Op):
+class Slice(Rearrangement):
     """A strided slice. Each range is (axis, start, stop, step), read as Python reads a slice."""
 
     ranges: tuple[tuple[int, _Bound, _Bound, _Bound], ...]
@@ -231,9 +210,6 @@ class Slice(Op):
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return apply(Unslice(self.ranges), g, x)
-
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        return [plan_copy(outputs[0], self.kernel(*inputs))]
 
 
 @register_op("unslice")
@@ -270,6 +246,7 @@ def concat(
 
 
 def stack(tensors: Sequence[Operand] | Symbol, axis: int = 0, *, name: str | None = None) -> Symbol:
+    """Joins tensors of one shape along a new axis."""
     return apply(Stack(axis), *list_tensors(tensors), name=name)
 
 

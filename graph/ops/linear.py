@@ -9,16 +9,7 @@ from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ..ir.op import Uniform, register_op
 from ..ir.params import check_at_least
-from ..ir.shapes import (
-    NamedShapes,
-    PartialShape,
-    Shape,
-    Shapes,
-    broadcast_shapes,
-    check_rank,
-    merge_sizes,
-    multiply_sizes,
-)
+from ..ir.shapes import Shape, Shapes, broadcast_shapes, check_rank, merge_sizes, multiply_sizes
 from ..ir.types import TensorType
 from ..native.products import PRODUCTS_PER_WORK, plan_product
 from ..native.tasks import Plan
@@ -54,7 +45,7 @@ class MatMul(Op):
     inputs = ("a", "b")
     operands = "numbers"
 
-    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> dict[str, Shape]:
         a, b = inputs
         if not a or not b:
             return {}
@@ -162,8 +153,6 @@ class MatMulLike(CompositeOp):
 
 @register_op("dense")
 class Dense(Op):
-    """The fully connected layer, `x @ weight.T + bias`."""
-
     units: int | None = None
     use_bias: bool = True
     flatten: bool = False
@@ -175,11 +164,11 @@ class Dense(Op):
     def input_names(self, count: int) -> tuple[str, ...]:
         return ("x", "weight", "bias") if self.use_bias else ("x", "weight")
 
-    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> dict[str, Shape]:
         x, weight, *_ = inputs
         units, width = weight if weight and len(weight) == 2 else (None, None)
         units = self.units or units
-        shapes: dict[str, PartialShape] = {}
+        shapes: dict[str, Shape] = {}
         if x and self.flatten:
             width = multiply_sizes(x[1:])
         elif x:
@@ -198,9 +187,8 @@ class Dense(Op):
         y = (x.reshape(len(x), weight.shape[1]) if self.flatten else x) @ weight.T
         return y + bias[0] if bias else y
 
-    def gradient(
-        self, g: Symbol, y: Symbol, x: Symbol, weight: Symbol, *bias: Symbol
-    ) -> list[Symbol]:
+    def gradient(self, g: Symbol, y: Symbol, *inputs: Symbol) -> list[Symbol]:
+        x, weight, *bias = inputs
         g = flatten(g, -1)
         by_weight = apply(MatMul(transpose_a=True), g, self._rows(x))
         return [reshape_like(g @ weight, x), by_weight, *(sum(g, 0) for _ in bias)]
@@ -216,15 +204,13 @@ class Dense(Op):
 
 @register_op("bilinear")
 class Bilinear(CompositeOp):
-    """`x[b] @ weight[k] @ y[b] + bias[k]`, for each row `b` and output `k`."""
-
     use_bias: bool = False
     operands = "floats"
 
     def input_names(self, count: int) -> tuple[str, ...]:
         return ("x", "y", "weight", "bias") if self.use_bias else ("x", "y", "weight")
 
-    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> dict[str, Shape]:
         x, y, weight = (
             shape if shape and len(shape) == rank else (None,) * rank
             for shape, rank in zip(inputs, (2, 2, 3), strict=False)

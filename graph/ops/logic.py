@@ -11,12 +11,13 @@ from ..ir.shapes import Shape
 from ..ir.types import DTYPES, FLOATS, INTEGERS, TensorType, name_dtype
 from ..symbol import Operand, Symbol, apply
 from .base import Op
-from .elementwise import ElementwiseOp
+from .elementwise import ElementwiseOp, define_op
 
 
 class _Predicate(ElementwiseOp):
     """The base of elementwise ops that give bool."""
 
+    inputs = ("a", "b")
     operands = "alike"
     differentiable = False
 
@@ -33,40 +34,26 @@ class _Logical(_Predicate):
         return ("bool",) * len(types)
 
 
-def _register_ufunc(base: type[_Predicate], ufunc: np.ufunc, source: str) -> type[_Predicate]:
-    """Return an op that has the name and the kernel of a NumPy function.
-
-    Assign it to that name in title case, where pickle will look for it.
-    """
-    name, inputs = ufunc.__name__, ("x",) if ufunc.nin == 1 else ("a", "b")
-    members = {"inputs": inputs, "kernel": ufunc, "source": source}
-    return register_op(name)(type(name.title().replace("_", ""), (base,), members))
-
-
-Equal = _register_ufunc(_Predicate, np.equal, "{0} == {1}")
-NotEqual = _register_ufunc(_Predicate, np.not_equal, "{0} != {1}")
-Less = _register_ufunc(_Predicate, np.less, "{0} < {1}")
-LessEqual = _register_ufunc(_Predicate, np.less_equal, "{0} <= {1}")
-Greater = _register_ufunc(_Predicate, np.greater, "{0} > {1}")
-GreaterEqual = _register_ufunc(_Predicate, np.greater_equal, "{0} >= {1}")
-LogicalAnd = _register_ufunc(_Logical, np.logical_and, "{0} & {1}")
-LogicalOr = _register_ufunc(_Logical, np.logical_or, "{0} | {1}")
-LogicalNot = _register_ufunc(_Logical, np.logical_not, "not {0}")
+define_op("equal", _Predicate, np.equal, "{0} == {1}")
+define_op("not_equal", _Predicate, np.not_equal, "{0} != {1}")
+define_op("less", _Predicate, np.less, "{0} < {1}")
+define_op("less_equal", _Predicate, np.less_equal, "{0} <= {1}")
+define_op("greater", _Predicate, np.greater, "{0} > {1}")
+define_op("greater_equal", _Predicate, np.greater_equal, "{0} >= {1}")
+define_op("logical_and", _Logical, np.logical_and, "{0} & {1}")
+define_op("logical_or", _Logical, np.logical_or, "{0} | {1}")
+define_op("logical_not", _Logical, np.logical_not, "not {0}", inputs=("x",))
 
 
 @register_op("where")
 class Where(ElementwiseOp):
-    """`a` where the condition holds, and `b` elsewhere."""
-
     inputs = ("condition", "a", "b")
     operands, unconverted = "alike", ("condition",)
     source = "select({0} != 0, {1}, {2})"
+    kernel = staticmethod(np.where)
 
     def dtype(self, condition: str, a: str, b: str) -> str:
         return a
-
-    def kernel(self, condition: Array, a: Array, b: Array) -> Array:
-        return np.where(condition, a, b)
 
     def partials(self, g: Symbol, y: Symbol, condition: Symbol, *_: Symbol) -> list[Symbol | None]:
         return [None, where(condition, g, 0), where(condition, 0, g)]
@@ -74,8 +61,6 @@ class Where(ElementwiseOp):
 
 @register_op("cast")
 class Cast(ElementwiseOp):
-    """`x` in another dtype."""
-
     to: str
     operands = "alike"
 

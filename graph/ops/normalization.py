@@ -11,7 +11,7 @@ from ..ir.op import register_op
 from ..ir.params import check_at_least
 from ..ir.shapes import NamedShapes, PartialShape, Shape, Shapes, check_axis, merge_shapes
 from ..symbol import Operand, Symbol, apply
-from .base import CompositeOp, Op
+from .base import CompositeOp, Op, SameShapeOp
 from .broadcasting import sum_like
 from .logic import cast
 from .reduction import count, mean
@@ -54,7 +54,7 @@ class AlongAxis(View):
         return (*x, *(1,) * (len(like) - axis - 1))
 
 
-class _Normalization(Op):
+class _Normalization(SameShapeOp):
     """The base of normalisations, whose other inputs are vectors along `axis`."""
 
     operands = "wide floats"
@@ -69,9 +69,6 @@ class _Normalization(Op):
         size = None if x is None else x[check_axis(self.axis, len(x))]
         return {"x": x, **dict.fromkeys(self.inputs[1:], (size,))}
 
-    def shape(self, x: Shape, *_: Shape) -> Shape:
-        return x
-
     def initial_value(self, name: str, shape: tuple[int, ...]) -> float | None:
         return None if name == "x" else float(name in ("gamma", "moving_var"))
 
@@ -85,8 +82,6 @@ class _Normalization(Op):
 
 @register_op("layer_norm")
 class LayerNorm(_Normalization, CompositeOp):
-    """Normalises `x` over one axis, then scales it by `gamma` and shifts it by `beta`."""
-
     axis: int = -1
     epsilon: float = 1e-5
     inputs = ("x", "gamma", "beta")
@@ -112,8 +107,6 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Any:
 
 @register_op("batch_norm")
 class BatchNorm(_Normalization):
-    """Normalises each channel over the batch, and updates moving statistics for inference."""
-
     axis: int = 1
     epsilon: float = 1e-5
     momentum: float = 0.9

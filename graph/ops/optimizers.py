@@ -8,11 +8,11 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.shapes import NamedShapes, Shape, Shapes
+from ..ir.shapes import NamedShapes, Shapes
 from ..ir.types import TensorType
 from ..symbol import Operand, Symbol, apply
 from .arithmetic import maximum
-from .base import Op
+from .base import Op, SameShapeOp
 from .elementwise import share_shape
 from .logic import cast
 from .unary import sqrt
@@ -24,7 +24,7 @@ class _Symbols:
     sqrt, maximum, astype = staticmethod(sqrt), staticmethod(maximum), staticmethod(cast)
 
 
-class _Update(Op):
+class _Update(SameShapeOp):
     """The base of optimizer ops, each of which writes its equations once, in `step`.
 
     `step(np, ...)` is the kernel, and `step(_Symbols, ...)` builds the same as a graph.
@@ -46,9 +46,6 @@ class _Update(Op):
         named = dict(zip(self.inputs, inputs, strict=True))
         alike = ("gradient", *self.states)
         return dict.fromkeys(self.inputs, ()) | share_shape(alike, [named[name] for name in alike])
-
-    def shape(self, weight: Shape, *_: Shape) -> Shape:
-        return weight
 
     def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
         named = {name: t.dtype for name, t in zip(self.inputs, types, strict=True)}
@@ -75,8 +72,6 @@ class _Update(Op):
 
 @register_op("sgd_update")
 class SgdUpdate(_Update):
-    """A step of plain gradient descent."""
-
     weight_decay: float = 0.0
     inputs = ("weight", "gradient", "learning_rate")
     states = ("weight",)
@@ -87,8 +82,6 @@ class SgdUpdate(_Update):
 
 @register_op("momentum_update")
 class MomentumUpdate(_Update):
-    """A step of gradient descent with momentum."""
-
     momentum: float = 0.9
     nesterov: bool = False
     weight_decay: float = 0.0
@@ -103,8 +96,6 @@ class MomentumUpdate(_Update):
 
 @register_op("adam_update")
 class AdamUpdate(_Update):
-    """A step of AdamW."""
-
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
@@ -124,8 +115,6 @@ class AdamUpdate(_Update):
 
 @register_op("adamax_update")
 class AdamaxUpdate(_Update):
-    """A step of Adamax."""
-
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-8
@@ -141,8 +130,6 @@ class AdamaxUpdate(_Update):
 
 @register_op("adadelta_update")
 class AdadeltaUpdate(_Update):
-    """A step of Adadelta."""
-
     rho: float = 0.9
     epsilon: float = 1e-6
     inputs = ("weight", "gradient", "learning_rate", "gradient_squares", "update_squares")
@@ -155,7 +142,7 @@ class AdadeltaUpdate(_Update):
 
 
 @register_op("next_power")
-class NextPower(Op):
+class NextPower(SameShapeOp):
     """Gives `beta ** t` at step t, from 1. Its state is the power that the next step will get."""
 
     beta: float
@@ -164,9 +151,6 @@ class NextPower(Op):
 
     def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
         return {"value": ()}
-
-    def shape(self, power: Shape) -> Shape:
-        return ()
 
     def variable_dtype(self, name: str) -> str:
         return "float64"

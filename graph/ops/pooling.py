@@ -16,8 +16,8 @@ from ..native.tasks import Plan
 from ..native.windows import Axis, plan_pool_argmax, plan_pool_mean, plan_pool_pick
 from ..symbol import Operand, Symbol, apply
 from .base import Op
+from .convolution import Pair, as_pair, count_windows, pad_image, unpad_image, view_taps
 from .indexing import check_indices
-from .windows import Pair, as_pair, count_windows, pad_image, unpad_image, view_taps
 
 
 class _Pool(Op):
@@ -131,10 +131,8 @@ class PoolUnpick(Op):
         np.add.at(out, _locate(indices, like), g)
         return out
 
-    def gradient(
-        self, h: Symbol, y: Symbol, g: Symbol, indices: Symbol, _: Symbol
-    ) -> list[Symbol | None]:
-        return [apply(PoolPick(), h, indices), None]
+    def gradient(self, g: Symbol, y: Symbol, *inputs: Symbol) -> list[Symbol | None]:
+        return [apply(PoolPick(), g, inputs[1]), None]
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         return plan_pool_pick(outputs[0], inputs[0], inputs[1], is_forward=False)
@@ -158,8 +156,6 @@ class _Averaging(_Pool):
 
 @register_op("avg_pool")
 class AvgPool(_Averaging):
-    """The mean of each window."""
-
     def kernel(self, x: Array) -> Array:
         axes = self.window_axes(x)
         taps = list(view_taps(pad_image(x, axes, 0), axes))
@@ -229,7 +225,6 @@ def avg_pool(
 
     Padding counts as zeros, unless `count_include_pad` is False.
     """
-    op = AvgPool(
-        as_pair(kernel_size), as_pair(stride), as_pair(padding), ceil_mode, count_include_pad
-    )
+    window = as_pair(kernel_size), as_pair(stride), as_pair(padding)
+    op = AvgPool(*window, ceil_mode, count_include_pad)
     return apply(op, x, name=name)

@@ -72,8 +72,6 @@ def _find_runs(axes: Sequence[int]) -> list[tuple[int, ...]]:
 
 @register_op("sum")
 class Sum(_StagedReduction):
-    """The sum over axes. Floats are added in float64."""
-
     operands = "numbers"
 
     def dtype(self, x: str) -> str:
@@ -89,8 +87,6 @@ class Sum(_StagedReduction):
 
 @register_op("max")
 class Max(_StagedReduction):
-    """The maximum over axes. NaN wins, and equal maxima share the gradient evenly."""
-
     operands = "numbers"
 
     def shape(self, x: Shape) -> Shape:
@@ -108,8 +104,6 @@ class Max(_StagedReduction):
 
 @register_op("mean")
 class Mean(_Reduction):
-    """The mean over axes."""
-
     def kernel(self, x: Array) -> Any:
         count = Count(self.axis).kernel(x)
         return x.sum(self.axis, np.float64, keepdims=self.keepdims) / count
@@ -144,8 +138,6 @@ class Count(Op):
 
 @register_op("logsumexp")
 class LogSumExp(_Reduction):
-    """`log(sum(exp(x)))` over axes, without overflow."""
-
     operands = "wide floats"
 
     def shape(self, x: Shape) -> Shape:
@@ -181,22 +173,26 @@ def count(x: Operand, axis: Axes) -> Symbol:
 def sum(
     x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
 ) -> Symbol:
+    """The sum over axes. Floats are added in float64."""
     return apply(Sum(axis, keepdims), x, name=name)
 
 
 def mean(
     x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
 ) -> Symbol:
+    """The mean over axes."""
     return apply(Mean(axis, keepdims), x, name=name)
 
 
 def max(
     x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
 ) -> Symbol:
+    """The maximum over axes. NaN wins, and equal maxima share the gradient evenly."""
     return apply(Max(axis, keepdims), x, name=name)
 
 
 def logsumexp(
     x: Operand, axis: Axes = None, keepdims: bool = False, *, name: str | None = None
 ) -> Symbol:
+    """`log(sum(exp(x)))` over axes, without overflow."""
     return apply(LogSumExp(axis, keepdims), x, name=name)

@@ -7,20 +7,12 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import register_op
+from ..ir.op import as_tuple, register_op
 from ..ir.params import as_sizes
-from ..ir.shapes import (
-    NamedShapes,
-    Shape,
-    Shapes,
-    check_axes,
-    check_rank,
-    merge_sizes,
-    multiply_sizes,
-)
+from ..ir.shapes import Shape, Shapes, check_axes, check_rank, merge_sizes, multiply_sizes
 from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply
-from .base import Op
+from .base import Op, SameShapeOp
 
 
 class View(Op):
@@ -47,24 +39,21 @@ class View(Op):
         return None if self == Reshape(shape) else reshape(x, shape)
 
 
+class Rearrangement(Op):
+    """The base of ops whose kernels return views, which a compiled pass makes once and copies."""
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return list(map(plan_copy, outputs, as_tuple(self.kernel(*inputs))))
+
+
 @register_op("identity")
-class Identity(View):
-    """`x` itself."""
-
-    def shape(self, x: Shape) -> Shape:
-        return x
-
-    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
-        return {"x": outputs[0]}
-
+class Identity(SameShapeOp, View):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol, *_: Symbol) -> Symbol:
         return g
 
 
 @register_op("stop_gradient")
 class StopGradient(Identity):
-    """`x` itself, through which no gradient flows."""
-
     differentiable = False
 
 
@@ -86,8 +75,6 @@ class Copy(Identity):
 
 @register_op("reshape")
 class Reshape(View):
-    """`x` in a given shape, where None copies a size of `x` and -1 takes what is left."""
-
     dims: tuple[int | None, ...]
 
     def check(self) -> None:
@@ -123,8 +110,6 @@ class ReshapeLike(View):
 
 @register_op("flatten")
 class Flatten(View):
-    """A matrix whose rows run over the axes before `axis`."""
-
     axis: int = 1
 
     def shape(self, x: Shape) -> Shape:
@@ -134,8 +119,6 @@ class Flatten(View):
 
 @register_op("expand_dims")
 class ExpandDims(View):
-    """`x` with new axes of size 1."""
-
     axis: tuple[int, ...]
 
     def shape(self, x: Shape) -> Shape:
@@ -146,8 +129,6 @@ class ExpandDims(View):
 
 @register_op("squeeze")
 class Squeeze(View):
-    """`x` without some axes of size 1."""
-
     axis: tuple[int, ...]
 
     def shape(self, x: Shape) -> Shape:
@@ -158,9 +139,7 @@ class Squeeze(View):
 
 
 @register_op("transpose")
-class Transpose(Op):
-    """`x` with its axes in another order, by default reversed."""
-
+class Transpose(Rearrangement):
     axes: tuple[int, ...] | None = None
 
     def order(self, rank: int) -> tuple[int, ...]:
@@ -171,7 +150,7 @@ class Transpose(Op):
     def shape(self, x: Shape) -> Shape:
         return tuple(x[i] for i in self.order(len(x)))
 
-    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> dict[str, Shape]:
         return {} if outputs[0] is None else {"x": self._inverse().shape(outputs[0])}
 
     def kernel(self, x: Array) -> Array:
@@ -179,9 +158,6 @@ class Transpose(Op):
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return apply(self._inverse(), g)
-
-    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        return [plan_copy(outputs[0], self.kernel(inputs[0]))]
 
     def _inverse(self) -> "Transpose":
         if self.axes is None:
@@ -201,6 +177,7 @@ def identity(x: Operand, *, name: str | None = None) -> Symbol:
 
 
 def stop_gradient(x: Operand, *, name: str | None = None) -> Symbol:
+    """`x` itself, through which no gradient flows."""
     return apply(StopGradient(), x, name=name)
 
 
@@ -219,12 +196,15 @@ def flatten(x: Operand, axis: int = 1, *, name: str | None = None) -> Symbol:
 
 
 def expand_dims(x: Operand, axis: int | Sequence[int], *, name: str | None = None) -> Symbol:
+    """`x` with new axes of size 1."""
     return apply(ExpandDims(as_axes(axis)), x, name=name)
 
 
 def squeeze(x: Operand, axis: int | Sequence[int], *, name: str | None = None) -> Symbol:
+    """`x` without some axes of size 1."""
     return apply(Squeeze(as_axes(axis)), x, name=name)
 
 
 def transpose(x: Operand, axes: Sequence[int] | None = None, *, name: str | None = None) -> Symbol:
+    """`x` with its axes in another order, by default reversed."""
     return apply(Transpose(None if axes is None else as_axes(axes)), x, name=name)

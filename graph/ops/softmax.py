@@ -9,7 +9,7 @@ from ..ir.op import register_op
 from ..ir.shapes import NamedShapes, Shape, Shapes
 from ..ir.types import TensorType
 from ..symbol import Operand, Symbol, apply
-from .base import Op
+from .base import Op, SameShapeOp
 from .elementwise import ElementwiseOp, share_shape
 from .indexing import OneHotLike, check_indices
 from .logic import where
@@ -18,18 +18,15 @@ from .shaping import expand_dims
 from .unary import exp, log, sigmoid
 
 
-class _SoftmaxBase(Op):
+class _SoftmaxBase(SameShapeOp):
     """The shape rule of `Softmax` and `LogSoftmax`, and their shift by the maximum."""
 
     axis: int = -1
     operands = "wide floats"
 
-    def shape(self, x: Shape) -> Shape:
+    def shape(self, x: Shape, *_: Shape) -> Shape:
         Max(self.axis).shape(x)
         return x
-
-    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
-        return {"x": outputs[0]}
 
     def shift(self, x: Array) -> Array:
         top = x.max(self.axis, keepdims=True)
@@ -38,8 +35,6 @@ class _SoftmaxBase(Op):
 
 @register_op("softmax")
 class Softmax(_SoftmaxBase):
-    """`exp(x) / sum(exp(x))` along an axis."""
-
     def kernel(self, x: Array) -> Any:
         powers = np.exp(self.shift(x))
         return powers / powers.sum(self.axis, keepdims=True)
@@ -54,8 +49,6 @@ class Softmax(_SoftmaxBase):
 
 @register_op("log_softmax")
 class LogSoftmax(_SoftmaxBase):
-    """The logarithm of the softmax."""
-
     def kernel(self, x: Array) -> Any:
         shifted = self.shift(x)
         return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
@@ -141,10 +134,12 @@ class SigmoidCrossEntropy(ElementwiseOp):
 
 
 def softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
+    """`exp(x) / sum(exp(x))` along an axis."""
     return apply(Softmax(axis), x, name=name)
 
 
 def log_softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbol:
+    """The logarithm of the softmax."""
     return apply(LogSoftmax(axis), x, name=name)
 
 

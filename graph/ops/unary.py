@@ -1,169 +1,45 @@
 """Elementwise functions of one input, including the activations."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
 from ...core.cpu.jit import Array, Floats, Out, kernel
 from ..ir.op import register_op
 from ..symbol import Operand, Symbol, apply
-from .elementwise import ElementwiseOp
+from .elementwise import ElementwiseOp, define_op, name_function
 from .logic import where
 
-
-class _FloatFunction(ElementwiseOp):
-    """The base of functions that take integers as floats."""
-
-    operands = "floats"
-
-
-@register_op("exp")
-class Exp(_FloatFunction):
-    """The exponential."""
-
-    source = "exp(float64({0}))"
-    kernel = np.exp
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return g * y
-
-
-@register_op("log")
-class Log(_FloatFunction):
-    """The natural logarithm."""
-
-    source = "log(float64({0}))"
-    kernel = np.log
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return g / x
-
-
-@register_op("log1p")
-class Log1p(_FloatFunction):
-    """`log(1 + x)`, accurate near 0."""
-
-    source = "log1p(float64({0}))"
-    kernel = np.log1p
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return g / (1 + x)
-
-
-@register_op("sqrt")
-class Sqrt(_FloatFunction):
-    """The square root."""
-
-    source = "np.sqrt({0})"
-    kernel = np.sqrt
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return g / (2 * y)
-
-
-@register_op("abs")
-class Abs(ElementwiseOp):
-    """The absolute value. Its gradient at 0 is 0."""
-
-    source = "abs({0})"
-    kernel = np.abs
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return where(x == 0, 0, where(x < 0, -g, g))
-
-
-@register_op("tanh")
-class Tanh(_FloatFunction):
-    """The hyperbolic tangent."""
-
-    source = "tanh(float64({0}))"
-    kernel = np.tanh
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return g * (1 - y * y)
-
-
-@register_op("sigmoid")
-class Sigmoid(_FloatFunction):
-    """`1 / (1 + exp(-x))`."""
-
-    source = "sigmoid(float64({0}))"
-
-    def kernel(self, x: Array) -> Any:
-        tail = np.exp(-np.abs(x))
-        return np.where(x >= 0, 1, tail) / (1 + tail)
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return g * y * (1 - y)
-
-
-@register_op("softplus")
-class Softplus(_FloatFunction):
-    """`log(1 + exp(x))`."""
-
-    source = "softplus(float64({0}))"
-
-    def kernel(self, x: Array) -> Array:
-        return np.logaddexp(x, 0)
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return g * sigmoid(x)
-
-
-@register_op("relu")
-class Relu(ElementwiseOp):
-    """`max(x, 0)`. Its gradient at 0 is 0."""
-
-    source = "select({0} <= 0, {T}(0), {0})"
-
-    def kernel(self, x: Array) -> Array:
-        return np.where(x <= 0, 0, x)
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return where(y <= 0, 0, g)  # From the output, so that the input need not be kept.
-
-
-@register_op("normal_cdf")
-class NormalCdf(_FloatFunction):
-    """The standard normal distribution function."""
-
-    source = "normal_cdf(float64({0}))"
-
-    def kernel(self, x: Array) -> Array:
-        return _normal_cdf(x)
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        return g * _normal_density(x)
-
-
-@register_op("gelu")
-class Gelu(_FloatFunction):
-    """`x` times the normal distribution function, or its approximation by a sigmoid of a cubic."""
-
-    approximate: bool = False
-
-    def kernel(self, x: Array) -> Any:
-        if self.approximate:
-            return 0.5 * x * (1 + np.tanh(_SLOPE / 2 * (x + _CUBIC * x**3)))
-        return x * _normal_cdf(x)
-
-    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
-        gate = self._gate(x)
-        if not self.approximate:
-            return g * (gate + x * _normal_density(x))
-        return g * (gate + y * (1 - gate) * _SLOPE * (1 + 3 * _CUBIC * x * x))
-
-    def expand(self, x: Symbol) -> Symbol:
-        return x * self._gate(x)
-
-    def _gate(self, x: Symbol) -> Symbol:
-        if self.approximate:
-            return sigmoid(_SLOPE * (x + _CUBIC * x * x * x))
-        return apply(NormalCdf(), x)
-
-
 _SLOPE, _CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+
+
+class _UnaryFunction(Protocol):
+    def __call__(self, x: Operand, *, name: str | None = None) -> Symbol: ...
+
+
+def _define(
+    op_name: str,
+    kernel: Callable[[Array], Any],
+    source: str,
+    partial: Callable[[Symbol, Symbol, Symbol], Symbol],
+    operands: str = "floats",
+) -> _UnaryFunction:
+    """Register an op, and return its function. `partial(g, y, x)` is its gradient rule."""
+    members = {"partials": staticmethod(partial), "operands": operands}
+    op = define_op(op_name, ElementwiseOp, kernel, source, **members)
+
+    def function(x: Operand, *, name: str | None = None) -> Symbol:
+        return apply(op, x, name=name)
+
+    return name_function(function, op_name)
+
+
+def compute_sigmoid(x: Array) -> Any:
+    """Return `1 / (1 + exp(-x))`, without overflow."""
+    tail = np.exp(-np.abs(x))
+    return np.where(x >= 0, 1, tail) / (1 + tail)
 
 
 def _normal_density(x: Symbol) -> Symbol:
@@ -182,40 +58,60 @@ def _fill_erfc(values: Floats, out: Out[Floats]) -> None:
         out[i] = math.erfc(values[i])
 
 
-def exp(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Exp(), x, name=name)
+negative = _define("negative", np.negative, "-{0}", lambda g, y, x: -g, "numbers")
+exp = _define("exp", np.exp, "exp(float64({0}))", lambda g, y, x: g * y)
+log = _define("log", np.log, "log(float64({0}))", lambda g, y, x: g / x)
+log1p = _define("log1p", np.log1p, "log1p(float64({0}))", lambda g, y, x: g / (1 + x))
+sqrt = _define("sqrt", np.sqrt, "np.sqrt({0})", lambda g, y, x: g / (2 * y))
+tanh = _define("tanh", np.tanh, "tanh(float64({0}))", lambda g, y, x: g * (1 - y * y))
+sigmoid = _define(
+    "sigmoid", compute_sigmoid, "sigmoid(float64({0}))", lambda g, y, x: g * y * (1 - y)
+)
+softplus = _define(
+    "softplus",
+    lambda x: np.logaddexp(x, 0),
+    "softplus(float64({0}))",
+    lambda g, y, x: g * sigmoid(x),
+)
+normal_cdf = _define(
+    "normal_cdf", _normal_cdf, "normal_cdf(float64({0}))", lambda g, y, x: g * _normal_density(x)
+)
+# At 0, the gradients of `abs` and `relu` are 0.
+abs = _define(
+    "abs", np.abs, "abs({0})", lambda g, y, x: where(x == 0, 0, where(x < 0, -g, g)), "numbers"
+)
+relu = _define(
+    "relu",
+    lambda x: np.where(x <= 0, 0, x),
+    "select({0} <= 0, {T}(0), {0})",
+    lambda g, y, x: where(y <= 0, 0, g),  # From the output, so that the input need not be kept.
+    "numbers",
+)
 
 
-def log(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Log(), x, name=name)
+@register_op("gelu")
+class Gelu(ElementwiseOp):
+    """`x` times the normal distribution function, or its approximation by a sigmoid of a cubic."""
 
+    approximate: bool = False
+    operands = "floats"
 
-def log1p(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Log1p(), x, name=name)
+    def kernel(self, x: Array) -> Any:
+        if self.approximate:
+            return 0.5 * x * (1 + np.tanh(_SLOPE / 2 * (x + _CUBIC * x**3)))
+        return x * _normal_cdf(x)
 
+    def partials(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        gate = self._gate(x)
+        if not self.approximate:
+            return g * (gate + x * _normal_density(x))
+        return g * (gate + y * (1 - gate) * _SLOPE * (1 + 3 * _CUBIC * x * x))
 
-def sqrt(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Sqrt(), x, name=name)
+    def expand(self, x: Symbol) -> Symbol:
+        return x * self._gate(x)
 
-
-def abs(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Abs(), x, name=name)
-
-
-def tanh(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Tanh(), x, name=name)
-
-
-def sigmoid(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Sigmoid(), x, name=name)
-
-
-def softplus(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Softplus(), x, name=name)
-
-
-def relu(x: Operand, *, name: str | None = None) -> Symbol:
-    return apply(Relu(), x, name=name)
+    def _gate(self, x: Symbol) -> Symbol:
+        return sigmoid(_SLOPE * (x + _CUBIC * x * x * x)) if self.approximate else normal_cdf(x)
 
 
 def gelu(x: Operand, approximate: bool = False, *, name: str | None = None) -> Symbol:

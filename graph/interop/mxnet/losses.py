@@ -16,12 +16,12 @@ from ...ir.op import register_op
 from ...ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
 from ...ops import reduction
 from ...ops.arithmetic import maximum
-from ...ops.base import Op
+from ...ops.base import Op, SameShapeOp
 from ...ops.broadcasting import broadcast_like
 from ...ops.logic import where
 from ...ops.shaping import reshape, reshape_like, stop_gradient
 from ...ops.softmax import Softmax, softmax, softmax_cross_entropy
-from ...ops.unary import Sigmoid, relu, sigmoid
+from ...ops.unary import compute_sigmoid, relu, sigmoid
 from ...symbol import Symbol, apply
 from .arithmetic import cast_like
 from .tensors import at_least_vector
@@ -140,7 +140,7 @@ class RegressionOutput(_LossHead):
         return data
 
     def kernel(self, data: Array, label: Array) -> Any:
-        return Sigmoid().kernel(data) if self.kind == "logistic" else data
+        return compute_sigmoid(data) if self.kind == "logistic" else data
 
     def gradient(self, g: Symbol, y: Symbol, data: Symbol, label: Symbol) -> Symbol:
         error = y - cast_like(reshape_like(label, y), y)
@@ -153,7 +153,7 @@ class RegressionOutput(_LossHead):
 
 
 @register_op("mxnet.make_loss")
-class MakeLoss(Op):
+class MakeLoss(SameShapeOp):
     """Gives its input, and sends back a constant gradient, which makes that input a loss."""
 
     grad_scale: float = 1.0
@@ -164,12 +164,6 @@ class MakeLoss(Op):
 
     def output_names(self, count: int) -> tuple[str, ...]:
         return (self.output,)
-
-    def shape(self, x: Shape) -> Shape:
-        return x
-
-    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
-        return {"x": outputs[0]}
 
     def kernel(self, x: Array) -> Array:
         return x
