@@ -51,7 +51,7 @@ class ModelFamily(Protocol[_Settings, _Model]):
         """Return the driver's side of a job, once the workers hold their shards."""
 
     def make_learner(
-        self, plan: Any, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
+        self, plan: Any, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume, /
     ) -> Learner:
         """Return one rank's side of a job. `plan` is what the strategy made for that rank."""
 

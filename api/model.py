@@ -152,7 +152,7 @@ class Model:
                 PackedModel(self._schema, self._learned),
                 self._settings.extract_objective(),
                 dataset,
-                drop_missing_labels or dataset.table.drop_missing_labels,
+                drop_missing_labels,
                 workers,
                 logger,
             )

@@ -164,5 +164,5 @@ def plan(
     ):
         loaded = DataLoader(data, settings, None, logger).load(job, workers)
         n_rows = loaded.label_stats["train"].n_rows
-        strategy = NetworkStrategy(settings, loaded.schema, n_rows, job.on_workers, logger)
+        strategy = NetworkStrategy(settings, None, loaded.schema, n_rows, job.on_workers, logger)
         return strategy.describe(n_workers)

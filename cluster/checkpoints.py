@@ -58,7 +58,7 @@ class Checkpoints:
     def open(self, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> State | None:
         """Return the newest sound state, or None if the folder has nothing to go on from.
 
-        A setting that one side lacks, since it is newer than the other, has its value in `defaults`.
+        A setting that is newer than the checkpoint counts as having had its value in `defaults`.
         """
         self._identity = json.loads(json.dumps(identity))
         with self._explaining("read"):
@@ -146,9 +146,10 @@ class Checkpoints:
             data = file.read_buffer()
         return decode_archive(pa.BufferReader(data), f"{self._name}/{name}", "checkpoint")
 
-    def _compare(self, stored: Mapping[str, Any], defaults: dict[str, Any]) -> None:
-        theirs, ours = defaults | dict(stored), defaults | self._identity
-        changed = [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]
+    def _compare(self, stored: dict[str, Any], defaults: dict[str, Any]) -> None:
+        ours = self._identity
+        theirs = {key: value for key, value in defaults.items() if ours.get(key) == value} | stored
+        changed = [key for key in {**stored, **ours} if theirs.get(key) != ours.get(key)]
         if changed:
             changes = [_describe_change(key, theirs.get(key), ours.get(key)) for key in changed]
             more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""

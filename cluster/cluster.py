@@ -77,7 +77,6 @@ class Cluster:
 
         self._lock = threading.Lock()
         self._actors: tuple[ActorGroup[Coordinator], ActorGroup[Owner]] | None = None
-        self._is_closed = False
         with contextlib.ExitStack() as stack:
             stack.enter_context(CONNECTION.use(address))
             is_private = CONNECTION.is_private
@@ -168,7 +167,7 @@ class Cluster:
 
     def close(self) -> None:
         """End the workers, and the Ray if it is private. A second call does nothing."""
-        self._is_closed = True
+        self._workers.is_closed = True
         atexit.unregister(self.close)
         self._exit_stack.close()
 
@@ -179,7 +178,7 @@ class Cluster:
         return self._workers
 
     def _check_open(self) -> None:
-        if self._is_closed:
+        if self._workers.is_closed:
             raise ClusterError("the cluster has been closed")
 
     def __enter__(self) -> Self:

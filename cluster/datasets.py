@@ -55,9 +55,8 @@ class TableView:
         loaded = job.call(Job.load_shard, shards)
         if label_stats is None:
             return self._label_stats.setdefault(columns, merge_label_stats(loaded))
-        if (
-            n_rows := sum(filter(None, sizes)) + sum(s.n_rows for s in loaded)
-        ) != label_stats.n_rows:
+        n_rows = sum(filter(None, sizes)) + sum(stats.n_rows for stats in loaded)
+        if n_rows != label_stats.n_rows:
             raise DataError(
                 f"{name} has changed while the job ran: it had {label_stats.n_rows:,} rows, and "
                 f"has {n_rows:,}"

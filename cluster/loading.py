@@ -87,21 +87,18 @@ class DataLoader:
 
     def load(self, job: JobProxy, workers: WorkerGroup) -> LoadedData:
         """Load the tables. The first call learns the schema, and later ones keep it."""
-        train, valid, logger = self._data.train, self._data.valid, self._logger
+        train, valid = self._data.train, self._data.valid
+        loader = _ShardLoader(job, self._logger, train.table.drop_missing_labels)
         train.attach(job, workers)
-        if isinstance(valid, DatasetHandle):
-            valid.attach(job, workers)
         rows = replace(valid, inside=False) if isinstance(valid, RowSplit) else None
-        drops = train.table.drop_missing_labels
         if (initial := self._initial_schema) is None:
             opened = train.open(job)[1]
             for warning in opened.list_warnings():
-                logger.warn(warning)
+                self._logger.warn(warning)
             view, name = train.view_as_itself(job), self._settings.objective_name
             label_range = None if name == "auto" else find_objective(name).label_range
-            columns = replace(view.columns, label_range=label_range, rows=rows)
-            stats = {"train": _load(job, "train", view, columns, drops, logger)}
-            schema = self._schema or opened.learn_schema(stats["train"], self._settings, logger)
+            stats = loader.load("train", view, replace(view.columns, label_range=label_range), rows)
+            schema = self._schema or opened.learn_schema(stats, self._settings, self._logger)
         else:
             # New rounds can learn from a column that was empty.
             formats = {name: f for name, f in initial.column_formats.items() if not f.is_empty}
@@ -111,45 +108,45 @@ class DataLoader:
             view = train.view_by_schema(job, initial, _TABLE_NAMES["train"], keep_order=keep_order)
             check_column_lists(train.table, initial, list_columns(view.index.sources))
             schema = adopt_roles(initial, view.columns)
-            stats = {
-                "train": _load(job, "train", view, _columns_for(view, schema, rows), drops, logger)
-            }
+            loader.load("train", view, _columns_for(view, schema), rows)
         self._schema = schema
         if isinstance(valid, RowSplit):
-            stats["valid"] = _load(
-                job, "valid", view, _columns_for(view, schema, valid), drops, logger
-            )
+            loader.load("valid", view, _columns_for(view, schema), valid)
         elif valid is not None:
-            view = valid.view_by_schema(job, schema, _TABLE_NAMES["valid"])
-            drops |= valid.table.drop_missing_labels
-            stats["valid"] = _load(job, "valid", view, _columns_for(view, schema), drops, logger)
-        return LoadedData(schema, stats)
+            loader.load_by_schema("valid", valid, schema, workers)
+        return LoadedData(schema, loader.label_stats)
 
 
-def _columns_for(view: TableView, schema: Schema, rows: RowSplit | None = None) -> TargetColumns:
+def _columns_for(view: TableView, schema: Schema) -> TargetColumns:
     """Return the target columns of a table whose labels must fit a schema."""
     label_range = find_objective(schema.target.objective).label_range
-    return replace(
-        view.columns, categorical=(), label_range=label_range, target=schema.target, rows=rows
-    )
+    return replace(view.columns, categorical=(), label_range=label_range, target=schema.target)
 
 
-def _load(
-    job: JobProxy,
-    use: str,
-    view: TableView,
-    columns: TargetColumns,
-    drop_missing_labels: bool,
-    logger: EventLogger,
-) -> LabelStats:
-    """Give the workers their shards of one table, and report what was found in it."""
-    columns, name = replace(columns, drop_missing_labels=drop_missing_labels), _TABLE_NAMES[use]
-    for warning in view.index.list_guesses():
-        logger.warn(warning)
-    label_stats = view.load(job, use, columns, name)
-    for warning in label_stats.review(name + " (the rows chosen for it)" * bool(columns.rows)):
-        logger.warn(warning)
-    return label_stats
+class _ShardLoader:
+    """Gives the workers of one attempt their shards, and reports what was found in each table."""
+
+    def __init__(self, job: JobProxy, logger: EventLogger, drop_missing_labels: bool) -> None:
+        self._job, self._logger, self._drops = job, logger, drop_missing_labels
+        self.label_stats: dict[str, LabelStats] = {}
+
+    def load(
+        self, use: str, view: TableView, columns: TargetColumns, rows: RowSplit | None = None
+    ) -> LabelStats:
+        columns = replace(columns, drop_missing_labels=self._drops, rows=rows)
+        stats = self.label_stats[use] = view.load(self._job, use, columns, _TABLE_NAMES[use])
+        name = _TABLE_NAMES[use] + " (the rows chosen for it)" * bool(rows)
+        for warning in (*view.index.list_guesses(), *stats.review(name)):
+            self._logger.warn(warning)
+        return stats
+
+    def load_by_schema(
+        self, use: str, dataset: DatasetHandle, schema: Schema, workers: WorkerGroup
+    ) -> None:
+        dataset.attach(self._job, workers)
+        view = dataset.view_by_schema(self._job, schema, _TABLE_NAMES[use])
+        self._drops |= dataset.table.drop_missing_labels
+        self.load(use, view, _columns_for(view, schema))
 
 
 def open_dataset(dataset: DatasetHandle, workers: WorkerGroup, logger: EventLogger) -> OpenedTable:
@@ -175,9 +172,8 @@ def evaluate_model(
     """Run a job that measures a model on a table, where that table's rows are."""
 
     def attempt(job: JobProxy) -> dict[str, float]:
-        dataset.attach(job, workers)
-        view = dataset.view_by_schema(job, packed.schema, _TABLE_NAMES["evaluate"])
-        _load(job, "evaluate", view, _columns_for(view, packed.schema), drop_missing_labels, logger)
+        loader = _ShardLoader(job, logger, drop_missing_labels)
+        loader.load_by_schema("evaluate", dataset, packed.schema, workers)
         results = job.call_all(Job.evaluate, packed, settings)
         if unseen := sum((counts for _, counts in results), Counter[str]()):
             logger.warn(describe_unseen(unseen))

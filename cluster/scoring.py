@@ -1,118 +1,118 @@
-"""The driver's side of predicting a table that no process holds.
+"""The driver's side of predicting a table that no process holds, into a file.
 
 The table is cut into spans. In a round, each thread of each worker scores one, and the driver
-hands their rows to the output in order. That is the commit: after a failure, the workers that there
-are go on from the first span that is not written. So memory follows the number of threads alone.
+writes their rows in order. That is the commit: after a failure, the workers that there are go on
+from the first span that is not written. So memory follows the number of threads alone.
 """
 
+import contextlib
+import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
-
-import pyarrow as pa
+from pathlib import Path
+from typing import BinaryIO
 
 from ..actors.job import Job
 from ..actors.prediction_rows import PredictionRows, choose_kept_types
 from ..actors.scoring import PackedModel
+from ..core.errors import ArchiveError
 from ..core.events import EventLogger
+from ..core.files import write_atomically
 from ..tables.index import Scanner
 from ..tables.matching import index_for_scoring
-from ..tables.schema.schema import Schema, describe_unseen
+from ..tables.schema.schema import describe_unseen
 from ..tables.shards.spans import Span, cut_spans
 from ..tables.table_spec import TableSpec
-from ..tables.trained_model import TrainedModel
+from ..tables.writing import ParquetAppender, encode_csv_header
 from .preflight import check_arithmetic, check_nodes
 from .recovery import Recovery
 from .worker_group import JobProxy, WorkerGroup
 
 #: The most rows of a span, and the most values in its output.
 SPAN_ROWS, SPAN_CELLS = 1 << 18, 1 << 20
-
-
-@dataclass(frozen=True)
-class ScoringJob:
-    """What to predict, and in which form."""
-
-    schema: Schema
-    model: TrainedModel
-    table: TableSpec
-    keep: Sequence[str]
-    is_raw: bool
-    is_csv: bool
-
-
-class Output(Protocol):
-    """Where the rows of predictions go."""
-
-    def begin(self, results: PredictionRows, n_rows: int) -> None:
-        """Start the output, before any rows."""
-
-    def append(self, rows: pa.Table, n_written: int) -> None:
-        """Take what `PredictionRows.make_rows` gave. Each row comes once, and in order."""
-
-
-@dataclass(frozen=True)
-class _Plan:
-    results: PredictionRows
-    offsets: Sequence[str]
-    spans: Sequence[Span]
+_NOTICE_INTERVAL_S = 5.0
 
 
 class ScoringDriver:
-    """Runs one job that predicts a table."""
+    """Runs one job that predicts a table. `keep` lists input columns to copy to the output."""
 
     def __init__(
-        self, workers: WorkerGroup, logger: EventLogger, request: ScoringJob, output: Output
+        self,
+        packed: PackedModel,
+        table: TableSpec,
+        workers: WorkerGroup,
+        logger: EventLogger,
+        *,
+        keep: Sequence[str] = (),
+        raw: bool = False,
     ) -> None:
-        self._workers, self._logger, self._request, self._output = workers, logger, request, output
+        self._packed, self._table, self._workers, self._logger = packed, table, workers, logger
+        self._keep, self._is_raw = list(dict.fromkeys(keep)), raw
         self._recovery = Recovery(workers, logger)
-        self._model = PackedModel(request.schema, request.model)
-        self._plan: _Plan | None = None
-        self._n_spans = self._n_rows = 0
+        #: Those that are not written yet, or None until the table is indexed.
+        self._spans: list[Span] | None = None
+        self._n_written = 0
         self._unseen: Counter[str] = Counter()
 
-    def run(self) -> int:
-        """Write every row, and return their number."""
-        self._recovery.run_with_retries(self._attempt)
+    def write(self, out: Path) -> int:
+        """Write a row for each of the table's, and return their number.
+
+        Whatever was at `out` stays until the new file is complete.
+        """
+        self._is_csv = out.suffix.lower() not in (".parquet", ".pq")
+        began = self._said_at = time.monotonic()
+        try:
+            with write_atomically(out) as file, contextlib.ExitStack() as stack:
+                self._recovery.run_with_retries(lambda job: self._attempt(job, file, stack))
+        except OSError as error:
+            raise ArchiveError(f"cannot write {out}: {error.strerror or error}") from error
         if self._unseen:
             self._logger.warn(describe_unseen(self._unseen))
-        return self._n_rows
+        self._logger.event("finished", rows=self._n_written, seconds=time.monotonic() - began)
+        return self._n_written
 
-    def _attempt(self, job: JobProxy) -> int | None:
-        """Return None if more workers have come."""
-        check_nodes(job, self._workers.addresses, [self._request.table.data])
-        plan = self._plan = self._plan or self._make_plan(job)
-        check_arithmetic(job, self._request.model.family, self._logger)
-        job.call_all(Job.start_scoring, self._model, plan.offsets, plan.results)
-        while self._n_spans < len(plan.spans):
-            self._run_round(job, plan.spans)
-            if self._n_spans < len(plan.spans) and self._workers.pool.has_replacement():
+    def _attempt(self, job: JobProxy, file: BinaryIO, stack: contextlib.ExitStack) -> int | None:
+        """Write the remaining spans. Return None at once if more workers have come."""
+        check_nodes(job, self._workers.addresses, [self._table.data])
+        if self._spans is None:
+            self._spans = self._begin(job, file, stack)
+        check_arithmetic(job, self._packed.model.family, self._logger)
+        job.call_all(Job.start_scoring, self._packed, self._offsets, self._rows)
+        while self._spans:
+            self._run_round(job, self._spans, file)
+            if self._spans and self._workers.pool.has_replacement():
                 return None
-        return self._n_rows
+        return self._n_written
 
-    def _make_plan(self, job: JobProxy) -> _Plan:
-        request, warn = self._request, self._logger.warn
-        index, offsets = index_for_scoring(
-            request.table, request.schema, Scanner(job.map), request.keep
-        )
-        kept = choose_kept_types(index, request.keep, request.is_csv, job.map, warn)
-        results = PredictionRows(request.schema.target, request.is_raw, request.is_csv, kept)
-        most_rows = max(1, min(SPAN_ROWS, SPAN_CELLS // len(results.schema)))
-        self._output.begin(results, index.n_rows)
-        return _Plan(results, offsets, list(cut_spans(index, most_rows)))
+    def _begin(self, job: JobProxy, file: BinaryIO, stack: contextlib.ExitStack) -> list[Span]:
+        """Index the table, start the file, and return the spans."""
+        schema, keep = self._packed.schema, self._keep
+        index, self._offsets = index_for_scoring(self._table, schema, Scanner(job.map), keep)
+        kept = choose_kept_types(index, keep, self._is_csv, job.map, self._logger.warn)
+        self._rows = rows = PredictionRows(schema.target, self._is_raw, self._is_csv, kept)
+        self._n_rows = index.n_rows
+        if self._is_csv:
+            file.write(encode_csv_header(rows.schema.names))
+        else:
+            self._parquet = ParquetAppender(file, rows.schema)
+            stack.callback(self._parquet.close)
+        return list(cut_spans(index, max(1, min(SPAN_ROWS, SPAN_CELLS // len(rows.schema)))))
 
-    def _run_round(self, job: JobProxy, spans: Sequence[Span]) -> None:
-        threads = self._workers.threads
-        starts = [self._n_spans + rank * threads for rank in range(len(job))]
-        runs = {rank: (spans[start : start + threads],) for rank, start in enumerate(starts)}
+    def _run_round(self, job: JobProxy, spans: list[Span], file: BinaryIO) -> None:
+        """Score and write the first spans, and take them off the list."""
+        n = self._workers.threads
+        runs = {rank: (spans[rank * n : (rank + 1) * n],) for rank in range(len(job))}
         for results in job.call(Job.score, runs):
             for parcel, unseen in results:
-                span = spans[self._n_spans]
-                self._n_spans += 1
-                self._n_rows += span.stop - span.start
+                if self._is_csv:
+                    file.writelines(lines.as_buffer() for lines in parcel.table["lines"])
+                else:  # It may hold the rows for longer than Ray's object store lasts.
+                    self._parquet.append(parcel.detach())
+                span = spans.pop(0)
+                self._n_written += span.stop - span.start
                 self._unseen += unseen
-                # The output may hold it for longer than Ray's object store lasts.
-                self._output.append(parcel.detach(), self._n_rows)
         self._recovery.note_progress()
-        self._logger.event("written", rows=self._n_rows)
+        self._logger.event("written", rows=self._n_written)
+        if time.monotonic() - self._said_at >= _NOTICE_INTERVAL_S:
+            self._said_at = time.monotonic()
+            self._logger.say(f"row {self._n_written:,} of {self._n_rows:,}")

@@ -41,6 +41,8 @@ class WorkerGroup:
         self._lock = threading.RLock()
         #: Takes the notices of the workers' processes.
         self.announce: Callable[[str], None] | None = None
+        #: Set when the pool is closed. Its actors may then belong to a Ray that is gone.
+        self.is_closed = False
         self.assign_ranks()
 
     @classmethod
@@ -125,7 +127,8 @@ class WorkerGroup:
 
     def _post_all(self, method: Callable[[Worker, _Item], None], argument: _Item) -> None:
         with contextlib.suppress(ClusterError):
-            self.actors.post(method, dict.fromkeys(range(len(self.actors)), (argument,)))
+            ranks = range(0 if self.is_closed else len(self.actors))
+            self.actors.post(method, dict.fromkeys(ranks, (argument,)))
 
 
 class JobProxy(ActorGroup[Job]):

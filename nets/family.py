@@ -8,12 +8,11 @@ import pyarrow as pa
 from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Array
 from ..core.errors import SettingError
-from ..core.events import EventLogger
 from ..core.steps import Resume
 from ..graph.ir.op import find_op, list_ops, register_op
 from ..graph.native import vectors
 from ..tables.schema.schema import Schema
-from ..tables.shards.shard import OnWorkers, ShardCache
+from ..tables.shards.shard import ShardCache
 from .model.network import TrainedNetwork
 from .planning.plan import Plan
 from .planning.strategy import NetworkStrategy
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
 class NetworkFamily:
     """Implements `ModelFamily`, which documents these methods."""
 
+    make_strategy = NetworkStrategy
     store_settings = staticmethod(store_settings)
     restore_settings = staticmethod(restore_settings)
 
@@ -42,17 +42,6 @@ class NetworkFamily:
             raise SettingError("init_model and model must both be trees, not networks")
         if has_offset:
             raise SettingError("offset is for trees; a Network can add a column to its own scores")
-
-    def make_strategy(
-        self,
-        settings: NetworkSettings,
-        initial_model: TrainedNetwork | None,
-        schema: Schema,
-        n_rows: int,
-        on_workers: OnWorkers,
-        logger: EventLogger,
-    ) -> NetworkStrategy:
-        return NetworkStrategy(settings, schema, n_rows, on_workers, logger)
 
     def make_learner(
         self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume

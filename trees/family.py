@@ -6,20 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Array
 from ..core.errors import SettingError, warn
 from ..core.events import EventLogger
-from ..core.steps import Commit, Resume, State
+from ..core.steps import Commit, State
 from ..core.tensors import Parcel, hash_table
 from ..tables.schema.schema import Schema
-from ..tables.shards.shard import OnWorkers, ShardCache
+from ..tables.shards.shard import OnWorkers
 from .booster import Booster
 from .interop.to_xgboost import XGBoostModel
 from .model.ensemble import Ensemble
 from .model.explainer import Explainer
 from .model.nodes import NODE_SCHEMA
-from .plan import TreePlan, make_plan
+from .plan import make_plan
 from .settings import BoostedTrees, restore_settings, store_settings
 
 if TYPE_CHECKING:
@@ -27,9 +26,72 @@ if TYPE_CHECKING:
     from ..tables.to_onnx import OnnxTable
 
 
+class TreeStrategy:
+    """The `TrainingStrategy` of trees. With an initial model, its steps are the new rounds."""
+
+    unit, period = "round", 1
+
+    def __init__(
+        self,
+        settings: BoostedTrees,
+        initial_model: Ensemble | None,
+        schema: Schema,
+        n_rows: int,
+        on_workers: OnWorkers,
+        logger: EventLogger,
+    ) -> None:
+        self._settings, self._initial_model, self._logger = settings, initial_model, logger
+        self._plan = make_plan(settings, schema, initial_model, logger.warn)
+        self.n_steps = settings.rounds
+        self.empty = NODE_SCHEMA.empty_table()
+        for feature in schema.features if initial_model is None else ():
+            if (count := len(feature.vocabulary or ())) > settings.max_bins:
+                logger.say(
+                    f"Column {feature.name!r} has {count:,} categories. The less frequent are "
+                    "grouped by their effect on the label."
+                )
+
+    def identify(self) -> dict[str, Any]:
+        stored = store_settings(self._settings)
+        del stored["rounds"]
+        if isinstance(loss := stored.pop("objective"), dict):
+            stored["the loss"] = {"hash": hashlib.sha256(loss["graph"].encode()).hexdigest()}
+        if self._initial_model is not None:
+            tables = self._initial_model.list_learned()
+            stored["init_model"] = {"hash": list(map(hash_table, tables))}
+        return stored
+
+    def plan_ranks(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
+        return [(self._plan, Parcel(state.learned))] * n_workers
+
+    def merge(self, state: State, commits: Sequence[Commit]) -> pa.Table:
+        assert commits[0].learned is not None
+        return pa.concat_tables([state.learned, commits[0].learned.detach()])
+
+    def finish(self, state: State, collected: Sequence[Parcel]) -> Ensemble:
+        initial, progress = self._initial_model, state.progress
+        nodes = pa.concat_tables([initial.nodes if initial else self.empty, state.learned])
+        ensemble = Ensemble(collected[0].detach(), nodes)
+        if self._settings.early_stopping is not None:
+            ensemble = ensemble.keep_rounds(
+                progress.best_step + (initial.n_rounds if initial else 0)
+            )
+            self._logger.say(
+                f"The validation metric was best after round {progress.best_step} of "
+                f"{progress.step}; the model ends there."
+            )
+        if ensemble.n_trees and len(ensemble.nodes) == ensemble.n_trees:
+            self._logger.warn(
+                "no tree has a split, so the model is a constant; if the rows are few or their "
+                "weights small, lower min_child_weight"
+            )
+        return ensemble
+
+
 class TreeFamily:
     """Implements `ModelFamily`, which documents these methods."""
 
+    make_strategy, make_learner = TreeStrategy, Booster
     store_settings = staticmethod(store_settings)
     restore_settings = staticmethod(restore_settings)
 
@@ -41,22 +103,6 @@ class TreeFamily:
         before, now = initial_settings.monotone or {}, settings.monotone or {}
         if any(direction and before.get(name) != direction for name, direction in now.items()):
             warn("monotone binds only the new trees, so the model as a whole may not be monotone")
-
-    def make_strategy(
-        self,
-        settings: BoostedTrees,
-        initial_model: Ensemble | None,
-        schema: Schema,
-        n_rows: int,
-        on_workers: OnWorkers,
-        logger: EventLogger,
-    ) -> "TreeStrategy":
-        return TreeStrategy(settings, initial_model, schema, logger)
-
-    def make_learner(
-        self, plan: TreePlan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
-    ) -> Booster:
-        return Booster(plan, schema, data, exchange, resume)
 
     def describe_arithmetic(self) -> str:
         return "exact"
@@ -89,66 +135,3 @@ class TreeFamily:
         for warning in exported.list_warnings():
             warn(warning)
         return exported.encode(attributes)
-
-
-class TreeStrategy:
-    """The `TrainingStrategy` of trees. With an initial model, its steps are the new rounds."""
-
-    unit, period = "round", 1
-
-    def __init__(
-        self,
-        settings: BoostedTrees,
-        initial_model: Ensemble | None,
-        schema: Schema,
-        logger: EventLogger,
-    ) -> None:
-        self._settings, self._initial_model, self._logger = settings, initial_model, logger
-        self._plan = make_plan(settings, schema, initial_model, logger.warn)
-        self.n_steps = settings.rounds
-        self.empty = NODE_SCHEMA.empty_table()
-        for feature in schema.features if initial_model is None else ():
-            if (count := len(feature.vocabulary or ())) > settings.max_bins:
-                logger.say(
-                    f"Column {feature.name!r} has {count:,} categories. The less frequent are "
-                    "grouped by their effect on the label."
-                )
-
-    def identify(self) -> dict[str, Any]:
-        stored = store_settings(self._settings)
-        del stored["rounds"]
-        if isinstance(loss := stored.pop("objective"), dict):
-            stored["the loss"] = {"hash": hashlib.sha256(loss["graph"].encode()).hexdigest()}
-        if self._initial_model is not None:
-            stored["init_model"] = {
-                "hash": list(map(hash_table, self._initial_model.list_learned()))
-            }
-        return stored
-
-    def plan_ranks(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
-        return [(self._plan, Parcel(state.learned))] * n_workers
-
-    def merge(self, state: State, commits: Sequence[Commit]) -> pa.Table:
-        assert commits[0].learned is not None
-        return pa.concat_tables([state.learned, commits[0].learned.detach()])
-
-    def finish(self, state: State, collected: Sequence[Parcel]) -> Ensemble:
-        initial_model, progress = self._initial_model, state.progress
-        nodes = pa.concat_tables(
-            [initial_model.nodes if initial_model else self.empty, state.learned]
-        )
-        ensemble = Ensemble(collected[0].detach(), nodes)
-        if self._settings.early_stopping is not None:
-            ensemble = ensemble.keep_rounds(
-                progress.best_step + (initial_model.n_rounds if initial_model else 0)
-            )
-            self._logger.say(
-                f"The validation metric was best after round {progress.best_step} of "
-                f"{progress.step}; the model ends there."
-            )
-        if ensemble.n_trees and len(ensemble.nodes) == ensemble.n_trees:
-            self._logger.warn(
-                "no tree has a split, so the model is a constant; if the rows are few or their "
-                "weights small, lower min_child_weight"
-            )
-        return ensemble

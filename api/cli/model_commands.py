@@ -76,10 +76,11 @@ def predict(
     reading: Flags,
 ) -> None:
     """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
+    from ..actors.scoring import PackedModel
+    from ..cluster.scoring import ScoringDriver
     from ..progress import ProgressLogger
     from ..running import borrow_workers, exiting_on_sigterm
     from ..tables.table_spec import TableSpec
-    from .predictions import write_predictions
 
     data = to_table(data, reading)
     trained, table = _load(model, ops), TableSpec(data, offset=_as_names(offset))
@@ -90,7 +91,8 @@ def predict(
         borrow_workers(cluster, threads, logger.say) as group,
         exiting_on_sigterm(),  # So that the unfinished file is removed.
     ):
-        n_rows = write_predictions(trained, table, out, group, logger, keep=keep or (), raw=raw)
+        packed = PackedModel(trained._schema, trained._learned)
+        n_rows = ScoringDriver(packed, table, group, logger, keep=keep or (), raw=raw).write(out)
     _announce(out, f"Wrote {n_rows:,} rows to {out}")
 
 

@@ -39,6 +39,7 @@ class NetworkStrategy:
     def __init__(
         self,
         settings: NetworkSettings,
+        initial_model: TrainedNetwork | None,
         schema: Schema,
         n_rows: int,
         on_workers: OnWorkers,

@@ -163,7 +163,8 @@ def test_fits_in_threads_share_a_dataset():
 
 
 @pytest.mark.slow
-def test_a_dataset_outlives_its_workers(tmp_path):
+def test_a_dataset_outlives_its_workers(monkeypatch, tmp_path):
+    monkeypatch.setattr("stampflow.cluster.driver._WINDOW_S", 1e6)
     path, settings = save(TABLE, tmp_path / "t.csv.gz"), replace(SAMPLED, rounds=3, max_depth=2)
     wanted = fit(path, "high", settings, valid_fraction=0.2)
 

@@ -19,9 +19,9 @@ import pytest
 
 import stampflow as sf
 from simulation import CALL_FAULTS, Schedule, SimulatedCluster
+from stampflow.actors.scoring import PackedModel
 from stampflow.cli import app as cli
 from stampflow.cli.flags import run_file
-from stampflow.cli.predictions import write_predictions
 from stampflow.cluster import scoring
 from stampflow.cluster.worker_group import WorkerGroup
 from stampflow.progress import ProgressLogger
@@ -62,11 +62,10 @@ def command(monkeypatch, capsys):
     return run
 
 
-def predict(model, data, out, crew=None, **keywords):
-    with ProgressLogger(None, "", quiet=True) as report:
-        write_predictions(
-            model, TableSpec(data), out, crew or WorkerGroup.in_process(), report, **keywords
-        )
+def predict(model, data, out, group=None, **keywords):
+    packed, workers = PackedModel(model._schema, model._learned), group or WorkerGroup.in_process()
+    with ProgressLogger() as logger:
+        scoring.ScoringDriver(packed, TableSpec(data), workers, logger, **keywords).write(out)
     return out.read_bytes()
 
 
@@ -87,8 +86,8 @@ def write_parts(folder):
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_any_number_of_workers_writes_the_same_bytes(model, tmp_path, name):
     data, out = write_parts(tmp_path), tmp_path / name
-    crews = [WorkerGroup.in_process(*shape) for shape in ((1, 1), (1, 3), (3, 1), (7, 2))]
-    assert len({predict(model, data, out, crew, keep=["id", "city"]) for crew in crews}) == 1
+    groups = [WorkerGroup.in_process(*shape) for shape in ((1, 1), (1, 3), (3, 1), (7, 2))]
+    assert len({predict(model, data, out, group, keep=["id", "city"]) for group in groups}) == 1
     nulls = pyarrow.csv.ConvertOptions(strings_can_be_null=True)
     lines = pyarrow.csv.ParseOptions(newlines_in_values=True)
     found = (

@@ -230,7 +230,7 @@ def test_a_checkpoint_from_before_a_setting_was_added_resumes_at_its_default(tmp
 
     table = for_label(make_table(300), "high")
     fit(table, "high", sf.BoostedTrees(rounds=2), checkpoint_dir=tmp_path)
-    with pytest.raises(sf.SettingError, match="novelty was 3, and is 4"):
+    with pytest.raises(sf.SettingError, match="novelty was None, and is 4"):
         fit(table, "high", Later(rounds=4, novelty=4), checkpoint_dir=tmp_path)
     resumed = fit(table, "high", Later(rounds=4), checkpoint_dir=tmp_path, log=tmp_path / "log")
     assert '"resumed"' in (tmp_path / "log").read_text()

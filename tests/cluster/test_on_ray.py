@@ -281,7 +281,7 @@ def test_tasks_that_race_flushes_or_die_between_owners(cluster):
     with pytest.raises(ray.exceptions.WorkerCrashedError):
         ray.get(die_after_one_owner.remote(accumulator, ONES), timeout=120)
     tasks, flushed = [keep_adding.remote(accumulator, ONES) for _ in range(2)], []
-    while len(ray.wait(tasks, num_returns=2, timeout=0.05)[0]) < 2:
+    while len(ray.wait(tasks, num_returns=2, timeout=0.01 * len(flushed))[0]) < 2:
         flushed.append(accumulator.flush(len(flushed), len(flushed) + 1))
     flushed.append(accumulator.serialize())
     assert 0 < sum(stats.num_updates for stats in flushed) == sum(ray.get(tasks))
@@ -303,3 +303,32 @@ def test_an_accumulator_that_lost_an_owner_raises_until_it_is_restored():
         accumulator.deserialize(saved)
         accumulator.add(0, *ONES)
         assert accumulator.flush(0, 1).gradients.tolist() == [2] * 40
+
+
+def test_a_dataset_stays_on_its_workers_and_outlives_one(tmp_path):
+    path, wanted = write(TABLE, tmp_path / "t.csv"), fit(TABLE, "grade")
+    with sf.Cluster(2, 1, min_workers=2) as mortal:
+        data = sf.Dataset(path, "grade", cluster=mortal)
+        path.rename(tmp_path / "moved")
+        model = sf.train(data, model=SAMPLED, quiet=True)
+        assert (model.fingerprint, model.evaluate(data)) == (wanted.fingerprint, wanted.metrics)
+        (tmp_path / "moved").rename(path)
+        os.kill(mortal._workers.addresses[0].pid, signal.SIGKILL)
+        model = sf.train(data, model=SAMPLED, quiet=True)
+        assert (model.fingerprint, model.recoveries) == (wanted.fingerprint, 1)
+        descriptors = Path(f"/proc/{mortal._workers.addresses[1].pid}/fd")
+
+        def count_spools():
+            links = map(os.path.realpath, descriptors.iterdir())
+            return sum(
+                link.startswith(os.environ.get("TMPDIR", "/var/tmp") + "/") and "/ray/" not in link
+                for link in links
+            )
+
+        assert count_spools() == 1
+        other = sf.Dataset(path, "grade", cluster=mortal)
+        data.close()
+        wait_until(lambda: count_spools() == 1, 20)
+    with pytest.raises(sf.ClusterError, match="closed"):
+        sf.train(other)
+    other.close()

@@ -25,6 +25,12 @@ TREES = replace(SAMPLED, rounds=3, max_depth=2, early_stopping=9)
 NETWORK = replace(BUSY_MLP, hidden=(4,), batch_size=40, micro_batches=2, stages=2, early_stopping=9)
 
 
+@pytest.fixture(autouse=True)
+def untimed_windows(monkeypatch):
+    """So that every run makes the calls of the calm one, however busy the machine is."""
+    monkeypatch.setattr("stampflow.cluster.driver._WINDOW_S", 1e6)
+
+
 def simulate(settings, size, schedule, **keywords):
     cluster = SimulatedCluster(size, schedule, **keywords.pop("pool", {}))
     return sf.train(TABLE, "high", settings, valid=VALID, cluster=cluster, quiet=True, **keywords)
