@@ -8,8 +8,7 @@ works on plain nodes, and knows the built-in ops by their registered names only.
 from ..core.errors import GraphError, ShapeError
 from ..core.public import publish_classes
 from .build import attr_scope, constant, control_dependencies, create, grad, group, variable
-from .eager.run import run_model
-from .eager.weights import update_weights
+from .eager.run import run_model, update_weights
 from .executor import Executor
 from .interop.mxnet import load_params
 from .ir.node import Operation, Output

@@ -1,6 +1,6 @@
 """`Executor`: a symbol bound to arrays."""
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,7 +26,7 @@ from .partition.placement import place_groups
 from .passes.autodiff import differentiate
 from .passes.backends import find_backend
 from .passes.specialize import HIDDEN
-from .runtime.arrays import ExecutorArrays
+from .runtime.arrays import BindArrays, adopt_arrays
 from .runtime.lowered import lower
 from .runtime.program import Program
 from .runtime.workspace import Workspace, allocate
@@ -86,16 +86,15 @@ class Executor:
     def __init__(
         self,
         symbol: Graph,
-        arrays: ExecutorArrays,
-        *,
-        output_types: Sequence[TensorType],
+        given: BindArrays,
+        shared_exec: "Executor | None",
         backend: str | None,
         seed: int,
         threads: int | None,
         accumulators: AccumulatorRegistry | None,
-        shared_exec: "Executor | None",
         group2ctx: Mapping[str, Any] | None,
     ) -> None:
+        arrays, types = adopt_arrays(symbol, given, seed)
         check_instance("shared_exec", shared_exec, Executor | None, "an Executor")
         check_instance(
             "accumulators", accumulators, AccumulatorRegistry | None, "an AccumulatorRegistry"
@@ -109,12 +108,13 @@ class Executor:
             shared_exec.accumulators if shared_exec else AccumulatorRegistry()
         )
         self._workspace: Workspace = shared_exec._workspace if shared_exec else Workspace()
-        self._backend, self._threads = find_backend(backend), resolve_threads(threads)
+        self._backend = find_backend(symbol.backend if backend is None else backend)
+        self._threads = resolve_threads(threads)
         self._seed = check_integer("seed", seed, 0)
         self._inputs = arrays.args | arrays.aux_states
         self._arrays = self._inputs | {_GRADIENT + n: g for n, g in arrays.args_grad.items()}
-        self._output_types = output_types
-        self._dynamic_outputs = [i for i, t in enumerate(output_types) if not t.is_static]
+        self._output_types = [types[node][index] for node, index in symbol.heads]
+        self._dynamic_outputs = [i for i, t in enumerate(self._output_types) if not t.is_static]
         for i, value_type in enumerate(self._output_types):
             shape = tuple(n or 0 for n in value_type.shape or ())
             self._arrays[f"{_OUTPUT}{i}"] = allocate(shape, value_type.dtype)

@@ -23,7 +23,7 @@ from .ir.shapes import check_shape
 from .partition.balance import balance_stages
 from .partition.placement import regroup
 from .passes.backends import find_backend, run_passes
-from .runtime.arrays import ArrayArguments, ExecutorArrays, GradReq, adopt_arrays, make_arrays
+from .runtime.arrays import ArrayArguments, ExecutorArrays, GradReq, make_arrays
 
 _Operator: TypeAlias = Callable[["Symbol", Operand], "Symbol"]
 
@@ -142,15 +142,7 @@ class Symbol(Graph):
         check_instance("shared_exec", shared_exec, Executor | None, "an Executor")
         shared = shared_exec.bound_arrays if shared_exec else None
         arrays = make_arrays(self, shapes_or_arrays, grad_req, seed=seed, shared=shared, copy=True)
-        return self.bind(
-            **arrays._asdict(),
-            shared_exec=shared_exec,
-            backend=backend,
-            seed=seed,
-            threads=threads,
-            accumulators=accumulators,
-            group2ctx=group2ctx,
-        )
+        return Executor(self, arrays, shared_exec, backend, seed, threads, accumulators, group2ctx)
 
     def bind(
         self,
@@ -171,18 +163,8 @@ class Symbol(Graph):
         Gradients and auxiliary states that are not given are made. `group2ctx` gives each placement
         group a context: a `Cluster.context`, or any other value for a thread of this process.
         """
-        arrays, types = adopt_arrays(self, args, args_grad, grad_req, aux_states, seed)
-        return Executor(
-            self,
-            arrays,
-            output_types=[types[node][index] for node, index in self.heads],
-            shared_exec=shared_exec,
-            backend=self.backend if backend is None else backend,
-            seed=seed,
-            threads=threads,
-            accumulators=accumulators,
-            group2ctx=group2ctx,
-        )
+        arrays = args, args_grad, grad_req, aux_states
+        return Executor(self, arrays, shared_exec, backend, seed, threads, accumulators, group2ctx)
 
     @staticmethod
     def from_json(json: str | bytes) -> "Symbol":
@@ -195,8 +177,7 @@ class Symbol(Graph):
 
 def from_json(text: str | bytes) -> Symbol:
     """Undo `Symbol.to_json`, or read MXNet's JSON."""
-    heads, backend = serialization.decode(text, "the JSON")
-    return Symbol(heads, backend)
+    return Symbol(*serialization.decode(text, "the JSON"))
 
 
 from_json.__module__ = __name__.rpartition(".")[0]  # So that pickles name its public path.
@@ -204,8 +185,7 @@ from_json.__module__ = __name__.rpartition(".")[0]  # So that pickles name its p
 
 def load(path: str | os.PathLike[str]) -> Symbol:
     """Read a file from `Symbol.save`, or an MXNet `-symbol.json`. No code in it is run."""
-    heads, backend = serialization.decode(serialization.read(path), os.fspath(path))
-    return Symbol(heads, backend)
+    return Symbol(*serialization.decode(serialization.read(path), os.fspath(path)))
 
 
 def apply(op: BaseOp | str, /, *inputs: Operand, name: str | None = None) -> Symbol:

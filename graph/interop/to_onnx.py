@@ -65,12 +65,8 @@ def add_symbol(
     symbol = Symbol(rewrite(symbol.heads, _decompose))
     shapes = {name: weights[name].shape for name in symbol.list_inputs() if name not in inputs}
     nodes = walk_from(symbol.heads)
-    first, second = (
-        infer_types(
-            nodes, shapes | {n: (rows, *value_type.sizes) for n, value_type in row_types.items()}
-        )
-        for rows in _TRIAL_ROWS
-    )
+    trials = ({n: (rows, *t.sizes) for n, t in row_types.items()} for rows in _TRIAL_ROWS)
+    first, second = (infer_types(nodes, shapes | trial) for trial in trials)
     values: dict[Operation, Sequence[str]] = {}
 
     def find_shape(value: Output) -> tuple[int, ...]:
@@ -118,28 +114,20 @@ def _list_needed(node: Operation) -> list[Operation]:
     return sources[:1] if _find_rule(node) in (_reshape, _identity) else sources
 
 
-def _as(name: str, *later: str) -> Callable[..., str]:
-    """Return the rule for an op that is one ONNX op, or a chain of them."""
-
-    def rule(ctx: _Context, *operands: str) -> str:
-        value = ctx.add(name, *operands)
-        for op in later:
-            value = ctx.add(op, value)
-        return value
-
-    return rule
+def _as(name: str) -> Callable[..., str]:
+    """Return the rule for an op that is one ONNX op."""
+    return lambda ctx, *operands: ctx.add(name, *operands)
 
 
-def _logical(name: str) -> Callable[..., str]:
-    return lambda ctx, *operands: ctx.add(name, *(ctx.graph.cast(x, "bool") for x in operands))
+def _logical(ctx: _Context, *operands: str) -> str:
+    name = ctx.op.name.removeprefix("logical_").title()
+    return ctx.add(name, *(ctx.graph.cast(x, "bool") for x in operands))
 
 
-def _reducing(name: str) -> Callable[..., str]:
-    def rule(ctx: _Context, x: str) -> str:
-        axes = np.array(check_axes(ctx.op.axis, len(ctx.shapes[0])), np.int64)
-        return ctx.add(name, x, axes, keepdims=int(ctx.op.keepdims), noop_with_empty_axes=1)
-
-    return rule
+def _reduce(ctx: _Context, x: str) -> str:
+    axes = np.array(check_axes(ctx.op.axis, len(ctx.shapes[0])), np.int64)
+    name = f"Reduce{_REDUCTIONS[ctx.op.name]}"
+    return ctx.add(name, x, axes, keepdims=int(ctx.op.keepdims), noop_with_empty_axes=1)
 
 
 def _identity(_site: _Context, x: str) -> str:
@@ -291,9 +279,17 @@ def _gather(ctx: _Context, x: str, indices: str, axis: int) -> str:
 
 _SAME_NAME = ["abs", "add", "equal", "exp", "greater", "less", "log", "relu", "round", "sigmoid"]
 _SAME_NAME += ["softplus", "sqrt", "tanh"]
+_RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow"}
+_RENAMED |= {"negative": "Neg", "maximum": "Max", "minimum": "Min"}
+_RENAMED |= {"greater_equal": "GreaterOrEqual", "less_equal": "LessOrEqual"}
+_REDUCTIONS = {"sum": "Sum", "mean": "Mean", "max": "Max", "logsumexp": "LogSumExp"}
+_REDUCTIONS["mxnet.max"] = "Max"
 #: `rule(ctx, *operands)` by the op's name. Views need none, nor does a `CompositeOp` of these.
 RULES: dict[str, Callable[..., Any]] = {
     **{name: _as(name.title()) for name in _SAME_NAME},
+    **{name: _as(onnx_name) for name, onnx_name in _RENAMED.items()},
+    **dict.fromkeys(_REDUCTIONS, _reduce),
+    **dict.fromkeys(("logical_and", "logical_or", "logical_not"), _logical),
     "avg_pool": _pool,
     "batch_norm": _batch_norm,
     "broadcast_like": lambda ctx, x, like: _broadcast(ctx, ctx.graph.cast(x, ctx.dtype), like),
@@ -307,39 +303,22 @@ RULES: dict[str, Callable[..., Any]] = {
     "conv2d": _conv2d,
     "copy": _identity,
     "dense": _dense,
-    "divide": _as("Div"),
     "dropout": _identity,
     "embedding": lambda ctx, ids, weight: _gather(ctx, weight, ids, 0),
     "gather": lambda ctx, x, indices: _gather(ctx, x, indices, ctx.op.axis),
     "gelu": lambda ctx, x: ctx.add("Gelu", x, approximate="tanh" if ctx.op.approximate else "none"),
-    "greater_equal": _as("GreaterOrEqual"),
     "layer_norm": _layer_norm,
-    "less_equal": _as("LessOrEqual"),
     "log1p": _log1p,
     "log_softmax": lambda ctx, x: ctx.add("LogSoftmax", x, axis=ctx.op.axis),
-    "logical_and": _logical("And"),
-    "logical_not": _logical("Not"),
-    "logical_or": _logical("Or"),
-    "logsumexp": _reducing("ReduceLogSumExp"),
     "matmul": _matmul,
-    "max": _reducing("ReduceMax"),
     "max_pool": _pool,
-    "maximum": _as("Max"),
-    "mean": _reducing("ReduceMean"),
-    "minimum": _as("Min"),
     "mod": _mod,
-    "multiply": _as("Mul"),
-    "mxnet.max": _reducing("ReduceMax"),
-    "negative": _as("Neg"),
-    "not_equal": _as("Equal", "Not"),
+    "not_equal": lambda ctx, a, b: ctx.add("Not", ctx.add("Equal", a, b)),
     "one_hot": _one_hot,
-    "power": _as("Pow"),
     "slice": lambda ctx, x: _slice(ctx, x, ctx.op.ranges),
     "softmax": lambda ctx, x: ctx.add("Softmax", x, axis=ctx.op.axis),
     "split": _split,
     "stack": _stack,
-    "subtract": _as("Sub"),
-    "sum": _reducing("ReduceSum"),
     "transpose": _transpose,
     "where": lambda ctx, condition, a, b: ctx.add("Where", ctx.graph.cast(condition, "bool"), a, b),
 }

@@ -186,9 +186,8 @@ class Graph:
         """
         inferred = self.infer_shape_partial(**shapes)
         names = self.list_arguments() + self.list_auxiliary_states()
-        if unknown := [
-            n for n, s in zip(names, inferred[0] + inferred[2], strict=True) if s is None
-        ]:
+        pairs = zip(names, inferred[0] + inferred[2], strict=True)
+        if unknown := [name for name, shape in pairs if shape is None]:
             raise ShapeError(
                 f"the shapes of {unknown[:8]} cannot be inferred; give more shapes, or use "
                 "infer_shape_partial"

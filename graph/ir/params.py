@@ -23,10 +23,6 @@ _DESCRIPTIONS = {
 }
 
 
-class _MismatchError(Exception):
-    """A value does not fit an annotation."""
-
-
 def list_params(op_class: Any) -> Mapping[str, Any]:
     """Return the annotation of each parameter."""
     if op_class not in _HINTS:
@@ -39,7 +35,7 @@ def check_param(name: str, value: Any, hint: Any) -> Any:
     """Return the value in its hashable form: lists as tuples, NumPy's scalars as Python's."""
     try:
         return _coerce(value, hint)
-    except _MismatchError:
+    except TypeError:
         raise GraphError(f"{name} must be {describe_hint(hint)}, not {value!r:.80}") from None
 
 
@@ -67,13 +63,14 @@ def _is_union(hint: Any) -> bool:
 
 
 def _coerce(value: Any, hint: Any) -> Any:
+    """Raises `TypeError` if the value does not fit the annotation."""
     parts = get_args(hint)
     is_flag = isinstance(value, bool | np.bool_)
     if _is_union(hint):
         for part in parts:
             try:
                 return _coerce(value, part)
-            except _MismatchError:
+            except TypeError:
                 continue
     elif get_origin(hint) is Literal:
         if isinstance(value, str) and value in parts:
@@ -96,7 +93,7 @@ def _coerce(value: Any, hint: Any) -> Any:
                     return float(value)
     elif isinstance(value, get_origin(hint) or hint):
         return value
-    raise _MismatchError
+    raise TypeError
 
 
 def describe_hint(hint: Any) -> str:

@@ -18,10 +18,8 @@ NamedShapes: TypeAlias = Mapping[str, PartialShape]
 def check_shape(name: str, shape: Any) -> Shape:
     """Return a user's shape as a tuple of Python integers and None."""
     if isinstance(shape, tuple | list):
-        is_size = [
-            isinstance(n, Integral) and not isinstance(n, bool) and int(n) >= 0 for n in shape
-        ]
-        if all(ok or n is None for ok, n in zip(is_size, shape, strict=True)):
+        sizes = [n for n in shape if n is not None]
+        if all(isinstance(n, Integral) and not isinstance(n, bool) and int(n) >= 0 for n in sizes):
             return tuple(None if n is None else int(n) for n in shape)
     raise ShapeError(
         f"the shape of {name!r} must be a tuple of sizes, with None for an unknown one, "

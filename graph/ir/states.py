@@ -22,9 +22,7 @@ class StateTracker:
         if not node.op.states and not node.control_inputs:
             return node.inputs
         updated: dict[Operation, Output] = {}
-        for earlier in sorted(
-            node.control_inputs, key=lambda control: self._positions.get(control, -1)
-        ):
+        for earlier in sorted(node.control_inputs, key=lambda n: self._positions.get(n, -1)):
             updated |= self._list_updates(earlier)
         inputs = tuple(
             (self.latest if name in node.op.states else updated).get(source.operation, source)

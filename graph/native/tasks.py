@@ -76,11 +76,6 @@ def point_to(address: str, dtype: str) -> str:
     return f"address_to({address}, {'uint8' if dtype == 'bool' else dtype})"
 
 
-def is_native(*arrays: Array) -> bool:
-    """Return whether compiled code handles the dtypes of all these arrays."""
-    return all(name_dtype(array.dtype) in SCALAR_CLASSES for array in arrays)
-
-
 class TaskKernel:
     """Decorates `body(start, stop, *arguments) -> status`, the body of a `ParallelFor`.
 
@@ -91,6 +86,11 @@ class TaskKernel:
     def __init__(self, body: Callable[..., int]) -> None:
         self._body_name = f"{body.__module__}.{body.__name__}"
         self._namespace = {**BASE_NAMESPACE, "body": njit(inline="always")(body)}
+
+    def plan(self, count: int, work: int, *arguments: Array | Scratch | int) -> Plan:
+        """Like `bind`, as a whole plan. It is None if compiled code lacks one of the dtypes."""
+        dtypes = {name_dtype(array.dtype) for array in arguments if isinstance(array, np.ndarray)}
+        return [self.bind(count, work, *arguments)] if dtypes <= SCALAR_CLASSES.keys() else None
 
     def bind(self, count: int, work: int, *arguments: Array | Scratch | int) -> ParallelFor:
         """Return the loop over `range(count)` on these arguments. `work` is the cost of it all."""

@@ -14,7 +14,7 @@ from ...core.cpu.intrinsics import Pointer, pointer, select
 from ...core.cpu.jit import Array, inline
 from .products import PRODUCTS_PER_WORK, call_product, find_product
 from .reductions import plan_reduction
-from .tasks import Plan, Scratch, TaskKernel, is_native
+from .tasks import Plan, Scratch, TaskKernel
 from .vectors import copy
 
 #: The weight's gradient is summed over this many parts of the batch, and then over those.
@@ -60,37 +60,29 @@ def plan_pool_argmax(out: Array, x: Array, axes: list[Axis]) -> Plan:
 
     A tap in the padding is moved to the nearest pixel, which is in its window too.
     """
-    if not is_native(x):
-        return None
+    starts = [np.arange(a.n_windows) * a.stride - a.padding for a in axes]
     rows, columns = (
-        np.clip(
-            np.add.outer(range(a.n_taps), np.arange(a.n_windows) * a.stride) - a.padding,
-            0,
-            a.size - 1,
-        )
-        for a in axes
+        np.add.outer(range(a.n_taps), starts[i]).clip(0, a.size - 1) for i, a in enumerate(axes)
     )
     taps = (rows[:, None, :, None] * axes[1].size + columns[:, None]).astype(np.int32).ravel()
     n_planes, n_windows = math.prod(x.shape[:2]), out[0, 0].size
     work, n_taps = 3 * n_planes * len(taps), len(taps) // n_windows
     best = Scratch(x.dtype, 2 * n_windows)
-    return [_pool_argmax.bind(n_planes, work, out, x, taps, best, x[0, 0].size, n_windows, n_taps)]
+    return _pool_argmax.plan(n_planes, work, out, x, taps, best, x[0, 0].size, n_windows, n_taps)
 
 
 def plan_pool_pick(x: Array, y: Array, indices: Array, is_forward: bool) -> Plan:
     """Plan copying each plane's pixels at `indices` to `y`, or adding `y` into a zeroed `x`."""
-    if not is_native(x) or indices.dtype != np.int32:
+    if indices.dtype != np.int32:
         return None
     n_planes, work = math.prod(x.shape[:2]), x.size + 2 * y.size
-    return [_pool_pick.bind(n_planes, work, x, y, indices, x[0, 0].size, y[0, 0].size, is_forward)]
+    return _pool_pick.plan(n_planes, work, x, y, indices, x[0, 0].size, y[0, 0].size, is_forward)
 
 
 def plan_pool_mean(x: Array, y: Array, counts: Array, axes: list[Axis], is_forward: bool) -> Plan:
     """Plan the windows' means `y`, or spreading the gradient `y` over a zeroed `x`."""
-    if not is_native(x):
-        return None
     counts, geometry = counts.astype(np.float64), np.array(axes).ravel()
-    return [_pool_mean.bind(math.prod(x.shape[:2]), 8 * x.size, x, y, counts, geometry, is_forward)]
+    return _pool_mean.plan(math.prod(x.shape[:2]), 8 * x.size, x, y, counts, geometry, is_forward)
 
 
 @inline
@@ -165,8 +157,7 @@ def _move_run(
 @TaskKernel
 def _convolve(
     start: int, stop: int, x: Pointer, w: Pointer, y: Pointer, product: int, panels: Pointer,
-    axes: Pointer, columns: Pointer,
-     is_forward: int,
+    axes: Pointer, columns: Pointer, is_forward: int,
 ) -> int:  # fmt: skip
     """`axes` has two `Axis`, then the number of groups, and a group's channels and filters."""
     n_groups, n_channels, n_filters = axes[12], axes[13], axes[14]
@@ -191,8 +182,7 @@ def _convolve(
 @TaskKernel
 def _correlate(
     start: int, stop: int, x: Pointer, parts: Pointer, y: Pointer, product: int, panels: Pointer,
-    axes: Pointer, columns: Pointer,
-     n_images: int, n_parts: int,
+    axes: Pointer, columns: Pointer, n_images: int, n_parts: int,
 ) -> int:  # fmt: skip
     n_groups, n_channels, n_filters = axes[12], axes[13], axes[14]
     n_pixels, depth = axes[1] * axes[7], n_channels * axes[2] * axes[8]

@@ -100,8 +100,6 @@ class _AccumulatorOp(_RowsOp):
 
 
 class _SingleAccumulatorOp(_AccumulatorOp):
-    """The base of ops on one accumulator."""
-
     handle: _Handle
 
     def list_accumulators(self) -> list[str]:
@@ -127,8 +125,6 @@ class IsInitialized(_SingleAccumulatorOp):
 
 @register_op("accumulator_add")
 class Add(_AccumulatorOp):
-    """Adds rows to each of several accumulators."""
-
     handles: tuple[_Handle, ...]
     has_sender: bool = False
 
@@ -176,8 +172,6 @@ class Flush(_SingleAccumulatorOp):
 
 @register_op("accumulator_serialize")
 class Serialize(Flush):
-    """Gives an accumulator's stamp and sums, and leaves it as it is."""
-
     inputs = ()
     outputs = ("stamp", *Flush.outputs)
     output_dtypes = ("int64", *Flush.output_dtypes)

@@ -113,8 +113,6 @@ def _find_broadcast_axes(large: Sequence[int], small: Sequence[int]) -> tuple[in
 
 @register_op("broadcast_tensors")
 class BroadcastTensors(Op):
-    """All the inputs, broadcast to their common shape. Each keeps its dtype."""
-
     def input_names(self, count: int) -> tuple[str, ...]:
         return numbered("x", count)
 
@@ -156,6 +154,6 @@ def sum_like(x: Operand, like: Operand, *, name: str | None = None) -> Symbol:
 
 
 def broadcast_tensors(*tensors: Operand, name: str | None = None) -> Symbol:
-    """Return an output per tensor, all in their common shape. They may be given as one list."""
+    """Return the tensors, which may be one list, in their common shape. Each keeps its dtype."""
     is_list = len(tensors) == 1 and isinstance(tensors[0], list | tuple)
     return apply(BroadcastTensors(), *list_tensors(tensors[0] if is_list else tensors), name=name)

@@ -13,7 +13,7 @@ from ..ir.op import Uniform, register_op
 from ..ir.params import check_at_least
 from ..ir.shapes import NamedShapes, Shape, Shapes, check_axis, check_rank, merge_shapes
 from ..ir.types import DTYPES, name_dtype
-from ..native.tasks import Plan, TaskKernel, is_native
+from ..native.tasks import Plan, TaskKernel
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op
 
@@ -59,11 +59,9 @@ class Gather(Op):
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         (out,), (x, indices) = outputs, inputs
-        if not is_native(out, indices):
-            return None
         length, width = x.shape[self.axis], math.prod(x.shape[self.axis % x.ndim + 1 :])
         n_rows, work = out.size // width, 2 * out.size
-        return [_gather.bind(n_rows, work, out, x, indices, indices.size, length, width, self.wrap)]
+        return _gather.plan(n_rows, work, out, x, indices, indices.size, length, width, self.wrap)
 
 
 @register_op("scatter_add")
@@ -92,12 +90,10 @@ class ScatterAdd(Op):
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         """A task owns some rows and goes through all the indices, so sums keep their order."""
         (out,), (x, indices, _) = outputs, inputs
-        if not is_native(out, indices):
-            return None
         axis, count, wrap = self.axis % out.ndim, indices.size, self.wrap
         outer, width = math.prod(out.shape[:axis]), math.prod(out.shape[axis + 1 :])
         length, work = out.shape[axis], out.size // 2
-        return [_scatter.bind(length, work, out, x, indices, outer, count, length, width, wrap)]
+        return _scatter.plan(length, work, out, x, indices, outer, count, length, width, wrap)
 
 
 @register_op("embedding")
@@ -156,9 +152,7 @@ class OneHot(Op):
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         (out,), (indices,) = outputs, inputs
-        if not is_native(out, indices):
-            return None
-        return [_one_hot.bind(indices.size, out.size, out, indices, self.depth)]
+        return _one_hot.plan(indices.size, out.size, out, indices, self.depth)
 
 
 @register_op("one_hot_like")

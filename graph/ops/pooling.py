@@ -21,8 +21,6 @@ from .indexing import check_indices
 
 
 class _Pool(Op):
-    """The parameters and the shape rule that the pooling ops share."""
-
     kernel_size: Pair
     stride: Pair | None = None
     padding: Pair = (0, 0)
@@ -48,8 +46,6 @@ class _Pool(Op):
 
 @register_op("max_pool")
 class MaxPool(_Pool):
-    """The maximum of each window. Its gradient goes to the first of the maxima."""
-
     def kernel(self, x: Array) -> Any:
         axes = self.window_axes(x)
         return np.max(list(view_taps(pad_image(x, axes, -np.inf), axes)), 0)
@@ -139,8 +135,6 @@ class PoolUnpick(Op):
 
 
 class _Averaging(_Pool):
-    """The base of average pooling and of its gradient."""
-
     count_include_pad: bool = True
 
     def count_pixels(self, axes: Sequence[Axis]) -> Array:
@@ -203,7 +197,7 @@ def max_pool(
     ceil_mode: bool = False,
     name: str | None = None,
 ) -> Symbol:
-    """Take the maximum of each window.
+    """Take the maximum of each window. Its gradient goes to the first of the maxima.
 
     The stride defaults to the window's size. With `ceil_mode`, the last window may be cut short.
     """

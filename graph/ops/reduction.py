@@ -26,8 +26,6 @@ Axes: TypeAlias = int | tuple[int, ...] | None
 
 
 class _Reduction(Op):
-    """The parameters and the shape rule that the reductions share."""
-
     axis: Axes = None
     keepdims: bool = False
     operands = "floats"

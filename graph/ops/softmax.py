@@ -19,8 +19,6 @@ from .unary import exp, log, sigmoid
 
 
 class _SoftmaxBase(SameShapeOp):
-    """The shape rule of `Softmax` and `LogSoftmax`, and their shift by the maximum."""
-
     axis: int = -1
     operands = "wide floats"
 

@@ -16,7 +16,7 @@ from ..ir.shapes import PartialShape
 from ..ir.types import FLOATS
 from ..passes.autodiff import backpropagate
 from ..passes.backends import find_backend
-from ..runtime.lowered import LoweredGraph, lower
+from ..runtime.lowered import lower
 from .placement import propagate_parts, regroup
 
 #: The work of sending an element forwards and its gradient back, for each of the two stages.
@@ -61,17 +61,6 @@ def _measure_ops(
     graph: Graph, n_ops: int, shapes: Mapping[str, PartialShape], weights: Sequence[str]
 ) -> Array:
     """Return each op's work. Its group is its number, which all that it is lowered to inherits."""
-    forward_nodes, backward_nodes = _lower_both_passes(graph, shapes, weights).list_nodes()
-    nodes = forward_nodes + backward_nodes
-    costs = np.zeros(n_ops)
-    for node, work in zip(nodes, estimate_work(nodes), strict=True):
-        costs[int(node.group or 0)] += work
-    return costs
-
-
-def _lower_both_passes(
-    graph: Graph, shapes: Mapping[str, PartialShape], weights: Sequence[str]
-) -> LoweredGraph:
     nodes = walk_from(graph.heads)
     types = infer_types(nodes, shapes)
     heads = [head for head in graph.heads if types[head.operation][head.index].dtype in FLOATS]
@@ -82,7 +71,9 @@ def _lower_both_passes(
     forward = {str(i): head for i, head in enumerate(graph.heads)}
     backward = {str(i): gradient for i, gradient in enumerate(gradients)}
     types = infer_types(walk_from([*graph.heads, *gradients]), shapes)
-    return lower(forward, backward, types, is_train=True, backend=find_backend(None))
+    lowered = lower(forward, backward, types, is_train=True, backend=find_backend(None))
+    nodes = [node for one_pass in lowered.list_nodes() for node in one_pass]
+    return np.bincount([int(node.group or 0) for node in nodes], estimate_work(nodes), n_ops)
 
 
 def _count_crossing(
@@ -92,9 +83,9 @@ def _count_crossing(
     last = {source: positions[node] for node in ops for source in node.inputs}
     changes = np.zeros(len(ops) + 2)
     for (node, index), reader in last.items():
-        value_type = types[node][index]
-        changes[[positions[node] + 1]] += value_type.size if value_type.is_static else 0
-        changes[[reader + 1]] -= value_type.size if value_type.is_static else 0
+        if (value_type := types[node][index]).is_static:
+            changes[positions[node] + 1] += value_type.size
+            changes[reader + 1] -= value_type.size
     return np.cumsum(changes)[:-1]
 
 

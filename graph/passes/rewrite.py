@@ -1,5 +1,6 @@
 """Rebuilding a graph node by node, with rules that may replace each node."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -11,30 +12,26 @@ from ..ir.scopes import SCOPE, Scope
 Rule: TypeAlias = Callable[[Operation], Sequence[Output] | None]
 
 
-class Rewriter:
-    """Applies rules to one node at a time.
+def rewrite_node(node: Operation, rules: Sequence[Rule], is_typed: bool) -> Sequence[Output]:
+    """Return the node's replacement, which takes its name, line and attributes.
 
     The nodes that a rule makes go through the rules in turn, and get types if the graph has them.
     """
+    record = functools.partial(_apply_rules, rules, is_typed)
+    token = SCOPE.set(Scope(node.attrs, (), node.name, node.location, record))
+    try:
+        return record(node)
+    finally:
+        SCOPE.reset(token)
 
-    def __init__(self, rules: Sequence[Rule], typed: bool) -> None:
-        self._rules, self._typed = rules, typed
 
-    def rewrite(self, node: Operation) -> Sequence[Output]:
-        """Return the node's replacement, which takes its name, line and attributes."""
-        token = SCOPE.set(Scope(node.attrs, (), node.name, node.location, self._record))
-        try:
-            return self._record(node)
-        finally:
-            SCOPE.reset(token)
-
-    def _record(self, node: Operation) -> Sequence[Output]:
-        if self._typed and node.types is None:
-            node.types = infer_node(node, tuple([source.type for source in node.inputs]))[1]
-        for rule in self._rules:
-            if (replacement := rule(node)) is not None:
-                return replacement
-        return node.outputs
+def _apply_rules(rules: Sequence[Rule], is_typed: bool, node: Operation) -> Sequence[Output]:
+    if is_typed and node.types is None:
+        node.types = infer_node(node, tuple([source.type for source in node.inputs]))[1]
+    for rule in rules:
+        if (replacement := rule(node)) is not None:
+            return replacement
+    return node.outputs
 
 
 def resubmit(node: Operation) -> Sequence[Output]:
@@ -51,11 +48,11 @@ def rewrite(heads: Sequence[Output], *rules: Rule) -> list[Output]:
     """
     nodes = walk_from(heads)
     is_typed = all(node.types is not None for node in nodes)
-    rewriter, pinned = Rewriter(rules, is_typed), find_pinned(nodes, is_typed)
+    pinned = find_pinned(nodes, is_typed)
     replacements: dict[Operation, Sequence[Output]] = {}
     for node in nodes:
         copy = relink(node, replacements)
-        replacements[node] = copy.outputs if node in pinned else rewriter.rewrite(copy)
+        replacements[node] = copy.outputs if node in pinned else rewrite_node(copy, rules, is_typed)
     return [replacements[node][index] for node, index in heads]
 
 

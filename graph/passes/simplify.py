@@ -1,6 +1,7 @@
 """Constant folding, expansion into simpler ops, and the merging of common subexpressions."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from ...core.errors import GraphError, StampflowError
 from ..ir.builder import add_node
@@ -8,7 +9,7 @@ from ..ir.evaluation import evaluate
 from ..ir.inference import annotate_error, infer_node
 from ..ir.leaves import Constant, Placeholder, RandomKey
 from ..ir.node import Operation, Output
-from .rewrite import Rule, rewrite
+from .rewrite import rewrite
 from .specialize import coerce_inputs
 
 #: A result that is larger than this, and than its inputs, is cheaper to compute than to store.
@@ -17,7 +18,7 @@ _FOLDED_ELEMENTS = 1024
 
 def simplify(heads: Sequence[Output]) -> list[Output]:
     """Apply all the simplifying rules in one sweep, since each opens the way for the others."""
-    return rewrite(heads, coerce_inputs(), fold_constants, expand, merge_common())
+    return rewrite(heads, partial(coerce_inputs, {}), fold_constants, expand, partial(merge, {}))
 
 
 def fold_constants(node: Operation) -> Sequence[Output] | None:
@@ -50,13 +51,8 @@ def expand(node: Operation) -> Sequence[Output] | None:
     return expansion
 
 
-def merge_common() -> Rule:
-    """Return the rule that merges equal nodes, unless they are in different placement groups."""
-    seen: dict[object, Operation] = {}
-
-    def merge(node: Operation) -> Sequence[Output] | None:
-        if isinstance(node.op, RandomKey):
-            return None
-        return seen.setdefault((node.op, node.inputs, node.group), node).outputs
-
-    return merge
+def merge(seen: dict[object, Operation], node: Operation) -> Sequence[Output] | None:
+    """The rule that merges equal nodes, unless they are in different placement groups."""
+    if isinstance(node.op, RandomKey):
+        return None
+    return seen.setdefault((node.op, node.inputs, node.group), node).outputs

@@ -15,7 +15,7 @@ from ..ir.node import Operation, Output
 from ..ir.op import BaseOp, make_op
 from ..ir.states import StateTracker
 from ..ir.types import TensorType
-from .rewrite import Rewriter, Rule, resubmit
+from .rewrite import resubmit, rewrite_node
 
 #: The prefix of names that no user can give, since theirs are printable.
 HIDDEN = "\0"
@@ -46,7 +46,7 @@ def specialize(
 ) -> Specialized:
     """Return a specialised copy of `nodes`, of which the first `n_forward` are the forward pass."""
     graph, tracker = Specialized({}, [], {}, {}), StateTracker(is_train)
-    rewriter = Rewriter([coerce_inputs()], typed=True)
+    rules = [functools.partial(coerce_inputs, {})]
     chosen_streams = [node.op.stream for node in nodes if isinstance(node.op, RandomKey)]
     streams = itertools.count(max((s for s in chosen_streams if s is not None), default=-1) + 1)
     for position, node in enumerate(nodes):
@@ -59,19 +59,15 @@ def specialize(
             copy.op, copy.name = Variable((), "int64"), f"{HIDDEN}key{len(graph.random_keys)}"
             stream = next(streams) if node.op.stream is None else node.op.stream
             graph.random_keys[copy.name] = stream
-        graph.values[node] = rewriter.rewrite(copy) if inputs else copy.outputs
+        graph.values[node] = rewrite_node(copy, rules, is_typed=True) if inputs else copy.outputs
         if node.op.stateful:
             graph.effects.append(graph.values[node][0])
     graph.states.update({state.name: graph.find(new) for state, new in tracker.latest.items()})
     return graph
 
 
-def coerce_inputs() -> Rule:
-    """Return the rule that casts operands, and cuts off inputs whose values are not read."""
-    return functools.partial(_coerce_inputs, {})
-
-
-def _coerce_inputs(cache: _LeafCache, node: Operation) -> Sequence[Output] | None:
+def coerce_inputs(cache: _LeafCache, node: Operation) -> Sequence[Output] | None:
+    """The rule that casts operands, and cuts off inputs whose values are not read."""
     if node.types is None or not node.inputs:
         return None
     inputs = list(node.inputs)

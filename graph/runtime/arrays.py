@@ -22,6 +22,8 @@ from .workspace import allocate
 GradReq: TypeAlias = str | Mapping[str, str] | Sequence[str]
 #: Arrays by name, or in the order in which the graph lists their names.
 ArrayArguments: TypeAlias = Mapping[str, Array] | Sequence[Array]
+#: The first four arguments of `bind`, not yet checked.
+BindArrays: TypeAlias = tuple[ArrayArguments, ArrayArguments | None, GradReq, ArrayArguments | None]
 _REQUESTS = ("null", "write", "add")
 
 
@@ -79,14 +81,13 @@ def make_arrays(
                 dtypes[name] = name_dtype(array.dtype)
         types = infer_types(nodes, shapes, dtypes)
     for name, array in offered.items():
-        actual, needed = TensorType.of(array), types[variables[name]][0]
+        node = variables[name]
+        actual, needed = TensorType.of(array), types[node][0]
         if actual == needed:
             arrays[name] = array
         elif name not in known and (
             (actual.sizes[1:], actual.dtype) != (needed.sizes[1:], needed.dtype)
-            or isinstance(
-                find_initializers(nodes, {variables[name]: needed})[variables[name]], Uniform
-            )
+            or isinstance(find_initializers(nodes, {node: needed})[node], Uniform)
         ):
             # Only the batch may differ. Otherwise a trained weight would become a random one.
             raise ShapeError(
@@ -103,14 +104,10 @@ def make_arrays(
 
 
 def adopt_arrays(
-    graph: Graph,
-    args: ArrayArguments,
-    args_grad: ArrayArguments | None,
-    grad_req: GradReq,
-    aux_states: ArrayArguments | None,
-    seed: int,
+    graph: Graph, given: BindArrays, seed: int
 ) -> tuple[ExecutorArrays, dict[Operation, Types]]:
     """Check the caller's arrays, and return them with the types that they give the graph."""
+    args, args_grad, grad_req, aux_states = given
     nodes = walk_from(graph.heads)
     arguments, states = (index_variables(part) for part in split_variables(nodes))
     arg_arrays = _by_name("args", args, arguments)

@@ -3,7 +3,7 @@
 Importing this package registers its translations, and lets `load` and `from_json` read its JSON.
 """
 
-from . import arithmetic, custom, importer, layers, losses, tensors
+from . import arithmetic, importer, layers, losses, tensors
 from .params import load_params
 
-__all__ = ["arithmetic", "custom", "importer", "layers", "load_params", "losses", "tensors"]
+__all__ = ["arithmetic", "importer", "layers", "load_params", "losses", "tensors"]

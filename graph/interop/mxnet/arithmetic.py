@@ -8,29 +8,15 @@ from ...build import create
 from ...ops.arithmetic import clip
 from ...ops.broadcasting import broadcast_like, broadcast_to
 from ...ops.logic import cast, where
-from ...ops.shaping import reshape, reshape_like
+from ...ops.shaping import identity, reshape, reshape_like, stop_gradient
 from ...ops.unary import abs, exp, gelu, sqrt
 from ...symbol import Operand, Symbol, apply
 from .shape_ops import PadRank
 from .translations import Call, translates
 
-#: For each of our ops, the stem of MXNet's names for it, and the stem in its oldest names.
-_BINARY = {
-    "add": ("plus", "Plus"),
-    "subtract": ("minus", "Minus"),
-    "multiply": ("mul", "Mul"),
-    "divide": ("div", "Div"),
-    "mod": ("mod", "Mod"),
-    "power": ("power", "Power"),
-    "maximum": ("maximum", "Maximum"),
-    "minimum": ("minimum", "Minimum"),
-    "equal": ("equal", "Equal"),
-    "not_equal": ("not_equal", "Not_Equal"),
-    "greater": ("greater", "Greater"),
-    "greater_equal": ("greater_equal", "Greater_Equal"),
-    "less": ("lesser", "Lesser"),
-    "less_equal": ("lesser_equal", "Lesser_Equal"),
-}
+#: The stems of MXNet's names for our ops, where they differ. Its oldest names are in title case.
+_STEMS = {"add": "plus", "subtract": "minus", "multiply": "mul", "divide": "div"}
+_STEMS |= {"less": "lesser", "less_equal": "lesser_equal"}
 _ELEMWISE = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _COMPARISONS = ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal")
 _REVERSIBLE = ("subtract", "divide", "mod", "power")
@@ -66,7 +52,9 @@ def _with_scalar(op_name: str, is_reversed: bool, call: Call) -> Symbol:
     return _combine(op_name, *((scalar, x) if is_reversed else (x, scalar)), broadcast=False)
 
 
-def _register_binary(op_name: str, stem: str, old_stem: str) -> None:
+def _register_binary(op_name: str) -> None:
+    stem = _STEMS.get(op_name, op_name)
+    old_stem = stem.title()
     exact, broadcasting = [f"_{stem}", f"_{old_stem}"], [f"broadcast_{stem}"]
     if short := _ELEMWISE.get(op_name):
         exact += [f"elemwise_{short}", f"_{short}"]
@@ -78,14 +66,11 @@ def _register_binary(op_name: str, stem: str, old_stem: str) -> None:
         translates(*names)(functools.partial(_with_scalar, op_name, bool(prefix)))
 
 
+_SAME_NAME = ("abs", "exp", "log", "log1p", "negative", "sqrt", "relu", "sigmoid", "tanh")
 _UNARY: dict[str, Callable[[Symbol], Symbol]] = {
-    **{
-        name: functools.partial(apply, name)
-        for name in ("abs", "exp", "log", "log1p", "negative", "sqrt")
-    },
-    **{name: functools.partial(apply, name) for name in ("relu", "sigmoid", "tanh")},
-    **dict.fromkeys(("identity", "_copy"), functools.partial(apply, "identity")),
-    **dict.fromkeys(("stop_gradient", "BlockGrad"), functools.partial(apply, "stop_gradient")),
+    **{name: functools.partial(apply, name) for name in _SAME_NAME},
+    **dict.fromkeys(("identity", "_copy"), identity),
+    **dict.fromkeys(("stop_gradient", "BlockGrad"), stop_gradient),
     "square": lambda x: create("multiply", x, x, broadcast=False),
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / sqrt(x),
@@ -99,8 +84,8 @@ def _on_tensor(function: Callable[[Symbol], Symbol], call: Call) -> Symbol:
     return function(call.input())
 
 
-for _op_name, _stems in _BINARY.items():
-    _register_binary(_op_name, *_stems)
+for _op_name in (*_ELEMWISE, "mod", "power", "maximum", "minimum", *_COMPARISONS):
+    _register_binary(_op_name)
 for _op_name, _function in _UNARY.items():
     translates(_op_name)(functools.partial(_on_tensor, _function))
 

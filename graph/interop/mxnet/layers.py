@@ -1,6 +1,12 @@
-"""Translations of the layers of a network."""
+"""Translations of a network's layers, and of `Custom` nodes, for which users' ops stand in."""
 
+import contextlib
+from typing import Any
+
+from ....core.errors import GraphError
 from ...build import create
+from ...ir.op import BaseOp, find_op, list_ops, make_op
+from ...ir.params import check_param, list_params
 from ...ops.arithmetic import clip
 from ...ops.broadcasting import broadcast_like
 from ...ops.convolution import Conv2d
@@ -15,7 +21,9 @@ from ...ops.shaping import reshape, stop_gradient, transpose
 from ...ops.softmax import log_softmax, softmax
 from ...symbol import Symbol, apply
 from .shape_ops import PlaneArgmax
-from .translations import Call, translates
+from .translations import Call, parse_bounds, parse_flag, parse_integer, parse_number, translates
+
+_PACKAGE = __name__.partition(".")[0] + "."
 
 
 def _read_affine_inputs(call: Call) -> list[Symbol]:
@@ -131,3 +139,37 @@ def _softmax_activation(call: Call) -> Symbol:
 
 translates("softmax")(lambda call: softmax(*_read_logits(call)))
 translates("log_softmax")(lambda call: log_softmax(*_read_logits(call)))
+
+
+@translates("Custom")
+def _custom(call: Call) -> Symbol:
+    op_class = _find_custom(call.read("op_type", str))
+    hints = list_params(op_class)
+    params = {k: _parse_as(k, call.texts[k], hint) for k, hint in hints.items() if k in call.texts}
+    call.ignore(*params)
+    op = make_op(op_class.name, params)
+    return apply(op, *call.inputs(*op.input_names(len(call.all_inputs()))))
+
+
+def _find_custom(op_type: str) -> type[BaseOp]:
+    """A built-in op never stands in: one of the same name need not do the same."""
+    names, prefixed = list_ops(), f"custom.{op_type}"
+    if prefixed in names:
+        return find_op(prefixed)
+    if op_type in names and not find_op(op_type).__module__.startswith(_PACKAGE):
+        return find_op(op_type)
+    raise GraphError(
+        f"the custom op {op_type!r:.80} is not registered; define it as an Op with "
+        f"@register_op({prefixed if op_type in names else op_type!r:.80}) before loading"
+    )
+
+
+def _parse_as(key: str, text: str, hint: Any) -> Any:
+    """Return the first reading of the text that fits the parameter's annotation."""
+    if text == "None":
+        with contextlib.suppress(GraphError):
+            return check_param(key, None, hint)
+    for parse in (parse_integer, parse_number, parse_flag, parse_bounds):
+        with contextlib.suppress(ValueError):
+            return check_param(key, parse(text), hint)
+    return text

@@ -9,7 +9,7 @@ import numpy as np
 from ....core.archive import MAX_BYTES
 from ....core.cpu.jit import Array
 from ....core.errors import ArchiveError
-from .attributes import DTYPE_CODES
+from .translations import DTYPE_CODES
 
 _FILE_MAGIC = 0x112
 #: An array's magic number. In the oldest files there is none, and the array starts with its rank.

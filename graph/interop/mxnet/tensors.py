@@ -4,19 +4,18 @@ import functools
 
 from ....core.errors import GraphError
 from ...build import constant
-from ...ops import joining
 from ...ops.arithmetic import clip
 from ...ops.broadcasting import broadcast_like, broadcast_tensors, broadcast_to
 from ...ops.indexing import Gather, one_hot
+from ...ops.joining import concat, slice, split, stack
 from ...ops.linear import MatMul
 from ...ops.logic import cast, where
 from ...ops.reduction import Mean, Sum, count
 from ...ops.shaping import expand_dims, flatten, reshape, reshape_like, squeeze, transpose
 from ...symbol import Symbol, apply
 from .arithmetic import cast_like
-from .attributes import parse_bounds
 from .shape_ops import CodedReshape, MaxOfAll, PadRank, SqueezeAll, UnfoldProduct
-from .translations import Call, translates
+from .translations import Call, parse_bounds, translates
 
 _MAX_RANK = 32
 
@@ -113,7 +112,7 @@ def _broadcast_like(call: Call) -> Symbol:
 def _slice(call: Call) -> Symbol:
     starts, stops = call.read("begin", parse_bounds), call.read("end", parse_bounds)
     steps = call.read("step", parse_bounds) if call.has("step") else ()
-    return joining.slice(call.input(), starts, stops, steps or None)
+    return slice(call.input(), starts, stops, steps or None)
 
 
 @translates("slice_axis")
@@ -121,22 +120,17 @@ def _slice_axis(call: Call) -> Symbol:
     stop = call.integer("end") if call.has("end") else None
     if stop == 0:
         call.refuse("end", "the slice would be empty")
-    return joining.slice(call.input(), call.integer("begin"), stop, axis=call.integer("axis"))
+    return slice(call.input(), call.integer("begin"), stop, axis=call.integer("axis"))
 
 
 @translates("SliceChannel", "split")
 def _split(call: Call) -> Symbol:
     axis = call.integer("axis", 1)
-    parts = joining.split(call.input(), call.integer("num_outputs"), axis)
+    parts = split(call.input(), call.integer("num_outputs"), axis)
     if not call.flag("squeeze_axis"):
         return parts
     # The parts have one shape, so this only makes them the numbered outputs of one node again.
     return broadcast_tensors([at_least_vector(squeeze(part, axis)) for part in parts])
-
-
-@translates("Concat", "concat")
-def _concat(call: Call) -> Symbol:
-    return joining.concat(call.all_inputs(), call.integer("dim", 1))
 
 
 @translates("take")
@@ -166,4 +160,5 @@ translates("max", "max_axis")(functools.partial(_reduce, MaxOfAll))
 translates("Flatten", "flatten")(lambda call: flatten(call.input()))
 translates("expand_dims")(lambda call: expand_dims(call.input(), call.integer("axis")))
 translates("transpose")(lambda call: transpose(call.input(), call.integers("axes") or None))
-translates("stack")(lambda call: joining.stack(call.all_inputs(), call.integer("axis", 0)))
+translates("stack")(lambda call: stack(call.all_inputs(), call.integer("axis", 0)))
+translates("Concat", "concat")(lambda call: concat(call.all_inputs(), call.integer("dim", 1)))
