@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from .errors import ArchiveError
-from .files import write_atomically
+from .files import as_archive_error, write_atomically
 from .tensors import table_from_buffer, table_to_buffer
 
 FORMAT_VERSION = 1
@@ -35,11 +35,8 @@ class Archive:
 
 
 def write_archive(path: str | os.PathLike[str], archive: Archive) -> None:
-    try:
-        with write_atomically(path) as file:
-            encode_archive(file, archive)
-    except OSError as error:
-        raise ArchiveError(f"cannot write {path}: {error.strerror or error}") from error
+    with as_archive_error(f"write {path}"), write_atomically(path) as file:
+        encode_archive(file, archive)
 
 
 def encode_archive(file: BinaryIO, archive: Archive) -> None:
@@ -73,11 +70,7 @@ def _check_sizes(what: str, sizes: Mapping[str, int]) -> None:
 
 
 def read_archive(path: str | os.PathLike[str], kind: str) -> Archive:
-    try:
-        file = open(path, "rb")  # noqa: SIM115 - only this step's errors are not damage.
-    except OSError as error:
-        raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
-    with file:
+    with as_archive_error(f"read {path}"), open(path, "rb") as file:
         return decode_archive(file, str(path), kind)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import SettingError
+from .errors import ArchiveError, SettingError
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -51,3 +51,12 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(folder)
     finally:
         os.close(folder)
+
+
+@contextlib.contextmanager
+def as_archive_error(action: str) -> Iterator[None]:
+    """Raise an `OSError` in the block as an `ArchiveError`: "cannot <action>: <reason>"."""
+    try:
+        yield
+    except OSError as error:
+        raise ArchiveError(f"cannot {action}: {error.strerror or error}") from error

@@ -10,10 +10,9 @@ from typing import Any, overload
 import numpy as np
 
 from ..core.errors import GraphError, ShapeError, list_choices
-from .ir.builder import add_node
 from .ir.leaves import Constant, Variable
 from .ir.literals import to_array
-from .ir.node import Operation, Output, index_variables, walk_from
+from .ir.node import Operation, Output, add_node, index_variables, walk_from
 from .ir.op import as_tuple, find_op, make_op
 from .ir.params import check_instance, list_params
 from .ir.scopes import SCOPE, ScopeExtension, ScopeOverride, check_name, update_attrs

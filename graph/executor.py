@@ -11,13 +11,12 @@ from ..core.cpu.jit import Array
 from ..core.cpu.threads import resolve_threads
 from ..core.errors import GraphError, ShapeError, list_choices
 from ..core.hashing import derive_key
-from .ir.builder import add_node
 from .ir.evaluation import read_only
 from .ir.graph import Graph
 from .ir.inference import infer_types
 from .ir.leaves import Variable
 from .ir.literals import read_value
-from .ir.node import Operation, Output, index_variables, walk_from
+from .ir.node import Operation, Output, add_node, index_variables, walk_from
 from .ir.params import check_instance
 from .ir.scopes import isolated
 from .ir.types import FLOATS, TensorType, name_dtype

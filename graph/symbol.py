@@ -12,10 +12,9 @@ from ..core.cpu.jit import Array
 from ..core.errors import GraphError
 from .executor import Executor
 from .ir import serialization
-from .ir.builder import Operand as Operand
-from .ir.builder import add_node, as_output
 from .ir.graph import Graph
-from .ir.node import Output
+from .ir.node import Operand as Operand
+from .ir.node import Output, add_node, as_output
 from .ir.op import BaseOp
 from .ir.params import check_instance
 from .ir.scopes import SCOPE, locate_caller

@@ -18,9 +18,9 @@ from ..ir.leaves import Placeholder, RandomKey
 from ..ir.node import Operation, Output, walk
 from ..ir.op import GradientRule
 from ..ir.scopes import isolated
-from ..ir.states import StateTracker
 from ..ir.types import TensorType
 from ..ops.shaping import identity
+from ..passes.specialize import StateTracker
 from ..runtime.workspace import allocate
 from ..symbol import Symbol, as_symbol
 

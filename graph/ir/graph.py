@@ -7,12 +7,14 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from ...core.errors import GraphError, GraphIndexError, ShapeError, list_choices
+from ...core.files import as_archive_error, write_atomically
 from . import printing, serialization
-from .builder import Operand, as_output
 from .inference import infer_types
 from .node import (
+    Operand,
     Operation,
     Output,
+    as_output,
     index_variables,
     name_output,
     split_variables,
@@ -221,7 +223,9 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `to_json` to a file, whole or not at all."""
-        serialization.write(path, self.to_json())
+        text = self.to_json()
+        with as_archive_error(f"write {path}"), write_atomically(path) as file:
+            file.write(text.encode())
 
     def to_text(self, /, **shapes: Sequence[int | None]) -> str:
         """Return a line per node, with the types that follow from `shapes`."""

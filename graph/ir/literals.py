@@ -27,9 +27,8 @@ def to_array(value: Any, dtype: str | None = None) -> Array:
         return convert(array, dtype or name_dtype(array.dtype))
     _, natural_dtype = _describe(value, (), mixed=dtype is not None)
     array = np.array(value, DTYPES["str"] if natural_dtype == "str" else None)
-    if array.dtype == object or (
-        natural_dtype == "int64" and dtype is None and array.dtype.kind == "f"
-    ):
+    is_rounded = natural_dtype == "int64" and dtype is None and array.dtype.kind == "f"
+    if array.dtype == object or is_rounded:
         raise GraphError("an integer is too large for int64")
     return convert(array, dtype or natural_dtype)
 

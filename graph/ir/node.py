@@ -1,14 +1,21 @@
-"""The nodes of a graph, their outputs, and sorting them topologically."""
+"""The nodes of a graph and their outputs: adding them, and sorting them topologically."""
 
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from ...core.errors import GraphError, GraphIndexError
-from .leaves import LeafOp, Variable
+from .leaves import Constant, LeafOp, Variable
+from .literals import to_array
 from .op import BaseOp, make_op
 from .scopes import SCOPE, check_name, locate_caller, read_attr
 from .types import TensorType
+
+#: A symbol with one output, an `Output`, or a literal such as `constant` takes.
+#: A symbol with one output, an `Output`, or a literal such as `constant` takes.
+Operand: TypeAlias = Any
 
 
 class Output(NamedTuple):
@@ -49,9 +56,9 @@ class Operation:
         control_inputs: Iterable["Operation"] = (),
         **params: Any,
     ) -> None:
-        self.op = check_op(op, params)
+        self.op = _check_op(op, params)
         scope = SCOPE.get()
-        self.name: str = name_node(self.op, name)
+        self.name: str = _name_node(self.op, name)
         self.location: str = scope.location or locate_caller()
         #: Replaced as a whole when it changes, since nodes share it.
         self.attrs: Mapping[str, str] = scope.attrs
@@ -180,7 +187,43 @@ class Operation:
         return f"<Operation {self}>"
 
 
-def check_op(op: BaseOp | str, params: Mapping[str, Any]) -> BaseOp:
+def add_node(op: BaseOp | str, /, *inputs: Operand, name: str | None = None) -> Sequence[Output]:
+    """Add a node and return its outputs, or those that the scope's recorder puts in their place.
+
+    An input that is None or left off becomes a variable, `<node>_<input>`.
+    """
+    op = _check_op(op, {})
+    name = _name_node(op, name)
+    input_names = op.input_names(len(inputs))
+    sources = [None if value is None else _as_input(value) for value in inputs]
+    sources += [None] * (len(input_names) - len(inputs))
+    for i, input_name in enumerate(input_names):
+        if sources[i] is None and (default := op.default_input(input_name)) is not None:
+            sources[i] = add_node(default, name=f"{name}_{input_name}")[0]
+        elif sources[i] is None:
+            variable = Variable(type=op.variable_dtype(input_name))
+            sources[i] = Operation(variable, name=f"{name}_{input_name}").output(0)
+    node = Operation(op, sources, name=name)
+    recorder = SCOPE.get().recorder
+    return recorder(node) if recorder else node.outputs
+
+
+def _as_input(value: Operand) -> Output:
+    """A Python number becomes a weak constant, which takes the dtype of the other inputs."""
+    if type(value) in (bool, int, float):
+        number = np.array(value if type(value) is not int or abs(value) < 2**63 else float(value))
+        return add_node(Constant(number, weak=True))[0]
+    return as_output(value)
+
+
+def as_output(value: Operand) -> Output:
+    """Return a symbol's one output, or add a constant for a literal."""
+    if isinstance(value, Output):
+        return to_output(value)
+    return getattr(value, "as_output", None) or add_node(Constant(to_array(value)))[0]
+
+
+def _check_op(op: BaseOp | str, params: Mapping[str, Any]) -> BaseOp:
     """Return a registered op, given itself or its name and parameters."""
     if isinstance(op, str):
         return make_op(op, params)
@@ -191,7 +234,7 @@ def check_op(op: BaseOp | str, params: Mapping[str, Any]) -> BaseOp:
     return op
 
 
-def name_node(op: BaseOp, name: str | None) -> str:
+def _name_node(op: BaseOp, name: str | None) -> str:
     """Return the name for a new node: the user's, the scope's, or a numbered one."""
     if name is not None:
         return check_name(name)

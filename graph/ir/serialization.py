@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import ArchiveError, GraphError
-from ...core.files import write_atomically
+from ...core.errors import GraphError
+from ...core.files import as_archive_error
 from .literals import to_array
 from .node import Operation, Output, walk_from
 from .op import BaseOp, make_op
@@ -168,18 +168,6 @@ def check_reference(number: Any, n_earlier: int, n_nodes: int) -> int:
 
 def read(path: str | os.PathLike[str]) -> bytes:
     """Return the bytes of a graph's file. Of a pipe, no more is read than shows it too large."""
-    try:
-        with open(path, "rb") as file:
-            _check_size(os.fspath(path), n_bytes=os.fstat(file.fileno()).st_size)
-            return file.read(None if os.path.isfile(path) else MAX_BYTES + 1)
-    except OSError as error:
-        raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
-
-
-def write(path: str | os.PathLike[str], text: str) -> None:
-    """Write a graph's file, whole or not at all."""
-    try:
-        with write_atomically(path) as file:
-            file.write(text.encode())
-    except OSError as error:
-        raise ArchiveError(f"cannot write {path}: {error.strerror or error}") from error
+    with as_archive_error(f"read {path}"), open(path, "rb") as file:
+        _check_size(os.fspath(path), n_bytes=os.fstat(file.fileno()).st_size)
+        return file.read(None if os.path.isfile(path) else MAX_BYTES + 1)

@@ -149,10 +149,8 @@ class Add(_AccumulatorOp):
         n_arrays = 4 * len(targets)
         partitions, features, gradients, hessians = (rest[i:n_arrays:4] for i in range(4))
         sender = int(rest[-1]) if self.has_sender else None
-        accepted = accumulators.add_many(
-            targets, int(stamp), partitions, features, gradients, hessians, sender
-        )
-        return np.array(accepted, bool)
+        rows = partitions, features, gradients, hessians
+        return np.array(accumulators.add_many(targets, int(stamp), *rows, sender), bool)
 
 
 @register_op("accumulator_flush")
@@ -190,9 +188,8 @@ class Deserialize(_SingleAccumulatorOp):
 
     def kernel(self, registry: AccumulatorRegistry, *arrays: Array) -> bool:
         stamp, num_updates, partitions, features, gradients, hessians = arrays
-        stats = accumulators.Stats(
-            int(stamp), int(num_updates), partitions, features, gradients, hessians
-        )
+        rows = partitions, features, gradients, hessians
+        stats = accumulators.Stats(int(stamp), int(num_updates), *rows)
         self.find(registry, self.handle).deserialize(stats)
         return True
 

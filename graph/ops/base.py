@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.errors import GraphError
-from ..ir.builder import add_node, as_output
 from ..ir.inference import annotate_error
-from ..ir.node import Operation, Output
+from ..ir.node import Operation, Output, add_node, as_output
 from ..ir.op import BaseOp, GradientRule, as_tuple
 from ..ir.shapes import NamedShapes, Shape, Shapes
 from ..passes.autodiff import backpropagate

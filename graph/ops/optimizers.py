@@ -213,9 +213,8 @@ def adam_update(
     A power, `beta ** t`, that is given is the caller's to advance. One left out advances itself.
     """
     op = AdamUpdate(beta1, beta2, epsilon, weight_decay)
-    return _update(
-        op, weight, gradient, learning_rate, mean, variance, beta1_power, beta2_power, name=name
-    )
+    states = mean, variance, beta1_power, beta2_power
+    return _update(op, weight, gradient, learning_rate, *states, name=name)
 
 
 def adamax_update(

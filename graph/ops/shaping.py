@@ -89,9 +89,8 @@ class Reshape(View):
         total = multiply_sizes(n for i, n in enumerate(x) if i not in copied_axes)
         product = multiply_sizes(n for n in self.dims if n not in (None, -1)) or 0
         is_open = -1 in self.dims
-        if total is not None and (
-            (not product or total % product) if is_open else total != product
-        ):
+        fits = total is None or (product and total % product == 0 if is_open else total == product)
+        if not fits:
             raise ShapeError(f"the shape {x} cannot be made {self.dims}")
         rest = total // product if total is not None and is_open else None
         return tuple(x[i] if n is None else rest if n == -1 else n for i, n in enumerate(self.dims))

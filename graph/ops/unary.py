@@ -22,12 +22,16 @@ class _UnaryFunction(Protocol):
 def _define(
     op_name: str,
     kernel: Callable[[Array], Any],
-    source: str,
     partial: Callable[[Symbol, Symbol, Symbol], Symbol],
+    source: str = "",
     operands: str = "floats",
 ) -> _UnaryFunction:
-    """Register an op, and return its function. `partial(g, y, x)` is its gradient rule."""
+    """Register an op, and return its function. `partial(g, y, x)` is its gradient rule.
+
+    By default, a compiled loop calls the function of that name in `native/scalars.py`.
+    """
     members = {"partials": staticmethod(partial), "operands": operands}
+    source = source or op_name + "(float64({0}))"
     op = define_op(op_name, ElementwiseOp, kernel, source, **members)
 
     def function(x: Operand, *, name: str | None = None) -> Symbol:
@@ -58,33 +62,24 @@ def _fill_erfc(values: Floats, out: Out[Floats]) -> None:
         out[i] = math.erfc(values[i])
 
 
-negative = _define("negative", np.negative, "-{0}", lambda g, y, x: -g, "numbers")
-exp = _define("exp", np.exp, "exp(float64({0}))", lambda g, y, x: g * y)
-log = _define("log", np.log, "log(float64({0}))", lambda g, y, x: g / x)
-log1p = _define("log1p", np.log1p, "log1p(float64({0}))", lambda g, y, x: g / (1 + x))
-sqrt = _define("sqrt", np.sqrt, "np.sqrt({0})", lambda g, y, x: g / (2 * y))
-tanh = _define("tanh", np.tanh, "tanh(float64({0}))", lambda g, y, x: g * (1 - y * y))
-sigmoid = _define(
-    "sigmoid", compute_sigmoid, "sigmoid(float64({0}))", lambda g, y, x: g * y * (1 - y)
-)
-softplus = _define(
-    "softplus",
-    lambda x: np.logaddexp(x, 0),
-    "softplus(float64({0}))",
-    lambda g, y, x: g * sigmoid(x),
-)
-normal_cdf = _define(
-    "normal_cdf", _normal_cdf, "normal_cdf(float64({0}))", lambda g, y, x: g * _normal_density(x)
-)
+negative = _define("negative", np.negative, lambda g, y, x: -g, "-{0}", "numbers")
+exp = _define("exp", np.exp, lambda g, y, x: g * y)
+log = _define("log", np.log, lambda g, y, x: g / x)
+log1p = _define("log1p", np.log1p, lambda g, y, x: g / (1 + x))
+sqrt = _define("sqrt", np.sqrt, lambda g, y, x: g / (2 * y), "np.sqrt({0})")
+tanh = _define("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
+sigmoid = _define("sigmoid", compute_sigmoid, lambda g, y, x: g * y * (1 - y))
+softplus = _define("softplus", lambda x: np.logaddexp(x, 0), lambda g, y, x: g * sigmoid(x))
+normal_cdf = _define("normal_cdf", _normal_cdf, lambda g, y, x: g * _normal_density(x))
 # At 0, the gradients of `abs` and `relu` are 0.
 abs = _define(
-    "abs", np.abs, "abs({0})", lambda g, y, x: where(x == 0, 0, where(x < 0, -g, g)), "numbers"
+    "abs", np.abs, lambda g, y, x: where(x == 0, 0, where(x < 0, -g, g)), "abs({0})", "numbers"
 )
 relu = _define(
     "relu",
     lambda x: np.where(x <= 0, 0, x),
-    "select({0} <= 0, {T}(0), {0})",
     lambda g, y, x: where(y <= 0, 0, g),  # From the output, so that the input need not be kept.
+    "select({0} <= 0, {T}(0), {0})",
     "numbers",
 )
 

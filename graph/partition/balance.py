@@ -6,11 +6,10 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import SettingError
-from ..ir.builder import add_node
 from ..ir.graph import Graph
 from ..ir.inference import Types, infer_types
 from ..ir.leaves import LeafOp
-from ..ir.node import Operation, walk_from
+from ..ir.node import Operation, add_node, walk_from
 from ..ir.scopes import isolated
 from ..ir.shapes import PartialShape
 from ..ir.types import FLOATS

@@ -39,9 +39,8 @@ class Context(NamedTuple):
 
 def read_contexts(group2ctx: Any) -> tuple[Host | None, dict[str, int]]:
     """Return the host, or None for this process, and the part of each group."""
-    if not isinstance(group2ctx, Mapping) or not all(
-        isinstance(c, Hashable) for c in group2ctx.values()
-    ):
+    is_mapping = isinstance(group2ctx, Mapping)
+    if not is_mapping or not all(isinstance(c, Hashable) for c in group2ctx.values()):
         raise GraphError(f"group2ctx must map names of groups to places, not {group2ctx!r:.80}")
     contexts = list(dict.fromkeys(group2ctx.values()))
     hosts = {context.host if isinstance(context, Context) else None for context in contexts}

@@ -2,8 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 
-from ..ir.builder import add_node
-from ..ir.node import Operation, Output, data_edges, walk
+from ..ir.node import Operation, Output, add_node, data_edges, walk
 from ..ir.op import GradientRule
 from ..ir.scopes import ScopeOverride
 

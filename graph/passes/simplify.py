@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...core.errors import GraphError, StampflowError
-from ..ir.builder import add_node
 from ..ir.evaluation import evaluate
 from ..ir.inference import annotate_error, infer_node
 from ..ir.leaves import Constant, Placeholder, RandomKey
-from ..ir.node import Operation, Output
+from ..ir.node import Operation, Output, add_node
 from .rewrite import rewrite
 from .specialize import coerce_inputs
 

@@ -37,11 +37,8 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
     for node in itertools.chain(*(phase.nodes for phase in phases)):
         dying = [value for value in last_uses.get(node, ()) if value in blocks]
         for value in () if isinstance(node.op, LeafOp) else node.outputs:
-            if (
-                schedule.has_buffer(value)
-                and value not in targets
-                and value not in schedule.view_bases
-            ):
+            is_placed = value in targets or value in schedule.view_bases
+            if schedule.has_buffer(value) and not is_placed:
                 reusable = [old for old in dying if _can_overwrite(schedule, node, old, value)]
                 if reusable:  # A loop that writes where it reads touches half the memory.
                     dying.remove(reusable[0])
@@ -69,9 +66,8 @@ def _choose_targets(
     for name, value in phase.writes.items():
         base = schedule.find_base(value)
         node = base.operation
-        if base in targets or node not in phase_nodes or isinstance(node.op, LeafOp):
-            continue
-        if not schedule.has_buffer(base):
+        is_computed = node in phase_nodes and not isinstance(node.op, LeafOp)
+        if base in targets or not is_computed or not schedule.has_buffer(base):
             continue
         if name in variables:
             reader = last_readers.get(name, node)

@@ -9,6 +9,7 @@ import numpy as np
 from ....core.archive import MAX_BYTES
 from ....core.cpu.jit import Array
 from ....core.errors import ArchiveError
+from ....core.files import as_archive_error
 from .translations import DTYPE_CODES
 
 _FILE_MAGIC = 0x112
@@ -47,15 +48,11 @@ def load_params(path: str | os.PathLike[str]) -> dict[str, Array]:
 
     Arrays that were saved without names are called "0", "1" and so on.
     """
-    try:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_BYTES:
-                raise ArchiveError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit")
-            magic = file.read(8)  # What is no such file need not be read to its end.
-            is_params = magic == struct.pack("<Q", _FILE_MAGIC)
-            reader = _Reader(magic + file.read() if is_params else magic)
-    except OSError as error:
-        raise ArchiveError(f"cannot read {path}: {error.strerror}") from error
+    with as_archive_error(f"read {path}"), open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > MAX_BYTES:
+            raise ArchiveError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the limit")
+        magic = file.read(8)  # What is no such file need not be read to its end.
+        reader = _Reader(magic + file.read() if magic == struct.pack("<Q", _FILE_MAGIC) else magic)
     location = os.fspath(path)
     try:
         if reader.integer("Q") != _FILE_MAGIC:
