@@ -8,8 +8,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 #: For each module that such pickles name and that is gone, where its names are now.
-#: `tests/saved/pickles-v1.pickle` names all those that must be kept or listed here.
+#: `tests/saved/pickles-v1.pickle` names those that must be kept or listed here.
 _MOVED = {
+    "stampflow.graph.ops.functions": "stampflow.graph",
     "stampflow.nets.rates": "stampflow.nets",
     "stampflow.tables.reading": "stampflow",
     "stampflow.trees.objectives": "stampflow.objectives",

@@ -1,4 +1,4 @@
-"""Giving public classes their public paths, so that no pickle names an inner module."""
+"""Giving public names their public paths, so that no pickle names an inner module."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ def public(cls: _Class) -> _Class:
 
 
 def publish_classes(package: Mapping[str, Any]) -> None:
-    """Give the classes in a package's `__all__` that package's path. It takes its `globals()`."""
+    """Give what a package's `__all__` lists that package's path. It takes its `globals()`."""
     for name in package["__all__"]:
-        if isinstance(value := package.get(name), type):
+        if callable(value := package.get(name)):
             value.__module__ = package["__name__"]

@@ -179,9 +179,6 @@ def from_json(text: str | bytes) -> Symbol:
     return Symbol(*serialization.decode(text, "the JSON"))
 
 
-from_json.__module__ = __name__.rpartition(".")[0]  # So that pickles name its public path.
-
-
 def load(path: str | os.PathLike[str]) -> Symbol:
     """Read a file from `Symbol.save`, or an MXNet `-symbol.json`. No code in it is run."""
     return Symbol(*serialization.decode(serialization.read(path), os.fspath(path)))

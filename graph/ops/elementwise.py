@@ -83,7 +83,6 @@ def define_op(
 def name_function(function: _Function, name: str) -> _Function:
     """Give a function that a factory made its public name, for `help` and for pickle."""
     function.__name__ = function.__qualname__ = name
-    function.__module__ = __name__.partition(".ops.")[0]
     return function
 
 

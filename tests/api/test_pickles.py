@@ -66,3 +66,11 @@ def test_a_new_pickle_names_only_public_paths(objects, name):
 
     copy = Checker(io.BytesIO(pickle.dumps(objects[name]))).load()
     assert describe(copy) == describe(objects[name])
+
+
+def test_a_function_that_settings_may_hold_is_named_by_its_public_path():
+    assert pickle.loads(b"cstampflow.graph.ops.functions\nrelu\n.") is sf.graph.relu
+    for package in sf.graph, sf.nets, sf.accumulators:
+        for name in package.__all__:
+            named = pickle.dumps(getattr(package, name), 0).decode().split()
+            assert named[:2] == [f"c{package.__name__}", name]
