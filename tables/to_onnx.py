@@ -8,7 +8,6 @@ from ..core.cpu.jit import Array, Ints
 from ..core.onnx_graph import OnnxGraph
 from .schema.kinds import Kind
 from .schema.schema import Feature, Schema
-from .shards.batch import matrix_column_name
 
 #: The one input of a model that was trained on an array of numbers.
 MATRIX = "features"
@@ -21,13 +20,9 @@ class OnnxTable:
         self._graph, self._schema = graph, schema
         self._keys = [_list_keys(feature) for feature in schema.features]
         are_text = [keys is not None and keys[0].dtype == object for keys in self._keys]
-        self._matrix_positions: list[int] | None = None
-        if schema.matrix_width and not any(are_text):
+        self._matrix_positions = [] if any(are_text) else schema.matrix_positions
+        if schema.matrix_width and self._matrix_positions:
             graph.add_input(MATRIX, "float64", [schema.matrix_width])
-            positions_by_name = {matrix_column_name(i): i for i in range(schema.matrix_width)}
-            self._matrix_positions = [
-                positions_by_name[feature.name] for feature in schema.features
-            ]
         else:
             for feature, is_text in zip(schema.features, are_text, strict=True):
                 graph.add_input(feature.name, "str" if is_text else "float64", feature.shape)
@@ -36,10 +31,8 @@ class OnnxTable:
 
     def read_columns(self, positions: Sequence[int]) -> str:
         """Return these features side by side, as (rows, features)."""
-        if self._matrix_positions is not None:
-            return self._graph.add(
-                "Gather", MATRIX, [self._matrix_positions[i] for i in positions], axis=1
-            )
+        if columns := self._matrix_positions:
+            return self._graph.add("Gather", MATRIX, [columns[i] for i in positions], axis=1)
         return self._join([self._schema.features[i].name for i in positions])
 
     def read_ids(self, position: int, ids: Ints, missing: int) -> str:
@@ -57,7 +50,7 @@ class OnnxTable:
 
     def repeat(self, row: Array) -> str:
         """Return a constant vector once for each row of the table."""
-        first = self._schema.features[0].name if self._matrix_positions is None else MATRIX
+        first = MATRIX if self._matrix_positions else self._schema.features[0].name
         shape = self._graph.add("Concat", self._graph.add("Shape", first, end=1), [1], axis=0)
         return self._graph.add("Expand", row, shape)
 

@@ -36,18 +36,15 @@ class Booster:
         settings, target, pool = plan.settings, schema.target, cache.pool
         self._plan, self._schema, self._cache = plan, schema, cache
         self._exchange, self._progress = exchange, resume.progress
-        init_model = plan.init_model and Ensemble(
-            plan.init_model[0].table, plan.init_model[1].table
-        )
+        init_model = plan.init_model and Ensemble(*(part.table for part in plan.init_model))
         self._first_round = init_model.n_rounds if init_model else 0
 
         #: The table that the metrics are from, and that early stopping watches.
         self._eval_part = "valid" if "valid" in cache.shards else "train"
         targets = {part: shard.read_targets(target) for part, shard in cache.shards.items()}
         weighted = self._apply_class_weights(targets["train"])
-        self._objective = self._evaluator = make_objective(
-            target, settings, weighted, exchange, pool
-        )
+        self._objective = make_objective(target, settings, weighted, exchange, pool)
+        self._evaluator = self._objective
         if (evaluated := targets[self._eval_part]) is not weighted:
             self._evaluator = make_objective(target, settings, evaluated, exchange, pool)
         base_scores = init_model.base_scores if init_model else self._objective.base_score()
@@ -63,14 +60,12 @@ class Booster:
         )
         self.unseen = sum((shard.unseen for shard in dataset.shards.values()), Counter[str]())
         self._start = make_start_table(base_scores, dataset.bins, dataset.groups)
-        self._backend: Backend = CpuBackend(
-            plan, dataset, self._objective, weighted.weights, exchange, pool
-        )
+        objective, weights = self._objective, weighted.weights
+        self._backend: Backend = CpuBackend(plan, dataset, objective, weights, exchange, pool)
         nodes = [init_model.nodes] if init_model else []
-        self._restore_scores(
-            Ensemble(self._start, pa.concat_tables([*nodes, resume.learned.table]))
-        )
-        self._rounds = BoostingLoop(plan, dataset.bins, self._objective, self._backend, exchange)
+        nodes.append(resume.learned.table)
+        self._restore_scores(Ensemble(self._start, pa.concat_tables(nodes)))
+        self._rounds = BoostingLoop(plan, dataset.bins, objective, self._backend, exchange)
 
     def run(self, window: Window) -> Commit:
         """Boost the rounds of a window, unless early stopping ends it sooner."""

@@ -12,7 +12,7 @@ from .binning.bins import BinMapper
 from .growing.grower import TreeGrower
 from .growing.leaves import average_upwards, find_newton_steps, make_monotone
 from .plan import TreePlan
-from .structure import GAIN, NodeStats, Tree, TreeStructure
+from .structure import GAIN, Tree, TreeStructure
 
 #: Beyond these a sum or a squared error would overflow. Only a diverging job gets there.
 _MAX_GRADIENT, _MAX_LEAF_VALUE = 1e300, 1e102
@@ -45,26 +45,24 @@ class BoostingLoop:
         for output in range(0, n_outputs, width):
             key = derive_key(seed, "colsample", round_index, output)
             self._grower.start_tree(slice(output, output + width), key)
-            structure, stats = grow(output)
+            tree = grow((round_index * n_outputs + output) // width, output)
             if self._plan.directions.any():
-                make_monotone(structure, self._plan.directions, stats.values[:, 0])
-            stats.values[:] += 0.0  # So that zero has one sign.
-            backend.add_tree(structure, stats.values[structure.leaves])
-            trees.append(
-                Tree((round_index * n_outputs + output) // width, output, structure, stats)
-            )
+                make_monotone(tree.structure, self._plan.directions, tree.values[:, 0])
+            tree.values[:] += 0.0  # So that zero has one sign.
+            backend.add_tree(tree.structure, tree.values[tree.structure.leaves])
+            trees.append(tree)
         return trees
 
-    def _grow(self, output: int) -> tuple[TreeStructure, NodeStats]:
+    def _grow(self, number: int, output: int) -> Tree:
         """Grow a whole tree on the round's gradients."""
         key = derive_key(self._settings.seed, "rounding", self._round, output)
         scale, n_channels = self._backend.quantize_gradients(key)
         self._grower.grow(n_channels)
         structure = self._grower.structure
         covers, values = self._fit_nodes(structure)
-        return structure, NodeStats(_read_gains(structure, scale), covers, values)
+        return Tree(number, output, structure, _read_gains(structure, scale), covers, values)
 
-    def _grow_by_layers(self, output: int) -> tuple[TreeStructure, NodeStats]:
+    def _grow_by_layers(self, number: int, output: int) -> Tree:
         """Grow a tree on new gradients at each depth. A child adds a step to its parent's value."""
         backend, structure = self._backend, self._grower.structure
         gains, values = np.zeros(1), np.zeros((1, 1))
@@ -86,7 +84,7 @@ class BoostingLoop:
             if not len(parents):
                 break
             backend.preview_leaves(values[structure.leaves])
-        return structure, NodeStats(gains, covers, values)
+        return Tree(number, output, structure, gains, covers, values)
 
     def _fit_nodes(self, structure: TreeStructure) -> tuple[Floats, Floats2]:
         """Return each node's cover, and its step times the learning rate."""

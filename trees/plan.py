@@ -13,7 +13,7 @@ from ..tables.shards.batch import matrix_column_name
 from .model.ensemble import Ensemble
 from .settings import BoostedTrees
 
-#: A full hessian's histogram has a plane for each pair of classes.
+#: A full hessian's histogram has a channel for each pair of classes.
 MAX_FULL_CLASSES = 32
 
 

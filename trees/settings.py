@@ -4,15 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from ..core.checks import (
-    check_flag,
-    check_integer,
-    check_number,
-    integer,
-    number,
-    one_of,
-    to_python,
-)
+from ..core.checks import check_flag, check_integer, integer, number, one_of, to_python
 from ..core.errors import SettingError
 from ..core.public import public
 from ..core.settings import ModelSettings, list_types, setting, to_keywords
@@ -65,10 +57,8 @@ def _check_class_weight(name: str, value: Any) -> dict[Any, float] | str:
         return value
     if not isinstance(value, Mapping):
         raise SettingError(f'{name} must be "balanced" or such as {{"late": 3}}, not {value!r}')
-    return {
-        to_python(label): check_number(f"{name}[{label!r}]", factor, zero=False, high=1e20)
-        for label, factor in value.items()
-    }
+    check = number(high=1e20)
+    return {to_python(label): check(f"{name}[{label!r}]", x) for label, x in value.items()}
 
 
 @public

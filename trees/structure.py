@@ -53,15 +53,6 @@ class TreeStructure:
 
 
 @dataclass(frozen=True, eq=False)
-class NodeStats:
-    """The gain, the cover (sum of hessians) and the values of each node of a structure."""
-
-    gains: Floats
-    covers: Floats
-    values: Floats2
-
-
-@dataclass(frozen=True, eq=False)
 class Tree:
     """A finished tree, and its number in the ensemble."""
 
@@ -69,7 +60,10 @@ class Tree:
     #: The first score that it adds to.
     output: int
     structure: TreeStructure
-    stats: NodeStats
+    #: For each node: its gain, its cover (the sum of its hessians), and its values.
+    gains: Floats
+    covers: Floats
+    values: Floats2
 
 
 def make_room(array: Array, n_rows: int, fill: int = 0) -> Array:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Floats, Floats2
 from ..limits import LARGEST
-from ..shards.batch import Batch
+from ..shards.batch import Batch, matrix_column_name
 from ..shards.sparse import SparseRows
 from .column_format import ColumnFormat, fold_case, normalize_accents
 from .kinds import Kind
@@ -138,6 +138,12 @@ class Schema:
     #: How training read the columns that were text, or in which it saw no value.
     column_formats: Mapping[str, ColumnFormat] = field(default_factory=dict)
 
+    @property
+    def matrix_positions(self) -> list[int]:
+        """Each feature's column in the training table if that was an array, and else nothing."""
+        positions = {matrix_column_name(i): i for i in range(self.matrix_width or 0)}
+        return [positions[feature.name] for feature in self.features if positions]
+
     def encode_few(self, data: object) -> Floats2 | None:
         """Return (features, rows) for a small array with nothing to match, convert or refuse.
 
@@ -195,6 +201,11 @@ def _transpose(matrix: Array, positions: list[int], out: Floats2) -> None:
     step = max(256, (1 << 16) // matrix.shape[1])
     for start in range(0, len(matrix), step):
         out[:, start : start + step] = matrix[start : start + step, columns].T
+
+
+def non_null_schema(**types: pa.DataType) -> pa.Schema:
+    """Return the Arrow schema of a stored table, whose columns have no nulls."""
+    return pa.schema(pa.field(name, kind, nullable=False) for name, kind in types.items())
 
 
 def describe_unseen(unseen: Counter[str]) -> str:

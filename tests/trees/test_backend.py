@@ -17,6 +17,8 @@ CHANGES = [
 
 
 def copy(value):
+    if hasattr(value, "_fields"):
+        return type(value)(*map(copy, value))
     if isinstance(value, list | tuple):
         return type(value)(map(copy, value))
     return value.copy() if isinstance(value, np.ndarray) else value

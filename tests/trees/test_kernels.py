@@ -6,7 +6,7 @@ from stampflow.actors.group import LinkedGroup
 from stampflow.core.cpu.threads import ThreadPool
 from stampflow.objectives.base import Derivatives
 from stampflow.trees.backends.base import MAX_PACKED_ROWS, HistogramLayout
-from stampflow.trees.backends.cpu.histograms import make_histogram_builder
+from stampflow.trees.backends.cpu.histograms import HistogramBuilder
 from stampflow.trees.backends.cpu.partition import RowPartition
 from stampflow.trees.backends.cpu.quantize import Quantizer
 from stampflow.trees.binning.bins import BinMapper, _find_edges
@@ -79,10 +79,7 @@ def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, p
     counts = rows.count(np.array([[0, -1], [1, 2]]))
     assert counts.tolist() == [[n_rows, 0], [MAX_PACKED_ROWS, n_rows - MAX_PACKED_ROWS]]
 
-    features, builder = (
-        np.arange(1, n_features + 1),
-        make_histogram_builder(rows, LinkedGroup(), pool),
-    )
+    features, builder = np.arange(1, n_features + 1), HistogramBuilder(rows, LinkedGroup(), pool)
     builder.set_layout(HistogramLayout.make(features, n_bins, n_ranks=3, counts_rows=False))
     quantized = ((g << 32) + h)[None] if packed else np.stack([g, h])
     first_slots = np.array([0, 1, 3] if packed else [0, 2, 4])
@@ -102,7 +99,7 @@ def test_rounding_has_no_bias_and_follows_the_rows_id(pool):
     def pack(rows):
         quantizer = Quantizer(rows, 10**6, None, False, Exchange(LinkedGroup(), 0), pool)
         g, h = np.full(len(rows), -3.3 / 2**14), np.full(len(rows), 0.01 / 2**14)
-        return quantizer.quantize(Derivatives(g[None], h[None], np.ones((1, 2))), 12345).values[0]
+        return quantizer.quantize(Derivatives(g[None], h[None], np.ones((1, 2))), 12345)[0][0]
 
     quantized = pack(range(200_000))
     assert set(quantized >> 32) == {-4, -3}

@@ -9,8 +9,7 @@ Nodes are searched in *pairs*. The smaller of two children has its histogram bui
 gets the parent's, less that. A node whose parent's histogram is gone has the sibling -1.
 """
 
-from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -26,16 +25,14 @@ MAX_PACKED_ROWS = (1 << 16) - 1
 BUILT, CACHED, PARENT, SIBLING = range(4)
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(NamedTuple):
     """What gradients and hessians are multiplied by. Powers of two, so 1.0 stays exact."""
 
     gradient: float
     hessian: float
 
 
-@dataclass(frozen=True, eq=False)
-class HistogramLayout:
+class HistogramLayout(NamedTuple):
     """Where the bins of one tree's features lie in a channel, and which rank owns them."""
 
     #: The features that the tree may split on, ascending.
@@ -56,8 +53,7 @@ class HistogramLayout:
         return cls(features, offsets, rank_bounds, counts_rows)
 
 
-@dataclass(frozen=True, eq=False)
-class NodeConstraints:
+class NodeConstraints(NamedTuple):
     """The constraints of each pair's node and sibling in turn. An array is empty if none apply."""
 
     #: (nodes, features): 1 if the node may split on the feature.

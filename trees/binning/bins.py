@@ -43,11 +43,8 @@ class BinMapper:
         padded = np.full((len(edges), N_BINS), np.inf)
         for row, feature_edges in zip(padded, edges, strict=True):
             row[: len(feature_edges)] = feature_edges
-        return cls(
-            padded,
-            np.array([len(feature_edges) + 2 for feature_edges in edges], np.int64),
-            is_categorical,
-        )
+        n_bins = np.array([len(feature_edges) + 2 for feature_edges in edges], np.int64)
+        return cls(padded, n_bins, is_categorical)
 
     def transform(
         self, values: Floats2, start: int, columns: Bytes2, source_rows: Ints | None = None
@@ -57,16 +54,13 @@ class BinMapper:
         `source_rows` has the row of `values` for each feature, if that has others too.
         """
         source_rows = np.arange(len(self.n_bins)) if source_rows is None else source_rows
-        grids, firsts = self._grids
-        _bin_columns(values, source_rows, self.edges, grids, firsts, start, columns)
+        _bin_columns(values, source_rows, self.edges, *self._grids, start, columns)
 
     @functools.cached_property
     def _grids(self) -> tuple[Floats2, Bytes2]:
         """Equal cells over each feature's edges, so that a search can start near its result."""
-        grids, firsts = (
-            np.empty((len(self.edges), 3)),
-            np.empty((len(self.edges), _GRID_CELLS), np.uint8),
-        )
+        grids = np.empty((len(self.edges), 3))
+        firsts = np.empty((len(self.edges), _GRID_CELLS), np.uint8)
         _fill_grids(self.edges, self.n_bins, grids, firsts)
         return grids, firsts
 
@@ -111,12 +105,8 @@ def fit_bins(
     # Each rank receives the whole sample of some features, and shares their edges.
     shares = np.array_split(sizes, exchange.size)
     cuts = np.cumsum([share.sum() for share in shares[:-1]], dtype=int)
-    parts = [
-        np.split(part, np.cumsum(share))
-        for part, share in zip(
-            exchange.all_to_all(np.split(values, cuts)), exchange.all_to_all(shares), strict=True
-        )
-    ]
+    arrived = exchange.all_to_all(np.split(values, cuts)), exchange.all_to_all(shares)
+    parts = [np.split(part, np.cumsum(share)) for part, share in zip(*arrived, strict=True)]
     n_sampled = int(exchange.sum(np.array([sampled.sum()]))[0])
     owned_edges = np.full((len(shares[exchange.rank]), N_BINS), np.nan)
 
@@ -128,9 +118,8 @@ def fit_bins(
         _find_edges(values, settings.max_bins, np.empty(len(values), np.int64), owned_edges[index])
 
     pool.map(find_owned_edges, range(len(owned_edges)))
-    numeric_edges = (
-        row[~np.isnan(row)] for row in np.concatenate(exchange.all_gather(owned_edges))
-    )
+    all_edges = np.concatenate(exchange.all_gather(owned_edges))
+    numeric_edges = (row[~np.isnan(row)] for row in all_edges)
     edges = [category_edges(count) if count else next(numeric_edges) for count in n_levels]
     return BinMapper.from_edges(edges, n_levels > 0)
 

@@ -125,16 +125,12 @@ def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int) -> Bytes2:
     whole, n_outputs = by_fold.sum(axis=0), len(squares)
     n_groups = max(1, min(_GROUPS_PER_OUTPUT * n_outputs, max_bins // 2))
     n_frequent = min(max_bins - n_groups, int((whole[0] >= _MIN_FREQUENT_ROWS).sum()))
-    priors = [
-        _find_prior(whole[0], whole[1 + k], whole[1 + n_outputs + k], square)
-        for k, square in enumerate(squares)
-    ]
-    effects = np.stack(
-        [
-            sums[1 : 1 + n_outputs] / (sums[1 + n_outputs :] + np.array(priors)[:, None])
-            for sums in (whole, *(whole - fold for fold in by_fold))
-        ]
-    )[:, :, n_frequent:]
+    gradients, hessians = slice(1, 1 + n_outputs), slice(1 + n_outputs, None)
+    by_output = zip(whole[gradients], whole[hessians], squares, strict=True)
+    priors = np.array([[_find_prior(whole[0], *sums)] for sums in by_output])
+    tables = whole, *(whole - fold for fold in by_fold)
+    effects = np.stack([sums[gradients] / (sums[hessians] + priors) for sums in tables])
+    effects = effects[:, :, n_frequent:]
     # One key orders them by the output that they most favour, and then by how much.
     spread = 2.5 * np.abs(effects).max(initial=0.0) or 1.0
     keys = effects.argmin(axis=1) + effects.min(axis=1) / spread

@@ -9,18 +9,39 @@ import numpy as np
 import pyarrow as pa
 
 from ...accumulators.exchange import Exchange
-from ...core.cpu.jit import Bytes, Bytes2, Floats2, Ints
+from ...core.cpu.jit import Bytes, Bytes2, Floats2, Indices, Ints, Out, kernel
 from ...core.tensors import hash_table
 from ...objectives.base import Derivatives
 from ...tables.schema.schema import Feature
 from ...tables.shards.shard import Shard, ShardCache
+from ...tables.shards.sparse import SparseRows
 from ..settings import BoostedTrees
 from .bins import BinMapper, count_sample_rows, fit_bins
 from .categories import CategoryGroups, assign_folds, count_grouped, fit_groups
-from .sparse import SparseBins, bin_sparse_shard
 
 #: The name of a `BinnedShard` in `Shard.prepared`.
 CACHE_NAME = "binned"
+
+
+@dataclass(frozen=True, eq=False)
+class SparseBins:
+    """The bins that differ from that of 0: as CSR for histograms, and as CSC for partitions."""
+
+    #: Each feature's bin for 0.
+    zero_bins: Bytes
+    #: Feature `f` has the cells `offsets[f]` to `offsets[f + 1]`, one for each bin.
+    offsets: Ints
+    row_starts: Ints
+    cells: Indices
+    column_starts: Ints
+    #: Ascending within a feature.
+    rows: Indices
+    #: Each is XORed with its feature's bin for 0.
+    flipped_bins: Bytes
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.zero_bins), len(self.row_starts) - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,9 +129,8 @@ def load_dataset(
         binned = cached if shard is train else shard.prepared.get(CACHE_NAME)
         if binned is None or binned.bins is not bins:
             binned = shard.prepared[CACHE_NAME] = None  # Free the old bins first.
-            binned = bin_shard(
-                shard, features, key, bins, groups, folds if shard is train else None
-            )
+            own_folds = folds if shard is train else None
+            binned = bin_shard(shard, features, key, bins, groups, own_folds)
         shards[part] = shard.prepared[CACHE_NAME] = binned
     return BinnedDataset(bins, groups, row_ids, n_rows, shards)
 
@@ -125,9 +145,8 @@ def bin_shard(
 ) -> BinnedShard:
     """Bin every row, in one pass over the shard."""
     if shard.is_sparse(features):
-        return BinnedShard(
-            key, bins, groups, bin_sparse_shard(features, shard, bins), folds, Counter()
-        )
+        sparse = _bin_sparse_shard(features, shard, bins)
+        return BinnedShard(key, bins, groups, sparse, folds, Counter())
     columns = np.empty((len(features), shard.n_rows), np.uint8)
 
     def bin_block(start: int, values: Floats2) -> None:
@@ -156,9 +175,49 @@ def _borrow_bins(
     if cached is not None and exchange.rank == lender:
         bins, groups = cached.bins, cached.groups
         arrays = [bins.edges, bins.n_bins, bins.is_categorical, groups.sizes, groups.levels]
-    edges, n_bins, is_categorical, sizes, levels = (
-        exchange.all_gather(array)[lender].copy() for array in arrays
-    )
+    lent = [exchange.all_gather(array)[lender].copy() for array in arrays]
     if cached is not None:
         return cached.bins, cached.groups
-    return BinMapper(edges, n_bins, is_categorical), CategoryGroups(sizes, levels)
+    return BinMapper(*lent[:3]), CategoryGroups(*lent[3:])
+
+
+def _bin_sparse_shard(features: Sequence[Feature], shard: Shard, bins: BinMapper) -> SparseBins:
+    zero_bins, offsets = bins.find_zero_bins(), np.concatenate([[0], np.cumsum(bins.n_bins)])
+
+    def bin_batch(_start: int, rows: SparseRows) -> tuple[Ints, Indices, Ints]:
+        entry_bins = bins.transform_entries(rows.columns, rows.values)
+        is_stored = entry_bins != zero_bins[rows.columns]
+        columns = rows.columns[is_stored]
+        sizes = np.diff(np.concatenate([[0], np.cumsum(is_stored)])[rows.starts])
+        cells = (offsets[columns] + entry_bins[is_stored]).astype(np.uint32)
+        return sizes, cells, np.bincount(columns, minlength=len(features))
+
+    sizes, cells, counts = zip(*shard.stream_sparse(features, bin_batch), strict=True)
+    row_starts = np.concatenate([[0], np.cumsum(np.concatenate(sizes))])
+    column_starts = np.concatenate([[0], np.cumsum(sum(counts))])
+    joined = np.concatenate(cells)
+    rows, flipped = np.empty(len(joined), np.uint32), np.empty(len(joined), np.uint8)
+    cell_features = np.repeat(np.arange(len(features), dtype=np.uint32), bins.n_bins)
+    ends = column_starts.copy()
+    _transpose(row_starts, joined, cell_features, offsets, zero_bins, ends, rows, flipped)
+    return SparseBins(zero_bins, offsets, row_starts, joined, column_starts, rows, flipped)
+
+
+@kernel
+def _transpose(
+    row_starts: Ints,
+    cells: Indices,
+    cell_features: Indices,
+    offsets: Ints,
+    zero_bins: Bytes,
+    ends: Out[Ints],
+    rows: Out[Indices],
+    flipped_bins: Out[Bytes],
+) -> None:
+    """Fill the CSC arrays from the CSR ones. `ends` comes in as a copy of the columns' starts."""
+    for row in range(len(row_starts) - 1):
+        for cell in cells[row_starts[row] : row_starts[row + 1]]:
+            feature = cell_features[cell]
+            rows[ends[feature]] = row
+            flipped_bins[ends[feature]] = (cell - offsets[feature]) ^ zero_bins[feature]
+            ends[feature] += 1

@@ -16,11 +16,10 @@ def plan_best_first(structure: TreeStructure, max_leaves: int) -> tuple[Ints, In
 
     Of equal gains, the older leaf goes first. The order is final once there is nothing to expand.
     """
-    order, unexpanded, heap, ages = np.empty((4, len(structure.lefts)), np.int64)
+    splits, lefts = structure.splits, structure.lefts
+    order, unexpanded, heap, ages = np.empty((4, len(lefts)), np.int64)
     max_splits = min(max_leaves - 1, 2 * len(order))
-    n_split, n_unexpanded = _simulate(
-        structure.splits, structure.lefts, max_splits, heap, ages, order, unexpanded
-    )
+    n_split, n_unexpanded = _simulate(splits, lefts, max_splits, heap, ages, order, unexpanded)
     return order[:n_split], unexpanded[:n_unexpanded]
 
 

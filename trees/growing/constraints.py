@@ -31,10 +31,9 @@ class Constraints:
         self._level_share, self._node_share = settings.colsample_level, settings.colsample_node
         self.features = _sample_features(np.arange(len(plan.directions)), settings.colsample, key)
         self._is_monotone = bool(plan.directions.any())
-        self._is_sampled = self._level_share < 1 or self._node_share < 1
-        self._is_unconstrained = not (
-            self._is_monotone or self._is_sampled or len(plan.interactions)
-        )
+        is_sampled = self._level_share < 1 or self._node_share < 1
+        self._limits_features = is_sampled or len(plan.interactions) > 0
+        self._is_unconstrained = not (self._is_monotone or self._limits_features)
         self._keys = {0: key}
         self._bounds = np.array([[-np.inf, np.inf]])
         #: For each node, the groups of `interactions` that hold every feature above it.
@@ -65,25 +64,21 @@ class Constraints:
         if self._is_unconstrained:
             return _UNCONSTRAINED
         nodes = np.maximum(pairs[:, :2].reshape(-1), 0)  # The root stands in for no sibling.
-        depths = all_depths[nodes]
         bounds = self._bounds[nodes] if self._is_monotone else np.empty((0, 2))
         interactions = self._plan.interactions
-        is_limited = self._is_sampled or len(interactions)
-        allowed = np.zeros((len(nodes) if is_limited else 0, interactions.shape[1]), np.uint8)
+        limited = nodes if self._limits_features else nodes[:0]
+        allowed = np.zeros((len(limited), interactions.shape[1]), np.uint8)
         by_depth: dict[int, Ints] = {}
-        for node_allowed, node, depth in zip(
-            allowed, nodes.tolist(), depths.tolist(), strict=False
-        ):
-            if depth not in by_depth:
+        for node_allowed, node in zip(allowed, limited.tolist(), strict=True):
+            if (depth := int(all_depths[node])) not in by_depth:
                 key = derive_key(self._key, "level", depth)
                 by_depth[depth] = _sample_features(self.features, self._level_share, key)
             features = by_depth[depth]
             if len(interactions):
                 features = features[interactions[self._groups[node]].any(axis=0)[features]]
             if self._node_share < 1:
-                features = _sample_features(
-                    features, self._node_share, derive_key(self._keys[node], "")
-                )
+                key = derive_key(self._keys[node], "")
+                features = _sample_features(features, self._node_share, key)
             node_allowed[features] = 1
         return NodeConstraints(allowed, bounds)
 

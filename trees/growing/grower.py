@@ -41,14 +41,10 @@ class TreeGrower:
     def start_tree(self, outputs: slice, key: int) -> None:
         """Begin a tree for these outputs. `key` decides its samples of features."""
         self._constraints = Constraints(self._plan, key)
-        if not np.array_equal(self._constraints.features, self._features):
-            self._features, counts_rows = (
-                self._constraints.features,
-                self._plan.settings.min_leaf_rows > 1,
-            )
-            self._layout = HistogramLayout.make(
-                self._features, self._n_bins, self._exchange.size, counts_rows
-            )
+        if not np.array_equal(features := self._constraints.features, self._features):
+            self._features, counts_rows = features, self._plan.settings.min_leaf_rows > 1
+            n_ranks = self._exchange.size
+            self._layout = HistogramLayout.make(features, self._n_bins, n_ranks, counts_rows)
         self._backend.start_tree(outputs, self._layout)
         self._n_nodes, self._newest = 1, np.zeros(1, np.int64)
         self._lefts, self._depths = np.zeros((2, _INITIAL_NODES), np.int64)
@@ -93,8 +89,9 @@ class TreeGrower:
             self._splits = make_room(self._splits, stop)
             pool.node_slots = make_room(pool.node_slots, stop, fill=-1)
         self._n_nodes, pairs = stop, np.empty((2 * len(nodes), 4), np.int64)
+        lefts, depths = self._lefts, self._depths
         n_pairs = _add_children(
-            nodes, first, self._max_depth, pool.node_slots, self._lefts, self._depths, pairs
+            nodes, first, self._max_depth, pool.node_slots, lefts, depths, pairs
         )
         self._constraints.inherit(nodes, self._lefts, self._splits)
         self._backend.partition_rows(nodes, self._lefts, self._splits)

@@ -38,8 +38,7 @@ def make_monotone(structure: TreeStructure, directions: Ints, values: Floats) ->
         values[layer] = np.clip(values[layer], bounds[layer, 0], bounds[layer, 1])
         parents = layer[structure.lefts[layer] > 0]
         lefts, (low, high) = structure.lefts[parents], bounds[parents].T
-        middles = 0.5 * np.clip(values[lefts], low, high) + 0.5 * np.clip(
-            values[lefts + 1], low, high
-        )
+        left, right = np.clip(values[lefts], low, high), np.clip(values[lefts + 1], low, high)
+        middles = np.clip(0.5 * left + 0.5 * right, low, high)
         features = structure.splits[parents, FEATURE]
-        divide_bounds(bounds, parents, lefts, directions[features], np.clip(middles, low, high))
+        divide_bounds(bounds, parents, lefts, directions[features], middles)

@@ -33,21 +33,17 @@ def add_trees(graph: OnnxGraph, table: OnnxTable, schema: Schema, ensemble: Ense
     if not trees:
         return table.repeat(base_scores)
 
-    numeric, categorical = (
-        np.unique(forest.features[mask]).tolist() for mask in (forest.on_number, forest.on_category)
-    )
+    numeric = np.unique(forest.features[forest.on_number]).tolist()
+    categorical = np.unique(forest.features[forest.on_category]).tolist()
     columns = [table.read_columns(numeric)] if numeric else []
     for i in categorical:
         ids = list_levels(ensemble, i, len(schema.features[i].vocabulary or ())) + _FIRST_LEVEL
         columns.append(graph.cast(table.read_ids(i, ids, _MISSING), "float64"))
     positions = np.zeros(len(schema.features), np.int64)
     positions[numeric + categorical] = np.arange(len(numeric) + len(categorical))
-    sums = graph.add(
-        "TreeEnsemble",
-        graph.add("Concat", *columns, axis=1),
-        n_targets=len(base_scores),
-        **_describe(trees, positions, ensemble.levels),
-    )
+    inputs = graph.add("Concat", *columns, axis=1)
+    attributes = _describe(trees, positions, ensemble.levels)
+    sums = graph.add("TreeEnsemble", inputs, n_targets=len(base_scores), **attributes)
     return graph.add("Add", sums, base_scores)
 
 

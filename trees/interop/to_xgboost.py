@@ -13,7 +13,6 @@ from ...core.errors import SettingError
 from ...objectives import find_objective
 from ...tables.schema.kinds import Kind
 from ...tables.schema.schema import Feature, Schema
-from ...tables.shards.batch import matrix_column_name
 from ..model.ensemble import Ensemble
 from ..model.forest import Forest, list_levels
 from ..settings import BoostedTrees
@@ -51,10 +50,7 @@ class XGBoostModel:
         }
         # A model that was trained on an array takes that array: all its columns, as they are.
         self._width = schema.matrix_width or len(schema.features)
-        self._positions = np.arange(self._width)
-        if schema.matrix_width:
-            positions = {matrix_column_name(i): i for i in range(self._width)}
-            self._positions = np.array([positions[feature.name] for feature in schema.features])
+        self._positions = np.array(schema.matrix_positions or range(self._width))
         self._codes = {
             i: _read_codes(schema.features[i]) if schema.matrix_width else np.arange(len(levels))
             for i, levels in self._levels.items()
@@ -70,12 +66,8 @@ class XGBoostModel:
                 f"{_list_names(self._blurred)}: a value near a split may take the other side. "
                 "Shift or scale such a column before training, or use the format 'onnx'"
             )
-        vocabularies = {f.name: f.vocabulary or () for f in self._schema.features}
-        if names := [
-            n
-            for n, vocabulary in vocabularies.items()
-            if not "".join(map(str, vocabulary)).isascii()
-        ]:
+        texts = {f.name: "".join(map(str, f.vocabulary or ())) for f in self._schema.features}
+        if names := [name for name, text in texts.items() if not text.isascii()]:
             yield (
                 f"some categories of {_list_names(names)} are not ASCII, and XGBoost 3.2 mistakes "
                 "those of a pandas frame for others; give it an Arrow table"
@@ -207,13 +199,9 @@ class XGBoostModel:
             "split_type": tree.on_category[order].astype(int),
             "sum_hessian": _shorten(_find_positive_covers(tree)[order]),
         }
-        counts = {
-            "num_deleted": "0",
-            "num_feature": str(self._width),
-            "num_nodes": str(n_nodes),
-            "size_leaf_vector": "1",
-        }
-        return {"id": number, "tree_param": counts} | {k: v.tolist() for k, v in columns.items()}
+        counts = {"num_deleted": "0", "num_feature": str(self._width), "num_nodes": str(n_nodes)}
+        header = {"id": number, "tree_param": counts | {"size_leaf_vector": "1"}}
+        return header | {name: column.tolist() for name, column in columns.items()}
 
     def _list_right_codes(self, tree: Forest, node: int) -> Ints:
         """Return the categories that go right.

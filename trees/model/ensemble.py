@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.cpu.jit import Array, Floats, Floats2, Ints
-from ...tables.schema.schema import Schema
+from ...tables.schema.schema import Schema, non_null_schema
 from ...tables.shards.sparse import SparseRows
 from ..binning.bins import BinMapper
 from ..binning.categories import CategoryGroups
@@ -20,13 +20,11 @@ from .predictor import TreePredictor, make_predictors
 #: What an ensemble has besides its nodes, in one row.
 #: `levels` is 0 for a numeric feature. A category's level is its code, unless its feature
 #: has a size in `group_sizes`: then it is in that feature's run of `groups`.
-START_SCHEMA = pa.schema(
-    [
-        pa.field("base_scores", pa.list_(pa.float64()), False),
-        pa.field("levels", pa.list_(pa.int32()), False),
-        pa.field("group_sizes", pa.list_(pa.int32()), False),
-        pa.field("groups", pa.list_(pa.uint8()), False),
-    ]
+START_SCHEMA = non_null_schema(
+    base_scores=pa.list_(pa.float64()),
+    levels=pa.list_(pa.int32()),
+    group_sizes=pa.list_(pa.int32()),
+    groups=pa.list_(pa.uint8()),
 )
 
 
@@ -76,10 +74,8 @@ class Ensemble:
 
     @functools.cached_property
     def groups(self) -> CategoryGroups:
-        sizes, levels = (
-            self.start[name][0].values.to_numpy() for name in ("group_sizes", "groups")
-        )
-        return CategoryGroups(sizes.astype(np.int64), levels[None])
+        sizes = np.array(self.start["group_sizes"][0].values, np.int64)
+        return CategoryGroups(sizes, self.start["groups"][0].values.to_numpy()[None])
 
     @property
     def n_trees(self) -> int:
@@ -96,9 +92,8 @@ class Ensemble:
 
     def keep_rounds(self, rounds: int) -> "Ensemble":
         n_trees = rounds * len(self.base_scores) // self.tree_width
-        return Ensemble(
-            self.start, self.nodes[: int(np.searchsorted(self._column("tree"), n_trees))]
-        )
+        n_nodes = int(np.searchsorted(self._column("tree"), n_trees))
+        return Ensemble(self.start, self.nodes[:n_nodes])
 
     def to_levels(self, values: Floats2) -> Floats2:
         """Return (features, rows) values with levels in place of the categories' codes."""

@@ -8,22 +8,11 @@ from typing import Self
 
 import numpy as np
 
-from ...core.cpu.jit import (
-    Array,
-    Bytes2,
-    Floats,
-    Floats2,
-    Indices2,
-    Ints,
-    Ints2,
-    Out,
-    inline,
-    kernel,
-)
+from ...core.cpu.jit import Array, Bytes2, Floats, Floats2, Ints, Ints2, inline
 from ..binning.bins import N_BINS
 from .ensemble import Ensemble
 
-#: The columns of `Forest.splits`.
+#: The columns of the `splits` in `Forest.routing`.
 LEFT, FEATURE, ON_CATEGORY, MISSING_LEFT = range(4)
 
 
@@ -47,26 +36,18 @@ class Forest:
     @classmethod
     def of(cls, ensemble: Ensemble) -> Self:
         nodes = ensemble.nodes
-        lefts, features = (nodes[name].to_numpy().astype(np.int64) for name in ("left", "feature"))
+        integers = nodes.select(["tree", "output", "left", "feature"]).columns
+        trees, outputs, lefts, features = (np.array(column, np.int64) for column in integers)
         on_category = (lefts > 0) & (ensemble.levels[features] > 0)
         masks = np.zeros((len(nodes), N_BINS // 8), np.uint8)
         listed = nodes["categories"].filter(on_category).to_pylist()
         padded = b"".join(mask.ljust(N_BINS // 8, b"\0") for mask in listed)
         masks[on_category] = np.frombuffer(padded, np.uint8).reshape(-1, N_BINS // 8)
         values = nodes["value"].combine_chunks().flatten().to_numpy()
-        return cls(
-            trees=nodes["tree"].to_numpy().astype(np.int64),
-            outputs=nodes["output"].to_numpy().astype(np.int64),
-            lefts=lefts,
-            features=features,
-            thresholds=nodes["threshold"].to_numpy(),
-            missing_left=nodes["missing_left"].to_numpy(),
-            on_category=on_category,
-            masks=masks,
-            gains=nodes["gain"].to_numpy(),
-            covers=nodes["cover"].to_numpy(),
-            values=values.reshape(-1, ensemble.tree_width),
-        )
+        tests = nodes["threshold"].to_numpy(), nodes["missing_left"].to_numpy(), on_category, masks
+        gains, covers = nodes["gain"].to_numpy(), nodes["cover"].to_numpy()
+        values = values.reshape(-1, ensemble.tree_width)
+        return cls(trees, outputs, lefts, features, *tests, gains, covers, values)
 
     def __len__(self) -> int:
         return len(self.trees)
@@ -82,15 +63,10 @@ class Forest:
         return is_numeric
 
     @functools.cached_property
-    def splits(self) -> Ints2:
-        """The integer fields that `goes_left` reads, with a row per node."""
-        return np.stack([self.lefts, self.features, self.on_category, self.missing_left], axis=1)
-
-    def find_leaves(self, values: Floats2, out: Array) -> None:
-        """Fill int32 (rows, trees) with each row's leaf, for (features, rows) levels."""
-        _find_leaves(
-            self.bounds, self.splits, self.thresholds, self.masks, values, out.view(np.uint32)
-        )
+    def routing(self) -> tuple[Ints, Ints2, Floats, Bytes2]:
+        """What a kernel needs to route rows: `bounds`, and the arrays that `goes_left` reads."""
+        splits = np.stack([self.lefts, self.features, self.on_category, self.missing_left], axis=1)
+        return self.bounds, splits, self.thresholds, self.masks
 
     def list_trees(self) -> Iterator["Forest"]:
         for start, stop in itertools.pairwise(self.bounds.tolist()):
@@ -122,24 +98,3 @@ def goes_left(x: float, node: int, splits: Ints2, thresholds: Floats, masks: Byt
     if splits[node, ON_CATEGORY]:
         return bool((masks[node, int(x) >> 3] >> (int(x) & 7)) & 1)
     return bool(x <= thresholds[node])
-
-
-@kernel
-def _find_leaves(
-    bounds: Ints,
-    splits: Ints2,
-    thresholds: Floats,
-    masks: Bytes2,
-    values: Floats2,
-    out: Out[Indices2],
-) -> None:
-    for tree in range(len(bounds) - 1):
-        root = bounds[tree]
-        for row in range(values.shape[1]):
-            node = root
-            while splits[node, LEFT]:
-                is_left = goes_left(
-                    values[splits[node, FEATURE], row], node, splits, thresholds, masks
-                )
-                node = root + splits[node, LEFT] + (0 if is_left else 1)
-            out[row, tree] = node - root

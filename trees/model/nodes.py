@@ -6,30 +6,29 @@ import numpy as np
 import pyarrow as pa
 
 from ...core.cpu.jit import Array, Ints, Ints2
+from ...tables.schema.schema import non_null_schema
 from ..binning.bins import BinMapper
 from ..structure import FEATURE, LAST_BIN, MASK, Tree
 
 #: A tree's nodes are adjacent, in breadth-first order.
-NODE_SCHEMA = pa.schema(
-    [
-        pa.field("tree", pa.int32(), False),
-        # The first score that the tree's values are added to.
-        pa.field("output", pa.int32(), False),
-        # The left child's position in its tree, or 0 for a leaf. The right child follows it.
-        pa.field("left", pa.int32(), False),
-        # -1 for a leaf.
-        pa.field("feature", pa.int32(), False),
-        # A number goes left if it is at most this.
-        pa.field("threshold", pa.float64(), False),
-        pa.field("missing_left", pa.bool_(), False),
-        # For a categorical split: bit i, lowest first, is set if level i goes left.
-        pa.field("categories", pa.binary(), False),
-        pa.field("gain", pa.float64(), False),
-        # The sum of the hessians of the rows that trained the node.
-        pa.field("cover", pa.float64(), False),
-        # What the node adds to the scores if it is a leaf, with the learning rate applied.
-        pa.field("value", pa.list_(pa.float64()), False),
-    ]
+NODE_SCHEMA = non_null_schema(
+    tree=pa.int32(),
+    # The first score that the tree's values are added to.
+    output=pa.int32(),
+    # The left child's position in its tree, or 0 for a leaf. The right child follows it.
+    left=pa.int32(),
+    # -1 for a leaf.
+    feature=pa.int32(),
+    # A number goes left if it is at most this.
+    threshold=pa.float64(),
+    missing_left=pa.bool_(),
+    # For a categorical split: bit i, lowest first, is set if level i goes left.
+    categories=pa.binary(),
+    gain=pa.float64(),
+    # The sum of the hessians of the rows that trained the node.
+    cover=pa.float64(),
+    # What the node adds to the scores if it is a leaf, with the learning rate applied.
+    value=pa.list_(pa.float64()),
 )
 
 
@@ -43,7 +42,7 @@ def to_node_table(trees: Sequence[Tree], bins: BinMapper) -> pa.Table:
 
     sizes = np.array([len(tree.structure.nodes) for tree in trees])
     splits, is_split = join(lambda t: t.structure.splits), join(lambda t: t.structure.lefts) > 0
-    features, values = splits[:, FEATURE], join(lambda t: t.stats.values)
+    features, values = splits[:, FEATURE], join(lambda t: t.values)
     on_category = is_split & bins.is_categorical[features]
     # In breadth-first order, a tree's k-th split has the children 2k + 1 and 2k + 2.
     n_before: Array = np.cumsum(is_split) - is_split
@@ -56,8 +55,8 @@ def to_node_table(trees: Sequence[Tree], bins: BinMapper) -> pa.Table:
         np.where(is_split & ~on_category, bins.edges[features, splits[:, LAST_BIN] - 1], 0.0),
         is_split & (splits[:, MASK] & 1).astype(bool),
         _pack_categories(splits, (bins.n_bins[features] - 1) * on_category),
-        np.where(is_split, join(lambda t: t.stats.gains), 0.0),
-        join(lambda t: t.stats.covers),
+        np.where(is_split, join(lambda t: t.gains), 0.0),
+        join(lambda t: t.covers),
         pa.ListArray.from_arrays(np.arange(len(values) + 1) * values.shape[1], values.reshape(-1)),
     ]
     return pa.table(columns, schema=NODE_SCHEMA)

@@ -58,9 +58,9 @@ class TreePredictor:
         )
         trees = trees - trees[0]
         roots = np.searchsorted(trees, np.arange(len(depths)))
-        self._trees = np.zeros((len(depths), 6), np.int64)
-        self._trees[:, :3] = np.stack([roots, depths, outputs[roots]], axis=1)
-        self._values = nodes["value"].combine_chunks().flatten().to_numpy().reshape(len(nodes), -1)
+        tree_table = np.zeros((len(depths), 6), np.int64)
+        tree_table[:, :3] = np.stack([roots, depths, outputs[roots]], axis=1)
+        values = nodes["value"].combine_chunks().flatten().to_numpy().reshape(len(nodes), -1)
         # Only the features that have splits are binned. A leaf reads the first.
         self._used, used_ids = np.unique(np.maximum(features, 0).astype(int), return_inverse=True)
         self._used_ids = np.full(len(levels), -1)
@@ -84,16 +84,15 @@ class TreePredictor:
             last_bins[splits] = np.searchsorted(edges[-1], thresholds[splits]) + 1
             goes_right[splits] = tails[last_bins[splits]]
         goes_right[:, 0] |= (lefts > 0) & ~missing_left
-        self._goes_right = goes_right.view("<u4").astype(np.uint32, copy=False)
+        masks = goes_right.view("<u4").astype(np.uint32, copy=False)
         self._bins = BinMapper.from_edges(edges, levels[self._used] > 0)
         following = np.where(lefts > 0, roots[trees] + lefts, np.arange(len(nodes)))
-        self._links = np.stack([used_ids, following], axis=1).astype(np.uint32)
-        self._tests = np.empty((np.count_nonzero(last_bins), 5), np.uint32)
-        self._ends = np.zeros(len(self._tests) + len(depths), np.uint32)
+        links = np.stack([used_ids, following], axis=1).astype(np.uint32)
+        tests = np.empty((np.count_nonzero(last_bins), 5), np.uint32)
+        ends = np.zeros(len(tests) + len(depths), np.uint32)
         scratch = np.empty((2, len(nodes)), np.int64)
-        _compile_tops(
-            self._links, self._goes_right, last_bins, scratch, self._trees, self._tests, self._ends
-        )
+        _compile_tops(links, masks, last_bins, scratch, tree_table, tests, ends)
+        self._model = tree_table, tests, ends, links, masks, values
 
     def add_scores(self, values: Floats2, scores: Floats2) -> None:
         """Add the trees' values to (outputs, rows) scores, for (features, rows) levels."""
@@ -114,10 +113,7 @@ class TreePredictor:
     def _add(self, columns: Bytes2, first: int, scores: Floats2) -> None:
         block = np.empty((len(columns) + 1, _BLOCK_ROWS), np.uint8)
         at = np.empty(_BLOCK_ROWS, np.uint32)
-        _add_trees(
-            columns, self._trees, self._tests, self._ends, self._links, self._goes_right,
-            self._values, first, block, at, scores,
-        )  # fmt: skip
+        _add_trees(columns, *self._model, first, block, at, scores)
 
 
 def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
@@ -220,9 +216,7 @@ def _add_trees(
                 while link[2 * np.int64(at[i]) + 1] != at[i]:
                     at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, masks)
             for k in range(width):
-                out, leaf_values = (
-                    pointer(scores[tree[_OUTPUT] + k], first + start),
-                    pointer(values, k),
-                )
+                out = pointer(scores[tree[_OUTPUT] + k], first + start)
+                leaf_values = pointer(values, k)
                 for i in range(count):
                     out[i] += leaf_values[np.int64(at[i]) * width]

@@ -60,18 +60,13 @@ class TreeShap:
         forest, n_outputs, n_used = self._forest, len(self.bias), len(self._used)
         states = np.empty((self._max_nodes, _ROWS), np.uint8)
         products, sums = np.empty((2, self._max_nodes, _ROWS))
+        model = *forest.routing, self._trees, self._links, self._shares, forest.values, self._points
         for start in range(0, len(out), _ROWS):
-            block_out, contributions = (
-                out[start : start + _ROWS],
-                np.zeros((n_used, n_outputs, _ROWS)),
-            )
+            block_out = out[start : start + _ROWS]
+            contributions = np.zeros((n_used, n_outputs, _ROWS))
             block = np.ascontiguousarray(values[:, start : start + _ROWS])
             flat = contributions.reshape(n_used, n_outputs * _ROWS)
-            _add_shapley(
-                forest.bounds, forest.splits, forest.thresholds, forest.masks, self._trees,
-                self._links, self._shares, forest.values, self._points, block, states, products,
-                sums, flat,
-            )  # fmt: skip
+            _add_shapley(*model, block, states, products, sums, flat)
             block_out[:, :, self._used] = contributions[:, :, : len(block_out)].T
         out[:, :, -1] = self.bias
 
@@ -168,10 +163,8 @@ def _add_shapley(
                     z, off = shares[root + child, _Z], shares[root + child, _SHARE]
                     before = shares[root + links[root + child, _EARLIER], _Z] * (1 - t) + t
                     leaving, on = z * (1 - t) / before, (z * (1 - t) + t) / before
-                    state, at_node = (
-                        pointer(states, child * _ROWS),
-                        pointer(products, child * _ROWS),
-                    )
+                    state = pointer(states, child * _ROWS)
+                    at_node = pointer(products, child * _ROWS)
                     for i in range(n_rows):
                         factor = leaving if state[i] == _LEAVING else off
                         at_node[i] = above[i] * (on if state[i] == _ON else factor)
@@ -192,10 +185,8 @@ def _add_shapley(
                     for child in range(left, left + 2):
                         z = shares[root + child, _Z]
                         on = weight * ((1 - z) / (z * (1 - t) + t) - taken_back)
-                        state, at_node = (
-                            pointer(states, child * _ROWS),
-                            pointer(sums, child * _ROWS),
-                        )
+                        state = pointer(states, child * _ROWS)
+                        at_node = pointer(sums, child * _ROWS)
                         for i in range(n_rows):
                             factor = leaving if state[i] == _LEAVING else 0.0
                             out[i] += at_node[i] * (on if state[i] == _ON else factor)

@@ -11,11 +11,11 @@ from ...binning.dataset import BinnedDataset
 from ...plan import TreePlan
 from ...structure import TreeStructure, make_room
 from ..base import HistogramLayout, NodeConstraints, Scale
-from .histograms import make_histogram_builder
+from .histograms import HistogramBuilder
 from .partition import RowPartition
 from .quantize import TASK_ROWS, Quantizer
 from .sampling import RowSampler
-from .scalar_splitter import ScalarSplitter
+from .splitter import Splitter
 from .vector_splitter import VectorSplitter
 
 
@@ -43,12 +43,11 @@ class CpuBackend:
         self._leaf_ids = np.zeros(columns.shape[1], np.uint32)
         self._valid_leaf_ids = np.zeros(0 if valid is None else valid.columns.shape[1], np.uint32)
         self._sampler = RowSampler(plan.settings, dataset.row_ids.start, exchange)
-        self._quantizer = Quantizer(
-            dataset.row_ids, dataset.n_rows, weights, objective.has_outliers, exchange, pool
-        )
-        self._builder = make_histogram_builder(self._rows, exchange.group, pool)
+        ids, has_outliers = dataset.row_ids, objective.has_outliers
+        self._quantizer = Quantizer(ids, dataset.n_rows, weights, has_outliers, exchange, pool)
+        self._builder = HistogramBuilder(self._rows, exchange.group, pool)
         self._has_vector_leaves = plan.tree_width > 1
-        splitter = VectorSplitter if self._has_vector_leaves else ScalarSplitter
+        splitter = VectorSplitter if self._has_vector_leaves else Splitter
         self._splitter = splitter(dataset.bins, plan, exchange.rank, pool)
 
     def write_scores(self, name: str, scores: Floats2) -> None:
@@ -86,9 +85,9 @@ class CpuBackend:
         if not self._has_vector_leaves:
             gradients, hessians = derivatives.gradients[outputs], derivatives.hessians[outputs]
             derivatives = Derivatives(gradients, hessians, derivatives.peaks[outputs])
-        self._quantized = quantized = self._quantizer.quantize(derivatives, key)
-        self._splitter.set_gradients(quantized)
-        return quantized.scale, len(quantized.values)
+        self._quantized, scale = self._quantizer.quantize(derivatives, key)
+        self._splitter.set_scale(scale, len(self._quantized))
+        return scale, len(self._quantized)
 
     def count_rows(self, pairs: Ints2) -> Ints2:
         return self._rows.count(pairs)
@@ -97,7 +96,7 @@ class CpuBackend:
         self._splitter.cache = make_room(self._splitter.cache, n_slots)
 
     def build_histograms(self, nodes: Ints, first_slots: Ints) -> list[Ints2]:
-        return self._builder.build(self._quantized.values, nodes, first_slots)
+        return self._builder.build(self._quantized, nodes, first_slots)
 
     def find_splits(
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints

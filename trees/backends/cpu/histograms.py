@@ -10,31 +10,19 @@ of the strip, and only the first pass waits for memory. A thread sums into its s
 flushes that into the slot, under a lock for each strip.
 """
 
-import abc
 import itertools
 
 import numpy as np
 
 from ....core.cpu.intrinsics import Pointer, atomic_swap, pointer, prefetch, shared_range
-from ....core.cpu.jit import (
-    Bytes,
-    Bytes2,
-    Indices,
-    Indices2,
-    Ints,
-    Ints2,
-    Out,
-    Shorts2,
-    inline,
-    kernel,
-)
+from ....core.cpu.jit import Bytes, Bytes2, Indices, Ints, Ints2, Out, Shorts2, inline, kernel
 from ....core.cpu.threads import ThreadPool
 from ....core.group import Group
 from ....core.tensors import allocate
 from ...binning.bins import N_BINS
-from ...binning.sparse import SparseBins
+from ...binning.dataset import SparseBins
 from ..base import HistogramLayout
-from .partition import MAX_CHUNK_ROWS, RowPartition, count_rows
+from .partition import BEGIN, MAX_CHUNK_ROWS, Ranges, RowPartition, count_rows
 
 _STRIP, _BLOCK = 64, 16
 #: Their lines of one strip stay in the L2 cache.
@@ -45,13 +33,18 @@ _PREFETCH_ROWS, _NEAR_ROWS = 48, 8
 _UNTOUCHED, _BUSY, _WRITTEN = range(3)
 
 
-class HistogramBuilder(abc.ABC):
+class HistogramBuilder:
     """Sums the quantized gradients of a partition's rows, by node, feature and bin."""
 
     def __init__(self, rows: RowPartition, group: Group, pool: ThreadPool) -> None:
         self._rows, self._group, self._pool = rows, group, pool
-        self._out = np.empty(0, np.int64)
+        self._out, self._strips = np.empty(0, np.int64), np.empty(0, np.uint8)
         self._row_lists = np.zeros((pool.threads, MAX_CHUNK_ROWS + _PREFETCH_ROWS), np.int64)
+        if isinstance(rows.columns, SparseBins):
+            self._sums = np.zeros((pool.threads, rows.columns.offsets[-1]), np.int64)
+        else:
+            self._sums = allocate((pool.threads, _STRIP * N_BINS), "int64")
+            self._gathered = np.empty((pool.threads, MAX_CHUNK_ROWS), np.int64)
 
     def set_layout(self, layout: HistogramLayout) -> None:
         cuts, n_owned = layout.offsets[layout.rank_bounds], np.diff(layout.rank_bounds)
@@ -60,100 +53,51 @@ class HistogramBuilder(abc.ABC):
         #: For each feature: the start and size of its owner's share, and its offset and size there.
         self._spans = np.stack([starts, sizes, offsets, n_bins], axis=1)
         self._layout, self._cuts = layout, cuts.tolist()
+        if not isinstance(columns := self._rows.columns, SparseBins):
+            n_whole, rest = divmod(len(layout.features) - 1, _STRIP)
+            n_bytes = (n_whole * _STRIP + max(4, 1 << rest.bit_length())) * columns.shape[1]
+            if len(self._strips) != n_bytes:
+                self._strips = allocate((n_bytes,), "uint8")
+            self._pool.run(_fill_strips, columns, layout.features, self._strips)
 
     def build(self, gradients: Ints2, nodes: Ints, first_slots: Ints) -> list[Ints2]:
         """`Backend.build_histograms`, for (channels, rows) quantized gradients."""
-        n_slots, cuts, rows = int(first_slots[-1]), self._cuts, self._rows
+        n_slots, cuts, rows, layout = int(first_slots[-1]), self._cuts, self._rows, self._layout
         if len(self._out) < n_slots * cuts[-1]:
             self._out = self._group.allocate(2 * n_slots * cuts[-1], "int64")
         tasks = np.empty((len(nodes) * (len(rows.order) + 1), 4), np.int64)
-        tasks = tasks[: _plan_tasks(rows.begin, rows.end, nodes, self._pool.threads, tasks)]
+        tasks = tasks[: _plan_tasks(rows.ranges, nodes, self._pool.threads, tasks)]
         locks = np.zeros((n_slots, -(-len(self._spans) // _STRIP)), np.int64)
-        self._run_kernel(gradients, nodes, first_slots, tasks, locks)
+        work = gradients, layout.counts_rows, rows.order, rows.ranges, nodes, first_slots, tasks
+        buffers = self._spans, self._row_lists, self._sums, locks, self._out
+        if isinstance(bins := rows.columns, SparseBins):
+            entries = bins.row_starts, bins.cells, bins.offsets, bins.zero_bins
+            self._pool.run(_add_sparse_rows, *entries, layout.features, *work, *buffers)
+        else:
+            self._pool.run(_add_dense_rows, self._strips, self._gathered, *work, *buffers)
         return [
             self._out[start * n_slots : stop * n_slots].reshape(n_slots, stop - start)
             for start, stop in itertools.pairwise(cuts)
         ]
 
-    @abc.abstractmethod
-    def _run_kernel(
-        self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
-    ) -> None:
-        """Add the tasks' rows to `self._out`."""
-
-
-class _DenseBuilder(HistogramBuilder):
-    """Builds from dense bins, of which it keeps a row-major copy for the tree's features."""
-
-    def __init__(self, columns: Bytes2, rows: RowPartition, group: Group, pool: ThreadPool) -> None:
-        super().__init__(rows, group, pool)
-        self._columns, self._strips = columns, np.empty(0, np.uint8)
-        self._gathered = np.empty((pool.threads, MAX_CHUNK_ROWS), np.int64)
-        self._sums = allocate((pool.threads, _STRIP * N_BINS), "int64")
-
-    def set_layout(self, layout: HistogramLayout) -> None:
-        super().set_layout(layout)
-        n_whole, rest = divmod(len(layout.features) - 1, _STRIP)
-        n_bytes = (n_whole * _STRIP + max(4, 1 << rest.bit_length())) * self._columns.shape[1]
-        if len(self._strips) != n_bytes:
-            self._strips = allocate((n_bytes,), "uint8")
-        self._pool.run(_fill_strips, self._columns, layout.features, self._strips)
-
-    def _run_kernel(
-        self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
-    ) -> None:
-        self._pool.run(
-            _add_dense_rows, self._strips, self._gathered, self._sums, gradients,
-            self._layout.counts_rows, self._rows.order, self._rows.begin, self._rows.end, nodes,
-            first_slots, tasks, self._spans, self._row_lists, locks, self._out,
-        )  # fmt: skip
-
-
-class _SparseBuilder(HistogramBuilder):
-    """Builds from sparse bins, by the entries of each row."""
-
-    def __init__(
-        self, bins: SparseBins, rows: RowPartition, group: Group, pool: ThreadPool
-    ) -> None:
-        super().__init__(rows, group, pool)
-        self._bins, self._sums = bins, np.zeros((pool.threads, bins.offsets[-1]), np.int64)
-
-    def _run_kernel(
-        self, gradients: Ints2, nodes: Ints, first_slots: Ints, tasks: Ints2, locks: Ints2
-    ) -> None:
-        self._pool.run(
-            _add_sparse_rows, self._bins.row_starts, self._bins.cells, self._bins.offsets,
-            self._bins.zero_bins, self._layout.features, self._sums, gradients,
-            self._layout.counts_rows, self._rows.order, self._rows.begin, self._rows.end, nodes,
-            first_slots, tasks, self._spans, self._row_lists, locks, self._out,
-        )  # fmt: skip
-
-
-def make_histogram_builder(rows: RowPartition, group: Group, pool: ThreadPool) -> HistogramBuilder:
-    if isinstance(rows.columns, SparseBins):
-        return _SparseBuilder(rows.columns, rows, group, pool)
-    return _DenseBuilder(rows.columns, rows, group, pool)
-
 
 @kernel
-def _plan_tasks(
-    begin: Indices2, end: Indices2, nodes: Ints, threads: int, tasks: Out[Ints2]
-) -> int:
+def _plan_tasks(ranges: Ranges, nodes: Ints, threads: int, tasks: Out[Ints2]) -> int:
     """Write tasks (index of the node, first chunk, stop chunk, rows), and return their number.
 
     A large node is shared among threads by rows. A small one is a single task. None has so many
     rows that packed sums could overflow.
     """
-    n_chunks, total = begin.shape[1], 0
+    n_chunks, total = ranges.shape[2], 0
     for node in nodes:
         for chunk in range(n_chunks):
-            total += count_rows(begin, end, node, chunk)
+            total += count_rows(ranges, node, chunk)
     limit = MAX_CHUNK_ROWS if threads == 1 else min(MAX_CHUNK_ROWS, total // (4 * threads))
     n_tasks = 0
     for index in range(len(nodes)):
         first, n_rows = 0, 0
         for chunk in range(n_chunks + 1):
-            more = count_rows(begin, end, nodes[index], chunk) if chunk < n_chunks else 0
+            more = count_rows(ranges, nodes[index], chunk) if chunk < n_chunks else 0
             if chunk == n_chunks or (n_rows and n_rows + more > limit):
                 task = tasks[n_tasks]
                 task[0], task[1], task[2], task[3] = index, first, chunk, n_rows
@@ -169,14 +113,12 @@ def _plan_tasks(
 
 
 @inline
-def _list_rows(
-    order: Shorts2, begin: Indices2, end: Indices2, node: int, task: Ints, rows: Pointer
-) -> int:
+def _list_rows(order: Shorts2, ranges: Ranges, node: int, task: Ints, rows: Pointer) -> int:
     """Write the shard's numbers of a node's rows in a task's chunks, and return their count."""
     count = 0
     for chunk in range(task[1], task[2]):
-        first, size = chunk * order.shape[1], count_rows(begin, end, node, chunk)
-        local, out = pointer(order, first + begin[node, chunk]), pointer(rows, count)
+        first, size = chunk * order.shape[1], count_rows(ranges, node, chunk)
+        local, out = pointer(order, first + ranges[node, BEGIN, chunk]), pointer(rows, count)
         for i in range(size):
             out[i] = first + local[i]
         count += size
@@ -277,17 +219,16 @@ def _add_dense_rows(
     tickets: Out[Ints],
     strips: Bytes,
     gather_scratch: Out[Ints2],
-    sum_scratch: Out[Ints2],
     gradients: Ints2,
     counts_rows: bool,
     order: Shorts2,
-    begin: Indices2,
-    end: Indices2,
+    ranges: Ranges,
     nodes: Ints,
     first_slots: Ints,
     tasks: Ints2,
     spans: Ints2,
     row_scratch: Out[Ints2],
+    sum_scratch: Out[Ints2],
     locks: Out[Ints2],
     out: Out[Ints],
 ) -> None:
@@ -297,7 +238,7 @@ def _add_dense_rows(
     sums = pointer(sum_scratch[thread], 0)
     for ticket in shared_range(tickets, len(tasks), 1):
         index = tasks[ticket, 0]
-        count = _list_rows(order, begin, end, nodes[index], tasks[ticket], rows)
+        count = _list_rows(order, ranges, nodes[index], tasks[ticket], rows)
         for channel in range(n_channels):
             slot, unpack = _find_slot(first_slots, index, channel, n_channels)
             values, is_count = pointer(gradients, channel * n_rows), channel == len(gradients)
@@ -339,17 +280,16 @@ def _add_sparse_rows(
     offsets: Ints,
     zero_bins: Bytes,
     features: Ints,
-    sum_scratch: Out[Ints2],
     gradients: Ints2,
     counts_rows: bool,
     order: Shorts2,
-    begin: Indices2,
-    end: Indices2,
+    ranges: Ranges,
     nodes: Ints,
     first_slots: Ints,
     tasks: Ints2,
     spans: Ints2,
     row_scratch: Out[Ints2],
+    sum_scratch: Out[Ints2],
     locks: Out[Ints2],
     out: Out[Ints],
 ) -> None:
@@ -359,7 +299,7 @@ def _add_sparse_rows(
     n_channels = len(gradients) + counts_rows
     for ticket in shared_range(tickets, len(tasks), 1):
         index = tasks[ticket, 0]
-        count = _list_rows(order, begin, end, nodes[index], tasks[ticket], rows)
+        count = _list_rows(order, ranges, nodes[index], tasks[ticket], rows)
         for channel in range(n_channels):
             slot, unpack = _find_slot(first_slots, index, channel, n_channels)
             values, total = pointer(gradients, channel * gradients.shape[1]), 0

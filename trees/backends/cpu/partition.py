@@ -5,51 +5,29 @@ need no merge step, a row's number takes 16 bits, and a chunk's bins and scores 
 
     order[chunk]    3 7 9 | 0 1 4 8 | 2 5 6       rows, counted from the chunk's first
                     ^     ^
-      begin[node, chunk]  end[node, chunk]        a node's children divide its range
+                BEGIN     END                     in `ranges`; a node's children divide its range
 """
 
-from dataclasses import dataclass
+from typing import Annotated, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ....core.cpu.intrinsics import Pointer, pointer, shared_range
-from ....core.cpu.jit import (
-    Bytes,
-    Bytes2,
-    Floats,
-    Indices,
-    Indices2,
-    Ints,
-    Ints2,
-    Out,
-    Shorts2,
-    inline,
-    kernel,
-)
+from ....core.cpu.jit import Bytes, Bytes2, Indices, Ints, Ints2, Out, Shorts2, inline, kernel
 from ....core.cpu.simd import PARTITION_WIDTH, partition_vector
 from ....core.cpu.threads import ThreadPool
-from ....core.hashing import uniform
-from ...binning.sparse import SparseBins
+from ...binning.dataset import SparseBins
 from ...structure import FEATURE, TreeStructure, make_room, unpack_masks
+from .sampling import ALL_ROWS, RowSample, fill_root
 
+#: (nodes, `BEGIN` or `END`, chunks).
+Ranges: TypeAlias = Annotated[NDArray[np.uint32], "uint32", 3]
+BEGIN, END = range(2)
 MAX_CHUNK_ROWS = 1 << 15
 _MIN_CHUNK_ROWS = 1 << 12
 #: The rows whose sides are looked up before any of them is moved.
 _RUN_ROWS = 1024
-
-
-@dataclass(frozen=True, eq=False)
-class RowSample:
-    """The rows whose draw, a hash of `key` and their id, is below their chance."""
-
-    first_id: int
-    key: int
-    chance: float
-    #: A chance for each row, or else empty.
-    chances: Floats
-
-
-_ALL_ROWS = RowSample(0, 0, 1.0, np.empty(0))
 
 
 class RowPartition:
@@ -63,39 +41,29 @@ class RowPartition:
         self.chunk_rows = max(_MIN_CHUNK_ROWS, -(-n_rows // max(n_chunks, 1)))
         n_chunks = -(-n_rows // self.chunk_rows)
         self.order = np.empty((n_chunks, self.chunk_rows), np.uint16)
-        self.begin = np.zeros((1, n_chunks), np.uint32)
-        self.end = np.zeros((1, n_chunks), np.uint32)
+        self.ranges = np.zeros((1, 2, n_chunks), np.uint32)
         self._rights = np.empty((pool.threads, self.chunk_rows + PARTITION_WIDTH), np.uint16)
         self._sides = np.empty((pool.threads, _RUN_ROWS), np.uint8)
         self._spread = np.zeros((pool.threads, self.chunk_rows), np.uint8)
 
-    def reset(self, sample: RowSample = _ALL_ROWS, *, inside: bool = True) -> None:
+    def reset(self, sample: RowSample = ALL_ROWS, *, inside: bool = True) -> None:
         """Put into the root the rows of the sample, or all the others."""
-        self._pool.run(
-            _fill_root, self.columns.shape[1], sample.first_id, sample.key, sample.chance,
-            sample.chances, inside, self.order, self.end,
-        )  # fmt: skip
+        n_rows, ends = self.columns.shape[1], self.ranges[0, END]
+        self._pool.run(fill_root, n_rows, *sample, inside, self.order, ends)
 
     def split(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:
         """`Backend.partition_rows`. In `nodes`, a node comes after its parent."""
-        if len(lefts) > len(self.begin):
-            self.begin = make_room(self.begin, len(lefts))
-            self.end = make_room(self.end, len(lefts))
+        self.ranges = make_room(self.ranges, len(lefts))
         features, goes_left = splits[nodes, FEATURE], unpack_masks(splits, nodes)
-        columns, order, begin, end = self.columns, self.order, self.begin, self.end
-        rights, sides = self._rights, self._sides
+        columns, buffers = self.columns, (self.order, self.ranges, self._rights, self._sides)
         if isinstance(columns, SparseBins):
             flips = np.arange(goes_left.shape[1]) ^ columns.zero_bins[features, None]
             goes_left = np.take_along_axis(goes_left, flips, axis=1)
-            self._pool.run(
-                _split_sparse_rows, columns.column_starts, columns.rows, columns.flipped_bins,
-                nodes, lefts, features, goes_left, order, begin, end, rights, sides, self._spread,
-            )  # fmt: skip
+            entries = columns.column_starts, columns.rows, columns.flipped_bins
+            tests = nodes, lefts, features, goes_left
+            self._pool.run(_split_sparse_rows, *entries, *tests, *buffers, self._spread)
         else:
-            self._pool.run(
-                _split_rows, columns, nodes, lefts, features, goes_left, order, begin, end, rights,
-                sides,
-            )  # fmt: skip
+            self._pool.run(_split_rows, columns, nodes, lefts, features, goes_left, *buffers)
 
     def route(self, structure: TreeStructure, leaf_ids: Indices) -> None:
         """Move the rows from the root down a finished tree, and write their leaf ids."""
@@ -106,57 +74,26 @@ class RowPartition:
     def count(self, nodes: Ints2) -> Ints2:
         """`Backend.count_rows`. The node -1 has 0."""
         counts = np.empty((len(nodes), 2), np.int64)
-        _count(self.begin, self.end, nodes, counts)
+        _count(self.ranges, nodes, counts)
         return counts
 
     def write_leaf_ids(self, leaves: Ints, leaf_ids: Indices) -> None:
         """For each row that is in one of `leaves`, write that leaf's position among them."""
-        self._pool.run(_write_leaf_ids, self.order, self.begin, self.end, leaves, leaf_ids)
+        self._pool.run(_write_leaf_ids, self.order, self.ranges, leaves, leaf_ids)
 
 
 @inline
-def count_rows(begin: Indices2, end: Indices2, node: int, chunk: int) -> int:
-    return int(np.int64(end[node, chunk] - begin[node, chunk]))
+def count_rows(ranges: Ranges, node: int, chunk: int) -> int:
+    return int(np.int64(ranges[node, END, chunk] - ranges[node, BEGIN, chunk]))
 
 
 @kernel
-def _count(begin: Indices2, end: Indices2, nodes: Ints2, counts: Out[Ints2]) -> None:
+def _count(ranges: Ranges, nodes: Ints2, counts: Out[Ints2]) -> None:
     for i in range(len(nodes)):
         for side in range(2):
             counts[i, side] = 0
-            for chunk in range(begin.shape[1] if nodes[i, side] >= 0 else 0):
-                counts[i, side] += count_rows(begin, end, nodes[i, side], chunk)
-
-
-@kernel
-def _fill_root(
-    thread: int,
-    tickets: Out[Ints],
-    n_rows: int,
-    first_id: int,
-    key: int,
-    chance: float,
-    chances: Floats,
-    inside: bool,
-    order: Out[Shorts2],
-    end: Out[Indices2],
-) -> None:
-    """List each chunk's rows that are inside the `RowSample`, or those that are outside it."""
-    n_chunks, chunk_rows = order.shape
-    for chunk in shared_range(tickets, n_chunks, 1):
-        first = chunk * chunk_rows
-        rows, size = pointer(order, first), min(chunk_rows, n_rows - first)
-        if chance >= 1.0:
-            for i in range(size):
-                rows[i] = i
-            end[0, chunk] = size
-        else:
-            count = 0
-            for i in range(size):
-                draw = uniform(key, first_id + first + i)
-                rows[count] = i
-                count += (draw < (chances[first + i] if len(chances) else chance)) == inside
-            end[0, chunk] = count
+            for chunk in range(ranges.shape[2] if nodes[i, side] >= 0 else 0):
+                counts[i, side] += count_rows(ranges, nodes[i, side], chunk)
 
 
 @inline
@@ -174,13 +111,12 @@ def _split_chunk(
     table: Pointer,
     task: tuple[int, int, int],
     order: Shorts2,
-    begin: Indices2,
-    end: Indices2,
+    ranges: Ranges,
     scratch: tuple[Pointer, Pointer],
 ) -> None:
     """Partition one chunk's rows of one node, stably. `table` has 1 for a bin that goes left."""
     node, left, chunk = task
-    start, stop = np.int64(begin[node, chunk]), np.int64(end[node, chunk])
+    start, stop = np.int64(ranges[node, BEGIN, chunk]), np.int64(ranges[node, END, chunk])
     rows = pointer(order, chunk * order.shape[1] + start)
     rights, sides = scratch
     n_left, n_dealt = 0, int(stop - start) & -PARTITION_WIDTH
@@ -204,8 +140,8 @@ def _split_chunk(
         n_left = _move(rows[i], table[bins[rows[i]]], i, n_left, rows, rights)
     for i in range(stop - start - n_left):
         rows[n_left + i] = rights[i]
-    begin[left, chunk], end[left, chunk] = start, start + n_left
-    begin[left + 1, chunk], end[left + 1, chunk] = start + n_left, stop
+    ranges[left, BEGIN, chunk], ranges[left, END, chunk] = start, start + n_left
+    ranges[left + 1, BEGIN, chunk], ranges[left + 1, END, chunk] = start + n_left, stop
 
 
 @kernel
@@ -218,8 +154,7 @@ def _split_rows(
     features: Ints,
     goes_left: Bytes2,
     order: Out[Shorts2],
-    begin: Out[Indices2],
-    end: Out[Indices2],
+    ranges: Out[Ranges],
     rights: Out[Shorts2],
     sides: Out[Bytes2],
 ) -> None:
@@ -231,7 +166,7 @@ def _split_rows(
             bins = pointer(columns, features[split] * columns.shape[1] + chunk * chunk_rows)
             table = pointer(goes_left, split * goes_left.shape[1])
             task = nodes[split], lefts[nodes[split]], chunk
-            _split_chunk(bins, table, task, order, begin, end, scratch)
+            _split_chunk(bins, table, task, order, ranges, scratch)
 
 
 @inline
@@ -254,8 +189,7 @@ def _split_sparse_rows(
     features: Ints,
     goes_left: Bytes2,
     order: Out[Shorts2],
-    begin: Out[Indices2],
-    end: Out[Indices2],
+    ranges: Out[Ranges],
     rights: Out[Shorts2],
     sides: Out[Bytes2],
     spread: Out[Bytes2],
@@ -274,24 +208,19 @@ def _split_sparse_rows(
                 bins[entry_rows[i] - first] = entry_bins[i]
             table = pointer(goes_left, split * goes_left.shape[1])
             task = nodes[split], lefts[nodes[split]], chunk
-            _split_chunk(bins, table, task, order, begin, end, scratch)
+            _split_chunk(bins, table, task, order, ranges, scratch)
             for i in range(start, stop):
                 bins[entry_rows[i] - first] = 0
 
 
 @kernel
 def _write_leaf_ids(
-    thread: int,
-    tickets: Out[Ints],
-    order: Shorts2,
-    begin: Indices2,
-    end: Indices2,
-    leaves: Ints,
-    leaf_ids: Out[Indices],
+    thread: int, tickets: Out[Ints], order: Shorts2, ranges: Ranges, leaves: Ints, ids: Out[Indices]
 ) -> None:
     n_chunks, chunk_rows = order.shape
     for chunk in shared_range(tickets, n_chunks, 1):
-        rows, out = pointer(order, chunk * chunk_rows), pointer(leaf_ids, chunk * chunk_rows)
+        rows, out = pointer(order, chunk * chunk_rows), pointer(ids, chunk * chunk_rows)
         for leaf_id, leaf in enumerate(leaves):
-            for i in range(np.int64(begin[leaf, chunk]), np.int64(end[leaf, chunk])):
+            start, stop = np.int64(ranges[leaf, BEGIN, chunk]), np.int64(ranges[leaf, END, chunk])
+            for i in range(start, stop):
                 out[rows[i]] = leaf_id

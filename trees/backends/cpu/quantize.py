@@ -12,7 +12,6 @@ round the signal away.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -31,16 +30,6 @@ _WIDEST_PACKED_WEIGHTS = 1000.0
 #: Packing is too coarse if this share of the rows have gradients within 8 steps of each other.
 _CROWDED_SHARE = 0.1
 TASK_ROWS = 8192
-
-
-@dataclass(frozen=True, eq=False)
-class QuantizedGradients:
-    """One tree's derivatives, and the integers that its histograms sum."""
-
-    derivatives: Derivatives
-    #: (channels, rows): one channel if packed, and else each gradient and then each hessian.
-    values: Ints2
-    scale: Scale
 
 
 def _fit_scale(derivatives: Derivatives, bits: int) -> Scale:
@@ -74,39 +63,35 @@ class Quantizer:
             heaviest, negated_lightest = exchange.max(extremes)
             self._always_wide = heaviest > _WIDEST_PACKED_WEIGHTS * -negated_lightest
 
-    def quantize(self, derivatives: Derivatives, key: int) -> QuantizedGradients:
-        """Round the derivatives of one tree's outputs. The result is valid until the next call."""
+    def quantize(self, derivatives: Derivatives, key: int) -> tuple[Ints2, Scale]:
+        """Round the derivatives of one tree's outputs. The result is valid until the next call.
+
+        It is (channels, rows): one channel if packed, and else each gradient and then each hessian.
+        """
         gradients, hessians = derivatives.gradients, derivatives.hessians
-        n_outputs, n_rows = gradients.shape
+        self._derivatives, (n_outputs, n_rows) = derivatives, gradients.shape
         if not self._always_wide and n_outputs == 1:
             scale, packed = _fit_scale(derivatives, _PACKED_BITS), self._values[0]
-            self._pool.run(
-                _pack, gradients[0], hessians[0], scale.gradient, scale.hessian, key,
-                self._first_id, packed,
-            )  # fmt: skip
+            self._pool.run(_pack, gradients[0], hessians[0], *scale, key, self._first_id, packed)
             if not self._is_too_coarse(packed):
-                return QuantizedGradients(derivatives, self._values[:1], scale)
+                return self._values[:1], scale
         scale = _fit_scale(derivatives, self._wide_bits)
         if len(self._values) == 1:
             self._values = np.empty((n_outputs + len(hessians), n_rows), np.int64)
         self._pool.run(_widen, gradients, scale.gradient, self._values[:n_outputs])
         self._pool.run(_widen, hessians, scale.hessian, self._values[n_outputs:])
-        return QuantizedGradients(derivatives, self._values, scale)
+        return self._values, scale
 
-    def sum_leaves(
-        self, quantized: QuantizedGradients, leaf_ids: Indices, n_leaves: int
-    ) -> tuple[Ints2, Scale]:
+    def sum_leaves(self, quantized: Ints2, leaf_ids: Indices, n_leaves: int) -> tuple[Ints2, Scale]:
         """`Backend.sum_leaves`. A row that is in no leaf has the id `n_leaves`."""
-        n_channels, derivatives = len(quantized.values), quantized.derivatives
+        n_channels, derivatives = len(quantized), self._derivatives
         scale = _fit_scale(derivatives, self._wide_bits)
         sums = np.zeros((self._pool.threads, n_leaves + 1, max(2, n_channels)), np.int64)
         if n_channels == 1:
             gradients, hessians = derivatives.gradients[0], derivatives.hessians[0]
-            self._pool.run(
-                _round_and_sum, gradients, hessians, scale.gradient, scale.hessian, leaf_ids, sums
-            )
+            self._pool.run(_round_and_sum, gradients, hessians, *scale, leaf_ids, sums)
         else:
-            self._pool.run(_sum_wide, quantized.values, leaf_ids, sums)
+            self._pool.run(_sum_wide, quantized, leaf_ids, sums)
         return sums.sum(axis=0)[:-1], scale
 
     def _is_too_coarse(self, packed: Ints) -> bool:

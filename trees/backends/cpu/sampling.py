@@ -1,21 +1,35 @@
 """Choosing the rows that train a round."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from ....accumulators.exchange import Exchange
-from ....core.cpu.jit import Floats
-from ....core.hashing import uniforms
+from ....core.cpu.intrinsics import pointer, shared_range
+from ....core.cpu.jit import Floats, Indices, Ints, Out, Shorts2, kernel
+from ....core.hashing import uniform, uniforms
 from ....objectives.base import Derivatives
 from ...settings import BoostedTrees
-from .partition import RowSample
 
 #: Gradients' magnitudes are counted in buckets, 16 to a power of two, down from the largest.
 _BUCKETS = 1024
 _DROPPED_BITS = 48
 #: No row's chance is below this share of `subsample`, so that no weight is huge.
 _MIN_SHARE = 0.2
+
+
+class RowSample(NamedTuple):
+    """The rows whose draw, a hash of `key` and their id, is below their chance."""
+
+    first_id: int
+    key: int
+    chance: float
+    #: A chance for each row, or else empty.
+    chances: Floats
+
+
+ALL_ROWS = RowSample(0, 0, 1.0, np.empty(0))
 
 
 class RowSampler:
@@ -44,9 +58,8 @@ class RowSampler:
         gradients, hessians = derivatives.gradients, derivatives.hessians
         gradients *= self.weight_factors
         hessians *= self.weight_factors
-        peaks = [
-            np.abs(part[: len(gradients)]).max(1, initial=0.0) for part in (gradients, hessians)
-        ]
+        parts = gradients, hessians[: len(gradients)]
+        peaks = [np.abs(part).max(1, initial=0.0) for part in parts]
         return Derivatives(gradients, hessians, self._exchange.max(np.stack(peaks, axis=1)))
 
     def _find_chances(self, derivatives: Derivatives) -> Floats:
@@ -70,3 +83,34 @@ class RowSampler:
             is_too_many = math.fsum(counts * chances_at(middles, middle)) > share * counts.sum()
             low, high = (middle, high) if is_too_many else (low, middle)
         return chances_at(row_magnitudes, high)
+
+
+@kernel
+def fill_root(
+    thread: int,
+    tickets: Out[Ints],
+    n_rows: int,
+    first_id: int,
+    key: int,
+    chance: float,
+    chances: Floats,
+    inside: bool,
+    order: Out[Shorts2],
+    ends: Out[Indices],
+) -> None:
+    """List each chunk's rows that are inside the `RowSample`, or those that are outside it."""
+    n_chunks, chunk_rows = order.shape
+    for chunk in shared_range(tickets, n_chunks, 1):
+        first = chunk * chunk_rows
+        rows, size = pointer(order, first), min(chunk_rows, n_rows - first)
+        if chance >= 1.0:
+            for i in range(size):
+                rows[i] = i
+            ends[chunk] = size
+        else:
+            count = 0
+            for i in range(size):
+                draw = uniform(key, first_id + first + i)
+                rows[count] = i
+                count += (draw < (chances[first + i] if len(chances) else chance)) == inside
+            ends[chunk] = count

@@ -1,17 +1,14 @@
-"""What the searches for splits share, whether leaves hold one value or a vector."""
-
-import abc
+"""Finding each node's best split, among the features that this rank owns."""
 
 import numpy as np
 
-from ....core.cpu.intrinsics import Pointer, bits_to_float, float_to_bits
-from ....core.cpu.jit import Ints, Ints2, Ints3, inline
+from ....core.cpu.intrinsics import Pointer, bits_to_float, float_to_bits, pointer, shared_range
+from ....core.cpu.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
 from ....core.cpu.threads import ThreadPool
 from ...binning.bins import N_BINS, BinMapper
 from ...plan import TreePlan
-from ...structure import FEATURE, GAIN, LAST_BIN, MASK, SPLIT_SIZE, best_splits
-from ..base import HistogramLayout, NodeConstraints
-from .quantize import QuantizedGradients
+from ...structure import FEATURE, GAIN, LAST_BIN, MASK, MID_STEP, SPLIT_SIZE, best_splits
+from ..base import BUILT, CACHED, PARENT, SIBLING, HistogramLayout, NodeConstraints, Scale
 
 #: The entries of a search's `params`, which are settings in quantized units.
 L1, L2, MIN_HESSIAN, MIN_GAIN, MIN_ROWS = range(5)
@@ -22,13 +19,20 @@ _NOISE = 2.0**-40
 #: A category is ordered as if it had this many more rows with a gradient of 0. That keeps
 #: rare ones away from the ends of the order, where they would be cut off and overfitted.
 PRIOR_ROWS = 50.0
+#: `sums` has a run of `N_BINS` running sums for gradients, one for hessians, and one for rows.
+_HESSIANS, _ROWS, _SUMS = N_BINS, 2 * N_BINS, 3 * N_BINS
+
+#: Gradient and hessian.
+_Pair = tuple[float, float]
+#: The least step, the greatest, and the feature's direction.
+_Bounds = tuple[float, float, float]
 
 
-class Splitter(abc.ABC):
-    """Searches the features that this rank owns, and caches their histograms for subtraction."""
+class Splitter:
+    """Searches for splits into leaves of one value, and caches histograms for subtraction."""
 
     #: The features that one thread searches at a time.
-    _task_features: int
+    _task_features = 16
 
     def __init__(self, bins: BinMapper, plan: TreePlan, rank: int, pool: ThreadPool) -> None:
         self._bins, self._plan, self._rank, self._pool = bins, plan, rank, pool
@@ -45,9 +49,9 @@ class Splitter(abc.ABC):
         if (n_bins := offsets[-1] - offsets[0]) > self.cache.shape[1]:
             self.cache = np.empty((len(self.cache), n_bins), np.int64)
 
-    def set_gradients(self, quantized: QuantizedGradients) -> None:
-        """Scale the settings to the units of these gradients, in which the search works."""
-        self._n_sums, scale, settings = len(quantized.values), quantized.scale, self._plan.settings
+    def set_scale(self, scale: Scale, n_sums: int) -> None:
+        """Scale the settings to the units of the quantized gradients, in which the search works."""
+        self._n_sums, settings = n_sums, self._plan.settings
         params = (
             settings.l1 * scale.gradient,
             settings.l2 * scale.hessian,
@@ -65,11 +69,14 @@ class Splitter(abc.ABC):
         self._run_kernel(built, slots, n_rows, constraints, splits)
         return best_splits(splits)
 
-    @abc.abstractmethod
     def _run_kernel(
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints, splits: Ints3
     ) -> None:
         """Update the cache, and write each node's best split within each group of features."""
+        threads = self._pool.threads
+        scratch = np.empty((threads, 2 * _SUMS + N_BINS)), np.empty((threads, 2 * N_BINS), np.int64)
+        state = self._features, self._params, self.cache
+        self._pool.run(_search, built, slots, n_rows, *constraints, *state, *scratch, splits)
 
 
 @inline
@@ -115,3 +122,271 @@ def insert_category(
         keys[at], bins[at] = keys[at - 1], bins[at - 1]
         at -= 1
     keys[at], bins[at] = key, category
+
+
+@inline
+def _subtract(built: Ints2, cache: Ints2, slots: Ints2, offset: int, n_bins: int) -> None:
+    """Turn one feature of a parent's cached histogram into the sibling's, by `slots` of a pair."""
+    if slots[PARENT, 2] >= 0:
+        counts = pointer(cache[slots[PARENT, 2]], offset)
+        child_counts = pointer(built[slots[BUILT, 2]], offset)
+        for b in range(n_bins):
+            counts[b] -= child_counts[b]
+    child = pointer(built[slots[BUILT, 0]], offset)
+    parent = pointer(cache[slots[PARENT, 0]], offset)
+    if slots[PARENT, 1] < 0:
+        for b in range(n_bins):
+            parent[b] -= child[b]
+        return
+    hessians = pointer(cache[slots[PARENT, 1]], offset)
+    is_packed = slots[BUILT, 1] < 0
+    child_hessians = child if is_packed else pointer(built[slots[BUILT, 1]], offset)
+    for b in range(n_bins):
+        parent[b] -= child[b] >> 32 if is_packed else child[b]
+        hessians[b] -= child[b] & 0xFFFFFFFF if is_packed else child_hessians[b]
+        if slots[SIBLING, 1] < 0:
+            parent[b] = (parent[b] << 32) + hessians[b]
+
+
+@inline
+def _accumulate(
+    histograms: Ints2, slots: Ints, feature: Ints, work: Pointer, sums: Pointer
+) -> None:
+    """Write one feature's running sums, from the histogram whose channels are in `slots`."""
+    offset, n_bins = feature[OFFSET], feature[BIN_COUNT]
+    first, running, running_hessian = pointer(histograms[slots[0]], offset), 0, 0
+    if slots[1] < 0:
+        for b in range(n_bins):
+            running += first[b]
+            work[b] = running
+        for b in range(n_bins):
+            sums[b], sums[_HESSIANS + b] = np.int32(work[b] >> 32), np.int32(work[b])
+    else:
+        second = pointer(histograms[slots[1]], offset)
+        for b in range(n_bins):
+            running, running_hessian = running + first[b], running_hessian + second[b]
+            sums[b], sums[_HESSIANS + b] = running, running_hessian
+    if slots[2] >= 0:
+        counts, running = pointer(histograms[slots[2]], offset), 0
+        for b in range(n_bins):
+            running += counts[b]
+            sums[_ROWS + b] = running
+
+
+@inline
+def _shrink(gradient: float, l1: float) -> float:
+    size = abs(gradient) - l1
+    return size if size > 0.0 else 0.0
+
+
+@inline
+def _bounded_step(gradient: float, hessian: float, penalties: _Pair, bounds: _Bounds) -> _Pair:
+    """Return the best step within the bounds, and its score."""
+    pull = _shrink(gradient, penalties[0]) * (-1.0 if gradient > 0.0 else 1.0)
+    weight = hessian + penalties[1]
+    step = min(max(pull / weight, bounds[0]), bounds[1])
+    return step, -2.0 * (gradient * step + penalties[0] * abs(step)) - weight * step * step
+
+
+@inline
+def _score_cuts(
+    sums: Pointer, span: tuple[int, int], moved: _Pair, totals: _Pair, params: Floats, out: Pointer
+) -> int:
+    """Score the cuts after each bin of `span`, with the sums `moved` taken from the left side.
+
+    Returns the bits of the best score, or 0. Comparing bits lets the maximum vectorise.
+    """
+    l1, l2, min_hessian = params[L1], params[L2], params[MIN_HESSIAN]
+    best = 0
+    for b in range(span[0], span[1]):
+        left_gradient, left_hessian = sums[b] - moved[0], sums[_HESSIANS + b] - moved[1]
+        right_hessian = totals[1] - left_hessian
+        left, right = _shrink(left_gradient, l1), _shrink(totals[0] - left_gradient, l1)
+        left_weight, right_weight = left_hessian + l2, right_hessian + l2
+        score = left * left * right_weight + right * right * left_weight
+        bits = float_to_bits(score / (left_weight * right_weight))
+        bits = bits if (left_hessian >= min_hessian) & (right_hessian >= min_hessian) else 0
+        out[b] = bits
+        best = max(best, bits)
+    return best
+
+
+@inline
+def _score_bounded_cuts(
+    sums: Pointer,
+    span: tuple[int, int],
+    moved: _Pair,
+    totals: _Pair,
+    params: Floats,
+    bounds: _Bounds,
+    node_score: float,
+    out: Pointer,
+) -> int:
+    """`_score_cuts` under monotone constraints. Scores may be negative here, so it writes gains."""
+    penalties, min_hessian = (params[L1], params[L2]), params[MIN_HESSIAN]
+    best = 0
+    for b in range(span[0], span[1]):
+        gradient, hessian = sums[b] - moved[0], sums[_HESSIANS + b] - moved[1]
+        left = _bounded_step(gradient, hessian, penalties, bounds)
+        right = _bounded_step(totals[0] - gradient, totals[1] - hessian, penalties, bounds)
+        is_heavy = (hessian >= min_hessian) & (totals[1] - hessian >= min_hessian)
+        is_allowed = is_heavy & ((right[0] - left[0]) * bounds[2] >= 0.0)
+        out[b] = float_to_bits(left[1] + right[1] - node_score) if is_allowed else 0
+        best = max(best, out[b])
+    return best
+
+
+@inline
+def _find_cut(
+    sums: Pointer,
+    span: tuple[int, int],
+    moved: tuple[float, float, float],
+    totals: tuple[float, float, float],
+    params: Floats,
+    bounds: _Bounds,
+    scores: Pointer,
+    split: Ints,
+) -> tuple[int, int]:
+    """Return the first and the last of a run of equal cuts that beat `split`, or else -1."""
+    start, stop = span
+    if params[MIN_ROWS] > 1.0:
+        while start < stop and sums[_ROWS + start] - moved[2] < params[MIN_ROWS]:
+            start += 1
+        while start < stop and totals[2] - sums[_ROWS + stop - 1] + moved[2] < params[MIN_ROWS]:
+            stop -= 1
+    taken, whole, penalties = moved[:2], totals[:2], (params[L1], params[L2])
+    if bounds[2] != 0.0 or bounds[0] > -np.inf or bounds[1] < np.inf:
+        node_score = _bounded_step(whole[0], whole[1], penalties, bounds)[1]
+        best = _score_bounded_cuts(
+            sums, (start, stop), taken, whole, params, bounds, node_score, scores
+        )
+        gain = bits_to_float(best)
+    else:
+        node_score = _shrink(whole[0], params[L1]) ** 2 / (whole[1] + params[L2])
+        best = _score_cuts(sums, (start, stop), taken, whole, params, scores)
+        gain = bits_to_float(best) - node_score
+    if not update_gain(gain, node_score, params[MIN_GAIN], split):
+        return -1, -1
+    while scores[start] != best:
+        start += 1
+    last = start
+    while last + 1 < stop and sums[last + 1] == sums[start] and scores[last + 1] == best:
+        last += 1
+    gradient, hessian = sums[start] - moved[0], sums[_HESSIANS + start] - moved[1]
+    left = _bounded_step(gradient, hessian, penalties, bounds)[0]
+    right = _bounded_step(whole[0] - gradient, whole[1] - hessian, penalties, bounds)[0]
+    split[MID_STEP] = float_to_bits(0.5 * left + 0.5 * right)
+    return start, last
+
+
+@inline
+def _read_sums(sums: Pointer, b: int) -> tuple[float, float, float]:
+    return sums[b], sums[_HESSIANS + b], sums[_ROWS + b]
+
+
+@inline
+def _order_categories(n_bins: int, n_rows: int, sums: Pointer, bins: Pointer) -> int:
+    """Sort the categories with rows into `bins`, by leaf value, and return their number.
+
+    Their running sums in that order are written from `sums[_SUMS]` on.
+    """
+    prior = PRIOR_ROWS * sums[_HESSIANS + n_bins - 1] / n_rows
+    ordered, keys, n_present = pointer(sums, _SUMS), pointer(sums, 2 * _SUMS), 0
+    for run in range(0, _SUMS, N_BINS):
+        for b in range(n_bins - 1, 0, -1):
+            sums[run + b] -= sums[run + b - 1]
+    for b in range(n_bins):
+        if sums[_HESSIANS + b] > 0.0 or sums[_ROWS + b] > 0.0:
+            insert_category(sums[b] / (sums[_HESSIANS + b] + prior), b, n_present, keys, bins)
+            n_present += 1
+    for run in range(0, _SUMS, N_BINS):
+        running = 0.0
+        for i in range(n_present):
+            running += sums[run + bins[i]]
+            ordered[run + i] = running
+    return n_present
+
+
+@inline
+def _search_feature(
+    feature: Ints,
+    n_rows: int,
+    sums: Pointer,
+    work: Pointer,
+    params: Floats,
+    bounds: _Bounds,
+    split: Ints,
+) -> None:
+    """Replace `split` if this feature has a better one.
+
+    Missing values are one of the categories, or for numbers are tried on both sides.
+    """
+    n_bins, is_categorical = feature[BIN_COUNT], feature[IS_CATEGORICAL]
+    bins = pointer(work, N_BINS)
+    totals, missing = _read_sums(sums, n_bins - 1), _read_sums(sums, 0)
+    has_missing = not is_categorical and (missing[0] != 0.0 or missing[1] + missing[2] != 0.0)
+    span = (1, n_bins)
+    if is_categorical:
+        span = (0, _order_categories(n_bins, n_rows, sums, bins) - 1)
+        sums = pointer(sums, _SUMS)
+    for missing_left in range(2 if has_missing else 1):
+        moved = missing if has_missing and not missing_left else (0.0, 0.0, 0.0)
+        first, last = _find_cut(sums, span, moved, totals, params, bounds, work, split)
+        if first < 0:
+            continue
+        is_left_heavier = 2.0 * sums[_HESSIANS + first] >= totals[1]
+        if is_categorical:
+            write_categories(feature[FEATURE_ID], bins, span[1] + 1, first, is_left_heavier, split)
+        else:
+            # Bins with no rows here give equal cuts. The middle one leaves the widest margin.
+            last = last if last + 1 == n_bins else (first + last) // 2
+            # If no row here lacks the value, one that lacks it later follows the heavier child.
+            goes_left = missing_left > 0 if has_missing else is_left_heavier
+            write_threshold(feature[FEATURE_ID], last, goes_left, split)
+
+
+@kernel
+def _search(
+    thread: int,
+    tickets: Out[Ints],
+    built: Ints2,
+    slots: Ints3,
+    n_rows: Ints2,
+    allowed: Bytes2,
+    bounds: Floats2,
+    features: Ints2,
+    params: Floats,
+    cache: Out[Ints2],
+    float_scratch: Out[Floats2],
+    int_scratch: Out[Ints2],
+    splits: Out[Ints3],
+) -> None:
+    """For each pair and group of features: cache, subtract, and search the node and its sibling."""
+    sums, work = pointer(float_scratch[thread], 0), pointer(int_scratch[thread], 0)
+    for b in range(N_BINS):  # Without row counts, these stay 0.
+        sums[_ROWS + b] = 0.0
+    n_groups = len(splits)
+    for task in shared_range(tickets, len(slots) * n_groups, 1):
+        index, group = task // n_groups, task % n_groups
+        pair_slots = slots[index]
+        for j in range(len(features) * group // n_groups, len(features) * (group + 1) // n_groups):
+            feature, offset, n_bins = features[j], features[j, OFFSET], features[j, BIN_COUNT]
+            for channel in range(3):
+                if pair_slots[CACHED, channel] >= 0:
+                    source = pointer(built[pair_slots[BUILT, channel]], offset)
+                    target = pointer(cache[pair_slots[CACHED, channel]], offset)
+                    for b in range(n_bins):
+                        target[b] = source[b]
+            has_parent = pair_slots[PARENT, 0] >= 0
+            if has_parent:
+                _subtract(built, cache, pair_slots, offset, n_bins)
+            for side in range(2 if has_parent else 1):
+                node, count = 2 * index + side, n_rows[index, side]
+                is_barred = len(allowed) > 0 and not allowed[node, feature[FEATURE_ID]]
+                if count < 2 * params[MIN_ROWS] or is_barred:
+                    continue
+                histograms, row = (cache, SIBLING) if side else (built, BUILT)
+                _accumulate(histograms, pair_slots[row], feature, work, sums)
+                low, high = (bounds[node, 0], bounds[node, 1]) if len(bounds) else (-np.inf, np.inf)
+                node_bounds, split = (low, high, float(feature[DIRECTION])), splits[group, node]
+                _search_feature(feature, count, sums, work, params, node_bounds, split)

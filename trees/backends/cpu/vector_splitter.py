@@ -1,8 +1,7 @@
 """Finding each node's best split for leaves that hold a value for each output.
 
-A histogram has a wide channel for each of a node's sums, and perhaps one for its rows. `sizes` is
-the number of outputs, of sums and of channels. `cells` is one feature's (bins, channels) histogram,
-followed by its totals and by scratch.
+A histogram has a wide channel for each of a node's sums, and perhaps one for its rows. `cells` is
+one feature's (bins, channels) histogram, followed by its totals and by scratch.
 """
 
 import math
@@ -31,6 +30,9 @@ from .splitter import (
     write_threshold,
 )
 
+#: The numbers of outputs, of sums and of channels.
+_Sizes = tuple[int, int, int]
+
 
 class VectorSplitter(Splitter):
     """The splitter for leaves with a value for each output."""
@@ -40,14 +42,12 @@ class VectorSplitter(Splitter):
     def _run_kernel(
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints, splits: Ints3
     ) -> None:
-        n_channels = len(built) // len(slots)
-        float_scratch = np.empty((self._pool.threads, (N_BINS + 4) * n_channels + N_BINS))
-        int_scratch = np.empty((self._pool.threads, N_BINS), np.int64)
-        self._pool.run(
-            _search, built, slots, n_rows, constraints.allowed, self._features, self._params,
-            self._plan.tree_width, self._n_sums, n_channels, self.cache, float_scratch,
-            int_scratch, splits,
-        )  # fmt: skip
+        threads, n_channels = self._pool.threads, len(built) // len(slots)
+        cells = np.empty((threads, (N_BINS + 4) * n_channels + N_BINS))
+        sizes = self._plan.tree_width, self._n_sums, n_channels
+        inputs = built, slots, n_rows, constraints.allowed, self._features, self._params, *sizes
+        bins = np.empty((threads, N_BINS), np.int64)
+        self._pool.run(_search, *inputs, self.cache, cells, bins, splits)
 
 
 @inline
@@ -59,7 +59,7 @@ def _trace(sums: Pointer, n_outputs: int) -> float:
 
 
 @inline
-def _is_heavy_enough(sums: Pointer, sizes: tuple[int, int, int], params: Floats) -> bool:
+def _is_heavy_enough(sums: Pointer, sizes: _Sizes, params: Floats) -> bool:
     """Whether a child has enough rows, and a hessian whose Frobenius norm is large enough."""
     n_outputs, n_sums, n_channels = sizes
     square = 0.0
@@ -79,12 +79,7 @@ def _is_empty(sums: Pointer, n_channels: int) -> bool:
 
 @inline
 def _scan(
-    bins: Pointer,
-    n_bins: int,
-    skips_first: bool,
-    sizes: tuple[int, int, int],
-    params: Floats,
-    cells: Pointer,
+    bins: Pointer, n_bins: int, skips_first: bool, sizes: _Sizes, params: Floats, cells: Pointer
 ) -> tuple[float, int, bool]:
     """Move `bins` to the left in turn. Return the best score, its cut, and the heavier side."""
     n_outputs, n_sums, n_channels = sizes
@@ -102,9 +97,8 @@ def _scan(
         if _is_heavy_enough(left, sizes, params) and _is_heavy_enough(right, sizes, params):
             score = 0.0
             for side in range(2):
-                score += factorize(
-                    pointer(left, side * n_channels), n_outputs, n_sums, params[L2], work
-                )
+                child = pointer(left, side * n_channels)
+                score += factorize(child, n_outputs, n_sums, params[L2], work)
             if score > best:
                 best, best_cut = score, cut
                 is_left_heavier = _trace(left, n_outputs) >= _trace(right, n_outputs)
@@ -115,7 +109,7 @@ def _scan(
 def _search_feature(
     feature: Ints,
     n_rows: int,
-    sizes: tuple[int, int, int],
+    sizes: _Sizes,
     params: Floats,
     cells: Pointer,
     bins: Pointer,
@@ -148,9 +142,8 @@ def _search_feature(
             write_threshold(feature[FEATURE_ID], feature[BIN_COUNT] - 1, False, split)
         else:  # Of the cuts between two bins with rows, the middle one leaves the widest margin.
             last = (bins[cut] + bins[cut + 1] - 1) // 2
-            write_threshold(
-                feature[FEATURE_ID], last, order > 0 if has_missing else is_left_heavier, split
-            )
+            missing_left = order > 0 if has_missing else is_left_heavier
+            write_threshold(feature[FEATURE_ID], last, missing_left, split)
 
 
 @kernel
@@ -190,6 +183,5 @@ def _search(
                     cells[N_BINS * n_channels + c] = total
                 node, count = 2 * index + side, n_rows[index, side]
                 if count > 1 and (len(allowed) == 0 or allowed[node, features[j, FEATURE_ID]]):
-                    _search_feature(
-                        features[j], count, sizes, params, cells, bins, splits[group, node]
-                    )
+                    split = splits[group, node]
+                    _search_feature(features[j], count, sizes, params, cells, bins, split)
