@@ -11,15 +11,7 @@ import pyarrow as pa
 from ..core.errors import DataError, list_choices
 from ..core.tensors import Parcel
 from .formats import csv
-from .formats.chunks import (
-    Chunk,
-    ChunkInfo,
-    Mapper,
-    Readable,
-    Source,
-    accumulate_rows,
-    rows_per_batch,
-)
+from .formats.chunks import Chunk, ChunkInfo, Mapper, Readable, Source, list_offsets, rows_per_batch
 from .formats.memory import MemoryChunk
 from .formats.read_options import name_option
 from .formats.sources import with_rows
@@ -43,11 +35,6 @@ class Piece:
     offset: int
     start: int
     stop: int
-    #: These rows of the columns that were given as arrays.
-    attached: Parcel | None = None
-    #: The position of row `start` in the whole table.
-    position: int = 0
-    column_formats: Mapping[str, ColumnFormat] = field(default_factory=dict)
     #: The chunk's own names for the columns that it calls otherwise.
     aliases: Mapping[str, str] = field(default_factory=dict)
     #: Columns that the chunk lacks, with the value of all their rows.
@@ -56,6 +43,11 @@ class Piece:
     number: int = 0
     #: The chunk's columns that a `Spool` keeps. It is empty for a table in memory.
     spooled_names: Sequence[str] = ()
+    #: These rows of the columns that were given as arrays.
+    attached: Parcel | None = None
+    #: The position of row `start` in the whole table.
+    position: int = 0
+    column_formats: Mapping[str, ColumnFormat] = field(default_factory=dict)
 
     @property
     def is_sparse(self) -> bool:
@@ -66,11 +58,8 @@ class Piece:
         attached = self.attached.table if self.attached else pa.table({})
         arrays = [name for name in attached.column_names if name in names]
         constants = self.constants.keys() & names
-        stored = {
-            name: self.aliases.get(name, name)
-            for name in names
-            if name not in arrays and name not in constants
-        }
+        given = {*arrays, *constants}
+        stored = {name: self.aliases.get(name, name) for name in names if name not in given}
         renamed = {old: name for name, old in stored.items() if old != name}
         column_formats = {**self.column_formats, **dict.fromkeys(arrays, _OF_ARRAYS)}
         no_columns = [] if stored else [Batch(self.source, np.arange(self.stop))]
@@ -83,20 +72,13 @@ class Piece:
                 batch = batch.select(slice(start - first, stop - first))
             columns = {renamed.get(name, name): array for name, array in batch.columns.items()}
             columns |= {n: pa.repeat(pa.scalar(self.constants[n]), len(batch)) for n in constants}
-            columns |= {
-                name: attached[name][start - self.start : stop - self.start].combine_chunks()
-                for name in arrays
-            }
-            positions = batch.positions
+            own = slice(start - self.start, stop - self.start)
+            columns |= {name: attached[name][own].combine_chunks() for name in arrays}
             if renamed:
-                positions = {renamed.get(name, name): at for name, at in positions.items()}
-            yield replace(
-                batch,
-                rows=batch.rows + self.offset,
-                columns=columns,
-                positions=positions,
-                column_formats=column_formats or batch.column_formats,
-            )
+                positions = {renamed.get(name, name): at for name, at in batch.positions.items()}
+                batch = replace(batch, positions=positions)
+            rows, formats = batch.rows + self.offset, column_formats or batch.column_formats
+            yield replace(batch, rows=rows, columns=columns, column_formats=formats)
             if stop == self.stop:
                 return
         raise DataError(f"{self.source} has changed since it was indexed: rows are gone")
@@ -130,16 +112,11 @@ class TableIndex:
         """Return the index with one more column, given as an array with a value for each row."""
         if tuple(getattr(values, "shape", ())[1:]) == (1,):
             values = np.asarray(values)[:, 0]
-        array = to_arrow(values, f"the {name} array")
-        if len(array) != self.n_rows:
-            raise DataError(
-                f"the {name} array has {len(array):,} values, but the table has "
-                f"{self.n_rows:,} rows"
-            )
-        new_stats = profile_type(f"the {name} array", array.type, len(array) - array.null_count)
-        return replace(
-            self, stats={**self.stats, name: new_stats}, attached={**self.attached, name: array}
-        )
+        array, n_rows = to_arrow(values, what := f"the {name} array"), self.n_rows
+        if len(array) != n_rows:
+            raise DataError(f"{what} has {len(array):,} values, but the table has {n_rows:,} rows")
+        stats = {**self.stats, name: profile_type(what, array.type, len(array) - array.null_count)}
+        return replace(self, stats=stats, attached={**self.attached, name: array})
 
     def with_formats(self, by_source: SourceFormats) -> "TableIndex":
         """Return the index whose pieces read their values in these ways."""
@@ -206,18 +183,21 @@ def index_table(
     for source, listed in zip(sources, asked, strict=True):
         inspected, spooled = _as_stored(source, listed), _choose_spooled(source, names)
         tasks.append([InspectTask(c, inspected, next(numbers), spooled) for c in source.chunks])
-        remote_tasks += [] if source.is_inspected_by_driver else tasks[-1]
+        remote_tasks += tasks[-1] if source.needs_scan else []
     remote_infos = iter(scanner.inspect(remote_tasks))
     pieces: list[Piece] = []
     stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
     annotated, n_blank = [], 0
     for source, source_tasks, listed in zip(sources, tasks, asked, strict=True):
-        infos = [
-            task.run() if source.is_inspected_by_driver else next(remote_infos)
-            for task in source_tasks
-        ]
-        pieces += _list_pieces(source, source_tasks, infos, names)
-        for name, more in _gather(source, infos, listed):
+        infos = [next(remote_infos) if source.needs_scan else task.run() for task in source_tasks]
+        offsets = list_offsets(source.name, infos)
+        constants = {name: source.constants[name] for name in source.constants.keys() & names}
+        for task, offset, info in zip(source_tasks, offsets, infos, strict=True):
+            if info.n_rows:
+                chunk = info.chunk or task.chunk
+                piece = Piece(source.name, chunk, offset, 0, info.n_rows, source.aliases, constants)
+                pieces.append(replace(piece, number=task.number, spooled_names=task.spooled_names))
+        for name, more in _gather_stats(source, infos, offsets, listed):
             stats[name] += more
         annotated.append(_add_notes(source, infos))
         n_blank += sum(chunk.n_blank for chunk in infos)
@@ -234,30 +214,11 @@ def _choose_spooled(source: Source, names: Sequence[str]) -> Sequence[str]:
     return () if source.format == "memory" else _as_stored(source, names)
 
 
-def _list_pieces(
-    source: Source, tasks: Sequence[InspectTask], infos: Sequence[ChunkInfo], names: Sequence[str]
-) -> Iterator[Piece]:
-    constants = {name: source.constants[name] for name in source.constants.keys() & names}
-    for task, (offset, chunk_info) in zip(tasks, accumulate_rows(source.name, infos), strict=True):
-        if chunk_info.n_rows:
-            yield Piece(
-                source.name,
-                chunk_info.chunk or task.chunk,
-                offset,
-                start=0,
-                stop=chunk_info.n_rows,
-                aliases=source.aliases,
-                constants=constants,
-                number=task.number,
-                spooled_names=task.spooled_names,
-            )
-
-
-def _gather(
-    source: Source, infos: Sequence[ChunkInfo], names: Sequence[str]
+def _gather_stats(
+    source: Source, infos: Sequence[ChunkInfo], offsets: Sequence[int], names: Sequence[str]
 ) -> Iterator[tuple[str, Sequence[ColumnStats]]]:
     """Yield each column's evidence, with rows counted from the source's start."""
-    for offset, chunk in accumulate_rows(source.name, infos):
+    for offset, chunk in zip(offsets, infos, strict=True):
         for name in names if chunk.stats else ():
             stats = chunk.stats.get(source.aliases.get(name, name), ())
             yield name, shift_rows(stats, offset) if offset else stats
@@ -265,7 +226,7 @@ def _gather(
         for name in source.constants.keys() & names:
             value = pa.array([source.constants[name]], pa.string())
             stats = profile_strings(source.name, value, source.options.missing)
-            yield name, [replace(stat, count=n_rows) for stat in stats]
+            yield name, [replace(seen, count=n_rows) for seen in stats]
 
 
 def _add_notes(source: Source, infos: Sequence[ChunkInfo]) -> Source:
@@ -279,7 +240,7 @@ def _add_notes(source: Source, infos: Sequence[ChunkInfo]) -> Source:
         notes.append(f"it is read as {encoding}")
     if n_blank := sum(chunk.n_blank for chunk in infos):
         notes.append(csv.describe_blank_rows(n_blank))
-    warnings = dict.fromkeys([*source.warnings, *(text for i in infos for text in i.warnings)])
+    warnings = dict.fromkeys(text for chunk in infos for text in chunk.warnings)
     return replace(source, notes=tuple(notes), warnings=tuple(warnings), encoding=encoding)
 
 

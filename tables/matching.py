@@ -19,26 +19,17 @@ from .shards.batch import matrix_column_name
 from .table_spec import ROLES, ColumnRoles, TableSpec, is_array_name
 
 
-def open_for_schema(
-    table: TableSpec,
-    schema: Schema,
-    mapper: Mapper,
-    name: str,
-    others: Sequence[str],
-    keep_order: bool = True,
+def _open_for_schema(
+    table: TableSpec, schema: Schema, mapper: Mapper, name: str, others: list[str], keep_order: bool
 ) -> list[Source]:
     """Open a later table. Its columns are matched by name, and an array's by position."""
-    data, features = table.data, [feature.name for feature in schema.features]
-    columns = (
-        _name_positions(schema, data.shape[1], f"{name} is an array") if is_matrix(data) else None
-    )
+    data, columns = table.data, None
+    if is_matrix(data):
+        columns = _name_positions(schema, data.shape[1], f"{name} is an array")
+    wanted = [feature.name for feature in schema.features] + table.list_names()
+    wanted += [other for other in others if not is_array_name(other)]
     sources = open_sources(
-        data,
-        mapper,
-        name=name,
-        keep_order=keep_order,
-        matrix_columns=columns,
-        wanted=[*features, *table.list_names(), *(n for n in others if not is_array_name(n))],
+        data, mapper, name=name, keep_order=keep_order, matrix_columns=columns, wanted=wanted
     )
     for i, source in enumerate(sources):
         if source.is_positional and source.chunks:
@@ -53,11 +44,10 @@ def _name_positions(schema: Schema, width: int, what: str) -> list[str]:
     if width == schema.matrix_width:
         return [matrix_column_name(position) for position in range(width)]
     if width != len(features):
+        remedy = "; name its columns with Files(names=[...]) (--names)" * what.endswith("header")
         raise DataError(
             f"{what} of {width} columns, but the model has {len(features)} features: "
-            f"{', '.join(features[:10])}{', ...' * (len(features) > 10)}"
-            + "; name its columns with Files(names=[...]) (--names)"
-            * what.endswith("header")
+            f"{', '.join(features[:10])}{', ...' * (len(features) > 10)}{remedy}"
         )
     return features
 
@@ -98,7 +88,7 @@ def _index_as_trained(
     else:
         index, chosen = known, {source.name: set(choose(source)) for source in sources}
         evidence = {
-            name: [stat for stat in known.stats[name] if name in chosen[stat.source]]
+            name: [seen for seen in known.stats[name] if name in chosen[seen.source]]
             for name in (*roles.stored, *others)
         }
     return index.with_formats(infer_formats(index.sources, evidence, kinds, trained))
@@ -108,12 +98,12 @@ def index_for_scoring(
     table: TableSpec, schema: Schema, scanner: Scanner, carried: Sequence[str] = ()
 ) -> tuple[TableIndex, tuple[str, ...]]:
     """Index a table to predict, with the columns `carried`. Also return its offsets' names."""
-    sources = open_for_schema(table, schema, scanner.map, "the table", [*schema.offsets, *carried])
+    others = [*schema.offsets, *carried]
+    sources = _open_for_schema(table, schema, scanner.map, "the table", others, keep_order=True)
     roles = _inherit_roles(table, {"offset": schema.offsets}, list_columns(sources), "the table")
     names, stored = dict.fromkeys([*(f.name for f in schema.features), *carried]), roles.stored
-    index = _index_as_trained(
-        sources, roles, [n for n in names if n not in stored], schema, scanner
-    )
+    others = [name for name in names if name not in stored]
+    index = _index_as_trained(sources, roles, others, schema, scanner)
     for warning in index.list_guesses():
         warn(warning)
     if index.n_blank:  # They get no predictions, which shifts those of the later lines.
@@ -143,16 +133,15 @@ def index_for_schema(
     }
     others = [*itertools.chain(*trained.values()), *filter(None, [schema.weight])]
     if known is None:
-        sources = open_for_schema(table, schema, scanner.map, name, others, keep_order)
+        sources = _open_for_schema(table, schema, scanner.map, name, others, keep_order)
     else:
         sources = list(known.sources)
     columns = list_columns(sources)
     if table.weight is None and schema.weight in columns:
         table = replace(table, weight=schema.weight)
     roles = _inherit_roles(table, trained, columns, name)
-    index = _index_as_trained(
-        sources, roles, [f.name for f in schema.features], schema, scanner, known
-    )
+    features = [feature.name for feature in schema.features]
+    index = _index_as_trained(sources, roles, features, schema, scanner, known)
     labels = map(Column, roles.names["label"], (label.kind for label in target.labels))
     return index, roles.to_target_columns(list(labels))
 

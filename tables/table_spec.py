@@ -106,10 +106,8 @@ class TableSpec:
     def list_names(self) -> list[str]:
         """Return the roles' columns that are sure to be given by name."""
         values = [getattr(self, role) for role in ROLES]
-        lists = [
-            [v] if isinstance(v, str) else v for v in values if isinstance(v, str | ColumnNames)
-        ]
-        return [name for names in lists for name in names]
+        lists = (ColumnNames([value]) if isinstance(value, str) else value for value in values)
+        return [name for names in lists if isinstance(names, ColumnNames) for name in names]
 
     def assign_roles(self, columns: Sequence[str]) -> ColumnRoles:
         """Return the names of each role's columns. An array is given a name such as <label>."""

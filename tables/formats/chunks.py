@@ -1,9 +1,10 @@
 """A chunk is a run of whole rows of one source, which a worker can read by itself."""
 
 import abc
+import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 from ...core.cpu.jit import Array
 from ...core.errors import DataError
 from ..limits import check_width
+from ..schema.column_stats import profile_typed, shift_rows
 from ..schema.kinds import ColumnStats
 from ..shards.batch import Batch
 from .files import File
@@ -55,7 +57,14 @@ class Chunk(Readable, Protocol):
     """A run of whole rows of one source."""
 
     def inspect(self, names: Sequence[str]) -> ChunkInfo:
-        """Count the rows, and gather evidence on the kinds of these columns."""
+        """Count the rows, and profile these columns. By default they are read, and are typed."""
+        n_rows = 0
+        stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
+        for batch in self.read(names):
+            for name in names:
+                stats[name] += shift_rows(profile_typed(batch.source, batch.columns[name]), n_rows)
+            n_rows += len(batch)
+        return ChunkInfo(n_rows, stats)
 
 
 #: A run of rows as a file's reader parses them: an array for each column.
@@ -63,16 +72,14 @@ Columns: TypeAlias = Mapping[str, pa.Array]
 
 
 @dataclass(frozen=True)
-class FileChunk(abc.ABC):
+class FileChunk(Chunk):
     """A `Chunk` of a file. What it parses can be kept in a `Spool`, so that it is read once."""
 
     #: Whether its strings are raw fields of text, in which words such as NA mean a missing value.
     is_text: ClassVar[bool] = False
+    is_sparse: ClassVar[bool] = False
 
     file: File
-
-    @abc.abstractmethod
-    def inspect(self, names: Sequence[str]) -> ChunkInfo: ...
 
     @abc.abstractmethod
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
@@ -98,20 +105,20 @@ class Source:
     chunks: tuple[Chunk, ...]
     #: "memory", or one of `FORMATS`.
     format: str = "memory"
+    #: Columns that are not features unless they are asked for, each with what it is.
+    non_features: Mapping[str, str] = field(default_factory=dict)
     options: ReadOptions = field(default_factory=ReadOptions)
     #: What the summary of columns says of it, and what that warns of.
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     #: Why some columns cannot be read. That is an error only if they are needed.
     unreadable: Mapping[str, str] = field(default_factory=dict)
-    #: Columns that are not features unless they are asked for, each with what it is.
-    non_features: Mapping[str, str] = field(default_factory=dict)
     #: Columns that its folders' names give, with their values.
     constants: Mapping[str, str | None] = field(default_factory=dict)
     #: The chunks' own names for those of `columns` that they call otherwise.
     aliases: Mapping[str, str] = field(default_factory=dict)
-    #: Whether `inspect` reads no file, so that the driver can call it.
-    is_inspected_by_driver: bool = True
+    #: Whether inspecting a chunk reads its rows. If not, the driver can do it.
+    needs_scan: bool = False
     #: False if its first rows have numbers or dates that need evidence to be read.
     is_plain: bool = True
     #: Whether its columns have no names of their own, as an array's have none.
@@ -126,10 +133,8 @@ class Source:
         if len(set(self.columns)) < len(self.columns):
             ((name, _),) = Counter(self.columns).most_common(1)
             remedy = "; rename one, or give Files(names=[...], header=True) (--names, --header)"
-            raise DataError(
-                f"{self.name} has more than one column named {name!r}"
-                + remedy * (self.format == "csv")
-            )
+            remedy *= self.format == "csv"
+            raise DataError(f"{self.name} has more than one column named {name!r}{remedy}")
 
 
 def split_columns(schema: pa.Schema) -> tuple[tuple[str, ...], dict[str, str]]:
@@ -137,21 +142,16 @@ def split_columns(schema: pa.Schema) -> tuple[tuple[str, ...], dict[str, str]]:
     columns = tuple(name for name in schema.names if not name.startswith("__index_level_"))
     try:
         stored = json.loads((schema.metadata or {})[b"pandas"])["index_columns"]
-        index: Set[str] = {name for name in stored if isinstance(name, str)}
+        index = {name for name in stored if isinstance(name, str)}
     except (LookupError, TypeError, ValueError):
         index = set()
     return columns, {name: "a pandas index" for name in columns if name in index}
 
 
-def refuse_row(source: str, n_good_rows: int, reason: str) -> DataError:
-    return DataError(f"{source}, row {n_good_rows + 1}: {reason}")
-
-
-def accumulate_rows(source: str, info: Sequence[ChunkInfo]) -> Iterator[tuple[int, ChunkInfo]]:
-    """Yield the info of each of a source's chunks, after the rows before it. Raise any fault."""
-    offset = 0
-    for chunk in info:
-        if chunk.fault:
-            raise refuse_row(source, offset + chunk.n_rows, chunk.fault)
-        yield offset, chunk
-        offset += chunk.n_rows
+def list_offsets(source: str, infos: Sequence[ChunkInfo]) -> list[int]:
+    """Return the number of a source's rows before each of its chunks. Raise the first fault."""
+    offsets = list(itertools.accumulate((info.n_rows for info in infos), initial=0))
+    for info, n_good_rows in zip(infos, offsets[1:], strict=True):
+        if info.fault:
+            raise DataError(f"{source}, row {n_good_rows + 1}: {info.fault}")
+    return offsets[:-1]

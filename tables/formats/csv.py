@@ -64,8 +64,8 @@ class CsvChunk(FileChunk):
                 if save is not None:
                     save(n_rows, columns)
                 for name in names:
-                    stat = profile_strings(file.name, columns[name], file.options.missing)
-                    stats[name] += shift_rows(stat, n_rows)
+                    found = profile_strings(file.name, columns[name], file.options.missing)
+                    stats[name] += shift_rows(found, n_rows)
                 warnings |= {
                     f"column {position + 1} has no name, and is left out"
                     for position, column in zip(unnamed, table.columns[len(parsed) :], strict=False)
@@ -170,13 +170,10 @@ def _read_fields(block: bytes, delimiter: str, n_fields: int, wanted: list[str])
     # Arrow refuses an empty block, and would drop a BOM at its start.
     is_padded = block.startswith(codecs.BOM_UTF8) or not block
     block = b"\n" + block if is_padded else block
+    names = [str(position) for position in range(n_fields)]
     table = pyarrow.csv.read_csv(
         pa.BufferReader(block),
-        pyarrow.csv.ReadOptions(
-            use_threads=False,
-            block_size=len(block) + 16,
-            column_names=[str(position) for position in range(n_fields)],
-        ),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(block) + 16, column_names=names),
         pyarrow.csv.ParseOptions(
             delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=skips_empty_lines
         ),
@@ -203,7 +200,7 @@ def open_csv(text: Text, wanted: Set[str], chunk_bytes: int) -> Source:
         tuple(CsvChunk(text.file, text, layout.dialect, layout.names, *ends) for ends in ranges),
         "csv",
         notes=notes,
-        is_inspected_by_driver=False,
+        needs_scan=True,
         is_plain=layout.is_plain,
         is_positional=not layout.has_header and not text.file.options.names,
         delimiter=delimiter,
@@ -227,9 +224,7 @@ def align_chunks(sources: Sequence[Source], mapper: Mapper) -> list[Source]:
         if chunks:
             starts, size = [chunk.start for chunk in chunks], chunks[-1].stop or 0
             cuts = csv_cuts.find_cuts(starts, [next(scans) for _ in chunks], size)
-            pairs = itertools.pairwise(cuts)
-            source = replace(
-                source, chunks=tuple(replace(chunks[0], start=a, stop=b) for a, b in pairs)
-            )
+            moved = (replace(chunks[0], start=a, stop=b) for a, b in itertools.pairwise(cuts))
+            source = replace(source, chunks=tuple(moved))
         aligned.append(source)
     return aligned

@@ -8,7 +8,7 @@ state that it really starts in.
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +17,13 @@ from ...core.cpu.jit import Bytes, Bytes2, Ints, Out, inline, kernel
 RECORD_START, _FIELD_START, _UNQUOTED, QUOTED, _AFTER_QUOTE = _STATES = range(5)
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     delimiter: str
     #: Whether spaces may come before a field's opening quote.
     is_padded: bool = False
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(NamedTuple):
     """For each state that a range might start in: how it ends, and where records begin in it.
 
     Offsets are -1 if no record begins in the range or at its end.

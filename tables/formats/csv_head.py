@@ -4,7 +4,7 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ...core.errors import DataError
 from ..limits import MAX_LINE_BYTES, TOO_LONG
@@ -27,8 +27,7 @@ _POINT_OR_GROUP = re.compile(r"(?m)^[-+]?[1-9]\d{0,2}\.\d{3}$")
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|\Z)")
 
 
-@dataclass(frozen=True)
-class CsvLayout:
+class CsvLayout(NamedTuple):
     """A CSV file's dialect and column names, and where its rows start."""
 
     dialect: Dialect
@@ -41,15 +40,10 @@ class CsvLayout:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class _Record:
+class _Record(NamedTuple):
     fields: list[str]
     start: int
     stop: int
-
-    @property
-    def n_filled(self) -> int:
-        return sum(map(bool, self.fields))
 
 
 def find_layout(text: Text, wanted: Set[str]) -> CsvLayout:
@@ -171,13 +165,12 @@ def _find_header(records: Sequence[_Record], wanted: Set[str]) -> int:
     n_usual, width = _usual_width(records)
     rows = [record for record in records if len(record.fields) == width]
     n_used = sum(map(any, zip(*(record.fields for record in rows), strict=True)))
-    full = (
-        i
-        for i, record in enumerate(records)
-        if n_used <= len(record.fields) <= width
-        and (2 * record.n_filled > n_used or not record.fields[0])
-    )
-    first = next(full, 0)
+
+    def is_full(fields: list[str]) -> bool:
+        is_filled = 2 * sum(map(bool, fields)) > n_used or not fields[0]
+        return n_used <= len(fields) <= width and is_filled
+
+    first = next((i for i, record in enumerate(records) if is_full(record.fields)), 0)
     if 2 * n_usual < len(records) - first:  # One column, whose text has the odd comma.
         first = 0
     elif first and _looks_like_data(records[first], records[first + 1 :]):
@@ -196,12 +189,9 @@ def _has_header(text: Text, records: Sequence[_Record], wanted: Set[str]) -> boo
     """Whether the first record names the columns. If that cannot be told, refuse the file."""
     first, folded = records[0], set(map(fold_name, records[0].fields))
     are_positions = len(first.fields) > 2 and first.fields == list(map(str, range(len(folded))))
-    if (
-        any(not _is_value(name) for name in wanted & folded)
-        or (len(wanted) > 1 and wanted <= folded)
-        or are_positions
-        or not _looks_like_data(first, records[1:])
-    ):
+    has_word = any(not _is_value(name) for name in wanted & folded)
+    has_wanted = has_word or (len(wanted) > 1 and wanted <= folded)
+    if has_wanted or are_positions or not _looks_like_data(first, records[1:]):
         return True
     if wanted and all(re.fullmatch(r"f\d+", name) for name in wanted):
         return False
@@ -218,26 +208,22 @@ def _lay_out(
     text: Text, dialect: Dialect, records: Sequence[_Record], wanted: Set[str], *, is_given: bool
 ) -> CsvLayout:
     """Return the layout of a file whose first records, in this dialect, are these."""
-    options, notes = text.file.options, []
+    file, options, notes = text.file.name, text.file.options, []
     has_header = False if options.header is None and options.names else options.header
     if has_header is not False and options.skip_rows is None:
         at = _find_header(records, wanted)
-        if has_header or _has_header(text, records[at:], wanted):
-            has_header, above, records = True, records[:at], records[at:]
-            if above:
-                title = next(filter(None, above[0].fields))[:40]
+        if has_header := has_header or _has_header(text, records[at:], wanted):
+            if at:
+                title = next(filter(None, records[0].fields))[:40]
                 notes.append(f"{at} line(s) above the header are passed over, from {title!r}")
-        else:
-            has_header = False
+            records = records[at:]
     elif has_header is None:
         has_header = _has_header(text, records, wanted)
     first, rows = records[0], records[has_header:]
     names = first.fields if has_header else list(map(matrix_column_name, range(len(first.fields))))
     if options.names:
         if len(options.names) != len(names):
-            raise DataError(
-                f"{text.file.name} has {len(names)} columns, but {len(options.names)} names"
-            )
+            raise DataError(f"{file} has {len(names)} columns, but {len(options.names)} names")
         names = list(options.names)
     elif not has_header:
         notes.append("it has no header, so its columns are called f0, f1 and so on")
@@ -258,4 +244,4 @@ def _for_one_column(dialect: Dialect, rows: Sequence[_Record]) -> tuple[Dialect,
     lines = [dialect.delimiter.join(row.fields) for row in rows]
     numbers = [line for line in lines if re.fullmatch(r"[-+]?[\d.]*\d,\d+", line)]
     has_decimal_commas = numbers and len(numbers) == sum("," in line for line in lines)
-    return replace(dialect, delimiter=";" if has_decimal_commas else ","), lines
+    return Dialect(";" if has_decimal_commas else ",", dialect.is_padded), lines

@@ -35,17 +35,16 @@ class File:
     def open(self) -> Iterator[pa.NativeFile]:
         """Yield the file's raw bytes. Any failure to read them becomes an error that names it."""
         try:
-            with self._open() as stream:
+            if isinstance(self.filesystem, pyarrow.fs.LocalFileSystem):
+                stream = pa.OSFile(os.fsencode(self.path))  # Its name may not be UTF-8.
+            else:
+                stream = self.filesystem.open_input_file(self.path)
+            with stream:
                 yield stream
         except StampflowError:
             raise
         except (OSError, pa.ArrowException, UnicodeError) as error:
             raise DataError(f"cannot read {self.name}: {error}") from error
-
-    def _open(self) -> pa.NativeFile:
-        if isinstance(self.filesystem, pyarrow.fs.LocalFileSystem):
-            return pa.OSFile(os.fsencode(self.path))  # Its name may not be UTF-8.
-        return self.filesystem.open_input_file(self.path)
 
     def list_folder_keys(self) -> dict[str, str | None]:
         """Return the values that folders such as year=2013 give to its rows, as in Hive."""
@@ -59,15 +58,11 @@ class File:
 
 def find_sizes(files: Sequence[File]) -> list[int | None]:
     """Return each file's size as this machine sees it, or None if it cannot be opened."""
-
-    def find_size(file: File) -> int | None:
-        try:
-            with file.open() as stream:
-                return int(stream.size())
-        except DataError:
-            return None
-
-    return list(map(find_size, files))
+    sizes: list[int | None] = [None] * len(files)
+    for i, file in enumerate(files):
+        with contextlib.suppress(DataError), file.open() as stream:
+            sizes[i] = int(stream.size())
+    return sizes
 
 
 def natural_key(file: File) -> tuple[list[str | int], str]:
@@ -106,7 +101,7 @@ def _find_local(text: str) -> list[File] | None:
     elif wildcard := _WILDCARD.search(text):
         n_fixed = text.count("/", 0, wildcard.start())
         matches = glob.glob(text, recursive=True)
-        names = [name for name in matches if not any(map(_is_hidden, name.split("/")[n_fixed:]))]
+        names = [name for name in matches if not _is_hidden(name.split("/")[n_fixed:])]
     else:
         return None
     filesystem = pyarrow.fs.LocalFileSystem()
@@ -129,7 +124,7 @@ def _walk(folder: str, depth: int = 0) -> Iterator[str]:
         raise OSError(f"its folders are more than {_DEEPEST} deep; a link may lead in a circle")
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_dir() and not _is_hidden(entry.name):
+            if entry.is_dir() and not _is_hidden([entry.name]):
                 yield from _walk(entry.path, depth + 1)
             elif entry.is_dir() or entry.is_file() or not os.path.exists(entry.path):
                 yield entry.path  # A broken link is reported when it is opened.
@@ -176,12 +171,9 @@ def _keep_data(
             f"{name} holds a Delta table, whose files include deleted rows; read it with a Delta "
             "reader, and pass the table or its current files"
         )
-    return [
-        File(filesystem, path + rest, name.rstrip("/") + _printable(rest))
-        for rest in inner
-        if not any(map(_is_hidden, rest.split("/")))
-    ]
+    shown = (rest for rest in inner if not _is_hidden(rest.split("/")))
+    return [File(filesystem, path + rest, name.rstrip("/") + _printable(rest)) for rest in shown]
 
 
-def _is_hidden(name: str) -> bool:
-    return bool(_HIDDEN.fullmatch(name))
+def _is_hidden(path_parts: Sequence[str]) -> bool:
+    return any(map(_HIDDEN.fullmatch, path_parts))

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ..schema.column_stats import profile_typed, shift_rows
-from ..schema.kinds import ColumnStats, is_text
-from ..shards.batch import Batch
-from .chunks import ChunkInfo, Columns, FileChunk, Source, rows_per_batch, split_columns
+from ..schema.kinds import is_text
+from .chunks import Columns, FileChunk, Source, rows_per_batch, split_columns
 from .files import File
 
 _CHUNK_BYTES = 32 << 20
@@ -18,9 +16,6 @@ _CHUNK_BYTES = 32 << 20
 class IpcChunk(FileChunk):
     #: Its record batches. A stream has no footer that lists them, so it is one chunk.
     batches: range | None
-
-    def inspect(self, names: Sequence[str]) -> ChunkInfo:
-        return inspect_batches(self.read(names), names)
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         """Yield these columns, or with no `names` the first, by which the rows can be counted."""
@@ -39,35 +34,19 @@ class IpcChunk(FileChunk):
                     yield dict(zip(part.schema.names, part.columns, strict=True))
 
 
-def inspect_batches(batches: Iterator[Batch], names: Sequence[str]) -> ChunkInfo:
-    """Count and profile typed rows by reading them."""
-    n_rows = 0
-    stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
-    for batch in batches:
-        for name in names:
-            stats[name] += shift_rows(profile_typed(batch.source, batch.columns[name]), n_rows)
-        n_rows += len(batch)
-    return ChunkInfo(n_rows, stats)
-
-
 def open_ipc(file: File) -> Source:
     with file.open() as stream:
         if stream.read_at(6, 0) != b"ARROW1":
             stream.seek(0)
-            schema, chunks = pa.ipc.open_stream(stream).schema, [IpcChunk(file, None)]
+            schema = pa.ipc.open_stream(stream).schema
+            chunks: tuple[IpcChunk, ...] = (IpcChunk(file, None),)
         else:
             reader = pa.ipc.open_file(stream)
             schema, batches = reader.schema, range(reader.num_record_batches)
             step = max(1, len(batches) * _CHUNK_BYTES // stream.size())
-            chunks = [IpcChunk(file, batches[at : at + step]) for at in batches[::step]]
+            chunks = tuple(IpcChunk(file, batches[at : at + step]) for at in batches[::step])
         columns, non_features = split_columns(schema)
-    is_plain = not any(map(is_text, schema.types))
+    plain = not any(map(is_text, schema.types))
     return Source(
-        file.name,
-        columns,
-        tuple(chunks),
-        "arrow",
-        non_features=non_features,
-        is_inspected_by_driver=False,
-        is_plain=is_plain,
+        file.name, columns, chunks, "arrow", non_features, needs_scan=True, is_plain=plain
     )

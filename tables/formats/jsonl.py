@@ -1,10 +1,9 @@
 """JSON Lines: an object for each row. Its strings are read as the fields of a CSV file are."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,8 +13,8 @@ from ...core.errors import DataError
 from ..limits import MAX_COLUMNS
 from ..schema.column_stats import profile_strings, profile_typed, shift_rows
 from ..schema.kinds import ColumnStats
-from .chunks import ChunkInfo, Columns, FileChunk, Source, accumulate_rows
-from .text import BadRowError, Lines, Text
+from .chunks import ChunkInfo, Columns, Source
+from .text import BadRowError, LineChunk, Text
 
 #: Arrow's reader recurses, and would exhaust the stack on a line with very many more brackets.
 _MOST_BRACKETS = 500
@@ -24,45 +23,27 @@ _RAGGED = pa.list_(pa.null())
 
 
 @dataclass(frozen=True)
-class JsonChunk(FileChunk):
+class JsonChunk(LineChunk):
     is_text = True
 
-    lines: Lines
-    #: Of each key. They are those of the chunk once it is inspected, and in the end of its file.
+    #: Of each key. They are those of the chunk once it is discovered, and in the end of its file.
     types: Mapping[str, pa.DataType] = field(default_factory=dict)
-    info: ChunkInfo | None = None
 
-    def inspect(self, names: Sequence[str]) -> ChunkInfo:
-        """Count the rows and profile every key, since only a whole pass shows which there are."""
-        if self.info is not None:
-            return self.info
-        file, n_rows = self.file, 0
-        stats: dict[str, list[ColumnStats]] = defaultdict(list)
-        types: dict[str, pa.DataType] = {}
-        try:
-            for block in self.lines.read():
-                n_block_rows, columns = _parse_inferring(block)
-                for name, column in columns.items():
-                    stats[name] += shift_rows(
-                        _profile(file.name, column, file.options.missing), n_rows
-                    )
-                    types[name] = _widen(types.get(name), column.type)
-                n_rows += n_block_rows
-        except BadRowError as error:
-            return ChunkInfo(n_rows + error.args[0], {}, fault=error.args[1])
-        return ChunkInfo(n_rows, dict(stats), chunk=replace(self, types=types))
+    def _add_block(self, block: bytes) -> Self:
+        n_rows, columns = _parse_inferring(block)
+        stats, types = dict(self.info.stats), dict(self.types)
+        for name, column in columns.items():
+            found = _profile(self.file.name, column, self.file.options.missing)
+            stats[name] = [*stats.get(name, ()), *shift_rows(found, self.info.n_rows)]
+            types[name] = _widen(types.get(name), column.type)
+        return replace(self, types=types, info=ChunkInfo(self.info.n_rows + n_rows, stats))
 
-    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
+    def _parse_block(self, block: bytes, names: Sequence[str]) -> Columns:
         schema = pa.schema([(name, self.types[name]) for name in names])
-        try:
-            for block in self.lines.read():
-                if (table := _parse_quickly(block, schema, "ignore")) is not None:
-                    yield {name: table[name].combine_chunks() for name in names}
-                else:
-                    n_rows, texts = _parse_slowly(block)
-                    yield {n: texts.get(n, pa.nulls(n_rows)).cast(self.types[n]) for n in names}
-        except (BadRowError, pa.ArrowException) as error:
-            raise DataError(f"cannot read {self.file.name}: {error.args[-1]}") from None
+        if (table := _parse_quickly(block, schema, "ignore")) is not None:
+            return {name: table[name].combine_chunks() for name in names}
+        n_rows, texts = _parse_slowly(block)
+        return {name: texts.get(name, pa.nulls(n_rows)).cast(self.types[name]) for name in names}
 
 
 def _profile(source: str, column: pa.Array, missing: Sequence[str] | None) -> list[ColumnStats]:
@@ -140,11 +121,9 @@ def _parse_slowly(block: bytes) -> tuple[int, dict[str, pa.Array]]:
             if b"\\u" in line:
                 json.dumps(row, ensure_ascii=False).encode()
         except (ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", error)
-            shown = line[:60].decode(errors="replace")
-            raise BadRowError(
-                len(rows), f"it is not a line of JSON ({problem}): {shown!r}"
-            ) from None
+            problem, shown = getattr(error, "msg", error), line[:60].decode(errors="replace")
+            reason = f"it is not a line of JSON ({problem}): {shown!r}"
+            raise BadRowError(len(rows), reason) from None
         rows.append(row)
     names = dict.fromkeys(name for row in rows for name in row)
     if len(names) > MAX_COLUMNS:
@@ -165,31 +144,20 @@ def _to_text(values: list[Any]) -> pa.Array:
 
 
 def open_jsonl(text: Text, chunk_bytes: int) -> Source:
-    """Return a source with no columns yet. `finish_jsonl` adds them once it is inspected."""
+    """Return a source with no columns yet. `finish_jsonl` adds them once it is discovered."""
     if text.head().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
         raise DataError(
             f"{text.file.name} is one JSON array; write it as JSON Lines, with an object on each "
             'line, as pandas does with to_json(orient="records", lines=True)'
         )
-    chunks = tuple(JsonChunk(text.file, lines) for lines in Lines.cut(text, chunk_bytes))
-    return Source(text.file.name, (), chunks, "jsonl")
+    return Source(text.file.name, (), JsonChunk.cut(text, chunk_bytes), "jsonl")
 
 
-def finish_jsonl(source: Source, info: Sequence[ChunkInfo]) -> Source:
-    """Give an inspected file its columns, each with a type that fits all its chunks."""
+def finish_jsonl(source: Source) -> Source:
+    """Give a discovered file its columns, each with a type that fits all its chunks."""
+    chunks = [chunk for chunk in source.chunks if isinstance(chunk, JsonChunk)]
     types: dict[str, pa.DataType] = {}
-    chunks = []
-    for _, chunk_info in accumulate_rows(source.name, info):
-        assert isinstance(chunk_info.chunk, JsonChunk)
-        types |= {
-            name: _widen(types.get(name), new_type)
-            for name, new_type in chunk_info.chunk.types.items()
-        }
-        if chunk_info.n_rows:
-            chunks.append((chunk_info.chunk, chunk_info))
-    # The info stays with the driver. The workers get only the types, to read by.
-    known = (
-        replace(chunk, info=replace(chunk_info, chunk=replace(chunk, types=types)))
-        for chunk, chunk_info in chunks
-    )
-    return replace(source, columns=tuple(types), chunks=tuple(known), is_plain=False)
+    for chunk in chunks:
+        types |= {name: _widen(types.get(name), more) for name, more in chunk.types.items()}
+    typed = tuple(replace(chunk, types=types) for chunk in chunks)
+    return replace(source, columns=tuple(types), chunks=typed, is_plain=False)

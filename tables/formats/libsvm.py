@@ -5,8 +5,9 @@ Index 7 is the column f7, whether the file counts from 0 or from 1, so no file c
 
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,61 +19,41 @@ from ..limits import MAX_SPARSE_COLUMNS
 from ..schema.kinds import ColumnStats, Kind
 from ..shards.batch import Batch, find_first_invalid, matrix_column_name
 from ..shards.sparse import SparseRows
-from .chunks import ChunkInfo, Columns, FileChunk, Source, accumulate_rows
-from .text import HEAD_BYTES, BadRowError, Lines, Text
+from .chunks import ChunkInfo, Columns, Source
+from .text import HEAD_BYTES, BadRowError, LineChunk, Text
 
 LABEL, QUERY = "label", "qid"
 _LINE = re.compile(rb"[-+.,\deE]*(\s+qid:\S+)?(\s*\b\d+:[-+.\w]+)*+")
 
 
 @dataclass(frozen=True)
-class LibsvmChunk(FileChunk):
-    lines: Lines
-    #: The indices that occur: in the chunk once it is inspected, and in the end in its table.
+class LibsvmChunk(LineChunk):
+    is_sparse = True
+
+    #: The indices that occur: in the chunk once it is discovered, and in the end in its table.
     indices: range = range(0)
     has_queries: bool = False
-    info: ChunkInfo | None = None
 
-    @property
-    def is_sparse(self) -> bool:
-        return True
+    def _add_block(self, block: bytes) -> Self:
+        columns, rows = _parse(block)
+        occurring = range(rows.columns.min(initial=1), rows.columns.max(initial=-1) + 1)
+        has_queries = self.has_queries or columns[QUERY].null_count < len(rows)
+        info, indices = ChunkInfo(self.info.n_rows + len(rows), {}), [self.indices, occurring]
+        return replace(self, info=info, indices=_cover(indices), has_queries=has_queries)
 
-    def inspect(self, names: Sequence[str]) -> ChunkInfo:
-        if self.info is not None:
-            return self.info
-        n_rows, chunk = 0, self
-        try:
-            for block in self.lines.read():
-                columns, rows = _parse(block)
-                n_rows += len(rows)
-                occurring = range(rows.columns.min(initial=1), rows.columns.max(initial=-1) + 1)
-                has_queries = chunk.has_queries or columns[QUERY].null_count < len(rows)
-                chunk = replace(
-                    chunk, indices=_cover([chunk.indices, occurring]), has_queries=has_queries
-                )
-        except BadRowError as error:
-            return ChunkInfo(n_rows + error.args[0], {}, fault=error.args[1])
-        return ChunkInfo(n_rows, {}, chunk=chunk)
-
-    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
-        """Yield every column, whichever are asked for. The entries are two columns of lists."""
-        try:
-            for block in self.lines.read():
-                columns, rows = _parse(block)
-                if rows.columns.max(initial=-1) >= self.indices.stop:
-                    raise BadRowError(0, "it has changed since it was indexed")
-                yield columns | {
-                    "indices": pa.LargeListArray.from_arrays(rows.starts, rows.columns),
-                    "values": pa.LargeListArray.from_arrays(rows.starts, rows.values),
-                }
-        except BadRowError as error:
-            raise DataError(f"cannot read {self.file.name}: {error.args[1]}") from None
+    def _parse_block(self, block: bytes, names: Sequence[str]) -> Columns:
+        """Return every column, whichever are asked for. The entries are two columns of lists."""
+        columns, rows = _parse(block)
+        if rows.columns.max(initial=-1) >= self.indices.stop:
+            raise BadRowError(0, "it has changed since it was indexed")
+        return columns | {
+            "indices": pa.LargeListArray.from_arrays(rows.starts, rows.columns),
+            "values": pa.LargeListArray.from_arrays(rows.starts, rows.values),
+        }
 
     def make_batch(self, rows: Array, columns: Columns) -> Batch:
-        indices, values = columns["indices"], columns["values"]
-        entries = SparseRows(
-            indices.offsets.to_numpy(), indices.values.to_numpy(), values.values.to_numpy()
-        )
+        indices, values = columns["indices"], columns["values"].values.to_numpy()
+        entries = SparseRows(indices.offsets.to_numpy(), indices.values.to_numpy(), values)
         dense = {LABEL: columns[LABEL], QUERY: columns[QUERY]}
         return Batch(self.file.name, rows, dense, entries, _number(self.indices.stop))
 
@@ -110,9 +91,8 @@ def _parse(block: bytes) -> tuple[dict[str, pa.Array], SparseRows]:
             bad = find_first_invalid(texts, lambda part: part.cast(to))
         check(np.arange(len(texts)) != bad, chosen, reason)
 
-    labels = cast(
-        tokens.filter(is_label), pa.float64(), is_label, "is not a label, or not just one"
-    )
+    texts = tokens.filter(is_label)
+    labels = cast(texts, pa.float64(), is_label, "is not a label, or not just one")
     queries = pc.utf8_slice_codeunits(tokens.filter(is_query), len("qid:"))
     check(np.diff(rows[is_query], prepend=-1) > 0, is_query, "is a second query")
     is_entry, malformed = ~is_label & ~is_query, "is not index:value"
@@ -127,17 +107,14 @@ def _parse(block: bytes) -> tuple[dict[str, pa.Array], SparseRows]:
     if (is_large := np.abs(values) >= 2.0**53).any():
         is_id = is_large & _to_mask(pc.match_substring_regex(texts, r"^[-+]?\d+$"))
         check(~is_id, is_entry, "has an integer that float64 cannot tell from its neighbours")
-    columns = {
-        LABEL: _spread(labels, rows[is_label], n_rows),
-        QUERY: _spread(queries, rows[is_query], n_rows),
-    }
+    labels = _spread(labels, rows[is_label], n_rows)
+    queries = _spread(queries, rows[is_query], n_rows)
     starts = np.searchsorted(rows[is_entry], np.arange(n_rows + 1))
-    return columns, SparseRows(starts, indices.astype(np.int32), values)
+    return {LABEL: labels, QUERY: queries}, SparseRows(starts, indices.astype(np.int32), values)
 
 
 def _to_mask(flags: pa.Array) -> Array:
-    mask: Array = flags.to_numpy(zero_copy_only=False)
-    return mask
+    return np.asarray(flags)
 
 
 def _is_first(keys: Ints) -> Array:
@@ -165,46 +142,32 @@ def looks_like_libsvm(head: bytes) -> bool:
 
 
 def open_libsvm(text: Text, chunk_bytes: int) -> Source:
-    """Return a source with no columns yet. `finish_libsvm` adds them once it is inspected."""
-    chunks = tuple(LibsvmChunk(text.file, lines) for lines in Lines.cut(text, chunk_bytes))
-    return Source(text.file.name, (), chunks, "libsvm")
+    """Return a source with no columns yet. `finish_libsvm` adds them once it is discovered."""
+    return Source(text.file.name, (), LibsvmChunk.cut(text, chunk_bytes), "libsvm")
 
 
-def finish_libsvm(
-    inspected: Sequence[tuple[Source, Sequence[ChunkInfo]]], wanted: Set[str]
-) -> list[Source]:
+def finish_libsvm(sources: Sequence[Source], wanted: Set[str]) -> list[Source]:
     """Give all the files the same columns. Those that are `wanted` and never occur hold zeros."""
-    nonempty = [
-        [info for _, info in accumulate_rows(source.name, listed) if info.n_rows]
-        for source, listed in inspected
-    ]
-    chunks = [f.chunk for listed in nonempty for f in listed if isinstance(f.chunk, LibsvmChunk)]
+    by_source = [[c for c in source.chunks if isinstance(c, LibsvmChunk)] for source in sources]
+    chunks = [chunk for listed in by_source for chunk in listed]
     asked = [int(name[1:]) for name in wanted if re.fullmatch(r"f(0|[1-9]\d{0,6})", name)]
     occurring = _cover([chunk.indices for chunk in chunks])
-    _check_base(inspected[0][0].name, occurring, asked)
+    if len(asked) > 1 and min(asked) == 0 and occurring == range(1, max(asked) + 2):
+        raise DataError(
+            f"{sources[0].name} seems to count its columns from 1 to {occurring[-1]}, and the "
+            f"model's are f0 to f{max(asked)}; write it with indices from 0"
+        )
     indices = _cover([occurring, range(min(*asked, 1, 1), max(asked, default=-1) + 1)])
     non_features = {LABEL: "the label of a LibSVM file"}
     if any(chunk.has_queries for chunk in chunks):
         non_features[QUERY] = "the query of a LibSVM file"
-    columns, sources = (*non_features, *map(matrix_column_name, indices)), []
-    for (source, _), listed in zip(inspected, nonempty, strict=True):
-        # The first chunk speaks for the whole file.
-        stat = [ColumnStats(Kind.NUMBER, sum(f.n_rows for f in listed), source.name, "numbers")]
-        stats, known = dict.fromkeys(columns, stat), []
-        for info in listed:
-            assert isinstance(info.chunk, LibsvmChunk)
-            ready = replace(info.chunk, indices=indices)
-            known.append(replace(ready, info=ChunkInfo(info.n_rows, stats, chunk=ready)))
-            stats = {}
-        sources.append(
-            replace(source, columns=columns, chunks=tuple(known), non_features=non_features)
+    columns, finished = (*non_features, *map(matrix_column_name, indices)), []
+    for source, listed in zip(sources, by_source, strict=True):
+        n_rows = sum(chunk.info.n_rows for chunk in listed)
+        stats = dict.fromkeys(columns, (ColumnStats(Kind.NUMBER, n_rows, source.name, "numbers"),))
+        known = tuple(  # The first chunk speaks for the whole file.
+            replace(chunk, indices=indices, info=ChunkInfo(chunk.info.n_rows, {} if i else stats))
+            for i, chunk in enumerate(listed)
         )
-    return sources
-
-
-def _check_base(source: str, occurring: range, asked: Sequence[int]) -> None:
-    if len(asked) > 1 and min(asked) == 0 and occurring == range(1, max(asked) + 2):
-        raise DataError(
-            f"{source} seems to count its columns from 1 to {occurring[-1]}, and the model's are "
-            f"f0 to f{max(asked)}; write it with indices from 0"
-        )
+        finished.append(replace(source, columns=columns, chunks=known, non_features=non_features))
+    return finished

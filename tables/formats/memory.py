@@ -48,17 +48,16 @@ class MemoryChunk:
                 by_name |= self._profile_constants(self.values, stats[0])
             return ChunkInfo(n_rows, by_name)
         table = self.values.table
-        return ChunkInfo(
-            len(table), {name: profile_typed(self.name, table[name]) for name in names}
-        )
+        by_name = {name: profile_typed(self.name, table[name]) for name in names}
+        return ChunkInfo(len(table), by_name)
 
-    def _profile_constants(self, matrix: Array, stat: ColumnStats) -> dict[str, list[ColumnStats]]:
+    def _profile_constants(self, matrix: Array, like: ColumnStats) -> dict[str, list[ColumnStats]]:
         same, start = np.arange(matrix.shape[1]), 0
         while len(same) and start < len(matrix):  # Most columns are ruled out at once.
             rows = matrix[start : start + min(start + 16, 4096), same]
             same, start = same[(rows == matrix[0, same]).all(axis=0)], start + len(rows)
         firsts = zip(same.tolist(), matrix[0, same].tolist(), strict=True)
-        return {self.columns[i]: [stat.with_range(x, x, is_whole=False)] for i, x in firsts}
+        return {self.columns[i]: [like.with_range(x, x, is_whole=False)] for i, x in firsts}
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         if isinstance(self.values, Parcel):
@@ -119,8 +118,8 @@ def _to_table(data: Any, name: str) -> pa.Table:
     if not hasattr(data, "__arrow_c_stream__") and not isinstance(data, dict):
         raise DataError(
             "data must be a path, a folder, a glob, a URI, a list of those, a 2-D NumPy array, a "
-            "SciPy sparse matrix or "
-            f"a table with the Arrow stream interface, not a {type(data).__name__}"
+            "SciPy sparse matrix or a table with the Arrow stream interface, not a "
+            f"{type(data).__name__}"
         )
     try:
         return data if isinstance(data, pa.Table) else pa.table(data)

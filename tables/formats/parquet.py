@@ -1,7 +1,7 @@
 """Parquet files, in chunks of whole row groups."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -13,7 +13,6 @@ from ..schema.column_stats import looks_like_dates
 from ..schema.kinds import ColumnStats, is_text, profile_type
 from .chunks import ChunkInfo, Columns, FileChunk, Source, rows_per_batch, split_columns
 from .files import File
-from .ipc import inspect_batches
 
 #: Small row groups are read together, because each chunk parses the file's footer again.
 _CHUNK_ROWS = 1 << 17
@@ -29,8 +28,7 @@ class ParquetChunk(FileChunk):
     def inspect(self, names: Sequence[str]) -> ChunkInfo:
         if not (dated := [name for name in names if name in self.dated]):
             return self.info
-        scanned = inspect_batches(self.read(dated), dated).stats
-        return ChunkInfo(self.info.n_rows, {**self.info.stats, **scanned})
+        return ChunkInfo(self.info.n_rows, {**self.info.stats, **super().inspect(dated).stats})
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         with self.file.open() as stream:
@@ -52,14 +50,10 @@ def open_parquet(file: File) -> Source:
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         positions = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
         # The first chunk speaks for the whole file.
-        stats, dated = {}, set()
+        stats, dated, filled = {}, set(), [group for group in groups if group.num_rows]
         for field in schema:
-            position = positions.get(field.name)
-            statistics = [
-                None if position is None else g.column(position).statistics
-                for g in groups
-                if g.num_rows
-            ]
+            at = positions.get(field.name)
+            statistics = [None if at is None else group.column(at).statistics for group in filled]
             if is_text(field.type) and _may_be_dates(statistics):
                 dated.add(field.name)
             else:
@@ -71,15 +65,8 @@ def open_parquet(file: File) -> Source:
             info = ChunkInfo(n_rows, stats)
             chunks.append(ParquetChunk(file, range(first, index + 1), info, frozenset(dated)))
             first, n_rows, stats = index + 1, 0, {}
-    return Source(
-        file.name,
-        columns,
-        tuple(chunks),
-        "parquet",
-        non_features=non_features,
-        is_inspected_by_driver=not dated,
-        is_plain=not dated,
-    )
+    source = Source(file.name, columns, tuple(chunks), "parquet", non_features)
+    return replace(source, needs_scan=True, is_plain=False) if dated else source
 
 
 def _may_be_dates(statistics: Sequence[pq.Statistics | None]) -> bool:

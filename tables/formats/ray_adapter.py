@@ -12,12 +12,11 @@ from ray.exceptions import RayError
 from ...core.cpu.threads import STEP_DEADLINE_S
 from ...core.errors import DataError
 from ..shards.batch import Batch, to_one_array
-from .chunks import ChunkInfo, Mapper, Source, rows_per_batch, split_columns
-from .ipc import inspect_batches
+from .chunks import Chunk, Mapper, Source, rows_per_batch, split_columns
 
 
 @dataclass(frozen=True, eq=False)
-class BlockChunk:
+class BlockChunk(Chunk):
     name: str
     block: Any
 
@@ -30,9 +29,6 @@ class BlockChunk:
     def describe(self) -> tuple[int, tuple[str, ...], dict[str, str]]:
         table = self.fetch()
         return len(table), *split_columns(table.schema)
-
-    def inspect(self, names: Sequence[str]) -> ChunkInfo:
-        return inspect_batches(self.read(names), names)
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         table, size = self.fetch(), rows_per_batch(len(names))
@@ -63,21 +59,10 @@ def open_dataset(dataset: Any, name: str, mapper: Mapper) -> Source:
     finally:
         options.preserve_order = was_ordered
     described = zip(chunks, mapper(BlockChunk.describe, chunks), strict=True)
-    filled = [
-        (chunk, columns, non_features)
-        for chunk, (n_rows, columns, non_features) in described
-        if n_rows
-    ]
-    _, columns, non_features = filled[0] if filled else (None, (), {})
-    if odd := next((names for _, names, _ in filled if set(names) != set(columns)), None):
+    filled = {chunk: header for chunk, (n_rows, *header) in described if n_rows}
+    columns, non_features = next(iter(filled.values()), ((), {}))
+    if odd := next((names for names, _ in filled.values() if set(names) != set(columns)), None):
         differing = ", ".join(map(repr, sorted(set(odd) ^ set(columns))[:10]))
         raise DataError(f"only some blocks of {name} have the column {differing}")
-    blocks = tuple(chunk for chunk, _, _ in filled)
-    return Source(
-        name,
-        columns,
-        blocks,
-        non_features=non_features,
-        is_inspected_by_driver=False,
-        is_plain=False,
-    )
+    blocks = tuple(filled)
+    return Source(name, columns, blocks, "memory", non_features, needs_scan=True, is_plain=False)

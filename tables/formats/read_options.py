@@ -11,6 +11,8 @@ from ...core.errors import SettingError, list_choices
 from ...core.public import public
 from ...core.settings import SettingsBase, setting
 
+FORMATS = "csv", "parquet", "arrow", "jsonl", "libsvm"
+
 
 def name_option(name: str, value: object) -> str:
     """Return how an option is given in Python and on the command line, for a message."""
@@ -60,11 +62,7 @@ def _check_words(name: str, value: Any) -> tuple[str, ...]:
 class ReadOptions(SettingsBase):
     """The options of `Files`. None leaves a matter to the file's contents."""
 
-    format: str | None = setting(
-        None,
-        _one_of("csv", "parquet", "arrow", "jsonl", "libsvm"),
-        "csv, parquet, arrow, jsonl or libsvm.",
-    )
+    format: str | None = setting(None, _one_of(*FORMATS), "csv, parquet, arrow, jsonl or libsvm.")
     encoding: str | None = setting(None, _check_encoding, "A Python codec, such as cp1251.")
     delimiter: str | None = setting(None, _check_delimiter, "One character, or tab.")
     skip_rows: int | None = setting(None, integer(0), "The number of lines above the header.")
@@ -123,9 +121,7 @@ class Files(ReadOptions):
 
     @property
     def options(self) -> ReadOptions:
-        return ReadOptions(
-            **{field.name: getattr(self, field.name) for field in fields(ReadOptions)}
-        )
+        return ReadOptions(**{f.name: getattr(self, f.name) for f in fields(ReadOptions)})
 
     def __repr__(self) -> str:
         changed = [f.name for f in fields(ReadOptions) if getattr(self, f.name) != f.default]

@@ -1,7 +1,6 @@
 """From what the user calls data to sources, whose columns have the names that will be asked for."""
 
 import functools
-import itertools
 import os
 import re
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 from ...core.errors import DataError
 from ..schema.column_format import fold_name
 from . import csv
-from .chunks import Chunk, ChunkInfo, Mapper, Source
+from .chunks import Mapper, Source, list_offsets
 from .files import File, find_files, natural_key
 from .ipc import open_ipc
 from .jsonl import finish_jsonl, open_jsonl
@@ -21,14 +20,14 @@ from .libsvm import finish_libsvm, looks_like_libsvm, open_libsvm
 from .memory import open_memory
 from .parquet import open_parquet
 from .read_options import Files
-from .text import Text
+from .text import LineChunk, Text
 
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _ENDINGS = {
-    r"parquet|pq": "parquet",
-    r"jsonl?|ndjson": "jsonl",
-    r"(lib)?svm|svmlight": "libsvm",
-    r"csv|tsv": "csv",
+    **dict.fromkeys(["parquet", "pq"], "parquet"),
+    **dict.fromkeys(["json", "jsonl", "ndjson"], "jsonl"),
+    **dict.fromkeys(["svm", "libsvm", "svmlight"], "libsvm"),
+    **dict.fromkeys(["csv", "tsv"], "csv"),
 }
 _FOREIGN = {
     b"PK\3\4": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
@@ -91,12 +90,9 @@ def _open(file: File, wanted: Set[str], chunk_bytes: int) -> Source:
     if foreign := next((what for start, what in _FOREIGN.items() if magic.startswith(start)), None):
         raise DataError(f"{file.name} is {foreign}")
     by_magic = (name for start, name in _MAGIC.items() if magic.startswith(start))
-    by_ending = (
-        name
-        for ending, name in _ENDINGS.items()
-        if re.search(rf"(?i)\.({ending})(\.(gz|zst|zstd|bz2))?$", file.path)
-    )
-    format = file.options.format or next(itertools.chain(by_magic, by_ending), None)
+    ending = re.search(r"(?i)\.(\w+?)(\.(gz|zst|zstd|bz2))?$", file.path)
+    by_ending = _ENDINGS.get(ending[1].lower()) if ending else None
+    format = file.options.format or next(by_magic, by_ending)
     if format in ("parquet", "arrow"):
         source = open_parquet(file) if format == "parquet" else open_ipc(file)
         return replace(source, options=file.options)
@@ -117,17 +113,16 @@ def _sniff(head: bytes) -> str:
     return "libsvm" if looks_like_libsvm(head) else "csv"
 
 
-def _inspect_all(chunk: Chunk) -> ChunkInfo:
-    return chunk.inspect(())
-
-
 def _discover(sources: Sequence[Source], wanted: Set[str], mapper: Mapper) -> list[Source]:
     """Read through the files that have no header, to learn their columns."""
     unknown = [source for source in sources if source.format in ("jsonl", "libsvm")]
-    info = iter(mapper(_inspect_all, [chunk for source in unknown for chunk in source.chunks]))
-    inspected = [(source, [next(info) for _ in source.chunks]) for source in unknown]
-    known = [finish_jsonl(*pair) for pair in inspected if pair[0].format == "jsonl"]
-    if sparse := [pair for pair in inspected if pair[0].format == "libsvm"]:
+    discovered = iter(mapper(LineChunk.discover, [c for source in unknown for c in source.chunks]))
+    for i, source in enumerate(unknown):
+        chunks: list[LineChunk] = [next(discovered) for _ in source.chunks]
+        list_offsets(source.name, [chunk.info for chunk in chunks])  # It raises any fault.
+        unknown[i] = replace(source, chunks=tuple(chunk for chunk in chunks if chunk.info.n_rows))
+    known = [finish_jsonl(source) for source in unknown if source.format == "jsonl"]
+    if sparse := [source for source in unknown if source.format == "libsvm"]:
         known += finish_libsvm(sparse, wanted)
     by_name = {source.name: source for source in known}
     return [by_name.get(source.name, source) for source in sources]
@@ -141,14 +136,10 @@ def _add_folder_columns(sources: Sequence[Source], files: Sequence[File]) -> lis
         values[key].add(value)
     added = []
     for source, file_keys in zip(sources, keys, strict=True):
-        if constants := {
-            key: value for key, value in file_keys.items() if key not in source.columns
-        }:
+        if constants := {key: text for key, text in file_keys.items() if key not in source.columns}:
             same = {key: "a folder's name" for key in constants if len(values[key]) == 1}
-            columns, non_features = (*source.columns, *constants), {**source.non_features, **same}
-            source = replace(
-                source, columns=columns, constants=constants, non_features=non_features
-            )
+            source = replace(source, columns=(*source.columns, *constants), constants=constants)
+            source = replace(source, non_features={**source.non_features, **same})
         added.append(source)
     return added
 
@@ -167,14 +158,8 @@ def _match_names(sources: Sequence[Source], wanted: Sequence[str]) -> list[Sourc
     for source in sources:
         present = set(source.columns)
         if (lacking := known - present) and (strange := present - known):
-            lacking_by_fold, strange_by_fold = _by_fold(lacking), _by_fold(strange)
-            source = rename(
-                source,
-                {
-                    strange_by_fold[key]: lacking_by_fold[key]
-                    for key in lacking_by_fold.keys() & strange_by_fold.keys()
-                },
-            )
+            old, new = _by_fold(strange), _by_fold(lacking)
+            source = rename(source, {old[key]: new[key] for key in old.keys() & new.keys()})
         known.update(source.columns if source.chunks else ())
         matched.append(source)
     return matched

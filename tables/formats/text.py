@@ -1,16 +1,19 @@
 """Text files as UTF-8 bytes, whatever their compression and encoding."""
 
+import abc
 import codecs
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from ...core.errors import DataError
 from ..limits import MAX_LINE_BYTES, TOO_LONG
+from .chunks import ChunkInfo, Columns, FileChunk
 from .files import File
 from .read_options import name_option
 
@@ -90,9 +93,8 @@ class Text:
             try:
                 yield stream
             except UnicodeError as error:
-                raise DataError(
-                    f"{self.file.name} is not {self.encoding} text ({error}); {NAME_IT}"
-                ) from None
+                problem = f"{self.file.name} is not {self.encoding} text ({error})"
+                raise DataError(f"{problem}; {NAME_IT}") from None
 
     def head(self, n_bytes: int = HEAD_BYTES) -> bytes:
         with self.open() as stream:
@@ -113,20 +115,51 @@ class Text:
 
 
 @dataclass(frozen=True)
-class Lines:
-    """The lines that begin from byte `start` to `stop`, in a format with one row to a line."""
+class LineChunk(FileChunk):
+    """The lines that begin from byte `start` to `stop`, in a format with one row to a line.
+
+    Only a whole pass shows which columns such a file has. `discover` makes it, when it is opened.
+    """
 
     text: Text
     start: int
     stop: int | None
     block_bytes: int
+    #: What that pass found. It stays with the driver.
+    info: ChunkInfo = ChunkInfo(0, {})
 
     @classmethod
-    def cut(cls, text: Text, chunk_bytes: int) -> "list[Lines]":
+    def cut(cls, text: Text, size: int) -> tuple[Self, ...]:
         text = replace(text, encoding=text.encoding or "utf-8")
-        return [cls(text, start, stop, chunk_bytes) for start, stop in text.cut(0, chunk_bytes)]
+        return tuple(cls(text.file, text, start, stop, size) for start, stop in text.cut(0, size))
 
-    def read(self) -> Iterator[bytes]:
+    def discover(self) -> Self:
+        chunk = self
+        try:
+            for block in self._read_lines():
+                chunk = chunk._add_block(block)
+        except BadRowError as error:
+            n_rows, fault = error.args
+            return replace(self, info=ChunkInfo(chunk.info.n_rows + n_rows, {}, fault))
+        return chunk
+
+    def inspect(self, names: Sequence[str]) -> ChunkInfo:
+        return replace(self.info, chunk=replace(self, info=LineChunk.info))
+
+    def parse(self, names: Sequence[str]) -> Iterator[Columns]:
+        try:
+            yield from (self._parse_block(block, names) for block in self._read_lines())
+        except (BadRowError, pa.ArrowException) as error:
+            raise DataError(f"cannot read {self.file.name}: {error.args[-1]}") from None
+
+    @abc.abstractmethod
+    def _add_block(self, block: bytes) -> Self:
+        """Return the chunk with these lines' rows and columns added to what it knows."""
+
+    @abc.abstractmethod
+    def _parse_block(self, block: bytes, names: Sequence[str]) -> Columns: ...
+
+    def _read_lines(self) -> Iterator[bytes]:
         """Yield runs of whole lines, in which every line end is a line feed."""
         for block in self._read_all() if self.stop is None else self._read_range(self.stop):
             block = block.removeprefix(codecs.BOM_UTF8).replace(b"\r", b"\n")

@@ -62,16 +62,15 @@ def trim_and_nullify(strings: pa.Array, missing: Sequence[str] | None) -> pa.Arr
 
 def parse(strings: pa.Array, kind: Kind, column_format: ColumnFormat) -> pa.Array:
     """Return the strings as a typed array, or raise `ArrowInvalid` if one is not of this kind."""
-    if kind is Kind.BOOLEAN:
-        return trim_and_nullify(strings, column_format.missing).cast(pa.bool_())
-    if kind is Kind.TIME:
-        return dates.parse(
-            trim_and_nullify(strings, column_format.missing), column_format.date_order
-        )
-    if is_pointed := column_format.decimal != ",":
+    is_pointed = kind not in (Kind.BOOLEAN, Kind.TIME) and column_format.decimal != ","
+    if is_pointed:
         with contextlib.suppress(pa.ArrowInvalid):
             return numerals.parse_plain(strings)
     strings = trim_and_nullify(strings, column_format.missing)
+    if kind is Kind.BOOLEAN:
+        return strings.cast(pa.bool_())
+    if kind is Kind.TIME:
+        return dates.parse(strings, column_format.date_order)
     if is_pointed:
         with contextlib.suppress(pa.ArrowInvalid):
             return numerals.parse_plain(strings)

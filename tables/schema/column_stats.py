@@ -83,21 +83,20 @@ def _profile_plain_numbers(source: str, strings: pa.Array, numbers: pa.Array) ->
             notation, row = Notation.POINT, index
         elif (index := _find(strings, r"\.")) >= 0:
             notation, row = Notation.POINT_OR_GROUP, index
-    stat = ColumnStats(
-        Kind.NUMBER, count, source, strings[row].as_py()[:60], row, notation=notation
-    )
-    return [_with_range(stat, numbers, is_whole=notation is Notation.CLEAR)]
+    value = strings[row].as_py()[:60]
+    stats = ColumnStats(Kind.NUMBER, count, source, value, row, notation=notation)
+    return [_with_range(stats, numbers, is_whole=notation is Notation.CLEAR)]
 
 
 def _find(strings: pa.Array, pattern: str) -> int:
     return int(pc.index(pc.match_substring_regex(strings, pattern), True).as_py())
 
 
-def _with_range(stat: ColumnStats, values: pa.Array, *, is_whole: bool) -> ColumnStats:
+def _with_range(stats: ColumnStats, values: pa.Array, *, is_whole: bool) -> ColumnStats:
     """Add the least and the greatest value, unless the first rows show varied fractions."""
     if not is_whole and len(set(values[:4].drop_null().to_pylist())) > 1:
-        return stat
-    return stat.with_range(*pc.min_max(values).as_py().values(), is_whole=is_whole)
+        return stats
+    return stats.with_range(*pc.min_max(values).as_py().values(), is_whole=is_whole)
 
 
 def looks_like_dates(strings: pa.Array) -> bool:

@@ -73,14 +73,12 @@ def _parse_iso(strings: pa.Array) -> pa.Array:
 
 
 def _is(fields: pa.StructArray, name: str, text: str) -> Array:
-    is_equal: Array = pc.equal(pc.ascii_lower(fields.field(name)), text).to_numpy(False)
-    return is_equal
+    return np.asarray(pc.equal(pc.ascii_lower(fields.field(name)), text))
 
 
 def _integers(fields: pa.StructArray, name: str) -> Ints:
     """Return a field's numbers, with 0 where it is absent."""
-    numbers: Ints = pc.utf8_lpad(fields.field(name), 1, "0").cast(pa.int64()).to_numpy()
-    return numbers
+    return np.asarray(pc.utf8_lpad(fields.field(name), 1, "0").cast(pa.int64()))
 
 
 def _read_clock(fields: pa.StructArray) -> Ints:
@@ -116,9 +114,8 @@ def _read_date(text: str, order: str | None) -> int:
         day, month, year = (parts[(order or "").index(letter)] for letter in "dmy")
         month = str(_MONTHS.index(month[:3]) + 1) if month.isalpha() else month
         # As in POSIX, a year of two digits is 1969 to 2068.
-        date = datetime.strptime(
-            f"{day} {month} {year}", "%d %m %y" if len(year) == 2 else "%d %m %Y"
-        )
+        layout = "%d %m %y" if len(year) == 2 else "%d %m %Y"
+        date = datetime.strptime(f"{day} {month} {year}", layout)
     except ValueError:
         raise pa.ArrowInvalid("not a date") from None
     return (date - datetime(1970, 1, 1)).days

@@ -58,9 +58,7 @@ def kind_of_type(arrow_type: pa.DataType) -> Kind:
     if types.is_dictionary(arrow_type):
         kind = kind_of_type(arrow_type.value_type)
         return Kind.CODE if kind is Kind.NUMBER else kind
-    if types.is_integer(arrow_type) or types.is_floating(arrow_type):
-        return Kind.NUMBER
-    if types.is_decimal(arrow_type):
+    if any(test(arrow_type) for test in (types.is_integer, types.is_floating, types.is_decimal)):
         return Kind.NUMBER
     if types.is_boolean(arrow_type):
         return Kind.BOOLEAN
@@ -141,16 +139,14 @@ def infer_kind(
         return Kind.NUMBER  # A sparse table may have millions of these.
     counts: Counter[Kind] = Counter()
     firsts: dict[Kind, ColumnStats] = {}
-    for stat in stats:
-        counts[stat.kind] += stat.count
-        firsts.setdefault(stat.kind, stat)
-    if Kind.OTHER in counts:
-        is_list = "list" in firsts[Kind.OTHER].value
+    for seen in stats:
+        counts[seen.kind] += seen.count
+        firsts.setdefault(seen.kind, seen)
+    if other := firsts.get(Kind.OTHER):
+        advice = ", or for a network make it a fixed-size list of numbers" * ("list" in other.value)
         raise DataError(
-            f"column {name!r} is {firsts[Kind.OTHER].describe()}, which cannot be read; "
-            f"leave it out with ignore=[{name!r}] (--ignore)"
-            + ", or for a network make it a fixed-size list of numbers"
-            * is_list
+            f"column {name!r} is {other.describe()}, which cannot be read; "
+            f"leave it out with ignore=[{name!r}] (--ignore){advice}"
         )
     if tensor := firsts.get(Kind.TENSOR):
         if other := next((s for s in stats if s.shape != tensor.shape), None):
@@ -160,7 +156,7 @@ def infer_kind(
             raise DataError(f"column {name!r} is {tensor.describe()}, so it cannot be {role}")
     if categorical and counts.keys() != {Kind.BOOLEAN}:
         # Codes in CSV keep their spelling, since 250.1 and 250.10 may be two diagnoses.
-        is_raw_text = not is_label and all(stat.row is not None for stat in stats)
+        is_raw_text = not is_label and all(seen.row is not None for seen in stats)
         is_numeric = counts.keys() <= {Kind.NUMBER, Kind.CODE}
         return Kind.CODE if is_numeric and not is_raw_text else Kind.TEXT
     remedy = f"correct that, or read it as categories with categorical=[{name!r}] (--categorical)"
@@ -173,7 +169,7 @@ def infer_kind(
         )
     if len(counts) <= 1:
         return next(iter(counts), Kind.NUMBER)
-    if is_mostly_text and not _has_typed_values(stats):
+    if is_mostly_text and not any(s.row is None and s.kind is not Kind.TEXT for s in stats):
         return Kind.TEXT  # Codes such as A1, B2 and 33 are all text, however the files are cut.
     if disagreement := _find_disagreeing_files(stats):
         one, other = disagreement
@@ -181,7 +177,7 @@ def infer_kind(
     if is_mostly_text:
         return Kind.TEXT
     usual = max((kind for kind in counts if kind is not Kind.TEXT), key=counts.__getitem__)
-    stray = next(stat for kind, stat in firsts.items() if kind is not usual)
+    stray = next(seen for kind, seen in firsts.items() if kind is not usual)
     raise DataError(
         f"{stray.locate(name)} is not a {usual}, unlike {counts[usual]:,} of the column's "
         f"{counts.total():,} values; {remedy}. If it means that the value is missing, pass "
@@ -189,16 +185,10 @@ def infer_kind(
     )
 
 
-def _has_typed_values(stats: Sequence[ColumnStats]) -> bool:
-    return any(stat.row is None and stat.kind is not Kind.TEXT for stat in stats)
-
-
-def _find_disagreeing_files(
-    stats: Sequence[ColumnStats],
-) -> tuple[ColumnStats, ColumnStats] | None:
+def _find_disagreeing_files(stats: Sequence[ColumnStats]) -> tuple[ColumnStats, ColumnStats] | None:
     """Return the evidence of two files that each hold one kind, but not the same one."""
     by_source: dict[str, dict[Kind, ColumnStats]] = {}
-    for stat in stats:
-        by_source.setdefault(stat.source, {}).setdefault(stat.kind, stat)
+    for seen in stats:
+        by_source.setdefault(seen.source, {}).setdefault(seen.kind, seen)
     pure = [next(iter(kinds.values())) for kinds in by_source.values() if len(kinds) == 1]
     return next(((pure[0], other) for other in pure if other.kind is not pure[0].kind), None)

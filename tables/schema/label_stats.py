@@ -1,6 +1,5 @@
 """What a scan of a table's labels and categories counts, and the features that follow from it."""
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -81,21 +80,20 @@ class LabelStats:
 
 
 def merge_label_stats(parts: Iterable[LabelStats]) -> LabelStats:
-    merged = functools.reduce(_merge_two, parts, LabelStats())
-    counts = {name: [_total(tables)] for name, tables in merged.counts.items()}
-    return replace(merged, counts=counts)
-
-
-def _merge_two(a: LabelStats, b: LabelStats) -> LabelStats:
-    labels = None if a.labels is None or b.labels is None else a.labels + b.labels
-    return LabelStats(
-        a.n_rows + b.n_rows,
-        a.n_unlabelled + b.n_unlabelled,
-        labels if labels is not None and len(labels) <= MOST_LABELS else None,
-        {name: a.counts.get(name, []) + b.counts.get(name, []) for name in a.counts | b.counts},
-        a.unseen_classes + b.unseen_classes,
-        a.blanks + b.blanks,
-    )
+    total = LabelStats()
+    counts: dict[str, list[Parcel]] = defaultdict(list)
+    for part in parts:
+        labels = None if total.labels is None or part.labels is None else total.labels + part.labels
+        total = LabelStats(
+            total.n_rows + part.n_rows,
+            total.n_unlabelled + part.n_unlabelled,
+            labels if labels is not None and len(labels) <= MOST_LABELS else None,
+            unseen_classes=total.unseen_classes + part.unseen_classes,
+            blanks=total.blanks + part.blanks,
+        )
+        for name, tables in part.counts.items():
+            counts[name] += tables
+    return replace(total, counts={name: [_total(tables)] for name, tables in counts.items()})
 
 
 def _total(parcels: Sequence[Parcel]) -> Parcel:

@@ -41,20 +41,13 @@ def parse_plain(strings: pa.Array) -> pa.Array:
 
 def parse(strings: pa.Array, decimal: str, is_grouped: bool) -> pa.Array:
     """Read trimmed text, or raise `ArrowInvalid`. `is_grouped` allows the other mark in 1,234."""
-    if decimal == ".":
-        other, notations = (
-            ",",
-            [Notation.CLEAR, Notation.POINT, *[Notation.POINT_GROUPED] * is_grouped],
-        )
-    else:
-        other, notations = (
-            ".",
-            [Notation.CLEAR, Notation.COMMA, *[Notation.COMMA_GROUPED] * is_grouped],
-        )
+    other, fraction, grouped = ",", Notation.POINT, Notation.POINT_GROUPED
+    if decimal != ".":
+        other, fraction, grouped = ".", Notation.COMMA, Notation.COMMA_GROUPED
+    notations = [Notation.CLEAR, fraction, *[grouped] * is_grouped]
     allowed = f"(?i)^({'|'.join(PATTERNS[notation] for notation in notations)})$"
     if not pc.all(pc.match_substring_regex(strings, allowed), min_count=0).as_py():
         raise pa.ArrowInvalid("not a number")
     bare = pc.replace_substring_regex(strings, f"[{GAPS}{other}]", "")
-    return pc.replace_substring(pc.replace_substring(bare, ",", "."), _MINUS, "-").cast(
-        pa.float64()
-    )
+    plain = pc.replace_substring(pc.replace_substring(bare, ",", "."), _MINUS, "-")
+    return plain.cast(pa.float64())

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -45,9 +45,8 @@ class Feature(Column):
     @functools.cached_property
     def codes(self) -> dict[str | None, int]:
         assert self.vocabulary is not None
-        codes = {
-            value: code for code, value in enumerate(normalize_accents(self.vocabulary).to_pylist())
-        }
+        values = normalize_accents(self.vocabulary).to_pylist()
+        codes = {value: code for code, value in enumerate(values)}
         # A typed " a" arrives from CSV as "a", and a CSV's "3.0" from a typed table as "3".
         return {value.strip().removesuffix(".0"): code for value, code in codes.items()} | codes
 
@@ -59,9 +58,8 @@ class Feature(Column):
             return batch.numbers(self.name, self.kind), 0
         distinct, indices = batch.categories(self.name, self.kind)
         codes = np.array([self.codes.get(value, np.nan) for value in [*distinct.to_pylist(), None]])
-        unseen = np.append(
-            np.isnan(codes[:-1]) & ~batch.is_missing_word(self.name, distinct), False
-        )
+        is_word = batch.is_missing_word(self.name, distinct)
+        unseen = np.append(np.isnan(codes[:-1]) & ~is_word, False)
         return codes[indices], int(unseen[indices].sum())
 
 
@@ -98,10 +96,9 @@ class Target:
         """Return the values, or the class numbers with NaN for a class that is not known."""
         if self.classes:
             known, distinct = pa.array(self.classes).cast(labels.type, safe=False), labels.unique()
-            numbers = pa.array(map(_match(known.to_pylist()), distinct.to_pylist()), pa.float64())
+            numbers = pa.array(_match(known.to_pylist(), distinct.to_pylist()), pa.float64())
             labels = numbers.take(pc.index_in(labels, distinct))
-        encoded: Floats = labels.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        return encoded
+        return np.asarray(labels.cast(pa.float64()))
 
 
 def normalize_class(label: str | float) -> str | float:
@@ -111,14 +108,12 @@ def normalize_class(label: str | float) -> str | float:
     return label if not abs(label) < 2**23 or label == int(label) else float(np.float32(label))
 
 
-def _match(classes: Sequence[str | float]) -> Callable[[str | float | None], int | None]:
-    """Return a function that numbers a label's class: the equal one, or the only one like it."""
+def _match(classes: list[str | float], labels: list[str | float | None]) -> list[int | None]:
+    """Return the number of each label's class: the equal one, or the only one like it."""
     exact = {label: number for number, label in enumerate(classes)}
     counts = Counter(map(normalize_class, classes))
     near = {key: i for i, key in enumerate(map(normalize_class, classes)) if counts[key] == 1}
-    return lambda label: (
-        None if label is None else exact.get(label, near.get(normalize_class(label)))
-    )
+    return [None if x is None else exact.get(x, near.get(normalize_class(x))) for x in labels]
 
 
 @dataclass(frozen=True)
@@ -163,13 +158,10 @@ class Schema:
         return (len(self.features),) if is_plain else None
 
 
-def are_plain_numbers(
-    features: Sequence[Feature], column_formats: Mapping[str, ColumnFormat]
-) -> bool:
+def are_plain_numbers(features: Sequence[Feature], formats: Mapping[str, ColumnFormat]) -> bool:
     """Whether a matrix holds these as the model takes them."""
-    return all(feature.kind is Kind.NUMBER for feature in features) and not any(
-        column_format.hides_numbers for column_format in column_formats.values()
-    )
+    are_numbers = all(feature.kind is Kind.NUMBER for feature in features)
+    return are_numbers and not any(used.hides_numbers for used in formats.values())
 
 
 def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2, Counter[str]]:
@@ -179,10 +171,8 @@ def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2,
     """
     out = np.empty((sum(feature.size for feature in features), len(batch)))
     unseen: Counter[str] = Counter()
-    matrix = batch.matrix
-    is_plain = are_plain_numbers(features, batch.column_formats) and not any(
-        feature.name in batch.columns for feature in features
-    )
+    matrix, is_in_matrix = batch.matrix, not any(f.name in batch.columns for f in features)
+    is_plain = is_in_matrix and are_plain_numbers(features, batch.column_formats)
     if isinstance(matrix, SparseRows) and is_plain:
         return batch.sparse([f.name for f in features]).to_block(len(features)), unseen
     if isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f" and is_plain:

@@ -3,8 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 from ..formats.read_options import name_option
 from ..index import TableIndex
 from .column_format import ColumnFormat, fold_case
-from .kinds import ColumnStats, Kind, Notation
+from .kinds import Kind, Notation
 from .label_stats import LabelStats
 from .schema import Column, Feature, Schema
 
@@ -25,15 +24,14 @@ _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _PLURALS = {Kind.TEXT: "categories", Kind.CODE: "categories"}
 
 
-@dataclass
-class Entry:
+class Entry(NamedTuple):
     """One column's line of the summary."""
 
     name: str
     role: str
     #: None for a column that was not read.
     kind: Kind | None
-    notes: list[str] = field(default_factory=list)
+    notes: list[str]
 
 
 class SchemaSummary:
@@ -60,23 +58,19 @@ class SchemaSummary:
             self._blanks[name][word] = count
         self._n_rows = index.n_rows
         others = {"weight": [schema.weight], "offset": schema.offsets, "query": [schema.query]}
-        self.entries = [
-            *(self._enter(label, "label") for label in schema.target.labels),
-            *(
-                self._enter(Column(name, Kind.TEXT if role == "query" else Kind.NUMBER), role)
-                for role, names in others.items()
-                for name in filter(None, names)
-            ),
-            *(self._enter(feature, "feature") for feature in schema.features),
-            *(Entry(name, "ignored", None, [why] if why else []) for name, why in unused.items()),
-        ]
+        self.entries = [self._enter(label, "label") for label in schema.target.labels]
+        for role, names in others.items():
+            kind = Kind.TEXT if role == "query" else Kind.NUMBER
+            self.entries += [self._enter(Column(name, kind), role) for name in filter(None, names)]
+        self.entries += [self._enter(feature, "feature") for feature in schema.features]
+        self.entries += [Entry(n, "ignored", None, [why] * bool(why)) for n, why in unused.items()]
 
     def _enter(self, column: Column, role: str) -> Entry:
         name, notes = column.name, list[str]()
         for column_format in self._column_formats.get(name, ()):
             notes += _describe(column_format)
         if column.kind is Kind.TIME:
-            notations = {stat.notation for stat in self._index.stats[name]}
+            notations = {seen.notation for seen in self._index.stats[name]}
             notes += ["two-digit years, read as 1969 to 2068"] * (Notation.SHORT_YEAR in notations)
         if blanks := self._blanks.get(name):
             notes.append(f"{', '.join(blanks)} read as missing in {sum(blanks.values()):,} row(s)")
@@ -90,15 +84,13 @@ class SchemaSummary:
     def _is_constant(self, feature: Feature) -> bool:
         """Whether it has one value in every row. A model could learn from any gaps."""
         if feature.vocabulary is not None:
-            return len(feature.vocabulary) <= 1 and self._count(feature) in (
-                0,
-                self._label_stats.n_rows,
-            )
+            counts = 0, self._label_stats.n_rows
+            return len(feature.vocabulary) <= 1 and self._count(feature) in counts
         stats = self._index.stats[feature.name]
         if not stats or stats[0].sole is None:
             return not stats
-        is_full = sum(stat.count for stat in stats) == self._n_rows
-        return is_full and len({stat.sole for stat in stats}) == 1
+        is_full = sum(seen.count for seen in stats) == self._n_rows
+        return is_full and len({seen.sole for seen in stats}) == 1
 
     def _count(self, feature: Feature) -> int:
         (counts,) = self._label_stats.counts[feature.name]
@@ -109,7 +101,7 @@ class SchemaSummary:
             n_words = len(feature.vocabulary)
             return n_words >= _ROWS_FOR_IDS and n_words >= 0.95 * self._count(feature)
         stats = self._index.stats[feature.name]
-        ends = [stat.ends for stat in stats if stat.ends]
+        ends = [seen.ends for seen in stats if seen.ends]
         if self._n_rows < _ROWS_FOR_IDS or not ends or len(ends) < len(stats):
             return False
         # It numbers the rows, or it is named as an id and has room for one for each row.
@@ -165,13 +157,13 @@ class SchemaSummary:
                 yield from self._doubt_text(feature.name, feature.vocabulary[:100])
 
     def _doubt_text(self, name: str, values: pa.Array) -> Iterator[str]:
-        stats: Sequence[ColumnStats] = self._index.stats[name]
+        stats = self._index.stats[name]
         if "NA" in self._blanks.get(name, ()) and _share(values, "^[A-Z]{2,4}$") > 0.9:
             yield (
                 f"column {name!r} has codes such as {values[0].as_py()!r}, and its 'NA' is read as "
                 f"missing; {name_option('missing', '')} keeps that as a category"
             )
-        is_typed = all(stat.row is None and stat.value.endswith("string") for stat in stats)
+        is_typed = all(seen.row is None and seen.value.endswith("string") for seen in stats)
         if is_typed and len(values) > 10 and _share(values, r"^\s*-?\d+[.,]\d+\s*$") > 0.5:
             yield (
                 f"column {name!r} is read as categories, since its type is text; but it has "

@@ -68,9 +68,8 @@ def merge_formats(inferred: SourceFormats) -> dict[str, ColumnFormat]:
         is_grouped = decimal is not None and any(s.is_grouped for s in listed)
         lists = [s.missing for s in listed if s.missing is not None]
         missing = tuple(dict.fromkeys(word for words in lists for word in words)) if lists else None
-        summary[name] = ColumnFormat(
-            decimal, is_grouped, _unanimous(s.date_order for s in listed), missing
-        )
+        order = _unanimous(s.date_order for s in listed)
+        summary[name] = ColumnFormat(decimal, is_grouped, order, missing)
     return summary
 
 
@@ -97,18 +96,18 @@ class _Evidence:
         #: The files that prove another mark than training had, so were saved in another way.
         self._foreign: set[str] = set()
         for name, listed in stats.items():
-            for stat in listed:
-                shows_nothing = stat.notation is Notation.CLEAR and stat.kind is not Kind.TIME
-                if shows_nothing or stat.row is None or stat.kind is not kinds.get(name):
+            for seen in listed:
+                shows_nothing = seen.notation is Notation.CLEAR and seen.kind is not Kind.TIME
+                if shows_nothing or seen.row is None or seen.kind is not kinds.get(name):
                     continue
-                self.notations[stat.source].setdefault(name, {}).setdefault(stat.notation, stat)
-                if order := _ORDERS.get(stat.notation):
+                self.notations[seen.source].setdefault(name, {}).setdefault(seen.notation, seen)
+                if order := _ORDERS.get(seen.notation):
                     self._of_column[name].add(order)
-                if mark := _MARKS.get(stat.notation):
+                if mark := _MARKS.get(seen.notation):
                     self._of_column[name].add(mark)
-                    self._of_source[stat.source].add(mark)
+                    self._of_source[seen.source].add(mark)
                     if trained.get(name, PLAIN).decimal == _OTHER[mark]:
-                        self._foreign.add(stat.source)
+                        self._foreign.add(seen.source)
         self._of_table = set[str]().union(*self._of_source.values())
 
     def infer_number_format(self, source: Source, name: str, trained: ColumnFormat) -> ColumnFormat:
@@ -118,21 +117,14 @@ class _Evidence:
             return replace(trained, decimal=mark, is_grouped=options.thousands not in (" ", "'"))
         # With spaces between thousands, a point or a comma can only be the decimal mark.
         proofs = _MARKS | _DOUBTS if options.thousands else _MARKS
-        proved = {
-            proofs[notation]: stat for notation, stat in notations.items() if notation in proofs
-        }
-        doubts = {
-            _DOUBTS[notation]: stat for notation, stat in notations.items() if notation in _DOUBTS
-        }
+        proved, doubts = _interpret(notations, proofs), _interpret(notations, _DOUBTS)
         if len(proved) > 1:
             _refuse_both(name, proved["."], "a decimal point", proved[","], "a decimal comma")
         if not proved and not doubts:
             return trained
         mark = next(iter(proved), None) or self._infer_mark(source, name, doubts, trained)
-        is_grouped = _OTHER[mark] in doubts or bool(
-            notations.keys() & {Notation.POINT_GROUPED, Notation.COMMA_GROUPED}
-        )
-        return replace(trained, decimal=mark, is_grouped=is_grouped)
+        has_groups = Notation.POINT_GROUPED in notations or Notation.COMMA_GROUPED in notations
+        return replace(trained, decimal=mark, is_grouped=has_groups or _OTHER[mark] in doubts)
 
     def _infer_mark(
         self, source: Source, name: str, doubts: Mapping[str, ColumnStats], trained: ColumnFormat
@@ -145,13 +137,12 @@ class _Evidence:
         only_points = doubts.keys() == {"."}
         if only_points and not marks and source.delimiter != ";" and trained.decimal != ",":
             return "."  # Those who write 1.234 for a thousand put semicolons between fields.
-        if (mark := _unanimous(marks)) and not (
-            mark == "," and only_points and source.delimiter == ","
-        ):
+        mark = _unanimous(marks)
+        if mark and not (mark == "," and only_points and source.delimiter == ","):
             return mark
-        mark, stat = next(iter(doubts.items()))
+        mark, seen = next(iter(doubts.items()))
         raise DataError(
-            f"{stat.locate(name)} can have a decimal mark or a mark between thousands, and no "
+            f"{seen.locate(name)} can have a decimal mark or a mark between thousands, and no "
             f"other value shows which; pass {name_option('decimal', mark)} or "
             f"{name_option('thousands', mark)}"
         )
@@ -160,23 +151,25 @@ class _Evidence:
         """Return a column's order of day and month in one source, or refuse it."""
         notations = self.notations[source.name].get(name, {})
         if Notation.CLOCK in notations and len(notations) > 1:
-            date = next(
-                stat for notation, stat in notations.items() if notation is not Notation.CLOCK
-            )
+            date = next(seen for form, seen in notations.items() if form is not Notation.CLOCK)
             _refuse_both(name, notations[Notation.CLOCK], "only a time of day", date, "a date")
         if order := source.options.date_order or trained.date_order:
             return replace(trained, date_order=order)
-        if stat := notations.get(Notation.SHORT_YEAR):
-            _refuse_order(source, name, stat, "which part is the year", "mdy or ymd")
-        proved = {
-            _ORDERS[notation]: stat for notation, stat in notations.items() if notation in _ORDERS
-        }
-        if len(proved) > 1:
+        if seen := notations.get(Notation.SHORT_YEAR):
+            _refuse_order(source, name, seen, "which part is the year", "mdy or ymd")
+        if len(proved := _interpret(notations, _ORDERS)) > 1:
             _refuse_both(name, proved["dmy"], "the day first", proved["mdy"], "the month first")
         order = _unanimous(proved or self._of_column[name])
-        if order is None and (stat := notations.get(Notation.DAY_OR_MONTH)):
-            _refuse_order(source, name, stat, "whether the day or the month comes first", "mdy")
+        if order is None and (seen := notations.get(Notation.DAY_OR_MONTH)):
+            _refuse_order(source, name, seen, "whether the day or the month comes first", "mdy")
         return replace(trained, date_order=order)
+
+
+def _interpret(
+    notations: Mapping[Notation, ColumnStats], meanings: Mapping[Notation, str]
+) -> dict[str, ColumnStats]:
+    """Return each mark or order that these notations mean, with a value that shows it."""
+    return {meanings[form]: seen for form, seen in notations.items() if form in meanings}
 
 
 def _refuse_both(
@@ -189,12 +182,12 @@ def _refuse_both(
 
 
 def _refuse_order(
-    source: Source, name: str, stat: ColumnStats, doubt: str, others: str
+    source: Source, name: str, seen: ColumnStats, doubt: str, others: str
 ) -> NoReturn:
     remedy = f"pass {name_option('date_order', 'dmy')} or {others}"
     if source.format == "memory":
         remedy = "give the column a type for dates"
     raise DataError(
-        f"{stat.locate(name)} looks like a date, but nothing shows {doubt}; {remedy}, or else use "
+        f"{seen.locate(name)} looks like a date, but nothing shows {doubt}; {remedy}, or else use "
         f"categorical=[{name!r}] (--categorical)"
     )

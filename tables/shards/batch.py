@@ -98,11 +98,10 @@ class Batch:
             return np.full(len(column), np.nan)
         typed = self._parse(name, column, kind) if is_text(column.type) else column
         stored_kind = kind_of_type(typed.type)
-        if stored_kind in (Kind.OTHER, Kind.TENSOR) or (stored_kind is Kind.TIME) != (
-            kind is Kind.TIME
-        ):
+        is_time = stored_kind is Kind.TIME
+        if stored_kind in (Kind.OTHER, Kind.TENSOR) or is_time != (kind is Kind.TIME):
             raise DataError(f"{self.source}, column {name!r}: it holds {typed.type}, not a {kind}")
-        if stored_kind is Kind.TIME:
+        if is_time:
             return _to_seconds(typed)
         if pa.types.is_decimal(typed.type):  # Its text is rounded correctly; its own cast is not.
             column = typed = typed.cast(pa.string())
@@ -111,9 +110,8 @@ class Batch:
             self._refuse_merged_integers(name, column, values)
         if column_format.missing_numbers:
             narrow = np.float32 if typed.type == pa.float32() else np.float64
-            return np.where(
-                np.isin(values, np.array(column_format.missing_numbers, narrow)), np.nan, values
-            )
+            is_missing = np.isin(values, np.array(column_format.missing_numbers, narrow))
+            return np.where(is_missing, np.nan, values)
         return values
 
     def tensors(self, name: str, shape: tuple[int, ...]) -> Array:
@@ -122,9 +120,8 @@ class Batch:
         if column.null_count == len(column):
             return out
         if find_shape(column.type) != shape:
-            raise DataError(
-                f"{self.source}, column {name!r}: it holds {column.type}, not tensors of {shape}"
-            )
+            problem = f"it holds {column.type}, not tensors of {shape}"
+            raise DataError(f"{self.source}, column {name!r}: {problem}")
         values, is_present = getattr(column, "storage", column), np.ones(len(self), bool)
         while pa.types.is_fixed_size_list(values.type):
             is_present[is_present] = values.is_valid().to_numpy(zero_copy_only=False)
@@ -164,8 +161,7 @@ class Batch:
         """Return which of these category values are the usual words for a missing value."""
         has_words = self.is_raw_text and self.column_formats.get(name, PLAIN).missing is None
         words = pa.array(MISSING_WORDS if has_words else (), pa.string())
-        mask: Array = pc.is_in(distinct, words).to_numpy(zero_copy_only=False)
-        return mask
+        return np.asarray(pc.is_in(distinct, words))
 
     def sparse(self, names: Sequence[str]) -> SparseRows:
         """Return these columns of a sparse matrix, numbered from 0."""
@@ -200,12 +196,9 @@ class Batch:
         for index in np.flatnonzero(np.abs(values) >= _EXACT_INTEGERS).tolist():
             text = re.sub(marks, "", str(column[index].as_py()).strip())
             if text.lstrip("+-").isdecimal() and (len(text) > 310 or int(text) != float(text)):
-                self.refuse(
-                    name,
-                    index,
-                    f"float64 cannot tell {text[:60]} from its neighbours; if it is an id, use "
-                    f"categorical=[{name!r}] or ignore=[{name!r}] (--categorical, --ignore)",
-                )
+                problem = f"float64 cannot tell {text[:60]} from its neighbours"
+                remedy = f"categorical=[{name!r}] or ignore=[{name!r}] (--categorical, --ignore)"
+                self.refuse(name, index, f"{problem}; if it is an id, use {remedy}")
 
 
 def _advise(value: str, kind: Kind, column_format: ColumnFormat) -> str:

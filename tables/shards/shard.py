@@ -1,6 +1,7 @@
 """One rank's rows of a table. They are streamed: only labels and weights are held."""
 
 import copy
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -56,21 +57,13 @@ class Shard:
 
         def scan_piece(piece: Piece) -> list[BatchTargets]:
             shift = piece.position - piece.offset - piece.start
-            return [
-                scan_targets(batch, columns, batch.rows + shift)
-                for batch in piece.read(columns.list_columns())
-            ]
+            batches = piece.read(columns.list_columns())
+            return [scan_targets(batch, columns, batch.rows + shift) for batch in batches]
 
         by_piece = self._pool.map(scan_piece, self._pieces)
-        self._is_used = [
-            np.concatenate([batch_targets.is_used for batch_targets in batches])
-            for batches in by_piece
-        ]
-        self._targets, self._columns = (
-            [batch_targets for batches in by_piece for batch_targets in batches],
-            columns,
-        )
-        return merge_label_stats(batch_targets.label_stats for batch_targets in self._targets)
+        self._is_used = [np.concatenate([part.is_used for part in parts]) for parts in by_piece]
+        self._targets, self._columns = list(itertools.chain(*by_piece)), columns
+        return merge_label_stats(part.label_stats for part in self._targets)
 
     def read_targets(self, target: Target) -> Targets:
         """Return the labels, weights, offsets and queries that `scan_labels` read."""
@@ -83,10 +76,9 @@ class Shard:
 
     def is_sparse(self, features: Sequence[Feature]) -> bool:
         """Whether `stream_sparse` can read these."""
-        return self._has_sparse_pieces() and all(
-            are_plain_numbers(features, formats)
-            for formats in {id(p.column_formats): p.column_formats for p in self._pieces}.values()
-        )
+        formats = {id(piece.column_formats): piece.column_formats for piece in self._pieces}
+        are_plain = (are_plain_numbers(features, used) for used in formats.values())
+        return self._has_sparse_pieces() and all(are_plain)
 
     def _has_sparse_pieces(self) -> bool:
         return {piece.is_sparse for piece in self._pieces} == {True}
@@ -116,11 +108,7 @@ class Shard:
                 start += len(batch)
             return results
 
-        return [
-            result
-            for of_piece in self._pool.map(scan_piece, range(len(masks)))
-            for result in of_piece
-        ]
+        return list(itertools.chain(*self._pool.map(scan_piece, range(len(masks)))))
 
     def stream(
         self,

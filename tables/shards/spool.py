@@ -6,6 +6,7 @@ when its process ends in any way. If it cannot be written, the table's own files
 """
 
 import contextlib
+import functools
 import mmap
 import os
 import shutil
@@ -50,9 +51,8 @@ class Spool:
         """Inspect a chunk. That parses all of a CSV chunk, so its blocks are kept."""
         if not isinstance(task.chunk, CsvChunk) or not task.spooled_names or self.is_full:
             return task.run()
-        return task.chunk.inspect(
-            task.names, task.spooled_names, lambda start, rows: self._add(task.number, start, rows)
-        )
+        save = functools.partial(self._add, task.number)
+        return task.chunk.inspect(task.names, task.spooled_names, save)
 
     def fill(self, piece: Piece) -> None:
         """Parse and keep the whole chunk of a piece."""
@@ -130,7 +130,7 @@ class _SpooledChunk:
 
     @property
     def is_sparse(self) -> bool:
-        return getattr(self.original, "is_sparse", False)
+        return self.original.is_sparse
 
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         for block in self.blocks:

@@ -64,56 +64,45 @@ def scan_targets(batch: Batch, columns: TargetColumns, positions: Ints) -> Batch
     """Read and check a batch's targets. `positions` are its rows' in the whole table."""
     if columns.rows is None:
         return _scan_chosen_rows(batch, columns)
-    is_used = columns.rows.keeps(
-        positions if columns.query is None else _hash_queries(batch, columns.query)
-    )
+    ids = positions if columns.query is None else _hash_queries(batch, columns.query)
+    is_used = columns.rows.keeps(ids)
     scanned = _scan_chosen_rows(batch.filter(is_used), columns)
     is_used[is_used.copy()] = scanned.is_used
     return replace(scanned, is_used=is_used)
 
 
 def _scan_chosen_rows(batch: Batch, columns: TargetColumns) -> BatchTargets:
-    labels, is_used = [_read_labels(batch, label) for label in columns.labels], np.True_
+    labels = [_read_labels(batch, label) for label in columns.labels]
+    is_used = np.ones(len(batch), bool)
     for label, values in zip(columns.labels, labels, strict=True):
         is_missing = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         if is_missing.any() and not columns.drop_missing_labels:
             remedy = "drop_missing_labels=True (--drop-missing-labels) leaves such rows out"
             batch.refuse(label.name, int(is_missing.argmax()), f"the label is missing; {remedy}")
-        is_used = is_used & ~is_missing
-    return _scan_labelled_rows(batch, columns, labels, np.asarray(is_used))
-
-
-def _scan_labelled_rows(
-    batch: Batch, columns: TargetColumns, labels: list[pa.Array], is_used: Array
-) -> BatchTargets:
+        is_used &= ~is_missing
     n_unlabelled, weights = int(len(batch) - is_used.sum()), np.empty(0)
     if columns.weight is not None:
-        weights = _read_weights(batch, columns.weight, is_used)
-        is_used = is_used & (weights > 0)
+        weights = batch.numbers(columns.weight, Kind.NUMBER)
+        is_good = ~is_used | ((weights >= 0) & (weights <= LARGEST))
+        _require(batch, columns.weight, weights, is_good, "weight", f"from 0 to {LARGEST:g}")
+        is_used &= weights > 0
     unseen_classes: Counter[str] = Counter()
     if columns.rows and columns.rows.inside and columns.target and columns.target.classes:
         # The user did not pick these rows, so a rare class among them is no mistake.
         is_unseen = is_used & np.isnan(columns.target.encode(labels[0]))
         unseen_classes.update(map(_show_class, labels[0].filter(is_unseen).to_pylist()))
-        is_used = is_used & ~is_unseen
+        is_used &= ~is_unseen
     if columns.weight is not None:
         weights = weights[is_used]
     batch, labels = batch.filter(is_used), [values.filter(is_used) for values in labels]
     for label, values in zip(columns.labels, labels, strict=True):
         _check_labels(batch, label, values, columns)
     blanks: Counter[tuple[str, str]] = Counter()
-    counts = {
-        column.name: [_count_categories(batch, column, blanks)] for column in columns.categorical
-    }
-    queries = (
-        np.empty(0, np.int64) if columns.query is None else _hash_queries(batch, columns.query)
-    )
-    label_stats = LabelStats(
-        len(batch), n_unlabelled, _count_labels(labels[0]), counts, unseen_classes, blanks
-    )
-    return BatchTargets(
-        is_used, labels, weights, read_offsets(batch, columns.offsets), queries, label_stats
-    )
+    counts = {c.name: [_count_categories(batch, c, blanks)] for c in columns.categorical}
+    queries = np.empty(0, int) if columns.query is None else _hash_queries(batch, columns.query)
+    classes, offsets = _count_labels(labels[0]), read_offsets(batch, columns.offsets)
+    label_stats = LabelStats(len(batch), n_unlabelled, classes, counts, unseen_classes, blanks)
+    return BatchTargets(is_used, labels, weights, offsets, queries, label_stats)
 
 
 def _show_class(label: str | float) -> str:
@@ -153,16 +142,8 @@ def _check_labels(batch: Batch, label: Column, labels: pa.Array, columns: Target
             _require(batch, name, y, is_inside, "label", allowed.description)
     if columns.target is not None and np.isnan(encoded := columns.target.encode(labels)).any():
         index = int(np.isnan(encoded).argmax())
-        batch.refuse(
-            name, index, f"the class {_show_class(labels[index].as_py())} was not seen in training"
-        )
-
-
-def _read_weights(batch: Batch, name: str, labelled: Array) -> Floats:
-    weights = batch.numbers(name, Kind.NUMBER)
-    is_good = ~labelled | ((weights >= 0) & (weights <= LARGEST))
-    _require(batch, name, weights, is_good, "weight", f"from 0 to {LARGEST:g}")
-    return weights
+        shown = _show_class(labels[index].as_py())
+        batch.refuse(name, index, f"the class {shown} was not seen in training")
 
 
 def _hash_queries(batch: Batch, name: str) -> Ints:
@@ -172,8 +153,7 @@ def _hash_queries(batch: Batch, name: str) -> Ints:
         batch.refuse(name, int(is_missing.argmax()), "the query is missing")
     texts = (text.strip().removesuffix(".0").encode() for text in distinct.to_pylist())
     digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
-    hashes: Ints = (np.frombuffer(digests, "<u8") >> 1).astype(np.int64)[indices]
-    return hashes
+    return (np.frombuffer(digests, "<u8") >> 1).astype(np.int64)[indices]
 
 
 def _count_labels(labels: pa.Array) -> Counter[str | float] | None:
