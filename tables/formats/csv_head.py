@@ -219,7 +219,7 @@ def _lay_out(
             records = records[at:]
     elif has_header is None:
         has_header = _has_header(text, records, wanted)
-    first, rows = records[0], records[has_header:]
+    first, rows = records[0], records[bool(has_header) :]
     names = first.fields if has_header else list(map(matrix_column_name, range(len(first.fields))))
     if options.names:
         if len(options.names) != len(names):
@@ -236,7 +236,7 @@ def _lay_out(
     is_doubtful = dialect.delimiter == ";" and _POINT_OR_GROUP.search(values)
     is_plain = not is_doubtful and not _LOCAL.search(_ISO_DATE.sub("", values))
     start = first.stop if has_header else first.start
-    return CsvLayout(dialect, tuple(names), start, has_header, is_plain, tuple(notes))
+    return CsvLayout(dialect, tuple(names), start, bool(has_header), is_plain, tuple(notes))
 
 
 def _for_one_column(dialect: Dialect, rows: Sequence[_Record]) -> tuple[Dialect, list[str]]:

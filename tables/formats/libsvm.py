@@ -157,7 +157,7 @@ def finish_libsvm(sources: Sequence[Source], wanted: Set[str]) -> list[Source]:
             f"{sources[0].name} seems to count its columns from 1 to {occurring[-1]}, and the "
             f"model's are f0 to f{max(asked)}; write it with indices from 0"
         )
-    indices = _cover([occurring, range(min(*asked, 1, 1), max(asked, default=-1) + 1)])
+    indices = _cover([occurring, range(min([*asked, 1]), max(asked, default=-1) + 1)])
     non_features = {LABEL: "the label of a LibSVM file"}
     if any(chunk.has_queries for chunk in chunks):
         non_features[QUERY] = "the query of a LibSVM file"

@@ -81,7 +81,7 @@ class Spool:
     def write(self, block: Block, rows: pa.Table) -> None:
         """Keep a block's rows, unless it would take over half of the disk's free space."""
         # Unlike /tmp, /var/tmp is never in memory.
-        folder = os.environ.get("TMPDIR", "/var/tmp")
+        folder = os.environ.get("TMPDIR") or "/var/tmp"
         with self._lock:
             if self.is_full or block in self._extents[block.chunk]:
                 return

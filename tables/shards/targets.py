@@ -153,7 +153,7 @@ def _hash_queries(batch: Batch, name: str) -> Ints:
         batch.refuse(name, int(is_missing.argmax()), "the query is missing")
     texts = (text.strip().removesuffix(".0").encode() for text in distinct.to_pylist())
     digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
-    return (np.frombuffer(digests, "<u8") >> 1).astype(np.int64)[indices]
+    return np.asarray((np.frombuffer(digests, "<u8") >> 1)[indices], np.int64)
 
 
 def _count_labels(labels: pa.Array) -> Counter[str | float] | None:
