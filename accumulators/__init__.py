@@ -1,9 +1,8 @@
 """Stamped accumulators: sums that count each contribution once, in the round it was meant for."""
 
-from ..core.public import publish_classes
-from .accumulator import Accumulator, StatsAccumulator, add_many
+from ..core.public import publish_names
+from .accumulator import Accumulator, AccumulatorRegistry, StatsAccumulator, add_many
 from .histogram import Histogram, HistogramAccumulator
-from .registry import AccumulatorRegistry
 from .stats import Stats
 from .summary import make_summary
 
@@ -18,4 +17,4 @@ __all__ = [
     "make_summary",
 ]
 
-publish_classes(globals())
+publish_names(globals())

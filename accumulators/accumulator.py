@@ -1,4 +1,4 @@
-"""`StatsAccumulator`: exact sums by (partition, feature, dimension), under a stamp."""
+"""`StatsAccumulator`: exact sums by (partition, feature, dimension), under a stamp, and by name."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -8,7 +8,7 @@ from dataclasses import replace
 from numpy.typing import ArrayLike
 
 from ..core.checks import check_integer
-from ..core.errors import DataError, SettingError
+from ..core.errors import DataError, SettingError, list_choices
 from ..core.stamps import check_stamp
 from .stamp_state import StampState, encode_sender
 from .stats import Shape, Shapes, Stats, check_rows, check_shapes
@@ -146,14 +146,41 @@ def add_many(
     stamp, name = check_stamp(stamp), encode_sender(sender)
     all_sums = []
     for i, accumulator in enumerate(accumulators):
+        arrays = partition_ids[i], feature_ids[i], gradients[i], hessians[i]
         try:
-            rows = check_rows(
-                partition_ids[i], feature_ids[i], gradients[i], hessians[i], accumulator._shapes
-            )
-            all_sums.append(sum_rows(rows))
+            all_sums.append(sum_rows(check_rows(*arrays, accumulator._shapes)))
         except DataError as error:
             raise DataError(f"accumulator {i}: {error}") from None
-    return [
-        accumulator._add_sums(stamp, sums, name)
-        for accumulator, sums in zip(accumulators, all_sums, strict=True)
-    ]
+    pairs = zip(accumulators, all_sums, strict=True)
+    return [accumulator._add_sums(stamp, sums, name) for accumulator, sums in pairs]
+
+
+class AccumulatorRegistry:
+    """Named accumulators, for callers that cannot agree on who creates one. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._accumulators: dict[str, StatsAccumulator] = {}
+
+    def create(
+        self,
+        name: str,
+        stamp: int,
+        gradient_shape: Sequence[int] = (),
+        hessian_shape: Sequence[int] = (),
+    ) -> StatsAccumulator:
+        """Return the accumulator of this name. One that exists keeps its stamp, shapes and sums."""
+        accumulator = StatsAccumulator(stamp, gradient_shape, hessian_shape)
+        with self._lock:
+            return self._accumulators.setdefault(name, accumulator)
+
+    def is_initialized(self, name: str) -> bool:
+        with self._lock:
+            return name in self._accumulators
+
+    def __getitem__(self, name: str) -> StatsAccumulator:
+        with self._lock:
+            if name not in self._accumulators:
+                hint = list_choices(name, self._accumulators)
+                raise SettingError(f"no accumulator named {name!r} has been created; {hint}")
+            return self._accumulators[name]

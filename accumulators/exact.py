@@ -16,6 +16,7 @@ import numpy as np
 
 from ..core.cpu.intrinsics import float_to_bits, pointer, prefetch
 from ..core.cpu.jit import Floats, Floats2, Indices, Ints, Ints2, Ints3, Out, inline, kernel
+from ..core.tensors import allocate
 
 _N_LIMBS = 66
 _LIMB_MASK = (1 << 32) - 1
@@ -77,7 +78,8 @@ class ExactSums:
         if n_slots <= capacity and stop - first == n_limbs:
             return
         rows = capacity if n_slots <= capacity else max(n_slots, 2 * capacity)
-        grown = _zeros_on_cache_lines((rows, width, stop - first))
+        # It starts on a cache line, which two scalar sums of four limbs fill.
+        grown = allocate((rows, width, stop - first), "int64")
         if n_limbs:
             start = self._first_limb - first
             grown[:capacity, :, start : start + n_limbs] = self._limbs
@@ -92,14 +94,6 @@ class ExactSums:
             _carry(self._limbs)
             self._uncarried = 1
         self._uncarried += n_values
-
-
-def _zeros_on_cache_lines(shape: tuple[int, int, int]) -> Ints3:
-    """Return zeros that begin on a cache line, which two scalar sums of four limbs fill."""
-    size = math.prod(shape)
-    padded = np.zeros(size + 7, np.int64)
-    start = -padded.ctypes.data % 64 // 8
-    return padded[start : start + size].reshape(shape)
 
 
 def sum_to_limbs(values: Floats) -> Ints:

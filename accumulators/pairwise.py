@@ -11,7 +11,6 @@ import numpy as np
 
 from ..core.cpu.jit import Array
 from ..core.errors import DataError, StampError
-from .stamp_state import StampState
 
 
 def list_subtrees(terms: range, n_terms: int) -> list[range]:
@@ -27,22 +26,21 @@ def list_subtrees(terms: range, n_terms: int) -> list[range]:
 
 
 class PairwiseSum:
-    """Sums numbered arrays pairwise, and rejects a wrong stamp or a term that was added before.
+    """Sums numbered arrays pairwise, and rejects a term that was added before.
 
     It copies no array, and overwrites those that are writeable, the earlier first.
     """
 
-    def __init__(self, stamp: int, n_terms: int) -> None:
-        self._state, self._n_terms = StampState(stamp), n_terms
+    def __init__(self, n_terms: int) -> None:
+        self._n_terms = n_terms
         #: The largest subtrees that are complete, by their terms.
         self.sums: dict[range, Array] = {}
 
-    def add(self, stamp: int, terms: range, values: Array) -> bool:
+    def add(self, terms: range, values: Array) -> bool:
         """Add the sum of a whole subtree, and return whether it was accepted."""
         if list_subtrees(terms, self._n_terms) != [terms]:
             raise DataError(f"{terms} is not a subtree of {self._n_terms} terms")
-        is_repeated = any(terms.start < run.stop and run.start < terms.stop for run in self.sums)
-        if not self._state.accepts(stamp, None) or is_repeated:
+        if any(terms.start < run.stop and run.start < terms.stop for run in self.sums):
             return False
         while (sibling := self._find_sibling(terms)) in self.sums:
             pair = self.sums[sibling], values
@@ -56,14 +54,12 @@ class PairwiseSum:
         self.sums[terms] = values
         return True
 
-    def flush(self, stamp: int, next_stamp: int) -> Array:
-        """Return the sum and adopt `next_stamp`. Raises `StampError` if a term is absent."""
-        next_state = self._state.next_round(stamp, next_stamp)
+    def flush(self) -> Array:
+        """Return the sum. Raises `StampError` if a term is absent."""
         if range(self._n_terms) not in self.sums:
             present = {term for terms in self.sums for term in terms}
             absent = sorted(set(range(self._n_terms)) - present)
-            raise StampError(f"cannot flush stamp {stamp}: senders {absent} have not added")
-        self._state = next_state
+            raise StampError(f"cannot flush: senders {absent} have not added")
         return self.sums.pop(range(self._n_terms))
 
     def _find_sibling(self, terms: range) -> range:

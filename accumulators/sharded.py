@@ -36,8 +36,6 @@ _Arguments = TypeVarTuple("_Arguments")
 
 
 class AddId(NamedTuple):
-    """Identifies one add."""
-
     version: int
     serial: int
 
@@ -205,8 +203,7 @@ class ShardedAccumulator(Accumulator):
         return self._call_coordinator(Coordinator.stamp)
 
     def flush(self, stamp: int, next_stamp: int) -> Stats:
-        state, parts = self._call_coordinator(Coordinator.flush, stamp, next_stamp)
-        return _join(state, parts)
+        return _join(*self._call_coordinator(Coordinator.flush, stamp, next_stamp))
 
     def serialize(self) -> Stats:
         state, parts = self._call_coordinator(Coordinator.serialize)

@@ -184,9 +184,8 @@ def _as_array(name: str, values: Any, kinds: str) -> Array:
     if array.size == 0:
         return array.astype(np.float64 if "f" in kinds else np.int64)
     if array.dtype.kind not in kinds:
-        raise DataError(
-            f"{name} must hold {'numbers' if 'f' in kinds else 'integers'}, not {array.dtype}"
-        )
+        expected = "numbers" if "f" in kinds else "integers"
+        raise DataError(f"{name} must hold {expected}, not {array.dtype}")
     if "f" not in kinds and array.dtype == np.uint64 and array.max() >= 2**63:
         raise DataError(f"{name} holds {array.max()}, which does not fit an int64")
     return array

@@ -83,15 +83,13 @@ class SlotSums:
                     f"({n_rows}, terms, {sums._width})"
                 )
             for term in remainders.swapaxes(0, 1):
-                gradients, hessians = sums._unflatten(term)
-                sums.add(check(gradients, hessians), 0, n_rows)
+                sums.add(check(*sums._unflatten(term)), 0, n_rows)
         return sums
 
     def _unflatten(self, values: Array) -> tuple[Array, Array]:
-        return (
-            values[:, : self._gradient_width].reshape(len(values), *self.shapes[0]),
-            values[:, self._gradient_width :].reshape(len(values), *self.shapes[1]),
-        )
+        gradients = values[:, : self._gradient_width].reshape(len(values), *self.shapes[0])
+        hessians = values[:, self._gradient_width :].reshape(len(values), *self.shapes[1])
+        return gradients, hessians
 
 
 def sort_slots(stats: Stats) -> Stats:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..accumulators.accumulator import AccumulatorRegistry
 from ..accumulators.exchange import Exchange
-from ..accumulators.registry import AccumulatorRegistry
 from ..core.cpu.jit import Ints
 from ..core.cpu.threads import ThreadPool
 from ..core.hashing import derive_key, uniforms

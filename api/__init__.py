@@ -15,7 +15,7 @@ from .core.errors import (
     TrainingError,
     WorkerLostError,
 )
-from .core.public import publish_classes
+from .core.public import publish_names
 from .old_pickles import MovedModuleFinder
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ __all__ = [
     "train",
 ]
 
-publish_classes(globals())
+publish_names(globals())
 sys.meta_path.append(MovedModuleFinder())
 
 # Numba and Arrow take a second to import, which `stampflow --help` should not wait for.

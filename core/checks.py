@@ -34,14 +34,12 @@ def check_number(name: str, value: object, *, zero: bool, high: float = math.inf
 
 
 def check_flag(name: str, value: object) -> bool:
-    """Accept True or False."""
     if value not in (True, False):
         raise SettingError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:
-    """Accept one of these words."""
     if not isinstance(value, str) or value not in choices:
         raise SettingError(f"there is no {name} {value!r}; {list_choices(str(value), choices)}")
     return value

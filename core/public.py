@@ -12,7 +12,7 @@ def public(cls: _Class) -> _Class:
     return cls
 
 
-def publish_classes(package: Mapping[str, Any]) -> None:
+def publish_names(package: Mapping[str, Any]) -> None:
     """Give what a package's `__all__` lists that package's path. It takes its `globals()`."""
     for name in package["__all__"]:
         if callable(value := package.get(name)):

@@ -26,6 +26,5 @@ def check_stamp(stamp: object, name: str = "stamp") -> int:
 
 
 def describe_stamp(stamp: int) -> str:
-    """Return the generation and the round, for a message."""
     generation, round_index = divmod(stamp, 1 << _ROUND_BITS)
     return f"generation {generation}, exchange {round_index}"

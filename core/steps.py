@@ -41,8 +41,6 @@ class Progress:
 
 
 class Point(NamedTuple):
-    """A point of a learning curve."""
-
     step: int
     #: "train" or "valid".
     table: str

@@ -6,7 +6,7 @@ works on plain nodes, and knows the built-in ops by their registered names only.
 """
 
 from ..core.errors import GraphError, ShapeError
-from ..core.public import publish_classes
+from ..core.public import publish_names
 from .build import attr_scope, constant, control_dependencies, create, grad, group, variable
 from .eager.run import run_model, update_weights
 from .executor import Executor
@@ -59,4 +59,4 @@ __all__ = [
     "subtract", "sum", "sum_like", "tanh", "transpose", "update_weights", "variable", "where",
 ]  # fmt: skip
 
-publish_classes(globals())
+publish_names(globals())

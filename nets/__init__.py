@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ..core.public import publish_classes
+from ..core.public import publish_names
 from .lr_schedules import Cosine, StepDecay, Warmup
 from .optimizers import SGD, Adadelta, Adam, Adamax, AdamW, Optimizer
 from .settings import MLP, Network
@@ -37,7 +37,7 @@ __all__ = [
     "parameter",
 ]
 
-publish_classes(globals())
+publish_names(globals())
 
 
 def __getattr__(name: str) -> Any:
@@ -48,7 +48,7 @@ def __getattr__(name: str) -> Any:
 
     members = vars(initializers) | vars(inputs) | vars(layers)
     globals().update({key: members[key] for key in __all__ if key in members})
-    publish_classes(globals())
+    publish_names(globals())
     return members[name]
 
 

@@ -5,16 +5,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pyarrow as pa
 
-from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Array
 from ..core.errors import SettingError
-from ..core.steps import Resume
 from ..graph.ir.op import find_op, list_ops, register_op
 from ..graph.native import vectors
 from ..tables.schema.schema import Schema
-from ..tables.shards.shard import ShardCache
 from .model.network import TrainedNetwork
-from .planning.plan import Plan
 from .planning.strategy import NetworkStrategy
 from .settings import NetworkSettings, restore_settings, store_settings
 from .training.learner import NetworkLearner
@@ -27,7 +23,7 @@ if TYPE_CHECKING:
 class NetworkFamily:
     """Implements `ModelFamily`, which documents these methods."""
 
-    make_strategy = NetworkStrategy
+    make_strategy, make_learner = NetworkStrategy, NetworkLearner
     store_settings = staticmethod(store_settings)
     restore_settings = staticmethod(restore_settings)
 
@@ -42,11 +38,6 @@ class NetworkFamily:
             raise SettingError("init_model and model must both be trees, not networks")
         if has_offset:
             raise SettingError("offset is for trees; a Network can add a column to its own scores")
-
-    def make_learner(
-        self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
-    ) -> NetworkLearner:
-        return NetworkLearner(plan, data, exchange, resume)
 
     def describe_arithmetic(self) -> str:
         return vectors.ARITHMETIC

@@ -38,6 +38,17 @@ class Derivatives:
     peaks: Floats2
 
 
+class LossInputs(NamedTuple):
+    """What a network's loss is built from. With one output, both symbols are (rows,)."""
+
+    #: With several outputs, (rows, outputs).
+    scores: "Symbol"
+    #: Class numbers, or else numbers that broadcast to the scores and were divided by `scales`.
+    labels: "Symbol"
+    settings: ObjectiveSettings
+    scales: Floats
+
+
 class XGBoostObjective(NamedTuple):
     """An objective in XGBoost's JSON model, with its one parameter."""
 
@@ -109,14 +120,10 @@ class Objective(abc.ABC):
         self._buffers: tuple[Floats2, Floats2] | None = None
 
     @classmethod
-    def build_loss(
-        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
-    ) -> "Symbol":
+    def build_loss(cls, inputs: LossInputs) -> "Symbol":
         """Return a network's loss for each row, or for each row and output, in graph ops.
 
-        With one output, `scores` and `labels` are (rows,). With several, `scores` is (rows,
-        outputs), and `labels` is class numbers, or else broadcasts to that shape. The labels have
-        been divided by `scales`. Import the ops inside the method: trees never load them.
+        Import the ops inside the method: trees never load them.
         """
         raise NotImplementedError
 
@@ -125,9 +132,7 @@ class Objective(abc.ABC):
         """Return the constant scores with the least loss."""
 
     @abc.abstractmethod
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
+    def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         """Write the weighted derivatives, and the bits of each thread's largest ones.
 
         A kernel ends with `apply_weights`. NumPy code can end with `copy_weighted`.
@@ -155,10 +160,9 @@ class Objective(abc.ABC):
             self._buffers = np.empty_like(scores), np.empty((self._n_hessians, scores.shape[1]))
         peaks = np.zeros((self._pool.threads, len(scores), 2), np.int64)
         gradients, hessians = self._buffers
-        self._fill_derivatives(self._add_offsets(scores), gradients, hessians, peaks)
-        return Derivatives(
-            gradients, hessians, self._exchange.max(peaks.max(axis=0).view(np.float64))
-        )
+        self._derive(self._add_offsets(scores), gradients, hessians, peaks)
+        global_peaks = self._exchange.max(peaks.max(axis=0).view(np.float64))
+        return Derivatives(gradients, hessians, global_peaks)
 
     def free_buffers(self) -> None:
         self._buffers = None

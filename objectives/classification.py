@@ -9,10 +9,9 @@ from ..accumulators.exchange import Exchange
 from ..core.cpu.intrinsics import shared_range, use_widest_vectors
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, log, logs, softmax, softplus
-from ..core.settings import ObjectiveSettings
 from ..tables.shards.targets import Targets
 from .auc import global_auc
-from .base import LEAST_HESSIAN, TASK_ROWS, Objective, XGBoostObjective, apply_weights
+from .base import LEAST_HESSIAN, TASK_ROWS, LossInputs, Objective, XGBoostObjective, apply_weights
 from .link_functions import Logit
 
 if TYPE_CHECKING:
@@ -50,13 +49,9 @@ class Classification(Objective):
         start = np.asarray(logits[1:] - logits[0] if is_binary else logits - logits.max())
         return start if self._rows.offsets is None else self._optimize_constant(start)
 
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
-        labels, weights = self._rows.labels[0], self._weights
-        self._pool.run(
-            _differentiate, scores, labels, weights, self._factor, gradients, hessians, peaks
-        )
+    def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
+        inputs = scores, self._rows.labels[0], self._weights, self._factor
+        self._pool.run(_differentiate, *inputs, gradients, hessians, peaks)
 
     def _compute_loss(self, scores: Floats2) -> float:
         def compute_losses(rows: slice) -> Floats:
@@ -90,12 +85,10 @@ class Binary(Classification):
     xgboost = XGBoostObjective("binary:logistic")
 
     @classmethod
-    def build_loss(
-        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
-    ) -> "Symbol":
+    def build_loss(cls, inputs: LossInputs) -> "Symbol":
         from ..graph import sigmoid_cross_entropy
 
-        return sigmoid_cross_entropy(scores, labels)
+        return sigmoid_cross_entropy(inputs.scores, inputs.labels)
 
 
 class Multiclass(Classification):
@@ -105,17 +98,14 @@ class Multiclass(Classification):
     )
 
     @classmethod
-    def build_loss(
-        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
-    ) -> "Symbol":
+    def build_loss(cls, inputs: LossInputs) -> "Symbol":
         from ..graph import softmax_cross_entropy
 
-        return softmax_cross_entropy(scores, labels)
+        return softmax_cross_entropy(inputs.scores, inputs.labels)
 
 
 @kernel
 def _fill_log_losses(scores: Floats2, labels: Floats, start: int, losses: Out[Floats]) -> None:
-    """Write the log loss of the rows from `start` on."""
     use_widest_vectors()
     s, y = scores[0, start:], labels[start:]
     if len(scores) == 1:

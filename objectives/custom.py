@@ -9,11 +9,9 @@ import numpy as np
 from .. import graph
 from ..core.cpu.jit import Array, Floats, Floats2, Ints3
 from ..core.errors import GraphError, SettingError, TrainingError
-from ..core.settings import ObjectiveSettings
 from ..graph import Symbol
 from ..graph.ir.scopes import fresh_name_scope
-from .base import Objective, XGBoostObjective, copy_weighted
-from .quantiles import global_quantiles
+from .base import LossInputs, Objective, XGBoostObjective, copy_weighted
 
 _INPUTS = "label", "score"
 
@@ -112,26 +110,19 @@ class Custom(Objective):
         self.has_outliers = bool(self._exchange.max(np.array([not are_classes]))[0])
 
     @classmethod
-    def build_loss(
-        cls, scores: Symbol, labels: Symbol, settings: ObjectiveSettings, scales: Floats
-    ) -> Symbol:
-        assert callable(settings.objective)
-        loss: Symbol = settings.objective(
-            graph.cast(labels, "float64"), graph.cast(scores, "float64")
-        )
-        return loss
+    def build_loss(cls, inputs: LossInputs) -> Symbol:
+        traced = inputs.settings.objective
+        assert isinstance(traced, TracedLoss)
+        return traced(graph.cast(inputs.labels, "float64"), graph.cast(inputs.scores, "float64"))
 
     def base_score(self) -> Floats:
         """Search from 0 or from the mean label, since the loss may be undefined at 0."""
-        labels, weighted = self._rows.labels, self._weighted
-        means = self._exchange.sum_floats(list(labels * weighted.list_weights())) / weighted.total
-        starts = np.zeros(len(labels)), means
+        labels = self._rows.labels
+        starts = np.zeros(len(labels)), self._weighted.mean_by_output(labels)
         losses = [self.loss(np.zeros_like(labels) + start[:, None]) for start in starts]
         return self._optimize_constant(starts[int(np.argmin(np.nan_to_num(losses, nan=np.inf)))])
 
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
+    def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         raw = [np.empty_like(scores)] * 2
         if self._rows.n_rows:
             raw = [np.ascontiguousarray(np.atleast_2d(a.T)) for a in self._run(True, scores)]
@@ -160,8 +151,8 @@ class Custom(Objective):
         if majority <= 0:
             return
         # A mean would follow outliers, and a median would vanish once half the rows fit.
-        leaves, weights = np.zeros(len(errors), np.int64), self._weighted.integer_weights
-        along = global_quantiles(self._exchange, gradients * errors, weights, leaves, 1, 0.9)[0]
+        one_group = np.zeros(len(errors), np.int64)
+        along = self._weighted.quantile_by_group(gradients * errors, one_group, 1, 0.9)[0]
         squares = self._weighted.mean(lambda rows: gradients[rows] ** 2)
         if 0 < along < np.inf and 0 < squares < np.inf:
             gradients *= along / squares

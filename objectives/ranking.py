@@ -66,33 +66,18 @@ class LambdaRank(Objective):
     def base_score(self) -> Floats:
         return np.zeros(1)
 
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
+    def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         ranked, lambdas = self._gather(scores[0]), np.empty((2, len(self._order)))
         self._pool.run(_rank, ranked, self._bounds, self._ranking)
         work = np.empty((self._pool.threads, 5 * len(self._discounts)))
-        self._pool.run(
-            _find_lambdas,
-            ranked,
-            self._gains,
-            self._bounds,
-            self._ranking,
-            self._ideal_of_top,
-            self._discounts,
-            self._top,
-            work,
-            lambdas,
-        )
+        queries = self._gains, self._bounds, self._ranking, self._ideal_of_top
+        self._pool.run(_find_lambdas, ranked, *queries, self._discounts, self._top, work, lambdas)
         arrived = np.empty_like(lambdas)
         arrived[:, self._order] = lambdas
         parts = self._exchange.all_to_all(np.split(arrived, self._return_cuts, axis=1))
-        gradients[0, self._send_order], hessians[0, self._send_order] = np.concatenate(
-            parts, axis=1
-        )
-        self._pool.run(
-            copy_weighted, gradients, hessians, self._weights, gradients, hessians, peaks
-        )
+        gradients[0, self._send_order], hessians[0, self._send_order] = np.hstack(parts)
+        unweighted = gradients, hessians
+        self._pool.run(copy_weighted, *unweighted, self._weights, gradients, hessians, peaks)
 
     def _compute_loss(self, scores: Floats2) -> float:
         """Return the mean NDCG. A query with no relevant row counts as 1."""
@@ -110,9 +95,8 @@ class LambdaRank(Objective):
 
     def _send(self, values: Array) -> Array:
         """Send a value per row to its query's owner, and return those that arrive here."""
-        return np.concatenate(
-            self._exchange.all_to_all(np.split(values[self._send_order], self._cuts))
-        )
+        parts = np.split(values[self._send_order], self._cuts)
+        return np.concatenate(self._exchange.all_to_all(parts))
 
     def _gather(self, values: Array) -> Array:
         """Return the values of the rows of this rank's queries, query by query."""

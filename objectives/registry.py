@@ -36,7 +36,6 @@ def list_objectives() -> list[str]:
 def make_objective(
     target: Target, settings: ObjectiveSettings, rows: Targets, exchange: Exchange, pool: ThreadPool
 ) -> Objective:
-    """Return the target's objective, bound to one rank's rows."""
     return find_objective(target.objective)(target, settings, rows, exchange, pool)
 
 
@@ -50,12 +49,10 @@ def check_objective(settings: ObjectiveSettings) -> None:
     elif objective not in list_objectives():
         hint = list_choices(str(objective), list_objectives())
         raise SettingError(f"there is no objective {objective!r}; {hint}")
-    for other in OBJECTIVES.values():
-        for name in other.setting_names if other.name != objective else ():
+    for owner, other in OBJECTIVES.items():
+        for name in other.setting_names if owner != objective else ():
             if getattr(settings, name) != getattr(ObjectiveSettings, name):
-                raise SettingError(
-                    f"{name} is for objective={other.name!r}, not {settings.objective!r}"
-                )
+                raise SettingError(f"{name} is for objective={owner!r}, not {settings.objective!r}")
 
 
 def store_objective(objective: Any) -> Any:

@@ -3,18 +3,16 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..core.cpu.intrinsics import shared_range
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, exps, logs
-from ..core.settings import ObjectiveSettings
 from ..tables.schema.label_stats import LabelRange
-from .base import LEAST_HESSIAN, TASK_ROWS, Objective, XGBoostObjective, apply_weights
+from .base import LEAST_HESSIAN, TASK_ROWS, LossInputs, Objective, XGBoostObjective, apply_weights
 from .link_functions import Log, Sorted
-from .quantiles import global_quantiles
 from .weighted_rows import WeightedRows
 
 if TYPE_CHECKING:
@@ -22,7 +20,9 @@ if TYPE_CHECKING:
 
 #: Where counts are rare, Newton's steps overshoot. This is `exp(0.7)`, as in XGBoost and LightGBM.
 _POISSON_DAMPING = 2.0137527074704766
-_Kernel: TypeAlias = tuple[Callable[..., None], float | Floats]
+#: The formulas of `_differentiate`. Huber's takes a limit, and with none is half the squared error.
+#: The pinball loss takes a quantile, and half the deviance a power.
+_HUBER, _PINBALL, _DEVIANCE = range(3)
 
 
 class Regression(Objective):
@@ -36,14 +36,13 @@ class Regression(Objective):
         """Return the loss of each output of some rows."""
 
     @abc.abstractmethod
-    def _choose_kernel(self) -> _Kernel:
-        """Return a kernel of derivatives, such as `_derive_huber`, and its parameter."""
+    def _choose_formula(self) -> tuple[int, float | Floats]:
+        """Return the formula of the derivatives, and its parameter: one, or one per output."""
 
-    def _fill_derivatives(
-        self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3
-    ) -> None:
-        (derive, parameter), labels = self._choose_kernel(), self._rows.labels
-        self._pool.run(derive, parameter, scores, labels, self._weights, gradients, hessians, peaks)
+    def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
+        formula, parameter = self._choose_formula()
+        inputs = np.full(len(scores), parameter), scores, self._rows.labels, self._weights
+        self._pool.run(_differentiate, formula, *inputs, gradients, hessians, peaks)
 
     def _compute_loss(self, scores: Floats2) -> float:
         return self._mean(self._compute_row_losses, scores)
@@ -73,18 +72,15 @@ class SquaredError(Regression):
     loss_name = "rmse"
 
     @classmethod
-    def build_loss(
-        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
-    ) -> "Symbol":
-        return (scores - labels) ** 2
+    def build_loss(cls, inputs: LossInputs) -> "Symbol":
+        return (inputs.scores - inputs.labels) ** 2
 
     def base_score(self) -> Floats:
         labels = self._rows.labels
-        terms = (labels - self._add_offsets(np.zeros_like(labels))) * self._weighted.list_weights()
-        return np.asarray(self._exchange.sum_floats(list(terms)) / self._weighted.total)
+        return self._weighted.mean_by_output(labels - self._add_offsets(np.zeros_like(labels)))
 
-    def _choose_kernel(self) -> _Kernel:
-        return _derive_huber, np.inf
+    def _choose_formula(self) -> tuple[int, float | Floats]:
+        return _HUBER, np.inf
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         return np.square(scores - labels)
@@ -118,10 +114,7 @@ class RobustRegression(Regression):
         if factors is not None:
             weights = rows.list_weights() * factors
             rows = WeightedRows(len(leaves), weights, self._exchange, self._pool)
-        quantile = self._quantiles[output]
-        steps = global_quantiles(
-            self._exchange, residuals, rows.integer_weights, leaves, n_leaves, quantile
-        )
+        steps = rows.quantile_by_group(residuals, leaves, n_leaves, self._quantiles[output])
         return self._adjust_steps(steps, residuals, leaves, rows)
 
     def _adjust_steps(
@@ -129,8 +122,8 @@ class RobustRegression(Regression):
     ) -> Floats:
         return steps
 
-    def _choose_kernel(self) -> _Kernel:
-        return _derive_pinball, self._quantiles
+    def _choose_formula(self) -> tuple[int, float | Floats]:
+        return _PINBALL, self._quantiles
 
 
 class AbsoluteError(RobustRegression):
@@ -140,12 +133,8 @@ class AbsoluteError(RobustRegression):
     has_outliers = False
 
     @classmethod
-    def build_loss(
-        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
-    ) -> "Symbol":
-        from .. import graph
-
-        return graph.abs(scores - labels)
+    def build_loss(cls, inputs: LossInputs) -> "Symbol":
+        return abs(inputs.scores - inputs.labels)
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         return np.abs(scores - labels)
@@ -160,15 +149,13 @@ class Huber(RobustRegression):
     setting_names = ("huber_delta",)
 
     @classmethod
-    def build_loss(
-        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
-    ) -> "Symbol":
+    def build_loss(cls, inputs: LossInputs) -> "Symbol":
         from .. import graph
 
         # Divided by delta where that is small, so that the unit of the labels cannot fade the
         # gradients away.
-        delta = np.minimum(settings.huber_delta / scales, 1e30).astype(np.float32)
-        limit, size = graph.constant(delta), graph.abs(scores - labels)
+        delta = np.minimum(inputs.settings.huber_delta / inputs.scales, 1e30).astype(np.float32)
+        limit, size = graph.constant(delta), abs(inputs.scores - inputs.labels)
         inner = graph.minimum(size, limit)
         return inner / graph.minimum(limit, 1.0) * (size - 0.5 * inner)
 
@@ -180,8 +167,8 @@ class Huber(RobustRegression):
         pulls = np.clip(residuals - steps[leaves], -delta, delta)
         return steps + rows.mean_by_group(pulls, leaves, len(steps))
 
-    def _choose_kernel(self) -> _Kernel:
-        return _derive_huber, self._settings.huber_delta
+    def _choose_formula(self) -> tuple[int, float | Floats]:
+        return _HUBER, self._settings.huber_delta
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         sizes = np.abs(labels - scores)
@@ -201,12 +188,11 @@ class Quantile(RobustRegression):
     has_outliers = False
 
     @classmethod
-    def build_loss(
-        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
-    ) -> "Symbol":
+    def build_loss(cls, inputs: LossInputs) -> "Symbol":
         from .. import graph
 
-        quantiles = graph.constant(settings.output_quantiles, dtype="float32")
+        scores, labels = inputs.scores, inputs.labels
+        quantiles = graph.constant(inputs.settings.output_quantiles, dtype="float32")
         return quantiles * (labels - scores) + graph.relu(scores - labels)
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
@@ -227,33 +213,26 @@ class Deviance(Regression):
     power: float | None = None
 
     @classmethod
-    def build_loss(
-        cls, scores: "Symbol", labels: "Symbol", settings: ObjectiveSettings, scales: Floats
-    ) -> "Symbol":
+    def build_loss(cls, inputs: LossInputs) -> "Symbol":
         """Return half the deviance, less its terms that depend on the label alone."""
         from .. import graph
 
         def integrate_exp(rate: float) -> "Symbol":
-            return graph.exp(rate * scores) / rate if rate else scores
+            return graph.exp(rate * inputs.scores) / rate if rate else inputs.scores
 
-        power = cls.power or settings.tweedie_power
-        return integrate_exp(2 - power) - labels * integrate_exp(1 - power)
+        power = cls.power or inputs.settings.tweedie_power
+        return integrate_exp(2 - power) - inputs.labels * integrate_exp(1 - power)
 
     def base_score(self) -> Floats:
-        terms = self._rows.labels * self._weighted.list_weights()
-        means = self._exchange.sum_floats(list(terms)) / self._weighted.total
-        start = logs(np.maximum(means, 1e-100))
+        start = logs(np.maximum(self._weighted.mean_by_output(self._rows.labels), 1e-100))
         return start if self._rows.offsets is None else self._optimize_constant(start)
 
-    def _choose_kernel(self) -> _Kernel:
-        return _derive_deviance, self.power or self._settings.tweedie_power
+    def _choose_formula(self) -> tuple[int, float | Floats]:
+        return _DEVIANCE, self.power or self._settings.tweedie_power
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
-        power, s, y = (
-            self.power or self._settings.tweedie_power,
-            scores.reshape(-1),
-            labels.reshape(-1),
-        )
+        power = self.power or self._settings.tweedie_power
+        s, y = scores.reshape(-1), labels.reshape(-1)
         log_y = logs(np.where(y > 0, y, 1.0))
         if power == 1:
             halves = y * (log_y - s) - y + exps(s)
@@ -295,10 +274,11 @@ class Tweedie(Deviance):
 
 
 @kernel
-def _derive_huber(
+def _differentiate(
     thread: int,
     tickets: Out[Ints],
-    limit: float,
+    formula: int,
+    parameters: Floats,
     scores: Floats2,
     labels: Floats2,
     weights: Floats,
@@ -306,62 +286,22 @@ def _derive_huber(
     hessians: Out[Floats2],
     peaks: Out[Ints3],
 ) -> None:
-    """Write the derivatives of Huber's loss. With no limit, it is half the squared error."""
+    """Write the derivatives by one of the formulas, which has a parameter for each output."""
     for start in shared_range(tickets, scores.shape[1], TASK_ROWS):
         stop = min(start + TASK_ROWS, scores.shape[1])
         for k in range(len(scores)):
             s, g, h = scores[k, start:stop], gradients[k, start:stop], hessians[k, start:stop]
-            y = labels[k % len(labels), start:stop]
-            for i in range(len(y)):
-                g[i], h[i] = min(max(s[i] - y[i], -limit), limit), 1.0
-            apply_weights(g, h, weights[start:stop], peaks[thread, k])
-
-
-@kernel
-def _derive_pinball(
-    thread: int,
-    tickets: Out[Ints],
-    quantiles: Floats,
-    scores: Floats2,
-    labels: Floats2,
-    weights: Floats,
-    gradients: Out[Floats2],
-    hessians: Out[Floats2],
-    peaks: Out[Ints3],
-) -> None:
-    """Write the derivatives of the pinball loss of each output's quantile."""
-    for start in shared_range(tickets, scores.shape[1], TASK_ROWS):
-        stop = min(start + TASK_ROWS, scores.shape[1])
-        for k in range(len(scores)):
-            s, g, h = scores[k, start:stop], gradients[k, start:stop], hessians[k, start:stop]
-            y = labels[k % len(labels), start:stop]
-            quantile = quantiles[k]
-            for i in range(len(y)):
-                g[i], h[i] = (1.0 if s[i] >= y[i] else 0.0) - quantile, 1.0
-            apply_weights(g, h, weights[start:stop], peaks[thread, k])
-
-
-@kernel
-def _derive_deviance(
-    thread: int,
-    tickets: Out[Ints],
-    power: float,
-    scores: Floats2,
-    labels: Floats2,
-    weights: Floats,
-    gradients: Out[Floats2],
-    hessians: Out[Floats2],
-    peaks: Out[Ints3],
-) -> None:
-    """Write the derivatives of half the deviance."""
-    for start in shared_range(tickets, scores.shape[1], TASK_ROWS):
-        stop = min(start + TASK_ROWS, scores.shape[1])
-        for k in range(len(scores)):
-            s, g, h = scores[k, start:stop], gradients[k, start:stop], hessians[k, start:stop]
-            y = labels[k % len(labels), start:stop]
-            a, b = 1.0 - power, 2.0 - power
-            damping = _POISSON_DAMPING if a == 0.0 else 1.0
-            for i in range(len(y)):
-                pull, push = y[i] * exp(a * s[i]), exp(b * s[i])
-                g[i], h[i] = push - pull, max(damping * (b * push - a * pull), LEAST_HESSIAN)
+            y, parameter = labels[k % len(labels), start:stop], parameters[k]
+            if formula == _HUBER:
+                for i in range(len(y)):
+                    g[i], h[i] = min(max(s[i] - y[i], -parameter), parameter), 1.0
+            elif formula == _PINBALL:
+                for i in range(len(y)):
+                    g[i], h[i] = (1.0 if s[i] >= y[i] else 0.0) - parameter, 1.0
+            else:
+                a, b = 1.0 - parameter, 2.0 - parameter
+                damping = _POISSON_DAMPING if a == 0.0 else 1.0
+                for i in range(len(y)):
+                    pull, push = y[i] * exp(a * s[i]), exp(b * s[i])
+                    g[i], h[i] = push - pull, max(damping * (b * push - a * pull), LEAST_HESSIAN)
             apply_weights(g, h, weights[start:stop], peaks[thread, k])

@@ -1,4 +1,4 @@
-"""Exact weighted means over the rows of all ranks."""
+"""Exact weighted means and quantiles of rows that stay spread across the ranks."""
 
 import functools
 import math
@@ -8,14 +8,16 @@ import numpy as np
 
 from ..accumulators.exact import round_limbs, sum_to_limbs
 from ..accumulators.exchange import Exchange
-from ..core.cpu.jit import Floats, Ints
+from ..core.cpu.intrinsics import float_to_bits
+from ..core.cpu.jit import Floats, Floats2, Ints, Ints2, Out, inline, kernel
 from ..core.cpu.threads import ThreadPool
 
 _BLOCK_ROWS = 1 << 15
+_SIGN = np.int64(-(2**63))
 
 
 class WeightedRows:
-    """Means over the rows of all ranks, which do not depend on how the rows are spread."""
+    """Statistics of the rows of all ranks, which do not depend on how the rows are spread."""
 
     def __init__(
         self, n_rows: int, weights: Floats | None, exchange: Exchange, pool: ThreadPool
@@ -48,6 +50,10 @@ class WeightedRows:
         (total,) = round_limbs(self._exchange.sum(np.sum(blocks, axis=0))[None])
         return float(total / self.total)
 
+    def mean_by_output(self, values: Floats2) -> Floats:
+        """Return the weighted mean of each output of (outputs, rows) values."""
+        return self._exchange.sum_floats(list(values * self.list_weights())) / self.total
+
     def mean_by_group(self, values: Floats, groups: Ints, n_groups: int) -> Floats:
         """Return the weighted mean of each group's values. Rows of group -1 are left out.
 
@@ -56,9 +62,60 @@ class WeightedRows:
         peak = self._exchange.max(np.abs(values).max(initial=0.0, keepdims=True))[0]
         weights, sums = self.list_weights(), np.zeros((2, n_groups + 1), np.int64)
         exponents = 61 - np.frexp([peak * self.total, self.total])[1]
-        for total, terms, exponent in zip(
-            sums, (values * weights, weights), exponents, strict=True
-        ):
+        columns = values * weights, weights
+        for total, terms, exponent in zip(sums, columns, exponents, strict=True):
             np.add.at(total, groups, np.rint(np.ldexp(terms, exponent)).astype(np.int64))
         totals = np.ldexp(self._exchange.sum(sums[:, :-1]), -exponents[:, None])
         return np.asarray(totals[0] / np.where(totals[1] > 0, totals[1], np.inf))
+
+    def quantile_by_group(self, values: Floats, groups: Ints, count: int, share: float) -> Floats:
+        """Return for each group the least value with `share` of its weight at or below it.
+
+        A row of group -1 is left out. A group with no weight gets 0. A float's bits are found a
+        byte at a time, from the top. Each round sums the weight under each value of the next byte,
+        and drops the rows that the quantile cannot be. Few outlast the second round.
+        """
+        weights = self.integer_weights
+        rows, index = np.flatnonzero(groups >= 0), np.arange(count)
+        keys, chosen = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        for shift in range(56, -8, -8):
+            counts = np.zeros((count, 256), np.int64)
+            rows = rows[: _count_bytes(values, weights, groups, shift, chosen, rows, counts)]
+            running = np.cumsum(self._exchange.sum(counts), axis=1)
+            if shift == 56:
+                totals = running[:, -1]
+                wanted = np.clip(np.ceil(share * totals).astype(np.int64), 1, np.maximum(totals, 1))
+            chosen = (running >= wanted[:, None]).argmax(axis=1)
+            wanted = wanted - np.where(chosen > 0, running[index, chosen - 1], 0)
+            keys |= chosen << shift
+        quantiles = np.where(keys < 0, keys ^ _SIGN, ~keys).view(np.float64)
+        return np.where(totals > 0, quantiles, 0.0)
+
+
+@inline
+def _to_key(value: float) -> int:
+    """Return bits that sort, without sign, as the floats do."""
+    bits: int = float_to_bits(value + 0.0)
+    return bits ^ ((bits >> 63) | _SIGN)  # type: ignore[return-value]
+
+
+@kernel
+def _count_bytes(
+    values: Floats,
+    weights: Ints,
+    groups: Ints,
+    shift: int,
+    chosen: Ints,
+    rows: Out[Ints],
+    counts: Out[Ints2],
+) -> int:
+    """Keep the rows whose byte before this one was chosen, and return their number."""
+    n_kept = 0
+    for i in range(len(rows)):
+        row = rows[i]
+        key, group = _to_key(values[row]), groups[row]
+        is_kept = int(shift == 56 or (key >> (shift + 8)) & 255 == chosen[group])
+        counts[group, (key >> shift) & 255] += weights[row] * is_kept
+        rows[n_kept] = row
+        n_kept += is_kept
+    return n_kept

@@ -4,7 +4,7 @@ import numpy as np
 
 import stampflow as sf
 from stampflow.core.hashing import derive_key
-from stampflow.nets.training.shuffling import permute
+from stampflow.nets.training.data_loader import permute
 
 _rng = np.random.default_rng(0)
 X = _rng.normal(3, 2, (90, 3))

@@ -9,10 +9,10 @@ except ImportError as error:
         name="sklearn",
     ) from error
 
-from ..core.public import publish_classes
+from ..core.public import publish_names
 from .nets import MLPClassifier, MLPRegressor
 from .trees import BoostedTreesClassifier, BoostedTreesRegressor
 
 __all__ = ["BoostedTreesClassifier", "BoostedTreesRegressor", "MLPClassifier", "MLPRegressor"]
 
-publish_classes(globals())
+publish_names(globals())

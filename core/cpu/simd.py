@@ -62,9 +62,8 @@ def partition_vector(_typing: Any, shorts: Any, flags: Any, firsts: Any, seconds
         compress = _compress if PARTITION_WIDTH == 32 else _shuffle_to_front
         for mask, address in ((is_first, args[2]), (builder.not_(is_first), args[3])):
             _store(builder, compress(builder, values, mask), address)
-        return builder.zext(
-            builder.ctpop(builder.bitcast(is_first, ir.IntType(PARTITION_WIDTH))), _INT64
-        )
+        bits = builder.bitcast(is_first, ir.IntType(PARTITION_WIDTH))
+        return builder.zext(builder.ctpop(bits), _INT64)
 
     return types.int64(shorts, flags, firsts, seconds), emit
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -80,7 +80,7 @@ def limit_library_threads(threads: int) -> Iterator[None]:
         pa.set_cpu_count(before)
 
 
-class ThreadPool:
+class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
     """The calling thread and `threads - 1` helper threads. No result may depend on their number.
 
     Numba's own threading layers are not used: they belong to the process, while several ranks can
@@ -205,9 +205,6 @@ class ThreadPool:
     def close(self) -> None:
         """Let the helper threads end, without waiting for them."""
         self._helpers.shutdown(wait=False, cancel_futures=True)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

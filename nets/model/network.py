@@ -15,17 +15,13 @@ from ...core.cpu.jit import Array, Floats2
 from ...core.errors import DataError
 from ...core.tensors import allocate
 from ...graph import Executor, Symbol
-from ...tables.schema.schema import Schema
+from ...tables.schema.schema import Schema, non_null_schema
 from .scaling import Scaling
 
-WEIGHT_SCHEMA = pa.schema(
-    [
-        pa.field("name", pa.string(), False),
-        pa.field("shape", pa.list_(pa.int64()), False),
-        pa.field("values", pa.list_(pa.float32()), False),
-    ]
+WEIGHT_SCHEMA = non_null_schema(
+    name=pa.string(), shape=pa.list_(pa.int64()), values=pa.list_(pa.float32())
 )
-_GRAPH_SCHEMA = pa.schema([pa.field("json", pa.large_string(), False)])
+_GRAPH_SCHEMA = non_null_schema(json=pa.large_string())
 #: Rows are scored in blocks of this many, the last of which is padded.
 SCORED_ROWS = 256
 #: A few rows get a smaller block. A row's scores are the same in a block of any size.
@@ -40,7 +36,6 @@ def fill_block(inputs: Mapping[str, Array], fields: Mapping[str, Array], start: 
 
 
 def weights_to_table(weights: Mapping[str, Array]) -> pa.Table:
-    """Return weights as a table of `WEIGHT_SCHEMA`."""
     batches = [
         pa.record_batch(
             [[name], [array.shape], pa.ListArray.from_arrays([0, array.size], array.flatten())],
@@ -94,11 +89,8 @@ class TrainedNetwork:
 
     def store(self) -> dict[str, pa.Table]:
         text = pa.table([[self.symbol.to_json()]], schema=_GRAPH_SCHEMA)
-        return {
-            "graph": text,
-            "scaling": self.scaling.table,
-            "weights": weights_to_table(self.weights),
-        }
+        weights = weights_to_table(self.weights)
+        return {"graph": text, "scaling": self.scaling.table, "weights": weights}
 
     def list_learned(self) -> list[pa.Table]:
         return [self.scaling.table, weights_to_table(self.weights).drop_columns("name")]

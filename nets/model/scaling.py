@@ -16,7 +16,7 @@ from ...core.cpu.jit import Array, Floats, Floats2, Ints
 from ...graph.ir.types import TensorType
 from ...objectives import find_objective
 from ...tables.schema.kinds import Kind
-from ...tables.schema.schema import Feature, Schema
+from ...tables.schema.schema import Feature, Schema, non_null_schema
 from ...tables.shards.shard import ShardCache
 
 #: The names of the graph's inputs. A tensor column's has its position among the features.
@@ -28,13 +28,7 @@ MAX_DEVIATIONS = 1e6
 _CELLS_IN_CACHE = 1 << 15
 
 #: A row per feature, and then one for each label.
-SCALING_SCHEMA = pa.schema(
-    [
-        pa.field("center", pa.float64(), False),
-        pa.field("scale", pa.float64(), False),
-        pa.field("has_missing", pa.bool_(), False),
-    ]
-)
+SCALING_SCHEMA = non_null_schema(center=pa.float64(), scale=pa.float64(), has_missing=pa.bool_())
 
 
 @dataclass(frozen=True)
@@ -97,7 +91,6 @@ def _list_terms(x: Floats) -> list[Floats2]:
     return terms
 
 
-@dataclass(frozen=True, eq=False)
 class Scaling:
     """Standardises a network's inputs: `(x - center) / scale`, and 0 for a missing number.
 
@@ -105,8 +98,27 @@ class Scaling:
     is missing. A category's id is its code plus 1, and 0 if it is missing or new.
     """
 
-    schema: Schema
-    table: pa.Table
+    def __init__(self, schema: Schema, table: pa.Table) -> None:
+        self.schema, self.table, features = schema, table, schema.features
+        n_columns = len(features) + len(schema.target.labels)
+        if table.schema != SCALING_SCHEMA or len(table) != n_columns:
+            raise ValueError("its scaling does not fit its features")
+        self.centers, self.scales = np.array(table["center"]), np.array(table["scale"])
+        self.label_centers: Floats = self.centers[len(features) :]
+        self.label_scales: Floats = self.scales[len(features) :]
+        #: The positions of the features of each kind. The flagged numbers had missing values.
+        self.categories = [i for i, feature in enumerate(features) if feature.kind.is_categorical]
+        self.tensors = [i for i, feature in enumerate(features) if feature.kind is Kind.TENSOR]
+        self.numbers = sorted(set(range(len(features))) - {*self.categories, *self.tensors})
+        has_missing = table["has_missing"].to_pylist()
+        self.flagged = [i for i in self.numbers if has_missing[i]]
+        #: The type of one row of each input that the features make.
+        self.types = {
+            NUMBERS: TensorType((len(self.numbers) + len(self.flagged),), "float32"),
+            CODES: TensorType((len(self.categories),), "int32"),
+            **{f"{TENSOR}{i}": TensorType(features[i].shape, "float32") for i in self.tensors},
+        }
+        self._first_rows = np.cumsum([0, *(feature.size for feature in features)])
 
     @classmethod
     def fit(cls, schema: Schema, shards: Sequence[Moments], scales_label: bool) -> Self:
@@ -122,72 +134,29 @@ class Scaling:
         return cls(schema, pa.table(list(map(np.array, columns)), schema=SCALING_SCHEMA))
 
     def validate(self) -> None:
-        n_columns = len(self.schema.features) + len(self.schema.target.labels)
-        if self.table.schema != SCALING_SCHEMA or len(self.table) != n_columns:
-            raise ValueError("its scaling does not fit its features")
-        if not (np.isfinite(self._centers).all() and (self._scales > 0).all()):
+        if not (np.isfinite(self.centers).all() and (self.scales > 0).all()):
             raise ValueError("its scaling is not valid")
 
     @functools.cached_property
-    def numbers(self) -> list[int]:
-        """The positions of the features that are one number."""
-        kinds = [feature.kind for feature in self.schema.features]
-        return [i for i, k in enumerate(kinds) if not k.is_categorical and k is not Kind.TENSOR]
-
-    @functools.cached_property
-    def flagged(self) -> list[int]:
-        has_missing = self.table["has_missing"].to_pylist()
-        return [i for i in self.numbers if has_missing[i]]
-
-    @functools.cached_property
-    def categories(self) -> list[int]:
-        return [i for i, feature in enumerate(self.schema.features) if feature.kind.is_categorical]
-
-    @functools.cached_property
-    def tensors(self) -> list[int]:
-        return [i for i, feature in enumerate(self.schema.features) if feature.kind is Kind.TENSOR]
-
-    @functools.cached_property
-    def types(self) -> dict[str, TensorType]:
-        """The type of one row of each input that the features make."""
-        return {
-            NUMBERS: TensorType((len(self.numbers) + len(self.flagged),), "float32"),
-            CODES: TensorType((len(self.categories),), "int32"),
-            **{
-                f"{TENSOR}{i}": TensorType(self.schema.features[i].shape, "float32")
-                for i in self.tensors
-            },
-        }
+    def _row_features(self) -> Ints:
+        return _list_row_features(self.schema.features)
 
     def encode(self, values: Floats2) -> dict[str, Array]:
         """Return the inputs for a streamed block."""
         n_rows, first_rows = values.shape[1], self._first_rows
         codes = np.nan_to_num(values[first_rows[self.categories]].T + 1, nan=0.0).astype(np.int32)
         is_missing = np.isnan(values)
+        by_row = self._row_features, None
         with np.errstate(over="ignore"):
-            scaled = (values - self._centers[self._row_features, None]) / self._scales[
-                self._row_features, None
-            ]
+            scaled = (values - self.centers[by_row]) / self.scales[by_row]
         rows = np.clip(scaled, -MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled).astype(np.float32)
         rows[is_missing] = 0
-        numbers = np.concatenate(
-            [rows[first_rows[self.numbers]], is_missing[first_rows[self.flagged]]]
-        )
-        inputs = {NUMBERS: numbers.T, CODES: codes}
+        numbers = rows[first_rows[self.numbers]], is_missing[first_rows[self.flagged]]
+        inputs = {NUMBERS: np.concatenate(numbers).T, CODES: codes}
         for i in self.tensors:
-            shape = self.schema.features[i].shape
-            inputs[f"{TENSOR}{i}"] = rows[first_rows[i] : first_rows[i + 1]].T.reshape(
-                n_rows, *shape
-            )
+            flat = rows[first_rows[i] : first_rows[i + 1]].T
+            inputs[f"{TENSOR}{i}"] = flat.reshape(n_rows, *self.schema.features[i].shape)
         return inputs
-
-    @property
-    def label_centers(self) -> Floats:
-        return self._centers[len(self.schema.features) :]
-
-    @property
-    def label_scales(self) -> Floats:
-        return self._scales[len(self.schema.features) :]
 
     def scale_labels(self, labels: Floats2) -> Floats2:
         """Return (labels, rows) as the network's loss takes them."""
@@ -198,22 +167,6 @@ class Scaling:
         """Return a network's (rows, outputs) as (outputs, rows), in the label's own units."""
         wide: Floats2 = np.array(scores.T, np.float64, order="C")
         return wide * self.label_scales[:, None] + self.label_centers[:, None]
-
-    @functools.cached_property
-    def _row_features(self) -> Ints:
-        return _list_row_features(self.schema.features)
-
-    @functools.cached_property
-    def _first_rows(self) -> Ints:
-        return np.cumsum([0, *(feature.size for feature in self.schema.features)])
-
-    @functools.cached_property
-    def _centers(self) -> Floats:
-        return np.array(self.table["center"])
-
-    @functools.cached_property
-    def _scales(self) -> Floats:
-        return np.array(self.table["scale"])
 
 
 def _compute_mean_and_deviation(count: int, terms: Array) -> tuple[float, float]:
@@ -226,8 +179,5 @@ def _compute_mean_and_deviation(count: int, terms: Array) -> tuple[float, float]
 def find_mean_weight(shards: Sequence[Moments]) -> float | None:
     """Return the mean of the rows' weights, or None if they have none."""
     count = sum(int(shard.n_present[-1]) for shard in shards)
-    return (
-        _compute_mean_and_deviation(count, np.concatenate([s.sums[:, -1] for s in shards]))[0]
-        if count
-        else None
-    )
+    terms = np.concatenate([shard.sums[:, -1] for shard in shards])
+    return _compute_mean_and_deviation(count, terms)[0] if count else None

@@ -14,9 +14,8 @@ def add_network(graph: OnnxGraph, table: OnnxTable, network: TrainedNetwork) -> 
     scaling, used = network.scaling, set(network.symbol.list_inputs())
     types = {name: kind for name, kind in scaling.types.items() if name in used}
     inputs = {name: _add_input(graph, table, scaling, name) for name in types}
-    scores = graph.cast(
-        add_symbol(graph, network.symbol, inputs, types, network.weights), "float64"
-    )
+    output = add_symbol(graph, network.symbol, inputs, types, network.weights)
+    scores = graph.cast(output, "float64")
     return graph.add("Add", graph.add("Mul", scores, scaling.label_scales), scaling.label_centers)
 
 
@@ -41,7 +40,7 @@ def _add_input(graph: OnnxGraph, table: OnnxTable, scaling: Scaling, name: str) 
 
 
 def _scale(graph: OnnxGraph, scaling: Scaling, values: str, positions: list[int]) -> str:
-    centers, scales = (scaling.table[name].to_numpy()[positions] for name in ("center", "scale"))
+    centers, scales = scaling.centers[positions], scaling.scales[positions]
     scaled = graph.add("Div", graph.add("Sub", values, centers), scales)
     clipped = graph.cast(graph.add("Clip", scaled, -MAX_DEVIATIONS, MAX_DEVIATIONS), "float32")
     return graph.add("Where", graph.add("IsNaN", values), np.float32(0), clipped)

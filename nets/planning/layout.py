@@ -41,15 +41,12 @@ class Layout:
 
     @classmethod
     def arrange(cls, parameters: Sequence[Parameter]) -> Self:
-        """Lay out the parameters, and cut them into buckets."""
         offsets: dict[str, int] = {}
         buckets: list[Bucket] = []
         start = stop = 0
         for role in (Role.DENSE, Role.STATE):
             members = [parameter for parameter in reversed(parameters) if parameter.role is role]
-            least = max(
-                _LEAST_BUCKET, sum(parameter.size for parameter in members) // _MOST_BUCKETS
-            )
+            least = max(_LEAST_BUCKET, sum(member.size for member in members) // _MOST_BUCKETS)
             names: list[str] = []
             for parameter in members:
                 offsets[parameter.name] = stop

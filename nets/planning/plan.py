@@ -32,15 +32,12 @@ LOSS_SCALE, LOSS, SCORES, GRADIENT, IDS = (
     f"step:{word}" for word in ("loss scale", "loss", "scores", "gradient ", "ids ")
 )
 _Values = Mapping[str, Output]
-_SHARED_SETTINGS = {f.name for f in fields(NetworkSettings)} - {
-    f.name for f in fields(ObjectiveSettings)
-}
+#: A subclass's own fields follow those that it inherits.
+_SHARED_SETTINGS = [f.name for f in fields(NetworkSettings)[len(fields(ObjectiveSettings)) :]]
 
 
 @dataclass(frozen=True)
 class StagePlan:
-    """One stage's parameters and compiled graphs."""
-
     layout: Layout
     #: The stage's part of the training graph for each size of micro-batch, and that for scoring.
     training: Mapping[int, LoweredGraph]
@@ -164,9 +161,8 @@ class _Compiler:
         for i, node in enumerate(walk_from(placed.heads)):
             if isinstance(node.op, Embedding) and (table := node.input(1).operation).is_variable:
                 self.lookups.get(table.name, {})[f"\0{i}"] = node.output(0)
-        targets = {
-            p.name: variables[p.name].output(0) for p in traced.parameters if p.role is Role.DENSE
-        }
+        dense = [p.name for p in traced.parameters if p.role is Role.DENSE]
+        targets = {name: variables[name].output(0) for name in dense}
         self._stage_of = {GRADIENT + name: stage for name, stage in stage_of.items()}
         self._writes: dict[str, Output] = {}
         with isolated():
@@ -210,8 +206,5 @@ class _Compiler:
 
     def _cut(self, whole: LoweredGraph) -> list[LoweredGraph]:
         parts = cut_graph(whole, {*self._traced.inputs, LOSS_SCALE}, self._stage_of)
-        return [
-            parts.get(stage)
-            or LoweredGraph(PassOutputs([], {}), PassOutputs([], {}), {}, whole.backend)
-            for stage in range(self._n_stages)
-        ]
+        idle = LoweredGraph(PassOutputs([], {}), PassOutputs([], {}), {}, whole.backend)
+        return [parts.get(stage, idle) for stage in range(self._n_stages)]

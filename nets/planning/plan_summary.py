@@ -50,7 +50,6 @@ def _list_ops(part: LoweredGraph) -> list[Any]:
 
 
 def _describe_worker(plan: Plan, rank: int, parts: Sequence[LoweredGraph]) -> dict[str, Any]:
-    """Return one worker's memory, traffic and schedule."""
     grid, starts = plan.grid, plan.batching.list_subset_starts()
     replica, stage = divmod(rank, grid.n_stages)
     stage_plan, part = plan.stages[stage], parts[stage]

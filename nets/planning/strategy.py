@@ -62,8 +62,7 @@ class NetworkStrategy:
         self._plans: dict[int, tuple[Plan, Symbol]] = {}
 
     def describe(self, n_workers: int) -> dict[str, Any]:
-        plan, placed = self._plan_for(n_workers)
-        return describe_plan(plan, placed, n_workers)
+        return describe_plan(*self._plan_for(n_workers), n_workers)
 
     def identify(self) -> dict[str, Any]:
         settings, symbol = store_settings(self._settings), self._traced.symbol
@@ -72,9 +71,8 @@ class NetworkStrategy:
         for parameter in self._traced.parameters:
             if isinstance(parameter.init, np.ndarray):
                 digest.update(parameter.init.tobytes())
-        settings.update(
-            batch_size=self._batching.batch_size, micro_batches=self._batching.n_micro_batches
-        )
+        settings["batch_size"] = self._batching.batch_size
+        settings["micro_batches"] = self._batching.n_micro_batches
         for name in ("objective", "epochs", "stages", "schedule", "fn", "loss"):
             settings.pop(name, None)
         return settings | {"the network or its first weights": {"hash": digest.hexdigest()}}
@@ -116,10 +114,8 @@ class NetworkStrategy:
         normalizes = any(p.role is Role.STATE for p in self._traced.parameters)
         least_rows = 2 * _LEAST_NORM_ROWS if normalizes else 1
         batching = Batching.choose(n_rows, self._settings, least_rows)
-        if (
-            normalizes
-            and (rows := batching.batch_size // batching.n_micro_batches) < _LEAST_NORM_ROWS
-        ):
+        rows = batching.batch_size // batching.n_micro_batches
+        if normalizes and rows < _LEAST_NORM_ROWS:
             self._logger.warn(
                 f"batch norm sees only the {rows} row(s) of a micro-batch, which are too few to "
                 "normalise by; raise batch_size (--batch-size) or lower micro_batches"

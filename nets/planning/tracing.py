@@ -1,6 +1,7 @@
 """Tracing: calling the user's functions to get a network's whole graph, and checking it."""
 
 import enum
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
 from ...graph.runtime.initializers import find_initializers
 from ...objectives import find_objective
+from ...objectives.base import LossInputs
 from ...objectives.custom import TracedLoss
 from .. import initializers
 from ..inputs import Inputs
@@ -95,16 +97,12 @@ def trace_network(
         built = settings.build(Inputs(scaling))
         scores = _check_row_values("fn", built, types, target.n_outputs)
         labels = graph.variable(LABEL, (None, *label_shape), label_type.dtype)
-        losses = (
-            loss(scores, labels)
-            if callable(loss)
-            else _build_objective_loss(settings, scaling, scores, labels)
-        )
-        losses = graph.reshape(_check_row_values("loss", losses, types, 1), -1)
-        total = graph.sum(
-            losses if mean_weight is None else losses * graph.variable(WEIGHT, (None,))
-        )
-    symbol = graph.group(total, scores)
+        if not callable(loss):
+            loss = functools.partial(_build_objective_loss, settings, scaling)
+        losses = graph.reshape(_check_row_values("loss", loss(scores, labels), types, 1), -1)
+        if mean_weight is not None:
+            losses = losses * graph.variable(WEIGHT, (None,))
+        symbol = graph.group(graph.sum(losses), scores)
     nodes, used = walk_from(symbol.heads), set(symbol.list_inputs())
     inputs = {name: kind for name, kind in types.items() if name in used}
     if LABEL not in inputs:
@@ -150,7 +148,7 @@ def _build_objective_loss(
     if isinstance(settings.objective, TracedLoss):
         settings.objective.check(len(target.labels))
     objective = find_objective(target.objective)
-    losses = objective.build_loss(scores, labels, settings, scaling.label_scales)
+    losses = objective.build_loss(LossInputs(scores, labels, settings, scaling.label_scales))
     if target.n_outputs == 1 or target.classes:
         return losses
     # A loss of the user's may have one value for each row already.
@@ -217,11 +215,9 @@ def _list_parameters(
         if node.op.in_mode(True).updates_states():
             roles |= dict.fromkeys(node.list_states(), Role.STATE)
     starts = find_initializers(nodes, kinds)
-    inits = {
-        name: _choose_initializer(node, starts[node]) for name, node in variables.items()
-    } | arrays
+    inits = {name: _choose_initializer(node, starts[node]) for name, node in variables.items()}
     return [
-        Parameter(name, kinds[node].sizes, roles[node], init=inits[name], position=i)
+        Parameter(name, kinds[node].sizes, roles[node], arrays.get(name, inits[name]), position=i)
         for i, (name, node) in enumerate(variables.items())
     ]
 

@@ -1,4 +1,4 @@
-"""Loading: encoding each shard's rows, and sending them to the workers that will use them."""
+"""Loading: encoding and shuffling each shard's rows, and sending them to those who use them."""
 
 import threading
 from collections import Counter
@@ -8,19 +8,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...accumulators.exchange import Exchange
-from ...core.cpu.jit import Array, Floats2, Ints
-from ...core.hashing import derive_key
+from ...core.cpu.jit import Array, Floats2, Ints, Out, kernel
+from ...core.hashing import derive_key, hash64
 from ...graph.ir.types import TensorType
 from ...tables.shards.shard import Shard
 from ..model.scaling import LABEL, WEIGHT
 from ..planning.plan import Plan
-from .shuffling import permute
 
 #: The labels and the weights before scaling, for the metrics.
 RAW_LABELS, RAW_WEIGHTS = "raw labels", "raw weights"
 #: Where each row of a message goes, among its replica's.
 _POSITION = "position"
 _MESSAGE_BYTES = 8 << 20
+#: Of the Feistel network that shuffles.
+_ROUNDS = 6
 
 
 @dataclass(frozen=True)
@@ -132,3 +133,27 @@ def _take_message(outbox: list[dict[str, Array]]) -> dict[str, Array]:
         blocks.append(outbox.pop())
         size += sum(array.nbytes for array in blocks[-1].values())
     return {name: np.concatenate([b[name] for b in blocks]) for name in blocks[0]} if blocks else {}
+
+
+def permute(key: int, size: int, numbers: range) -> Ints:
+    """Return where a permutation of `range(size)` sends each of these numbers, each alone."""
+    out = np.empty(len(numbers), np.int64)
+    _permute(key, size, max(1, (size - 1).bit_length() + 1 >> 1), numbers.start, out)
+    return out
+
+
+@kernel
+def _permute(key: int, size: int, half_bits: int, start: int, out: Out[Ints]) -> None:
+    """A Feistel network permutes a power of 4. It is applied again until it lands in range."""
+    mask = (1 << half_bits) - 1
+    for i in range(len(out)):
+        number = start + i
+        while True:
+            left, right = number >> half_bits, number & mask
+            for turn in range(_ROUNDS):
+                noise = int(np.int64(hash64(key, right * _ROUNDS + turn))) & mask
+                left, right = right, left ^ noise
+            number = left << half_bits | right
+            if number < size:
+                break
+        out[i] = number

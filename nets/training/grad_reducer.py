@@ -71,7 +71,7 @@ class GradientReducer:
 
     def begin(self, stamp: int) -> None:
         self._stamp = stamp
-        self._accumulators = [PairwiseSum(stamp, self._grid.n_micro_batches) for _ in self._buckets]
+        self._accumulators = [PairwiseSum(self._grid.n_micro_batches) for _ in self._buckets]
 
     def add(self, micro_batch: int, fraction: float, index: int) -> None:
         """Take a bucket that a micro-batch has written. After the last one, send it to peers.
@@ -82,7 +82,7 @@ class GradientReducer:
         values = self.targets[micro_batch][bucket.start : bucket.stop]
         if bucket.is_state:
             values *= fraction
-        accumulator.add(self._stamp, range(micro_batch, micro_batch + 1), values)
+        accumulator.add(range(micro_batch, micro_batch + 1), values)
         for rank, _, shares in self._peers if micro_batch == self._last_micro_batch else ():
             for subtree, sums in accumulator.sums.items():
                 part = _slice_share(sums, bucket, shares[index])
@@ -98,14 +98,14 @@ class GradientReducer:
     def collect(self, index: int) -> None:
         """Complete the sums of this replica's share of a bucket."""
         bucket, stamp, share = self._buckets[index], self._stamp, self._shares[index]
-        owner = PairwiseSum(stamp, self._grid.n_micro_batches)
+        owner = PairwiseSum(self._grid.n_micro_batches)
         for subtree, sums in self._accumulators[index].sums.items():
-            owner.add(stamp, subtree, _slice_share(sums, bucket, share))
+            owner.add(subtree, _slice_share(sums, bucket, share))
         for rank, subtrees, _ in self._peers:
             for subtree in subtrees:
                 tag = tag_gradients(index, subtree.start)
-                owner.add(stamp, subtree, self._group.receive(rank, stamp, tag))
-        total = owner.flush(stamp, stamp + 1)
+                owner.add(subtree, self._group.receive(rank, stamp, tag))
+        total = owner.flush()
         if not np.may_share_memory(total, self._sums[index]):
             np.copyto(self._sums[index], total)
 

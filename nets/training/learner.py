@@ -13,6 +13,7 @@ from ...core.errors import ClusterError
 from ...core.steps import Commit, Point, Progress, Resume, Scored, Window
 from ...core.tensors import Parcel
 from ...objectives import make_objective
+from ...tables.schema.schema import Schema
 from ...tables.shards.shard import ShardCache
 from ...tables.shards.targets import Targets
 from ..model.network import weights_to_table
@@ -28,7 +29,9 @@ _POINTS = 200
 class NetworkLearner:
     """The `Learner` of networks. A rank beyond the grid only counts the steps."""
 
-    def __init__(self, plan: Plan, data: ShardCache, exchange: Exchange, resume: Resume) -> None:
+    def __init__(
+        self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
+    ) -> None:
         self._plan, self._exchange, self._has_valid = plan, exchange, "valid" in data.shards
         pool, state = data.pool, data.job_state
         for part in ("train", "valid") if self._has_valid else ("train",):
@@ -37,7 +40,7 @@ class NetworkLearner:
         rows: ReplicaRows = state["train"]
         self._scored_rows: ReplicaRows = state.get("valid", rows)
         self.unseen: Counter[str] = self._scored_rows.unseen
-        target, fields = plan.scaling.schema.target, self._scored_rows.fields
+        target, fields = schema.target, self._scored_rows.fields
         labels = fields.get(RAW_LABELS, np.empty((0, len(target.labels))))
         targets = Targets(np.ascontiguousarray(labels.T), fields.get(RAW_WEIGHTS))
         self._objective = make_objective(target, plan.objective, targets, exchange, pool)
@@ -89,10 +92,8 @@ class NetworkLearner:
 
     def _average(self, losses: Sequence[Sequence[float]], sizes: Sequence[int]) -> float:
         """Return the mean loss per row over some steps, of these sizes, on all the ranks."""
-        (total,) = self._exchange.sum_floats(
-            [np.array([x for step_losses in losses for x in step_losses])]
-        )
-        return float(total) / sum(sizes)
+        terms = np.array([x for step_losses in losses for x in step_losses])
+        return float(self._exchange.sum_floats([terms])[0]) / sum(sizes)
 
     def _save(self, window: Window) -> Parcel | None:
         """Return this rank's part of the training state, if the window asks for it."""

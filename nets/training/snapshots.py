@@ -7,17 +7,13 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from ...core.cpu.jit import Array
+from ...tables.schema.schema import non_null_schema
 
 #: The slots of a parameter. The optimizer's states have the numbers from 1.
 WEIGHTS, BEST = 0, -1
 
-FRAGMENT_SCHEMA = pa.schema(
-    [
-        pa.field("name", pa.string(), False),
-        pa.field("slot", pa.int32(), False),
-        pa.field("offset", pa.int64(), False),
-        pa.field("values", pa.large_list(pa.float32()), False),
-    ]
+FRAGMENT_SCHEMA = non_null_schema(
+    name=pa.string(), slot=pa.int32(), offset=pa.int64(), values=pa.large_list(pa.float32())
 )
 
 

@@ -28,8 +28,8 @@ class _Table:
     def __init__(self, weights: Array, lookups: Sequence[str], n_states: int) -> None:
         self.lookups, self.width = lookups, weights.shape[1]
         self.arrays = [weights, *(np.zeros_like(weights) for _ in range(n_states))]
-        #: Each row's index among those of the batch, or -1. It is all -1 between steps.
-        self.batch_indices = np.full(len(weights), -1)
+        #: Each row's place among those of the batch, or -1. It is all -1 between steps.
+        self.places = np.full(len(weights), -1)
         self.gradients: list[_Rows] = []
         #: The batch's distinct ids, and where their rows lie in the compact buffers.
         self.touched, self.span = np.empty(0, np.int64), slice(0)
@@ -65,17 +65,15 @@ class SparseTables:
     def reduce(self, stamp: int) -> None:
         """Sum all the replicas' gradients by id, into the compact buffer."""
         self._all_gather(stamp)
-        limits = [min(len(table.batch_indices), table.count_ids()) for table in self._tables]
+        limits = [min(len(table.places), table.count_ids()) for table in self._tables]
         self._reserve(sum(n * table.width for n, table in zip(limits, self._tables, strict=True)))
         start = 0
         for table, limit in zip(self._tables, limits, strict=True):
             touched, count, sums = np.empty(limit, np.int64), 0, self._compact[0][start:]
             for ids, rows in table.gradients:
-                count = _merge_rows(
-                    ids, rows, table.width, table.batch_indices, touched, count, sums
-                )
+                count = _merge_rows(ids, rows, table.width, table.places, touched, count, sums)
             table.touched, table.span = touched[:count], slice(start, start + count * table.width)
-            table.batch_indices[table.touched], table.gradients, start = -1, [], table.span.stop
+            table.places[table.touched], table.gradients, start = -1, [], table.span.stop
 
     def _all_gather(self, stamp: int) -> None:
         """Replace each table's gradients by those of all the replicas, in their order."""
@@ -91,10 +89,9 @@ class SparseTables:
         for table in tables:
             table.gradients = []
         for rank in self._ranks:
-            is_local = rank == group.rank
-            ids, rows = (
-                local if is_local else [group.receive(rank, stamp, SPARSE_TAG + i) for i in (0, 1)]
-            )
+            ids, rows = local
+            if rank != group.rank:
+                ids, rows = (group.receive(rank, stamp, SPARSE_TAG + i) for i in (0, 1))
             counts, ids = ids[: len(tables)].tolist(), ids[len(tables) :]
             for table, count in zip(tables, counts, strict=True):
                 table.gradients.append((ids[:count], rows[: count * table.width]))
@@ -134,18 +131,18 @@ def _merge_rows(
     ids: Ints,
     rows: Floats32,
     width: int,
-    batch_indices: Out[Ints],
+    places: Out[Ints],
     touched: Out[Ints],
     count: int,
     sums: Out[Floats32],
 ) -> int:
     """Add each row to the sum of its id, which the lookup has checked. Return the ids so far."""
     for i in range(len(ids)):
-        is_new = batch_indices[ids[i]] < 0
+        is_new = places[ids[i]] < 0
         if is_new:
-            batch_indices[ids[i]], touched[count] = count, ids[i]
+            places[ids[i]], touched[count] = count, ids[i]
             count += 1
-        total, row = pointer(sums, batch_indices[ids[i]] * width), pointer(rows, i * width)
+        total, row = pointer(sums, places[ids[i]] * width), pointer(rows, i * width)
         for j in range(width):
             total[j] = row[j] if is_new else total[j] + row[j]
     return count

@@ -66,9 +66,8 @@ class Stage:
     def forward(self, bound: BoundGraph, micro_batch: int, step: int) -> float:
         """Run a forward pass. Return the rows' weighted loss, or 0 if another stage has that."""
         for name, stream in bound.program.random_keys.items():
-            bound.arrays[name][...] = derive_key(
-                self._seed, "random key", step, micro_batch, stream
-            )
+            key = derive_key(self._seed, "random key", step, micro_batch, stream)
+            bound.arrays[name][...] = key
         self.transport.first_tag = tag_values(micro_batch)
         bound.program.run(is_backward=False)
         return float(bound.arrays.get(LOSS, 0.0))

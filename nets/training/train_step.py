@@ -11,10 +11,9 @@ from ...core.errors import TrainingError
 from ...core.group import Group
 from ...core.hashing import derive_key
 from ..planning.plan import Plan
-from .data_loader import ReplicaRows
+from .data_loader import ReplicaRows, permute
 from .grad_reducer import GradientReducer
 from .optimizer_step import OptimizerStep
-from .shuffling import permute
 from .snapshots import WEIGHTS, Fragment
 from .sparse_embeddings import SparseTables
 from .stage import BoundGraph, Stage

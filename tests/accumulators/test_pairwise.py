@@ -27,20 +27,19 @@ def test_any_runs_in_any_order_give_the_same_bits(n_terms):
         subtrees = [
             tree for run in itertools.pairwise(cuts) for tree in list_subtrees(range(*run), n_terms)
         ]
-        accumulator = PairwiseSum(7, n_terms)
+        accumulator = PairwiseSum(n_terms)
         for i in rng.permutation(len(subtrees)):
             values = sum_plainly(terms[subtrees[i]])
             values.flags.writeable = rng.random() < 0.5
-            assert not accumulator.add(6, subtrees[i], terms[0])
-            assert accumulator.add(7, subtrees[i], values)
-            assert not accumulator.add(7, subtrees[i], terms[0])
-        assert np.array_equal(accumulator.flush(7, 8), sum_plainly(terms))
+            assert accumulator.add(subtrees[i], values)
+            assert not accumulator.add(subtrees[i], terms[0])
+        assert np.array_equal(accumulator.flush(), sum_plainly(terms))
 
 
 def test_a_flush_waits_for_every_term_and_a_run_must_be_a_subtree():
-    accumulator = PairwiseSum(0, 4)
-    accumulator.add(0, range(2), np.ones(1))
+    accumulator = PairwiseSum(4)
+    accumulator.add(range(2), np.ones(1))
     with pytest.raises(sf.StampError, match=r"senders \[2, 3\] have not added"):
-        accumulator.flush(0, 1)
+        accumulator.flush()
     with pytest.raises(sf.DataError, match="not a subtree"):
-        accumulator.add(0, range(1, 3), np.ones(1))
+        accumulator.add(range(1, 3), np.ones(1))

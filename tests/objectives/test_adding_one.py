@@ -19,8 +19,8 @@ def doubling():
         label_range = LabelRange(-9, 9, "a digit")
 
         @classmethod
-        def build_loss(cls, scores, labels, settings, scales):
-            return (scores - 2 * labels) ** 2
+        def build_loss(cls, inputs):
+            return (inputs.scores - 2 * inputs.labels) ** 2
 
         def base_score(self):
             return self._optimize_constant(np.zeros(1))
@@ -28,9 +28,9 @@ def doubling():
         def _compute_row_losses(self, scores, labels):
             return (scores - 2 * labels) ** 2 / 2
 
-        _choose_kernel = None  # NumPy does the work.
+        _choose_formula = None  # NumPy does the work.
 
-        def _fill_derivatives(self, scores, gradients, hessians, peaks):
+        def _derive(self, scores, gradients, hessians, peaks):
             gradients[:], hessians[:] = scores - 2 * self._rows.labels, 1
             self._pool.run(
                 copy_weighted, gradients, hessians, self._weights, gradients, hessians, peaks

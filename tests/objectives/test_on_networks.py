@@ -12,7 +12,7 @@ from sklearn import metrics
 import stampflow as sf
 import stampflow.graph as sg
 from stampflow.core.settings import ObjectiveSettings
-from stampflow.objectives.base import OBJECTIVES
+from stampflow.objectives.base import OBJECTIVES, LossInputs
 from stampflow.objectives.regression import Regression
 from support import fit
 
@@ -110,7 +110,7 @@ def test_the_graph_of_a_loss_has_the_gradient_of_its_metric(name):
     y = POSITIVE[:6, None] / 10
     scores = np.sort(RNG.uniform(0.5, 3, (6, len(options.get("quantiles", [0])))))
     symbols = sg.variable("scores", scores.shape), sg.constant(y, dtype="float32")
-    loss = sg.sum(OBJECTIVES[name].build_loss(*symbols, settings, np.ones(1)))
+    loss = sg.sum(OBJECTIVES[name].build_loss(LossInputs(*symbols, settings, np.ones(1))))
     (gradient,) = sg.grad(loss, "scores").simple_bind("null", scores=scores.astype("f4")).forward()
 
     def measure(at):

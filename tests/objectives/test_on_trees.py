@@ -12,7 +12,8 @@ from sklearn import metrics
 import stampflow as sf
 import stampflow.graph as sg
 from stampflow.accumulators.exchange import Exchange
-from stampflow.objectives.quantiles import global_quantiles
+from stampflow.core.cpu.threads import ThreadPool
+from stampflow.objectives.weighted_rows import WeightedRows
 from support import fit, run_ranks, write
 
 RNG = np.random.default_rng(0)
@@ -35,9 +36,8 @@ def test_global_quantiles_are_numpys(share):
 
     def find(group):
         own = np.array_split(np.arange(len(values)), [0, 900])[group.rank]
-        return global_quantiles(
-            Exchange(group, 0), values[own], weights[own], groups[own], 6, share
-        )
+        rows = WeightedRows(len(own), 1.0 * weights[own], Exchange(group, 0), ThreadPool(1))
+        return rows.quantile_by_group(values[own], groups[own], 6, share)
 
     wanted = [weighted_quantile(values[groups == g], share, weights[groups == g]) for g in range(5)]
     np.testing.assert_array_equal(run_ranks(3, find), [[*wanted, 0]] * 3)
