@@ -28,7 +28,7 @@ from ..core.tensors import Parcel
 from .accumulator import Accumulator
 from .slots import assign_owners
 from .stamp_state import StampState
-from .stats import Shapes, Stats
+from .stats import ROW_ARRAYS, Shapes, Stats
 from .summary import SlotSums, sort_slots
 
 _Result = TypeVar("_Result")
@@ -231,7 +231,6 @@ class ShardedAccumulator(Accumulator):
         return self._coordinator.call_all(method, self._name, *arguments)[0]
 
     def _split(self, sums: SlotSums) -> list[Parcel]:
-        """Return the slots of each owner."""
         stats, n_owners = sums.to_stats(0, 0, exact=True), len(self._owners)
         owners = assign_owners(stats.partition_ids, stats.feature_ids, n_owners)
         return [Parcel(stats.select(owners == owner).to_arrow()) for owner in range(n_owners)]
@@ -240,14 +239,8 @@ class ShardedAccumulator(Accumulator):
 def _join(state: StampState, parcels: list[Parcel]) -> Stats:
     """Concatenate the owners' slots, which are distinct, and sort them."""
     parts = [Stats.from_arrow(parcel.table) for parcel in parcels]
-    stats = Stats(
-        state.stamp,
-        state.num_updates,
-        partition_ids=np.concatenate([part.partition_ids for part in parts]),
-        feature_ids=np.concatenate([part.feature_ids for part in parts]),
-        gradients=np.concatenate([part.gradients for part in parts]),
-        hessians=np.concatenate([part.hessians for part in parts]),
-    )
+    arrays: dict[str, Any] = {n: np.concatenate([getattr(p, n) for p in parts]) for n in ROW_ARRAYS}
+    stats = Stats(state.stamp, state.num_updates, **arrays)
     # Owners need different numbers of terms for their remainders, so the rest are zeros.
     if shapes := [part.remainders.shape[1:] for part in parts if part.remainders is not None]:
         remainders, start = np.zeros((len(stats.partition_ids), *max(shapes))), 0

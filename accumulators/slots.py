@@ -65,9 +65,8 @@ class SlotIndex:
         slots = np.empty(len(partition_ids), np.uint32)
         n_done = 0
         while True:
-            n_done, self.n_slots = _assign(
-                partition_ids, feature_ids, n_done, self.n_slots, self._keys, self._buckets, slots
-            )
+            table = self.n_slots, self._keys, self._buckets
+            n_done, self.n_slots = _assign(partition_ids, feature_ids, n_done, *table, slots)
             if n_done == len(slots):
                 return slots
             self._grow()

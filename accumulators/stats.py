@@ -17,6 +17,8 @@ from ..core.errors import DataError, SettingError
 Shape: TypeAlias = tuple[int, ...]
 Shapes: TypeAlias = tuple[Shape, Shape]
 
+#: The arrays that `Stats` and `Rows` both have, with an entry for each slot or row.
+ROW_ARRAYS = ("partition_ids", "feature_ids", "gradients", "hessians")
 _METADATA_KEY = b"stampflow.stats"
 
 
@@ -49,14 +51,9 @@ class Stats:
 
     def select(self, slots: Array) -> "Stats":
         """Return the slots at these positions, or under this mask."""
-        return replace(
-            self,
-            partition_ids=self.partition_ids[slots],
-            feature_ids=self.feature_ids[slots],
-            gradients=self.gradients[slots],
-            hessians=self.hessians[slots],
-            remainders=None if self.remainders is None else self.remainders[slots],
-        )
+        arrays = {name: getattr(self, name)[slots] for name in ROW_ARRAYS}
+        remainders = None if self.remainders is None else self.remainders[slots]
+        return replace(self, **arrays, remainders=remainders)
 
     def to_arrow(self) -> pa.Table:
         """Return a table with a row per slot. Tensors are flattened; the metadata has the rest."""
@@ -84,9 +81,8 @@ class Stats:
         try:
             table = pa.table(table)
             metadata = json.loads(table.schema.metadata[_METADATA_KEY])
-            tensors = {
-                name: _from_column(table[name], shape) for name, shape in metadata["shapes"].items()
-            }
+            shapes = metadata["shapes"]
+            tensors = {name: _from_column(table[name], shape) for name, shape in shapes.items()}
             return cls(
                 metadata["stamp"],
                 metadata["num_updates"],

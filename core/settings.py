@@ -111,8 +111,6 @@ class ObjectiveSettings(SettingsBase):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(ObjectiveSettings):
-    """The settings that every model has."""
-
     #: The name of its `ModelFamily`.
     family: ClassVar[str]
 

@@ -1,6 +1,6 @@
 """Dataflow graphs on NumPy arrays: symbols, shape inference, autodiff and a compiled executor.
 
-Imports point down this list: `eager/` and `interop/`; `build.py` and `ops/`; `symbol.py`;
+Imports point down this list: `eager.py` and `interop/`; `build.py` and `ops/`; `symbol.py`;
 `executor.py`; `partition/`; `runtime/`; `passes/`; `ir/` and `native/`. So all below `symbol.py`
 works on plain nodes, and knows the built-in ops by their registered names only.
 """
@@ -8,7 +8,7 @@ works on plain nodes, and knows the built-in ops by their registered names only.
 from ..core.errors import GraphError, ShapeError
 from ..core.public import publish_names
 from .build import attr_scope, constant, control_dependencies, create, grad, group, variable
-from .eager.run import run_model, update_weights
+from .eager import run_model, update_weights
 from .executor import Executor
 from .interop.mxnet import load_params
 from .ir.node import Operation, Output

@@ -17,7 +17,7 @@ from .ir.inference import infer_types
 from .ir.leaves import Variable
 from .ir.literals import read_value
 from .ir.node import Operation, Output, add_node, index_variables, walk_from
-from .ir.params import check_instance
+from .ir.op import check_instance
 from .ir.scopes import isolated
 from .ir.types import FLOATS, TensorType, name_dtype
 from .partition.hosting import PartitionedProgram, read_contexts
@@ -27,8 +27,8 @@ from .passes.backends import find_backend
 from .passes.specialize import HIDDEN
 from .runtime.arrays import BindArrays, adopt_arrays
 from .runtime.lowered import lower
+from .runtime.memory import Workspace, allocate
 from .runtime.program import Program
-from .runtime.workspace import Workspace, allocate
 
 
 class BoundArrays(MutableMapping[str, Array]):

@@ -15,12 +15,10 @@ from .ir import serialization
 from .ir.graph import Graph
 from .ir.node import Operand as Operand
 from .ir.node import Output, add_node, as_output
-from .ir.op import BaseOp
-from .ir.params import check_instance
+from .ir.op import BaseOp, check_instance
 from .ir.scopes import SCOPE, locate_caller
-from .ir.shapes import check_shape
-from .partition.balance import balance_stages
-from .partition.placement import regroup
+from .ir.types import check_shape
+from .partition.placement import balance_stages, regroup
 from .passes.backends import find_backend, run_passes
 from .runtime.arrays import ArrayArguments, ExecutorArrays, GradReq, make_arrays
 

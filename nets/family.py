@@ -1,6 +1,6 @@
 """Networks as a `ModelFamily`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pyarrow as pa
@@ -12,7 +12,7 @@ from ..graph.native import vectors
 from ..tables.schema.schema import Schema
 from .model.network import TrainedNetwork
 from .planning.strategy import NetworkStrategy
-from .settings import NetworkSettings, restore_settings, store_settings
+from .settings import restore_settings, store_settings
 from .training.learner import NetworkLearner
 
 if TYPE_CHECKING:
@@ -27,13 +27,7 @@ class NetworkFamily:
     store_settings = staticmethod(store_settings)
     restore_settings = staticmethod(restore_settings)
 
-    def check_job(
-        self,
-        settings: NetworkSettings,
-        initial_settings: NetworkSettings | None,
-        *,
-        has_offset: bool,
-    ) -> None:
+    def check_job(self, settings: object, initial_settings: object, *, has_offset: bool) -> None:
         if initial_settings is not None:
             raise SettingError("init_model and model must both be trees, not networks")
         if has_offset:
@@ -65,11 +59,5 @@ class NetworkFamily:
 
         return add_network(graph, table, model)
 
-    def to_xgboost(
-        self,
-        model: TrainedNetwork,
-        schema: Schema,
-        settings: NetworkSettings,
-        attributes: Mapping[str, str],
-    ) -> Iterable[bytes]:
+    def to_xgboost(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise SettingError("XGBoost's format cannot hold a network; the format 'onnx' can")

@@ -117,7 +117,6 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
 
 
 def store_optimizer(optimizer: Optimizer) -> dict[str, Any]:
-    """Return an optimizer and its schedule as JSON values."""
     stored = {"name": type(optimizer).__name__.lower(), **asdict(optimizer)}
     if isinstance(optimizer.learning_rate, Warmup):
         stored["learning_rate"]["name"] = type(optimizer.learning_rate).__name__

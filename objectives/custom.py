@@ -170,9 +170,8 @@ class Custom(Objective):
             symbol = self._differentiate() if differentiates else self._symbol
             arrays = {"label": self._labels, "score": self._scores}
             arguments = {name: arrays[name] for name in symbol.list_arguments()}
-            self._executors[differentiates] = symbol.bind(
-                arguments, grad_req="null", threads=self._pool.threads
-            )
+            executor = symbol.bind(arguments, grad_req="null", threads=self._pool.threads)
+            self._executors[differentiates] = executor
         self._scores.T[...] = scores if len(scores) > 1 else scores[0]
         return self._executors[differentiates].forward()
 

@@ -6,8 +6,7 @@ import pyarrow as pa
 import stampflow as sf
 from stampflow.tables.schema.kinds import Kind
 from stampflow.tables.schema.schema import Column, Feature, Schema, Target
-from stampflow.trees.model.ensemble import START_SCHEMA, Ensemble
-from stampflow.trees.model.nodes import NODE_SCHEMA
+from stampflow.trees.model.ensemble import NODE_SCHEMA, START_SCHEMA, Ensemble
 
 
 def leaf(*values, cover=1.0):

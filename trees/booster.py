@@ -22,8 +22,7 @@ from .backends.base import Backend
 from .backends.cpu.backend import CpuBackend
 from .binning.dataset import load_dataset
 from .boosting_loop import BoostingLoop
-from .model.ensemble import Ensemble, make_start_table
-from .model.nodes import to_node_table
+from .model.ensemble import Ensemble, make_start_table, to_node_table
 from .plan import TreePlan
 
 
@@ -62,8 +61,7 @@ class Booster:
         self._start = make_start_table(base_scores, dataset.bins, dataset.groups)
         objective, weights = self._objective, weighted.weights
         self._backend: Backend = CpuBackend(plan, dataset, objective, weights, exchange, pool)
-        nodes = [init_model.nodes] if init_model else []
-        nodes.append(resume.learned.table)
+        nodes = [init_model.nodes, resume.learned.table] if init_model else [resume.learned.table]
         self._restore_scores(Ensemble(self._start, pa.concat_tables(nodes)))
         self._rounds = BoostingLoop(plan, dataset.bins, objective, self._backend, exchange)
 

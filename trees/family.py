@@ -15,9 +15,8 @@ from ..tables.schema.schema import Schema
 from ..tables.shards.shard import OnWorkers
 from .booster import Booster
 from .interop.to_xgboost import XGBoostModel
-from .model.ensemble import Ensemble
+from .model.ensemble import NODE_SCHEMA, Ensemble
 from .model.explainer import Explainer
-from .model.nodes import NODE_SCHEMA
 from .plan import make_plan
 from .settings import BoostedTrees, restore_settings, store_settings
 
@@ -73,9 +72,8 @@ class TreeStrategy:
         nodes = pa.concat_tables([initial.nodes if initial else self.empty, state.learned])
         ensemble = Ensemble(collected[0].detach(), nodes)
         if self._settings.early_stopping is not None:
-            ensemble = ensemble.keep_rounds(
-                progress.best_step + (initial.n_rounds if initial else 0)
-            )
+            first_round = initial.n_rounds if initial else 0
+            ensemble = ensemble.keep_rounds(first_round + progress.best_step)
             self._logger.say(
                 f"The validation metric was best after round {progress.best_step} of "
                 f"{progress.step}; the model ends there."

@@ -63,7 +63,6 @@ def make_plan(
 
 
 def _find_tree_width(settings: BoostedTrees, schema: Schema, warn: Callable[[str], None]) -> int:
-    """Return the number of outputs that one tree adds to."""
     strategy, objective = settings.multiclass, schema.target.objective
     if (n_outputs := schema.target.n_outputs) == 1 or strategy == "tree_per_class":
         return 1

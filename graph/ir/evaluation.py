@@ -11,8 +11,7 @@ from .inference import annotate_error, infer_node
 from .literals import convert
 from .node import Operation
 from .op import BaseOp, as_tuple
-from .shapes import merge_shapes
-from .types import DTYPES, FLOATS, TensorType
+from .types import DTYPES, FLOATS, TensorType, merge_shapes
 
 
 def evaluate(
@@ -89,7 +88,6 @@ def _check_result(result: object, value_type: TensorType) -> Array:
 
 
 def read_only(array: Array) -> Array:
-    """Return a view that cannot be written."""
     view = array.view()
     view.flags.writeable = False
     return view

@@ -22,8 +22,7 @@ from .node import (
     walk_from,
 )
 from .scopes import locate_caller, read_attr, update_attrs
-from .shapes import PartialShape, check_shape
-from .types import DTYPES, TensorType, name_dtype
+from .types import DTYPES, PartialShape, TensorType, check_shape, name_dtype
 
 _Shapes: TypeAlias = tuple[list[PartialShape], list[PartialShape], list[PartialShape]]
 

@@ -14,7 +14,6 @@ from .scopes import SCOPE, check_name, locate_caller, read_attr
 from .types import TensorType
 
 #: A symbol with one output, an `Output`, or a literal such as `constant` takes.
-#: A symbol with one output, an `Output`, or a literal such as `constant` takes.
 Operand: TypeAlias = Any
 
 
@@ -257,7 +256,6 @@ def all_edges(node: Operation) -> Iterable[Operation]:
 
 
 def data_edges(node: Operation) -> Iterable[Operation]:
-    """Return the nodes whose outputs this one takes."""
     return [source.operation for source in node.inputs]
 
 

@@ -33,8 +33,6 @@ SCOPE: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039 - 
 
 
 class ScopeOverride:
-    """A block in which some fields of the scope are replaced."""
-
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
         self._tokens: list[Token[Scope]] = []

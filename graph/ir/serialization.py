@@ -14,8 +14,7 @@ from .literals import to_array
 from .node import Operation, Output, walk_from
 from .op import BaseOp, make_op
 from .scopes import isolated, update_attrs
-from .shapes import check_shape
-from .types import FLOATS, TensorType, name_dtype
+from .types import FLOATS, TensorType, check_shape, name_dtype
 
 FORMAT = "stampflow.graph"
 FORMAT_VERSION = 1

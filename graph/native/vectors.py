@@ -135,7 +135,12 @@ def _emit_tile(v: _Vectors, n_vectors: int, a_steps: tuple[int, int], *args: Any
                 total = v.multiply_add(number, factor, builder.load(totals[i, j]))
                 builder.store(total, totals[i, j])
 
-    def emit_iteration(iteration: Any) -> None:
+    n_iterations, last = builder.lshr(depth, _INT64(2)), _INT64(TILE_ROWS - 1)
+    with cgutils.for_range_slice(builder, _INT64(0), n_iterations, _INT64(1)) as (iteration, _):
+        # The tile's rows are prefetched one at a time. All at once, they would stall the CPU.
+        row = builder.select(builder.icmp_signed("<", iteration, last), iteration, last)
+        for j in columns:
+            v.prefetch(v.at(out, row, out_step, j))
         row = builder.lshr(iteration, shift)
         line = builder.sub(iteration, builder.shl(row, shift))
         line_size = v.lanes * _LINE_BYTES // VECTOR_BYTES
@@ -143,14 +148,6 @@ def _emit_tile(v: _Vectors, n_vectors: int, a_steps: tuple[int, int], *args: Any
         for p in range(4):
             left = v.at(a, iteration, 4 * a_steps[1], p * a_steps[1])
             accumulate(left, v.at(b, iteration, 8 * v.lanes, 2 * p * v.lanes))
-
-    n_iterations, last = builder.lshr(depth, _INT64(2)), _INT64(TILE_ROWS - 1)
-    with cgutils.for_range_slice(builder, _INT64(0), n_iterations, _INT64(1)) as (iteration, _):
-        # The tile's rows are prefetched one at a time. All at once, they would stall the CPU.
-        row = builder.select(builder.icmp_signed("<", iteration, last), iteration, last)
-        for j in columns:
-            v.prefetch(v.at(out, row, out_step, j))
-        emit_iteration(iteration)
     n_done = builder.shl(n_iterations, _INT64(2))
     with cgutils.for_range_slice(builder, n_done, depth, _INT64(1)) as (p, _):
         accumulate(v.at(a, p, a_steps[1]), v.at(b, p, 2 * v.lanes))

@@ -13,10 +13,8 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
-from ..ir.op import Uniform, register_op
-from ..ir.params import as_sizes, check_at_least
-from ..ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_shapes
-from ..ir.types import TensorType
+from ..ir.op import Uniform, as_sizes, check_at_least, register_op
+from ..ir.types import NamedShapes, Shape, Shapes, TensorType, check_rank, merge_shapes
 from ..native.products import PRODUCTS_PER_WORK
 from ..native.tasks import Plan
 from ..native.windows import Axis, plan_convolution
@@ -58,7 +56,6 @@ def pad_image(x: Array, axes: Sequence[Axis], fill: Any) -> Array:
 
 
 def unpad_image(padded: Array, axes: Sequence[Axis]) -> Array:
-    """Undo `pad_image`."""
     rows, columns = (slice(a.padding, a.padding + a.size) for a in axes)
     return padded[..., rows, columns]
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import register_op
-from ..ir.params import check_at_least
-from ..ir.shapes import Shape, check_rank, merge_shapes
+from ..ir.op import check_at_least, register_op
+from ..ir.types import Shape, check_rank, merge_shapes
 from ..native.tasks import Plan
 from ..native.windows import Axis, plan_pool_argmax, plan_pool_mean, plan_pool_pick
 from ..symbol import Operand, Symbol, apply
@@ -220,5 +219,4 @@ def avg_pool(
     Padding counts as zeros, unless `count_include_pad` is False.
     """
     window = as_pair(kernel_size), as_pair(stride), as_pair(padding)
-    op = AvgPool(*window, ceil_mode, count_include_pad)
-    return apply(op, x, name=name)
+    return apply(AvgPool(*window, ceil_mode, count_include_pad), x, name=name)

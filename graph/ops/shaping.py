@@ -7,9 +7,8 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
-from ..ir.op import as_tuple, register_op
-from ..ir.params import as_sizes
-from ..ir.shapes import Shape, Shapes, check_axes, check_rank, merge_sizes, multiply_sizes
+from ..ir.op import as_sizes, as_tuple, register_op
+from ..ir.types import Shape, Shapes, check_axes, check_rank, merge_sizes, multiply_sizes
 from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply
 from .base import Op, SameShapeOp
@@ -165,7 +164,6 @@ class Transpose(Rearrangement):
 
 
 def as_axes(axis: int | Sequence[int | None]) -> tuple[Any, ...]:
-    """Return one number or a sequence of them as a tuple."""
     axes = as_sizes(axis)
     return axes if isinstance(axes, tuple) else (axes,)
 

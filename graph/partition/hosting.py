@@ -14,8 +14,8 @@ from ...core.errors import GraphError, LinkError
 from ..passes.specialize import HIDDEN
 from ..runtime.communication import Transport
 from ..runtime.lowered import LoweredGraph
+from ..runtime.memory import Workspace, allocate
 from ..runtime.program import Program
-from ..runtime.workspace import Workspace, allocate
 from .cut import cut_graph
 
 Arrays: TypeAlias = Mapping[str, Array]
@@ -119,8 +119,6 @@ class PartitionedProgram:
 
 
 class _LocalRunner:
-    """A `Runner` with a thread of this process for each part."""
-
     def __init__(self, parts: Mapping[int, LoweredGraph], threads: int) -> None:
         self._parts = {number: HostedPart(part, threads) for number, part in parts.items()}
         self._threads = ThreadPoolExecutor(len(parts), thread_name_prefix="stampflow-part")

@@ -1,15 +1,28 @@
-"""Deciding which part each node belongs to. In a placed graph, the groups are part numbers."""
+"""Deciding which part each node belongs to: by its group, or by balancing the cost of stages.
+
+In a placed graph, the groups are part numbers.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from ...core.errors import GraphError, list_choices
+import numpy as np
+
+from ...core.cpu.jit import Array
+from ...core.errors import GraphError, SettingError, list_choices
 from ..ir.graph import Graph
+from ..ir.inference import Types, infer_types
 from ..ir.leaves import LeafOp
-from ..ir.node import Operation, walk_from
-from ..ir.scopes import update_attrs
+from ..ir.node import Operation, add_node, walk_from
+from ..ir.scopes import isolated, update_attrs
+from ..ir.types import FLOATS, PartialShape
+from ..passes.autodiff import backpropagate
+from ..passes.backends import find_backend
+from ..runtime.lowered import lower
 
 _Graph = TypeVar("_Graph", bound=Graph)
+#: The work of sending an element forwards and its gradient back, for each of the two stages.
+_TRANSFER_WORK = 4
 
 
 def list_groups(graph: Graph) -> list[str]:
@@ -73,3 +86,90 @@ def _colocate_accumulators(nodes: Sequence[Operation], parts: dict[Operation, in
             raise GraphError(f"{node} uses accumulators of several places; use an op for each")
         parts[node] = candidates.pop()
         owners |= dict.fromkeys(names, parts[node])
+
+
+def balance_stages(
+    graph: Graph, n_stages: int, shapes: Mapping[str, PartialShape], weights: Sequence[str]
+) -> list[int]:
+    """Return the stage of each node, depth first. Costs include the gradients of `weights`."""
+    nodes = walk_from(graph.heads)
+    ops = [node for node in nodes if not isinstance(node.op, LeafOp)]
+    if n_stages > max(len(ops), 1):
+        raise SettingError(f"a graph of {len(ops)} op(s) cannot be cut into {n_stages} stages")
+    if n_stages == 1:
+        return [0] * len(nodes)
+    positions = {node: i for i, node in enumerate(ops)}
+    op_numbers = propagate_parts(nodes, positions, 0)
+    numbered = regroup(graph, [str(op_numbers[node]) for node in nodes])
+    costs = _measure_ops(numbered, len(ops), shapes, weights)
+    crossing = _count_crossing(ops, op_numbers, infer_types(nodes, shapes))
+    starts = _choose_starts(costs, _TRANSFER_WORK * crossing, n_stages)
+    return [int(np.searchsorted(starts, op_numbers[node], "right")) for node in nodes]
+
+
+def estimate_work(nodes: Sequence[Operation]) -> list[int]:
+    """Return the work of each lowered node. One whose sizes depend on values counts as none."""
+    return [
+        node.op.estimate_work([v.type for v in node.inputs], node.types or ())
+        if all(value.type.is_static for value in (*node.inputs, *node.outputs))
+        else 0
+        for node in nodes
+    ]
+
+
+def count_bytes(types: Types) -> int:
+    """Return the total size of those of the values whose shapes are static."""
+    return sum(t.nbytes for t in types if t.is_static)
+
+
+def _measure_ops(
+    graph: Graph, n_ops: int, shapes: Mapping[str, PartialShape], weights: Sequence[str]
+) -> Array:
+    """Return each op's work. Its group is its number, which all that it is lowered to inherits."""
+    nodes = walk_from(graph.heads)
+    types = infer_types(nodes, shapes)
+    heads = [head for head in graph.heads if types[head.operation][head.index].dtype in FLOATS]
+    targets = [node.output(0) for node in nodes if node.is_variable and node.name in weights]
+    with isolated():
+        ones = [add_node("broadcast_like", 1, head)[0] for head in heads]
+        gradients = [g for g in backpropagate(heads, ones, targets) if g is not None]
+    forward = {str(i): head for i, head in enumerate(graph.heads)}
+    backward = {str(i): gradient for i, gradient in enumerate(gradients)}
+    types = infer_types(walk_from([*graph.heads, *gradients]), shapes)
+    lowered = lower(forward, backward, types, is_train=True, backend=find_backend(None))
+    nodes = [node for one_pass in lowered.list_nodes() for node in one_pass]
+    return np.bincount([int(node.group or 0) for node in nodes], estimate_work(nodes), n_ops)
+
+
+def _count_crossing(
+    ops: Sequence[Operation], positions: Mapping[Operation, int], types: Mapping[Operation, Types]
+) -> Array:
+    """Return the elements that would cross a cut before each op, and after the last."""
+    last = {source: positions[node] for node in ops for source in node.inputs}
+    changes = np.zeros(len(ops) + 2)
+    for (node, index), reader in last.items():
+        if (value_type := types[node][index]).is_static:
+            changes[positions[node] + 1] += value_type.size
+            changes[reader + 1] -= value_type.size
+    return np.cumsum(changes)[:-1]
+
+
+def _choose_starts(costs: Array, transfer_costs: Array, n_stages: int) -> list[int]:
+    """Return where the stages after the first begin, so that the slowest is as fast as can be."""
+    cumulative = np.concatenate([[0], np.cumsum(costs)])
+    best, choices = cumulative + transfer_costs, []
+    best[0] = np.inf
+    for _ in range(1, n_stages):
+        following, choice = np.full(len(best), np.inf), np.zeros(len(best), int)
+        for stop in range(1, len(best)):
+            work = cumulative[stop] - cumulative[:stop]
+            stage_costs = work + transfer_costs[:stop] + transfer_costs[stop]
+            slowest = np.maximum(best[:stop], stage_costs)
+            choice[stop] = slowest.argmin()
+            following[stop] = slowest[choice[stop]]
+        best = following
+        choices.append(choice)
+    starts = [len(costs)]
+    for choice in reversed(choices):
+        starts.append(int(choice[starts[-1]]))
+    return starts[:0:-1]

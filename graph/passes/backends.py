@@ -26,7 +26,6 @@ class Backend:
 
 
 def run_passes(heads: Sequence[Output], passes: Sequence[GraphPass]) -> Sequence[Output]:
-    """Return a graph's outputs after these passes."""
     with isolated():
         for graph_pass in passes:
             heads = graph_pass(heads)

@@ -40,16 +40,12 @@ class CommunicationOp(BaseOp):
 
 
 class Send(CommunicationOp):
-    """Sends its input to another part."""
-
     name = "send"
     part: int
     number: int
 
 
 class Receive(CommunicationOp):
-    """Gives the array that another part sends."""
-
     name = "receive"
     part: int
     number: int

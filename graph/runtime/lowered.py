@@ -44,13 +44,11 @@ class LoweredGraph:
         return forward_nodes, walk(backward_roots, skip=set(forward_nodes))
 
     def list_variables(self) -> dict[str, Output]:
-        """Return the variables of both passes, by name."""
         forward_nodes, backward_nodes = self.list_nodes()
         nodes = forward_nodes + backward_nodes
         return {node.name: node.outputs[0] for node in nodes if node.is_variable}
 
     def transform(self, passes: Sequence[GraphPass]) -> Self:
-        """Return the graph after these compiler passes."""
         heads = iter(run_passes(self.forward.heads + self.backward.heads, passes))
         forward, backward = (
             PassOutputs([next(heads) for _ in effects], {name: next(heads) for name in writes})

@@ -1,14 +1,45 @@
-"""Planning memory: where each value lies. Values that are never alive together share a block."""
+"""Memory: the arena, and where each value lies. Values never alive together share a block."""
 
 import bisect
+import collections
 import itertools
 import math
+import threading
 from dataclasses import dataclass
 
+import numpy as np
+
+from ...core import tensors
+from ...core.cpu.jit import Array
 from ...core.tensors import ALIGNMENT
 from ..ir.leaves import LeafOp
 from ..ir.node import Operation, Output
+from ..ir.types import DTYPES
 from .schedule import Phase, Schedule, is_loop
+
+
+def allocate(shape: tuple[int, ...], dtype: str) -> Array:
+    """Return zeros of any of a graph's dtypes. Numbers start on a cache line."""
+    return np.zeros(shape, DTYPES[dtype]) if dtype == "str" else tensors.allocate(shape, dtype)
+
+
+class Workspace:
+    """The arena that holds intermediate values. Programs that share it must take turns."""
+
+    def __init__(self) -> None:
+        #: Held while any program runs here.
+        self.lock = threading.Lock()
+        #: The program whose forward values the arena holds.
+        self.owner: object = None
+        #: The forward passes so far, by `is_train`. Random keys follow from it.
+        self.n_passes: collections.Counter[bool] = collections.Counter()
+        self._arena = allocate((0,), "uint8")
+
+    def reserve(self, nbytes: int) -> Array:
+        """Return the arena. If it must grow, those who have the old one keep using that."""
+        if len(self._arena) < nbytes:
+            self._arena = allocate((nbytes,), "uint8")
+        return self._arena
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,11 @@ from ..ir.evaluation import evaluate, read_only
 from ..ir.leaves import LeafOp
 from ..ir.node import Operation, Output
 from ..ir.types import DTYPES
-from ..native.runner import TaskList
-from ..native.tasks import ParallelFor, plan_copy
+from ..native.tasks import ParallelFor, TaskList, plan_copy
 from .communication import CommunicationOp, Notify, Receive, Send, Transport
 from .lowered import LoweredGraph
-from .memory import plan_memory
+from .memory import Workspace, plan_memory
 from .schedule import Phase, make_schedule
-from .workspace import Workspace
 
 #: How many earlier loops a loop may overtake, if they touch none of its memory.
 _WINDOW = 8

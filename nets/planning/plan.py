@@ -12,9 +12,8 @@ from ...graph.ir.node import index_variables, walk_from
 from ...graph.ir.scopes import isolated
 from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
-from ...graph.partition.balance import balance_stages
 from ...graph.partition.cut import NO_VALUE, add_communication, cut_graph
-from ...graph.partition.placement import list_groups, place_groups, regroup
+from ...graph.partition.placement import balance_stages, list_groups, place_groups, regroup
 from ...graph.passes.autodiff import differentiate, gradient_scope
 from ...graph.passes.backends import find_backend
 from ...graph.runtime.communication import Notify, Receive, Send

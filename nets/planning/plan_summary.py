@@ -7,7 +7,7 @@ from typing import Any
 from ...graph import Symbol
 from ...graph.ir.leaves import LeafOp
 from ...graph.ir.node import walk_from
-from ...graph.partition.balance import count_bytes, estimate_work
+from ...graph.partition.placement import count_bytes, estimate_work
 from ...graph.runtime.communication import CommunicationOp, Send
 from ...graph.runtime.lowered import LoweredGraph
 from ...graph.runtime.memory import plan_memory

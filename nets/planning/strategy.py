@@ -130,7 +130,6 @@ class NetworkStrategy:
         return self._plans[n_workers]
 
     def _announce(self, grid: Grid, n_workers: int) -> None:
-        """Log the size of the job, and warn of idle workers."""
         batching, settings = self._batching, self._settings
         self._logger.say(
             f"{sum(p.size for p in self._traced.parameters):,} parameters; batches of "

@@ -20,7 +20,7 @@ from ...graph.ir.op import Uniform as OpUniform
 from ...graph.ir.scopes import fresh_name_scope
 from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
-from ...graph.runtime.initializers import find_initializers
+from ...graph.runtime.arrays import find_initializers
 from ...objectives import find_objective
 from ...objectives.base import LossInputs
 from ...objectives.custom import TracedLoss

@@ -10,8 +10,8 @@ from ...core.group import Group
 from ...core.hashing import derive_key
 from ...graph.runtime.communication import GroupTransport
 from ...graph.runtime.lowered import LoweredGraph
+from ...graph.runtime.memory import Workspace, allocate
 from ...graph.runtime.program import Program
-from ...graph.runtime.workspace import Workspace, allocate
 from ..model.network import SCORED_ROWS, fill_block
 from ..planning.pipeline import count_in_flight
 from ..planning.plan import GRADIENT, LOSS, LOSS_SCALE, SCORES, Plan

@@ -111,7 +111,6 @@ class StepRunner:
         return norm
 
     def _shuffle(self, epoch: int) -> None:
-        """Draw this epoch's order of the rows of each micro-batch's subset."""
         starts = self._plan.batching.list_subset_starts()
         for micro_batch in self._micro_batches:
             first = starts[micro_batch] - starts[self._micro_batches.start]

@@ -143,7 +143,6 @@ def bin_shard(
     groups: CategoryGroups,
     folds: Bytes | None,
 ) -> BinnedShard:
-    """Bin every row, in one pass over the shard."""
     if shard.is_sparse(features):
         sparse = _bin_sparse_shard(features, shard, bins)
         return BinnedShard(key, bins, groups, sparse, folds, Counter())

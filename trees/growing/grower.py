@@ -89,10 +89,8 @@ class TreeGrower:
             self._splits = make_room(self._splits, stop)
             pool.node_slots = make_room(pool.node_slots, stop, fill=-1)
         self._n_nodes, pairs = stop, np.empty((2 * len(nodes), 4), np.int64)
-        lefts, depths = self._lefts, self._depths
-        n_pairs = _add_children(
-            nodes, first, self._max_depth, pool.node_slots, lefts, depths, pairs
-        )
+        tree = self._lefts, self._depths
+        n_pairs = _add_children(nodes, first, self._max_depth, pool.node_slots, *tree, pairs)
         self._constraints.inherit(nodes, self._lefts, self._splits)
         self._backend.partition_rows(nodes, self._lefts, self._splits)
         return pairs[:n_pairs]

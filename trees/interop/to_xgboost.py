@@ -74,7 +74,6 @@ class XGBoostModel:
             )
 
     def encode(self, attributes: Mapping[str, str]) -> Iterator[bytes]:
-        """Yield the file's parts."""
         before, _, after = _to_json(self._describe(attributes)).partition(_TREES)
         yield (before + _TREES[:-1]).encode()
         for number, tree in enumerate(self._list_trees()):

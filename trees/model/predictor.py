@@ -53,9 +53,8 @@ class TreePredictor:
 
     def __init__(self, levels: Ints, nodes: pa.Table, depths: Ints) -> None:
         names = "tree", "output", "left", "feature", "threshold", "missing_left"
-        trees, outputs, lefts, features, thresholds, missing_left = (
-            nodes[name].to_numpy() for name in names
-        )
+        arrays = (nodes[name].to_numpy() for name in names)
+        trees, outputs, lefts, features, thresholds, missing_left = arrays
         trees = trees - trees[0]
         roots = np.searchsorted(trees, np.arange(len(depths)))
         tree_table = np.zeros((len(depths), 6), np.int64)

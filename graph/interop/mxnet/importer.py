@@ -20,8 +20,6 @@ _UNVERSIONED, _FIRST_WITH_STATES, _FIRST_UNREAD = 800, 900, 20000
 
 
 class NodeRecord(NamedTuple):
-    """One node, as the file describes it."""
-
     op: str
     name: str
     inputs: list[Entry]

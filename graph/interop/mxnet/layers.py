@@ -5,8 +5,7 @@ from typing import Any
 
 from ....core.errors import GraphError
 from ...build import create
-from ...ir.op import BaseOp, find_op, list_ops, make_op
-from ...ir.params import check_param, list_params
+from ...ir.op import BaseOp, check_param, find_op, list_ops, list_params, make_op
 from ...ops.arithmetic import clip
 from ...ops.broadcasting import broadcast_like
 from ...ops.convolution import Conv2d

@@ -19,7 +19,6 @@ DTYPE_CODES = (
 )
 
 #: Annotations that old files spell bare, and newer ones in double underscores.
-#: Annotations that old files spell bare, and newer ones in double underscores.
 BARE_ANNOTATIONS = ("ctx_group", "lr_mult", "wd_mult", "force_mirroring", "mirror_stage")
 
 _T = TypeVar("_T")
@@ -42,7 +41,6 @@ def parse_number(text: str) -> float:
 
 
 def parse_flag(text: str) -> bool:
-    """Read `True`, `False`, `1` or `0`."""
     if (flag := _FLAGS.get(text.strip().lower())) is None:
         raise ValueError("True or False")
     return flag
@@ -61,7 +59,6 @@ def parse_bounds(text: str) -> tuple[int | None, ...]:
 
 
 def parse_integers(text: str) -> tuple[int, ...]:
-    """Read a tuple that has no None in it."""
     bounds = parse_bounds(text)
     if None in bounds:
         raise ValueError("a tuple of integers")

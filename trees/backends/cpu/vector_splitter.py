@@ -35,8 +35,6 @@ _Sizes = tuple[int, int, int]
 
 
 class VectorSplitter(Splitter):
-    """The splitter for leaves with a value for each output."""
-
     _task_features = 4
 
     def _run_kernel(

@@ -1,1 +1,0 @@
-"""Running one Python function either op by op, or traced and compiled."""
