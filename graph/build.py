@@ -15,7 +15,8 @@ from .ir.literals import to_array
 from .ir.node import Operation, Output, add_node, index_variables, walk_from
 from .ir.op import as_tuple, check_instance, find_op, list_params, make_op
 from .ir.scopes import SCOPE, ScopeExtension, ScopeOverride, check_name, update_attrs
-from .ir.types import check_shape, name_dtype
+from .ir.shapes import check_shape
+from .ir.types import name_dtype
 from .passes.autodiff import differentiate, gradient_scope
 from .symbol import Operand, Symbol, apply, as_symbol
 

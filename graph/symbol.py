@@ -17,7 +17,7 @@ from .ir.node import Operand as Operand
 from .ir.node import Output, add_node, as_output
 from .ir.op import BaseOp, check_instance
 from .ir.scopes import SCOPE, locate_caller
-from .ir.types import check_shape
+from .ir.shapes import check_shape
 from .partition.placement import balance_stages, regroup
 from .passes.backends import find_backend, run_passes
 from .runtime.arrays import ArrayArguments, ExecutorArrays, GradReq, make_arrays

@@ -14,7 +14,8 @@ from ..ir.inference import infer_types
 from ..ir.leaves import Constant
 from ..ir.node import Operation, Output, data_edges, walk, walk_from
 from ..ir.op import as_tuple
-from ..ir.types import TensorType, check_axes
+from ..ir.shapes import check_axes
+from ..ir.types import TensorType
 from ..ops.base import CompositeOp
 from ..passes.rewrite import rewrite
 from ..symbol import Symbol

@@ -11,7 +11,8 @@ from .inference import annotate_error, infer_node
 from .literals import convert
 from .node import Operation
 from .op import BaseOp, as_tuple
-from .types import DTYPES, FLOATS, TensorType, merge_shapes
+from .shapes import merge_shapes
+from .types import DTYPES, FLOATS, TensorType
 
 
 def evaluate(

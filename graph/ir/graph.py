@@ -22,7 +22,8 @@ from .node import (
     walk_from,
 )
 from .scopes import locate_caller, read_attr, update_attrs
-from .types import DTYPES, PartialShape, TensorType, check_shape, name_dtype
+from .shapes import PartialShape, check_shape
+from .types import DTYPES, TensorType, name_dtype
 
 _Shapes: TypeAlias = tuple[list[PartialShape], list[PartialShape], list[PartialShape]]
 

@@ -9,7 +9,8 @@ from ...core.errors import GraphError, ShapeError, StampflowError, list_choices
 from .leaves import Constant, Variable
 from .node import Operation, Output, index_variables
 from .op import BaseOp, as_tuple
-from .types import FLOATS, PartialShape, TensorType, check_shape, merge_shapes, name_dtype
+from .shapes import PartialShape, check_shape, merge_shapes
+from .types import FLOATS, TensorType, name_dtype
 
 Types: TypeAlias = tuple[TensorType, ...]
 

@@ -9,7 +9,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from .op import BaseOp, register_op
-from .types import DTYPES, PartialShape, Shape, TensorType, check_shape, name_dtype
+from .shapes import PartialShape, Shape, check_shape
+from .types import DTYPES, TensorType, name_dtype
 
 
 class LeafOp(BaseOp):

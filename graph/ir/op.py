@@ -8,23 +8,14 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from numbers import Integral, Real
-from typing import (
-    Any,
-    ClassVar,
-    Literal,
-    Self,
-    TypeAlias,
-    TypeVar,
-    dataclass_transform,
-    get_args,
-    get_origin,
-)
+from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
 
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, UnknownOpError, list_choices
-from .types import NamedShapes, Shapes, TensorType, float_for, promote
+from .shapes import NamedShapes, Shapes
+from .types import TensorType, float_for, promote
 
 #: Called like `Op.gradient`, with the op first: `rule(op, g, y, *inputs)`.
 GradientRule: TypeAlias = Callable[..., Any]
@@ -41,7 +32,7 @@ _DESCRIPTIONS = {
 }
 
 
-@dataclass_transform(frozen_default=True)
+@typing.dataclass_transform(frozen_default=True)
 class BaseOp:
     """An op's static parameters, and its rules for shapes, dtypes and arrays.
 

@@ -10,7 +10,7 @@ from ...core.errors import GraphError
 from .inference import Types, infer_types
 from .node import Operation, Output, walk_from
 from .op import BaseOp
-from .types import check_shape
+from .shapes import check_shape
 
 
 def to_text(heads: Sequence[Output], shapes: Mapping[str, Any]) -> str:

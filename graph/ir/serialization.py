@@ -14,7 +14,8 @@ from .literals import to_array
 from .node import Operation, Output, walk_from
 from .op import BaseOp, make_op
 from .scopes import isolated, update_attrs
-from .types import FLOATS, TensorType, check_shape, name_dtype
+from .shapes import check_shape
+from .types import FLOATS, TensorType, name_dtype
 
 FORMAT = "stampflow.graph"
 FORMAT_VERSION = 1

@@ -13,16 +13,8 @@ from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import register_op
 from ..ir.scopes import check_name
-from ..ir.types import (
-    INTEGERS,
-    NamedShapes,
-    PartialShape,
-    Shape,
-    Shapes,
-    TensorType,
-    check_rank,
-    merge_sizes,
-)
+from ..ir.shapes import NamedShapes, PartialShape, Shape, Shapes, check_rank, merge_sizes
+from ..ir.types import INTEGERS, TensorType
 from ..symbol import Operand, Symbol, apply, list_tensors
 from .base import Op
 

@@ -8,7 +8,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.types import FLOATS, NamedShapes, Shapes
+from ..ir.shapes import NamedShapes, Shapes
+from ..ir.types import FLOATS
 from ..symbol import Operand, Symbol, apply
 from .elementwise import ElementwiseOp, define_op, name_function, read_scalar, share_shape
 from .logic import where

@@ -7,7 +7,7 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import register_op
-from ..ir.types import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
+from ..ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
 from ..symbol import Operand, Symbol, apply
 from .base import Op
 

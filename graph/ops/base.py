@@ -7,7 +7,7 @@ from ...core.errors import GraphError
 from ..ir.inference import annotate_error
 from ..ir.node import Operation, Output, add_node, as_output
 from ..ir.op import BaseOp, GradientRule, as_tuple
-from ..ir.types import NamedShapes, Shape, Shapes
+from ..ir.shapes import NamedShapes, Shape, Shapes
 from ..passes.autodiff import backpropagate
 from ..symbol import Symbol, as_symbol
 

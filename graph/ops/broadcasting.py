@@ -7,16 +7,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ..ir.op import make_op, numbered, register_op
-from ..ir.types import (
-    FLOATS,
-    NamedShapes,
-    Shape,
-    Shapes,
-    TensorType,
-    broadcast_shapes,
-    check_shape,
-    promote,
-)
+from ..ir.shapes import NamedShapes, Shape, Shapes, broadcast_shapes, check_shape
+from ..ir.types import FLOATS, TensorType, promote
 from ..symbol import Operand, Symbol, apply, list_tensors
 from .base import Op
 from .elementwise import ElementwiseOp

@@ -14,7 +14,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ..ir.op import Uniform, as_sizes, check_at_least, register_op
-from ..ir.types import NamedShapes, Shape, Shapes, TensorType, check_rank, merge_shapes
+from ..ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_shapes
+from ..ir.types import TensorType
 from ..native.products import PRODUCTS_PER_WORK
 from ..native.tasks import Plan
 from ..native.windows import Axis, plan_convolution

@@ -10,7 +10,8 @@ from ...core.errors import GraphError
 from ...core.hashing import uniform, uniforms
 from ..ir.leaves import RandomKey
 from ..ir.op import register_op
-from ..ir.types import NamedShapes, Shape, Shapes, TensorType
+from ..ir.shapes import NamedShapes, Shape, Shapes
+from ..ir.types import TensorType
 from ..native.tasks import Plan, TaskKernel
 from ..symbol import Operand, Symbol, apply
 from .base import Op, SameShapeOp

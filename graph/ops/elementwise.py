@@ -10,16 +10,8 @@ from ..ir.evaluation import convert_operands, run_kernel
 from ..ir.inference import apply_rules
 from ..ir.leaves import Constant
 from ..ir.op import BaseOp, as_tuple, make_op, numbered, register_op
-from ..ir.types import (
-    NamedShapes,
-    PartialShape,
-    Shape,
-    Shapes,
-    TensorType,
-    broadcast_shapes,
-    merge_shapes,
-    name_dtype,
-)
+from ..ir.shapes import NamedShapes, PartialShape, Shape, Shapes, broadcast_shapes, merge_shapes
+from ..ir.types import TensorType, name_dtype
 from ..native.loops import Formula, plan_loop
 from ..native.tasks import SCALAR_CLASSES, Plan
 from ..symbol import Symbol, apply

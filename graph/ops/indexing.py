@@ -10,16 +10,8 @@ from ...core.cpu.intrinsics import Pointer, pointer
 from ...core.cpu.jit import Array, inline
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import Uniform, check_at_least, register_op
-from ..ir.types import (
-    DTYPES,
-    NamedShapes,
-    Shape,
-    Shapes,
-    check_axis,
-    check_rank,
-    merge_shapes,
-    name_dtype,
-)
+from ..ir.shapes import NamedShapes, Shape, Shapes, check_axis, check_rank, merge_shapes
+from ..ir.types import DTYPES, name_dtype
 from ..native.tasks import Plan, TaskKernel
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op

@@ -11,7 +11,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import as_sizes, numbered, register_op
-from ..ir.types import INTEGERS, NamedShapes, Shape, Shapes, check_axes, check_axis, merge_shapes
+from ..ir.shapes import NamedShapes, Shape, Shapes, check_axes, check_axis, merge_shapes
+from ..ir.types import INTEGERS
 from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply, list_tensors
 from .base import Op

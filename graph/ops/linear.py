@@ -8,15 +8,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ..ir.op import Uniform, check_at_least, register_op
-from ..ir.types import (
-    Shape,
-    Shapes,
-    TensorType,
-    broadcast_shapes,
-    check_rank,
-    merge_sizes,
-    multiply_sizes,
-)
+from ..ir.shapes import Shape, Shapes, broadcast_shapes, check_rank, merge_sizes, multiply_sizes
+from ..ir.types import TensorType
 from ..native.products import PRODUCTS_PER_WORK, plan_product
 from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply

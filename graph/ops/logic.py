@@ -7,7 +7,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.types import DTYPES, FLOATS, INTEGERS, Shape, TensorType, name_dtype
+from ..ir.shapes import Shape
+from ..ir.types import DTYPES, FLOATS, INTEGERS, TensorType, name_dtype
 from ..symbol import Operand, Symbol, apply
 from .base import Op
 from .elementwise import ElementwiseOp, define_op

@@ -8,7 +8,7 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import check_at_least, register_op
-from ..ir.types import NamedShapes, PartialShape, Shape, Shapes, check_axis, merge_shapes
+from ..ir.shapes import NamedShapes, PartialShape, Shape, Shapes, check_axis, merge_shapes
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op, SameShapeOp
 from .broadcasting import sum_like

@@ -8,7 +8,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.types import NamedShapes, Shapes, TensorType
+from ..ir.shapes import NamedShapes, Shapes
+from ..ir.types import TensorType
 from ..symbol import Operand, Symbol, apply
 from .arithmetic import maximum
 from .base import Op, SameShapeOp

@@ -10,7 +10,7 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import check_at_least, register_op
-from ..ir.types import Shape, check_rank, merge_shapes
+from ..ir.shapes import Shape, check_rank, merge_shapes
 from ..native.tasks import Plan
 from ..native.windows import Axis, plan_pool_argmax, plan_pool_mean, plan_pool_pick
 from ..symbol import Operand, Symbol, apply

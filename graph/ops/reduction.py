@@ -11,7 +11,8 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import ShapeError
 from ..ir.op import register_op
-from ..ir.types import FLOATS, Shape, check_axes, float_for
+from ..ir.shapes import Shape, check_axes
+from ..ir.types import FLOATS, float_for
 from ..native.reductions import plan_reduction
 from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply

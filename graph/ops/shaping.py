@@ -8,7 +8,7 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import as_sizes, as_tuple, register_op
-from ..ir.types import Shape, Shapes, check_axes, check_rank, merge_sizes, multiply_sizes
+from ..ir.shapes import Shape, Shapes, check_axes, check_rank, merge_sizes, multiply_sizes
 from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply
 from .base import Op, SameShapeOp

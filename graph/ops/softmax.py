@@ -6,7 +6,8 @@ import numpy as np
 
 from ...core.cpu.jit import Array
 from ..ir.op import register_op
-from ..ir.types import NamedShapes, Shape, Shapes, TensorType
+from ..ir.shapes import NamedShapes, Shape, Shapes
+from ..ir.types import TensorType
 from ..symbol import Operand, Symbol, apply
 from .base import Op, SameShapeOp
 from .elementwise import ElementwiseOp, share_shape

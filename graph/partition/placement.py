@@ -15,7 +15,8 @@ from ..ir.inference import Types, infer_types
 from ..ir.leaves import LeafOp
 from ..ir.node import Operation, add_node, walk_from
 from ..ir.scopes import isolated, update_attrs
-from ..ir.types import FLOATS, PartialShape
+from ..ir.shapes import PartialShape
+from ..ir.types import FLOATS
 from ..passes.autodiff import backpropagate
 from ..passes.backends import find_backend
 from ..runtime.lowered import lower

@@ -15,7 +15,8 @@ from ..ir.leaves import Variable
 from ..ir.literals import read_value
 from ..ir.node import Operation, index_variables, split_variables, walk_from
 from ..ir.op import Uniform, check_instance
-from ..ir.types import DTYPES, FLOATS, PartialShape, TensorType, check_shape, name_dtype
+from ..ir.shapes import PartialShape, check_shape
+from ..ir.types import DTYPES, FLOATS, TensorType, name_dtype
 from .memory import allocate
 
 GradReq: TypeAlias = str | Mapping[str, str] | Sequence[str]

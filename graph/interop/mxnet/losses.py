@@ -13,7 +13,7 @@ from ....core.cpu.jit import Array
 from ....core.errors import ShapeError
 from ...ir.node import Operation, walk, walk_from
 from ...ir.op import register_op
-from ...ir.types import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
+from ...ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_sizes, multiply_sizes
 from ...ops import reduction
 from ...ops.arithmetic import maximum
 from ...ops.base import Op, SameShapeOp

@@ -7,7 +7,7 @@ from typing import Any
 from ....core.cpu.jit import Array
 from ....core.errors import GraphError, ShapeError
 from ...ir.op import register_op
-from ...ir.types import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
+from ...ir.shapes import PartialShape, Shape, check_rank, merge_sizes, multiply_sizes
 from ...ops.base import Op
 from ...ops.pooling import PoolArgmax
 from ...ops.reduction import Max
