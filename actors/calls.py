@@ -1,13 +1,14 @@
 """Calling several objects at once, and choosing which of their errors to raise."""
 
-import functools
-from collections.abc import Mapping, Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..core.cpu.threads import STEP_DEADLINE_S
-from ..core.errors import LinkError
+from ..core.errors import ClusterError, LinkError
 from ..core.remote import ActorGroup
 
 _Actor = TypeVar("_Actor")
@@ -43,6 +44,17 @@ def raise_root_cause(outcomes: list[Any]) -> list[Any]:
     return outcomes
 
 
+@contextlib.contextmanager
+def holding(lock: "threading.Lock | threading.RLock", complaint: str) -> Iterator[None]:
+    """Hold a lock that keeps calls apart. If it is not free in time, raise the complaint."""
+    if not lock.acquire(timeout=STEP_DEADLINE_S):
+        raise ClusterError(complaint)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class LocalActorGroup(ActorGroup[_Actor]):
     """An `ActorGroup` of objects in this process. Several are called from a thread each."""
 
@@ -53,13 +65,10 @@ class LocalActorGroup(ActorGroup[_Actor]):
         return len(self._targets)
 
     def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        calls = [
-            functools.partial(try_call, self._targets[index], method, args)
-            for index, args in arguments.items()
-        ]
+        calls = [(self._targets[index], method, args) for index, args in arguments.items()]
         if len(calls) <= 1:
-            return raise_root_cause([call() for call in calls])
+            return raise_root_cause([try_call(*call) for call in calls])
         threads = ThreadPoolExecutor(len(calls), thread_name_prefix="stampflow-rank")
-        futures = [threads.submit(call) for call in calls]
+        futures = [threads.submit(try_call, *call) for call in calls]
         threads.shutdown(wait=False)
         return raise_root_cause([future.result(STEP_DEADLINE_S) for future in futures])

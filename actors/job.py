@@ -31,13 +31,14 @@ from ..tables.shards.spans import Span
 from ..tables.trained_model import score_shard
 from .families import find_family
 from .mesh import Mesh, Topology
-from .prediction_rows import PredictionRows
-from .scoring import PackedModel, Scorer
+from .scoring import PackedModel, PredictionRows, Scorer
 from .table_store import TableId, TableStore, spool_pieces
 
 # Trees do not need the graph library, so it is loaded by the first call that does.
 if TYPE_CHECKING:
     from ..graph.partition.hosting import Arrays, HostedPart
+
+_WORKER_LAYERS = "accumulators", "actors", "core", "graph", "nets", "objectives", "tables", "trees"
 
 
 @dataclass(frozen=True)
@@ -141,9 +142,8 @@ class Job:
 
     def start(self, family: str, plan: Any, schema: Schema, resume: Resume) -> Counter[str]:
         """Prepare the shards for training, go to the last commit, and count unseen categories."""
-        self._learner = find_family(family).make_learner(
-            plan, schema, self._data, self._exchange, resume
-        )
+        make_learner = find_family(family).make_learner
+        self._learner = make_learner(plan, schema, self._data, self._exchange, resume)
         return self._learner.unseen
 
     def run(self, window: Window) -> Commit:
@@ -175,10 +175,10 @@ class Job:
         return objective.measure(scores), unseen
 
     def start_scoring(
-        self, packed: PackedModel, offsets: Sequence[str], results: PredictionRows
+        self, packed: PackedModel, offsets: Sequence[str], rows: PredictionRows
     ) -> None:
         """Prepare to predict a table, span by span."""
-        self._scorer = Scorer(packed, offsets, results)
+        self._scorer = Scorer(packed, offsets, rows)
 
     def score(self, spans: Sequence[Span]) -> list[tuple[Parcel, Counter[str]]]:
         return self._pool.map(lambda task: self._scorer.score(*task), enumerate(spans))
@@ -201,16 +201,7 @@ def describe_version() -> str:
     """Return the release, and a hash of the source, since two checkouts can share a release."""
     package = importlib.import_module(__name__.partition(".")[0])
     digest = hashlib.sha256()
-    for layer in (
-        "accumulators",
-        "actors",
-        "core",
-        "graph",
-        "nets",
-        "objectives",
-        "tables",
-        "trees",
-    ):
+    for layer in _WORKER_LAYERS:
         spec = importlib.util.find_spec(f"{package.__name__}.{layer}")
         assert spec is not None
         for path in sorted(Path(str(spec.origin)).parent.rglob("*.py")):

@@ -1,20 +1,27 @@
-"""A worker's part in predicting a table."""
+"""A worker's part in predicting a table: from its spans to the rows of a file of predictions."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
+from ..core.cpu.jit import Floats2
 from ..core.cpu.threads import ThreadPool
+from ..core.errors import DataError, SettingError
 from ..core.tensors import Parcel
-from ..tables.schema.schema import Schema
+from ..objectives import find_objective
+from ..tables.formats.chunks import Mapper
+from ..tables.index import Piece, TableIndex
+from ..tables.schema.schema import Schema, Target
+from ..tables.shards.batch import Batch
 from ..tables.shards.shard import Shard
 from ..tables.shards.spans import Span, SpanReader, as_piece
+from ..tables.table_spec import is_array_name
 from ..tables.trained_model import TrainedModel, score_shard
+from ..tables.writing import convert, encode_csv, has_text_form, plain_type
 from .families import find_family
-from .prediction_rows import PredictionRows
 
 
 @dataclass(frozen=True)
@@ -37,16 +44,59 @@ def _unpack(
     return PackedModel(schema, find_family(family).restore_model(schema, tables, custom_ops))
 
 
+@dataclass(frozen=True)
+class PredictionRows:
+    """Makes the rows of a file of predictions: the kept input columns, then the outputs."""
+
+    target: Target
+    #: Scores, rather than predictions.
+    is_raw: bool
+    is_csv: bool
+    #: The type that each kept column has in a Parquet file.
+    kept: Mapping[str, pa.DataType]
+
+    def __post_init__(self) -> None:
+        if taken := [field.name for field in self._list_outputs() if field.name in self.kept]:
+            raise SettingError(f"cannot keep {taken[0]!r}: the output has a column of that name")
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([*self.kept.items(), *self._list_outputs()])
+
+    def _list_outputs(self) -> list[pa.Field]:
+        target = self.target
+        if target.classes and not self.is_raw:
+            names = (str(c).lower() if isinstance(c, bool) else c for c in target.classes)
+            shares = [pa.field(f"probability_{name}", pa.float64()) for name in names]
+            return [pa.field("prediction", pa.array(target.classes).type), *shares]
+        stem, outputs = "score" if self.is_raw else "prediction", target.output_names
+        if is_array_name(outputs[0]) and not target.classes:
+            outputs = list(map(str, range(len(outputs))))
+        endings = [f"_{name}" for name in outputs] if len(outputs) > 1 else [""]
+        return [pa.field(stem + ending, pa.float64()) for ending in endings]
+
+    def make_rows(self, batch: Batch, scores: Floats2) -> pa.Table:
+        """Return a batch's output rows. For CSV, that is a table whose one value is the lines."""
+        link_function = find_objective(self.target.objective).link_function
+        values = scores if self.is_raw else link_function.inverse(scores)
+        outputs = list(map(pa.array, values))
+        if self.target.classes and not self.is_raw:
+            outputs.insert(0, pa.array(self.target.classes).take(values.argmax(axis=0)))
+        kept = [_take_kept(batch, name) for name in self.kept]
+        if self.is_csv:
+            lines = encode_csv([*kept, *outputs], range(len(kept)) if batch.is_raw_text else ())
+            return pa.table({"lines": pa.array([lines.to_pybytes()], pa.large_binary())})
+        return pa.table([*map(convert, kept, self.kept.values()), *outputs], schema=self.schema)
+
+
 class Scorer:
     """Turns spans of a table into the rows of a file of predictions."""
 
-    def __init__(
-        self, packed: PackedModel, offsets: Sequence[str], results: PredictionRows
-    ) -> None:
+    def __init__(self, packed: PackedModel, offsets: Sequence[str], rows: PredictionRows) -> None:
         self._schema, self._model = packed.schema, packed.model
-        self._offsets, self._results = offsets, results
+        self._offsets, self._rows = offsets, rows
         features = (feature.name for feature in packed.schema.features)
-        self._names = list(dict.fromkeys([*features, *offsets, *results.kept]))
+        self._names = list(dict.fromkeys([*features, *offsets, *rows.kept]))
         self._readers: dict[int, SpanReader] = {}
 
     def score(self, thread: int, span: Span) -> tuple[Parcel, Counter[str]]:
@@ -60,6 +110,46 @@ class Scorer:
             for batch in reader.read(span):
                 shard = Shard([as_piece(batch)], pool)
                 scores, counts = score_shard(self._model, self._schema, shard, self._offsets)
-                parts.append(self._results.make_rows(batch, scores))
+                parts.append(self._rows.make_rows(batch, scores))
                 unseen += counts
         return Parcel(pa.concat_tables(parts)), unseen
+
+
+def choose_kept_types(
+    index: TableIndex,
+    names: Sequence[str],
+    is_csv: bool,
+    mapper: Mapper,
+    warn: Callable[[str], None],
+) -> dict[str, pa.DataType]:
+    """Return for each column a type that holds its values in every file of the table."""
+    firsts = [piece for piece in index.pieces if piece.offset == 0] if names else []
+    by_file = mapper(_find_types, [(piece, names) for piece in firsts])
+    chosen = {}
+    for name in names:
+        files = {types[name]: piece.source for piece, types in zip(firsts, by_file, strict=True)}
+        files.pop(pa.null(), None)
+        plain = {plain_type(arrow_type) for arrow_type in files}
+        described = " but ".join(f"{arrow_type} in {file}" for arrow_type, file in files.items())
+        if (is_csv or len(plain) > 1) and not all(map(has_text_form, files)):
+            remedy = "CSV cannot hold that; write a .parquet file" if is_csv else "give it one type"
+            raise DataError(f"the kept column {name!r} is {described}; {remedy}")
+        if len(plain) == 1:
+            (chosen[name],) = files if len(files) == 1 else plain
+        elif plain and all(map(pa.types.is_signed_integer, plain)):
+            chosen[name] = pa.int64()
+        else:
+            chosen[name] = pa.string()
+            if plain and not is_csv:
+                warn(f"the kept column {name!r} is {described}, so it is written as text")
+    return chosen
+
+
+def _find_types(asked: tuple[Piece, Sequence[str]]) -> dict[str, pa.DataType]:
+    piece, names = asked
+    batch = next(piece.read(names))
+    return {name: _take_kept(batch, name).type for name in names}
+
+
+def _take_kept(batch: Batch, name: str) -> pa.Array:
+    return batch.columns[name] if name in batch.columns else batch.column(name)

@@ -1,16 +1,19 @@
 """The worker: a plain class, which runs in the driver's process or behind a Ray actor."""
 
 import contextlib
+import ctypes
+import gc
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from ..accumulators.sharded import Owner
 from ..core.cpu.threads import STEP_DEADLINE_S, ThreadPool
-from ..core.errors import ClusterError, LinkError
+from ..core.errors import LinkError
+from .calls import holding
 from .job import Job, WorkerState
-from .memory import release_memory
 from .mesh import Topology
 from .table_store import TableStore
 
@@ -57,16 +60,16 @@ class Worker(Owner):
         """Carry out a call of a `JobProxy`. If it fails, so do the peers that wait for it."""
         # Links are made at once, since the peers would not wait for a step of the job before.
         is_urgent = method == Job.connect.__name__
-        with contextlib.nullcontext() if is_urgent else self._exclude_other_calls():
+        turn = holding(self._call_lock, "a worker is still in a step of the job before")
+        with contextlib.nullcontext() if is_urgent else turn:
             job = self._job
             if job is None or job.generation != generation:
                 raise LinkError("the worker's job has ended")
             try:
                 if is_urgent or self._job_thread is None:
                     return getattr(job, method)(*arguments)
-                return self._job_thread.submit(getattr(job, method), *arguments).result(
-                    STEP_DEADLINE_S
-                )
+                future = self._job_thread.submit(getattr(job, method), *arguments)
+                return future.result(STEP_DEADLINE_S)
             except BaseException:
                 job.mesh.group.close()
                 raise
@@ -96,19 +99,10 @@ class Worker(Owner):
         else:
             self._state.graph_parts[key] = HostedPart(part, self._state.pool.threads)
 
-    @contextlib.contextmanager
-    def _exclude_other_calls(self) -> Iterator[None]:
-        if not self._call_lock.acquire(timeout=STEP_DEADLINE_S):
-            raise ClusterError("a worker is still in a step of the job before")
-        try:
-            yield
-        finally:
-            self._call_lock.release()
-
     def _release_memory(self) -> None:
         """Give freed memory back to the system, once any call that is still running has ended."""
         if self._job_thread is not None:
-            self._job_thread.submit(release_memory)
+            self._job_thread.submit(_trim_heap)
 
     def _close_job(self, generation: int) -> None:
         with self._job_lock:
@@ -117,3 +111,15 @@ class Worker(Owner):
                 return
             self._job = None
         job.close()
+
+
+def _trim_heap() -> None:
+    """Collect garbage, and return the allocators' free memory to the system.
+
+    A learner's buffers hang in cycles of few objects, which Python is in no hurry to collect. And
+    allocators keep what was freed for the thread that took it, so call this on that thread.
+    """
+    gc.collect()
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)

@@ -4,7 +4,7 @@ import math
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from .actors.families import Settings
@@ -14,12 +14,11 @@ from .core.checks import check_integer
 from .core.errors import DataError, StampflowError
 from .core.public import public
 from .dataset import choose_cluster
-from .job_spec import borrow_training_data, make_job_spec, resolve_settings
 from .model import Model
 from .progress import describe_metrics, say
 from .tables.shards.row_split import RowSplit
 from .tables.table_spec import TableSpec
-from .training import run_job
+from .training import borrow_training_data, resolve_settings, train
 
 
 @public
@@ -94,10 +93,12 @@ def cross_validate(
     models: list[Model] = []
     with borrow_training_data(table) as whole:
         for fold in range(folds):
-            held_out = RowSplit(seed, fold / folds, (fold + 1) / folds)
             try:
-                trained = run_job(
-                    make_job_spec(replace(whole, valid=held_out), settings, None, callbacks),
+                trained = train(
+                    whole.train,
+                    model=settings,
+                    valid=RowSplit(seed, fold / folds, (fold + 1) / folds),
+                    callbacks=callbacks,
                     cluster=choose_cluster(data, cluster),
                     threads=threads,
                     checkpoint_dir=_name_folder(checkpoint_dir, fold),

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from .cluster import Cluster
 from .cluster.datasets import DatasetHandle
-from .cluster.loading import open_dataset
+from .cluster.recovery import Recovery
 from .core.errors import DataError, SettingError
 from .core.public import public
 from .progress import ProgressLogger, say
@@ -53,9 +53,11 @@ class Dataset:
         table = TableSpec(
             data, label, weight, offset, query, ignore, categorical, drop_missing_labels
         )
-        self._cluster, self._handle = cluster, DatasetHandle(_collect_stream(table))
+        handle = DatasetHandle(_collect_stream(table))
         with ProgressLogger() as logger, borrow_workers(cluster, threads, say) as workers:
-            opened = open_dataset(self._handle, workers, logger)
+            opened = Recovery(workers, logger).run_with_retries(handle.spool)
+        self._handle: DatasetHandle | None = handle
+        self._cluster = cluster
         self._n_rows, self._features = opened.index.n_rows, opened.feature_names
 
     @property
@@ -70,7 +72,14 @@ class Dataset:
 
     def close(self) -> None:
         """Free its rows and bins. A second call does nothing."""
-        self._handle.close()
+        handle, self._handle = self._handle, None  # It holds the rows of a table in memory.
+        if handle is not None:
+            handle.close()
+
+    def _get_handle(self) -> DatasetHandle:
+        if self._handle is None:
+            raise SettingError("the Dataset has been closed")
+        return self._handle
 
     def __enter__(self) -> Self:
         return self
@@ -101,13 +110,14 @@ def _collect_stream(table: TableSpec) -> TableSpec:
 @contextlib.contextmanager
 def borrow_dataset(table: TableSpec) -> Iterator[DatasetHandle]:
     """Yield the `Dataset` that is the table's `data`, or else a new one, which is closed after."""
+    if isinstance(table.data, DatasetHandle):  # `cross_validate` has borrowed it for all folds.
+        yield table.data
+        return
     if not isinstance(table.data, Dataset):
         with contextlib.closing(DatasetHandle(table)) as handle:
             yield handle
         return
-    handle, defaults = table.data._handle, TableSpec(table.data)
-    if not handle.close.alive:
-        raise SettingError("the Dataset has been closed")
+    handle, defaults = table.data._get_handle(), TableSpec(table.data)
     for field in fields(table)[1:]:
         argument, ours = getattr(table, field.name), getattr(handle.table, field.name)
         if not any(_is_same(argument, other) for other in (ours, getattr(defaults, field.name))):
@@ -129,5 +139,5 @@ def unwrap_table(data: Any, offset: Any) -> TableSpec:
     """Return a table to predict. A `Dataset` stands for the table that it was made from."""
     if not isinstance(data, Dataset):
         return TableSpec(data, offset=offset)
-    table = data._handle.table
+    table = data._get_handle().table
     return TableSpec(table.data, offset=table.offset if offset is None else offset)

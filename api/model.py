@@ -1,4 +1,4 @@
-"""A trained model: prediction, evaluation, explanation, saving and loading."""
+"""A trained model: prediction, evaluation, explanation, saving, exporting and loading."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,16 @@ import numpy as np
 from .actors.families import Settings, find_family
 from .actors.scoring import PackedModel
 from .cluster.loading import evaluate_model
+from .cluster.recovery import Recovery
 from .core.archive import Archive, decode_archive, encode_archive, read_archive, write_archive
+from .core.checks import check_choice
 from .core.cpu.jit import Array, Floats2, announcing_compiles
 from .core.cpu.threads import ThreadPool, resolve_threads
 from .core.errors import ArchiveError, SettingError, UnknownOpError, warn
+from .core.files import as_archive_error, check_writable, write_atomically
 from .core.public import public
 from .core.tensors import hash_table
 from .dataset import borrow_dataset, choose_cluster, unwrap_table
-from .export import export_model
 from .objectives.registry import check_stored_target, find_objective
 from .progress import ProgressLogger, say, to_json
 from .running import borrow_workers
@@ -57,8 +59,8 @@ class Model:
         #: How often the job that made it went back to a commit. It is not saved.
         self.recoveries = recoveries
         self._schema, self._learned, self._settings, self._run = schema, learned, settings, run
-        self._family = find_family(learned.family)
-        self._link_function = find_objective(schema.target.objective).link_function
+        self._packed, self._family = PackedModel(schema, learned), find_family(learned.family)
+        self._link_function = find_objective(self.objective).link_function
         self._explainer: Explainer | None = None
 
     @property
@@ -143,19 +145,16 @@ class Model:
         `Dataset` is measured where its rows are.
         """
         table, cluster = TableSpec(data, label, weight, offset, query), choose_cluster(data)
+        packed, settings = self._packed, self._settings.extract_objective()
         with (
             borrow_dataset(table) as dataset,
             ProgressLogger() as logger,
             borrow_workers(cluster, threads, say, limits_libraries=False) as workers,
         ):
-            return evaluate_model(
-                PackedModel(self._schema, self._learned),
-                self._settings.extract_objective(),
-                dataset,
-                drop_missing_labels,
-                workers,
-                logger,
+            attempt = functools.partial(
+                evaluate_model, packed, settings, dataset, drop_missing_labels, logger
             )
+            return Recovery(workers, logger).run_with_retries(attempt)
 
     def importance(self, kind: str = "gain") -> dict[str, float]:
         """Return each feature's total "gain" over its splits, or with "split" their number."""
@@ -178,13 +177,9 @@ class Model:
     def leaf_indices(self, data: Any, *, threads: int | None = None) -> Array:
         """Return int32 (rows, trees): the node in which each row ends, as `dump` numbers it."""
         explainer = self._get_explainer("leaf_indices")
+        schema = dataclasses.replace(self._schema, offsets=())
         with _thread_pool(threads) as pool:
-            shard, _ = _open(
-                unwrap_table(data, None).data,
-                None,
-                dataclasses.replace(self._schema, offsets=()),
-                pool,
-            )
+            shard, _ = _open(unwrap_table(data, None).data, None, schema, pool)
             return _report_unseen(*explainer.find_leaves(shard, pool))
 
     def dump(self, tree: int = 0) -> str:
@@ -228,7 +223,32 @@ class Model:
 
         What the format cannot hold raises `SettingError`.
         """
-        export_model(path, format, self._schema, self._learned, self._settings, self.fingerprint)
+        check_choice("format", format, ("onnx", "xgboost"))
+        check_writable(path)
+        attributes = {"stampflow_fingerprint": self.fingerprint}
+        if self.classes:
+            attributes["stampflow_classes"] = json.dumps(self.classes)
+        if format == "onnx":
+            parts = self._to_onnx(attributes)
+        else:
+            parts = self._family.to_xgboost(self._learned, self._schema, self._settings, attributes)
+        with as_archive_error(f"write {path}"), write_atomically(path) as file:
+            file.writelines(parts)
+
+    def _to_onnx(self, attributes: dict[str, str]) -> Iterable[bytes]:
+        try:
+            from .core.onnx_graph import OnnxGraph
+        except ModuleNotFoundError as error:
+            raise SettingError(
+                f"the format 'onnx' needs the package {error.name}: pip install 'stampflow[onnx]'"
+            ) from error
+        from .tables.to_onnx import OnnxTable
+
+        graph = OnnxGraph()
+        table = OnnxTable(graph, self._schema)
+        scores = self._family.add_to_onnx(self._learned, self._schema, graph, table)
+        table.add_outputs(scores, self._link_function.inverse_in_onnx)
+        return [graph.encode(attributes)]
 
     def _to_archive(self) -> Archive:
         schema, tables = store_schema(self._schema)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from .actors.table_store import LOCAL_TABLES
 from .cluster import Cluster
-from .cluster.worker_group import WorkerGroup
+from .cluster.worker_group import LocalWorkerPool, WorkerGroup
 from .core.cpu.jit import announcing_compiles
 from .core.cpu.threads import limit_library_threads, resolve_threads
 from .core.errors import SettingError
@@ -26,15 +26,12 @@ def borrow_workers(
 
     With `limits_libraries`, that one holds BLAS and Arrow to its threads too.
     """
-    with announcing_compiles(say):
+    with announcing_compiles(say), contextlib.ExitStack() as stack:
         if cluster is None:
-            workers = WorkerGroup.in_process(threads=resolve_threads(threads), tables=LOCAL_TABLES)
-            with (
-                limit_library_threads(workers.threads)
-                if limits_libraries
-                else contextlib.nullcontext()
-            ):
-                yield workers
+            threads = resolve_threads(threads)
+            if limits_libraries:
+                stack.enter_context(limit_library_threads(threads))
+            yield WorkerGroup(LocalWorkerPool(1, threads, LOCAL_TABLES), threads)
         elif not isinstance(cluster, Cluster):
             raise SettingError(f"cluster must be a stampflow.Cluster, not {cluster!r}")
         elif threads not in (None, cluster.threads):

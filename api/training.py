@@ -1,26 +1,32 @@
-"""`train`, and the plan of a network's training."""
+"""`train`, the checks of its arguments, and the plan of a network's training."""
 
 import contextlib
 import dataclasses
+import inspect
+import numbers
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .actors.families import Settings
+from .actors.families import Settings, find_family
 from .cluster import Cluster
 from .cluster.checkpoints import Checkpoints
 from .cluster.driver import Callback, Driver, JobSpec
 from .cluster.loading import DataLoader, TrainingData
 from .core.checks import check_integer
 from .core.errors import SettingError
-from .dataset import choose_cluster
-from .job_spec import borrow_training_data, make_job_spec, resolve_settings
+from .core.settings import ObjectiveSettings
+from .dataset import borrow_dataset, choose_cluster
 from .model import Model, load
+from .objectives.registry import AUTO_OBJECTIVES, find_objective
 from .progress import ProgressLogger
 from .report import RunRecorder
 from .running import borrow_workers, exiting_on_sigterm
+from .tables.formats.sources import is_location
+from .tables.shards.row_split import RowSplit
 from .tables.table_spec import TableSpec
+from .trees import BoostedTrees
 
 
 def train(
@@ -86,65 +92,137 @@ def train(
         getattr(initial, "settings", None) if model is None else model, early_stopping
     )
     table = TableSpec(data, label, weight, offset, query, ignore, categorical, drop_missing_labels)
-    with borrow_training_data(table, valid, valid_fraction, settings.seed) as training_data:
-        return run_job(
-            make_job_spec(training_data, settings, initial, callbacks),
-            cluster=choose_cluster(data, cluster),
-            threads=threads,
-            checkpoint_dir=checkpoint_dir,
-            checkpoint_every=checkpoint_every,
-            log=log,
-            report=report,
-            tensorboard=tensorboard,
-            quiet=quiet,
-        )
-
-
-def run_job(
-    spec: JobSpec,
-    *,
-    cluster: Cluster | None = None,
-    threads: int | None = None,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
-    checkpoint_every: int | None = None,
-    log: str | os.PathLike[str] | None = None,
-    report: str | os.PathLike[str] | None = None,
-    tensorboard: str | os.PathLike[str] | None = None,
-    quiet: bool = False,
-) -> Model:
-    """Run a training job, with its logs and checkpoints. The keywords are those of `train`."""
     began = time.monotonic()
-    if checkpoint_every is not None:
-        checkpoint_every = check_integer("checkpoint_every", checkpoint_every, 1)
-        if checkpoint_dir is None:
-            raise SettingError("checkpoint_every needs a checkpoint_dir (--checkpoint-dir)")
-    if not isinstance(checkpoint_dir, str | os.PathLike | None):
-        raise SettingError(f"checkpoint_dir must be a path or a URI, not {checkpoint_dir!r}")
-    measured_on = "train" if spec.data.valid is None else "valid"
     with contextlib.ExitStack() as stack:
-        recorder = stack.enter_context(RunRecorder(report, tensorboard))
-        logger = stack.enter_context(ProgressLogger(log, measured_on, quiet, recorder.record))
-        spec = dataclasses.replace(spec, traces=recorder.is_on)
-        workers = stack.enter_context(borrow_workers(cluster, threads, logger.say))
+        enter = stack.enter_context
+        tables = enter(borrow_training_data(table, valid, valid_fraction, settings.seed))
+        spec = _make_job_spec(tables, settings, initial, callbacks)
+        checkpoint_every = _check_checkpoints(checkpoint_dir, checkpoint_every)
+        recorder = enter(contextlib.closing(RunRecorder(report, tensorboard)))
+        logger = enter(ProgressLogger(log, tables.measured_on, quiet, recorder.record))
+        workers = enter(borrow_workers(choose_cluster(data, cluster), threads, logger.say))
         checkpoints = None
         if checkpoint_dir is not None:
-            checkpoints = stack.enter_context(
-                contextlib.closing(Checkpoints(checkpoint_dir, logger))
-            )
-            stack.enter_context(exiting_on_sigterm())
+            checkpoints = enter(contextlib.closing(Checkpoints(checkpoint_dir, logger)))
+            enter(exiting_on_sigterm())
+        spec = dataclasses.replace(spec, traces=recorder.is_on)
         result = Driver(spec, workers, logger, checkpoints, checkpoint_every).train()
-        run = {
-            "rows": result.n_rows,
-            "steps": result.n_steps,
-            "rows_without_label": result.n_unlabelled,
-            "metrics": result.metrics,
-            "measured_on": measured_on,
-        }
-        trained = Model(result.schema, result.model, spec.settings, run, result.recoveries)
+        trained = Model(result.schema, result.model, settings, result.run, result.recoveries)
         seconds = time.monotonic() - began
-        logger.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **run)
+        logger.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **result.run)
         recorder.finish(trained, result.scored)
     return trained
+
+
+def resolve_settings(model: "Settings | None", early_stopping: int | None) -> Settings:
+    """Return the settings that the keywords `model` and `early_stopping` amount to."""
+    settings = BoostedTrees() if model is None else model
+    if not isinstance(settings, ObjectiveSettings):
+        raise SettingError(f"model must be settings such as BoostedTrees() or MLP(), not {model!r}")
+    if early_stopping is None:
+        return settings
+    if settings.early_stopping not in (None, early_stopping):
+        raise SettingError(
+            f"early_stopping is {early_stopping} here and {settings.early_stopping} in the model"
+        )
+    return dataclasses.replace(settings, early_stopping=early_stopping)
+
+
+@contextlib.contextmanager
+def borrow_training_data(
+    table: TableSpec, valid: Any = None, valid_fraction: Any = None, seed: int = 0
+) -> Iterator[TrainingData]:
+    """Yield the datasets that the keywords of `train` stand for. `seed` picks the held-out rows.
+
+    For a fold of a cross-validation, `valid` is those rows already.
+    """
+    with borrow_dataset(table) as train:
+        if train.table.label is None:
+            where = "" if train.table is table else ", and be given to the Dataset"
+            raise SettingError(f"label must be a column's name or an array{where}, not None")
+        if valid_fraction is not None:
+            valid = _hold_out(valid_fraction, valid, seed)
+        if valid is None or isinstance(valid, RowSplit):
+            yield TrainingData(train, valid)
+        else:
+            with borrow_dataset(_describe_valid(valid)) as other:
+                yield TrainingData(train, other)
+
+
+def _hold_out(fraction: Any, valid: Any, seed: int) -> RowSplit:
+    if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
+        raise SettingError(f"valid_fraction must be above 0 and below 1, not {fraction!r}")
+    if valid is not None:
+        raise SettingError("give valid (--valid) or valid_fraction (--valid-fraction), not both")
+    return RowSplit(seed, 0.0, float(fraction))
+
+
+def _make_job_spec(
+    data: TrainingData, settings: Settings, init_model: Model | None, callbacks: Any
+) -> JobSpec:
+    """Return the job, if these go together."""
+    if settings.early_stopping is not None and data.valid is None:
+        raise SettingError(
+            "early_stopping needs a validation table: pass valid (--valid) or valid_fraction "
+            "(--valid-fraction)"
+        )
+    callbacks = _check_callbacks(callbacks)
+    table, objective = data.train.table, settings.objective_name
+    if init_model is not None:
+        _check_init_model(init_model, settings)
+        objective = init_model.objective
+    # A model that is continued remembers its query column.
+    ranks = objective != "auto" and find_objective(objective).ranks_queries
+    if ranks != (table.query is not None) and not (ranks and init_model):
+        raise SettingError('objective="lambdarank" and query (--query) go together')
+    find_family(settings.family).check_job(
+        settings, init_model and init_model.settings, has_offset=table.offset is not None
+    )
+    return JobSpec(data, settings, init_model._packed if init_model else None, callbacks)
+
+
+def _check_callbacks(value: Any) -> list[Callback]:
+    callbacks = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(map(callable, callbacks)):
+        raise SettingError(f"callbacks must be functions of (step, losses), not {value!r}")
+    for callback in callbacks:
+        try:
+            with contextlib.suppress(ValueError):  # A built-in may have no signature.
+                inspect.signature(callback).bind(0, {})
+        except TypeError:
+            raise SettingError(f"the callback {callback!r} must take (step, losses)") from None
+    return callbacks
+
+
+def _check_init_model(model: Model, settings: Settings) -> None:
+    """Refuse settings of another family or objective than the model that they would continue."""
+    if not isinstance(model, Model) or model.settings.family != settings.family:
+        raise SettingError(f"init_model and model must both be trees, unlike {model!r}")
+    allowed = model.objective, "auto" if model.objective in AUTO_OBJECTIVES else None
+    quantiles = model.settings.output_quantiles
+    if settings.objective_name not in allowed or settings.output_quantiles != quantiles:
+        more = f" and the quantiles {list(quantiles)}" if quantiles else ""
+        raise SettingError(f"init_model has the objective {model.objective!r}{more}; ask for that")
+
+
+def _describe_valid(valid: Any) -> TableSpec:
+    if isinstance(valid, list) and any(isinstance(item, tuple) for item in valid):
+        raise SettingError("valid takes one (data, label), not a list of them")
+    if isinstance(valid, tuple) and not all(map(is_location, valid)):
+        if not 2 <= len(valid) <= 5:
+            raise SettingError("valid must be a table, or (data, label[, weight, offset, query])")
+        return TableSpec(*valid)
+    return TableSpec(valid)
+
+
+def _check_checkpoints(folder: object, every: object) -> int | None:
+    """Check the keywords `checkpoint_dir` and `checkpoint_every`, and return the second."""
+    steps = None if every is None else check_integer("checkpoint_every", every, 1)
+    if steps and folder is None:
+        raise SettingError("checkpoint_every needs a checkpoint_dir (--checkpoint-dir)")
+    if not isinstance(folder, str | os.PathLike | None):
+        raise SettingError(f"checkpoint_dir must be a path or a URI, not {folder!r}")
+    return steps
 
 
 def plan(
@@ -162,7 +240,7 @@ def plan(
         borrow_workers(None, threads, logger.say) as workers,
         workers.job() as job,
     ):
-        loaded = DataLoader(data, settings, None, logger).load(job, workers)
+        loaded = DataLoader(data, settings, logger).load(job)
         n_rows = loaded.label_stats["train"].n_rows
         strategy = NetworkStrategy(settings, None, loaded.schema, n_rows, job.on_workers, logger)
         return strategy.describe(n_workers)

@@ -23,6 +23,8 @@ from ..core.steps import Progress, State
 _NAME = re.compile(r"step-(\d+)-[0-9a-f]{8}\.checkpoint")
 #: The newest, and one to fall back on.
 _KEPT = 2
+#: The fields of a `State` that are JSON values as they are.
+_PLAIN_FIELDS = "stopped", "horizon", "generation"
 
 
 class Checkpoints:
@@ -183,18 +185,13 @@ def _describe_change(key: str, before: Any, now: Any) -> str:
 def _to_archive(state: State, identity: Mapping[str, Any]) -> Archive:
     progress = asdict(state.progress)
     progress["best_loss"] = progress["best_loss"] if math.isfinite(progress["best_loss"]) else None
-    info = {
-        "identity": identity,
-        "progress": progress,
-        "stopped": state.stopped,
-        "horizon": state.horizon,
-        "generation": state.generation,
-    }
+    info = {"identity": identity, "progress": progress}
+    info |= {name: getattr(state, name) for name in _PLAIN_FIELDS}
     return Archive("checkpoint", info, {"learned": state.learned})
 
 
 def _to_state(archive: Archive) -> State:
     info, progress = archive.info, dict(archive.info["progress"])
     progress["best_loss"] = math.inf if progress["best_loss"] is None else progress["best_loss"]
-    rest = info["stopped"], info["horizon"], info["generation"]
-    return State(archive.tables["learned"], Progress(**progress), *rest)
+    plain = {name: info[name] for name in _PLAIN_FIELDS}
+    return State(archive.tables["learned"], Progress(**progress), **plain)

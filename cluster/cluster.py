@@ -13,23 +13,15 @@ from typing import TYPE_CHECKING, Self
 from ..accumulators.accumulator import Accumulator, StatsAccumulator
 from ..accumulators.sharded import Coordinator, Owner, ShardedAccumulator
 from ..actors.mesh import REMOTE_LINKS
-from ..core.checks import check_integer, check_number
+from ..core.checks import check_choice, check_integer, check_number
 from ..core.cpu.threads import available_cpus
-from ..core.errors import (
-    ClusterError,
-    SettingError,
-    StampflowWarning,
-    WorkerLostError,
-    list_choices,
-)
+from ..core.errors import ClusterError, SettingError, StampflowWarning, WorkerLostError
 from ..core.remote import ActorGroup
-from .worker_group import LinkOptions, WorkerGroup
+from .worker_group import WorkerGroup
 
 if TYPE_CHECKING:
     from ..graph.partition.hosting import Context
     from .graph_host import ClusterHost
-
-_LINKS = "auto", *REMOTE_LINKS
 
 
 class Cluster:
@@ -68,8 +60,7 @@ class Cluster:
         timeout_s = check_number("timeout_s", timeout_s, zero=False)
         min_workers = check_integer("min_workers", min_workers, 1, self._n_workers)
         max_retries = check_integer("max_retries", max_retries, 0)
-        if link not in _LINKS:
-            raise SettingError(f"there is no link {link!r}; {list_choices(str(link), _LINKS)}")
+        check_choice("link", link, ("auto", *REMOTE_LINKS))
         if not isinstance(address, str | None):
             raise SettingError(f'address must be "host:port" or "auto", not {address!r}')
         from .ray.connection import CONNECTION  # Only now: one process must not load Ray.
@@ -79,19 +70,14 @@ class Cluster:
         self._actors: tuple[ActorGroup[Coordinator], ActorGroup[Owner]] | None = None
         with contextlib.ExitStack() as stack:
             stack.enter_context(CONNECTION.use(address))
-            is_private = CONNECTION.is_private
-            self._threads = self._share_cores(threads) if is_private else threads or 1
-            self._pool = RayWorkerPool(self._n_workers, min_workers, self._threads, timeout_s)
+            threads = self._share_cores(threads) if CONNECTION.is_private else threads or 1
+            self._pool = RayWorkerPool(self._n_workers, min_workers, threads, timeout_s)
             stack.callback(self._pool.close)
             self._pool.fill()
-            links = LinkOptions(
-                link, timeout_s, None if tls_dir is None else os.path.abspath(tls_dir)
-            )
-            self._workers = WorkerGroup(self._pool, self._threads, links, max_retries)
-            if (
-                link == "shared_memory"
-                and len({worker.node for worker in self._workers.addresses}) > 1
-            ):
+            tls_dir = None if tls_dir is None else os.path.abspath(tls_dir)
+            self._workers = WorkerGroup(self._pool, threads, link, timeout_s, max_retries, tls_dir)
+            nodes = {worker.node for worker in self._workers.addresses}
+            if link == "shared_memory" and len(nodes) > 1:
                 raise SettingError(
                     'the workers are on several nodes, so link cannot be "shared_memory"'
                 )
@@ -116,7 +102,7 @@ class Cluster:
     @property
     def threads(self) -> int:
         """Threads per worker."""
-        return self._threads
+        return self._workers.threads
 
     def accumulator(
         self, stamp: int, gradient_shape: Sequence[int] = (), hessian_shape: Sequence[int] = ()
@@ -188,4 +174,4 @@ class Cluster:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Cluster(workers={self._n_workers}, threads={self._threads})"
+        return f"Cluster(workers={self._n_workers}, threads={self.threads})"

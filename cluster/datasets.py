@@ -49,7 +49,7 @@ class TableView:
         # To evaluate is to read each column once, which for Parquet costs less than keeping it.
         is_direct = use == "evaluate" and all(s.format == "parquet" for s in self.index.sources)
         if ranks and not is_direct:
-            spool_table(job, self.id, self.index)
+            _spool_table(job, self.id, self.index)
         scanned = columns if label_stats is None else unchecked
         shards = {rank: (shard_id, self.index.shard(rank, len(job)), scanned) for rank in ranks}
         loaded = job.call(Job.load_shard, shards)
@@ -64,7 +64,7 @@ class TableView:
         return label_stats
 
 
-def spool_table(job: JobProxy, table: TableId, index: TableIndex) -> None:
+def _spool_table(job: JobProxy, table: TableId, index: TableIndex) -> None:
     """Have each rank keep the parsed rows of its shard, if the table is in files."""
     if any(piece.spooled_names for piece in index.pieces):
         bare, size = replace(index, attached={}), len(job)
@@ -88,12 +88,12 @@ class DatasetHandle:
         self.close = weakref.finalize(self, _release, self._id, self._worker_groups)
         self.close.atexit = False
 
-    def attach(self, job: JobProxy, workers: WorkerGroup) -> None:
-        """Note that these workers will hold its rows. If they are new, check their nodes."""
-        self._worker_groups.add(workers)
-        if workers.addresses != self._checked_workers:
-            check_nodes(job, workers.addresses, [self.table.data])
-            self._checked_workers = workers.addresses
+    def attach(self, job: JobProxy) -> None:
+        """Note that the job's workers will hold its rows. If they are new, check their nodes."""
+        self._worker_groups.add(job.workers)
+        if job.workers.addresses != self._checked_workers:
+            check_nodes(job, self.table.data)
+            self._checked_workers = job.workers.addresses
 
     def open(self, job: JobProxy) -> tuple[TableId, OpenedTable]:
         """Index the table by its own columns, unless that has been done."""
@@ -101,6 +101,13 @@ class DatasetHandle:
             scanner = self._make_scanner(job)
             self._opened = scanner.table, OpenedTable(self.table, scanner)
         return self._opened
+
+    def spool(self, job: JobProxy) -> OpenedTable:
+        """Index the table, and leave its parsed rows on the workers."""
+        self.attach(job)
+        table_id, opened = self.open(job)
+        _spool_table(job, table_id, opened.index)
+        return opened
 
     def view_as_itself(self, job: JobProxy) -> TableView:
         """Return the table with the types that its own values show."""

@@ -4,11 +4,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..actors.families import Settings, find_family
 from ..actors.job import Job
+from ..actors.scoring import PackedModel
 from ..core.errors import ClusterError, SettingError
 from ..core.events import EventLogger
 from ..core.settings import list_settings
@@ -34,7 +36,6 @@ _DIVERGED = 3.0
 #: About this many scores are kept of a job that is traced.
 _SCORED_CELLS = 200_000
 
-
 #: Takes the steps so far and the latest losses. If it returns True, the job ends there.
 Callback = Callable[[int, dict[str, float]], bool | None]
 
@@ -45,27 +46,21 @@ class JobSpec:
 
     data: TrainingData
     settings: Settings
-    #: A model to go on from, and its schema.
-    initial_model: TrainedModel | None = None
-    initial_schema: Schema | None = None
+    #: A model to go on from.
+    initial: PackedModel | None = None
     callbacks: Sequence[Callback] = ()
     #: Whether to report learning curves and the workers' times, and to keep some scored rows.
     traces: bool = False
 
 
-@dataclass(frozen=True)
-class TrainResult:
-    """What a job gives."""
-
+class TrainResult(NamedTuple):
     schema: Schema
     model: TrainedModel
-    n_steps: int
-    n_rows: int
-    n_unlabelled: int
-    metrics: dict[str, float]
+    #: What the model records of its training, as JSON values.
+    run: dict[str, Any]
     recoveries: int
     #: If the job was traced: from each worker, a random share of the rows that were measured.
-    scored: Sequence[Scored] = ()
+    scored: Sequence[Scored]
 
 
 def next_window(last: Window, seconds: float, n_steps: int, commit_bytes: int = 0) -> Window:
@@ -85,18 +80,17 @@ class Driver:
         logger: EventLogger,
         checkpoints: Checkpoints | None = None,
         checkpoint_every: int | None = None,
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._workers, self._logger, self._clock = workers, logger, clock
+        self._workers, self._logger, self._spec = workers, logger, spec
         self._checkpoints, self._checkpoint_every = checkpoints, checkpoint_every
-        self._recovery = Recovery(workers, logger, clock)
-        self._spec = spec
-        self._loader = DataLoader(spec.data, spec.settings, spec.initial_schema, logger)
+        self._recovery = Recovery(workers, logger)
+        initial_schema = spec.initial.schema if spec.initial else None
+        self._loader = DataLoader(spec.data, spec.settings, logger, initial_schema)
         self._strategy: TrainingStrategy | None = None
         #: The last commit. It is replaced whole, so an interrupt never finds half of one.
         self._state: State | None = None
         self._first_losses: dict[str, float] = {}
-        self._saved_at = clock()
+        self._saved_at = time.monotonic()
         self._has_started = False
 
     def train(self) -> TrainResult:
@@ -115,7 +109,7 @@ class Driver:
 
     def _attempt(self, job: JobProxy) -> TrainResult | None:
         """Go on from the last commit. Return None to ask for another attempt, with no failure."""
-        data = self._loader.load(job, self._workers)
+        data = self._loader.load(job)
         strategy = self._strategy = self._strategy or self._make_strategy(job, data)
         state = self._state = self._state or self._find_first_state(job, data, strategy)
         if job.generation < state.generation:  # A checkpoint's stamps were greater than ours.
@@ -130,24 +124,20 @@ class Driver:
         train = data.label_stats["train"]
         n_scores = data.schema.target.n_outputs * data.label_stats.get("valid", train).n_rows
         traces = self._spec.traces
-        return TrainResult(
-            schema=data.schema,
-            model=model,
-            n_steps=state.progress.step,
-            n_rows=train.n_rows,
-            n_unlabelled=train.n_unlabelled,
-            metrics=metrics,
-            recoveries=self._recovery.count,
-            scored=job.call_all(Job.sample_scored, _SCORED_CELLS / n_scores) if traces else (),
-        )
+        scored = job.call_all(Job.sample_scored, _SCORED_CELLS / n_scores) if traces else ()
+        run = {
+            "rows": train.n_rows,
+            "steps": state.progress.step,
+            "rows_without_label": train.n_unlabelled,
+            "metrics": metrics,
+            "measured_on": self._spec.data.measured_on,
+        }
+        return TrainResult(data.schema, model, run, self._recovery.count, scored)
 
     def _make_strategy(self, job: JobProxy, data: LoadedData) -> TrainingStrategy:
         """Tell the user what will be trained, and have its family plan the job."""
-        settings, schema, n_rows = (
-            self._spec.settings,
-            data.schema,
-            data.label_stats["train"].n_rows,
-        )
+        settings, initial = self._spec.settings, self._spec.initial
+        schema, n_rows = data.schema, data.label_stats["train"].n_rows
         target, features = schema.target, schema.features
         choice = " (chosen from the label)" if settings.objective == "auto" else ""
         classes = f", {len(target.classes)} classes" if target.classes else ""
@@ -159,7 +149,7 @@ class Driver:
         )
         check_arithmetic(job, settings.family, self._logger)
         return find_family(settings.family).make_strategy(
-            settings, self._spec.initial_model, schema, n_rows, job.on_workers, self._logger
+            settings, initial and initial.model, schema, n_rows, job.on_workers, self._logger
         )
 
     def _find_first_state(
@@ -199,14 +189,10 @@ class Driver:
         if not self._has_started:
             self._has_started = True
             if unseen := sum(counts, Counter[str]()):
-                where = "for init_model" if self._spec.initial_model else "in the validation table"
+                where = "for init_model" if self._spec.initial else "in the validation table"
                 self._logger.warn(f"{where}, {describe_unseen(unseen)}")
-            self._logger.event(
-                "loaded",
-                rows=data.label_stats["train"].n_rows,
-                steps=strategy.n_steps,
-                unit=strategy.unit,
-            )
+            n_rows = data.label_stats["train"].n_rows
+            self._logger.event("loaded", rows=n_rows, steps=strategy.n_steps, unit=strategy.unit)
         self._recovery.note_start(state.progress.step)
 
     def _run_windows(self, job: JobProxy, strategy: TrainingStrategy, state: State) -> bool:
@@ -216,24 +202,23 @@ class Driver:
         saves = self._checkpoints is not None or self._workers.can_fail
         window = Window(step, min(step + 1, strategy.n_steps), saves, self._spec.traces)
         while window.start < window.stop and not state.stopped:
-            began = self._clock()
+            began = time.monotonic()
             commits = job.call_all(Job.run, window)
-            commit, seconds = _agree(commits, window), self._clock() - began
+            commit, seconds = _agree(commits, window), time.monotonic() - began
             learned = strategy.merge(state, commits)
             self._state = state = State(
                 learned, commit.progress, commit.stopped, state.horizon, job.generation
             )
+            step = state.progress.step
             self._recovery.note_progress()
             self._first_losses = self._first_losses or dict(commit.loss)
             if window.traces:
                 self._trace(commits)
-            self._logger.event("committed", step=state.progress.step, **commit.loss)
-            if callbacks and state.progress.step % strategy.period == 0:
-                answers = [call(state.progress.step, dict(commit.loss)) for call in callbacks]
+            self._logger.event("committed", step=step, **commit.loss)
+            if callbacks and step % strategy.period == 0:
+                answers = [call(step, dict(commit.loss)) for call in callbacks]
                 if any(isinstance(answer, bool | np.bool_) and answer for answer in answers):
-                    self._logger.say(
-                        f"A callback ended training after {strategy.unit} {state.progress.step}."
-                    )
+                    self._logger.say(f"A callback ended training after {strategy.unit} {step}.")
                     self._state = state = replace(state, stopped=True)
             if self._is_checkpoint_due(window.stop):
                 self._save()
@@ -263,13 +248,13 @@ class Driver:
     def _is_checkpoint_due(self, step: int) -> bool:
         if self._checkpoint_every:
             return step % self._checkpoint_every == 0
-        return self._clock() - self._saved_at >= _CHECKPOINT_S
+        return time.monotonic() - self._saved_at >= _CHECKPOINT_S
 
     def _save(self) -> None:
         """Write a checkpoint. The model matters more, so a failure is only a warning."""
         state, checkpoints = self._state, self._checkpoints
         if state and checkpoints and checkpoints.saved_step != state.progress.step:
-            self._saved_at = self._clock()
+            self._saved_at = time.monotonic()
             try:
                 checkpoints.save(state)
             except CheckpointFolderError as error:

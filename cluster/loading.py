@@ -1,4 +1,4 @@
-"""Loading a job's tables onto the workers, and the jobs that do little else."""
+"""Loading a job's tables onto the workers, to train on or to measure a model on."""
 
 import itertools
 from collections import Counter
@@ -20,10 +20,9 @@ from ..tables.schema.label_stats import LabelStats, TargetColumns
 from ..tables.schema.schema import Schema, describe_unseen
 from ..tables.shards.digests import TARGET_NAMES
 from ..tables.shards.row_split import RowSplit
-from .datasets import DatasetHandle, TableView, spool_table
-from .recovery import Recovery
-from .schemas import OpenedTable, adopt_roles, check_column_lists
-from .worker_group import JobProxy, WorkerGroup
+from .datasets import DatasetHandle, TableView
+from .schemas import adopt_roles, check_column_lists
+from .worker_group import JobProxy
 
 _TABLE_NAMES = {
     "train": "the training table",
@@ -39,6 +38,10 @@ class TrainingData:
     train: DatasetHandle
     #: Another table, or the rows of the training table to hold out.
     valid: DatasetHandle | RowSplit | None = None
+
+    @property
+    def measured_on(self) -> str:
+        return "train" if self.valid is None else "valid"
 
 
 @dataclass(frozen=True)
@@ -70,35 +73,31 @@ class LoadedData:
         return identity | {"the order of the features": {"hash": names}}
 
 
+@dataclass
 class DataLoader:
     """Gives the workers their shards, at the start of each attempt at a training job."""
 
-    def __init__(
-        self,
-        data: TrainingData,
-        settings: ObjectiveSettings,
-        initial_schema: Schema | None,
-        logger: EventLogger,
-    ) -> None:
-        """With the schema of a model to go on from, the training table is read by that too."""
-        self._data, self._settings, self._logger = data, settings, logger
-        self._initial_schema = initial_schema
-        self._schema: Schema | None = None
+    data: TrainingData
+    settings: ObjectiveSettings
+    logger: EventLogger
+    #: That of a model to go on from. The training table is then read by it too.
+    initial_schema: Schema | None = None
+    _schema: Schema | None = None
 
-    def load(self, job: JobProxy, workers: WorkerGroup) -> LoadedData:
+    def load(self, job: JobProxy) -> LoadedData:
         """Load the tables. The first call learns the schema, and later ones keep it."""
-        train, valid = self._data.train, self._data.valid
-        loader = _ShardLoader(job, self._logger, train.table.drop_missing_labels)
-        train.attach(job, workers)
+        train, valid = self.data.train, self.data.valid
+        loader = _ShardLoader(job, self.logger, train.table.drop_missing_labels)
+        train.attach(job)
         rows = replace(valid, inside=False) if isinstance(valid, RowSplit) else None
-        if (initial := self._initial_schema) is None:
+        if (initial := self.initial_schema) is None:
             opened = train.open(job)[1]
             for warning in opened.list_warnings():
-                self._logger.warn(warning)
-            view, name = train.view_as_itself(job), self._settings.objective_name
+                self.logger.warn(warning)
+            view, name = train.view_as_itself(job), self.settings.objective_name
             label_range = None if name == "auto" else find_objective(name).label_range
             stats = loader.load("train", view, replace(view.columns, label_range=label_range), rows)
-            schema = self._schema or opened.learn_schema(stats, self._settings, self._logger)
+            schema = self._schema or opened.learn_schema(stats, self.settings, self.logger)
         else:
             # New rounds can learn from a column that was empty.
             formats = {name: f for name, f in initial.column_formats.items() if not f.is_empty}
@@ -113,7 +112,7 @@ class DataLoader:
         if isinstance(valid, RowSplit):
             loader.load("valid", view, _columns_for(view, schema), valid)
         elif valid is not None:
-            loader.load_by_schema("valid", valid, schema, workers)
+            loader.load_by_schema("valid", valid, schema)
         return LoadedData(schema, loader.label_stats)
 
 
@@ -135,30 +134,16 @@ class _ShardLoader:
     ) -> LabelStats:
         columns = replace(columns, drop_missing_labels=self._drops, rows=rows)
         stats = self.label_stats[use] = view.load(self._job, use, columns, _TABLE_NAMES[use])
-        name = _TABLE_NAMES[use] + " (the rows chosen for it)" * bool(rows)
+        name = _TABLE_NAMES[use] + (" (the rows chosen for it)" if rows else "")
         for warning in (*view.index.list_guesses(), *stats.review(name)):
             self._logger.warn(warning)
         return stats
 
-    def load_by_schema(
-        self, use: str, dataset: DatasetHandle, schema: Schema, workers: WorkerGroup
-    ) -> None:
-        dataset.attach(self._job, workers)
+    def load_by_schema(self, use: str, dataset: DatasetHandle, schema: Schema) -> None:
+        dataset.attach(self._job)
         view = dataset.view_by_schema(self._job, schema, _TABLE_NAMES[use])
         self._drops |= dataset.table.drop_missing_labels
         self.load(use, view, _columns_for(view, schema))
-
-
-def open_dataset(dataset: DatasetHandle, workers: WorkerGroup, logger: EventLogger) -> OpenedTable:
-    """Run a job that indexes a table, and leaves its parsed rows on the workers."""
-
-    def attempt(job: JobProxy) -> OpenedTable:
-        dataset.attach(job, workers)
-        table_id, opened = dataset.open(job)
-        spool_table(job, table_id, opened.index)
-        return opened
-
-    return Recovery(workers, logger).run_with_retries(attempt)
 
 
 def evaluate_model(
@@ -166,17 +151,13 @@ def evaluate_model(
     settings: ObjectiveSettings,
     dataset: DatasetHandle,
     drop_missing_labels: bool,
-    workers: WorkerGroup,
     logger: EventLogger,
+    job: JobProxy,
 ) -> dict[str, float]:
-    """Run a job that measures a model on a table, where that table's rows are."""
-
-    def attempt(job: JobProxy) -> dict[str, float]:
-        loader = _ShardLoader(job, logger, drop_missing_labels)
-        loader.load_by_schema("evaluate", dataset, packed.schema, workers)
-        results = job.call_all(Job.evaluate, packed, settings)
-        if unseen := sum((counts for _, counts in results), Counter[str]()):
-            logger.warn(describe_unseen(unseen))
-        return results[0][0]
-
-    return Recovery(workers, logger).run_with_retries(attempt)
+    """Measure a model on a table, where that table's rows are."""
+    loader = _ShardLoader(job, logger, drop_missing_labels)
+    loader.load_by_schema("evaluate", dataset, packed.schema)
+    results = job.call_all(Job.evaluate, packed, settings)
+    if unseen := sum((counts for _, counts in results), Counter[str]()):
+        logger.warn(describe_unseen(unseen))
+    return results[0][0]

@@ -1,10 +1,8 @@
 """The checks that every node is fit for a job. A failure names the node and the remedy."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from ..actors.job import Job, describe_version
-from ..actors.mesh import WorkerAddress
 from ..core.errors import ClusterError, DataError
 from ..core.events import EventLogger
 from ..tables.formats.files import find_files, find_sizes
@@ -12,12 +10,12 @@ from ..tables.formats.sources import list_locations
 from .worker_group import JobProxy
 
 
-def check_nodes(job: JobProxy, addresses: Sequence[WorkerAddress], tables: Sequence[Any]) -> None:
-    """Check that each node has this version of Stampflow, and sees the tables' files as we do."""
+def check_nodes(job: JobProxy, data: Any) -> None:
+    """Check that each node has this version of Stampflow, and sees a table's files as we do."""
+    addresses = job.workers.addresses
     if all(address.node == "local" for address in addresses):
         return
-    locations = [location for table in tables for location in list_locations(table)]
-    files = [file for location in locations for file in find_files(location)]
+    files = [file for location in list_locations(data) for file in find_files(location)]
     one_per_node = {address.node: rank for rank, address in enumerate(addresses)}.values()
     arguments = {rank: (files if rank in one_per_node else [],) for rank in range(len(job))}
     sizes, answers = find_sizes(files), job.call(Job.preflight, arguments)

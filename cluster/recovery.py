@@ -16,10 +16,8 @@ _Result = TypeVar("_Result")
 class Recovery:
     """Counts the failures since the last commit, and gives up after `workers.max_retries`."""
 
-    def __init__(
-        self, workers: WorkerGroup, logger: EventLogger, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self._workers, self._logger, self._clock = workers, logger, clock
+    def __init__(self, workers: WorkerGroup, logger: EventLogger) -> None:
+        self._workers, self._logger = workers, logger
         self._failures, self._has_linked = 0, False
         #: The ranks at the ends of broken links. One that is cut off is named most often.
         self._suspects: Counter[int] = Counter()
@@ -46,13 +44,13 @@ class Recovery:
                     if result is not None:
                         return result
                 except (WorkerLostError, LinkError) as error:
-                    self._failed_at = self._failed_at or self._clock()
+                    self._failed_at = self._failed_at or time.monotonic()
                     self._recover(error)
 
     def note_start(self, step: int) -> None:
         """Record that the workers are ready to go on from this step."""
         if self._failed_at is not None:
-            seconds, self._failed_at = self._clock() - self._failed_at, None
+            seconds, self._failed_at = time.monotonic() - self._failed_at, None
             self.count += 1
             n_workers = len(self._workers.addresses)
             self._logger.event("recovered", step=step, workers=n_workers, seconds=seconds)
@@ -75,8 +73,8 @@ class Recovery:
     def _recover(self, error: WorkerLostError | LinkError) -> None:
         """Leave the workers ready for a new generation, or raise."""
         pool = self._workers.pool
-        is_named = isinstance(error, WorkerLostError) and error.rank is not None
-        lost = {getattr(error, "rank", 0): str(error)} if is_named else {}
+        named = error.rank if isinstance(error, WorkerLostError) else None
+        lost = {} if named is None else {named: str(error)}
         lost |= pool.find_lost(list(lost))
         for rank, reason in lost.items():
             self._logger.event("worker_lost", rank=rank, reason=reason)

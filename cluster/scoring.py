@@ -13,11 +13,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..actors.job import Job
-from ..actors.prediction_rows import PredictionRows, choose_kept_types
-from ..actors.scoring import PackedModel
-from ..core.errors import ArchiveError
+from ..actors.scoring import PackedModel, PredictionRows, choose_kept_types
 from ..core.events import EventLogger
-from ..core.files import write_atomically
+from ..core.files import as_archive_error, write_atomically
 from ..tables.index import Scanner
 from ..tables.matching import index_for_scoring
 from ..tables.schema.schema import describe_unseen
@@ -61,11 +59,12 @@ class ScoringDriver:
         """
         self._is_csv = out.suffix.lower() not in (".parquet", ".pq")
         began = self._said_at = time.monotonic()
-        try:
-            with write_atomically(out) as file, contextlib.ExitStack() as stack:
-                self._recovery.run_with_retries(lambda job: self._attempt(job, file, stack))
-        except OSError as error:
-            raise ArchiveError(f"cannot write {out}: {error.strerror or error}") from error
+        with (
+            as_archive_error(f"write {out}"),
+            write_atomically(out) as file,
+            contextlib.ExitStack() as stack,
+        ):
+            self._recovery.run_with_retries(lambda job: self._attempt(job, file, stack))
         if self._unseen:
             self._logger.warn(describe_unseen(self._unseen))
         self._logger.event("finished", rows=self._n_written, seconds=time.monotonic() - began)
@@ -73,7 +72,7 @@ class ScoringDriver:
 
     def _attempt(self, job: JobProxy, file: BinaryIO, stack: contextlib.ExitStack) -> int | None:
         """Write the remaining spans. Return None at once if more workers have come."""
-        check_nodes(job, self._workers.addresses, [self._table.data])
+        check_nodes(job, self._table.data)
         if self._spans is None:
             self._spans = self._begin(job, file, stack)
         check_arithmetic(job, self._packed.model.family, self._logger)

@@ -2,59 +2,82 @@
 
 import contextlib
 import itertools
+import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, TypeVarTuple
 
+from ..actors.calls import LocalActorGroup, holding
 from ..actors.job import Job
-from ..actors.mesh import Topology
+from ..actors.mesh import Topology, WorkerAddress
 from ..actors.table_store import TableStore
 from ..actors.worker import Worker
-from ..core.cpu.threads import STEP_DEADLINE_S
 from ..core.errors import ClusterError
 from ..core.remote import ActorGroup
 from ..tables.shards.shard import ShardCache
-from .worker_pool import LocalWorkerPool, WorkerPool
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 
 
-@dataclass(frozen=True)
-class LinkOptions:
-    kind: str = "in_process"
-    timeout_s: float = 30.0
-    tls_dir: str | None = None
+class WorkerPool:
+    """Starts, replaces and removes workers. Ranks change only in `assign_ranks`.
+
+    The defaults are those of a pool that never loses a worker.
+    """
+
+    def assign_ranks(self) -> tuple[ActorGroup[Worker], Sequence[WorkerAddress]]:
+        """Take in the replacements that are ready, and return all the workers in rank order."""
+        raise NotImplementedError
+
+    def has_replacement(self) -> bool:
+        """Whether a replacement is ready."""
+        return False
+
+    def find_lost(self, known: Sequence[int]) -> Mapping[int, str]:
+        """Ping every rank but these, and return why each that does not answer is lost."""
+        return {}
+
+    def remove(self, rank: int, *, avoid_node: bool = False) -> None:
+        """End a worker, and ask for another."""
+
+    def wait_for_replacements(self) -> None:
+        """Wait while some may be on their way. Raises `ClusterError` if too few workers remain."""
 
 
+class LocalWorkerPool(WorkerPool):
+    """Workers that are objects in this process. A sole one can be given its `tables`."""
+
+    def __init__(self, size: int, threads: int, tables: TableStore | None = None) -> None:
+        self.workers = [Worker(threads, tables=tables) for _ in range(size)]
+
+    def assign_ranks(self) -> tuple[ActorGroup[Worker], Sequence[WorkerAddress]]:
+        address = WorkerAddress("127.0.0.1", "local", os.getpid())
+        return LocalActorGroup(self.workers), [address] * len(self.workers)
+
+
+@dataclass(eq=False)
 class WorkerGroup:
     """The live workers of a pool, numbered by rank. It links them for one job at a time."""
 
-    def __init__(
-        self, pool: WorkerPool, threads: int, links: LinkOptions, max_retries: int
-    ) -> None:
-        self.pool, self.threads, self.max_retries = pool, threads, max_retries
-        self._links, self._generation = links, 0
+    pool: WorkerPool
+    threads: int
+    link: str = "in_process"
+    timeout_s: float = 30.0
+    max_retries: int = 0
+    tls_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        self._generation = 0
         self._lock = threading.RLock()
         #: Takes the notices of the workers' processes.
         self.announce: Callable[[str], None] | None = None
         #: Set when the pool is closed. Its actors may then belong to a Ray that is gone.
         self.is_closed = False
         self.assign_ranks()
-
-    @classmethod
-    def in_process(
-        cls,
-        size: int = 1,
-        threads: int = 1,
-        link: str = "in_process",
-        tables: TableStore | None = None,
-    ) -> "WorkerGroup":
-        """Return workers that are objects in this process. A sole one can be given its `tables`."""
-        return cls(LocalWorkerPool(size, threads, tables), threads, LinkOptions(link), 0)
 
     @property
     def can_fail(self) -> bool:
@@ -99,31 +122,20 @@ class WorkerGroup:
         """
         with self._locked():
             self._generation = generation = max(self._generation, after) + 1
-            topology = Topology(
-                self.addresses,
-                link=self._links.kind,
-                secret=secrets.token_bytes(32),
-                connect_timeout_s=self._links.timeout_s,
-                tls_dir=self._links.tls_dir,
-            )
+            addresses, secret = self.addresses, secrets.token_bytes(32)
+            topology = Topology(addresses, self.link, secret, self.timeout_s, tls_dir=self.tls_dir)
             actors = self.actors.announcing(self.announce)
             arguments = {rank: (generation, rank, topology, name) for rank in range(len(actors))}
             try:
                 ports = actors.call(Worker.begin_job, arguments)
-                job = JobProxy(actors, generation)
+                job = JobProxy(self, actors, generation)
                 job.call_all(Job.connect, ports)
                 yield job
             finally:
                 self._post_all(Worker.end_job, generation)
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        if not self._lock.acquire(timeout=STEP_DEADLINE_S):
-            raise ClusterError("the cluster is still busy with another job")
-        try:
-            yield
-        finally:
-            self._lock.release()
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return holding(self._lock, "the cluster is still busy with another job")
 
     def _post_all(self, method: Callable[[Worker, _Item], None], argument: _Item) -> None:
         with contextlib.suppress(ClusterError):
@@ -134,8 +146,8 @@ class WorkerGroup:
 class JobProxy(ActorGroup[Job]):
     """Calls the `Job` of one generation on its ranks."""
 
-    def __init__(self, actors: ActorGroup[Worker], generation: int) -> None:
-        self._actors, self.generation = actors, generation
+    def __init__(self, workers: WorkerGroup, actors: ActorGroup[Worker], generation: int) -> None:
+        self.workers, self._actors, self.generation = workers, actors, generation
 
     def __len__(self) -> int:
         return len(self._actors)

@@ -10,7 +10,7 @@ import stampflow as sf
 from stampflow.actors.calls import LocalActorGroup
 from stampflow.actors.mesh import WorkerAddress
 from stampflow.actors.worker import Worker
-from stampflow.cluster.worker_group import LinkOptions, WorkerGroup
+from stampflow.cluster.worker_group import WorkerGroup
 
 LINK_FAULTS = ("drop", "repeat", "delay", "stale", "cut", "crash")
 CALL_FAULTS = ("crash before", "crash after")
@@ -139,10 +139,7 @@ class FaultyPool:
 class SimulatedCluster(sf.Cluster):
     def __init__(self, size, schedule, max_retries=3, **keywords):
         pool = FaultyPool(size, schedule, **keywords)
-        self._threads, self._workers = (
-            1,
-            WorkerGroup(pool, 1, LinkOptions(timeout_s=5), max_retries),
-        )
+        self._workers = WorkerGroup(pool, 1, timeout_s=5, max_retries=max_retries)
 
     def _borrow_workers(self, announce):
         return self._workers

@@ -16,7 +16,7 @@ import stampflow as sf
 from stampflow.accumulators.sharded import Coordinator, Owner, ShardedAccumulator
 from stampflow.actors.calls import LocalActorGroup
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
-from stampflow.cluster.worker_group import WorkerGroup
+from stampflow.cluster.worker_group import LocalWorkerPool, WorkerGroup
 
 LINKS = ["in_process", "shared_memory", "flight"]
 REPOSITORY = Path(__file__).parent.parent
@@ -78,7 +78,7 @@ class InProcessCluster(sf.Cluster):
 
     def __init__(self, workers, threads=1, link="in_process"):
         self._n_workers = workers
-        self._threads, self._workers = threads, WorkerGroup.in_process(workers, threads, link)
+        self._workers = WorkerGroup(LocalWorkerPool(workers, threads), threads, link)
 
     def _borrow_workers(self, announce):
         return self._workers

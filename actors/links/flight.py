@@ -8,11 +8,13 @@ A rank connects to each peer once, and makes two calls on that connection:
     "data"   rank -> peer   messages
     "beats"  rank <- peer   heartbeats
 
-Beats flow against the data, so neither a large message nor a full inbox holds them up.
+Heartbeats tell a peer that is silent from one that is slow. They flow against the data, so neither
+a large message nor a full inbox holds them up.
 """
 
 import contextlib
 import hmac
+import struct
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -22,9 +24,8 @@ import pyarrow as pa
 from pyarrow import flight
 
 from ...core.cpu.threads import STEP_DEADLINE_S
-from .channel import Channel, Message, MessageQueue, TransportConfig, UnreachableError
+from .channel import Channel, Message, MessageQueue, QueueChannel, TransportConfig, UnreachableError
 from .hangup import hang_up
-from .heartbeat import Peer, choose_interval_s
 
 SECRET_HEADER = "x-stampflow-secret"
 
@@ -32,6 +33,8 @@ SECRET_HEADER = "x-stampflow-secret"
 _FRAGMENT_BYTES = 1 << 28
 _CLOSE_DEADLINE_S = 2.0
 _CANCEL_DEADLINE_S = 0.3
+_BEAT = struct.Struct("<d")
+_MAX_INTERVAL_S = 0.5
 _THREAD_NAME = "stampflow-flight"
 _SCHEMA = pa.schema([pa.field("data", pa.uint8(), False)])
 _STREAM_ERRORS = (OSError, StopIteration, pa.ArrowException)
@@ -44,6 +47,47 @@ def _start_thread(function: Callable[..., None], *arguments: Any) -> threading.T
     thread = threading.Thread(target=function, args=arguments, name=_THREAD_NAME, daemon=True)
     thread.start()
     return thread
+
+
+def _choose_interval_s(timeout_s: float) -> float:
+    return min(_MAX_INTERVAL_S, timeout_s / 10)
+
+
+class _Peer:
+    """The queues to and from one peer, and how long it has been silent. Thread-safe.
+
+    A link is two connections, and each end hears beats on one of them. So a beat says how long its
+    sender has heard nothing, and both ends notice when either connection is cut.
+
+    Ticks are counted, not the clock, so a pause of this process is not blamed on the peer.
+    """
+
+    def __init__(self) -> None:
+        self.outbox, self.inbox = MessageQueue(), MessageQueue()
+        self.channel = QueueChannel(self.outbox, self.inbox)
+        self._lock = threading.Lock()
+        self._unheard_s = self._silent_s = 0.0
+        self.is_silent = False
+
+    def make_beat(self) -> bytes:
+        return _BEAT.pack(self._unheard_s)
+
+    def receive_beat(self, beat: bytes) -> None:
+        with self._lock:
+            self._unheard_s = 0.0
+            self._silent_s = min(self._silent_s, _BEAT.unpack(beat)[0])
+
+    def tick(self, interval_s: float, timeout_s: float) -> None:
+        """Count one interval, and fail the rank's waits while the silence exceeds `timeout_s`."""
+        with self._lock:
+            self._unheard_s += interval_s
+            self._silent_s += interval_s
+            self.is_silent = self._silent_s > timeout_s
+        reason = None
+        if self.is_silent:
+            reason = f"it has been silent for {timeout_s:g} s: it is frozen, or the network is cut"
+        self.outbox.fail_waits("put", reason)
+        self.inbox.fail_waits("get", reason)
 
 
 class _SecretCheck(flight.ServerMiddlewareFactory):  # type: ignore[misc]
@@ -62,7 +106,7 @@ class _Server(flight.FlightServerBase):  # type: ignore[misc]
     """Puts each peer's messages into its inbox, and sends it heartbeats."""
 
     def __init__(
-        self, config: TransportConfig, peers: Mapping[int, Peer], closed: threading.Event
+        self, config: TransportConfig, peers: Mapping[int, _Peer], closed: threading.Event
     ) -> None:
         self._peers, self._closed = peers, closed
         make_location, options = flight.Location.for_grpc_tcp, {}
@@ -115,7 +159,7 @@ class _Client(threading.Thread):
     """Connects to one peer, writes the outbox to it, and reads its heartbeats."""
 
     def __init__(
-        self, config: TransportConfig, peer: Peer, address: Address, timeout_s: float
+        self, config: TransportConfig, peer: _Peer, address: Address, timeout_s: float
     ) -> None:
         super().__init__(name=_THREAD_NAME, daemon=True)
         self._config, self._peer, self.address = config, peer, address
@@ -175,7 +219,7 @@ class _Client(threading.Thread):
 
     def _run_calls(self, client: Any, calls: contextlib.ExitStack) -> None:
         """Open the two calls, and serve them until the link closes."""
-        rank, interval_s = self._config.rank, choose_interval_s(self._timeout_s)
+        rank, interval_s = self._config.rank, _choose_interval_s(self._timeout_s)
         _, beats = self._start_call(client, calls, f"beats {rank} {interval_s}")
         listener = _start_thread(self._read_beats, beats)
         try:
@@ -227,7 +271,7 @@ class FlightTransport:
 
     def __init__(self, config: TransportConfig, peers: Sequence[int]) -> None:
         self._config = config
-        self._peers = {rank: Peer() for rank in peers}
+        self._peers = {rank: _Peer() for rank in peers}
         self._clients: dict[int, _Client] = {}
         self._lock, self._closed = threading.Lock(), threading.Event()
         try:
@@ -257,7 +301,7 @@ class FlightTransport:
         return {rank: peer.channel for rank, peer in self._peers.items()}
 
     def _watch_heartbeats(self, timeout_s: float) -> None:
-        interval_s = choose_interval_s(timeout_s)
+        interval_s = _choose_interval_s(timeout_s)
         while not self._closed.wait(interval_s):
             for peer in self._peers.values():
                 peer.tick(interval_s, timeout_s)

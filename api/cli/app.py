@@ -8,31 +8,20 @@ import time
 import traceback
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from .. import __version__
 from ..core.errors import ClusterError, SettingError, StampflowError, StampflowWarning
 from .cluster_commands import add_commands
-from .flags import MODEL_FLAGS, READING_FLAGS, choose_settings, flag
-from .model_commands import add_model_commands
-from .options import (
-    CLUSTER_FLAGS,
-    AsJson,
-    Config,
-    Data,
-    DropMissing,
-    Flags,
-    Log,
-    Quiet,
-    Threads,
-    check_destinations,
-    option,
-    start_cluster,
-    to_table,
-    with_flags,
-)
+from .config import Config
+from .flags import MODEL_FLAGS, READING_FLAGS, choose_settings, flag, run_file
+from .options import AsJson, Flags, check_destinations, option, start_cluster, to_table, with_flags
+
+if TYPE_CHECKING:
+    from ..model import Model
+    from ..tables.table_spec import ColumnNames
 
 app = typer.Typer(
     help="Train models on tables, with the same result on any number of workers.",
@@ -59,6 +48,32 @@ def _options(
     pass
 
 
+Data = Annotated[list[str], typer.Argument(help="Files, folders, globs or URIs of a table.")]
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that train wrote.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+Log = Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")]
+Threads = Annotated[int | None, option("Threads per process. By default, the CPUs granted.")]
+Ops = Annotated[list[Path] | None, option("A file that registers custom ops.", metavar="FILE.py")]
+DropMissing = Annotated[
+    bool, typer.Option("--drop-missing-labels", help="Leave out and count rows with no label.")
+]
+Column = Annotated[str | None, option("If not the one that training had.", metavar="COL")]
+Columns = Annotated[
+    list[str] | None, option("If not as in training. Repeat it for several.", metavar="COL")
+]
+
+#: The keywords of `Cluster`, without and with those for the links between workers.
+_WORKER_FLAGS = {
+    "workers": flag(int, "Run on this many Ray actors.", "Cluster"),
+    "address": flag(str, "Join the Ray at host:port.", "Cluster"),
+    "timeout_s": flag(float, "Seconds until a silent worker is lost.", "Cluster", default=30),
+    "min_workers": flag(int, "Go on with as few as this.", "Cluster", default=1),
+    "max_retries": flag(int, "Failures in a row to recover from.", "Cluster", default=5),
+}
+_CLUSTER_FLAGS = _WORKER_FLAGS | {
+    "link": flag(str, "Or shared_memory, flight.", "Cluster", default="auto"),
+    "tls_dir": flag(Path, "Certificates for Flight links.", "Cluster", "DIR"),
+}
 #: The keywords of `train` that say what the columns are for.
 _COLUMN_FLAGS = {
     "weight": flag(str, "The column of row weights.", "Data", "COL"),
@@ -85,7 +100,7 @@ _RUN_FLAGS = {
     columns=_COLUMN_FLAGS,
     model_flags=MODEL_FLAGS,
     run_flags=_RUN_FLAGS,
-    cluster_flags=CLUSTER_FLAGS,
+    cluster_flags=_CLUSTER_FLAGS,
     reading=READING_FLAGS,
 )
 def train(
@@ -118,7 +133,7 @@ def train(
     Repeat a flag such as --ignore or --valid to give several values.
     """
     began = time.monotonic()
-    from .. import job_spec, progress, training
+    from .. import progress, training
     from ..tables.table_spec import ColumnNames, TableSpec
 
     data, valid = to_table(data, reading), valid and to_table(valid, reading)
@@ -131,7 +146,7 @@ def train(
         from ..nets.planning.plan_summary import format_plan
 
         table = TableSpec(data, **columns)
-        with job_spec.borrow_training_data(table, valid, valid_fraction, settings.seed) as tables:
+        with training.borrow_training_data(table, valid, valid_fraction, settings.seed) as tables:
             plan = training.plan(tables, settings, n_workers, threads)
         print(progress.to_json(plan) if as_json else "\n".join(format_plan(plan)))
         return
@@ -149,22 +164,158 @@ def train(
     unit = "rounds" if "rounds" in about else "steps"
     shown = "fingerprint", "objective", unit, "rows", "rows_without_label", "metrics", "measured_on"
     result = {name: about[name] for name in shown}
-    result |= {
-        "workers": n_workers,
-        "recoveries": trained.recoveries,
-        "seconds": time.monotonic() - began,
-    }
+    seconds = time.monotonic() - began
+    result |= {"workers": n_workers, "recoveries": trained.recoveries, "seconds": seconds}
     if as_json:
         print(progress.to_json(result))
         return
-    print(
-        f"Saved {out}: {about[unit]} {unit} on {about['rows']:,} rows, in {result['seconds']:.1f} s"
-    )
+    print(f"Saved {out}: {about[unit]} {unit} on {about['rows']:,} rows, in {seconds:.1f} s")
     print(f"{about['measured_on']}: {progress.describe_metrics(trained.metrics)}")
     print(f"fingerprint: {trained.fingerprint}")
 
 
-add_model_commands(app)
+def _load(model: Path, ops: list[Path] | None) -> "Model":
+    from ..model import load
+
+    for path in ops or ():
+        run_file(path)
+    return load(model)
+
+
+def _as_names(columns: list[str] | None) -> "ColumnNames | None":
+    from ..tables.table_spec import ColumnNames
+
+    return ColumnNames(columns) if columns else None
+
+
+def _announce(out: Path, message: str) -> None:
+    """Print a result, to standard error if `out` is a pipe, which may be standard output."""
+    print(message, file=sys.stdout if out.is_file() else sys.stderr)
+
+
+@app.command()
+@with_flags(cluster_flags=_WORKER_FLAGS, reading=READING_FLAGS)
+def predict(
+    model: ModelFile,
+    data: Data,
+    out: Annotated[Path, option("A .parquet file, or else CSV.", metavar="FILE")],
+    keep: Annotated[list[str] | None, option("A column to copy to --out.", metavar="COL")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Write scores, not predictions.")] = False,
+    offset: Columns = None,
+    ops: Ops = None,
+    threads: Threads = None,
+    log: Log = None,
+    quiet: Quiet = False,
+    *,
+    cluster_flags: Flags,
+    reading: Flags,
+) -> None:
+    """Write each row's prediction, and a classifier's probabilities, in the order of the rows."""
+    from ..cluster.scoring import ScoringDriver
+    from ..progress import ProgressLogger
+    from ..running import borrow_workers, exiting_on_sigterm
+    from ..tables.table_spec import TableSpec
+
+    data = to_table(data, reading)
+    trained, table = _load(model, ops), TableSpec(data, offset=_as_names(offset))
+    check_destinations([out, log], [model, *data])
+    with (
+        ProgressLogger(log, "", quiet) as logger,
+        start_cluster(cluster_flags, threads, quiet) as cluster,
+        borrow_workers(cluster, threads, logger.say) as group,
+        exiting_on_sigterm(),  # So that the unfinished file is removed.
+    ):
+        driver = ScoringDriver(trained._packed, table, group, logger, keep=keep or (), raw=raw)
+        n_rows = driver.write(out)
+    _announce(out, f"Wrote {n_rows:,} rows to {out}")
+
+
+@app.command()
+@with_flags(reading=READING_FLAGS)
+def evaluate(
+    model: ModelFile,
+    data: Data,
+    label: Columns = None,
+    weight: Column = None,
+    offset: Columns = None,
+    query: Column = None,
+    drop_missing_labels: DropMissing = False,
+    ops: Ops = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+    *,
+    reading: Flags,
+) -> None:
+    """Measure a model on a table with labels."""
+    from ..progress import describe_metrics, to_json
+
+    metrics = _load(model, ops).evaluate(
+        to_table(data, reading),
+        _as_names(label),
+        weight=weight,
+        offset=_as_names(offset),
+        query=query,
+        drop_missing_labels=drop_missing_labels,
+        threads=threads,
+    )
+    print(to_json(metrics) if as_json else describe_metrics(metrics))
+
+
+@app.command()
+def inspect(
+    model: ModelFile,
+    tree: Annotated[int | None, option("Show this tree, counted from 0.", metavar="N")] = None,
+    ops: Ops = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a model is, and how it was trained."""
+    from ..progress import to_json
+
+    trained = _load(model, ops)
+    if tree is not None:
+        text = trained.dump(tree)
+        print(to_json({"tree": tree, "dump": text}) if as_json else text)
+        return
+    about = trained.inspect()
+    if as_json:
+        print(to_json(about))
+        return
+    features = about.pop("features")
+    if about["model"] == "trees":
+        gains = trained.importance("gain")
+        features = [feature | {"gain": gains[feature["name"]]} for feature in features]
+    for name, value in about.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{key}={item}" for key, item in value.items())
+        print(f"{name:<19}{value}")
+    keys = list(dict.fromkeys(key for feature in features for key in feature))
+    rows = [["feature", *keys[1:]], *([_show(f.get(key, "")) for key in keys] for f in features)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print()
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _show(value: object) -> str:
+    return format(value, ".6g") if isinstance(value, float) else str(value)
+
+
+@app.command()
+def export(
+    model: ModelFile,
+    out: Annotated[Path, option("The file to write.", metavar="FILE")],
+    to: Annotated[
+        str | None,
+        typer.Option("--format", help="onnx or xgboost. By default, xgboost for a .json file."),
+    ] = None,
+    ops: Ops = None,
+) -> None:
+    """Write a model as ONNX, or trees as XGBoost's JSON."""
+    trained = _load(model, ops)
+    check_destinations([out], [model])
+    chosen = to if to is not None else "xgboost" if out.suffix.lower() == ".json" else "onnx"
+    trained.export(out, format=chosen)
+    _announce(out, f"Wrote {out} in the {chosen} format")
 
 
 @app.command()
@@ -195,10 +346,9 @@ def main() -> None:
     try:
         app(prog_name="stampflow")
     except (StampflowError, MemoryError, OSError) as error:
-        problem = (
-            f"there is not enough memory. {error}" if isinstance(error, MemoryError) else error
-        )
-        print(f"error: {problem}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        prefix = "there is not enough memory. " if isinstance(error, MemoryError) else ""
+        notes = getattr(error, "__notes__", ())
+        print(f"error: {prefix}{error}", *notes, sep="\n", file=sys.stderr)
         sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
     except Exception:
         traceback.print_exc()

@@ -5,20 +5,18 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ..core.errors import SettingError
-from .options import AsJson
+from .options import AsJson, option
 
 _PORT, _JOBS_PORT = 6379, 8265
 
-TokenFile = Annotated[
-    Path | None, typer.Option(help="A file that holds the cluster's token.", metavar="FILE")
-]
+TokenFile = Annotated[Path | None, option("A file that holds the cluster's token.", metavar="FILE")]
 Url = Annotated[
-    str | None, typer.Option(help="A Ray Jobs server. By default, that of this machine's cluster.")
+    str | None, option("A Ray Jobs server. By default, that of this machine's cluster.")
 ]
 Job = Annotated[str, typer.Argument(help="The id that submit printed.")]
 
@@ -32,26 +30,21 @@ def add_commands(app: typer.Typer) -> None:
     app.add_typer(_job, name="job")
 
 
+def _port_option(text: str, default: int) -> Any:
+    return option(text, min=1, max=65535, show_default=str(default))
+
+
 @_cluster.command()
 def start(
     head: Annotated[bool, typer.Option("--head", help="Begin a new cluster.")] = False,
-    address: Annotated[str | None, typer.Option(help="Join the head at host:port.")] = None,
+    address: Annotated[str | None, option("Join the head at host:port.")] = None,
     token_file: TokenFile = None,
     node_ip: Annotated[
-        str | None, typer.Option(help="The IP address at which other nodes reach this one.")
+        str | None, option("The IP address at which other nodes reach this one.")
     ] = None,
-    cpus: Annotated[
-        int | None, typer.Option(help="CPUs to offer. By default, those granted.", min=0)
-    ] = None,
-    port: Annotated[
-        int | None, typer.Option(help="The head's port.", min=1, max=65535, show_default=str(_PORT))
-    ] = None,
-    jobs_port: Annotated[
-        int | None,
-        typer.Option(
-            help="The head's port for jobs.", min=1, max=65535, show_default=str(_JOBS_PORT)
-        ),
-    ] = None,
+    cpus: Annotated[int | None, option("CPUs to offer. By default, those granted.", min=0)] = None,
+    port: Annotated[int | None, _port_option("The head's port.", _PORT)] = None,
+    jobs_port: Annotated[int | None, _port_option("The head's port for jobs.", _JOBS_PORT)] = None,
     block: Annotated[
         bool, typer.Option("--block", help="Stay until the node ends; a signal stops it.")
     ] = False,
@@ -109,8 +102,7 @@ def stop() -> None:
 def submit(
     command: Annotated[list[str], typer.Argument(help="Such as: train DATA --label COL ...")],
     folder: Annotated[
-        str | None,
-        typer.Option(help="The head's folder to run in. Without --url, the current one."),
+        str | None, option("The head's folder to run in. Without --url, the current one.")
     ] = None,
     url: Url = None,
     token_file: TokenFile = None,

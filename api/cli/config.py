@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 from pathlib import Path
 from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
+
+import typer
 
 from ..core.errors import SettingError, list_choices
 from ..core.settings import list_types
@@ -16,7 +18,24 @@ from .flags import FIELDS
 _MOST_BYTES = 16 << 20
 
 
-def read_config(path: Path, command: Callable[..., Any]) -> dict[str, Any]:
+def _apply_config(context: typer.Context, path: Path | None) -> Path | None:
+    if path is not None and context.command.callback is not None:
+        context.default_map = _read_config(path, context.command.callback)
+    return path
+
+
+Config = Annotated[
+    Path | None,
+    typer.Option(
+        help="Flags as keys, such as max_depth = 8. Flags override them.",
+        metavar="FILE.toml",
+        callback=_apply_config,
+        is_eager=True,
+    ),
+]
+
+
+def _read_config(path: Path, command: Callable[..., Any]) -> dict[str, Any]:
     """Return the file's values for a command's parameters, as they would have been typed."""
     by_key = {name.removeprefix("as_"): p for name, p in signature(command).parameters.items()}
     del by_key["config"], by_key["context"]

@@ -12,7 +12,7 @@ import typer
 from ..core.errors import SettingError
 from ..core.files import check_writable
 from ..tables.formats.read_options import Files
-from .flags import flag, parse_flags, spell_flag
+from .flags import parse_flags, spell_flag
 
 if TYPE_CHECKING:
     from ..cluster import Cluster
@@ -22,33 +22,11 @@ Flags: TypeAlias = dict[str, Any]
 _Command: TypeAlias = Callable[..., None]
 
 
-def option(text: str, panel: str | None = None, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, metavar=metavar)
+def option(text: str, panel: str | None = None, metavar: str | None = None, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, metavar=metavar, **more)
 
 
-Data = Annotated[list[str], typer.Argument(help="Files, folders, globs or URIs of a table.")]
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that train wrote.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
-Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
-Log = Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")]
-Threads = Annotated[int | None, option("Threads per process. By default, the CPUs granted.")]
-Ops = Annotated[list[Path] | None, option("A file that registers custom ops.", metavar="FILE.py")]
-DropMissing = Annotated[
-    bool, typer.Option("--drop-missing-labels", help="Leave out and count rows with no label.")
-]
-
-#: The keywords of `Cluster`, without and with those for the links between workers.
-WORKER_FLAGS = {
-    "workers": flag(int, "Run on this many Ray actors.", "Cluster"),
-    "address": flag(str, "Join the Ray at host:port.", "Cluster"),
-    "timeout_s": flag(float, "Seconds until a silent worker is lost.", "Cluster", default=30),
-    "min_workers": flag(int, "Go on with as few as this.", "Cluster", default=1),
-    "max_retries": flag(int, "Failures in a row to recover from.", "Cluster", default=5),
-}
-CLUSTER_FLAGS = WORKER_FLAGS | {
-    "link": flag(str, "Or shared_memory, flight.", "Cluster", default="auto"),
-    "tls_dir": flag(Path, "Certificates for Flight links.", "Cluster", "DIR"),
-}
 
 
 def with_flags(**groups: Mapping[str, Any]) -> Callable[[_Command], _Command]:
@@ -98,25 +76,6 @@ def start_cluster(
     if not quiet:
         say(f"Starting {flags['workers']} worker(s) on {flags.get('address', 'a private Ray')}.")
     return Cluster(threads=threads, **flags)
-
-
-def _apply_config(context: typer.Context, path: Path | None) -> Path | None:
-    if path is not None and context.command.callback is not None:
-        from .config import read_config
-
-        context.default_map = read_config(path, context.command.callback)
-    return path
-
-
-Config = Annotated[
-    Path | None,
-    typer.Option(
-        help="Flags as keys, such as max_depth = 8. Flags override them.",
-        metavar="FILE.toml",
-        callback=_apply_config,
-        is_eager=True,
-    ),
-]
 
 
 def check_destinations(outputs: list[Path | None], inputs: list[Any]) -> None:

@@ -6,7 +6,7 @@ Matplotlib and tensorboardX are slow to import, so each is loaded only for a run
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ..core.errors import SettingError, warn
 from ..core.files import check_writable, write_atomically
@@ -59,9 +59,6 @@ class RunRecorder:
         except (OSError, OverflowError, ValueError) as error:  # Axes fail near float64's limits.
             warn(f"cannot write the report {self._page}: {getattr(error, 'strerror', error)}")
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._tensorboard is not None:
             self._tensorboard.close()

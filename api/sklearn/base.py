@@ -1,14 +1,16 @@
-"""What the estimators share: fitting, and the methods of a classifier and of a regressor."""
+"""What the estimators share: checking inputs, fitting, and predicting classes or numbers."""
 
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..actors.families import Settings
 from ..cluster import Cluster
@@ -17,9 +19,9 @@ from ..core.errors import DataError, SettingError
 from ..core.settings import list_settings
 from ..objectives import find_objective
 from ..objectives.base import OBJECTIVES, Objective
+from ..tables.formats.sources import is_location
 from ..tables.shards.batch import matrix_column_name
 from ..training import train
-from .inputs import check_features, check_weights
 
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
@@ -66,14 +68,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise SettingError("X_val and y_val go together, and sample_weight_val needs them")
         if self.early_stopping is not None and X_val is None and self.valid_fraction is None:
             raise SettingError("early_stopping needs valid_fraction, or X_val and y_val in fit")
-        table, labels = check_features(self, X), self._check_labels(y)
+        table, labels = _check_features(self, X), self._check_labels(y)
         if table.shape[0] != len(labels):
             raise DataError(f"X has {table.shape[0]:,} rows, and y has {len(labels):,}")
-        weights, valid = check_weights("sample_weight", sample_weight, len(labels)), None
+        weights, valid = _check_weights("sample_weight", sample_weight, len(labels)), None
         if X_val is not None:
-            valid_table = check_features(self, X_val, _list_names(table))
+            valid_table = _check_features(self, X_val, _list_names(table))
             n_valid = valid_table.shape[0]
-            valid_weights = check_weights("sample_weight_val", sample_weight_val, n_valid)
+            valid_weights = _check_weights("sample_weight_val", sample_weight_val, n_valid)
             valid = valid_table, self._check_labels(y_val), valid_weights
         self.model_ = train(
             table,
@@ -106,7 +108,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _call(self, method: str, X: Any) -> Array:
         """Call one of the model's methods that predict."""
         check_is_fitted(self)
-        table = check_features(self, X, self.model_.features)
+        table = _check_features(self, X, self.model_.features)
         predictions: Array = getattr(self.model_, method)(table, threads=self.threads)
         return predictions
 
@@ -144,6 +146,55 @@ def _find_objective(setting: Any) -> type[Objective]:
     """Return the class that the parameter `objective` names. "auto" is a regressor's default."""
     name = "custom" if callable(setting) else str(setting)
     return find_objective(name if name in (*OBJECTIVES, "custom") else "squared_error")
+
+
+def _check_features(estimator: Any, X: Any, names: Sequence[str] | None = None) -> Any:
+    """Check `X`, and return it as a table that `train` or a model takes.
+
+    Without `names`, record its width and column names on the estimator. With them, compare it with
+    that record, and give them to a data frame's columns, which count by position.
+    """
+    if is_location(X):
+        raise DataError("X must be an array or a data frame; stampflow.train reads files")
+    if not (hasattr(X, "__arrow_c_stream__") and len(getattr(X, "shape", ())) == 2):
+        X = _check_matrix(estimator, X)
+    validate_data(estimator, X, reset=names is None, skip_check_array=True)
+    if names is None or not hasattr(X, "__arrow_c_stream__"):
+        return X
+    if hasattr(X, "set_axis"):  # The Arrow stream of pandas would have its index as a column.
+        return X.set_axis(list(names), axis="columns")
+    return pa.table(X).rename_columns(names)
+
+
+def _check_matrix(estimator: Any, X: Any) -> Any:
+    """Return an array or a sparse matrix. In an array of objects, a column can be text."""
+    if isinstance(X, list | tuple):
+        X = np.array(X, object)  # NumPy would make text of the numbers beside any text.
+    has_text = getattr(X, "dtype", None) == np.dtype(object) and any(
+        isinstance(value, str) for value in np.asarray(X).flat
+    )
+    return check_array(
+        X,
+        accept_sparse=["csr", "csc", "coo"],
+        dtype=None if has_text else "numeric",
+        ensure_all_finite=False,
+        estimator=estimator,
+        input_name="X",
+    )
+
+
+def _check_weights(name: str, weights: Any, n_rows: int) -> Array | None:
+    """Return one weight for each row, or None."""
+    if weights is None:
+        return None
+    if isinstance(weights, numbers.Real):
+        weights = np.full(n_rows, weights)
+    checked: Array = check_array(weights, dtype=np.float64, ensure_2d=False, input_name=name)
+    if checked.shape != (n_rows,):
+        raise DataError(f"{name} has the shape {checked.shape}, and there are {n_rows:,} rows")
+    if not checked.any():
+        raise DataError(f"{name} is zero for every row")
+    return checked
 
 
 def _list_names(table: Any) -> list[str]:

@@ -118,10 +118,9 @@ def _wait_for_record(state: NodeState, supervisor: subprocess.Popen[bytes]) -> N
 def _read_failure(state: NodeState) -> str:
     """Return why the supervisor gave up, from its log."""
     lines = state.log_file.read_text(errors="replace").splitlines()
-    reasons = [
-        line.removeprefix(FAILURE_PREFIX) for line in lines if line.startswith(FAILURE_PREFIX)
-    ]
-    return f"{reasons[-1] if reasons else 'its supervisor was killed'} (log: {state.log_file})"
+    reasons = [line for line in lines if line.startswith(FAILURE_PREFIX)]
+    reason = reasons[-1].removeprefix(FAILURE_PREFIX) if reasons else "its supervisor was killed"
+    return f"{reason} (log: {state.log_file})"
 
 
 def wait_for_node(record: NodeRecord) -> None:

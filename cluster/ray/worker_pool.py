@@ -17,6 +17,7 @@ from ...actors.ray_adapter import RayActorGroup, start_actor
 from ...actors.worker import Worker
 from ...core.errors import ClusterError
 from ...core.remote import ActorGroup
+from ..worker_group import WorkerPool
 from .connection import CONNECTION, WORKER_RESOURCE
 
 _START_DEADLINE_S = 180.0
@@ -71,7 +72,7 @@ class _RayLogFilter:
 _LOG_FILTER = _RayLogFilter()
 
 
-class RayWorkerPool:
+class RayWorkerPool(WorkerPool):
     """The `WorkerPool` on Ray. An empty slot has a pending actor, which an autoscaler sees."""
 
     def __init__(self, n_workers: int, min_workers: int, threads: int, timeout_s: float) -> None:

@@ -18,7 +18,7 @@ import stampflow as sf
 from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.group import LinkedGroup
 from stampflow.actors.job import Job
-from stampflow.cluster.worker_group import WorkerGroup
+from stampflow.cluster.worker_group import LocalWorkerPool, WorkerGroup
 
 RANKS = 2, 4, 8, 16, 32, 64
 
@@ -27,7 +27,7 @@ class InProcessCluster(sf.Cluster):
     """A cluster whose workers are threads."""
 
     def __init__(self, size):
-        self._threads, self._workers = 1, WorkerGroup.in_process(size)
+        self._workers = WorkerGroup(LocalWorkerPool(size, 1), 1)
 
     def _borrow_workers(self, announce):
         return self._workers

@@ -51,7 +51,7 @@ class CountingFile:
 def count_passes(monkeypatch):
     """Return a function that gives the bytes read of some files since its last call, in passes."""
     counts = []
-    monkeypatch.setattr(File, "_open", lambda f: pa.PythonFile(CountingFile(f.path, counts), "r"))
+    monkeypatch.setattr(File, "open", lambda f: pa.PythonFile(CountingFile(f.path, counts), "r"))
     # So that small files have several chunks, and their heads are a small part of them.
     monkeypatch.setattr("stampflow.tables.formats.csv.CHUNK_BYTES", 500_000)
 
@@ -218,6 +218,19 @@ def test_rows_are_freed_with_the_dataset_and_with_a_plain_call(monkeypatch, tmp_
     assert set(LOCAL_TABLES._datasets) == before
     with pytest.raises(sf.SettingError, match="the Dataset has been closed"):
         fit(closed, None)
+
+
+def test_a_closed_dataset_keeps_no_rows_of_a_stream():
+    batches = (pa.record_batch({"x": pa.array(range(100_000))}) for _ in range(4))
+    stream = pa.RecordBatchReader.from_batches(pa.schema({"x": pa.int64()}), batches)
+    gc.collect()
+    before = pa.total_allocated_bytes()
+    with sf.Dataset(stream) as data:
+        assert pa.total_allocated_bytes() > before + 3_000_000
+    gc.collect()
+    assert pa.total_allocated_bytes() < before + 100_000
+    with pytest.raises(sf.SettingError, match="the Dataset has been closed"):
+        fit(TABLE, "high").predict(data)
 
 
 def test_roles_belong_to_the_dataset():

@@ -23,7 +23,7 @@ from stampflow.actors.scoring import PackedModel
 from stampflow.cli import app as cli
 from stampflow.cli.flags import run_file
 from stampflow.cluster import scoring
-from stampflow.cluster.worker_group import WorkerGroup
+from stampflow.cluster.worker_group import LocalWorkerPool, WorkerGroup
 from stampflow.progress import ProgressLogger
 from stampflow.tables.formats import csv as csv_reader
 from stampflow.tables.table_spec import TableSpec
@@ -62,8 +62,12 @@ def command(monkeypatch, capsys):
     return run
 
 
+def make_workers(size=1, threads=1):
+    return WorkerGroup(LocalWorkerPool(size, threads), threads)
+
+
 def predict(model, data, out, group=None, **keywords):
-    packed, workers = PackedModel(model._schema, model._learned), group or WorkerGroup.in_process()
+    packed, workers = PackedModel(model._schema, model._learned), group or make_workers()
     with ProgressLogger() as logger:
         scoring.ScoringDriver(packed, TableSpec(data), workers, logger, **keywords).write(out)
     return out.read_bytes()
@@ -86,7 +90,7 @@ def write_parts(folder):
 @pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
 def test_any_number_of_workers_writes_the_same_bytes(model, tmp_path, name):
     data, out = write_parts(tmp_path), tmp_path / name
-    groups = [WorkerGroup.in_process(*shape) for shape in ((1, 1), (1, 3), (3, 1), (7, 2))]
+    groups = [make_workers(*shape) for shape in ((1, 1), (1, 3), (3, 1), (7, 2))]
     assert len({predict(model, data, out, group, keep=["id", "city"]) for group in groups}) == 1
     nulls = pyarrow.csv.ConvertOptions(strings_can_be_null=True)
     lines = pyarrow.csv.ParseOptions(newlines_in_values=True)
@@ -220,9 +224,7 @@ def test_a_table_of_no_rows_gives_the_columns(model, tmp_path):
 def test_unseen_categories_get_one_warning(model, tmp_path):
     table = TABLE.drop_columns("city").append_column("city", pa.array(["new", None] * 300))
     with pytest.warns(sf.StampflowWarning, match="300 in 'city'") as caught:
-        predict(
-            model, write(table, tmp_path / "t.csv"), tmp_path / "out", WorkerGroup.in_process(3)
-        )
+        predict(model, write(table, tmp_path / "t.csv"), tmp_path / "out", make_workers(3))
     assert len(caught) == 1
 
 
@@ -280,7 +282,7 @@ def test_sparse_rows_are_not_made_dense(tmp_path, monkeypatch):
     model = fit(path, "label", FEW)
     wanted = model.predict(path)
     monkeypatch.delattr(type(model._learned), "score")
-    predict(model, path, tmp_path / "p.parquet", WorkerGroup.in_process(2), keep=["label"])
+    predict(model, path, tmp_path / "p.parquet", make_workers(2), keep=["label"])
     found = pq.read_table(tmp_path / "p.parquet")
     np.testing.assert_array_equal(found["prediction"], wanted)
     np.testing.assert_array_equal(found["label"], np.arange(200) % 5)
