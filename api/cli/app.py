@@ -3,6 +3,7 @@
 Each command imports what it needs when it runs, so that `--help` is quick.
 """
 
+import gc
 import sys
 import time
 import traceback
@@ -343,6 +344,7 @@ def main() -> None:
         return usual_format(message, category, *source, **more)
 
     warnings.formatwarning = format_warning
+    gc.set_threshold(50_000)  # At the default, collecting takes a tenth of a short command.
     try:
         app(prog_name="stampflow")
     except (StampflowError, MemoryError, OSError) as error:
