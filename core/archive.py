@@ -18,11 +18,16 @@ from .errors import ArchiveError
 from .files import as_archive_error, write_atomically
 from .tensors import table_from_buffer, table_to_buffer
 
-FORMAT_VERSION = 1
+#: The newest format version of each kind of file. A reader refuses a file with a later one.
+FORMAT_VERSIONS = {"model": 1, "checkpoint": 1, "graph": 1}
 MAX_BYTES = 16 << 30
 #: Parsed JSON takes many times its size in memory.
 MAX_MANIFEST_BYTES = 1 << 30
 _MANIFEST = "manifest.json"
+
+
+class NewerFormatError(ArchiveError):
+    """A later Stampflow wrote the file, which may well be sound."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,11 @@ class Archive:
     kind: str
     info: Mapping[str, Any]
     tables: Mapping[str, pa.Table]
+    #: The format version. By default it is the newest of its kind.
+    version: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "version", self.version or FORMAT_VERSIONS[self.kind])
 
 
 def write_archive(path: str | os.PathLike[str], archive: Archive) -> None:
@@ -43,7 +53,7 @@ def encode_archive(file: BinaryIO, archive: Archive) -> None:
     streams = {name: table_to_buffer(table) for name, table in archive.tables.items()}
     manifest = {
         "format": "stampflow",
-        "version": FORMAT_VERSION,
+        "version": archive.version,
         "kind": archive.kind,
         "info": archive.info,
         "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in streams.items()},
@@ -93,13 +103,13 @@ def _read_bundle(bundle: zipfile.ZipFile, n_bytes: int, path: str, kind: str) ->
     manifest = json.loads(bundle.read(_MANIFEST))
     if manifest["format"] != "stampflow":
         raise ValueError("its manifest is of another format")
-    if manifest["version"] > FORMAT_VERSION:
-        raise ArchiveError(
-            f"{path} has format version {manifest['version']}, and this Stampflow reads up to "
-            f"{FORMAT_VERSION}; upgrade Stampflow"
-        )
     if manifest["kind"] != kind:
         raise ArchiveError(f"{path} holds a {manifest['kind']}, not a {kind}")
+    if (version := manifest["version"]) > FORMAT_VERSIONS[kind]:
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this Stampflow reads up to "
+            f"{FORMAT_VERSIONS[kind]}; upgrade Stampflow"
+        )
     tables = {}
     for name, checksum in manifest["sha256"].items():
         data = bundle.read(f"{name}.arrows")
@@ -110,4 +120,4 @@ def _read_bundle(bundle: zipfile.ZipFile, n_bytes: int, path: str, kind: str) ->
         if table.get_total_buffer_size() > len(data) or len(table) > 8 * len(data):
             raise ValueError(f"the table {name!r} is larger than its bytes")
         table.validate(full=True)
-    return Archive(kind, manifest["info"], tables)
+    return Archive(kind, manifest["info"], tables, version)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.archive import FORMAT_VERSIONS
 from ...core.errors import GraphError
 from ...core.files import as_archive_error
 from .literals import to_array
@@ -18,7 +19,7 @@ from .shapes import check_shape
 from .types import FLOATS, TensorType, name_dtype
 
 FORMAT = "stampflow.graph"
-FORMAT_VERSION = 1
+FORMAT_VERSION = FORMAT_VERSIONS["graph"]
 MAX_BYTES = 1 << 30
 MAX_NODES = 1_000_000
 #: `read(document, source)` returns the heads of another library's graph, or None if the JSON is not

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import stampflow as sf
-from stampflow.core.archive import Archive, read_archive, write_archive
+from stampflow.core.archive import FORMAT_VERSIONS, Archive, read_archive, write_archive
 
 ARCHIVE = Archive("model", {"answer": [1, "two"]}, {"t": pa.table({"x": [1.5, 2.5]})})
 
@@ -49,7 +49,7 @@ def test_every_truncation_is_refused_and_no_flipped_byte_changes_the_contents(pa
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "format version 2.*upgrade"),
+        ({"version": 99}, "format version 99.*upgrade"),
         ({"kind": "graph"}, "holds a graph, not a model"),
         ({"sha256": {"t": "0" * 64}}, "checksum of 't'"),
     ],
@@ -69,3 +69,14 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_draft(path, monkeypatch
         write_archive(path, Archive("model", {}, {}))
     assert read_archive(path, "model") == ARCHIVE
     assert os.listdir(path.parent) == ["a"]
+
+
+def test_each_kind_has_a_version_of_its_own(path, monkeypatch):
+    monkeypatch.setitem(FORMAT_VERSIONS, "checkpoint", 98)
+    write_archive(path, Archive("checkpoint", {}, {}))
+    assert read_archive(path, "checkpoint").version == 98
+    write_archive(path, Archive("checkpoint", {}, {}, version=1))
+    assert read_archive(path, "checkpoint").version == 1
+    rewrite_manifest(path, kind="model", version=98)
+    with pytest.raises(sf.ArchiveError, match="format version 98.*upgrade"):
+        read_archive(path, "model")
