@@ -96,7 +96,8 @@ class Model:
         """A hash of all that was learned, and not of names, settings or how the job was run."""
         info, tables = store_schema(self._schema)
         # The class 1 is one class, whether the table had it as 1, 1.0 or true.
-        classes = [c if isinstance(c, str) else float(c) for c in self._schema.target.classes]
+        names = self._schema.target.class_names or self._schema.target.classes
+        classes = [c if isinstance(c, str) else float(c) for c in names]
         learned = *self._learned.list_learned(), tables["vocabularies"]
         parts = [info["objective"], classes, *map(hash_table, learned)]
         parts += self._schema.target.quantiles

@@ -17,7 +17,7 @@ from .cluster.loading import DataLoader, TrainingData
 from .core.checks import check_integer
 from .core.errors import SettingError
 from .core.settings import ObjectiveSettings
-from .dataset import borrow_dataset, choose_cluster
+from .dataset import Dataset, borrow_dataset, choose_cluster
 from .model import Model, load
 from .objectives.registry import AUTO_OBJECTIVES, find_objective
 from .progress import ProgressLogger
@@ -208,6 +208,10 @@ def _check_init_model(model: Model, settings: Settings) -> None:
 def _describe_valid(valid: Any) -> TableSpec:
     if isinstance(valid, list) and any(isinstance(item, tuple) for item in valid):
         raise SettingError("valid takes one (data, label), not a list of them")
+    if isinstance(valid, list | tuple) and any(isinstance(item, Dataset) for item in valid):
+        raise SettingError(
+            "valid takes one Dataset, not several; training's loss is reported anyway"
+        )
     if isinstance(valid, tuple) and not all(map(is_location, valid)):
         if not 2 <= len(valid) <= 5:
             raise SettingError("valid must be a table, or (data, label[, weight, offset, query])")

@@ -2,20 +2,23 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from ..actors.families import Settings
 from ..actors.job import Job
 from ..actors.scoring import PackedModel
+from ..core.errors import SettingError
 from ..core.events import EventLogger
 from ..core.settings import ObjectiveSettings
 from ..core.tensors import hash_table
 from ..objectives import find_objective
-from ..tables.formats.sources import list_columns
+from ..tables.formats.chunks import FileChunk
+from ..tables.formats.sources import list_columns, list_locations
 from ..tables.schema.label_stats import LabelStats, TargetColumns
 from ..tables.schema.schema import Schema, describe_unseen
 from ..tables.shards.digests import TARGET_NAMES
@@ -57,7 +60,7 @@ class LoadedData:
         schema, target = self.schema, self.schema.target
         identity: dict[str, Any] = {
             "the objective": target.objective,
-            "the classes": target.classes,
+            "the classes": target.class_names or target.classes,
         }
         names = [*(f"column {f.name!r}" for f in schema.features), *TARGET_NAMES]
         vocabularies = [
@@ -78,7 +81,7 @@ class DataLoader:
     """Gives the workers their shards, at the start of each attempt at a training job."""
 
     data: TrainingData
-    settings: ObjectiveSettings
+    settings: Settings
     logger: EventLogger
     #: That of a model to go on from. The training table is then read by it too.
     initial_schema: Schema | None = None
@@ -97,7 +100,12 @@ class DataLoader:
             view, name = train.view_as_itself(job), self.settings.objective_name
             label_range = None if name == "auto" else find_objective(name).label_range
             stats = loader.load("train", view, replace(view.columns, label_range=label_range), rows)
-            schema = self._schema or opened.learn_schema(stats, self.settings, self.logger)
+            if label := opened.retype_label(stats, self.settings):
+                view = replace(view, columns=replace(view.columns, labels=(label,)))
+                stats = loader.load("train", view, view.columns, rows)
+            schema = self._schema or opened.learn_schema(
+                view.columns, stats, self.settings, self.logger
+            )
         else:
             # New rounds can learn from a column that was empty.
             formats = {name: f for name, f in initial.column_formats.items() if not f.is_empty}
@@ -112,8 +120,32 @@ class DataLoader:
         if isinstance(valid, RowSplit):
             loader.load("valid", view, _columns_for(view, schema), valid)
         elif valid is not None:
-            loader.load_by_schema("valid", valid, schema)
+            valid_view = loader.load_by_schema("valid", valid, schema)
+            parts = _list_parts(train, view), _list_parts(valid, valid_view)
+            _refuse_overlap(*parts, stops_early=self.settings.early_stopping is not None)
         return LoadedData(schema, loader.label_stats)
+
+
+def _list_parts(dataset: DatasetHandle, view: TableView) -> dict[Hashable, str]:
+    """Return the names of a table's files or frames, by what identifies them."""
+    sources, data = view.index.sources, dataset.table.data
+    if not list_locations(data):
+        frames = data if isinstance(data, list | tuple) else [data]
+        return {id(frame): source.name for frame, source in zip(frames, sources, strict=True)}
+    files = (c.file for source in sources for c in source.chunks[:1] if isinstance(c, FileChunk))
+    return {file.path: file.name for file in files}
+
+
+def _refuse_overlap(
+    train: Mapping[Hashable, str], valid: Mapping[Hashable, str], *, stops_early: bool
+) -> None:
+    """Refuse a validation table that hides training rows among others, or would stop on them."""
+    shared = [name for part, name in valid.items() if part in train]
+    if shared and (len(shared) < len(valid) or (stops_early and len(shared) < len(train))):
+        raise SettingError(
+            f"valid includes {shared[0]}, which is trained on. It is one table, of all that it "
+            "lists, so give it only rows that are held out; training's loss is reported anyway"
+        )
 
 
 def _columns_for(view: TableView, schema: Schema) -> TargetColumns:
@@ -139,11 +171,12 @@ class _ShardLoader:
             self._logger.warn(warning)
         return stats
 
-    def load_by_schema(self, use: str, dataset: DatasetHandle, schema: Schema) -> None:
+    def load_by_schema(self, use: str, dataset: DatasetHandle, schema: Schema) -> TableView:
         dataset.attach(self._job)
         view = dataset.view_by_schema(self._job, schema, _TABLE_NAMES[use])
         self._drops |= dataset.table.drop_missing_labels
         self.load(use, view, _columns_for(view, schema))
+        return view
 
 
 def evaluate_model(

@@ -10,16 +10,20 @@ import numpy as np
 from ..core.errors import DataError, SettingError, list_choices
 from ..core.events import EventLogger
 from ..core.settings import ObjectiveSettings
-from ..objectives.registry import choose_target
+from ..objectives.registry import choose_target, find_objective
 from ..tables.formats.memory import is_matrix
 from ..tables.formats.sources import list_columns, open_sources, with_rows
 from ..tables.index import Scanner, TableIndex
+from ..tables.leaks import find_label_copies
+from ..tables.schema.classes import are_text, describe_merged_numbers, merge_classes
 from ..tables.schema.column_format import ColumnFormat
 from ..tables.schema.kinds import Kind, infer_kind
-from ..tables.schema.label_stats import LabelStats, TargetColumns, group_classes, make_feature
+from ..tables.schema.label_stats import LabelStats, TargetColumns
 from ..tables.schema.schema import Column, Schema
 from ..tables.schema.summary import SchemaSummary
 from ..tables.schema.type_inference import SourceFormats, infer_formats, merge_formats
+from ..tables.schema.vocabulary import make_feature, refuse_quantities
+from ..tables.shards.sparse import is_scipy_sparse
 from ..tables.table_spec import TableSpec, is_array_name
 
 
@@ -54,6 +58,19 @@ class OpenedTable:
             raise DataError("no column is left to be a feature")
         is_positional = is_matrix(table.data) or all(s.is_positional for s in with_rows(sources))
         self._matrix_width = len(columns) - len(sources[0].constants) if is_positional else None
+        self._label_copies = self._find_label_copies()
+        self._unused |= dict.fromkeys(self._label_copies, "the labels")
+        self.feature_names = [name for name in self.feature_names if name not in self._unused]
+
+    def _find_label_copies(self) -> list[str]:
+        """Of an array, only the last column is searched: that is where a label is kept."""
+        arrays = [name for name in self._roles.names["label"] if name in self._roles.arrays]
+        names = self.feature_names
+        if not arrays or len(names) <= len(arrays) or is_scipy_sparse(self._table.data):
+            return []
+        candidates = names[-len(arrays) :] if is_matrix(self._table.data) else names
+        copies = find_label_copies(self.index, self._table.label, arrays, candidates)
+        return copies if len(copies) < len(names) else []
 
     @functools.cached_property
     def target_columns(self) -> TargetColumns:
@@ -68,43 +85,45 @@ class OpenedTable:
 
     def list_warnings(self) -> Iterator[str]:
         """Yield what is doubtful about the columns of a training table."""
-        label, index = self._table.label, self.index
-        # Labels that were cut out of a data frame may still be in it.
-        origins = getattr(label, "columns", [getattr(label, "name", None)])
-        for name in origins if self._roles.arrays else ():
-            if isinstance(name, str) and name in self.feature_names:
-                yield (
-                    f"the labels come from a column called {name!r}, which is also a feature; pass "
-                    f"label={name!r}, or ignore=[{name!r}]"
-                )
+        for name in self._label_copies:
+            yield f"the column {name!r} holds the labels, so it is left out of the features"
         categorical = self._categorical.intersection(self.feature_names)
-        if categorical and any(piece.is_sparse for piece in index.pieces):
+        if categorical and any(piece.is_sparse for piece in self.index.pieces):
             yield (
                 f"with a categorical column such as {min(categorical)!r}, a sparse table is binned "
                 "as a dense one, which takes a byte or more for every cell"
             )
-        for column in (*self._labels, *self._features):
-            if column.kind is not Kind.TEXT or (name := column.name) in self._categorical:
-                continue
-            if numbers := [stat for stat in index.stats[name] if stat.kind is Kind.NUMBER]:
-                yield (
-                    f"column {name!r} is read as categories, since most of its values are words; "
-                    f"but {sum(stat.count for stat in numbers):,} are numbers, such as the "
-                    f"{numbers[0].describe()}. categorical=[{name!r}] confirms this"
-                )
+
+    def retype_label(self, label_stats: LabelStats, settings: ObjectiveSettings) -> Column | None:
+        """Return the label as text, if it names classes that would be merged as numbers."""
+        label, name = self._labels[0], settings.objective_name
+        if name == "auto":
+            classifies = label.kind is Kind.CODE or len(label_stats.labels or ()) <= 2
+        else:
+            classifies = find_objective(name).classifies
+        is_text = classifies and len(self._labels) == 1 and are_text(label_stats)
+        return replace(label, kind=Kind.TEXT) if is_text else None
 
     def learn_schema(
-        self, label_stats: LabelStats, settings: ObjectiveSettings, logger: EventLogger
+        self,
+        columns: TargetColumns,
+        label_stats: LabelStats,
+        settings: ObjectiveSettings,
+        logger: EventLogger,
     ) -> Schema:
         """Return the schema of a model that trains on rows with these stats, and report it."""
-        label, evidence, columns = self._labels[0], self.index.stats, self.target_columns
+        label, evidence = columns.labels[0], self.index.stats
         is_declared = label.name in self._categorical
-        classes = _merge_classes(label, self.index, label_stats, is_declared, logger)
+        classes = merge_classes(label, evidence[label.name], label_stats, is_declared, logger.warn)
+        features = tuple(make_feature(f, label_stats, evidence[f.name]) for f in self._features)
+        for feature in features:
+            if feature.name not in self._categorical:
+                refuse_quantities(feature, evidence[feature.name])
         is_float = any(stat.floats for stat in evidence[label.name])
         empty = [n for n in self.feature_names if not evidence[n] and n not in self._categorical]
         schema = Schema(
-            features=tuple(make_feature(f, label_stats, evidence[f.name]) for f in self._features),
-            target=choose_target(self._labels, settings, classes, is_float=is_float),
+            features=features,
+            target=choose_target(columns.labels, settings, classes, is_float=is_float),
             weight=_name_weight(columns),
             matrix_width=self._matrix_width,
             offsets=columns.offsets,
@@ -117,6 +136,8 @@ class OpenedTable:
         logger.say(summary.to_text())
         for warning in summary.list_warnings():
             logger.warn(warning)
+        if schema.target.classes and (merged := describe_merged_numbers(label, label_stats)):
+            logger.warn(merged)
         if len(schema.offsets) not in (0, 1, n_outputs := schema.target.n_outputs):
             raise SettingError(
                 f"there are {len(schema.offsets)} offsets for {n_outputs} output(s); give one for "
@@ -163,33 +184,6 @@ def resolve_columns(keyword: str, listed: Sequence[Any], columns: Sequence[str])
             raise SettingError(f"{keyword} lists {entry!r}, which is not a column; {hint}")
         names.add(entry)
     return names
-
-
-def _merge_classes(
-    label: Column,
-    index: TableIndex,
-    label_stats: LabelStats,
-    is_declared: bool,
-    logger: EventLogger,
-) -> set[str | float] | None:
-    """Return the distinct labels. Yes and YES in a text file are one, as are 0.1 in two widths."""
-    if label_stats.labels is None:
-        return None
-    stats = index.stats[label.name]
-    if label.kind is Kind.TEXT:
-        merges = not is_declared and any(stat.row is not None for stat in stats)
-    else:
-        merges = len({stat.value == "float" for stat in stats}) > 1
-    if not merges:
-        return set(label_stats.labels)
-    groups = group_classes(label_stats.labels)
-    if label.kind is Kind.TEXT and (merged := sorted(group for group in groups if len(group) > 1)):
-        shown = "; ".join(" and ".join(map(repr, group)) for group in merged[:3])
-        logger.warn(
-            f"classes of {label.name!r} that differ only in letter case or spaces are merged: "
-            f"{shown}. categorical=[{label.name!r}] (--categorical) keeps them apart"
-        )
-    return {group[0] for group in groups}
 
 
 def check_column_lists(table: TableSpec, schema: Schema, columns: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Checks of arguments. Each takes a name and a value, and returns the value as plain Python."""
 
+import contextlib
 import math
-import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from numbers import Integral, Real
@@ -25,7 +25,9 @@ def check_integer(name: str, value: object, low: int, high: int | None = None) -
 def check_number(name: str, value: object, *, zero: bool, high: float = math.inf) -> float:
     """Accept a finite number above 0, or also 0 itself if `zero`, that is at most `high`."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value) if abs(value) <= sys.float_info.max else math.nan  # type: ignore[operator]
+        number = math.nan
+        with contextlib.suppress(OverflowError):
+            number = float(value)
         if math.isfinite(number) and (number > 0 or (zero and number == 0)) and number <= high:
             return number
     allowed = "of 0 or more" if zero else "above 0"

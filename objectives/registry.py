@@ -92,7 +92,9 @@ def choose_target(
     if more_labels and not objective.takes_several_labels:
         raise DataError(f"the {name} objective takes one label, not {len(columns)}")
     if objective.classifies:
-        return Target(label, name, _list_classes(label, name, labels, is_float))
+        classes = _list_classes(label, name, labels, is_float)
+        names = tuple(c.strip() for c in classes if isinstance(c, str))
+        return Target(label, name, classes, class_names=() if names == classes else names)
     if text := next((column for column in columns if column.kind is Kind.TEXT), None):
         raise DataError(f"the label {text.name!r} holds text, and {name} needs numbers")
     return Target(label, name, (), tuple(more_labels), settings.output_quantiles)
@@ -109,7 +111,8 @@ def _list_classes(
     if label.kind not in (Kind.TEXT, Kind.BOOLEAN):
         is_whole = all(x == math.floor(x) and abs(x) < 2**63 for x in map(float, labels))
         kind = int if is_whole and not is_float else float
-    classes = tuple(map(kind, sorted(labels)))
+    ordered = sorted(labels, key=lambda x: x.strip() if isinstance(x, str) else x)
+    classes = tuple(map(kind, ordered))
     if len(classes) == 1:
         raise DataError(f"{what} has the one value {classes[0]!r}, so there is nothing to classify")
     if objective == "binary" and len(classes) > 2:

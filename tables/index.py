@@ -1,6 +1,7 @@
 """The indexing pass: record-aligned chunks, their row counts, and evidence on each column."""
 
 import itertools
+import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ import pyarrow as pa
 from ..core.errors import DataError, list_choices
 from ..core.tensors import Parcel
 from .formats import csv
+from .formats.arrays import to_arrow
 from .formats.chunks import Chunk, ChunkInfo, Mapper, Readable, Source, list_offsets, rows_per_batch
+from .formats.csv_edges import LAST_ROWS
 from .formats.memory import MemoryChunk
 from .formats.read_options import name_option
 from .formats.sources import with_rows
@@ -20,7 +23,7 @@ from .schema.column_format import ColumnFormat
 from .schema.column_stats import profile_strings, shift_rows
 from .schema.kinds import ColumnStats, profile_type
 from .schema.type_inference import SourceFormats
-from .shards.batch import Batch, to_arrow
+from .shards.batch import Batch
 
 #: An array's words are what they say, even beside the fields of a text file.
 _OF_ARRAYS = ColumnFormat(missing=())
@@ -109,7 +112,9 @@ class TableIndex:
         ][:1]
 
     def attach(self, name: str, values: Any) -> "TableIndex":
-        """Return the index with one more column, given as an array with a value for each row."""
+        """Return the index with one more column, given as an array or as one number."""
+        if isinstance(values, numbers.Real):
+            values = np.full(self.n_rows, float(values))
         if tuple(getattr(values, "shape", ())[1:]) == (1,):
             values = np.asarray(values)[:, 0]
         array, n_rows = to_arrow(values, what := f"the {name} array"), self.n_rows
@@ -179,10 +184,10 @@ def index_table(
     """
     sources = csv.align_chunks(_fill_columns(sources, names), scanner.map)
     asked = [names if profiled is None else profiled(source) for source in sources]
-    numbers, tasks, remote_tasks = itertools.count(), [], []
+    serials, tasks, remote_tasks = itertools.count(), [], []
     for source, listed in zip(sources, asked, strict=True):
         inspected, spooled = _as_stored(source, listed), _choose_spooled(source, names)
-        tasks.append([InspectTask(c, inspected, next(numbers), spooled) for c in source.chunks])
+        tasks.append([InspectTask(c, inspected, next(serials), spooled) for c in source.chunks])
         remote_tasks += tasks[-1] if source.needs_scan else []
     remote_infos = iter(scanner.inspect(remote_tasks))
     pieces: list[Piece] = []
@@ -199,7 +204,7 @@ def index_table(
                 pieces.append(replace(piece, number=task.number, spooled_names=task.spooled_names))
         for name, more in _gather_stats(source, infos, offsets, listed):
             stats[name] += more
-        annotated.append(_add_notes(source, infos))
+        annotated.append(_add_edge_rows(_add_notes(source, infos), infos, offsets))
         n_blank += sum(chunk.n_blank for chunk in infos)
     return TableIndex(pieces, stats, sources=annotated, n_blank=n_blank)
 
@@ -242,6 +247,18 @@ def _add_notes(source: Source, infos: Sequence[ChunkInfo]) -> Source:
         notes.append(csv.describe_blank_rows(n_blank))
     warnings = dict.fromkeys(text for chunk in infos for text in chunk.warnings)
     return replace(source, notes=tuple(notes), warnings=tuple(warnings), encoding=encoding)
+
+
+def _add_edge_rows(source: Source, infos: Sequence[ChunkInfo], offsets: Sequence[int]) -> Source:
+    """Keep the source's first and last rows, of those of its chunks."""
+    n_rows = sum(info.n_rows for info in infos)
+    rows = [
+        edge._replace(row=row)
+        for info, offset in zip(infos, offsets, strict=True)
+        for edge in info.edge_rows
+        if (row := offset + edge.row) == 0 or row >= n_rows - LAST_ROWS
+    ]
+    return replace(source, edge_rows=sorted(rows, key=lambda edge: edge.row)) if rows else source
 
 
 def _fill_columns(sources: Sequence[Source], names: Sequence[str]) -> list[Source]:

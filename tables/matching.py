@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 
 from ..core.errors import DataError, SettingError, warn
 from .formats.chunks import Mapper, Source
@@ -165,7 +166,10 @@ def _inherit_roles(
     table: TableSpec, trained: Mapping[str, tuple[str, ...]], columns: Sequence[str], name: str
 ) -> ColumnRoles:
     roles = table.assign_roles(columns)
-    names = dict(roles.names)
+    names, arrays = dict(roles.names), dict(roles.arrays)
+    if isinstance(table.offset, Real) and trained["offset"]:  # It stands for each of training's.
+        names["offset"] = tuple(f"<offset {i}>" for i in range(len(trained["offset"])))
+        arrays |= dict.fromkeys(names["offset"], table.offset)
     for role, before in trained.items():
         if not names[role] and any(map(is_array_name, before)):
             arguments = ", ".join(ROLES[: ROLES.index(role) + 1])
@@ -179,4 +183,4 @@ def _inherit_roles(
                 f"the model was trained with {len(before)} {role} column(s), and {name} is given "
                 f"{len(names[role])}"
             )
-    return ColumnRoles(names, roles.arrays)
+    return ColumnRoles(names, arrays)

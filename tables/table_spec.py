@@ -3,16 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import DataError, SettingError
 from .formats.chunks import Source
+from .formats.memory import join_rows
 from .index import Scanner, TableIndex, index_table
 from .schema.label_stats import TargetColumns
 from .schema.schema import Column
 from .shards.sparse import is_scipy_sparse
+from .totals import refuse_totals
 
 ROLES = "label", "weight", "offset", "query"
 #: These can be several columns.
@@ -53,6 +56,11 @@ class ColumnRoles:
     ) -> TableIndex:
         """Index the features and these columns, and attach those that are arrays."""
         index = index_table(sources, [*self.stored, *features], scanner, profiled)
+        n_rows = Counter[str]()
+        for piece in index.pieces:
+            n_rows[piece.source] += piece.stop
+        for source in index.sources if self.names["label"] else ():
+            refuse_totals(source, n_rows[source.name], index.stats, self.names["label"])
         for name, values in self.arrays.items():
             index = index.attach(name, values)
         return index
@@ -60,7 +68,10 @@ class ColumnRoles:
 
 @dataclass(frozen=True, eq=False)
 class TableSpec:
-    """A table as the user gave it. Each role is a column's name, an array or None."""
+    """A table as the user gave it. Each role is a column's name, an array or None.
+
+    An offset can also be one number.
+    """
 
     data: Any
     label: Any = None
@@ -73,6 +84,7 @@ class TableSpec:
     drop_missing_labels: bool = False
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "data", join_rows(self.data))
         for keyword in "ignore", "categorical":
             listed = getattr(self, keyword)
             try:
@@ -84,6 +96,8 @@ class TableSpec:
             raise SettingError("label is a model's settings; pass those as model=...")
         for role in ROLES:
             if (value := getattr(self, role)) is None or isinstance(value, str):
+                continue
+            if role == "offset" and isinstance(value, Real):
                 continue
             if isinstance(value, Set | Mapping) or not hasattr(value, "__len__"):
                 raise SettingError(
@@ -101,7 +115,8 @@ class TableSpec:
     @property
     def has_arrays(self) -> bool:
         """Whether the order of a list of files must be kept. A list of names counts too."""
-        return any(not isinstance(getattr(self, role), str | ColumnNames | None) for role in ROLES)
+        values = (getattr(self, role) for role in ROLES)
+        return not all(isinstance(value, str | ColumnNames | Real | None) for value in values)
 
     def list_names(self) -> list[str]:
         """Return the roles' columns that are sure to be given by name."""
@@ -117,6 +132,8 @@ class TableSpec:
             value = getattr(self, role)
             if value is None or isinstance(value, str):
                 names[role] = () if value is None else (value,)
+            elif isinstance(value, Real) and value == 0:
+                names[role] = ()
             elif role in _PLURAL_ROLES and _lists_columns(value, columns):
                 names[role] = tuple(value)
             else:

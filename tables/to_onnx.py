@@ -86,8 +86,9 @@ def _list_keys(feature: Feature) -> tuple[Array, Ints] | None:
         return None
     words = feature.vocabulary.to_pylist()
     if feature.kind is Kind.CODE and words and all(map(_is_float64, words)):
-        return np.array(list(map(float, words))), np.arange(len(words))
-    codes = feature.codes | {"": -1}
+        numbers = {float(word): code for word, code in feature.matcher.codes.items()}
+        return np.array(list(numbers)), np.array(list(numbers.values()))
+    codes = {**feature.matcher.trimmed_codes, **feature.matcher.codes, "": -1}
     return np.array(list(codes), object), np.array(list(codes.values()))
 
 

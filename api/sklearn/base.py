@@ -1,6 +1,7 @@
 """What the estimators share: checking inputs, fitting, and predicting classes or numbers."""
 
 import numbers
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
@@ -77,6 +78,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             n_valid = valid_table.shape[0]
             valid_weights = _check_weights("sample_weight_val", sample_weight_val, n_valid)
             valid = valid_table, self._check_labels(y_val), valid_weights
+        self._columns = _list_names(table)  # The model leaves out any that holds the labels.
         self.model_ = train(
             table,
             labels,
@@ -108,9 +110,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _call(self, method: str, X: Any) -> Array:
         """Call one of the model's methods that predict."""
         check_is_fitted(self)
-        table = _check_features(self, X, self.model_.features)
+        table = _check_features(self, X, self._list_columns())
         predictions: Array = getattr(self.model_, method)(table, threads=self.threads)
         return predictions
+
+    def _list_columns(self) -> list[str]:
+        """Return the names of the columns of `X`. A pickle of 0.1.0 has them in its model only."""
+        return list(vars(self).get("_columns", self.model_.features))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "model_" in vars(self)
@@ -248,10 +254,10 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     def _for_all_classes(self, values: Array, fill: float) -> Array:
         """Add a column of `fill` for each class whose rows were all held out or had no weight."""
-        if values.shape[1] == len(self.classes_):
-            return values
+        ours = [unicodedata.normalize("NFC", c) if isinstance(c, str) else c for c in self.classes_]
+        positions = {label: position for position, label in enumerate(ours)}
         whole = np.full((len(values), len(self.classes_)), fill)
-        whole[:, np.searchsorted(self.classes_, self.model_.classes or ())] = values
+        whole[:, [positions[label] for label in self.model_.classes or ()]] = values
         return whole
 
 

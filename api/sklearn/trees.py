@@ -35,7 +35,7 @@ class _Trees(Estimator):
         """Each feature's share of the gain of all splits. They are all 0 if there is no split."""
         check_is_fitted(self)
         by_name = self.model_.importance("gain")
-        gains = np.array([by_name[name] for name in self.model_.features], np.float64)
+        gains = np.array([by_name.get(name, 0.0) for name in self._list_columns()], np.float64)
         return gains / (gains.sum() or 1.0)
 
 

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,15 @@ def rows_per_batch(n_columns: int) -> int:
     return max(4096, min(65536, _BATCH_CELLS // max(n_columns, 1)))
 
 
+class EdgeRow(NamedTuple):
+    """One of the first or last rows of a text file."""
+
+    row: int
+    fields: Mapping[str, str]
+    #: Whether it has a word such as Total that the rows near it lack.
+    has_sole_word: bool
+
+
 @dataclass(frozen=True)
 class ChunkInfo:
     """What inspecting a chunk showed. Row numbers count from the chunk's start."""
@@ -46,6 +55,7 @@ class ChunkInfo:
     #: Lines of bare delimiters, which are not among its rows.
     n_blank: int = 0
     warnings: tuple[str, ...] = ()
+    edge_rows: Sequence[EdgeRow] = ()
 
 
 class Readable(Protocol):
@@ -126,15 +136,27 @@ class Source:
     delimiter: str | None = None
     #: The encoding of its text, if that was detected.
     encoding: str | None = None
+    edge_rows: Sequence[EdgeRow] = ()
 
     def __post_init__(self) -> None:
         is_sparse = any(getattr(chunk, "is_sparse", False) for chunk in self.chunks)
         check_width(self.name, len(self.columns), is_sparse=is_sparse or self.format == "libsvm")
         if len(set(self.columns)) < len(self.columns):
-            ((name, _),) = Counter(self.columns).most_common(1)
-            remedy = "; rename one, or give Files(names=[...], header=True) (--names, --header)"
-            remedy *= self.format == "csv"
-            raise DataError(f"{self.name} has more than one column named {name!r}{remedy}")
+            self._set_repeats_aside()
+
+    def _set_repeats_aside(self) -> None:
+        """Make a name that several columns have unreadable. The later ones keep their positions."""
+        remedy = " (Files(names=[...], header=True) gives other names)" * (self.format == "csv")
+        columns, counts = [], Counter[str]()
+        unreadable, non_features = dict(self.unreadable), dict(self.non_features)
+        for name in self.columns:
+            counts[name] += 1
+            columns.append(name if counts[name] == 1 else f"{name} ({counts[name]})")
+            if counts[name] > 1:
+                problem = f"{self.name} has more than one column named {name!r}{remedy}"
+                unreadable |= dict.fromkeys([name, columns[-1]], problem)
+                non_features[columns[-1]] = "a repeated name"
+        vars(self).update(columns=tuple(columns), unreadable=unreadable, non_features=non_features)
 
 
 def split_columns(schema: pa.Schema) -> tuple[tuple[str, ...], dict[str, str]]:

@@ -17,15 +17,16 @@ from ..schema.column_stats import profile_strings, shift_rows
 from ..schema.kinds import ColumnStats
 from ..shards.batch import to_one_array
 from . import csv_cuts
-from .chunks import ChunkInfo, Columns, FileChunk, Mapper, Source
+from .chunks import ChunkInfo, Columns, EdgeRow, FileChunk, Mapper, Source
 from .csv_cuts import Dialect
+from .csv_edges import LAST_ROWS, drop_footer, find_edge_rows
 from .csv_head import OPEN_QUOTE, find_layout
 from .read_options import name_option
 from .text import NAME_IT, BadRowError, Text
 
 CHUNK_BYTES = 8 << 20
 _RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.DOTALL)
-_DELIMITER_NAMES = {";": "semicolons", "\t": "tabs", "|": "bars"}
+_DELIMITER_NAMES = {";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,11 @@ class CsvChunk(FileChunk):
         file, n_rows, n_blank, is_clean = self.file, 0, 0, True
         parsed = list(dict.fromkeys([*names, *saved_names]))
         stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
-        encodings, warnings = set(), set()
+        encodings, warnings, edge_rows = set(), set(), list[EdgeRow]()
         unnamed = [position for position, name in enumerate(self.header) if names and not name]
         try:
             for raw in self._blocks():
+                self._check_length(raw)
                 block, encoding, n_dropped = self._prepare(raw)
                 self._check_quotes(block)
                 table = self._parse(block, [*self._locate(parsed), *unnamed])
@@ -71,13 +73,16 @@ class CsvChunk(FileChunk):
                     for position, column in zip(unnamed, table.columns[len(parsed) :], strict=False)
                     if column.null_count < len(column)
                 }
-                n_rows, n_blank = n_rows + len(table), n_blank + n_dropped
+                rows = range(n_rows, n_rows + len(table))
+                edge_rows += find_edge_rows(block, rows, self.dialect, self.header)
+                n_rows, n_blank = rows.stop, n_blank + n_dropped
                 is_clean &= block is raw
                 encodings.add(encoding)
         except BadRowError as error:
             return ChunkInfo(n_rows + error.args[0], {}, fault=error.args[1])
         detected, chunk = frozenset(filter(None, encodings)), replace(self, is_clean=is_clean)
-        return ChunkInfo(n_rows, stats, None, chunk, detected, n_blank, tuple(sorted(warnings)))
+        info = ChunkInfo(n_rows, stats, None, chunk, detected, n_blank, tuple(sorted(warnings)))
+        return replace(info, edge_rows=edge_rows[:1] + edge_rows[1:][-LAST_ROWS:])
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         positions = self._locate(names)
@@ -97,9 +102,14 @@ class CsvChunk(FileChunk):
 
     def _blocks(self) -> Iterator[bytes]:
         """Yield the chunk's bytes in runs of whole records."""
+        if n_lines := self.file.options.skip_footer:
+            return drop_footer(self._read_blocks(), n_lines, self.dialect.delimiter)
+        return self._read_blocks()
+
+    def _read_blocks(self) -> Iterator[bytes]:
         with self.text.open() as stream:
             if self.stop is not None:
-                if self.stop - self.start > MAX_LINE_BYTES + CHUNK_BYTES:
+                if self.stop - self.start > MAX_LINE_BYTES + CHUNK_BYTES + 2:
                     raise BadRowError(0, f"it or a later row never ends: {TOO_LONG}; check quotes")
                 before = stream.read_at(1, self.start - 1) if self.start else b""
                 yield _join_line_end(before, stream.read_at(self.stop - self.start, self.start))
@@ -127,6 +137,15 @@ class CsvChunk(FileChunk):
             reason = f"it is not {self.text.encoding or 'utf-8'} text; {NAME_IT}"
             raise BadRowError(len(self._parse(block[:length], ())), reason) from None
 
+    def _check_length(self, block: bytes) -> None:
+        """Refuse a record that is too long. It would take most of a block, and so its middle."""
+        if len(block) > MAX_LINE_BYTES:
+            view = memoryview(block)
+            start, _ = csv_cuts.whole_records(view[: len(block) // 2], self.dialect)
+            length, _ = csv_cuts.whole_records(view[start:], self.dialect, first=True)
+            if (length - 1 if length else len(block) - start) > MAX_LINE_BYTES:
+                raise BadRowError(len(self._parse(self._prepare(block[:start])[0], ())), TOO_LONG)
+
     def _check_quotes(self, block: bytes) -> None:
         """Refuse an open quote. Arrow would take all that follows for one field, in silence."""
         if b'"' in block:
@@ -146,7 +165,7 @@ class CsvChunk(FileChunk):
             int(row) - 1,
             f"it has {n_fields} fields, but the header has {expected}: {text[:80]!r}; correct the "
             f"row, or if {delimiter!r} is not the delimiter, give Files(delimiter=...) "
-            "(--delimiter)",
+            "(--delimiter). Files(skip_footer=N) (--skip-footer) leaves out notes at the end",
         )
 
 
@@ -191,6 +210,8 @@ def open_csv(text: Text, wanted: Set[str], chunk_bytes: int) -> Source:
     """Read the first lines. The chunks are plain byte ranges until `align_chunks` has seen them."""
     layout = find_layout(text, wanted)
     ranges = text.cut(layout.start, chunk_bytes) if layout.names else []
+    if ranges and text.file.options.skip_footer:
+        ranges = [(layout.start, None)]
     delimiter, notes = layout.dialect.delimiter, layout.notes
     if delimiter != "," and len(layout.names) > 1:
         notes = f"{_DELIMITER_NAMES.get(delimiter, repr(delimiter))} separate its fields", *notes

@@ -22,6 +22,11 @@ class Dialect(NamedTuple):
     #: Whether spaces may come before a field's opening quote.
     is_padded: bool = False
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether any run of spaces and tabs separates two fields."""
+        return self.is_padded and self.delimiter == " "
+
 
 class Scan(NamedTuple):
     """For each state that a range might start in: how it ends, and where records begin in it.
@@ -40,6 +45,8 @@ def _transitions(dialect: Dialect) -> Bytes2:
     table[ord(dialect.delimiter)] = _FIELD_START
     if dialect.is_padded:
         table[ord(" "), [RECORD_START, _FIELD_START]] = _FIELD_START
+    if dialect.is_aligned:
+        table[ord("\t")] = _FIELD_START
     table[[ord("\n"), ord("\r")]] = RECORD_START
     table[:, QUOTED] = QUOTED
     table[ord('"'), [RECORD_START, _FIELD_START, _AFTER_QUOTE]] = QUOTED
@@ -80,6 +87,9 @@ def drop_blanks(data: bytes, dialect: Dialect, *, keeps_rows: bool) -> tuple[byt
     Return the number of the last too. If there is nothing to take out, `data` itself comes back.
     """
     raw, delimiter = np.frombuffer(data, np.uint8), ord(dialect.delimiter)
+    if dialect.is_aligned:
+        out = np.empty(len(raw), np.uint8)
+        return out[: _close_gaps(raw, _transitions(dialect), out)].tobytes(), 0
     if not dialect.is_padded and not _may_have_blanks(raw, delimiter):
         return data, 0
     out = np.empty(len(raw), np.uint8)
@@ -129,6 +139,20 @@ def _drop_blanks(
         if state == RECORD_START:
             first = length
     return length, n_rows
+
+
+@kernel
+def _close_gaps(data: Bytes, transitions: Bytes2, out: Out[Bytes]) -> int:
+    """Write aligned `data` with one space between fields, and none around. Return the length."""
+    state, length, has_field = np.uint8(RECORD_START), 0, False
+    for byte in data:
+        is_after_gap, state = state == _FIELD_START, transitions[byte, state]
+        if state != _FIELD_START:
+            out[length] = 32
+            length += is_after_gap & has_field & (state != RECORD_START)
+            out[length] = byte
+            length, has_field = length + 1, state != RECORD_START
+    return length
 
 
 @kernel

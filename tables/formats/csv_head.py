@@ -1,13 +1,14 @@
 """The layout of a CSV file, found from its first lines: its delimiter, and where its names are."""
 
 import codecs
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from ...core.errors import DataError
-from ..limits import MAX_LINE_BYTES, TOO_LONG
+from ..limits import MAX_COLUMNS, MAX_LINE_BYTES, TOO_LONG, check_width
 from ..schema.column_format import BLANKS, fold_name
 from ..shards.batch import matrix_column_name
 from . import csv_cuts
@@ -18,6 +19,7 @@ from .text import HEAD_BYTES, NAME_IT, Text
 OPEN_QUOTE = "a quote opens here and is never closed"
 #: In a tie the first wins, since commas are also found inside numbers and sentences.
 _DELIMITERS = "\t;|,"
+_ALIGNED = Dialect(" ", is_padded=True)
 _MOST_RECORDS = 50
 _VALUE = re.compile(r"(?i)[-+\u2212]?(\.?\d[-+\d.,'\s:/etz]*|inf)|true|false")
 #: Each begins with the rarest character, which is the quickest to search for.
@@ -60,6 +62,8 @@ def find_layout(text: Text, wanted: Set[str]) -> CsvLayout:
         if is_whole or max(map(len, parsed.values())) > 2 or n_bytes > MAX_LINE_BYTES:
             break
         n_bytes = min(8 * n_bytes, MAX_LINE_BYTES + 1)
+    if len(parsed) > 1 and not _are_even(parsed.get(_ALIGNED, ())):
+        parsed.pop(_ALIGNED, None)  # Spaces are as likely to stand between words.
     dialect, *others = parsed
     if others:
         dialect = max(parsed, key=lambda candidate: _rate(parsed[candidate], wanted))
@@ -83,7 +87,16 @@ def _skip_preamble(head: bytes, options: ReadOptions) -> tuple[int, str]:
 
 def _list_dialects(body: bytes, delimiters: str) -> list[Dialect]:
     present = [mark for mark in delimiters if mark.encode() in body] or [delimiters[-1]]
-    return [Dialect(mark, mark != " " and f'{mark} "'.encode() in body) for mark in present]
+    dialects = [Dialect(mark, mark != " " and f'{mark} "'.encode() in body) for mark in present]
+    if delimiters == " ":
+        return [_ALIGNED, *dialects] if re.search(rb"(?m)^ |  |\t| \r?$", body) else dialects
+    return [*dialects, _ALIGNED] if len(delimiters) > 1 and b" " in body else dialects
+
+
+def _are_even(records: Sequence[_Record]) -> bool:
+    """Whether there are records, and all have one number of fields, which is above 1."""
+    widths = {len(record.fields) for record in records}
+    return len(widths) == 1 and widths != {1}
 
 
 def _read_records(
@@ -97,7 +110,7 @@ def _read_records(
             return
         stop = start + length if length else len(head)
         if raw := head[start:stop].rstrip(b"\r\n"):
-            fields = _split(_decode(text, raw, is_first=not n_records), dialect)
+            fields = split_fields(_decode(text, raw, is_first=not n_records), dialect)
             if any(fields):
                 n_records += 1
                 yield _Record(fields, start, stop)
@@ -116,12 +129,17 @@ def _decode(text: Text, line: bytes, *, is_first: bool) -> str:
         return line.decode(errors="replace")
 
 
-def _split(line: str, dialect: Dialect) -> list[str]:
-    if '"' not in line:
-        return [field.strip() for field in line.split(dialect.delimiter)]
-    mark, padding = re.escape(dialect.delimiter), " *" * dialect.is_padded
-    field = re.compile(rf'(?:{padding}"((?:[^"]++|"")*+)")?([^{mark}]*){mark}')
-    pairs = field.findall(line + dialect.delimiter)
+def split_fields(line: str, dialect: Dialect) -> list[str]:
+    """Return a record's fields, trimmed. It stops at one more than a table may have."""
+    if dialect.is_aligned:
+        field = re.compile(r'(?=[^ \t])(?:"((?:[^"]++|"")*+)")?([^ \t]*)')
+    elif '"' in line:
+        mark, padding = re.escape(dialect.delimiter), " *" * dialect.is_padded
+        field = re.compile(rf'(?:{padding}"((?:[^"]++|"")*+)")?([^{mark}]*){mark}')
+        line += dialect.delimiter
+    else:
+        return [text.strip() for text in line.split(dialect.delimiter, MAX_COLUMNS)]
+    pairs = (match.groups("") for match in itertools.islice(field.finditer(line), MAX_COLUMNS + 1))
     return [(quoted.replace('""', '"') + rest).strip() for quoted, rest in pairs]
 
 
@@ -150,7 +168,8 @@ def _is_value(field: str) -> bool:
 def _has_word_above_values(record: _Record, later: Sequence[_Record]) -> bool:
     for position, field in enumerate(record.fields):
         if not _is_value(field) and field.lower() not in BLANKS:
-            below = [cell for r in later for cell in r.fields[position : position + 1] if cell]
+            cells = (cell for r in later for cell in r.fields[position : position + 1])
+            below = [cell for cell in cells if cell.lower() not in BLANKS]
             if 2 * sum(map(_is_value, below)) > len(below):
                 return True
     return False
@@ -209,17 +228,23 @@ def _lay_out(
 ) -> CsvLayout:
     """Return the layout of a file whose first records, in this dialect, are these."""
     file, options, notes = text.file.name, text.file.options, []
+    blanks = {"?", *(options.missing or ())} - {""}
+    masked = [r._replace(fields=["NA" if x in blanks else x for x in r.fields]) for r in records]
     has_header = False if options.header is None and options.names else options.header
     if has_header is not False and options.skip_rows is None:
-        at = _find_header(records, wanted)
-        if has_header := has_header or _has_header(text, records[at:], wanted):
+        at = _find_header(masked, wanted)
+        if has_header := has_header or _has_header(text, masked[at:], wanted):
             if at:
                 title = next(filter(None, records[0].fields))[:40]
                 notes.append(f"{at} line(s) above the header are passed over, from {title!r}")
             records = records[at:]
     elif has_header is None:
-        has_header = _has_header(text, records, wanted)
+        has_header = _has_header(text, masked, wanted)
     first, rows = records[0], records[bool(has_header) :]
+    if len(first.fields) > MAX_COLUMNS:  # Those with no name count too.
+        check_width(
+            file, text.head(first.stop)[first.start :].count(dialect.delimiter.encode()) + 1
+        )
     names = first.fields if has_header else list(map(matrix_column_name, range(len(first.fields))))
     if options.names:
         if len(options.names) != len(names):

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ..schema.kinds import is_text
+from ..schema.kinds import is_binary, is_text
+from .arrays import convert_pandas_type, import_pandas_types
 from .chunks import Columns, FileChunk, Source, rows_per_batch, split_columns
 from .files import File
 
@@ -23,6 +24,7 @@ class IpcChunk(FileChunk):
         with self.file.open() as stream:
             open_reader = pa.ipc.open_stream if self.batches is None else pa.ipc.open_file
             schema = open_reader(stream).schema
+            import_pandas_types(schema)
             stream.seek(0)
             fields = sorted(map(schema.get_field_index, names)) or [0]
             options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
@@ -31,7 +33,9 @@ class IpcChunk(FileChunk):
                 whole.validate(full=True)  # Arrow trusts a file's offsets.
                 for start in range(0, len(whole), size):
                     part = whole[start : start + size]
-                    yield dict(zip(part.schema.names, part.columns, strict=True))
+                    yield dict(
+                        zip(part.schema.names, map(convert_pandas_type, part.columns), strict=True)
+                    )
 
 
 def open_ipc(file: File) -> Source:
@@ -46,7 +50,7 @@ def open_ipc(file: File) -> Source:
             step = max(1, len(batches) * _CHUNK_BYTES // stream.size())
             chunks = tuple(IpcChunk(file, batches[at : at + step]) for at in batches[::step])
         columns, non_features = split_columns(schema)
-    plain = not any(map(is_text, schema.types))
+    plain = not any(is_text(stored) or is_binary(stored) for stored in schema.types)
     return Source(
         file.name, columns, chunks, "arrow", non_features, needs_scan=True, is_plain=plain
     )

@@ -1,7 +1,7 @@
 """Tables that are already in memory: anything with the Arrow stream interface, and matrices."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from ...core.tensors import Parcel
 from ..limits import check_width
 from ..schema.column_stats import profile_typed
 from ..schema.kinds import ColumnStats, profile_type
-from ..shards.batch import Batch, matrix_column_name, to_arrow, to_one_array
+from ..shards.batch import Batch, matrix_column_name, to_one_array
 from ..shards.sparse import SparseRows, is_scipy_sparse
+from .arrays import convert_pandas_types, to_arrow
 from .chunks import ChunkInfo, Source, split_columns
 
 
@@ -75,19 +76,48 @@ def is_matrix(data: Any) -> bool:
     return (isinstance(data, np.ndarray) or is_scipy_sparse(data)) and data.ndim == 2
 
 
+def join_rows(data: Any) -> Any:
+    """Return a list of rows as one table: dicts as columns, and lists or arrays as a matrix."""
+    if not isinstance(data, list | tuple) or not data:
+        return data
+    if all(isinstance(row, Mapping) and any(map(_is_scalar, row.values())) for row in data):
+        names = dict.fromkeys(name for row in data for name in row)
+        return {name: [row.get(name) for row in data] for name in names}
+    if not all(isinstance(row, list | tuple | np.ndarray) for row in data):
+        return data
+    blocks = [row if isinstance(row, np.ndarray) else np.array(row, object) for row in data]
+    try:
+        return np.vstack(blocks)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"the rows of a list must have one length: {error}") from None
+
+
+def _is_scalar(value: Any) -> bool:
+    is_column = isinstance(value, Iterable) or hasattr(value, "__arrow_c_array__")
+    return isinstance(value, str | bytes) or not is_column or getattr(value, "ndim", None) == 0
+
+
 def open_memory(data: Any, name: str, matrix_columns: Sequence[str] | None = None) -> Source:
     """Wrap an object. An array's columns are `matrix_columns`, or else f0, f1 and so on."""
     pandas = sys.modules.get("pandas")
     if pandas is not None and isinstance(data, pandas.DataFrame):
         # Its Arrow stream would turn the row index into a feature.
         return _open_columns(name, [(str(label), column) for label, column in data.items()])
+    if isinstance(data, Mapping):
+        return _open_dict(name, data)
     if is_scipy_sparse(data):
         rows = SparseRows.from_scipy(data, name)
         check_width(name, data.shape[1], is_sparse=True)
         columns = tuple(matrix_columns or map(matrix_column_name, range(data.shape[1])))
         return Source(name, columns, (MemoryChunk(name, columns, rows),))
     if not isinstance(data, np.ndarray):
-        table = _to_table(data, name)
+        try:
+            table = convert_pandas_types(_to_table(data, name))
+        except DataError:
+            if not hasattr(data, "get_columns"):
+                raise
+            # Polars has types that Arrow lacks.
+            return _open_columns(name, [(column.name, column) for column in data.get_columns()])
         columns, non_features = split_columns(table.schema)
         chunk = MemoryChunk(name, columns, Parcel(table))
         return Source(name, columns, (chunk,), non_features=non_features, is_plain=False)
@@ -99,6 +129,18 @@ def open_memory(data: Any, name: str, matrix_columns: Sequence[str] | None = Non
         return _open_columns(name, list(zip(columns, data.T, strict=True)))
     matrix = np.asarray(data, np.float64 if data.itemsize > 8 else data.dtype.newbyteorder("="))
     return Source(name, columns, (MemoryChunk(name, columns, matrix),))
+
+
+def _open_dict(name: str, data: Mapping[Any, Any]) -> Source:
+    """Wrap a dict of columns. A single value stands in every row, and only such make one row."""
+    columns = {k: list(v) if isinstance(v, Iterator) else v for k, v in data.items()}
+    lengths = {len(values): key for key, values in columns.items() if not _is_scalar(values)}
+    if len(lengths) > 1:
+        shown = " and ".join(f"{key!r} has {n:,}" for n, key in list(lengths.items())[:2])
+        raise DataError(f"the columns of {name} must have as many values, but {shown}")
+    n_rows = next(iter(lengths), 1)
+    filled = [(str(key), [v] * n_rows if _is_scalar(v) else v) for key, v in columns.items()]
+    return _open_columns(name, filled)
 
 
 def _open_columns(name: str, columns: Sequence[tuple[str, Any]]) -> Source:
@@ -115,11 +157,11 @@ def _open_columns(name: str, columns: Sequence[tuple[str, Any]]) -> Source:
 
 
 def _to_table(data: Any, name: str) -> pa.Table:
-    if not hasattr(data, "__arrow_c_stream__") and not isinstance(data, dict):
+    if not hasattr(data, "__arrow_c_stream__"):
         raise DataError(
             "data must be a path, a folder, a glob, a URI, a list of those, a 2-D NumPy array, a "
-            "SciPy sparse matrix or a table with the Arrow stream interface, not a "
-            f"{type(data).__name__}"
+            "SciPy sparse matrix, a dict of columns or a table with the Arrow stream interface, "
+            f"not a {type(data).__name__}"
         )
     try:
         return data if isinstance(data, pa.Table) else pa.table(data)

@@ -1,6 +1,9 @@
 """Parquet files, in chunks of whole row groups."""
 
-from collections.abc import Iterator, Sequence
+import base64
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..limits import check_width
-from ..schema.column_format import BLANKS
-from ..schema.column_stats import looks_like_dates
-from ..schema.kinds import ColumnStats, is_text, profile_type
+from ..schema.column_stats import are_quantities, looks_like_dates
+from ..schema.kinds import ColumnStats, Kind, is_binary, is_text, profile_type
+from .arrays import convert_pandas_type, import_pandas_types
 from .chunks import ChunkInfo, Columns, FileChunk, Source, rows_per_batch, split_columns
 from .files import File
 
@@ -22,59 +25,82 @@ _CHUNK_ROWS = 1 << 17
 class ParquetChunk(FileChunk):
     row_groups: range
     info: ChunkInfo
-    #: Columns of strings that may be dates, which only reading them can show.
-    dated: frozenset[str]
+    #: Columns of strings that may be dates or numbers, which only reading them can show.
+    doubtful: frozenset[str]
 
     def inspect(self, names: Sequence[str]) -> ChunkInfo:
-        if not (dated := [name for name in names if name in self.dated]):
+        if not (read := [name for name in names if name in self.doubtful]):
             return self.info
-        return ChunkInfo(self.info.n_rows, {**self.info.stats, **super().inspect(dated).stats})
+        return ChunkInfo(self.info.n_rows, {**self.info.stats, **super().inspect(read).stats})
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         with self.file.open() as stream:
-            reader = pq.ParquetFile(
+            reader = _open_reader(
                 stream, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
             )
             size = rows_per_batch(len(names))
             for batch in reader.iter_batches(size, self.row_groups, names, use_threads=False):
-                yield {name: batch.column(name) for name in names}
+                yield {name: convert_pandas_type(batch.column(name)) for name in names}
+
+
+def _open_reader(stream: pa.NativeFile, **options: Any) -> pq.ParquetFile:
+    # In nanoseconds, Spark's timestamps would wrap around outside 1677 to 2262.
+    reader = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us", **options)
+    return _open_reader(stream, **options) if import_pandas_types(reader.schema_arrow) else reader
 
 
 def open_parquet(file: File) -> Source:
-    """Index a file from its footer alone, unless it has dates as strings."""
+    """Index a file from its footer alone, unless it has dates or numbers as strings."""
     with file.open() as stream:
-        reader = pq.ParquetFile(stream)
+        reader = _open_reader(stream)
         metadata, schema = reader.metadata, reader.schema_arrow
         columns, non_features = split_columns(schema)
         check_width(file.name, len(columns))
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         positions = {metadata.schema.column(i).path: i for i in range(metadata.num_columns)}
         # The first chunk speaks for the whole file.
-        stats, dated, filled = {}, set(), [group for group in groups if group.num_rows]
+        stats, doubtful, filled = {}, set(), [group for group in groups if group.num_rows]
         for field in schema:
             at = positions.get(field.name)
             statistics = [None if at is None else group.column(at).statistics for group in filled]
-            if is_text(field.type) and _may_be_dates(statistics):
-                dated.add(field.name)
+            if (is_text(field.type) or is_binary(field.type)) and _may_be_parsed(statistics):
+                doubtful.add(field.name)
             else:
                 stats[field.name] = _profile(file.name, field.type, metadata.num_rows, statistics)
+    for name in _list_categoricals(metadata.metadata or {}) & stats.keys():
+        stats[name] = [
+            replace(s, kind=Kind.CODE) if s.kind is Kind.NUMBER else s for s in stats[name]
+        ]
     chunks, first, n_rows = [], 0, 0
     for index, group in enumerate(groups):
         n_rows += group.num_rows
         if n_rows >= _CHUNK_ROWS or (n_rows and index + 1 == len(groups)):
             info = ChunkInfo(n_rows, stats)
-            chunks.append(ParquetChunk(file, range(first, index + 1), info, frozenset(dated)))
+            chunks.append(ParquetChunk(file, range(first, index + 1), info, frozenset(doubtful)))
             first, n_rows, stats = index + 1, 0, {}
     source = Source(file.name, columns, tuple(chunks), "parquet", non_features)
-    return replace(source, needs_scan=True, is_plain=False) if dated else source
+    return replace(source, needs_scan=True, is_plain=False) if doubtful else source
 
 
-def _may_be_dates(statistics: Sequence[pq.Statistics | None]) -> bool:
-    """Whether a column of strings may be dates, by its least and its greatest value."""
+def _list_categoricals(metadata: Mapping[bytes, bytes]) -> set[str]:
+    """Return the columns that were categories when written. Arrow restores only those of text."""
+    names = set()
+    with contextlib.suppress(LookupError, TypeError, ValueError, OSError):
+        columns = json.loads(metadata[b"pandas"])["columns"]
+        names |= {str(c["name"]) for c in columns if c["pandas_type"] == "categorical"}
+    with contextlib.suppress(LookupError, ValueError, OSError):
+        written = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(metadata[b"ARROW:schema"])))
+        names |= {field.name for field in written if pa.types.is_dictionary(field.type)}
+    return names
+
+
+def _may_be_parsed(statistics: Sequence[pq.Statistics | None]) -> bool:
+    """Whether a column of strings may be dates or numbers, by its least and its greatest value."""
     if not statistics or statistics[0] is None or not statistics[0].has_min_max:
         return True
-    ends = [end.decode(errors="replace") for end in (statistics[0].min_raw, statistics[0].max_raw)]
-    return all(end.strip().lower() in BLANKS for end in ends) or looks_like_dates(pa.array(ends))
+    raw = statistics[0].min_raw, statistics[0].max_raw
+    ends = pa.array([end.decode(errors="replace") for end in raw])
+    return are_quantities(ends) or looks_like_dates(ends)
 
 
 def _profile(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ...core.checks import Check, check_flag, integer
+from ...core.checks import Check, check_flag, integer, to_python
 from ...core.errors import SettingError, list_choices
 from ...core.public import public
 from ...core.settings import SettingsBase, setting
@@ -52,7 +52,8 @@ def _check_delimiter(name: str, value: Any) -> str:
 
 
 def _check_words(name: str, value: Any) -> tuple[str, ...]:
-    words = value if isinstance(value, list | tuple) else [value]
+    value = to_python(value)
+    words = list(map(to_python, value)) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(word, str | int | float) for word in words):
         raise SettingError(f"{name} must be a list of words, not {value!r:.80}")
     return tuple(str(word).strip() for word in words)
@@ -66,6 +67,9 @@ class ReadOptions(SettingsBase):
     encoding: str | None = setting(None, _check_encoding, "A Python codec, such as cp1251.")
     delimiter: str | None = setting(None, _check_delimiter, "One character, or tab.")
     skip_rows: int | None = setting(None, integer(0), "The number of lines above the header.")
+    skip_footer: int | None = setting(
+        None, integer(0, 10_000), "The number of lines under the rows, such as totals or notes."
+    )
     header: bool | None = setting(
         None, check_flag, "Whether a line names the columns. If none does, they are f0, f1..."
     )

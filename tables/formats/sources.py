@@ -69,7 +69,14 @@ def open_sources(
 
         return [open_dataset(data, name, mapper)]
     if not (locations := list_locations(data)):
-        return [open_memory(data, name, matrix_columns)]
+        if not isinstance(data, list | tuple):
+            return [open_memory(data, name, matrix_columns)]
+        if any(map(is_location, data)):
+            raise DataError(
+                f"{name} is a list of both files and other things; give files or frames"
+            )
+        frames = [open_memory(item, f"frame {i} of {name}") for i, item in enumerate(data, 1)]
+        return _match_names(frames, wanted)
     files = [file for location in locations for file in find_files(location)]
     path, count = Counter(file.path for file in files).most_common(1)[0]
     if count > 1:
@@ -178,6 +185,7 @@ def rename(source: Source, names: dict[str, str]) -> Source:
         aliases=rekey(aliases),
         non_features=rekey(source.non_features),
         constants=rekey(source.constants),
+        unreadable=rekey(source.unreadable),
     )
 
 

@@ -163,6 +163,10 @@ class LineChunk(FileChunk):
         """Yield runs of whole lines, in which every line end is a line feed."""
         for block in self._read_all() if self.stop is None else self._read_range(self.stop):
             block = block.removeprefix(codecs.BOM_UTF8).replace(b"\r", b"\n")
+            if len(block) > MAX_LINE_BYTES:
+                lengths = [len(line) for line in block.split(b"\n") if line.strip()]
+                if max(lengths, default=0) > MAX_LINE_BYTES:
+                    raise BadRowError(lengths.index(max(lengths)), TOO_LONG)
             try:
                 yield self.text.decode(block)[0]
             except UnicodeDecodeError as error:

@@ -77,15 +77,6 @@ def parse(strings: pa.Array, kind: Kind, column_format: ColumnFormat) -> pa.Arra
     return numerals.parse(strings, column_format.decimal or ".", column_format.is_grouped)
 
 
-def normalize_accents(strings: pa.Array) -> pa.Array:
-    """Return text in Unicode's composed form, NFC, so that an accent has one spelling."""
-    is_other = pc.invert(pc.string_is_ascii(strings)).fill_null(False)
-    if not pc.any(is_other).as_py():
-        return strings
-    composed = [unicodedata.normalize("NFC", s) for s in strings.filter(is_other).to_pylist()]
-    return pc.replace_with_mask(strings, is_other, pa.array(composed, strings.type))
-
-
 def fold_case(text: str) -> str:
     """Return what two spellings of one name have in common: no case, and no stray spaces."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())

@@ -1,5 +1,6 @@
 """Profiling a column's values: their kinds, and how they are written."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,9 +8,10 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..formats.arrays import decode
 from . import dates, numerals
 from .column_format import trim_and_nullify
-from .kinds import ColumnStats, Kind, Notation, is_text, profile_type
+from .kinds import FEW_WORDS, ColumnStats, Kind, Notation, is_binary, is_text, profile_type
 
 _HEAD = 64
 _UNIT = r"(\p{Sc}|%|\p{Z}\pL{1,3})?"
@@ -28,7 +30,7 @@ _PATTERNS = [
 ]
 #: Any value that matches a pattern matches this, which is much quicker to try.
 _MAYBE = r"(?i)[0-9\x{660}-\x{669}\x{ff10}-\x{ff19}]|^[-+]?(inf|true|false)"
-_MAYBE_DATE = re.compile(r"\d[-/.]\d\d?[-/.]\d|[a-z]\W+\d.*\d\d\b|^\s*\d\d?:\d\d", re.IGNORECASE)
+_MAYBE_DATE = re.compile(r"(?i)\d[-/.]\d\d?[-/.]\d|\d{4}|[a-z]\W+\d.*\d\d\b|^\s*\d\d?:\d\d")
 _DATE = f"(?i)^({'|'.join(re.sub(r'[?]P<[a-z_]+>', '', p) for p in dates.PATTERNS.values())})$"
 #: A plain number that could not be a whole one with a point between its thousands.
 _SURE_POINT = r"\.(\d{0,2}$|\d{4}|\d*[eE])|(^[-+]?(0\d*)?|\d{4})\."
@@ -54,8 +56,10 @@ def profile_strings(
             row = pc.index(rows, True).as_py()
             value = trimmed[row].as_py()[:60]
             sole = value if len(distinct) == 1 else None
-            count = pc.sum(rows).as_py()
-            stats.append(ColumnStats(kind, count, source, value, row, notation=notation, sole=sole))
+            seen = ColumnStats(kind, pc.sum(rows).as_py(), source, value, row, notation=notation)
+            some = distinct.filter(matches_form)[: FEW_WORDS + 1] if kind is Kind.TEXT else ()
+            words = frozenset(word.as_py()[:60] for word in some)
+            stats.append(replace(seen, sole=sole, words=words))
 
     rest = pc.match_substring_regex(distinct, _MAYBE)
     is_word = pc.invert(rest)
@@ -84,7 +88,8 @@ def _profile_plain_numbers(source: str, strings: pa.Array, numbers: pa.Array) ->
         elif (index := _find(strings, r"\.")) >= 0:
             notation, row = Notation.POINT_OR_GROUP, index
     value = strings[row].as_py()[:60]
-    stats = ColumnStats(Kind.NUMBER, count, source, value, row, notation=notation)
+    total = pc.sum(numbers).as_py()
+    stats = ColumnStats(Kind.NUMBER, count, source, value, row, notation=notation, total=total)
     return [_with_range(stats, numbers, is_whole=notation is Notation.CLEAR)]
 
 
@@ -105,17 +110,36 @@ def looks_like_dates(strings: pa.Array) -> bool:
     return bool(words) and _find(pc.utf8_trim_whitespace(pa.array(words)), _DATE) >= 0
 
 
+def are_quantities(strings: pa.Array) -> bool:
+    """Whether every value is blank or a number. One with a leading zero is a code."""
+    try:
+        numerals.parse_plain(trimmed := trim_and_nullify(strings, None))
+    except pa.ArrowInvalid:
+        return False
+    return _find(trimmed, r"^0\d") < 0
+
+
+def _profile_typed_text(like: ColumnStats, column: pa.ChunkedArray) -> list[ColumnStats]:
+    first = pc.index(column.is_valid(), True).as_py() if column.null_count else 0
+    head = decode(column[first : first + _HEAD].combine_chunks())
+    if looks_like_dates(head):
+        parsed = profile_strings(like.source, decode(column.combine_chunks()), None)
+        return [s if s.kind is Kind.TIME else replace(s, kind=Kind.TEXT) for s in parsed]
+    if are_quantities(head) and are_quantities(strings := decode(column.combine_chunks())):
+        has_spaces = _find(strings, r"^[\s\pZ]+$") >= 0
+        notation = Notation.AS_TEXT_WITH_SPACES if has_spaces else Notation.AS_TEXT
+        return [replace(like, notation=notation)]
+    return [like]
+
+
 def profile_typed(source: str, column: pa.Array | pa.ChunkedArray) -> list[ColumnStats]:
-    """Return the evidence of a typed column. Its strings are text, unless they spell dates."""
+    """Return the evidence of a typed column. Its strings may spell dates or numbers."""
     stats = profile_type(source, column.type, len(column) - column.null_count)
     if not stats:
         return []
-    if is_text(column.type):
-        first = pc.index(column.is_valid(), True).as_py() if column.null_count else 0
-        if looks_like_dates(column[first : first + _HEAD]):
-            strings = pa.chunked_array(column).cast(pa.large_string()).combine_chunks()
-            parsed = profile_strings(source, strings, None)
-            return [s if s.kind is Kind.TIME else replace(s, kind=Kind.TEXT) for s in parsed]
+    if is_text(column.type) or is_binary(column.type):
+        with contextlib.suppress(pa.ArrowInvalid):  # Reading it names the row that is not text.
+            return _profile_typed_text(stats[0], pa.chunked_array(column))
     is_whole = pa.types.is_integer(column.type)
     if is_whole or column.type in (pa.float32(), pa.float64(), pa.bool_()):
         return [_with_range(stats[0], column, is_whole=is_whole)]

@@ -25,6 +25,14 @@ _CLOCK = (
 )
 _ZONE = r" ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>[01]\d):?(?P<zone_minute>[0-5]\d)?)?"
 _TIME = f"(?:(?:t|,? +){_CLOCK}{_ZONE})?"
+_YEAR = r"(?:1[6-9]|2[01])\d\d"
+#: A month or a quarter stands for its first day. These rewrite it as that.
+_PERIODS = {
+    rf"({_YEAR})[-/m](0[1-9]|1[0-2]|{_NAME})": r"\1-\2-01",
+    rf"({_LOW})/({_YEAR})": r"\2-\1-01",
+    rf"({_NAME}){_GAP}({_YEAR})": r"\2-\1-01",
+    **{rf"({_YEAR})[- ]?q{n + 1}": rf"\1-{3 * n + 1}-01" for n in range(4)},
+}
 
 #: A value has the first notation that it matches.
 PATTERNS = {
@@ -38,7 +46,7 @@ PATTERNS = {
         Notation.SHORT_YEAR: r"\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d"
         rf"|\d\d?{_GAP}{_NAME}{_GAP}\d\d",
     }.items()
-} | {Notation.CLOCK: _CLOCK}
+} | {Notation.CLOCK: _CLOCK, Notation.MONTH: "|".join(_PERIODS)}
 
 _FIELDS = (
     rf"(?i)^{_WEEKDAY}(?P<a>\d{{1,4}}|{_NAME}){_NTH}{_GAP}(?P<b>\d\d?|{_NAME}){_NTH}{_GAP}"
@@ -54,6 +62,9 @@ def parse(strings: pa.Array, order: str | None) -> pa.Array:
         return _parse_iso(strings)
     encoded = strings.dictionary_encode()
     distinct = encoded.dictionary
+    if pc.any(pc.match_substring_regex(distinct, f"(?i)^({PATTERNS[Notation.MONTH]})$")).as_py():
+        for pattern, first_day in _PERIODS.items():
+            distinct = pc.replace_substring_regex(distinct, f"(?i)^{pattern}$", first_day)
     if not (fields := pc.extract_regex(distinct, f"(?i)^{_CLOCK}$")).null_count:
         microseconds = _read_clock(fields)
     elif not (fields := pc.extract_regex(distinct, _FIELDS)).null_count:

@@ -9,6 +9,11 @@ import pyarrow as pa
 
 from ...core.errors import DataError
 
+#: Among numbers, up to this many distinct words are slips, or stand for a missing value.
+FEW_WORDS = 4
+#: So are any words, if they are a smaller share of the values than this.
+_STRAY_SHARE = 0.05
+
 
 class Kind(enum.StrEnum):
     """The type of a column, as a model sees it."""
@@ -22,7 +27,7 @@ class Kind(enum.StrEnum):
     CODE = "code"
     #: Numbers in one shape for all rows: fixed-size lists, or Arrow's fixed-shape tensors.
     TENSOR = "tensor"
-    #: Other nested or binary values, which cannot be read.
+    #: Other nested or opaque values, which cannot be read.
     OTHER = "other"
     #: What looks like a number or a date and cannot be read as one, such as $5 or 13/13/2024.
     LOCAL = "local"
@@ -47,10 +52,19 @@ class Notation(enum.Enum):
     DAY_OR_MONTH = "01/02/2024"
     SHORT_YEAR = "01/02/24"
     CLOCK = "13:05"
+    MONTH = "2024-01"
+    AS_TEXT = "numbers in a column whose type is text"
+    AS_TEXT_WITH_SPACES = (
+        "the same, and values that are only spaces, which kept it from being parsed"
+    )
 
 
 def is_text(arrow_type: pa.DataType) -> bool:
     return arrow_type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_binary(arrow_type: pa.DataType) -> bool:
+    return arrow_type in (pa.binary(), pa.large_binary(), pa.binary_view())
 
 
 def kind_of_type(arrow_type: pa.DataType) -> Kind:
@@ -64,8 +78,10 @@ def kind_of_type(arrow_type: pa.DataType) -> Kind:
         return Kind.BOOLEAN
     if types.is_temporal(arrow_type) and not types.is_interval(arrow_type):
         return Kind.TIME
-    if is_text(arrow_type):
+    if is_text(arrow_type) or is_binary(arrow_type) or arrow_type == pa.uuid():
         return Kind.TEXT
+    if isinstance(arrow_type, pa.ExtensionType) and arrow_type.extension_name.startswith("pandas."):
+        return Kind.TIME if arrow_type.extension_name == "pandas.period" else Kind.TEXT
     return Kind.TENSOR if find_shape(arrow_type) else Kind.OTHER
 
 
@@ -103,6 +119,10 @@ class ColumnStats:
     sole: str | None = None
     #: The least and the greatest, if they are known to be whole numbers.
     ends: tuple[float, float] | None = None
+    #: Their sum, if they are plain numbers in a text file.
+    total: float = 0.0
+    #: Some distinct ones, if they are words in a text file: all, or one more than `FEW_WORDS`.
+    words: frozenset[str] = frozenset()
 
     def with_range(self, low: float | None, high: float | None, *, is_whole: bool) -> "ColumnStats":
         if low is None or high is None:
@@ -137,6 +157,7 @@ def infer_kind(
     """
     if len(stats) == 1 and stats[0].kind is Kind.NUMBER and not categorical:
         return Kind.NUMBER  # A sparse table may have millions of these.
+    stats = stats if categorical else _reread_by_neighbours(stats)
     counts: Counter[Kind] = Counter()
     firsts: dict[Kind, ColumnStats] = {}
     for seen in stats:
@@ -155,13 +176,18 @@ def infer_kind(
             role = "the label" if is_label else "categorical"
             raise DataError(f"column {name!r} is {tensor.describe()}, so it cannot be {role}")
     if categorical and counts.keys() != {Kind.BOOLEAN}:
-        # Codes in CSV keep their spelling, since 250.1 and 250.10 may be two diagnoses.
+        # Codes in CSV are text, since 250.1 and 250.10 may be two diagnoses.
         is_raw_text = not is_label and all(seen.row is not None for seen in stats)
         is_numeric = counts.keys() <= {Kind.NUMBER, Kind.CODE}
         return Kind.CODE if is_numeric and not is_raw_text else Kind.TEXT
     remedy = f"correct that, or read it as categories with categorical=[{name!r}] (--categorical)"
-    is_mostly_text = 2 * counts[Kind.TEXT] > counts.total()
-    if Kind.LOCAL in counts and not is_mostly_text:
+    text_share, words = (
+        counts[Kind.TEXT] / (counts.total() or 1),
+        {w for s in stats for w in s.words},
+    )
+    has_many_words = len(words) > FEW_WORDS and text_share >= _STRAY_SHARE
+    are_codes = text_share > 0.5 or (has_many_words and counts[Kind.TEXT] > counts[Kind.LOCAL])
+    if Kind.LOCAL in counts and not are_codes:
         raise DataError(
             f"{firsts[Kind.LOCAL].locate(name)} looks like a number or a date that cannot be "
             "read: a number takes no unit, currency, brackets or sign after it, and a date needs a "
@@ -169,20 +195,37 @@ def infer_kind(
         )
     if len(counts) <= 1:
         return next(iter(counts), Kind.NUMBER)
-    if is_mostly_text and not any(s.row is None and s.kind is not Kind.TEXT for s in stats):
+    if are_codes and not any(s.row is None and s.kind is not Kind.TEXT for s in stats):
         return Kind.TEXT  # Codes such as A1, B2 and 33 are all text, however the files are cut.
     if disagreement := _find_disagreeing_files(stats):
         one, other = disagreement
         raise DataError(f"column {name!r} is {one.describe()} but {other.describe()}; {remedy}")
-    if is_mostly_text:
+    if are_codes:
         return Kind.TEXT
     usual = max((kind for kind in counts if kind is not Kind.TEXT), key=counts.__getitem__)
     stray = next(seen for kind, seen in firsts.items() if kind is not usual)
     raise DataError(
         f"{stray.locate(name)} is not a {usual}, unlike {counts[usual]:,} of the column's "
-        f"{counts.total():,} values; {remedy}. If it means that the value is missing, pass "
-        f"Files(missing=[{stray.value!r}]) (--missing)"
+        f"{counts.total():,} values; {remedy}{advise_missing(stray.value)}"
     )
+
+
+def advise_missing(value: str) -> str:
+    return f"; if it means that the value is missing, pass Files(missing=[{value!r}]) (--missing)"
+
+
+def _reread_by_neighbours(stats: Sequence[ColumnStats]) -> Sequence[ColumnStats]:
+    """Return the evidence with those kinds changed that only the whole column can settle."""
+    notations = {seen.notation for seen in stats}
+    as_text = Notation.AS_TEXT, Notation.AS_TEXT_WITH_SPACES
+    if Notation.AS_TEXT_WITH_SPACES in notations and all(
+        seen.notation in as_text or seen.kind is Kind.NUMBER for seen in stats
+    ):
+        return [replace(seen, kind=Kind.NUMBER) for seen in stats]
+    if Notation.MONTH in notations and any(word[0].isdigit() for s in stats for word in s.words):
+        # Beside 2012-13, 2011-12 is no month.
+        return [replace(s, kind=Kind.TEXT) if s.notation is Notation.MONTH else s for s in stats]
+    return stats
 
 
 def _find_disagreeing_files(stats: Sequence[ColumnStats]) -> tuple[ColumnStats, ColumnStats] | None:

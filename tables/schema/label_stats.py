@@ -1,4 +1,4 @@
-"""What a scan of a table's labels and categories counts, and the features that follow from it."""
+"""What a scan of a table's labels and categories counts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,8 +11,7 @@ from ...core.errors import DataError
 from ...core.tensors import Parcel
 from ..limits import MAX_CLASSES
 from ..shards.row_split import RowSplit
-from .kinds import ColumnStats
-from .schema import Column, Feature, Target, normalize_class
+from .schema import Column, Target
 
 #: Several spellings of a class may be counted before they are found to be one.
 MOST_LABELS = 4 * MAX_CLASSES
@@ -61,6 +60,8 @@ class LabelStats:
     unseen_classes: Counter[str] = field(default_factory=Counter)
     #: By categorical column and word, the values such as NA that were taken for missing.
     blanks: Counter[tuple[str, str]] = field(default_factory=Counter)
+    #: How the labels were written, if they are numbers in a text file and `labels` is not None.
+    spellings: frozenset[str] = frozenset()
 
     def review(self, table: str) -> list[str]:
         """Refuse a table in which no row counts. Otherwise return what to warn of."""
@@ -84,12 +85,14 @@ def merge_label_stats(parts: Iterable[LabelStats]) -> LabelStats:
     counts: dict[str, list[Parcel]] = defaultdict(list)
     for part in parts:
         labels = None if total.labels is None or part.labels is None else total.labels + part.labels
+        is_few = labels is not None and len(labels) <= MOST_LABELS
         total = LabelStats(
             total.n_rows + part.n_rows,
             total.n_unlabelled + part.n_unlabelled,
-            labels if labels is not None and len(labels) <= MOST_LABELS else None,
+            labels if is_few else None,
             unseen_classes=total.unseen_classes + part.unseen_classes,
             blanks=total.blanks + part.blanks,
+            spellings=total.spellings | part.spellings if is_few else frozenset(),
         )
         for name, tables in part.counts.items():
             counts[name] += tables
@@ -100,24 +103,3 @@ def _total(parcels: Sequence[Parcel]) -> Parcel:
     table = pa.concat_tables(parcel.table for parcel in parcels)
     sums = table.group_by("value", use_threads=False).aggregate([("count", "sum")])
     return Parcel(pa.table({"value": sums["value"], "count": sums["count_sum"]}))
-
-
-def make_feature(column: Column, label_stats: LabelStats, stats: Sequence[ColumnStats]) -> Feature:
-    if not column.kind.is_categorical:
-        return Feature(column.name, column.kind, shape=stats[0].shape if stats else ())
-    (counts,) = label_stats.counts[column.name]
-    ordered = counts.table.sort_by([("count", "descending"), ("value", "ascending")])
-    return Feature(column.name, column.kind, ordered["value"].combine_chunks())
-
-
-def group_classes(labels: Counter[str | float]) -> list[list[str | float]]:
-    """Return the spellings of each class. That which the class takes comes first."""
-    groups = defaultdict(list)
-    for label in labels:
-        groups[normalize_class(label)].append(label)
-
-    def rank(label: str | float) -> tuple[bool, int, str]:
-        is_rounded = not isinstance(label, str) and label == normalize_class(label)
-        return is_rounded, -labels[label], str(label).swapcase()
-
-    return [sorted(group, key=rank) for group in groups.values()]

@@ -15,7 +15,8 @@ from ...core.cpu.jit import Array, Floats, Floats2
 from ..limits import LARGEST
 from ..shards.batch import Batch, matrix_column_name
 from ..shards.sparse import SparseRows
-from .column_format import ColumnFormat, fold_case, normalize_accents
+from .column_format import MISSING_WORDS, ColumnFormat, fold_case
+from .identity import Matcher, compose_accents
 from .kinds import Kind
 
 ClassLabel: TypeAlias = str | bool | int | float
@@ -37,18 +38,25 @@ class Feature(Column):
     vocabulary: pa.Array | None = None
     #: A tensor column's shape.
     shape: tuple[int, ...] = ()
+    #: The codes of categories as training's table wrote them, if not only as `vocabulary` has them.
+    #: The most frequent come first.
+    spellings: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @functools.cached_property
-    def codes(self) -> dict[str | None, int]:
+    def matcher(self) -> Matcher:
         assert self.vocabulary is not None
-        values = normalize_accents(self.vocabulary).to_pylist()
-        codes = {value: code for code, value in enumerate(values)}
-        # A typed " a" arrives from CSV as "a", and a CSV's "3.0" from a typed table as "3".
-        return {value.strip().removesuffix(".0"): code for value, code in codes.items()} | codes
+        names = compose_accents(self.vocabulary).to_pylist()
+        return Matcher({**{name: code for code, name in enumerate(names)}, **self.spellings})
+
+    def list_as_written(self) -> list[str]:
+        """Return each category as training's table most often wrote it."""
+        assert self.vocabulary is not None
+        written = {code: spelling for spelling, code in reversed(list(self.spellings.items()))}
+        return [written.get(code, name) for code, name in enumerate(self.vocabulary.to_pylist())]
 
     def encode(self, batch: Batch) -> tuple[Floats, int]:
         """Return the column as float64 with NaN for missing, and the count of unseen categories."""
@@ -56,9 +64,13 @@ class Feature(Column):
             return batch.tensors(self.name, self.shape).T, 0
         if self.vocabulary is None:
             return batch.numbers(self.name, self.kind), 0
-        distinct, indices = batch.categories(self.name, self.kind)
-        codes = np.array([self.codes.get(value, np.nan) for value in [*distinct.to_pylist(), None]])
-        is_word = batch.is_missing_word(self.name, distinct)
+        distinct, indices = batch.categories(self.name)
+        is_number = self.kind is Kind.CODE or batch.holds_numbers(self.name)
+        find = self.matcher.find
+        codes = np.array(
+            [*(find(x, is_number=is_number) for x in distinct.to_pylist()), None], float
+        )
+        is_word = batch.is_missing_word(self.name, distinct, MISSING_WORDS)
         unseen = np.append(np.isnan(codes[:-1]) & ~is_word, False)
         return codes[indices], int(unseen[indices].sum())
 
@@ -74,6 +86,8 @@ class Target:
     more_labels: tuple[Column, ...] = ()
     #: For the quantile objective, ascending. Each has an output.
     quantiles: tuple[float, ...] = ()
+    #: The classes less the spaces around them, if any has such. The fingerprint has these.
+    class_names: tuple[str, ...] = ()
 
     @property
     def labels(self) -> tuple[Column, ...]:
@@ -111,9 +125,15 @@ def normalize_class(label: str | float) -> str | float:
 def _match(classes: list[str | float], labels: list[str | float | None]) -> list[int | None]:
     """Return the number of each label's class: the equal one, or the only one like it."""
     exact = {label: number for number, label in enumerate(classes)}
+    matcher = Matcher({label: number for label, number in exact.items() if isinstance(label, str)})
     counts = Counter(map(normalize_class, classes))
     near = {key: i for i, key in enumerate(map(normalize_class, classes)) if counts[key] == 1}
-    return [None if x is None else exact.get(x, near.get(normalize_class(x))) for x in labels]
+
+    def find(label: str | float) -> int | None:
+        number = matcher.find(label) if isinstance(label, str) else exact.get(label)
+        return near.get(normalize_class(label)) if number is None else number
+
+    return [None if label is None else find(label) for label in labels]
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
     optional = {
         "more_labels": list(map(_store_column, target.more_labels)),
         "quantiles": list(target.quantiles),
+        "class_names": list(target.class_names),
         "offsets": list(schema.offsets),
         "query": schema.query,
         "spellings": {name: _store_format(used) for name, used in schema.column_formats.items()},
@@ -57,7 +58,10 @@ def restore_schema(stored: Mapping[str, Any], tables: Mapping[str, pa.Table]) ->
         shape = tuple(map(operator.index, stored["features"][position].get("shape", ())))
         if bool(shape) != (column.kind is Kind.TENSOR) or min(shape, default=1) < 1:
             raise ValueError(f"the shape of {column.name!r} is not valid")
-        features.append(Feature(column.name, column.kind, vocabulary, shape))
+        spellings = dict(stored["features"][position].get("spellings", {}))
+        if not all(type(code) is int and 0 <= code < stop - start for code in spellings.values()):
+            raise ValueError(f"the spellings of {column.name!r} are not valid")
+        features.append(Feature(column.name, column.kind, vocabulary, shape, spellings))
     objective, classes = stored["objective"], tuple(stored["classes"])
     if not features:
         raise ValueError("it has no features")
@@ -67,7 +71,10 @@ def restore_schema(stored: Mapping[str, Any], tables: Mapping[str, pa.Table]) ->
         raise ValueError("its classes are not valid")
     more_labels = tuple(map(_restore_column, stored.get("more_labels", ())))
     quantiles = tuple(map(float, stored.get("quantiles", ())))
-    target = Target(_restore_column(stored["label"]), objective, classes, more_labels, quantiles)
+    label, class_names = _restore_column(stored["label"]), tuple(stored.get("class_names", ()))
+    if class_names and class_names != tuple(name.strip() for name in classes):
+        raise ValueError("its classes are not valid")
+    target = Target(label, objective, classes, more_labels, quantiles, class_names)
     offsets, query = tuple(map(str, stored.get("offsets", ()))), stored.get("query")
     if len(offsets) not in (0, 1, target.n_outputs):
         raise ValueError("its offsets are not valid")
@@ -92,8 +99,10 @@ def _restore_format(stored: Mapping[str, Any]) -> ColumnFormat:
 
 
 def _store_column(column: Column) -> dict[str, Any]:
-    shape = {"shape": column.shape} if isinstance(column, Feature) and column.shape else {}
-    return {"name": column.name, "kind": str(column.kind), **shape}
+    optional = {key: getattr(column, key, None) for key in ("shape", "spellings")}
+    return {"name": column.name, "kind": str(column.kind)} | {
+        k: v for k, v in optional.items() if v
+    }
 
 
 def _restore_column(stored: Mapping[str, Any]) -> Column:

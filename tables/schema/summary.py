@@ -5,10 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..formats.read_options import name_option
 from ..index import TableIndex
 from .column_format import ColumnFormat, fold_case
 from .kinds import Kind, Notation
@@ -66,15 +64,24 @@ class SchemaSummary:
         self.entries += [Entry(n, "ignored", None, [why] * bool(why)) for n, why in unused.items()]
 
     def _enter(self, column: Column, role: str) -> Entry:
-        name, notes = column.name, list[str]()
+        name, notes, stats = column.name, list[str](), self._index.stats[column.name]
         for column_format in self._column_formats.get(name, ()):
             notes += _describe(column_format)
         if column.kind is Kind.TIME:
-            notations = {seen.notation for seen in self._index.stats[name]}
+            notations = {seen.notation for seen in stats}
             notes += ["two-digit years, read as 1969 to 2068"] * (Notation.SHORT_YEAR in notations)
-        if blanks := self._blanks.get(name):
+        blanks = dict(self._blanks.get(name, {}))
+        if "NA" in blanks and isinstance(column, Feature) and "NA" in column.matcher.codes:
+            notes.append(f"NA is a code like the others, in {blanks.pop('NA'):,} row(s)")
+        if blanks:
             notes.append(f"{', '.join(blanks)} read as missing in {sum(blanks.values()):,} row(s)")
+        if any(seen.notation is Notation.AS_TEXT_WITH_SPACES for seen in stats):
+            notes += ["numbers, though its type is text"] * (column.kind is Kind.NUMBER)
+        if column.kind is Kind.TEXT and {Kind.NUMBER, Kind.TEXT} <= {seen.kind for seen in stats}:
+            notes += ["words and numbers, read as categories"] * (role in ("feature", "label"))
         if isinstance(column, Feature):
+            if len(column.spellings) > len(set(column.spellings.values())):
+                notes.append("some categories are written in several ways")
             notes += ["constant"] * self._is_constant(column) + ["id-like"] * self._is_id(column)
             words = [] if column.vocabulary is None else column.vocabulary[:1000].to_pylist()
             if len(set(map(fold_case, words))) < len(words):
@@ -153,26 +160,13 @@ class SchemaSummary:
             if names := [entry.name for entry in self.entries if note in entry.notes]:
                 yield f"{problem}: {_list(names)}; ignore=[{names[0]!r}] (--ignore) leaves it out"
         for feature in self._schema.features:
-            if feature.kind is Kind.TEXT and feature.vocabulary is not None:
-                yield from self._doubt_text(feature.name, feature.vocabulary[:100])
-
-    def _doubt_text(self, name: str, values: pa.Array) -> Iterator[str]:
-        stats = self._index.stats[name]
-        if "NA" in self._blanks.get(name, ()) and _share(values, "^[A-Z]{2,4}$") > 0.9:
-            yield (
-                f"column {name!r} has codes such as {values[0].as_py()!r}, and its 'NA' is read as "
-                f"missing; {name_option('missing', '')} keeps that as a category"
-            )
-        is_typed = all(seen.row is None and seen.value.endswith("string") for seen in stats)
-        if is_typed and len(values) > 10 and _share(values, r"^\s*-?\d+[.,]\d+\s*$") > 0.5:
-            yield (
-                f"column {name!r} is read as categories, since its type is text; but it has "
-                f"numbers such as {values[0].as_py()[:60]!r}. Convert it, if they are quantities"
-            )
-
-
-def _share(values: pa.Array, pattern: str) -> float:
-    return float(pc.mean(pc.match_substring_regex(values, pattern)).as_py() or 0)
+            trimmed = {spelling.strip(): code for spelling, code in feature.spellings.items()}
+            firsts = {code: spelling for spelling, code in reversed(trimmed.items())}
+            if other := next((s for s, code in trimmed.items() if firsts[code] != s), None):
+                yield (
+                    f"column {feature.name!r} has only whole numbers, so spellings such as "
+                    f"{firsts[trimmed[other]]!r} and {other!r} are one category"
+                )
 
 
 def _describe(column_format: ColumnFormat) -> Iterator[str]:

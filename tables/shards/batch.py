@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Floats
 from ...core.errors import DataError
+from ..formats.arrays import decode, to_arrow
 from ..formats.read_options import name_option
-from ..schema.column_format import MISSING_WORDS, PLAIN, ColumnFormat, normalize_accents, parse
-from ..schema.kinds import Kind, find_shape, is_text, kind_of_type
+from ..schema.column_format import MISSING_WORDS, PLAIN, ColumnFormat, parse
+from ..schema.identity import spell
+from ..schema.kinds import Kind, advise_missing, find_shape, is_text, kind_of_type
 from ..schema.numerals import GAPS
 from .sparse import SparseRows
 
@@ -24,15 +26,6 @@ _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 def matrix_column_name(position: int) -> str:
     return f"f{position}"
-
-
-def to_arrow(values: Any, what: str) -> pa.Array:
-    """Return a one-dimensional sequence as an Arrow array. A NaN becomes a null."""
-    try:
-        array = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
-    except (pa.ArrowException, LookupError, TypeError, ValueError, OverflowError) as error:
-        raise DataError(f"{what} is not one column of one type: {error}") from error
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def to_one_array(column: pa.ChunkedArray) -> pa.Array:
@@ -130,38 +123,40 @@ class Batch:
         out.reshape(-1)[is_present] = numbers
         return out
 
-    def categories(self, name: str, kind: Kind) -> tuple[pa.Array, Array]:
-        """Return a column's distinct values as text, and each row's index into them.
+    def categories(self, name: str) -> tuple[pa.Array, Array]:
+        """Return a column's distinct spellings, and each row's index into them.
 
-        A missing value has the index `len(distinct)`. The words of `MISSING_WORDS` are kept.
+        A missing value has the index `len(distinct)`. What `is_missing_word` finds is kept.
         """
         column = self.column(name)
         if column.null_count == len(column):
             return pa.array([], pa.string()), np.zeros(len(column), np.int32)
-        if (stored_kind := kind_of_type(column.type)) in (Kind.OTHER, Kind.TENSOR):
+        if kind_of_type(column.type) in (Kind.OTHER, Kind.TENSOR):
             raise DataError(f"{self.source}, column {name!r}: {column.type} is not a category")
-        if pa.types.is_decimal(column.type):
-            column = column.cast(pa.string())
-        elif pa.types.is_timestamp(column.type):  # One instant has one text in every unit.
-            column = column.cast(pa.timestamp("us"), safe=False)
+        if pa.types.is_decimal(column.type):  # Arrow cannot encode those of every width.
+            column = column.cast(pa.decimal256(76, column.type.scale))
         encoded = column.dictionary_encode()
-        distinct = encoded.dictionary
-        if kind is Kind.CODE or stored_kind is Kind.NUMBER:
-            distinct = pa.array(map(_format_code, distinct.to_pylist()), pa.string())
-        text = normalize_accents(distinct.cast(pa.string()))
-        if self.is_raw_text:
-            text = pc.utf8_trim_whitespace(text)
-        # Encode again: two spellings of a code may have become one, and some values nulls.
+        text = spell(encoded.dictionary)
+        # Encode again: two spellings may have become one, and some values nulls.
         blanks = pa.array(["", *(self.column_formats.get(name, PLAIN).missing or ())])
-        again = pc.if_else(pc.is_in(text, blanks), None, text).dictionary_encode()
+        is_blank = pc.is_in(pc.utf8_trim_whitespace(text) if self.is_raw_text else text, blanks)
+        again = pc.if_else(is_blank, None, text).dictionary_encode()
         indices = again.indices.take(encoded.indices).fill_null(len(again.dictionary))
         return again.dictionary, indices.to_numpy()
 
-    def is_missing_word(self, name: str, distinct: pa.Array) -> Array:
-        """Return which of these category values are the usual words for a missing value."""
-        has_words = self.is_raw_text and self.column_formats.get(name, PLAIN).missing is None
-        words = pa.array(MISSING_WORDS if has_words else (), pa.string())
-        return np.asarray(pc.is_in(distinct, words))
+    def is_missing_word(self, name: str, distinct: pa.Array, typed: Sequence[str] = ()) -> Array:
+        """Return which of these spellings are only spaces, or words for a missing value.
+
+        Unless the user gave words, they are `MISSING_WORDS` in a text file, and else `typed`.
+        """
+        if (words := self.column_formats.get(name, PLAIN).missing) is None:
+            words = MISSING_WORDS if self.is_raw_text else tuple(typed)
+        return np.asarray(pc.is_in(pc.utf8_trim_whitespace(distinct), pa.array(["", *words])))
+
+    def holds_numbers(self, name: str) -> bool:
+        """Whether a column's type is one of numbers."""
+        stored = self.columns.get(name)
+        return stored is None or kind_of_type(stored.type) in (Kind.NUMBER, Kind.CODE)
 
     def sparse(self, names: Sequence[str]) -> SparseRows:
         """Return these columns of a sparse matrix, numbered from 0."""
@@ -178,9 +173,11 @@ class Batch:
         if name not in self.columns and isinstance(self.matrix, np.ndarray):
             return to_arrow(self.matrix[:, self.positions[name]], f"column {name!r}")
         column = self.columns[name]
-        if pa.types.is_dictionary(column.type):
-            return _plain_text(column.dictionary).take(column.indices)
-        return _plain_text(column)
+        try:
+            return decode(column)
+        except pa.ArrowInvalid:
+            index = find_first_invalid(column, decode)
+        self.refuse(name, index, f"its bytes are not UTF-8 text; ignore=[{name!r}] leaves it out")
 
     def _parse(self, name: str, strings: pa.Array, kind: Kind) -> pa.Array:
         column_format = self.column_formats.get(name, PLAIN)
@@ -212,12 +209,7 @@ def _advise(value: str, kind: Kind, column_format: ColumnFormat) -> str:
     if kind is Kind.TIME and re.match(r"\d\d?[-/.]\d\d?[-/.]\d", value):
         order = f" in the order {column_format.date_order}" * bool(column_format.date_order)
         return f"{order}; say this file's order, as in {name_option('date_order', 'mdy')}"
-    return f"; if it means that the value is missing, pass Files(missing=[{value!r}]) (--missing)"
-
-
-def _plain_text(column: pa.Array) -> pa.Array:
-    """Convert string views, which few of Arrow's kernels take."""
-    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+    return advise_missing(value)
 
 
 def _to_seconds(column: pa.Array) -> Floats:
@@ -229,19 +221,3 @@ def _to_seconds(column: pa.Array) -> Floats:
     whole, part = np.divmod(ticks.fill_null(0).to_numpy(), per_second)
     missing = column.is_null().to_numpy(zero_copy_only=False)
     return np.where(missing, np.nan, whole + part / per_second)
-
-
-def _format_code(value: Any) -> str | None:
-    """Return one text for a number, whether it came as 3, 3.0 or "03"."""
-    text = str(value)
-    try:
-        return str(int(text))
-    except ValueError:
-        pass
-    try:
-        number = float(text)
-    except ValueError:
-        return text
-    if math.isnan(number):
-        return None
-    return str(int(number)) if number.is_integer() else repr(number)

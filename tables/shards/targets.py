@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from ...core.cpu.jit import Array, Floats, Floats2, Ints
 from ...core.tensors import Parcel
 from ..limits import LARGEST
+from ..schema.identity import drop_zero_fractions
 from ..schema.kinds import Kind
 from ..schema.label_stats import MOST_LABELS, LabelStats, TargetColumns
 from ..schema.schema import Column, Target
@@ -78,6 +79,8 @@ def _scan_chosen_rows(batch: Batch, columns: TargetColumns) -> BatchTargets:
         is_missing = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         if is_missing.any() and not columns.drop_missing_labels:
             remedy = "drop_missing_labels=True (--drop-missing-labels) leaves such rows out"
+            if batch.is_raw_text and label.kind is Kind.TEXT:
+                remedy += ", and with Files(missing=[]) (--missing '') a word such as NA is a class"
             batch.refuse(label.name, int(is_missing.argmax()), f"the label is missing; {remedy}")
         is_used &= ~is_missing
     n_unlabelled, weights = int(len(batch) - is_used.sum()), np.empty(0)
@@ -102,6 +105,9 @@ def _scan_chosen_rows(batch: Batch, columns: TargetColumns) -> BatchTargets:
     queries = np.empty(0, int) if columns.query is None else _hash_queries(batch, columns.query)
     classes, offsets = _count_labels(labels[0]), read_offsets(batch, columns.offsets)
     label_stats = LabelStats(len(batch), n_unlabelled, classes, counts, unseen_classes, blanks)
+    if classes and batch.is_raw_text and columns.labels[0].kind in (Kind.NUMBER, Kind.CODE):
+        spellings = pc.utf8_trim_whitespace(batch.categories(columns.labels[0].name)[0])
+        label_stats = replace(label_stats, spellings=frozenset(spellings.to_pylist()))
     return BatchTargets(is_used, labels, weights, offsets, queries, label_stats)
 
 
@@ -126,8 +132,10 @@ def _require(batch: Batch, name: str, values: Floats, is_good: Array, what: str,
 
 def _read_labels(batch: Batch, label: Column) -> pa.Array:
     if label.kind is Kind.TEXT:
-        distinct, indices = batch.categories(label.name, label.kind)
+        distinct, indices = batch.categories(label.name)
         missing = np.append(batch.is_missing_word(label.name, distinct), True)
+        # The padding of a text file is no part of the classes that a model gives back.
+        distinct = pc.utf8_trim_whitespace(distinct) if batch.is_raw_text else distinct
         return distinct.take(pa.array(indices, mask=missing[indices]))
     return pa.array(batch.numbers(label.name, label.kind) + 0.0)  # So -0 and 0 are one class.
 
@@ -148,10 +156,16 @@ def _check_labels(batch: Batch, label: Column, labels: pa.Array, columns: Target
 
 def _hash_queries(batch: Batch, name: str) -> Ints:
     """Hash their text, so that no rank needs a list of all the queries."""
-    distinct, indices = batch.categories(name, Kind.TEXT)
+    distinct, indices = batch.categories(name)
     if (is_missing := np.append(batch.is_missing_word(name, distinct), True)[indices]).any():
         batch.refuse(name, int(is_missing.argmax()), "the query is missing")
-    texts = (text.strip().removesuffix(".0").encode() for text in distinct.to_pylist())
+    names = drop_zero_fractions(trimmed := pc.utf8_trim_whitespace(distinct))
+    is_doubtful = pc.and_(pc.not_equal(names, trimmed), pc.is_in(names, trimmed))
+    if (at := pc.index(is_doubtful, True).as_py()) >= 0:
+        both = f"{trimmed[at].as_py()!r} and {names[at].as_py()!r}"
+        reason = f"the queries {both} may be one or two; write them alike, or give them words"
+        batch.refuse(name, int(np.argmax(indices == at)), reason)
+    texts = (text.encode() for text in names.to_pylist())
     digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
     return np.asarray((np.frombuffer(digests, "<u8") >> 1)[indices], np.int64)
 
@@ -165,10 +179,11 @@ def _count_labels(labels: pa.Array) -> Counter[str | float] | None:
 
 def _count_categories(batch: Batch, column: Column, blanks: Counter[tuple[str, str]]) -> Parcel:
     """Return a column's values and counts. Words for a missing one go to `blanks`."""
-    distinct, indices = batch.categories(column.name, column.kind)
+    distinct, indices = batch.categories(column.name)
     counts = np.bincount(indices, minlength=len(distinct) + 1)[:-1]
     table = pa.table({"value": distinct, "count": counts})
     is_blank = batch.is_missing_word(column.name, distinct)
     for index in np.flatnonzero(is_blank):
-        blanks[column.name, distinct[index].as_py()] += int(counts[index])
+        if word := distinct[index].as_py().strip():
+            blanks[column.name, word] += int(counts[index])
     return Parcel(table.filter(~is_blank))

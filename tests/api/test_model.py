@@ -56,6 +56,17 @@ def test_a_model_of_format_1_keeps_its_spellings_quantiles_and_groups(tmp_path):
         ]
 
 
+@pytest.mark.parametrize(("version", "month"), [(1, "text"), (2, "time")])
+def test_a_model_keeps_its_reading_and_finds_other_spellings(tmp_path, version, month):
+    model = sf.load(SAVED / f"trees-padded-v{version}.stampflow")
+    assert model.classes == [" no", " yes"]
+    assert [feature["kind"] for feature in model.inspect()["features"]] == ["text", month, "text"]
+    (tmp_path / "t.csv").write_text("work,month,id\nState,1961-05,1\nState,1960-01,30\n")
+    as_trained = {"work": " State", "month": ["1961-05", "1960-01"], "id": ["1.0", "30.0"]}
+    for rows in as_trained, tmp_path / "t.csv":
+        assert model.predict_raw(rows).tolist() == [0.7407815202943837, 0.687351956577918]
+
+
 def test_evaluation_equals_scikit_learn_with_and_without_the_weight_column():
     table, held_out = (for_label(make_table(1500, seed), "high", weighted=True) for seed in (0, 1))
     model = fit(table, "high", weight="w", valid=held_out)

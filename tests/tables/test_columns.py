@@ -166,9 +166,9 @@ def test_codes_keep_their_spelling_in_csv_and_still_match_typed_numbers(tmp_path
     np.testing.assert_allclose(typed.predict(tmp_path / "t.csv"), [1, 5])
 
 
-def test_numbers_among_mostly_words_are_pointed_out(tmp_path):
-    (tmp_path / "t.csv").write_text("k,y\n?,0\n?,1\n17,1\n")
-    with pytest.warns(sf.StampflowWarning, match="'k' is read as categories.*row 3: '17'"):
+def test_numbers_among_mostly_one_word_are_refused(tmp_path):
+    (tmp_path / "t.csv").write_text("k,y\n" + "".join(f"?,0\n?,1\n{n},1\n" for n in range(20)))
+    with pytest.raises(sf.DataError, match=r"numbers such as '0', .*missing=\['\?'\]"):
         fit(tmp_path / "t.csv", "y")
 
 

@@ -109,9 +109,9 @@ def test_each_worker_reads_only_its_own_rows(tmp_path, monkeypatch):
         (lambda folder: f"{folder}/*.tsv", "found no data files"),
         (lambda folder: [folder, folder / "t.csv"], "t.csv is listed 2 times"),
         (lambda folder: [], "list of data files is empty"),
-        (lambda folder: [[1, 2], [3, 4]], "not a list"),
+        (lambda folder: [1.0, 2.0], "not a float"),
         (lambda folder: np.zeros(3), "two axes"),
-        (lambda folder: pd.DataFrame({"a": [1, "x"], "high": [0, 1]}), "column 'a' of the table"),
+        (lambda folder: pd.DataFrame({"a": [[1], "x"], "high": [0, 1]}), "column 'a' of the table"),
         (lambda folder: pa.table({"high": [0, 1]}), "no column is left"),
         (lambda folder: TABLE.rename_columns({"high": "High"}), "did you mean 'High'"),
     ],
@@ -134,8 +134,6 @@ def test_the_traps_of_pandas(model):
     frame = TABLE.to_pandas()
     labels, features = frame["high"], frame.drop(columns="high")
     assert fit(features, frame[["high"]]).fingerprint == model.fingerprint
-    with pytest.warns(sf.StampflowWarning, match="'high', which is also a feature"):
-        fit(frame, labels)
     with pytest.raises(sf.DataError, match="index of label is in another order"):
         fit(features[::-1], labels)
     mixed = frame.assign(mixed=[1, "a"] * 750)

@@ -97,8 +97,7 @@ def test_what_training_did_not_settle_is_not_guessed_later(save):
 
 def test_a_category_called_na(save):
     path = save("k,n,y", "US,1,1", "NA,NA,2", ",1,3")
-    with pytest.warns(sf.StampflowWarning, match="its 'NA' is read as missing.*--missing ''"):
-        assert_predicts(learn(path, ignore="n"), path, [1, 2.5, 2.5])
+    assert_predicts(learn(sf.Files(path, missing=["NA"]), ignore="n"), path, [1, 2.5, 2.5])
     assert_predicts(learn(sf.Files(path, missing=[]), ignore="n"), path, [1, 2, 3])
     assert learn(sf.Files(path, missing=[])).inspect()["features"][1]["kind"] == "number"
     typed = fit({"n": [1, 2], "y": ["NA", "EU"]}, "y", sf.BoostedTrees(min_child_weight=0))
@@ -180,14 +179,6 @@ def test_the_account_of_the_columns(tmp_path, capsys, suffix):
     columns = next(event for event in events if event["event"] == "columns")["columns"]
     assert columns[0] == {"name": "y", "role": "label", "kind": "number", "notes": []}
     assert columns[-1] == {"name": "skip", "role": "ignored", "kind": None, "notes": []}
-
-
-def test_numbers_in_a_column_of_strings_are_pointed_out():
-    table = {"x": [f"{i}.5" for i in range(20)] + ["oops"], "y": np.arange(21)}
-    with pytest.warns(
-        sf.StampflowWarning, match="'x' is read as categories, since its type is text"
-    ):
-        fit(table, "y")
 
 
 @pytest.mark.parametrize(

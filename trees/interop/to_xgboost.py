@@ -250,7 +250,7 @@ def _describe_categories(features: tuple[Feature, ...]) -> dict[str, Any]:
     columns: list[dict[str, Any]] = []
     segments, ranked = [0], list[int]()
     for feature in features:
-        words = [] if feature.vocabulary is None else feature.vocabulary.to_pylist()
+        words = [] if feature.vocabulary is None else feature.list_as_written()
         keys: list[Any]
         if feature.kind is Kind.CODE and words and all(map(_is_int64, words)):
             keys = list(map(int, words))
