@@ -21,6 +21,8 @@ import pyarrow.compute as pc
 _WHOLE = re.compile(r"([-+]?\d{1,99})(?:\.0*)?", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?", re.ASCII)
+#: No-break spaces, and the NUL with which fixed-width fields are filled.
+_ODD_SPACE = "[\u00a0\u202f\\x00]"
 #: Zeros that no writer of numbers adds unasked, so that they may mean something: 007, or 1.10.
 _MEANT_ZEROS = re.compile(r"[-+]?(0\d[\d.]*|\d*\.\d*[1-9]0+)")
 
@@ -52,7 +54,7 @@ def drop_zero_fractions(strings: pa.Array) -> pa.Array:
 
 def name_spellings(spellings: pa.Array) -> pa.Array:
     """Return the name of each of a column's spellings. Those that are one value get one name."""
-    names = pc.utf8_trim_whitespace(spellings)
+    names = pc.utf8_trim_whitespace(pc.replace_substring_regex(spellings, _ODD_SPACE, " "))
     if _all_match(names, r"[-+]?\d+(\.0*)?"):
         names = drop_zero_fractions(names)
     if _all_match(names, r"0|-?[1-9]\d*") or not _all_match(names, r"[-+.\d].*|(?i:true|false)"):
@@ -78,7 +80,7 @@ class Matcher:
         """
         if (code := self.codes.get(text)) is not None:
             return code
-        if (code := self.trimmed_codes.get(text := text.strip())) is not None:
+        if (code := self.trimmed_codes.get(text := _tidy(text))) is not None:
             return code
         if (value := _spell_value(text)) is None:
             return None
@@ -92,7 +94,7 @@ class Matcher:
 
     @functools.cached_property
     def trimmed_codes(self) -> dict[str, int]:
-        return {spelling.strip(): code for spelling, code in self.codes.items()}
+        return {_tidy(spelling): code for spelling, code in self.codes.items()}
 
     @functools.cached_property
     def _by_value(self) -> dict[str | None, list[str]]:
@@ -101,6 +103,10 @@ class Matcher:
         for name in self.trimmed_codes:
             names.setdefault(_spell_value(name), []).append(name)
         return names
+
+
+def _tidy(text: str) -> str:
+    return re.sub(_ODD_SPACE, " ", text).strip()
 
 
 def _all_match(strings: pa.Array, pattern: str) -> bool:

@@ -18,6 +18,7 @@ _MOST_LOGGED, _MOST_NAMED, _MOST_LINES = 1000, 8, 8
 #: In a smaller table, every value may well be different.
 _ROWS_FOR_IDS = 50
 _ID_NAME = re.compile(r"(?i:(^|[ _.-])(id|uuid|key|index))$|[a-z]I[dD]$")
+_WHOLE = re.compile(r"\s*[-+]?\d+(\.0*)?\s*")
 _ORDERS = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 _PLURALS = {Kind.TEXT: "categories", Kind.CODE: "categories"}
 
@@ -160,7 +161,8 @@ class SchemaSummary:
             if names := [entry.name for entry in self.entries if note in entry.notes]:
                 yield f"{problem}: {_list(names)}; ignore=[{names[0]!r}] (--ignore) leaves it out"
         for feature in self._schema.features:
-            trimmed = {spelling.strip(): code for spelling, code in feature.spellings.items()}
+            numbers = (pair for pair in feature.spellings.items() if _WHOLE.fullmatch(pair[0]))
+            trimmed = {spelling.strip(): code for spelling, code in numbers}
             firsts = {code: spelling for spelling, code in reversed(trimmed.items())}
             if other := next((s for s, code in trimmed.items() if firsts[code] != s), None):
                 yield (

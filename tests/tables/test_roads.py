@@ -179,3 +179,12 @@ def test_na_among_country_codes_is_namibia_if_gaps_are_empty(tmp_path):
     path = save_csv(tmp_path, country=["US", "NA", "", "DE"] * 15, y=[0, 1, 2, 3] * 15)
     model = fit(path, "y", sf.BoostedTrees(rounds=60, min_child_weight=0))
     assert model.predict({"country": ["US", "NA", None, "DE"]}).round().tolist() == [0, 1, 2, 3]
+
+
+def test_spaces_of_any_kind_are_one(tmp_path):
+    clean = fit({"city": ["New York", "Oslo", "Bern"] * 20, "y": X}, "y", TREES)
+    path = save_csv(
+        tmp_path, city=["New\u00a0York", "Oslo\0", "Bern", "New York", "Oslo", "Bern"] * 10, y=X
+    )
+    assert fit(path, "y", TREES).fingerprint == clean.fingerprint
+    assert len(set(clean.predict(path)[[0, 1, 2]])) == 3
