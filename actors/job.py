@@ -21,7 +21,6 @@ from ..core.steps import Commit, Learner, Resume, Scored, Window
 from ..core.tensors import Parcel
 from ..objectives import make_objective
 from ..tables.formats.chunks import ChunkInfo
-from ..tables.formats.files import File, find_sizes
 from ..tables.index import InspectTask, Piece
 from ..tables.schema.label_stats import LabelStats, TargetColumns
 from ..tables.schema.schema import Schema
@@ -85,9 +84,8 @@ class Job:
         self.mesh.connect(addresses)
         self._exchange = Exchange(self.mesh.group, first_stamp(self.generation))
 
-    def preflight(self, files: Sequence[File]) -> tuple[str, list[int | None]]:
-        """Return this node's version of Stampflow, and the sizes that it sees of these files."""
-        return describe_version(), find_sizes(files)
+    def describe_version(self) -> str:
+        return describe_version()
 
     def describe_arithmetic(self, family: str) -> str:
         return find_family(family).describe_arithmetic()

@@ -13,7 +13,7 @@ from typing import Any, Self, TextIO
 from rich import progress
 from rich.console import Console
 
-from .core.errors import SettingError, warn
+from .core.errors import SettingError, hide_credentials, warn
 
 #: Without a terminal, progress is a plain line this often.
 _LINE_INTERVAL_S = 5.0
@@ -33,7 +33,7 @@ def describe_metrics(metrics: dict[str, float]) -> str:
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(hide_credentials(message), file=sys.stderr, flush=True)
 
 
 class ProgressLogger:
@@ -57,7 +57,7 @@ class ProgressLogger:
             try:
                 self._log = Path(log).open("a", encoding="utf-8")  # noqa: SIM115 - see __exit__.
             except OSError as error:
-                raise SettingError(f"cannot write the log {log}: {error.strerror}") from error
+                raise SettingError(f"cannot write the log {log}: {error.strerror}") from None
 
     def event(self, name: str, **fields: Any) -> None:
         self._write(name, fields)
@@ -78,7 +78,7 @@ class ProgressLogger:
     def warn(self, message: str) -> None:
         if message not in self._said:  # A recovery may do some work again.
             self._said.add(message)
-            self._write("warning", {"message": message})
+            self._write("warning", {"message": hide_credentials(message)})
             warn(message)
 
     def _write(self, name: str, fields: dict[str, Any]) -> None:

@@ -14,7 +14,9 @@ from ..actors.job import Job, ShardId
 from ..actors.mesh import WorkerAddress
 from ..actors.table_store import LOCAL_TABLES, TableId
 from ..core.errors import DataError
-from ..tables.formats.chunks import ChunkInfo
+from ..core.storage import map_requests
+from ..tables.formats.chunks import ChunkInfo, FileChunk
+from ..tables.formats.files import File
 from ..tables.index import InspectTask, Scanner, TableIndex
 from ..tables.matching import covers_schema, index_for_schema
 from ..tables.schema.label_stats import LabelStats, TargetColumns, merge_label_stats
@@ -90,10 +92,18 @@ class DatasetHandle:
 
     def attach(self, job: JobProxy) -> None:
         """Note that the job's workers will hold its rows. If they are new, check their nodes."""
+        is_known = job.workers in self._worker_groups
         self._worker_groups.add(job.workers)
         if job.workers.addresses != self._checked_workers:
+            if is_known:  # A worker is new. Whether it must open a file depends on its peers' rows.
+                map_requests(File.check_unchanged, self._list_files())
             check_nodes(job, self.table.data)
             self._checked_workers = job.workers.addresses
+
+    def _list_files(self) -> list[File]:
+        sources = (source for view in self._views.values() for source in view.index.sources)
+        chunks = (chunk for source in sources for chunk in source.chunks[:1])
+        return [chunk.file for chunk in chunks if isinstance(chunk, FileChunk)]
 
     def open(self, job: JobProxy) -> tuple[TableId, OpenedTable]:
         """Index the table by its own columns, unless that has been done."""

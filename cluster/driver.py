@@ -11,7 +11,7 @@ import numpy as np
 from ..actors.families import Settings, find_family
 from ..actors.job import Job
 from ..actors.scoring import PackedModel
-from ..core.errors import ClusterError, SettingError
+from ..core.errors import ClusterError, SettingError, TrainingError
 from ..core.events import EventLogger
 from ..core.settings import list_settings
 from ..core.steps import Commit, Resume, Scored, State, TrainingStrategy, Window
@@ -98,7 +98,9 @@ class Driver:
             return self._recovery.run_with_retries(
                 self._attempt, lambda: self._state.generation if self._state else 0
             )
-        except (KeyboardInterrupt, SystemExit, ClusterError):
+        except TrainingError:  # Its settings must change, so nothing will resume it.
+            raise
+        except BaseException:
             self._save()
             if self._checkpoints and self._checkpoints.saved_step:
                 self._logger.say(
@@ -252,11 +254,11 @@ class Driver:
 
     def _save(self) -> None:
         """Write a checkpoint. The model matters more, so a failure is only a warning."""
-        state, checkpoints = self._state, self._checkpoints
-        if state and checkpoints and checkpoints.saved_step != state.progress.step:
+        state, strategy, checkpoints = self._state, self._strategy, self._checkpoints
+        if state and strategy and checkpoints and checkpoints.saved_step != state.progress.step:
             self._saved_at = time.monotonic()
             try:
-                checkpoints.save(state)
+                checkpoints.save(state, only_appends=strategy.only_appends)
             except CheckpointFolderError as error:
                 self._logger.warn(
                     f"{error}; the last checkpoint is still that of step {checkpoints.saved_step}"

@@ -19,7 +19,7 @@ from .files import as_archive_error, write_atomically
 from .tensors import table_from_buffer, table_to_buffer
 
 #: The newest format version of each kind of file. A reader refuses a file with a later one.
-FORMAT_VERSIONS = {"model": 2, "checkpoint": 1, "graph": 1}
+FORMAT_VERSIONS = {"model": 2, "checkpoint": 2, "graph": 1}
 MAX_BYTES = 16 << 30
 #: Parsed JSON takes many times its size in memory.
 MAX_MANIFEST_BYTES = 1 << 30

@@ -1,13 +1,29 @@
-"""The errors and the warning that Stampflow raises. All can be pickled."""
+"""The errors and the warning that Stampflow raises. All can be pickled, and none shows a secret."""
 
 import difflib
+import re
 import sys
 import warnings
 from collections.abc import Iterable
 
+#: A URI's user and password, also after a mistyped scheme. A password may hold any character, so
+#: it runs to the last "@".
+_USER = re.compile(r"(?<=[/:\\])[\w%.+-]{0,200}:\S{0,2000}@")
+_SECRET_PARAMETER = re.compile(
+    r"(?i)([?&][\w-]{0,40}(?:sig|secret|token|pass|key|credential)[\w-]{0,40}=)[^&\s'\"]+"
+)
+
+
+def hide_credentials(text: str) -> str:
+    """Return the text without the keys, passwords and signatures of any URI in it."""
+    return _SECRET_PARAMETER.sub(r"\1***", _USER.sub("***@", text))
+
 
 class StampflowError(Exception):
     """The base of every error that a user can cause or act on."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(hide_credentials(a) if isinstance(a, str) else a for a in args))
 
 
 class SettingError(StampflowError, ValueError):
@@ -76,7 +92,7 @@ def warn(message: str) -> None:
     level, frame, package = 1, sys._getframe(), __name__.partition(".")[0]
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == package:
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, StampflowWarning, stacklevel=level)
+    warnings.warn(hide_credentials(message), StampflowWarning, stacklevel=level)
 
 
 def list_choices(name: str, choices: Iterable[str], limit: int = 12) -> str:

@@ -104,6 +104,8 @@ class TrainingStrategy(Protocol):
     period: int
     #: What has been learned before the first step.
     empty: pa.Table
+    #: Whether `merge` only adds rows, so that a checkpoint need hold only the new ones.
+    only_appends: bool
 
     def identify(self) -> dict[str, Any]:
         """Return all the settings that decide the model, but for how long it trains."""

@@ -11,6 +11,7 @@ from stampflow.actors.calls import LocalActorGroup
 from stampflow.actors.mesh import WorkerAddress
 from stampflow.actors.worker import Worker
 from stampflow.cluster.worker_group import WorkerGroup
+from support import SAMPLED
 
 LINK_FAULTS = ("drop", "repeat", "delay", "stale", "cut", "crash")
 CALL_FAULTS = ("crash before", "crash after")
@@ -143,3 +144,15 @@ class SimulatedCluster(sf.Cluster):
 
     def _borrow_workers(self, announce):
         return self._workers
+
+
+def lose_a_worker(data, label, step, before=lambda: None, **keywords):
+    """Train on 2 workers. After this step, call `before`, and have the second one replaced."""
+    cluster = SimulatedCluster(2, Schedule(0, {}, 0), waits=(0,))
+
+    def strike(at, _losses):
+        if at == step:
+            before()
+            cluster._workers.pool._ranks[1].is_dead = True
+
+    return sf.train(data, label, SAMPLED, cluster=cluster, callbacks=strike, quiet=True, **keywords)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class TreeStrategy:
     """The `TrainingStrategy` of trees. With an initial model, its steps are the new rounds."""
 
-    unit, period = "round", 1
+    unit, period, only_appends = "round", 1, True
 
     def __init__(
         self,

@@ -12,9 +12,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from .. import __version__
-from ..core.errors import ClusterError, SettingError, StampflowError, StampflowWarning
+from ..core.errors import (
+    ClusterError,
+    SettingError,
+    StampflowError,
+    StampflowWarning,
+    hide_credentials,
+)
 from .cluster_commands import add_commands
 from .config import Config
 from .flags import MODEL_FLAGS, READING_FLAGS, choose_settings, flag, run_file
@@ -24,7 +31,21 @@ if TYPE_CHECKING:
     from ..model import Model
     from ..tables.table_spec import ColumnNames
 
+
+class _Commands(TyperGroup):
+    """Keeps credentials out of the parser's own errors, which quote the words at fault."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = hide_credentials(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Train models on tables, with the same result on any number of workers.",
     epilog="Exit codes: 1 for bad data, 2 for a wrong flag or setting, 3 for a cluster's failure.",
     context_settings={"help_option_names": ["--help", "-h"]},
@@ -350,8 +371,8 @@ def main() -> None:
     except (StampflowError, MemoryError, OSError) as error:
         prefix = "there is not enough memory. " if isinstance(error, MemoryError) else ""
         notes = getattr(error, "__notes__", ())
-        print(f"error: {prefix}{error}", *notes, sep="\n", file=sys.stderr)
+        print(hide_credentials("\n".join([f"error: {prefix}{error}", *notes])), file=sys.stderr)
         sys.exit(next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)))
     except Exception:
-        traceback.print_exc()
+        print(hide_credentials(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(_EXIT_CODES[Exception])

@@ -80,9 +80,11 @@ def start_cluster(
 
 def check_destinations(outputs: list[Path | None], inputs: list[Any]) -> None:
     """Refuse an output that cannot be written, or that is an input or another output."""
-    from ..tables.formats.files import find_files
+    from ..tables.formats.listing import find_files
 
-    taken = {Path(file.path).resolve() for location in inputs for file in find_files(location)}
+    paths = [path for item in inputs for path in getattr(item, "paths", [item])]
+    local = [path for path in paths if "://" not in str(path).removeprefix("file://")]
+    taken = {Path(file.path).resolve() for file in find_files(*local)}
     for path in filter(None, outputs):
         check_writable(path)
         if path.resolve() in taken:

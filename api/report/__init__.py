@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import SettingError, warn
-from ..core.files import check_writable, write_atomically
+from ..core.files import check_local, check_writable, write_atomically
 from ..core.steps import Scored
 
 
@@ -38,6 +38,7 @@ class RunRecorder:
         if tensorboard is not None:
             from .tensorboard import TensorBoardLogger
 
+            check_local(tensorboard)
             self._tensorboard = TensorBoardLogger(Path(tensorboard))
 
     def record(self, event: dict[str, Any]) -> None:

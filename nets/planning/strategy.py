@@ -33,7 +33,7 @@ _LEAST_NORM_ROWS = 8
 class NetworkStrategy:
     """The `TrainingStrategy` of networks. It plans anew when the number of workers changes."""
 
-    unit = "step"
+    unit, only_appends = "step", False
     empty = FRAGMENT_SCHEMA.empty_table()
 
     def __init__(

@@ -1,54 +1,102 @@
-"""Turning paths, folders, globs and URIs into a list of files."""
+"""A data file on any file system, which must stay as it was when it was first opened."""
 
 import contextlib
-import fnmatch
-import glob
+import hashlib
 import os
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.fs
 
 from ...core.errors import DataError, StampflowError
-from .read_options import Files, ReadOptions
+from ...core.storage import (
+    STORAGE_ERRORS,
+    RemoteReader,
+    map_requests,
+    retry,
+)
+from .read_options import ReadOptions
 
-_WILDCARD = re.compile(r"[*?[]")
-#: Spark keeps a folder such as _key=1. The rest is what Windows, Excel and Hadoop leave about.
-_HIDDEN = re.compile(r"\..*|_[^=]*|Thumbs\.db|desktop\.ini|~\$.*|.*_\$folder\$", re.DOTALL)
-_DEEPEST = 32
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+#: Each path, with a version that the driver saw, and that of this node's copy of the same bytes.
+_COPIES: set[tuple[str, Hashable, Hashable]] = set()
 
 
 @dataclass(frozen=True)
 class File:
     """`path` holds on any machine that shares the file system. Messages use `name`."""
 
-    filesystem: pyarrow.fs.FileSystem
+    filesystem: pyarrow.fs.FileSystem = field(compare=False)
     path: str
     name: str
     options: ReadOptions = field(default_factory=ReadOptions)
+    #: Its size, and its times or its store's tag. They are recorded when it is first opened, which
+    #: for a local file is when the driver finds it, and must hold whenever it is read.
+    version: tuple[object, ...] | None = field(default=None, compare=False)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, pyarrow.fs.LocalFileSystem)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[pa.NativeFile]:
-        """Yield the file's raw bytes. Any failure to read them becomes an error that names it."""
+        """Yield the file's raw bytes. A failure to read them, or a change, is a `DataError`."""
         try:
-            if isinstance(self.filesystem, pyarrow.fs.LocalFileSystem):
-                stream = pa.OSFile(os.fsencode(self.path))  # Its name may not be UTF-8.
-            else:
-                stream = self.filesystem.open_input_file(self.path)
-            with stream:
-                yield stream
+            with self._open_stream() as stream:
+                self._check_version(stream)
+                try:
+                    yield stream if self.is_local else pa.PythonFile(RemoteReader(stream), "r")
+                except Exception:  # A change explains any other error.
+                    self._check_version()
+                    raise
+                self._check_version()
         except StampflowError:
             raise
         except (OSError, pa.ArrowException, UnicodeError) as error:
             raise DataError(f"cannot read {self.name}: {error}") from error
 
+    def _open_stream(self) -> pa.NativeFile:
+        if self.is_local:
+            return pa.OSFile(os.fsencode(self.path))  # Its name may not be UTF-8.
+        return retry(lambda: self.filesystem.open_input_file(self.path))
+
+    def read_version(self, stream: pa.NativeFile | None = None) -> tuple[object, ...]:
+        """Return what `version` would be now. A newly opened stream saves a request."""
+        if stream is None:
+            with self._open_stream() as stream:
+                return self.read_version(stream)
+        if self.is_local:
+            status = os.fstat(stream.fileno())  # On NFS, only opening a file makes these current.
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        tag = {key.lower(): value for key, value in stream.metadata().items()}.get("etag")
+        return stream.size(), tag or self.filesystem.get_file_info(self.path).mtime_ns
+
+    def _check_version(self, stream: pa.NativeFile | None = None) -> None:
+        seen = self.read_version(stream)
+        if self.version is None:
+            object.__setattr__(self, "version", seen)
+        elif seen != self.version and (self.path, self.version, seen) not in _COPIES:
+            raise DataError(
+                f"{self.name} has changed since it was first read; leave a table's files as they "
+                "are for as long as a job or a Dataset uses them"
+            )
+
+    def check_unchanged(self) -> None:
+        with self.open():
+            pass
+
+    def hash_bytes(self) -> str:
+        digest = hashlib.sha256()
+        with self.open() as stream:
+            while block := stream.read(1 << 22):
+                digest.update(block)
+        return digest.hexdigest()
+
     def list_folder_keys(self) -> dict[str, str | None]:
         """Return the values that folders such as year=2013 give to its rows, as in Hive."""
-        pairs = (part.partition("=") for part in _printable(self.path).split("/")[:-1])
+        pairs = (part.partition("=") for part in printable(self.path).split("/")[:-1])
         return {
             unquote(key): None if value == _HIVE_NULL else unquote(value)
             for key, sign, value in pairs
@@ -56,124 +104,21 @@ class File:
         }
 
 
-def find_sizes(files: Sequence[File]) -> list[int | None]:
-    """Return each file's size as this machine sees it, or None if it cannot be opened."""
-    sizes: list[int | None] = [None] * len(files)
-    for i, file in enumerate(files):
-        with contextlib.suppress(DataError), file.open() as stream:
-            sizes[i] = int(stream.size())
-    return sizes
+def find_versions(files: Sequence[File]) -> list[tuple[object, ...] | None]:
+    """Return each file's version as this machine sees it, or None if it cannot be opened."""
 
-
-def natural_key(file: File) -> tuple[list[str | int], str]:
-    """Return a sort key under which part-2 comes before part-10."""
-    runs = re.split(r"([0-9]+)", file.path)
-    return [int(run) if index % 2 else run for index, run in enumerate(runs)], file.path
-
-
-def find_files(location: str | os.PathLike[str] | Files) -> list[File]:
-    """Return the files at `location` in natural order.
-
-    A folder is searched to any depth. Names that begin with a dot or an underscore, such as
-    `_SUCCESS`, are left out of a folder or a glob.
-    """
-    if isinstance(location, Files):
-        options = location.options
-        return [replace(f, options=options) for path in location.paths for f in find_files(path)]
-    text = _printable(path := os.fspath(location))
-    try:
-        files = _find_remote(text) if "://" in text else _find_local(os.path.expanduser(path))
-    except StampflowError:
-        raise
-    except (OSError, ValueError, pa.ArrowException) as error:
-        raise DataError(f"cannot read {text}: {error}") from error
-    if files is None:
-        raise DataError(f"there is no file or folder {text}")
-    if not files:
-        raise DataError(f"found no data files at {text}")
-    return sorted(files, key=natural_key)
-
-
-def _find_local(text: str) -> list[File] | None:
-    """Return the files at a path or a glob, or None if it is neither."""
-    if os.path.exists(text):
-        names = [text]
-    elif wildcard := _WILDCARD.search(text):
-        n_fixed = text.count("/", 0, wildcard.start())
-        matches = glob.glob(text, recursive=True)
-        names = [name for name in matches if not _is_hidden(name.split("/")[n_fixed:])]
-    else:
+    def find(file: File) -> tuple[object, ...] | None:
+        with contextlib.suppress(*STORAGE_ERRORS):
+            return file.read_version()
         return None
-    filesystem = pyarrow.fs.LocalFileSystem()
-    by_path: dict[str, File] = {}  # `**` matches a folder and also the files in it.
-    for name in names:
-        if not os.path.isfile(name) and not os.path.isdir(name):
-            raise DataError(f"{name} is not a regular file; a table is read more than once")
-        path = os.path.abspath(name)
-        if os.path.isdir(name):
-            inside = _keep_data(filesystem, path, _printable(name), list(_walk(path)))
-            by_path |= {file.path: file for file in inside}
-        else:
-            by_path[path] = File(filesystem, path, _printable(name))
-    return list(by_path.values())
+
+    return map_requests(find, files)
 
 
-def _walk(folder: str, depth: int = 0) -> Iterator[str]:
-    """Yield the paths of the files below a folder. Hidden folders are yielded, not searched."""
-    if depth > _DEEPEST:
-        raise OSError(f"its folders are more than {_DEEPEST} deep; a link may lead in a circle")
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir() and not _is_hidden([entry.name]):
-                yield from _walk(entry.path, depth + 1)
-            elif entry.is_dir() or entry.is_file() or not os.path.exists(entry.path):
-                yield entry.path  # A broken link is reported when it is opened.
+def accept_copies(copies: Sequence[tuple[File, tuple[object, ...]]]) -> None:
+    """Let this process read each file in another version, which is known to have the same bytes."""
+    _COPIES.update((file.path, file.version, version) for file, version in copies)
 
 
-def _printable(path: str) -> str:
+def printable(path: str) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
-
-
-def _find_remote(uri: str) -> list[File] | None:
-    """Return the files at a URI, which may be a glob, or None if it names nothing."""
-    filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
-    # A URI's user part and query may hold credentials, which messages must not show.
-    scheme = f"{uri.partition('://')[0]}://"
-    if filesystem.get_file_info(path).type != pyarrow.fs.FileType.NotFound:
-        return _expand(filesystem, path, scheme + path)
-    if not (wildcard := _WILDCARD.search(path)):
-        return None
-    folder = path[: wildcard.start()].rpartition("/")[0]
-    return [
-        file
-        for file in _expand(filesystem, folder, scheme + folder)
-        if fnmatch.fnmatchcase(file.path, path)
-        and ("**" in path or file.path.count("/") == path.count("/"))
-    ]
-
-
-def _expand(filesystem: pyarrow.fs.FileSystem, path: str, name: str) -> list[File]:
-    if filesystem.get_file_info(path).type != pyarrow.fs.FileType.Directory:
-        return [File(filesystem, path, name)]
-    path = path.rstrip("/")
-    entries = filesystem.get_file_info(pyarrow.fs.FileSelector(path, recursive=True))
-    return _keep_data(filesystem, path, name, [entry.path for entry in entries if entry.is_file])
-
-
-def _keep_data(
-    filesystem: pyarrow.fs.FileSystem, path: str, name: str, below: Sequence[str]
-) -> list[File]:
-    """Return those of the paths `below` a folder that are not hidden."""
-    path = path.rstrip("/")
-    inner = [file_path.removeprefix(path) for file_path in below]
-    if any("_delta_log" in rest.split("/") for rest in inner):
-        raise DataError(
-            f"{name} holds a Delta table, whose files include deleted rows; read it with a Delta "
-            "reader, and pass the table or its current files"
-        )
-    shown = (rest for rest in inner if not _is_hidden(rest.split("/")))
-    return [File(filesystem, path + rest, name.rstrip("/") + _printable(rest)) for rest in shown]
-
-
-def _is_hidden(path_parts: Sequence[str]) -> bool:
-    return any(map(_HIDDEN.fullmatch, path_parts))

@@ -19,6 +19,8 @@ from .files import File
 
 #: Small row groups are read together, because each chunk parses the file's footer again.
 _CHUNK_ROWS = 1 << 17
+#: What is read ahead: of each column, and of all the columns of a remote file.
+_BUFFER_BYTES, _FETCH_BYTES = 1 << 18, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,35 @@ class ParquetChunk(FileChunk):
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
         with self.file.open() as stream:
-            reader = _open_reader(
-                stream, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True
-            )
-            size = rows_per_batch(len(names))
-            for batch in reader.iter_batches(size, self.row_groups, names, use_threads=False):
-                yield {name: convert_pandas_type(batch.column(name)) for name in names}
+            metadata, size = pq.read_metadata(stream), rows_per_batch(len(names))
+            for groups, options in self._plan_reads(metadata, len(names)):
+                reader = _open_reader(
+                    stream, metadata=metadata, page_checksum_verification=True, **options
+                )
+                for batch in reader.iter_batches(size, groups, names, use_threads=False):
+                    yield {name: convert_pandas_type(batch.column(name)) for name in names}
+
+    def _plan_reads(
+        self, metadata: pq.FileMetaData, n_columns: int
+    ) -> Iterator[tuple[range, dict[str, Any]]]:
+        """Yield runs of row groups, each with how to read it.
+
+        A request to a store is slow, so a remote file is fetched a run at a time, in few requests.
+        A row group that is too large for that is streamed, as a local file is.
+        """
+        if self.file.is_local:
+            yield self.row_groups, {"pre_buffer": False, "buffer_size": _BUFFER_BYTES}
+            return
+        groups = map(metadata.row_group, self.row_groups)
+        largest = max(
+            sum(group.column(i).total_compressed_size for i in range(group.num_columns))
+            for group in groups
+        )
+        step = max(1, _FETCH_BYTES // max(largest, 1))
+        buffer_size = max(_BUFFER_BYTES, _FETCH_BYTES // max(n_columns, 1))
+        options = {"pre_buffer": largest <= _FETCH_BYTES, "buffer_size": buffer_size}
+        for start in range(0, len(self.row_groups), step):
+            yield self.row_groups[start : start + step], options
 
 
 def _open_reader(stream: pa.NativeFile, **options: Any) -> pq.ParquetFile:

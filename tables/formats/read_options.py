@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ...core.checks import Check, check_flag, integer, to_python
-from ...core.errors import SettingError, list_choices
+from ...core.errors import SettingError, hide_credentials, list_choices
 from ...core.public import public
 from ...core.settings import SettingsBase, setting
 
@@ -129,4 +129,5 @@ class Files(ReadOptions):
 
     def __repr__(self) -> str:
         changed = [f.name for f in fields(ReadOptions) if getattr(self, f.name) != f.default]
-        return f"Files({self.path!r}{''.join(f', {n}={getattr(self, n)!r}' for n in changed)})"
+        options = "".join(f", {name}={getattr(self, name)!r}" for name in changed)
+        return f"Files({hide_credentials(repr(self.path))}{options})"

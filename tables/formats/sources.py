@@ -10,13 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from ...core.errors import DataError
+from ...core.storage import map_requests
 from ..schema.column_format import fold_name
 from . import csv
 from .chunks import Mapper, Source, list_offsets
-from .files import File, find_files, natural_key
+from .files import File
 from .ipc import open_ipc
 from .jsonl import finish_jsonl, open_jsonl
 from .libsvm import finish_libsvm, looks_like_libsvm, open_libsvm
+from .listing import find_files, natural_key
 from .memory import open_memory
 from .parquet import open_parquet
 from .read_options import Files
@@ -77,7 +79,7 @@ def open_sources(
             )
         frames = [open_memory(item, f"frame {i} of {name}") for i, item in enumerate(data, 1)]
         return _match_names(frames, wanted)
-    files = [file for location in locations for file in find_files(location)]
+    files = find_files(*locations)
     path, count = Counter(file.path for file in files).most_common(1)[0]
     if count > 1:
         twice = next(file.name for file in files if file.path == path)
@@ -85,7 +87,11 @@ def open_sources(
     if not keep_order:
         files.sort(key=natural_key)
     folded = frozenset(map(fold_name, wanted))
-    sources = mapper(functools.partial(_open, wanted=folded, chunk_bytes=csv.CHUNK_BYTES), files)
+    open_file = functools.partial(_open, wanted=folded, chunk_bytes=csv.CHUNK_BYTES)
+    # Opening a remote file is mostly waiting, so each thread opens several at once.
+    n = 1 if all(file.is_local for file in files) else 64
+    runs = [files[start : start + n] for start in range(0, len(files), n)]
+    sources = [s for run in mapper(functools.partial(map_requests, open_file), runs) for s in run]
     sources = _add_folder_columns(_discover(sources, set(wanted), mapper), files)
     return _match_names(sources, wanted)
 

@@ -2,9 +2,12 @@
 
 import dataclasses
 import errno
+import fcntl
 import json
+import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,6 +16,7 @@ import pyarrow as pa
 import pytest
 
 import stampflow as sf
+from stampflow.cluster import checkpoints
 from stampflow.core.settings import setting
 from stampflow.progress import ProgressLogger
 from support import BUSY_MLP, REPOSITORY, SAMPLED, fit, for_label, make_table, wait_until, write
@@ -92,16 +96,81 @@ def test_more_epochs_keep_the_first_horizon_of_the_rate(train):
 
 def test_checkpoints_come_as_asked_and_a_damaged_one_is_passed_over(train, folder):
     wanted = train(SAMPLED, checkpoint_every=3)
-    assert (train.steps("checkpointed"), list_steps(folder)) == ([0, 3, 6, 8], [6, 8])
+    assert (train.steps("checkpointed"), list_steps(folder)) == ([0, 3, 6, 8], [3, 6, 8])
     newest = max(folder.iterdir())
     newest.write_bytes(newest.read_bytes()[:-200])
     with pytest.warns(sf.StampflowWarning, match=f"{newest.name} .* going back to step-0+6"):
         assert train(SAMPLED).fingerprint == wanted.fingerprint
-    assert (train.steps("resumed"), list_steps(folder)) == ([6], [6, 8])
+    assert (train.steps("resumed"), list_steps(folder)) == ([6], [3, 6, 8])
     for path in folder.iterdir():
         path.write_bytes(b"")
     with pytest.raises(sf.ArchiveError, match="no other is sound"):
         train(SAMPLED)
+
+
+@pytest.mark.parametrize("harm", ["damaged", "gone"])
+def test_a_bad_file_amid_a_chain_costs_only_the_rounds_after_it(train, folder, harm):
+    wanted = train(SAMPLED, checkpoint_every=2)
+    (path,) = folder.glob("step-*04-*")
+    path.unlink() if harm == "gone" else path.write_bytes(path.read_bytes()[:-200])
+    with pytest.warns(sf.StampflowWarning, match=f"{path.name}.*{harm}.* going back to step-0+2"):
+        assert train(SAMPLED).fingerprint == wanted.fingerprint
+    assert (train.steps("resumed"), list_steps(folder)) == ([2], [2, 8])
+    assert train(SAMPLED).fingerprint == wanted.fingerprint
+
+
+def test_a_job_whose_old_checkpoints_are_tidied_away_writes_a_whole_one(train, folder):
+    def tidy(step, _losses):
+        if step == 5:
+            min(folder.glob("step-*")).unlink()
+
+    wanted = train(SAMPLED, checkpoint_every=1, callbacks=tidy)
+    assert list_steps(folder) == [5, 6, 7, 8]
+    assert train(SAMPLED).fingerprint == wanted.fingerprint
+    assert train.steps("resumed") == [8]
+
+
+def test_the_bytes_written_grow_with_the_rounds(train, folder, monkeypatch):
+    sizes, encode = [], checkpoints.encode_archive
+
+    def count(file, archive):
+        encode(file, archive)
+        sizes.append(file.tell())
+
+    monkeypatch.setattr(checkpoints, "encode_archive", count)
+    train(replace(SAMPLED, rounds=40), checkpoint_every=2)
+    assert len(sizes) == 21
+    assert sum(sizes[11:]) < 1.2 * sum(sizes[:11])
+
+
+def test_a_network_keeps_its_newest_two(train, folder):
+    train(BUSY_MLP, checkpoint_every=2)
+    assert list_steps(folder) == [10, 12]
+
+
+def test_an_error_in_a_callback_saves_the_last_commit(train, folder):
+    with pytest.raises(ZeroDivisionError):
+        train(SAMPLED, callbacks=lambda step, _losses: 1 / (5 - step) is None)
+    assert list_steps(folder) == [0, 5]
+
+
+def test_the_lock_is_of_a_kind_that_nfs_shares(train, folder, monkeypatch):
+    """NFS passes a lock to its server only for a regular file, which must be open for writing."""
+    flock, refused = fcntl.flock, []
+
+    def flock_between_hosts(descriptor, operation):
+        is_writable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        if stat.S_ISREG(os.fstat(descriptor).st_mode) and is_writable:
+            flock(descriptor, operation)
+
+    def start_another(step, _losses):
+        with pytest.raises(sf.SettingError, match="another job is using"):
+            fit(TABLE, "grade", checkpoint_dir=folder)
+        refused.append(step)
+
+    monkeypatch.setattr(fcntl, "flock", flock_between_hosts)
+    train(replace(SAMPLED, rounds=2), callbacks=start_another)
+    assert refused == [1, 2]
 
 
 def change(name, row, value):
@@ -210,16 +279,21 @@ def test_the_same_command_goes_on_after_a_signal(tmp_path, folder, blow, status)
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"),
+    ("name", "step", "settings"),
     [
-        ("trees", replace(SAMPLED, max_depth=2)),
-        ("network", replace(BUSY_MLP, hidden=(4,), epochs=3, optimizer=sf.nets.Adam())),
+        ("trees-checkpoint-v1", 3, replace(SAMPLED, max_depth=2)),
+        ("trees-checkpoint-v2", 3, replace(SAMPLED, max_depth=2)),
+        (
+            "network-checkpoint-v1",
+            6,
+            replace(BUSY_MLP, hidden=(4,), epochs=3, optimizer=sf.nets.Adam()),
+        ),
     ],
 )
-def test_a_checkpoint_of_format_1_resumes(train, folder, name, settings):
-    shutil.copytree(REPOSITORY / "tests" / "saved" / f"{name}-checkpoint-v1", folder)
+def test_a_checkpoint_of_each_format_resumes(train, folder, name, step, settings):
+    shutil.copytree(REPOSITORY / "tests" / "saved" / name, folder)
     model = train(settings)
-    assert train.steps("resumed") == [{"trees": 3, "network": 6}[name]]
+    assert train.steps("resumed") == [step]
     assert model.metrics == pytest.approx(train(settings, checkpoint_dir=None).metrics, 1e-4)
 
 

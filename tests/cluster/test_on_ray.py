@@ -134,7 +134,6 @@ def test_other_workers_threads_and_links(wanted, workers, threads, link):
 def test_the_driver_reads_no_file(cluster, wanted, tmp_path, monkeypatch):
     path = write(TABLE, tmp_path / "t.csv")
     monkeypatch.setattr("stampflow.tables.formats.files.File.open", lambda _: pytest.fail("it did"))
-    monkeypatch.setattr("stampflow.cluster.preflight.find_sizes", lambda _: [path.stat().st_size])
     assert train_on(cluster, path).fingerprint == wanted.fingerprint
 
 
@@ -306,13 +305,13 @@ def test_an_accumulator_that_lost_an_owner_raises_until_it_is_restored():
 
 
 def test_a_dataset_stays_on_its_workers_and_outlives_one(tmp_path):
-    path, wanted = write(TABLE, tmp_path / "t.csv"), fit(TABLE, "grade")
+    path, wanted = write(TABLE, tmp_path / "data" / "t.csv"), fit(TABLE, "grade")
     with sf.Cluster(2, 1, min_workers=2) as mortal:
         data = sf.Dataset(path, "grade", cluster=mortal)
-        path.rename(tmp_path / "moved")
+        path.parent.rename(tmp_path / "moved")
         model = sf.train(data, model=SAMPLED, quiet=True)
         assert (model.fingerprint, model.evaluate(data)) == (wanted.fingerprint, wanted.metrics)
-        (tmp_path / "moved").rename(path)
+        (tmp_path / "moved").rename(path.parent)
         os.kill(mortal._workers.addresses[0].pid, signal.SIGKILL)
         model = sf.train(data, model=SAMPLED, quiet=True)
         assert (model.fingerprint, model.recoveries) == (wanted.fingerprint, 1)
