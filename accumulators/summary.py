@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..core.cpu.jit import Array
-from ..core.cpu.threads import ThreadPool, available_cpus
+from ..core.cpu.threads import ThreadPool, available_cpus, check_cancelled
 from ..core.errors import DataError
 from .exact import ExactSums
 from .slots import SlotIndex
@@ -42,6 +42,7 @@ class SlotSums:
         """Add a range of rows. If a value is not finite this raises, with some of them added."""
         step = max(1, _BLOCK_VALUES // self._width)
         for first in range(start, stop, step):
+            check_cancelled()
             block = slice(first, min(first + step, stop))
             values = np.empty((block.stop - first, self._width))
             values[:, : self._gradient_width] = rows.gradients[block].reshape(len(values), -1)

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,8 @@ from .core.errors import SettingError, hide_credentials, warn
 
 #: Without a terminal, progress is a plain line this often.
 _LINE_INTERVAL_S = 5.0
+#: Held by the one job that shows a bar, which replaces `sys.stderr`. Others show plain lines.
+_bar_lock = threading.Lock()
 
 
 def to_json(value: Any, **options: Any) -> str:
@@ -95,7 +98,7 @@ class ProgressLogger:
     def _start(self, n_steps: int, unit: str) -> None:
         self._n_steps, self._unit = n_steps, unit
         console = Console(stderr=True)
-        if console.is_terminal:
+        if console.is_terminal and _bar_lock.acquire(blocking=False):
             self._bar = progress.Progress(
                 progress.TextColumn(unit),
                 progress.MofNCompleteColumn(),
@@ -133,4 +136,5 @@ class ProgressLogger:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.stop()
+            _bar_lock.release()
         self._close_log()

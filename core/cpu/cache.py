@@ -2,8 +2,8 @@
 
 Numba keeps a function's machine code beside the function's source file, and notices changes to that
 file only. So each function is compiled as if from a copy of its source in our cache folder, named
-by a digest of all that the machine code depends on. Entries are never changed, and the folder can
-be deleted at any time.
+by a digest of all that the machine code depends on, the CPU and the compiler included. Entries are
+never changed, so unlike machines can share the folder, and it can be deleted at any time.
 """
 
 import contextlib
@@ -14,6 +14,9 @@ import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numba
+from numba.core.registry import cpu_target
 
 from ..files import write_atomically
 
@@ -34,7 +37,7 @@ def compile_cached(
     try:
         text = _read(function.__code__.co_filename) if source is None else source.encode()
         parts = [text, *map(_read, _BASE_FILES), *_list_dependencies(function, set())]
-        digest = hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+        digest = hashlib.sha256(b"\0".join([_describe_target(), *parts])).hexdigest()[:16]
         path = _find_folder() / f"{function.__module__}.{function.__name__}-{digest}.py"
         if not path.exists():
             with write_atomically(path) as file:
@@ -57,6 +60,16 @@ def _list_dependencies(function: Callable[..., Any], seen: set[str]) -> Iterator
         elif type(value).__module__.startswith("numba.") and hasattr(value, "__wrapped__"):
             yield _read(value.__wrapped__.__code__.co_filename)
             yield from _list_dependencies(value.__wrapped__, seen)
+
+
+@functools.cache
+def _describe_target() -> bytes:
+    """Return Numba's version, and the name and features of the CPU that it compiles for.
+
+    Numba would number the code for several CPUs within one entry, with no lock, so two processes
+    that compile at once can each take the other's for their own.
+    """
+    return repr((numba.__version__, cpu_target.target_context.codegen().magic_tuple())).encode()
 
 
 @functools.cache

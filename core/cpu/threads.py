@@ -6,7 +6,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -68,16 +69,78 @@ def resolve_threads(threads: int | None) -> int:
     return available_cpus() if threads is None else check_integer("threads", threads, 1, 1024)
 
 
+class _SharedLimits:
+    """The thread counts of Arrow and BLAS, which belong to the whole process.
+
+    While calls overlap, the least of their limits holds. The last to end restores the counts.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._limits: list[int] = []
+        #: By library: the function that sets its count, and the count before any limit.
+        self._originals: dict[str, tuple[Callable[[int], object], int]] = {}
+
+    def add(self, threads: int, blas: Iterable[Any]) -> None:
+        with self._lock:
+            self._limits.append(threads)
+            self._originals.setdefault("arrow", (pa.set_cpu_count, pa.cpu_count()))
+            for library in blas:
+                original = library.set_num_threads, library.num_threads
+                self._originals.setdefault(library.filepath, original)
+            self._apply()
+
+    def remove(self, threads: int) -> None:
+        with self._lock:
+            self._limits.remove(threads)
+            self._apply()
+
+    def _apply(self) -> None:
+        for set_count, original in self._originals.values():
+            set_count(min(self._limits, default=original))
+        if not self._limits:
+            self._originals.clear()
+
+
+_shared_limits = _SharedLimits()
+
+
 @contextlib.contextmanager
 def limit_library_threads(threads: int) -> Iterator[None]:
     """Limit BLAS, OpenMP and Arrow to `threads`, and restore their settings afterwards."""
-    before = pa.cpu_count()
-    pa.set_cpu_count(threads)
-    try:
-        with threadpoolctl.threadpool_limits(threads):
+    libraries = threadpoolctl.ThreadpoolController()
+    # OpenMP's count belongs to the calling thread.
+    with libraries.select(user_api="openmp").limit(limits=threads):
+        _shared_limits.add(threads, libraries.select(user_api="blas").lib_controllers)
+        try:
             yield
+        finally:
+            _shared_limits.remove(threads)
+
+
+_cancel_events: ContextVar[tuple[threading.Event, ...]] = ContextVar("cancel", default=())
+
+
+def run_cancellable(
+    events: tuple[threading.Event, ...], function: Callable[..., _Result], *args: Any
+) -> _Result:
+    """Call a function, in which `check_cancelled` raises once any of the events is set."""
+    token = _cancel_events.set(events)
+    try:
+        return function(*args)
     finally:
-        pa.set_cpu_count(before)
+        _cancel_events.reset(token)
+
+
+def check_cancelled() -> None:
+    """Raise `CancelledError` if nobody waits for this thread's work any more, as after Ctrl-C.
+
+    Only the main thread gets the interrupt. So a loop that may run long on another calls this, and
+    gives each call of a kernel a fraction of a second's work.
+    """
+    for event in _cancel_events.get():
+        if event.is_set():
+            raise CancelledError
 
 
 class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
@@ -105,6 +168,7 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
         that has not begun by the time the caller is through has nothing to do. If the pool is busy,
         the caller does all the work.
         """
+        check_cancelled()
         if self.threads == 1 or not self._lock.acquire(blocking=False):
             kernel(0, np.zeros(1, np.int64), *args)
             return
@@ -129,6 +193,7 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
         As in `run`, it must share its work out through a counter. Each thread has scratch memory of
         its own, and no helper takes the GIL.
         """
+        check_cancelled()
         with self._lock:
             if scratch_bytes > self._scratch_bytes:
                 self._scratch_bytes = -(-scratch_bytes // ALIGNMENT) * ALIGNMENT
@@ -170,13 +235,11 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
         """Return `function(item)` for each item, in order.
 
-        If several items fail, the earliest one's error is raised.
+        If several items fail, the earliest one's error is raised. If the caller is interrupted, the
+        helpers stop at their next `check_cancelled`.
         """
-        work = list(items)
-        if self.threads == 1 or len(work) <= 1:
-            return [function(item) for item in work]
-        pending = list(enumerate(work))[::-1]
-        results: list[Any] = [None] * len(work)
+        pending = list(enumerate(items))[::-1]
+        results: list[Any] = [None] * len(pending)
         errors: dict[int, Exception] = {}
 
         def drain() -> None:
@@ -186,18 +249,24 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
                 except IndexError:
                     return
                 try:
+                    check_cancelled()
                     results[index] = function(item)
                 except Exception as error:
                     errors[index] = error
 
-        futures = [self._helpers.submit(drain) for _ in range(1, self.threads)]
+        has_left = threading.Event()
+        events, helpers = (
+            (*_cancel_events.get(), has_left),
+            range(1, min(self.threads, len(pending))),
+        )
         try:
+            futures = [self._helpers.submit(run_cancellable, events, drain) for _ in helpers]
             drain()
             for future in futures:
                 if not future.cancel():
                     future.result(STEP_DEADLINE_S)
         finally:
-            pending.clear()  # After Ctrl-C, helpers stop at their next item.
+            has_left.set()
         if errors:
             raise errors[min(errors)]
         return results

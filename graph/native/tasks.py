@@ -34,9 +34,12 @@ BASE_NAMESPACE = {**SCALAR_CLASSES, "address_to": address_to, "pointer": pointer
 _TASK_WORK = 1 << 14
 #: Less work than this is not worth moving its data to another core.
 _WORK_PER_THREAD = 1 << 18
+#: About the most that a thread does before Python can notice Ctrl-C.
+_WORK_PER_CALL = 1 << 28
 _SPINS_BEFORE_YIELD = 2000
-#: The header. The counter has a cache line to itself. `_FAILED` is a failed task's number plus 1.
-_N_TASKS, _FAILED, _COUNTER, _HEADER_SIZE = 0, 1, 9, 17
+#: The header. The counter has a cache line to itself, and a call ends when it reaches `_STOP`.
+#: `_FAILED` is a failed task's number plus 1.
+_N_TASKS, _STOP, _FAILED, _COUNTER, _HEADER_SIZE = 0, 1, 2, 10, 18
 #: A task's record. The function's arguments are the last, and begin with the ends of its range.
 _FUNCTION, _N_AWAITED, _FLUSHES, _ARGS = range(4)
 
@@ -64,9 +67,10 @@ class ParallelFor:
     flushes_subnormals: bool = False
 
     def split(self, threads: int) -> list[tuple[int, int]]:
-        """Return each task's (start, stop). They are about equal, and none is too small to pay."""
+        """Return each task's (start, stop). They are about equal, and neither tiny nor long."""
         n_worthwhile = min(self.work // _TASK_WORK, self.count // self.align)
-        n_tasks = max(1, min(n_worthwhile, threads * self.tasks_per_thread if threads > 1 else 1))
+        n_wanted = threads * self.tasks_per_thread if threads > 1 else 1
+        n_tasks = max(1, min(n_worthwhile, max(n_wanted, self.work // _WORK_PER_CALL)))
         n_tasks -= n_tasks % threads if n_tasks > threads else 0
         ends = [self.count * i // n_tasks // self.align * self.align for i in range(n_tasks)]
         return list(itertools.pairwise([*ends, self.count]))
@@ -139,16 +143,20 @@ class TaskKernel:
 class TaskList:
     """The tasks of consecutive loops. `loops[i]` may start once the first `waits[i]` are done.
 
-    Threads draw tasks in order from one counter, in one call from Python. A task waits only until
-    the earlier ones that it conflicts with are done, and those are in the hands of running threads,
-    so every wait ends. A helper that wakes late, or never, just leaves more to the caller.
+    Threads draw tasks in order from one counter, in one call from Python unless there is much work.
+    A task waits only until the earlier ones that it conflicts with are done, and those are in the
+    hands of running threads, so every wait ends. A helper that wakes late, or never, just leaves
+    more to the caller.
 
     The list is one int64 table:
 
         header | a done flag per task | the offset of each task's record | the records
     """
 
-    def __init__(self, loops: Sequence[ParallelFor], waits: Sequence[int], threads: int) -> None:
+    def __init__(
+        self, loops: Sequence[ParallelFor], waits: Sequence[int], threads: int, first_update: int
+    ) -> None:
+        """The loops from `first_update` on are in one call, so that Ctrl-C cannot part them."""
         threads = min(threads, 1 + sum(loop.work for loop in loops) // _WORK_PER_THREAD)
         ranges_by_loop = [loop.split(threads) for loop in loops]
         self._first_tasks = np.cumsum([0, *map(len, ranges_by_loop)])
@@ -156,11 +164,20 @@ class TaskList:
         table = [0] * (_HEADER_SIZE + n_tasks)
         table[_N_TASKS] = n_tasks
         records: list[int] = []
+        #: The first task of each call, and then the number of tasks.
+        self._calls, work = [0], 0
         for loop, ranges, wait in zip(loops, ranges_by_loop, waits, strict=True):
-            for start, stop in ranges:
+            for task, (start, stop) in enumerate(ranges, len(table) - _HEADER_SIZE - n_tasks):
+                is_full = (
+                    work > threads * _WORK_PER_CALL and task <= self._first_tasks[first_update]
+                )
+                if is_full and (task - self._calls[-1]) % threads == 0:
+                    self._calls, work = [*self._calls, task], 0
+                work += loop.work // len(ranges)
                 table.append(_HEADER_SIZE + 2 * n_tasks + len(records))
                 records += [loop.address, self._first_tasks[wait], loop.flushes_subnormals]
                 records += [start, stop, *loop.args]
+        self._calls.append(n_tasks)
         self._table = np.array(table + records, np.int64)
         self._progress = self._table[_FAILED : _HEADER_SIZE + n_tasks]
         self._address, self._n_threads = self._table.ctypes.data, min(threads, n_tasks)
@@ -170,8 +187,10 @@ class TaskList:
     def run(self) -> int | None:
         """Return None, or the number of a loop that refused its input. Later ones are skipped."""
         self._progress.fill(0)
-        pool = local_pool(self._n_threads)
-        pool.run_function(_compile_runner(), self._address, self._n_threads, self._scratch_bytes)
+        pool, runner = local_pool(self._n_threads), _compile_runner()
+        for first, stop in itertools.pairwise(self._calls):
+            self._table[_COUNTER], self._table[_STOP] = first, stop
+            pool.run_function(runner, self._address, self._n_threads, self._scratch_bytes)
         failed = self._table[_FAILED]
         return int(np.searchsorted(self._first_tasks, failed)) - 1 if failed else None
 
@@ -184,7 +203,7 @@ def _compile_runner() -> int:
 def _run_tasks(table: Pointer, scratch: int) -> int:
     """What each thread does: run tasks while there are any."""
     n_tasks, is_done, n_done = table[_N_TASKS], pointer(table, _HEADER_SIZE), 0
-    for task in shared_range(pointer(table, _COUNTER), n_tasks, 1):
+    for task in shared_range(pointer(table, _COUNTER), table[_STOP], 1):
         record = pointer(table, table[_HEADER_SIZE + n_tasks + task])
         n_done = _wait(is_done, n_done, record[_N_AWAITED])
         if not load_acquire(pointer(table, _FAILED)):

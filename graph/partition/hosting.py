@@ -2,14 +2,14 @@
 
 import threading
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from ...accumulators import AccumulatorRegistry
 from ...core.cpu.jit import Array
-from ...core.cpu.threads import STEP_DEADLINE_S
+from ...core.cpu.threads import STEP_DEADLINE_S, run_cancellable
 from ...core.errors import GraphError, LinkError
 from ..passes.specialize import HIDDEN
 from ..runtime.communication import Transport
@@ -126,7 +126,7 @@ class _LocalRunner:
     def __call__(
         self, is_backward: bool, inputs: Mapping[int, Arrays], accumulators: AccumulatorRegistry
     ) -> list[Arrays]:
-        transport = _LocalTransport()
+        transport, has_left = _LocalTransport(), threading.Event()
 
         def run(number: int) -> Arrays:
             try:
@@ -135,8 +135,14 @@ class _LocalRunner:
                 transport.close()
                 raise
 
-        futures = [self._threads.submit(run, number) for number in self._parts]
-        if errors := [error for f in futures if (error := f.exception(STEP_DEADLINE_S))]:
+        futures = [self._threads.submit(run_cancellable, (has_left,), run, n) for n in self._parts]
+        try:
+            errors = [error for f in futures if (error := f.exception(STEP_DEADLINE_S))]
+        except BaseException:  # After Ctrl-C, the parts must stop before the next pass begins.
+            has_left.set()
+            wait(futures, STEP_DEADLINE_S)
+            raise
+        if errors:
             raise min(errors, key=lambda error: isinstance(error, LinkError))
         return [future.result() for future in futures]
 

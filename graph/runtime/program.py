@@ -11,6 +11,7 @@ from numba.core.errors import NumbaError
 
 from ...accumulators import AccumulatorRegistry
 from ...core.cpu.jit import Array
+from ...core.cpu.threads import check_cancelled
 from ...core.errors import GraphError
 from ..ir.evaluation import evaluate, read_only
 from ..ir.leaves import LeafOp
@@ -68,6 +69,7 @@ class Program:
     def run(self, is_backward: bool) -> None:
         """Run the forward pass, or the backward pass of the last forward one."""
         for call in self.backward if is_backward else self.forward:
+            check_cancelled()
             call()
 
     def _compile(self, phase: Phase) -> list[Callable[[], object]]:
@@ -184,7 +186,8 @@ class Program:
             ):
                 wait -= 1
             waits.append(wait)
-        tasks = TaskList(loops, waits, self._threads)
+        first_update = next((i for i, step in enumerate(steps) if step.is_fence), len(steps))
+        tasks = TaskList(loops, waits, self._threads, first_update)
         values = self._values
 
         def run() -> None:

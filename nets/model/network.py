@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from ... import graph
 from ...core.cpu.jit import Array, Floats2
+from ...core.cpu.threads import check_cancelled
 from ...core.errors import DataError
 from ...core.tensors import allocate
 from ...graph import Executor, Symbol
@@ -117,6 +118,7 @@ class TrainedNetwork:
         inputs = {name: executor.arg_dict[name] for name in fields if name in executor.arg_dict}
         scores = np.empty((n_rows, self.scaling.schema.target.n_outputs), np.float32)
         for start in range(0, n_rows, size):
+            check_cancelled()
             fill_block(inputs, fields, start)
             scores[start : start + size] = executor.forward()[0][: n_rows - start]
         self._idle_executors[size].put(executor)

@@ -17,6 +17,7 @@ import pyarrow as pa
 from ...core.cpu.intrinsics import Pointer, pointer
 from ...core.cpu.jit import Bytes2, Floats2, Indices, Indices2, Ints, Ints2, Out, inline, kernel
 from ...core.cpu.simd import ROUTED_ROWS, route_rows
+from ...core.cpu.threads import check_cancelled
 from ...tables.shards.sparse import SparseRows
 from ..binning.bins import N_BINS, BinMapper, category_edges
 
@@ -29,6 +30,8 @@ _ROOT, _DEPTH, _OUTPUT, _FIRST_TEST, _N_TESTS, _REST = range(6)
 _LOCKSTEP_DEPTH = 10
 #: The most bins that a batch of sparse rows is spread over at a time.
 _SPARSE_CELLS = 1 << 22
+#: The steps of a row down a tree that one call of the kernel takes, so that Ctrl-C is prompt.
+_STEPS_PER_CALL = 1 << 25
 
 
 class _TooManyThresholdsError(ValueError):
@@ -92,6 +95,8 @@ class TreePredictor:
         scratch = np.empty((2, len(nodes)), np.int64)
         _compile_tops(links, masks, last_bins, scratch, tree_table, tests, ends)
         self._model = tree_table, tests, ends, links, masks, values
+        steps_per_block = _BLOCK_ROWS * int((depths + values.shape[1]).sum())
+        self._rows_per_call = _BLOCK_ROWS * max(1, _STEPS_PER_CALL // steps_per_block)
 
     def add_scores(self, values: Floats2, scores: Floats2) -> None:
         """Add the trees' values to (outputs, rows) scores, for (features, rows) levels."""
@@ -112,7 +117,10 @@ class TreePredictor:
     def _add(self, columns: Bytes2, first: int, scores: Floats2) -> None:
         block = np.empty((len(columns) + 1, _BLOCK_ROWS), np.uint8)
         at = np.empty(_BLOCK_ROWS, np.uint32)
-        _add_trees(columns, *self._model, first, block, at, scores)
+        for start in range(0, columns.shape[1], self._rows_per_call):
+            check_cancelled()
+            stop = min(start + self._rows_per_call, columns.shape[1])
+            _add_trees(columns, start, stop, *self._model, first, block, at, scores)
 
 
 def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
@@ -173,6 +181,8 @@ def _follow(node: Any, bins: Pointer, link: Pointer, masks: Pointer) -> Any:
 @kernel
 def _add_trees(
     columns: Bytes2,
+    begin: int,
+    end: int,
     trees: Ints2,
     tests: Indices2,
     ends: Indices,
@@ -184,15 +194,16 @@ def _add_trees(
     at: Out[Indices],
     scores: Out[Floats2],
 ) -> None:
-    """Add every tree's leaf values to `scores`, from row `first` on, for (features, rows) bins.
+    """Add every tree's leaf values to `scores`, for rows `begin` to `end` of (features, rows) bins.
 
-    `links` has each node's feature and left child. `block` and `at` are scratch.
+    Their row 0 is row `first` of `scores`. `links` has each node's feature and left child. `block`
+    and `at` are scratch.
     """
-    n_features, n_rows = columns.shape
+    n_features = len(columns)
     bins, link, masks = pointer(block, 0), pointer(links, 0), pointer(goes_right, 0)
     exits, width = pointer(block[n_features], 0), values.shape[1]
-    for start in range(0, n_rows, _BLOCK_ROWS):
-        count = min(_BLOCK_ROWS, n_rows - start)
+    for start in range(begin, end, _BLOCK_ROWS):
+        count = min(_BLOCK_ROWS, end - start)
         for feature in range(n_features):
             source = pointer(columns[feature], start)
             for i in range(count):

@@ -16,15 +16,19 @@ lose no precision, as they do when the polynomial's coefficients are kept and di
 """
 
 import functools
+import itertools
 
 import numpy as np
 
 from ...core.cpu.intrinsics import pointer
 from ...core.cpu.jit import Array, Bytes2, Floats, Floats2, Ints, Ints2, Out, kernel
+from ...core.cpu.threads import check_cancelled
 from .forest import FEATURE, LEFT, Forest, goes_left
 
 #: The rows that go through a tree together, in the lanes of the vector unit.
 _ROWS = 64
+#: The visits of a block to a node that one call of the kernel makes, so that Ctrl-C is prompt.
+_VISITS_PER_CALL = 1 << 19
 #: Of a row at a node: it left the path at an earlier edge of this feature, at this edge, or not.
 _OFF, _LEAVING, _ON = range(3)
 #: The columns of `links` and of `shares`. See `_trace_paths`.
@@ -48,6 +52,9 @@ class TreeShap:
         self._points = np.concatenate([np.empty((0, 2)), *map(_find_points, distinct.tolist())])
         stops = np.cumsum(distinct)[which]
         self._trees = np.stack([forest.outputs[roots], stops - orders, stops], axis=1)
+        visits = np.cumsum(np.diff(forest.bounds) * (1 + orders * forest.values.shape[1]))
+        #: The first tree of each call of the kernel, and then the number of trees.
+        self._calls = [*np.unique(visits // _VISITS_PER_CALL, return_index=True)[1], len(roots)]
 
         #: What each output is when no feature is known.
         self.bias = base_scores.copy()
@@ -66,7 +73,9 @@ class TreeShap:
             contributions = np.zeros((n_used, n_outputs, _ROWS))
             block = np.ascontiguousarray(values[:, start : start + _ROWS])
             flat = contributions.reshape(n_used, n_outputs * _ROWS)
-            _add_shapley(*model, block, states, products, sums, flat)
+            for first, stop in itertools.pairwise(self._calls):
+                check_cancelled()
+                _add_shapley(first, stop, *model, block, states, products, sums, flat)
             block_out[:, :, self._used] = contributions[:, :, : len(block_out)].T
         out[:, :, -1] = self.bias
 
@@ -120,6 +129,8 @@ def _find_points(order: int) -> Floats2:
 
 @kernel
 def _add_shapley(
+    first_tree: int,
+    stop_tree: int,
     bounds: Ints,
     splits: Ints2,
     thresholds: Floats,
@@ -142,7 +153,7 @@ def _add_shapley(
     pass up is that loop reversed.
     """
     n_rows = values.shape[1]
-    for tree in range(len(trees)):
+    for tree in range(first_tree, stop_tree):
         root, n_nodes = bounds[tree], bounds[tree + 1] - bounds[tree]
         for i in range(n_rows):
             states[0, i], products[0, i] = _ON, 1.0
