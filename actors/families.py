@@ -82,7 +82,12 @@ class ModelFamily(Protocol[_Settings, _Model]):
         """Add the model to an ONNX graph, and return its float64 (rows, outputs) scores."""
 
     def to_xgboost(
-        self, model: _Model, schema: Schema, settings: _Settings, attributes: Mapping[str, str]
+        self,
+        model: _Model,
+        schema: Schema,
+        settings: _Settings,
+        attributes: Mapping[str, str],
+        tolerance: float,
     ) -> Iterable[bytes]:
         """Return the parts of a JSON file that XGBoost loads."""
 

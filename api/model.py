@@ -19,7 +19,7 @@ from .actors.scoring import PackedModel
 from .cluster.loading import evaluate_model
 from .cluster.recovery import Recovery
 from .core.archive import Archive, decode_archive, encode_archive, read_archive, write_archive
-from .core.checks import check_choice
+from .core.checks import check_choice, number
 from .core.cpu.jit import Array, Floats2, announcing_compiles
 from .core.cpu.threads import ThreadPool, resolve_threads
 from .core.errors import ArchiveError, SettingError, UnknownOpError, warn
@@ -219,20 +219,29 @@ class Model:
         """Write the model. Whatever was at `path` stays until the new file is complete."""
         write_archive(path, self._to_archive())
 
-    def export(self, path: str | os.PathLike[str], format: str = "onnx") -> None:
+    def export(
+        self, path: str | os.PathLike[str], format: str = "onnx", *, tolerance: float = 0.0
+    ) -> None:
         """Write the model as "onnx", or trees as the JSON of "xgboost", in the way of `save`.
 
-        What the format cannot hold raises `SettingError`.
+        What the format cannot hold raises `SettingError`. So does a model that XGBoost, which
+        rounds its input to float32, would predict otherwise for more than the share `tolerance` of
+        the training rows.
         """
         check_choice("format", format, ("onnx", "xgboost"))
+        tolerance = number(zero=True, high=1)("tolerance", tolerance)
         check_writable(path)
+        if os.fspath(path).lower().endswith(".ubj"):
+            raise SettingError(f"XGBoost would read {path} as UBJSON; end the name in .json")
         attributes = {"stampflow_fingerprint": self.fingerprint}
         if self.classes:
             attributes["stampflow_classes"] = json.dumps(self.classes)
         if format == "onnx":
             parts = self._to_onnx(attributes)
         else:
-            parts = self._family.to_xgboost(self._learned, self._schema, self._settings, attributes)
+            parts = self._family.to_xgboost(
+                self._learned, self._schema, self._settings, attributes, tolerance
+            )
         with as_archive_error(f"write {path}"), write_atomically(path) as file:
             file.writelines(parts)
 

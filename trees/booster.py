@@ -24,6 +24,7 @@ from .binning.dataset import load_dataset
 from .boosting_loop import BoostingLoop
 from .model.ensemble import Ensemble, make_start_table, to_node_table
 from .plan import TreePlan
+from .rerouting import count_rerouted
 
 
 class Booster:
@@ -61,8 +62,8 @@ class Booster:
         self._start = make_start_table(base_scores, dataset.bins, dataset.groups)
         objective, weights = self._objective, weighted.weights
         self._backend: Backend = CpuBackend(plan, dataset, objective, weights, exchange, pool)
-        nodes = [init_model.nodes, resume.learned.table] if init_model else [resume.learned.table]
-        self._restore_scores(Ensemble(self._start, pa.concat_tables(nodes)))
+        self._nodes = [*([init_model.nodes] if init_model else []), resume.learned.table]
+        self._restore_scores(Ensemble(self._start, pa.concat_tables(self._nodes)))
         self._rounds = BoostingLoop(plan, dataset.bins, objective, self._backend, exchange)
 
     def run(self, window: Window) -> Commit:
@@ -84,7 +85,7 @@ class Booster:
                 break
         if window.saves:
             self._save_scores(committed=self._first_round + window.start)
-        nodes = to_node_table(trees, self._dataset.bins)
+        self._nodes.append(nodes := to_node_table(trees, self._dataset.bins))
         return Commit(
             progress=self._progress,
             stopped=self._progress.is_exhausted(patience),
@@ -106,7 +107,15 @@ class Booster:
         return self._evaluator.list_scored(self._final_scores)
 
     def collect(self) -> Parcel | None:
-        return Parcel(self._start) if self._exchange.rank == 0 else None
+        """Return the start, with a column for `Ensemble.rerouted`."""
+        ensemble = Ensemble(self._start, pa.concat_tables(self._nodes))
+        if self._plan.settings.early_stopping is not None:
+            ensemble = ensemble.keep_rounds(self._first_round + self._progress.best_step)
+        shard, marked = self._cache.shards["train"], self._dataset.shards["train"].unstable > 0
+        counts = count_rerouted(ensemble, self._schema.features, shard, marked)
+        shares = self._exchange.sum(counts) / self._dataset.n_rows
+        table = self._start.append_column("rerouted", pa.array([shares]))
+        return Parcel(table) if self._exchange.rank == 0 else None
 
     def _measure_curve(self, step: int) -> list[Point]:
         objectives = {self._eval_part: self._evaluator, "train": self._objective}

@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from ..core.cpu.jit import Array
-from ..core.errors import SettingError, warn
+from ..core.errors import SettingError
 from ..core.events import EventLogger
 from ..core.steps import Commit, State
 from ..core.tensors import Parcel, hash_table
@@ -40,7 +41,7 @@ class TreeStrategy:
         logger: EventLogger,
     ) -> None:
         self._settings, self._initial_model, self._logger = settings, initial_model, logger
-        self._plan = make_plan(settings, schema, initial_model, logger.warn)
+        self._plan = make_plan(settings, schema, initial_model)
         self.n_steps = settings.rounds
         self.empty = NODE_SCHEMA.empty_table()
         for feature in schema.features if initial_model is None else ():
@@ -70,7 +71,11 @@ class TreeStrategy:
     def finish(self, state: State, collected: Sequence[Parcel]) -> Ensemble:
         initial, progress = self._initial_model, state.progress
         nodes = pa.concat_tables([initial.nodes if initial else self.empty, state.learned])
-        ensemble = Ensemble(collected[0].detach(), nodes)
+        start = collected[0].detach()
+        rerouted = start["rerouted"][0].values.to_numpy()
+        if initial is not None:
+            rerouted = None if initial.rerouted is None else np.maximum(rerouted, initial.rerouted)
+        ensemble = Ensemble(start.drop_columns("rerouted"), nodes, rerouted)
         if self._settings.early_stopping is not None:
             first_round = initial.n_rounds if initial else 0
             ensemble = ensemble.keep_rounds(first_round + progress.best_step)
@@ -96,11 +101,7 @@ class TreeFamily:
     def check_job(
         self, settings: BoostedTrees, initial_settings: BoostedTrees | None, *, has_offset: bool
     ) -> None:
-        if initial_settings is None:
-            return
-        before, now = initial_settings.monotone or {}, settings.monotone or {}
-        if any(direction and before.get(name) != direction for name, direction in now.items()):
-            warn("monotone binds only the new trees, so the model as a whole may not be monotone")
+        pass  # What trees refuse depends on the table, so `make_plan` does it.
 
     def describe_arithmetic(self) -> str:
         return "exact"
@@ -127,9 +128,11 @@ class TreeFamily:
         return add_trees(graph, table, schema, model)
 
     def to_xgboost(
-        self, model: Ensemble, schema: Schema, settings: BoostedTrees, attributes: Mapping[str, str]
+        self,
+        model: Ensemble,
+        schema: Schema,
+        settings: BoostedTrees,
+        attributes: Mapping[str, str],
+        tolerance: float,
     ) -> Iterable[bytes]:
-        exported = XGBoostModel(model, schema, settings)
-        for warning in exported.list_warnings():
-            warn(warning)
-        return exported.encode(attributes)
+        return XGBoostModel(model, schema, settings, tolerance).encode(attributes)

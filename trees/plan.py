@@ -1,6 +1,6 @@
 """The settings as they apply to one table. The driver checks them, and the workers get this."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from ..core.tensors import Parcel
 from ..tables.schema.schema import ClassLabel, Schema
 from ..tables.shards.batch import matrix_column_name
 from .model.ensemble import Ensemble
+from .model.forest import Forest
 from .settings import BoostedTrees
 
 #: A full hessian's histogram has a channel for each pair of classes.
@@ -34,9 +35,7 @@ class TreePlan:
     init_model: tuple[Parcel, Parcel] | None
 
 
-def make_plan(
-    settings: BoostedTrees, schema: Schema, init_model: Ensemble | None, warn: Callable[[str], None]
-) -> TreePlan:
+def make_plan(settings: BoostedTrees, schema: Schema, init_model: Ensemble | None) -> TreePlan:
     """Check the settings against a table's schema, and resolve them."""
     for feature in schema.features:
         if feature.shape:
@@ -46,23 +45,29 @@ def make_plan(
             )
     if callable(settings.objective):
         settings.objective.check(len(schema.target.labels))  # type: ignore[attr-defined]
-    width = _find_tree_width(settings, schema, warn)
+    width = _find_tree_width(settings, schema)
     if init_model is not None and init_model.n_trees and init_model.tree_width != width:
         raise SettingError(
             f"init_model's leaves have {init_model.tree_width} value(s), and multiclass="
             f"{settings.multiclass!r} would give them {width}"
         )
+    directions = _find_directions(settings, schema, width)
+    interactions = _find_interactions(settings.interactions or (), schema)
+    if init_model is not None and directions.any():
+        _check_monotone(Forest.of(init_model), directions, schema)
+    if init_model is not None and len(interactions):
+        _check_interactions(Forest.of(init_model), interactions, schema)
     return TreePlan(
         settings,
-        _find_directions(settings, schema, width),
-        _find_interactions(settings.interactions or (), schema),
+        directions,
+        interactions,
         _find_class_weights(settings.class_weight, schema.target.classes),
         width,
         None if init_model is None else (Parcel(init_model.start), Parcel(init_model.nodes)),
     )
 
 
-def _find_tree_width(settings: BoostedTrees, schema: Schema, warn: Callable[[str], None]) -> int:
+def _find_tree_width(settings: BoostedTrees, schema: Schema) -> int:
     strategy, objective = settings.multiclass, schema.target.objective
     if (n_outputs := schema.target.n_outputs) == 1 or strategy == "tree_per_class":
         return 1
@@ -74,7 +79,7 @@ def _find_tree_width(settings: BoostedTrees, schema: Schema, warn: Callable[[str
             'use "diagonal_hessian"'
         )
     if settings.l1:
-        warn(f"l1 has no effect with multiclass={strategy!r}")
+        raise SettingError(f"multiclass={strategy!r} has no l1; leave one of them out, or use l2")
     return n_outputs
 
 
@@ -114,6 +119,39 @@ def _find_interactions(groups: Sequence[Sequence[str | int]], schema: Schema) ->
     for is_member, group in zip(members, groups, strict=True):
         is_member[[_find_feature("interactions", column, schema) for column in group]] = True
     return np.vstack([members, ~members.any(axis=0)]) if groups else members
+
+
+def _check_monotone(forest: Forest, directions: Ints, schema: Schema) -> None:
+    """Refuse trees in which a leaf on one side of a monotone split passes one on the other side."""
+    lows, highs = forest.values[:, 0].copy(), forest.values[:, 0].copy()
+    for splits, lefts in reversed(forest.list_layers()):
+        lows[splits] = np.minimum(lows[lefts], lows[lefts + 1])
+        highs[splits] = np.maximum(highs[lefts], highs[lefts + 1])
+        # A threshold of infinity parts only the missing values, which have no order.
+        signs = directions[forest.features[splits]] * (forest.thresholds[splits] < np.inf)
+        is_broken = (signs != 0) & (highs[lefts + (signs < 0)] > lows[lefts + (signs > 0)])
+        if is_broken.any():
+            node = splits[is_broken.argmax()]
+            raise SettingError(
+                f"monotone lists {schema.features[forest.features[node]].name!r}, but tree "
+                f"{forest.trees[node]} of init_model is not monotone in it, and new trees cannot "
+                "undo that; train with monotone from the first round"
+            )
+
+
+def _check_interactions(forest: Forest, interactions: Array, schema: Schema) -> None:
+    """Refuse trees in which the splits above a leaf are not all within one group."""
+    groups = np.ones((len(forest), len(interactions)), bool)
+    for splits, lefts in forest.list_layers():
+        remaining = groups[splits] & interactions.T[forest.features[splits]]
+        groups[lefts] = groups[lefts + 1] = remaining
+        if (is_broken := ~remaining.any(axis=1)).any():
+            node = splits[is_broken.argmax()]
+            raise SettingError(
+                f"tree {forest.trees[node]} of init_model splits on "
+                f"{schema.features[forest.features[node]].name!r} below columns that interactions "
+                "keeps apart from it; train with interactions from the first round"
+            )
 
 
 def _find_class_weights(

@@ -330,13 +330,16 @@ def export(
         str | None,
         typer.Option("--format", help="onnx or xgboost. By default, xgboost for a .json file."),
     ] = None,
+    tolerance: Annotated[
+        float, option("The share of the training rows that XGBoost may predict otherwise.")
+    ] = 0.0,
     ops: Ops = None,
 ) -> None:
     """Write a model as ONNX, or trees as XGBoost's JSON."""
     trained = _load(model, ops)
     check_destinations([out], [model])
     chosen = to if to is not None else "xgboost" if out.suffix.lower() == ".json" else "onnx"
-    trained.export(out, format=chosen)
+    trained.export(out, format=chosen, tolerance=tolerance)
     _announce(out, f"Wrote {out} in the {chosen} format")
 
 

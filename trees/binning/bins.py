@@ -56,6 +56,10 @@ class BinMapper:
         source_rows = np.arange(len(self.n_bins)) if source_rows is None else source_rows
         _bin_columns(values, source_rows, self.edges, *self._grids, start, columns)
 
+    def mark_unstable(self, values: Floats2, start: int, columns: Bytes2, marks: Bytes) -> None:
+        """After `transform`, mark each row with a value that float32 would put in another bin."""
+        _mark_unstable(values, self.edges, start, columns, marks)
+
     @functools.cached_property
     def _grids(self) -> tuple[Floats2, Bytes2]:
         """Equal cells over each feature's edges, so that a search can start near its result."""
@@ -244,6 +248,23 @@ def _bin_columns(
                 c += int(middle[c] < y) << bit
                 d += int(middle[d] < z) << bit
             out[i], out[j], out[k], out[m] = a + (w == w), b + (x == x), c + (y == y), d + (z == z)
+
+
+@kernel
+def _mark_unstable(
+    values: Floats2, edges: Floats2, start: int, columns: Bytes2, marks: Out[Bytes]
+) -> None:
+    for feature in range(len(values)):
+        source, bins = pointer(values[feature], 0), pointer(columns[feature], start)
+        n_inexact = 0
+        for i in range(values.shape[1]):
+            n_inexact += abs(np.float32(source[i]) - source[i]) > 0
+        feature_edges = pointer(edges[feature], 0)
+        for i in range(values.shape[1] if n_inexact else 0):
+            rounded, b = np.float64(np.float32(source[i])), np.int64(bins[i])
+            is_below = (b > 1) & (rounded <= feature_edges[max(b - 2, 0)])
+            if is_below | (rounded > feature_edges[max(b - 1, 0)]):
+                marks[start + i] = 1
 
 
 @kernel

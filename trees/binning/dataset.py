@@ -58,6 +58,8 @@ class BinnedShard:
     folds: Bytes | None
     #: By column, the number of values whose category training did not see.
     unseen: Counter[str]
+    #: 1 for a row with a value that rounding to float32 would put in another bin.
+    unstable: Bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,16 +145,20 @@ def bin_shard(
     groups: CategoryGroups,
     folds: Bytes | None,
 ) -> BinnedShard:
+    unstable = np.zeros(shard.n_rows, np.uint8)
     if shard.is_sparse(features):
-        sparse = _bin_sparse_shard(features, shard, bins)
-        return BinnedShard(key, bins, groups, sparse, folds, Counter())
+        sparse = _bin_sparse_shard(features, shard, bins, unstable)
+        return BinnedShard(key, bins, groups, sparse, folds, Counter(), unstable)
     columns = np.empty((len(features), shard.n_rows), np.uint8)
 
     def bin_block(start: int, values: Floats2) -> None:
         groups.to_levels(values, folds, start)
         bins.transform(values, start, columns)
+        bins.mark_unstable(values, start, columns, unstable)
 
-    return BinnedShard(key, bins, groups, columns, folds, unseen=shard.stream(features, bin_block))
+    return BinnedShard(
+        key, bins, groups, columns, folds, shard.stream(features, bin_block), unstable
+    )
 
 
 def _hash_gradients(derivatives: Derivatives, exchange: Exchange) -> bytes:
@@ -180,11 +186,18 @@ def _borrow_bins(
     return BinMapper(*lent[:3]), CategoryGroups(*lent[3:])
 
 
-def _bin_sparse_shard(features: Sequence[Feature], shard: Shard, bins: BinMapper) -> SparseBins:
+def _bin_sparse_shard(
+    features: Sequence[Feature], shard: Shard, bins: BinMapper, unstable: Bytes
+) -> SparseBins:
     zero_bins, offsets = bins.find_zero_bins(), np.concatenate([[0], np.cumsum(bins.n_bins)])
 
-    def bin_batch(_start: int, rows: SparseRows) -> tuple[Ints, Indices, Ints]:
+    def bin_batch(start: int, rows: SparseRows) -> tuple[Ints, Indices, Ints]:
         entry_bins = bins.transform_entries(rows.columns, rows.values)
+        with np.errstate(over="ignore"):
+            rounded = rows.values.astype(np.float32).astype(np.float64)
+        if (rounded != rows.values).any():
+            moved = np.flatnonzero(bins.transform_entries(rows.columns, rounded) != entry_bins)
+            unstable[start + rows.starts.searchsorted(moved, "right") - 1] = 1
         is_stored = entry_bins != zero_bins[rows.columns]
         columns = rows.columns[is_stored]
         sizes = np.diff(np.concatenate([[0], np.cumsum(is_stored)])[rows.starts])

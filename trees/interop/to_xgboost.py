@@ -1,4 +1,4 @@
-"""Trees as the JSON model of XGBoost 3.1 or later, which computes in float32."""
+"""Trees as the JSON model of XGBoost 3.0 or later, which computes in float32."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float3
 _NO_SHARE = 1e-8
 #: From here on, float32 skips whole numbers. From half of it on, it has none between them.
 _WHOLE = 2**24
-#: The most of a column's cut range that may lie within a rounding of a cut, without a warning.
+#: The most of a column's cut range that may lie within a rounding of a cut, if no row was counted.
 _BLURRED_SHARE = 1e-3
 #: Each split lists its categories. This many take about half a gigabyte.
 _MOST_LISTED = 1 << 26
@@ -35,7 +35,10 @@ _TREES = '"trees":[]'
 class XGBoostModel:
     """Making one refuses what the format cannot hold."""
 
-    def __init__(self, ensemble: Ensemble, schema: Schema, settings: BoostedTrees) -> None:
+    def __init__(
+        self, ensemble: Ensemble, schema: Schema, settings: BoostedTrees, tolerance: float
+    ) -> None:
+        """`tolerance` is the share of the training rows that may take another path in float32."""
         self._schema, self._forest = schema, Forest.of(ensemble)
         self._objective = find_objective(schema.target.objective)
         if (objective := self._objective.xgboost) is None:
@@ -51,27 +54,11 @@ class XGBoostModel:
         # A model that was trained on an array takes that array: all its columns, as they are.
         self._width = schema.matrix_width or len(schema.features)
         self._positions = np.array(schema.matrix_positions or range(self._width))
-        self._codes = {
-            i: _read_codes(schema.features[i]) if schema.matrix_width else np.arange(len(levels))
-            for i, levels in self._levels.items()
-        }
+        find_codes = _read_codes if schema.matrix_width else _rank_categories
+        self._codes = {i: find_codes(schema.features[i]) for i in self._levels}
         self._check_target()
         self._check_columns()
-        self._blurred = self._check_cuts()
-
-    def list_warnings(self) -> Iterator[str]:
-        if self._blurred:
-            yield (
-                "XGBoost rounds its input to float32, which is too coarse for the splits on "
-                f"{_list_names(self._blurred)}: a value near a split may take the other side. "
-                "Shift or scale such a column before training, or use the format 'onnx'"
-            )
-        texts = {f.name: "".join(map(str, f.vocabulary or ())) for f in self._schema.features}
-        if names := [name for name, text in texts.items() if not text.isascii()]:
-            yield (
-                f"some categories of {_list_names(names)} are not ASCII, and XGBoost 3.2 mistakes "
-                "those of a pandas frame for others; give it an Arrow table"
-            )
+        self._check_rounding(ensemble.rerouted, tolerance)
 
     def encode(self, attributes: Mapping[str, str]) -> Iterator[bytes]:
         before, _, after = _to_json(self._describe(attributes)).partition(_TREES)
@@ -96,6 +83,10 @@ class XGBoostModel:
             if not feature.name.isprintable() or set(feature.name) & set("[]<"):
                 reason = "a name cannot have [, ], < or a control character"
                 raise _refuse(f"the column {feature.name!r}", reason)
+            for word in [] if feature.vocabulary is None else feature.list_as_written():
+                if not word.isascii() or "\0" in word:
+                    reason = "it mistakes those that are not plain ASCII for others"
+                    raise _refuse(f"the category {word!r} of the column {feature.name!r}", reason)
         for i, levels in self._levels.items():
             splits = forest.features == i
             is_left = np.unpackbits(forest.masks[splits], axis=1, bitorder="little")
@@ -104,8 +95,28 @@ class XGBoostModel:
                 reason = f"its splits would list {n_listed:,} of {len(levels):,} categories in all"
                 raise _refuse(f"the column {self._schema.features[i].name!r}", reason)
 
-    def _check_cuts(self) -> list[str]:
-        """Return the columns whose cuts are finer than float32."""
+    def _check_rounding(self, rerouted: Floats | None, tolerance: float) -> None:
+        """Refuse trees in which too many training rows take another path once they are float32."""
+        too_fine, shares = self._check_cuts(), rerouted
+        if shares is None:  # Nobody counted, so any row may.
+            shares = np.isin(np.arange(len(self._schema.features)), too_fine) * 1.0
+        if (total := min(float(shares.sum()), 1.0)) > tolerance:
+            worst = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)]
+            names = _list_names([self._schema.features[i].name for i in worst])
+            rows = (
+                "rows could"
+                if rerouted is None
+                else f"{100 * total:.2g}% of the training rows would"
+            )
+            raise SettingError(
+                f"XGBoost rounds its input to float32, which is too coarse for the splits on {names}: "
+                f"{rows} be predicted otherwise. Use the format 'onnx'; or shift such a column "
+                "towards 0, or round it to float32, before training; or accept a share of such rows "
+                "with tolerance (--tolerance)"
+            )
+
+    def _check_cuts(self) -> list[int]:
+        """Return the features whose cuts look finer than float32."""
         forest, blurred = self._forest, []
         is_cut = forest.on_number & np.isfinite(forest.thresholds)
         pairs = np.unique(np.stack([forest.features[is_cut], forest.thresholds[is_cut]], 1), axis=0)
@@ -121,7 +132,7 @@ class XGBoostModel:
             is_tiny = (cuts != 0) & (np.abs(cuts) < _SMALLEST)
             is_merged = (conditions[1:] == conditions[:-1]).any()
             if abs(furthest) > _WHOLE / 2 or is_narrow or is_merged or is_tiny.any():
-                blurred.append(name)
+                blurred.append(i)
         return blurred
 
     def _list_trees(self) -> Iterator[Forest]:
@@ -143,22 +154,24 @@ class XGBoostModel:
         neutral = 0.0 if is_multiclass else self._objective.link_function.neutral
         # With names, XGBoost would refuse a bare array.
         named = () if self._schema.matrix_width else features
+        ordered = {f.name: sorted(_list_keys(f)) for f in named if f.vocabulary is not None}
+        listed = json.dumps(ordered)
         types = np.full(self._width, "float")
         types[self._positions[list(self._levels)]] = "c"
         trees = {
             "trees": [],
-            "cats": _describe_categories(named),
+            "cats": _describe_categories([ordered.get(f.name, []) for f in named if ordered]),
             "gbtree_model_param": {"num_parallel_tree": "1", "num_trees": str(len(outputs))},
             "iteration_indptr": list(range(0, len(outputs) + 1, target.n_outputs)),
             "tree_info": outputs,
         }
         learner = {
             "gradient_booster": {"name": "gbtree", "model": trees},
-            "attributes": attributes,
+            "attributes": {**attributes, **({"stampflow_categories": listed} if ordered else {})},
             "feature_names": [feature.name for feature in named],
             "feature_types": types.tolist(),
             "learner_model_param": {
-                "base_score": _to_json([neutral] * target.n_outputs),
+                "base_score": str(neutral),  # XGBoost 3.0 would read a list as 0.5.
                 "boost_from_average": "0",
                 "num_class": str(target.n_outputs if is_multiclass else 0),
                 "num_feature": str(self._width),
@@ -243,26 +256,34 @@ def _list_stumps(n_outputs: int) -> Iterator[Forest]:
         yield Forest(zero, zero + output, zero, zero - 1, np.zeros(1), no, no, masks, *figures)
 
 
-def _describe_categories(features: tuple[Feature, ...]) -> dict[str, Any]:
-    """Return the tables by which XGBoost turns a data frame's categories into our codes."""
-    if all(feature.vocabulary is None for feature in features):
-        return {"enc": [], "feature_segments": [], "sorted_idx": []}
-    columns: list[dict[str, Any]] = []
-    segments, ranked = [0], list[int]()
-    for feature in features:
-        words = [] if feature.vocabulary is None else feature.list_as_written()
-        keys: list[Any]
-        if feature.kind is Kind.CODE and words and all(map(_is_int64, words)):
-            keys = list(map(int, words))
-            columns.append({"type": _INT64_CATEGORIES, "values": keys})
+def _list_keys(feature: Feature) -> list[Any]:
+    """Return a column's categories as a data frame has them: integers, or else text."""
+    words = feature.list_as_written()
+    are_integers = feature.kind is Kind.CODE and all(map(_is_int64, words))
+    return list(map(int, words)) if are_integers else list(words)
+
+
+def _rank_categories(feature: Feature) -> Ints:
+    """Return each category's position in sorted order, which is its code in pandas.
+
+    XGBoost 3.0 takes a frame's codes as they are. Later versions match the categories by value.
+    """
+    keys = _list_keys(feature)
+    return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+
+
+def _describe_categories(columns: list[list[Any]]) -> dict[str, Any]:
+    """Return the tables by which XGBoost finds codes, given each column's sorted categories."""
+    tables: list[dict[str, Any]] = []
+    for keys in columns:
+        if keys and isinstance(keys[0], int):
+            tables.append({"type": _INT64_CATEGORIES, "values": keys})
         else:
-            # It stores, and so sorts, text as signed bytes.
-            keys = [np.frombuffer(word.encode(), np.int8).tolist() for word in words]
             offsets = [0, *itertools.accumulate(map(len, keys))] if keys else []
-            columns.append({"offsets": offsets, "values": list(itertools.chain(*keys))})
-        ranked += sorted(range(len(keys)), key=keys.__getitem__)
-        segments.append(len(ranked))
-    return {"enc": columns, "feature_segments": segments, "sorted_idx": ranked}
+            tables.append({"offsets": offsets, "values": list("".join(keys).encode())})
+    segments = [0, *itertools.accumulate(map(len, columns))] if columns else []
+    ranked = [code for keys in columns for code in range(len(keys))]
+    return {"enc": tables, "feature_segments": segments, "sorted_idx": ranked}
 
 
 def _read_codes(feature: Feature) -> Ints:

@@ -106,6 +106,9 @@ class Ensemble:
 
     start: pa.Table
     nodes: pa.Table
+    #: For each feature, the share of the training rows that its splits would send another way if
+    #: their values were rounded to float32. None if that was not counted.
+    rerouted: Floats | None = None
 
     family = "trees"
     needs_finite = False
@@ -113,7 +116,10 @@ class Ensemble:
     @classmethod
     def restore(cls, schema: Schema, tables: Mapping[str, pa.Table]) -> Self:
         """Undo `store`. Raises `ValueError` unless the parts fit together."""
-        ensemble = cls(tables["start"], tables["nodes"])
+        shares = tables["rerouted"]["share"] if "rerouted" in tables else None
+        ensemble = cls(
+            tables["start"], tables["nodes"], None if shares is None else np.array(shares, float)
+        )
         ensemble.validate()
         shape = sum(feature.size for feature in schema.features), schema.target.n_outputs
         if (len(ensemble.levels), len(ensemble.base_scores)) != shape:
@@ -125,7 +131,10 @@ class Ensemble:
         return ensemble
 
     def store(self) -> dict[str, pa.Table]:
-        return {"start": self.start, "nodes": self.nodes.combine_chunks()}
+        tables = {"start": self.start, "nodes": self.nodes.combine_chunks()}
+        if self.rerouted is not None:
+            tables["rerouted"] = pa.table({"share": self.rerouted})
+        return tables
 
     def list_learned(self) -> list[pa.Table]:
         return [self.start, self.nodes]
@@ -159,7 +168,7 @@ class Ensemble:
     def keep_rounds(self, rounds: int) -> "Ensemble":
         n_trees = rounds * len(self.base_scores) // self.tree_width
         n_nodes = int(np.searchsorted(self._column("tree"), n_trees))
-        return Ensemble(self.start, self.nodes[:n_nodes])
+        return Ensemble(self.start, self.nodes[:n_nodes], self.rerouted)
 
     def to_levels(self, values: Floats2) -> Floats2:
         """Return (features, rows) values with levels in place of the categories' codes."""
@@ -212,6 +221,8 @@ class Ensemble:
         _require(not any(column.null_count for column in self.nodes.columns), "node columns")
         _require(np.isfinite(self.base_scores), "base scores")
         _require((self.levels >= 0) & (self.levels <= MAX_BINS), "category levels")
+        if (shares := self.rerouted) is not None:
+            _require(len(shares) == len(self.levels) and (shares >= 0).all(), "rerouted shares")
         sizes, groups = self.groups.sizes, self.groups.levels[0]
         _require(len(sizes) == len(self.levels) and sizes.min(initial=0) >= 0, "groups")
         _require(sizes.sum() == len(groups), "groups")

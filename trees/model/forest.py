@@ -68,6 +68,16 @@ class Forest:
         splits = np.stack([self.lefts, self.features, self.on_category, self.missing_left], axis=1)
         return self.bounds, splits, self.thresholds, self.masks
 
+    def list_layers(self) -> list[tuple[Ints, Ints]]:
+        """Return, for each depth from the roots down, all trees' splits and their left children."""
+        roots = np.repeat(self.bounds[:-1], np.diff(self.bounds))
+        layers, nodes = [], self.bounds[:-1]
+        while len(splits := nodes[self.lefts[nodes] > 0]):
+            lefts = roots[splits] + self.lefts[splits]
+            layers.append((splits, lefts))
+            nodes = np.concatenate([lefts, lefts + 1])
+        return layers
+
     def list_trees(self) -> Iterator["Forest"]:
         for start, stop in itertools.pairwise(self.bounds.tolist()):
             yield Forest(**{f.name: getattr(self, f.name)[start:stop] for f in fields(self)})

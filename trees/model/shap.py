@@ -90,9 +90,8 @@ def _trace_paths(forest: Forest) -> tuple[Ints, Floats2, Floats, Ints]:
     covers = np.clip(np.nan_to_num(forest.covers), 0, 1e300)
     parents, earlier, tested = roots.copy(), roots.copy(), np.full(len(forest), -1)
     shares, z, reach = np.ones((3, len(forest)))
-    n_distinct, layer = np.zeros(len(forest), np.int64), forest.bounds[:-1]
-    while len(splits := layer[forest.lefts[layer] > 0]):
-        lefts = roots[splits] + forest.lefts[splits]
+    n_distinct = np.zeros(len(forest), np.int64)
+    for splits, lefts in forest.list_layers():
         above, pending = splits.copy(), np.arange(len(splits))
         while len(pending):
             features = tested[above[pending]]
@@ -106,7 +105,6 @@ def _trace_paths(forest: Forest) -> tuple[Ints, Floats2, Floats, Ints]:
             earlier[children], shares[children] = above, share
             z[children], reach[children] = z[above] * share, reach[splits] * share
             n_distinct[children] = n_distinct[splits] + (tested[above] < 0)
-        layer = np.concatenate([lefts, lefts + 1])
     return earlier - roots, np.stack([shares, z], axis=1), reach, n_distinct
 
 
