@@ -10,6 +10,7 @@ from .. import graph
 from ..core.cpu.jit import Array, Floats, Floats2, Ints3
 from ..core.errors import GraphError, SettingError, TrainingError
 from ..graph import Symbol
+from ..graph.ir.code_hash import hash_custom_ops
 from ..graph.ir.scopes import fresh_name_scope
 from .base import LossInputs, Objective, XGBoostObjective, copy_weighted
 
@@ -54,6 +55,9 @@ class TracedLoss:
 
     def store(self) -> dict[str, str]:
         return {"name": self.name, "graph": self.symbol.to_json()}
+
+    def hash_custom_ops(self) -> dict[str, Any]:
+        return hash_custom_ops(self.symbol.heads)
 
     def check(self, n_labels: int) -> None:
         """Refuse a loss in which rows meet: it would depend on how they are sharded."""

@@ -56,6 +56,7 @@ class TreeStrategy:
         del stored["rounds"]
         if isinstance(loss := stored.pop("objective"), dict):
             stored["the loss"] = {"hash": hashlib.sha256(loss["graph"].encode()).hexdigest()}
+            stored |= self._settings.objective.hash_custom_ops()  # type: ignore[union-attr]
         if self._initial_model is not None:
             tables = self._initial_model.list_learned()
             stored["init_model"] = {"hash": list(map(hash_table, tables))}

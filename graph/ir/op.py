@@ -159,6 +159,10 @@ class BaseOp:
             return replace(self, training=is_train)  # type: ignore[type-var]
         return self
 
+    def starts_gradient(self) -> bool:
+        """Return whether the op sends back a gradient even if none reaches it."""
+        return False
+
     def updates_states(self) -> bool:
         """Return whether the op, in the mode that it is set to, changes its `states`."""
         return bool(self.states)

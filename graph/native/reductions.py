@@ -14,17 +14,20 @@ _LANES = 32
 
 
 def plan_reduction(
-    out: Array, x: Array, first: int, last: int, is_max: bool
+    out: Array, x: Array, first: int, last: int, is_max: bool, halvings: int = 0
 ) -> list[ParallelFor] | None:
-    """Plan a sum or a maximum over the axes `first` to `last`, inclusive."""
+    """Plan a sum or a maximum over the axes `first` to `last`, inclusive.
+
+    Each result is halved `halvings` times before it is rounded to the dtype.
+    """
     if x.dtype not in (np.float32, np.float64):
         return None
     length, width = math.prod(x.shape[first : last + 1]), math.prod(x.shape[last + 1 :])
     totals = Scratch(np.float64, _BLOCK)
     if width == 1:
-        return [_reduce_rows.bind(out.size, x.size, out, x, totals, length, is_max)]
+        return [_reduce_rows.bind(out.size, x.size, out, x, totals, length, is_max, halvings)]
     count = out.size // width * -(-width // _BLOCK)
-    return [_reduce_columns.bind(count, x.size, out, x, totals, length, width, is_max)]
+    return [_reduce_columns.bind(count, x.size, out, x, totals, length, width, is_max, halvings)]
 
 
 @inline
@@ -49,8 +52,9 @@ def _reduce_block(
 @TaskKernel
 def _reduce_columns(
     start: int, stop: int, out: Pointer, x: Pointer, totals: Pointer,
-    length: int, width: int, is_max: int,
+    length: int, width: int, is_max: int, halvings: int,
 ) -> int:  # fmt: skip
+    factor = 1.0 / (1 << halvings)
     for block in range(start, stop):
         matrix, block_in_row = divmod(block, (width + _BLOCK - 1) // _BLOCK)
         first = block_in_row * _BLOCK
@@ -58,14 +62,16 @@ def _reduce_columns(
         corner = pointer(x, matrix * length * width + first)
         _reduce_block(totals, corner, length, count, width, is_max)
         for j in range(count):
-            out[matrix * width + first + j] = totals[j]
+            out[matrix * width + first + j] = totals[j] * factor
     return 0
 
 
 @TaskKernel
 def _reduce_rows(
-    start: int, stop: int, out: Pointer, x: Pointer, totals: Pointer, length: int, is_max: int
-) -> int:
+    start: int, stop: int, out: Pointer, x: Pointer, totals: Pointer,
+    length: int, is_max: int, halvings: int,
+) -> int:  # fmt: skip
+    factor = 1.0 / (1 << halvings)
     folds = length // _LANES if length >= 2 * _LANES else 0
     for i in range(start, stop):
         row, total = pointer(x, i * length), -math.inf if is_max else 0.0
@@ -75,5 +81,5 @@ def _reduce_rows(
                 total = _combine(total, totals[j], is_max)
         for j in range(folds * _LANES, length):
             total = _combine(total, float(np.float64(row[j])), is_max)
-        out[i] = total
+        out[i] = total * factor
     return 0

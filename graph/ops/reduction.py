@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...core.cpu.jit import Array
-from ...core.errors import ShapeError
-from ..ir.op import register_op
+from ...core.errors import GraphError, ShapeError
+from ..ir.op import check_at_least, register_op
 from ..ir.shapes import Shape, check_axes
 from ..ir.types import FLOATS, float_for
 from ..native.reductions import plan_reduction
@@ -40,6 +40,10 @@ class _Reduction(Op):
         """Return a value shaped like the output so that it broadcasts against the input."""
         return y if self.keepdims or self.axis is None else expand_dims(y, self.axis)
 
+    def list_stages(self, sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """Return the runs of adjacent axes that have something to reduce."""
+        return _find_runs([i for i in sorted(check_axes(self.axis, len(sizes))) if sizes[i] != 1])
+
 
 class _StagedReduction(_Reduction):
     """A reduction that can be done in stages, each over adjacent axes."""
@@ -48,7 +52,7 @@ class _StagedReduction(_Reduction):
         sizes = x.type.sizes
         if x.type.dtype not in FLOATS:
             return None
-        stages = _find_runs([i for i in sorted(check_axes(self.axis, len(sizes))) if sizes[i] != 1])
+        stages = self.list_stages(sizes)
         if self.keepdims and stages == [self.axis]:
             return None
         for axes in reversed(stages):
@@ -112,7 +116,41 @@ class Mean(_Reduction):
     def expand(self, x: Symbol) -> Symbol | None:
         if x.type.dtype == "float16":  # Its sum could overflow.
             return None
-        return sum(x, self.axis, self.keepdims) / count(x, self.axis)
+        # A power of 2 changes no other bit, and keeps the sum within the range of the terms.
+        divisor = count(x, self.axis)
+        if stages := self.list_stages(x.type.sizes):
+            halvings = math.prod(x.type.sizes[i] for axes in stages for i in axes).bit_length()
+            x = apply(HalvedSum(stages[-1][0], stages[-1][-1], halvings), x)
+            divisor = divisor * 0.5**halvings
+        return sum(x, self.axis, self.keepdims) / divisor
+
+
+@register_op("halved_sum")
+class HalvedSum(Op):
+    """The sum over the axes `first` to `last`, which stay, divided by `2**halvings`."""
+
+    first: int
+    last: int
+    halvings: int
+    operands = "floats"
+
+    def check(self) -> None:
+        check_at_least(0, first=self.first, halvings=self.halvings)
+        if self.last < self.first or self.halvings > 62:
+            raise GraphError("last cannot be below first, nor halvings above 62")
+
+    def shape(self, x: Shape) -> Shape:
+        return Sum(tuple(range(self.first, self.last + 1)), True).shape(x)
+
+    def kernel(self, x: Array) -> Any:
+        axes = tuple(range(self.first, self.last + 1))
+        return x.sum(axes, np.float64, keepdims=True) * 0.5**self.halvings
+
+    def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
+        return broadcast_like(g * 0.5**self.halvings, x)
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return plan_reduction(outputs[0], inputs[0], self.first, self.last, False, self.halvings)
 
 
 @register_op("count")

@@ -63,7 +63,7 @@ def backpropagate(
     accumulate(heads, out_grads)
     for node in reversed(nodes):
         outputs = node.outputs[: node.num_outputs]
-        if node in on_path and any(output in totals for output in outputs):
+        if node in on_path and (node.op.starts_gradient() or any(y in totals for y in outputs)):
             with gradient_scope(node):
                 gs = [totals.get(output) or _zeros_like(output) for output in outputs]
                 accumulate(node.inputs, node.op.build_gradient(node, gs, rules.get(node.op.name)))

@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...core.errors import SettingError
 from ...core.events import EventLogger
 from ...core.steps import Commit, State
 from ...core.tensors import Parcel
 from ...graph import Symbol
+from ...graph.ir.code_hash import hash_custom_ops
 from ...graph.ir.node import walk_from
 from ...graph.partition.placement import regroup
 from ...tables.schema.schema import Schema
@@ -28,6 +30,8 @@ from .plan_summary import describe_plan
 from .tracing import Role, mixes_rows, trace_network
 
 _LEAST_NORM_ROWS = 8
+#: Below this share of its first rate, a network as good as stands still.
+_LEAST_FLOOR = 0.01
 
 
 class NetworkStrategy:
@@ -75,15 +79,11 @@ class NetworkStrategy:
         settings["micro_batches"] = self._batching.n_micro_batches
         for name in ("objective", "epochs", "stages", "schedule", "fn", "loss"):
             settings.pop(name, None)
-        return settings | {"the network or its first weights": {"hash": digest.hexdigest()}}
+        settings["the network or its first weights"] = {"hash": digest.hexdigest()}
+        return settings | hash_custom_ops(symbol.heads)
 
     def plan_ranks(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
-        rate = self._settings.optimizer.rate
-        if self.n_steps > state.horizon and isinstance(rate, Cosine) and not rate.floor:
-            self._logger.warn(
-                f"the rate keeps its first horizon, so it is 0 from step {state.horizon} on, and "
-                "the added epochs learn nothing; start anew, or give Cosine a floor from the start"
-            )
+        self._check_added_epochs(state)
         full_plan, starts = replace(self._plan_for(n_workers)[0], horizon=state.horizon), []
         for plan in map(full_plan.for_rank, range(n_workers)):
             names = [p.name for stage in plan.stages.values() for p in stage.layout.parameters]
@@ -109,6 +109,17 @@ class NetworkStrategy:
         arrays = weights_from_table(pa.concat_tables(part.table for part in collected))
         weights = {parameter.name: arrays[parameter.name] for parameter in traced.parameters}
         return TrainedNetwork(traced.symbol[1], weights, traced.scaling)
+
+    def _check_added_epochs(self, state: State) -> None:
+        rate, epochs = self._settings.optimizer.rate, state.horizon // self.period
+        is_longer = self.n_steps > max(state.horizon, state.progress.step) and not state.stopped
+        if is_longer and isinstance(rate, Cosine) and rate.floor < _LEAST_FLOOR:
+            raise SettingError(
+                f"the checkpoint's Cosine rate falls to {rate.floor * rate.rate:g} in {epochs} "
+                f"epoch(s), so more would learn nothing. Keep epochs={epochs}, or start anew in "
+                f"another checkpoint_dir; a Cosine with a floor of {_LEAST_FLOOR} or more can be "
+                "extended"
+            )
 
     def _choose_batching(self, n_rows: int) -> Batching:
         normalizes = any(p.role is Role.STATE for p in self._traced.parameters)

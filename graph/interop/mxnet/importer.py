@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ....core.errors import GraphError, GraphIndexError, warn
+from ....core.errors import GraphError, GraphIndexError
 from ...build import variable
 from ...ir.node import Operation, Output
 from ...ir.scopes import check_name, isolated
 from ...ir.serialization import FOREIGN_READERS, check_reference, get_field
 from ...symbol import Symbol, apply
-from .losses import find_blocked_heads
+from .losses import mark_blocked_heads
 from .translations import BARE_ANNOTATIONS, DTYPE_CODES, TRANSLATIONS, Call
 
 #: A node's position, and which of its outputs.
@@ -49,11 +49,7 @@ def read_graph(json: Any, source: str) -> Sequence[Output] | None:
         symbol = Symbol([_find_output(nodes, head) for head in heads])
     except GraphError as error:
         raise type(error)(f"{source}, heads: {error}") from None
-    for node in find_blocked_heads(symbol):
-        warn(
-            f"no gradient reaches {node}, so unlike in MXNet it sends none back; to train on it, "
-            "make it an output"
-        )
+    mark_blocked_heads(symbol)
     return symbol.heads
 
 

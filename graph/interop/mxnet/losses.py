@@ -5,6 +5,7 @@ They ignore the gradient that reaches them, so their rules are not the derivativ
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -39,6 +40,11 @@ class _LossHead(Op):
     operands, unconverted = "floats", ("label",)
     unread: ClassVar[tuple[str, ...]] = ("label",)
     grad_scale: float = 1.0
+    #: Whether the file had it behind an op that passes no gradient, such as `BlockGrad`.
+    is_blocked: bool = False
+
+    def starts_gradient(self) -> bool:
+        return self.is_blocked
 
     def shape_label(self, data: Shape) -> Shape:
         """Return the shape of a label for which none is given."""
@@ -90,7 +96,7 @@ class SoftmaxOutput(_SoftmaxHead):
         return Softmax(1).kernel(data.reshape(self.fold(data.shape))).reshape(data.shape)
 
     def gradient(self, g: Symbol, y: Symbol, data: Symbol, label: Symbol) -> Symbol:
-        return apply(SoftmaxOutputSlope(**self.params()), y, label)
+        return apply(SoftmaxOutputSlope(**replace(self, is_blocked=False).params()), y, label)
 
     def expand(self, data: Symbol, label: Symbol) -> Symbol:
         return reshape_like(softmax(reshape(data, self.fold(data.type.sizes)), 1), data)
@@ -161,6 +167,10 @@ class MakeLoss(SameShapeOp):
     valid_thresh: float = 0.0
     #: MXNet's two forms of the op name their outputs differently.
     output: Literal["output", "loss"] = "output"
+    is_blocked: bool = False
+
+    def starts_gradient(self) -> bool:
+        return self.is_blocked
 
     def output_names(self, count: int) -> tuple[str, ...]:
         return (self.output,)
@@ -180,12 +190,12 @@ class MakeLoss(SameShapeOp):
         return x
 
 
-def find_blocked_heads(symbol: Symbol) -> list[Operation]:
-    """Return the loss heads that no gradient reaches. MXNet trains on those too."""
-    nodes = [node for node in walk_from(symbol.heads) if isinstance(node.op, _LossHead | MakeLoss)]
-    roots = [head.operation for head in symbol.heads] if nodes else []
-    reached = set(walk(roots, edges=_gradient_edges))
-    return [node for node in nodes if node not in reached]
+def mark_blocked_heads(symbol: Symbol) -> None:
+    """Have the loss heads that no gradient reaches send theirs all the same, as MXNet's do."""
+    reached = set(walk([head.operation for head in symbol.heads], edges=_gradient_edges))
+    for node in walk_from(symbol.heads):
+        if isinstance(node.op, _LossHead | MakeLoss) and node not in reached:
+            node.op = replace(node.op, is_blocked=True)
 
 
 def _gradient_edges(node: Operation) -> list[Operation]:
@@ -211,7 +221,7 @@ def _softmax_output(call: Call) -> Symbol:
 
 
 def _regression_output(kind: Literal["linear", "logistic", "absolute"], call: Call) -> Symbol:
-    op = RegressionOutput(call.number("grad_scale", 1.0), kind)
+    op = RegressionOutput(call.number("grad_scale", 1.0), kind=kind)
     return apply(op, *call.inputs("data", "label"))
 
 
