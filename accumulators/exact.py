@@ -54,6 +54,10 @@ class ExactSums:
         limbs = self._limbs[:n_slots].reshape(n_slots * width, n_limbs)
         return round_limbs(limbs, self._first_limb).reshape(n_slots, width)
 
+    def may_overflow(self) -> bool:
+        """Whether a sum could be beyond float64. A limb has 63 bits, of which 32 are its own."""
+        return 32 * (self._first_limb + self._limbs.shape[2] + 1) - 1074 >= 1024
+
     def expand(self, n_slots: int) -> list[Floats2]:
         """Return terms whose exact total is the sums: the rounded sums, then what they left out."""
         slots = np.arange(n_slots, dtype=np.uint32)

@@ -80,12 +80,17 @@ class Owner:
         with self._lock:
             self._shards[name].resolve(add_id, is_accepted)
 
-    def collect(self, name: str, registered: list[AddId], next_version: int | None) -> Parcel:
-        """Return the sums of the registered adds. With `next_version`, also empty the shard."""
+    def settle(self, name: str, registered: list[AddId]) -> None:
+        """Count the registered adds, and raise if a sum could not be read."""
+        with self._lock:
+            for add_id in registered:
+                self._shards[name].resolve(add_id, is_accepted=True)
+            self._shards[name].sums.check_range()
+
+    def collect(self, name: str, next_version: int | None) -> Parcel:
+        """Return the settled sums. With `next_version`, also empty the shard."""
         with self._lock:
             shard = self._shards[name]
-            for add_id in registered:
-                shard.resolve(add_id, is_accepted=True)
             if next_version is not None:
                 self._shards[name] = _Shard(next_version, SlotSums(shard.sums.shapes))
             return Parcel(shard.sums.to_stats(0, 0, exact=next_version is None).to_arrow())
@@ -141,15 +146,17 @@ class Coordinator:
         with self._lock:
             current = self._find_round(name)
             next_state = current.state.next_round(stamp, next_stamp)
+            self._owners.call_all(Owner.settle, name, current.registered)
             version = self._end_version(name)
-            parts = self._owners.call_all(Owner.collect, name, current.registered, version)
+            parts = self._owners.call_all(Owner.collect, name, version)
             self._rounds[name] = _OpenRound(version, next_state)
             return current.state, parts
 
     def serialize(self, name: str) -> tuple[StampState, list[Parcel]]:
         with self._lock:
             current = self._find_round(name)
-            parts = self._owners.call_all(Owner.collect, name, current.registered, None)
+            self._owners.call_all(Owner.settle, name, current.registered)
+            parts = self._owners.call_all(Owner.collect, name, None)
             return copy.deepcopy(current.state), parts
 
     def restore(self, name: str, shapes: Shapes, state: StampState, parts: list[Parcel]) -> None:

@@ -59,8 +59,20 @@ class SlotSums:
         slots = self._index.assign(keys[:, 0], keys[:, 1:])
         self._exact.merge(self._index.n_slots, slots, other._exact)
 
+    def check_range(self) -> None:
+        """Raise `DataError` for a sum that no float64 can hold."""
+        if self._exact.may_overflow():
+            is_beyond = np.isinf(self._exact.round(self._index.n_slots)).any(axis=1)
+            if is_beyond.any():
+                partition, feature, dimension = self._index.keys[is_beyond].tolist()[0]
+                raise DataError(
+                    f"the sum for partition {partition}, feature {feature}, dimension {dimension} "
+                    "is beyond the range of float64; scale the values down"
+                )
+
     def to_stats(self, stamp: int, num_updates: int, *, exact: bool = False) -> Stats:
         """Return the sorted slots; if `exact`, with the remainders of their rounding."""
+        self.check_range()
         keys, n_slots = self._index.keys, self._index.n_slots
         terms = self._exact.expand(n_slots) if exact else [self._exact.round(n_slots)]
         remainders = np.stack(terms[1:], axis=1) if len(terms) > 1 else None

@@ -9,6 +9,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from ..core.cpu.memory import check_memory
 from ..core.errors import GraphError, ShapeError, list_choices
 from .ir.leaves import Constant, Variable
 from .ir.literals import to_array
@@ -44,6 +45,8 @@ def constant(
         fits = array.ndim == 0 or (array.ndim == 1 and array.size == math.prod(sizes))
         if len(sizes) < len(shape) or not (fits or array.shape == tuple(sizes)):
             raise ShapeError(f"values of shape {array.shape} do not fill the shape {tuple(shape)}")
+        what, remedy = f"a constant of shape {tuple(sizes)}", "let a smaller one broadcast"
+        check_memory(array.itemsize * math.prod(sizes), what, remedy, error=GraphError)
         array = array.reshape(sizes) if array.ndim else np.broadcast_to(array, sizes)
     return apply(Constant(array), name=name)
 

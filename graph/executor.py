@@ -27,7 +27,7 @@ from .passes.backends import find_backend
 from .passes.specialize import HIDDEN
 from .runtime.arrays import BindArrays, adopt_arrays
 from .runtime.lowered import lower
-from .runtime.memory import Workspace, allocate
+from .runtime.memory import Workspace, allocate, check_values_fit
 from .runtime.program import Program
 
 
@@ -114,6 +114,7 @@ class Executor:
         self._arrays = self._inputs | {_GRADIENT + n: g for n, g in arrays.args_grad.items()}
         self._output_types = [types[node][index] for node, index in symbol.heads]
         self._dynamic_outputs = [i for i, t in enumerate(self._output_types) if not t.is_static]
+        check_values_fit({node: types[node][index] for node, index in symbol.heads})
         for i, value_type in enumerate(self._output_types):
             shape = tuple(n or 0 for n in value_type.shape or ())
             self._arrays[f"{_OUTPUT}{i}"] = allocate(shape, value_type.dtype)

@@ -12,6 +12,7 @@ from ..graph.native import vectors
 from ..tables.schema.schema import Schema
 from .model.network import TrainedNetwork
 from .planning.strategy import NetworkStrategy
+from .planning.warm_start import remember_origin
 from .settings import restore_settings, store_settings
 from .training.learner import NetworkLearner
 
@@ -47,6 +48,7 @@ class NetworkFamily:
         return TrainedNetwork.restore(schema, tables)
 
     def get_weights(self, model: TrainedNetwork) -> dict[str, Array]:
+        remember_origin(model)
         return dict(model.weights)
 
     def make_explainer(self, model: TrainedNetwork, schema: Schema, method: str) -> NoReturn:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.cpu.jit import Floats2
+from ..core.cpu.memory import check_memory
 from .schema.schema import Schema
 from .shards.shard import Shard
 from .shards.sparse import SparseRows
@@ -46,6 +47,8 @@ def score_shard(
     learned: TrainedModel, schema: Schema, shard: Shard, offsets: Sequence[str] = ()
 ) -> tuple[Floats2, Counter[str]]:
     """Return (outputs, rows) scores with these columns added, and the unseen categories' counts."""
+    n_bytes = 8 * schema.target.n_outputs * shard.n_rows
+    check_memory(n_bytes, f"the scores of {shard.n_rows:,} rows", "pass the table in parts")
     scores, unseen = np.empty((schema.target.n_outputs, shard.n_rows)), Counter[str]()
     score_sparse: Any = getattr(learned, "score_sparse", None)
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Floats2
+from ..core.cpu.memory import check_memory
 from ..core.steps import Commit, Point, Resume, Scored, Window
 from ..core.tensors import Parcel, hash_table
 from ..objectives import make_objective
@@ -39,6 +40,8 @@ class Booster:
         init_model = plan.init_model and Ensemble(*(part.table for part in plan.init_model))
         self._first_round = init_model.n_rounds if init_model else 0
 
+        self._check_memory(n_bins=0)
+
         #: The table that the metrics are from, and that early stopping watches.
         self._eval_part = "valid" if "valid" in cache.shards else "train"
         targets = {part: shard.read_targets(target) for part, shard in cache.shards.items()}
@@ -58,6 +61,7 @@ class Booster:
         self._dataset = dataset = load_dataset(
             schema.features, settings, inherited, compute_base_gradients, cache, exchange
         )
+        self._check_memory(int(dataset.bins.n_bins.sum()))
         self.unseen = sum((shard.unseen for shard in dataset.shards.values()), Counter[str]())
         self._start = make_start_table(base_scores, dataset.bins, dataset.groups)
         objective, weights = self._objective, weighted.weights
@@ -116,6 +120,24 @@ class Booster:
         shares = self._exchange.sum(counts) / self._dataset.n_rows
         table = self._start.append_column("rerouted", pa.array([shares]))
         return Parcel(table) if self._exchange.rank == 0 else None
+
+    def _check_memory(self, n_bins: int) -> None:
+        """Refuse a job that cannot fit, by the least that its rows and its histograms take."""
+        settings, features, train = (
+            self._plan.settings,
+            self._schema.features,
+            self._cache.shards["train"],
+        )
+        n_outputs, width = self._schema.target.n_outputs, self._plan.tree_width
+        is_full = width > 1 and settings.multiclass == "full_hessian"
+        n_hessians = n_outputs * (n_outputs + 1) // 2 if is_full else n_outputs
+        n_channels = n_outputs + n_hessians if width > 1 else 1
+        row_bytes = 8 * (2 * n_outputs + n_hessians + n_channels)
+        row_bytes += 0 if train.is_sparse(features) else len(features)
+        n_bytes = train.n_rows * row_bytes + 8 * n_channels * int(settings.colsample * n_bins)
+        what = f"{train.n_rows:,} rows of {len(features):,} features and {n_outputs:,} output(s)"
+        remedy = "use more workers, or fewer classes, quantiles or labels"
+        check_memory(n_bytes, what, remedy + ', or multiclass="tree_per_class"' * (width > 1))
 
     def _measure_curve(self, step: int) -> list[Point]:
         objectives = {self._eval_part: self._evaluator, "train": self._objective}

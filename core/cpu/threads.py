@@ -24,6 +24,8 @@ _Result = TypeVar("_Result")
 
 #: The longest that one step of a job may take. Heartbeats notice a dead worker much sooner.
 STEP_DEADLINE_S = 6 * 3600.0
+#: The file that names this process's cgroups, and where those are mounted.
+CGROUP_PATHS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def available_cpus() -> int:
@@ -33,7 +35,7 @@ def available_cpus() -> int:
     """
     has_affinity = hasattr(os, "sched_getaffinity")
     limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
-    limits += cgroup_quotas(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))
+    limits += cgroup_quotas(*CGROUP_PATHS)
     omp_threads = os.environ.get("OMP_NUM_THREADS", "")
     if omp_threads.isdecimal():
         limits.append(int(omp_threads))
@@ -41,27 +43,33 @@ def available_cpus() -> int:
 
 
 def cgroup_quotas(membership: Path, mount: Path) -> Iterator[int]:
-    """Yield the CPU quota of this process's cgroup and of each above it, for cgroups v1 and v2."""
+    """Yield the CPU quota of this process's cgroup and of each above it."""
+    files = ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+    for quota, period in read_cgroups(membership, mount, "cpu", *files):
+        if quota > 0:
+            yield math.floor(quota / period)
+
+
+def read_cgroups(
+    membership: Path, mount: Path, controller: str, v2_files: list[str], v1_files: list[str]
+) -> Iterator[list[int]]:
+    """Yield the numbers in these files, for this process's cgroup and each above it."""
     try:
         lines = membership.read_text().splitlines()
     except OSError:
         return
     for _, controllers, group in (line.split(":", 2) for line in lines):
         if not controllers:
-            root, files = mount, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            root, files = mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            root, files = mount, v2_files
+        elif controller in controllers.split(","):
+            root, files = mount / controller, v1_files
         else:
             continue
         cgroup = Path(group.lstrip("/"))
         for folder in (cgroup, *cgroup.parents):
-            try:
+            with contextlib.suppress(OSError, ValueError):  # No such file, or the limit is "max".
                 text = " ".join((root / folder / name).read_text() for name in files)
-                quota, period = map(int, text.split())
-            except (OSError, ValueError):  # No such file, or the quota is "max".
-                continue
-            if quota > 0:
-                yield math.floor(quota / period)
+                yield list(map(int, text.split()))
 
 
 def resolve_threads(threads: int | None) -> int:

@@ -17,7 +17,7 @@ from ..ir.node import Operation, index_variables, split_variables, walk_from
 from ..ir.op import Uniform, check_instance
 from ..ir.shapes import PartialShape, check_shape
 from ..ir.types import DTYPES, FLOATS, TensorType, name_dtype
-from .memory import allocate
+from .memory import allocate, check_values_fit
 
 GradReq: TypeAlias = str | Mapping[str, str] | Sequence[str]
 #: Arrays by name, or in the order in which the graph lists their names.
@@ -227,6 +227,7 @@ def initialize_missing(
     missing = {node: types[node][0] for node in variables if node.name not in bound}
     if unknown := [f"{node.name} is {t}" for node, t in missing.items() if not t.is_static]:
         raise ShapeError(f"some shapes are not known; give them: {', '.join(unknown[:8])}")
+    check_values_fit(missing)
     initializers = find_initializers(nodes, missing)
     arrays = {}
     for position, node in enumerate(variables):

@@ -5,22 +5,34 @@ import collections
 import itertools
 import math
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from ...core import tensors
 from ...core.cpu.jit import Array
+from ...core.cpu.memory import check_memory
+from ...core.errors import GraphError
 from ...core.tensors import ALIGNMENT
 from ..ir.leaves import LeafOp
 from ..ir.node import Operation, Output
-from ..ir.types import DTYPES
+from ..ir.types import DTYPES, TensorType
 from .schedule import Phase, Schedule, is_loop
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> Array:
     """Return zeros of any of a graph's dtypes. Numbers start on a cache line."""
     return np.zeros(shape, DTYPES[dtype]) if dtype == "str" else tensors.allocate(shape, dtype)
+
+
+def check_values_fit(types: Mapping[Operation, TensorType], n_bytes: int | None = None) -> None:
+    """Refuse values that cannot fit, naming the largest. By default they need their total size."""
+    if types := {node: t for node, t in types.items() if t.is_static}:
+        largest = max(types, key=lambda node: types[node].nbytes)
+        n_bytes = sum(t.nbytes for t in types.values()) if n_bytes is None else n_bytes
+        remedy = f"the largest is {largest}, which is {types[largest]}"
+        check_memory(n_bytes, "the graph's values", remedy, error=GraphError)
 
 
 class Workspace:

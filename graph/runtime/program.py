@@ -20,7 +20,7 @@ from ..ir.types import DTYPES
 from ..native.tasks import ParallelFor, TaskList, plan_copy
 from .communication import CommunicationOp, Notify, Receive, Send, Transport
 from .lowered import LoweredGraph
-from .memory import Workspace, plan_memory
+from .memory import Workspace, check_values_fit, plan_memory
 from .schedule import Phase, make_schedule
 
 #: How many earlier loops a loop may overtake, if they touch none of its memory.
@@ -56,6 +56,9 @@ class Program:
         self.accumulators: AccumulatorRegistry | None = None
         self.transport: Transport | None = None
         self.on_notify: Callable[[int], None] = lambda _: None
+        check_values_fit(
+            {v.operation: v.type for v in self.memory.offsets}, self.memory.arena_bytes
+        )
         self._arena = workspace.reserve(self.memory.arena_bytes)
         #: Writable buffers of the planned values, and read-only views of all values that are alive.
         self._buffers: dict[Output, Array] = {}

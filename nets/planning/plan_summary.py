@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ...core.cpu.memory import check_memory, format_bytes
 from ...graph import Symbol
 from ...graph.ir.leaves import LeafOp
 from ...graph.ir.node import walk_from
@@ -12,8 +13,10 @@ from ...graph.runtime.communication import CommunicationOp, Send
 from ...graph.runtime.lowered import LoweredGraph
 from ...graph.runtime.memory import plan_memory
 from ...graph.runtime.schedule import make_schedule
+from ..settings import MLP, NetworkSettings
 from .pipeline import count_in_flight
 from .plan import GRADIENT, IDS, Plan
+from .tracing import Role
 
 _FLOAT_BYTES = 4
 
@@ -21,7 +24,7 @@ _FLOAT_BYTES = 4
 def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
     """Return a plan as JSON values. Bytes are for a step with a full batch."""
     batching, grid = plan.batching, plan.grid
-    parts = [stage_plan.training[max(stage_plan.training)] for stage_plan in plan.stages.values()]
+    parts = _list_full_parts(plan)
     work = [sum(estimate_work(_list_ops(part))) for part in parts]
     ops = [node for node in walk_from(placed.heads) if not isinstance(node.op, LeafOp)]
     stages = [
@@ -42,6 +45,38 @@ def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
         "stages": stages,
         "workers": [_describe_worker(plan, rank, parts) for rank in range(grid.size)],
     }
+
+
+def check_plan_fits(plan: Plan, settings: NetworkSettings, worker_limit: int) -> None:
+    """Refuse a plan that needs more memory than a worker has, or weights that the driver cannot hold."""
+    parameters = [p for stage in plan.stages.values() for p in stage.layout.parameters]
+    largest = max(parameters, key=lambda parameter: parameter.size)
+    shrink = f"make {largest.name!r}, which is {largest.shape}, smaller"
+    if isinstance(settings, MLP):
+        name = "embedding_width" if largest.role is Role.SPARSE else "hidden"
+        shrink = f"lower {name}, which is {getattr(settings, name)}"
+    remedies = {
+        "activations": f"lower batch_size, which is {plan.batching.batch_size:,}, or raise "
+        f"micro_batches, or {shrink}",
+        "rows": "use more workers, or fewer rows or columns",
+    }
+    parts = _list_full_parts(plan)
+    for rank in range(plan.grid.size):
+        needs = _describe_worker(plan, rank, parts)["memory_bytes"]
+        scoring = plan.stages[rank % plan.grid.n_stages].scoring
+        needs["activations"] = max(needs["activations"], _count_arena_bytes(scoring))
+        remedy = remedies.get(max(needs, key=needs.get), shrink)
+        check_memory(sum(needs.values()), "a worker of this network", remedy, worker_limit)
+    check_memory(_FLOAT_BYTES * sum(p.size for p in parameters), "the trained weights", shrink)
+
+
+def _list_full_parts(plan: Plan) -> list[LoweredGraph]:
+    """Return each stage's training graph for the largest micro-batch."""
+    return [stage.training[max(stage.training)] for stage in plan.stages.values()]
+
+
+def _count_arena_bytes(part: LoweredGraph) -> int:
+    return plan_memory(make_schedule(part)).arena_bytes
 
 
 def _list_ops(part: LoweredGraph) -> list[Any]:
@@ -72,8 +107,7 @@ def _describe_worker(plan: Plan, rank: int, parts: Sequence[LoweredGraph]) -> di
             "weights": _FLOAT_BYTES * sum(parameter.size for parameter in layout.parameters),
             "gradients": _FLOAT_BYTES * n_buffers * layout.size,
             "optimizer": _FLOAT_BYTES * n_states * (updated + sum(t.size for t in layout.tables)),
-            "activations": plan_memory(make_schedule(part)).arena_bytes
-            * count_in_flight(plan.schedules[rank]),
+            "activations": _count_arena_bytes(part) * count_in_flight(plan.schedules[rank]),
             "rows": row_bytes * (starts[micro_batches.stop] - starts[micro_batches.start]),
         },
         "sent_bytes": {
@@ -104,7 +138,7 @@ def format_plan(summary: Mapping[str, Any]) -> Iterator[str]:
     for key, title in (("memory_bytes", "Memory"), ("sent_bytes", "Sent per step")):
         yield f"\n{title:<30}" + "".join(f"{name:>13}" for name in summary["workers"][0][key])
         for worker in summary["workers"]:
-            sizes = (f"{_format_bytes(n):>13}" for n in worker[key].values())
+            sizes = (f"{format_bytes(n):>13}" for n in worker[key].values())
             yield _name_worker(worker) + "".join(sizes)
     yield "\nSchedule (F is a micro-batch's forward pass, and B its backward pass)"
     yield from (f"{_name_worker(worker)}  {worker['schedule']}" for worker in summary["workers"])
@@ -112,8 +146,3 @@ def format_plan(summary: Mapping[str, Any]) -> Iterator[str]:
 
 def _name_worker(worker: Mapping[str, Any]) -> str:
     return "worker {rank} (replica {replica}, stage {stage})".format_map(worker).ljust(30)
-
-
-def _format_bytes(n_bytes: int) -> str:
-    level = min(max(n_bytes.bit_length() - 1, 0) // 10, 3)
-    return f"{n_bytes / 1024**level:.{min(level, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[level]}"

@@ -9,16 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...core.cpu.memory import memory_limit
 from ...core.errors import SettingError
 from ...core.events import EventLogger
 from ...core.steps import Commit, State
-from ...core.tensors import Parcel
+from ...core.tensors import Parcel, hash_table
 from ...graph import Symbol
 from ...graph.ir.code_hash import hash_custom_ops
 from ...graph.ir.node import walk_from
 from ...graph.partition.placement import regroup
 from ...tables.schema.schema import Schema
-from ...tables.shards.shard import OnWorkers
+from ...tables.shards.shard import OnWorkers, ShardCache
 from ..lr_schedules import Cosine
 from ..model.network import TrainedNetwork, weights_from_table
 from ..model.scaling import Scaling, find_mean_weight, measure_moments
@@ -26,8 +27,9 @@ from ..settings import Network, NetworkSettings, store_settings
 from ..training.snapshots import BEST, FRAGMENT_SCHEMA
 from .grid import Batching, Grid
 from .plan import Plan, make_plan
-from .plan_summary import describe_plan
-from .tracing import Role, mixes_rows, trace_network
+from .plan_summary import check_plan_fits, describe_plan
+from .tracing import Role, check_rows_apart, trace_network
+from .warm_start import inherit_scaling
 
 _LEAST_NORM_ROWS = 8
 #: Below this share of its first rate, a network as good as stands still.
@@ -53,14 +55,14 @@ class NetworkStrategy:
         moments = on_workers(measure_moments, schema)
         # A loss of the user's own may need the labels as they are, as one for counts does.
         scales_label = not any(map(callable, (settings.objective, getattr(settings, "loss", None))))
-        scaling = Scaling.fit(schema, moments, scales_label)
+        own_scaling = Scaling.fit(schema, moments, scales_label)
+        scaling = inherit_scaling(
+            own_scaling, getattr(settings, "weights", None) or {}, scales_label
+        )
+        self._inherits_scaling = scaling.table != own_scaling.table
+        self._memory_limit = min(on_workers(_find_memory_limit))
         self._traced = trace_network(settings, scaling, find_mean_weight(moments))
         self._batching = self._choose_batching(n_rows)
-        if isinstance(settings, Network) and mixes_rows(self._traced):
-            logger.warn(
-                "a row's scores depend on the other rows of its batch, so predictions will change "
-                "with the table's order; check the axis of each softmax, mean or sum"
-            )
         self.n_steps = settings.epochs * self._batching.steps_per_epoch
         self.period = self._batching.steps_per_epoch
         self._plans: dict[int, tuple[Plan, Symbol]] = {}
@@ -75,6 +77,8 @@ class NetworkStrategy:
         for parameter in self._traced.parameters:
             if isinstance(parameter.init, np.ndarray):
                 digest.update(parameter.init.tobytes())
+        if self._inherits_scaling:
+            digest.update(hash_table(self._traced.scaling.table).encode())
         settings["batch_size"] = self._batching.batch_size
         settings["micro_batches"] = self._batching.n_micro_batches
         for name in ("objective", "epochs", "stages", "schedule", "fn", "loss"):
@@ -84,7 +88,11 @@ class NetworkStrategy:
 
     def plan_ranks(self, n_workers: int, state: State) -> list[tuple[Any, Parcel]]:
         self._check_added_epochs(state)
+        is_first = not self._plans
         full_plan, starts = replace(self._plan_for(n_workers)[0], horizon=state.horizon), []
+        check_plan_fits(full_plan, self._settings, self._memory_limit)
+        if is_first and isinstance(self._settings, Network):
+            check_rows_apart(self._traced)  # Only now, since it draws the weights.
         for plan in map(full_plan.for_rank, range(n_workers)):
             names = [p.name for stage in plan.stages.values() for p in stage.layout.parameters]
             is_needed = pc.is_in(state.learned["name"], pa.array(names, pa.string()))
@@ -127,10 +135,13 @@ class NetworkStrategy:
         batching = Batching.choose(n_rows, self._settings, least_rows)
         rows = batching.batch_size // batching.n_micro_batches
         if normalizes and rows < _LEAST_NORM_ROWS:
-            self._logger.warn(
+            message = (
                 f"batch norm sees only the {rows} row(s) of a micro-batch, which are too few to "
                 "normalise by; raise batch_size (--batch-size) or lower micro_batches"
             )
+            if self._traced.has_degenerate_norm(rows):
+                raise SettingError(message)
+            self._logger.warn(message)
         return batching
 
     def _plan_for(self, n_workers: int) -> tuple[Plan, Symbol]:
@@ -163,3 +174,7 @@ class NetworkStrategy:
                 f"{n_workers - grid.size} of {n_workers} workers idle, since a replica takes "
                 f"{grid.n_stages}; choose stages (--stages) to divide the workers"
             )
+
+
+def _find_memory_limit(_data: ShardCache) -> int:
+    return memory_limit()

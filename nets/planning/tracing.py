@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,14 +21,16 @@ from ...graph.ir.op import Uniform as OpUniform
 from ...graph.ir.scopes import fresh_name_scope
 from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
+from ...graph.ops.normalization import BatchNorm
 from ...graph.runtime.arrays import find_initializers
 from ...objectives import find_objective
 from ...objectives.base import LossInputs
 from ...objectives.custom import TracedLoss
 from .. import initializers
 from ..inputs import Inputs
-from ..model.scaling import LABEL, WEIGHT, Scaling
+from ..model.scaling import CODES, LABEL, WEIGHT, Scaling
 from ..settings import NetworkSettings
+from .warm_start import match_embeddings
 
 #: Rows with which the graph is tried. The size of a layer is unlikely to be this by chance.
 _TRIAL_ROWS = 1009
@@ -59,7 +62,7 @@ class Parameter:
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape))
+        return math.prod(self.shape)
 
     def draw(self, seed: int) -> Array:
         if isinstance(self.init, np.ndarray):
@@ -83,6 +86,15 @@ class TracedNetwork:
         """Return the shape of each input and parameter, for this many rows."""
         inputs = {name: (n_rows, *kind.sizes) for name, kind in self.inputs.items()}
         return inputs | {parameter.name: parameter.shape for parameter in self.parameters}
+
+    def has_degenerate_norm(self, n_rows: int) -> bool:
+        """Whether a batch norm would see one value per channel, and so erase its input."""
+        nodes, shapes = walk_from(self.symbol.heads), self.list_shapes(n_rows)
+        types = infer_types(nodes, shapes)
+        norms = (
+            n for n in nodes if isinstance(n.op, BatchNorm) and n.op.in_mode(True).updates_states()
+        )
+        return any(types[n][0].size == types[n.input(1).operation][0].size for n in norms)
 
 
 def trace_network(
@@ -109,31 +121,62 @@ def trace_network(
         raise GraphError("the loss does not depend on the labels")
     for node in nodes:
         _check_node(node)
-    parameters = _list_parameters(symbol, inputs, getattr(settings, "weights", None) or {})
+    weights = match_embeddings(getattr(settings, "weights", None) or {}, nodes, scaling)
+    parameters = _list_parameters(symbol, inputs, weights)
     if all(parameter.role in (Role.STATE, Role.FROZEN) for parameter in parameters):
         raise GraphError("the network has no variable to learn")
     return TracedNetwork(symbol, inputs, parameters, scaling, mean_weight)
 
 
-def mixes_rows(traced: TracedNetwork) -> bool:
-    """Whether the first row's scores change with the other rows, in a trial on made-up ones."""
-    symbol = traced.symbol[1]
-    used, rng = set(symbol.list_inputs()), np.random.default_rng(0)
-    inputs = {
-        name: (rng.normal(size=(3, *kind.sizes)) * (kind.dtype == "float32")).astype(kind.dtype)
+def check_rows_apart(traced: TracedNetwork) -> None:
+    """Refuse a network in which a row's scores depend on the other rows, or on its place among them.
+
+    It is tried on made-up rows: together, and then one of them among others, or alone. Noise is
+    added to the first weights in a second trial, since a layer that starts at 0 would hide it all.
+    """
+    internals, rng = traced.symbol[1].get_internals(), np.random.default_rng(0)
+    scaling, used = traced.scaling, set(internals.list_inputs())
+    n_ids = [len(scaling.schema.features[i].vocabulary or ()) + 1 for i in scaling.categories]
+    rows = {
+        name: rng.integers(0, n_ids, (16, len(n_ids)))
+        if name == CODES
+        else rng.normal(size=(16, *kind.sizes))
         for name, kind in traced.inputs.items()
         if name in used
     }
-    learned = (p for p in traced.parameters if p.name in used)
-    arrays = inputs | {p.name: np.array(p.draw(0), np.float32) for p in learned}
-    args = {name: arrays[name] for name in symbol.list_arguments()}
-    states = {name: arrays[name] for name in symbol.list_auxiliary_states()}
-    executor = symbol.bind(args, None, "null", states, backend="numpy")
-    with np.errstate(all="ignore"):
-        before = executor.forward()[0][0].copy()
-        for name in inputs:
-            executor.arg_dict[name][1:] *= -2
-        return not np.allclose(before, executor.forward()[0][0], 1e-3, 1e-5, equal_nan=True)
+    learned = [p for p in traced.parameters if p.name in used]
+    weights = {p.name: np.array(p.draw(0), np.float32) for p in learned}
+
+    def run(picks: list[int]) -> list[Array]:
+        arrays = weights | {n: x[picks].astype(traced.inputs[n].dtype) for n, x in rows.items()}
+        args = {name: arrays[name] for name in internals.list_arguments()}
+        states = {name: arrays[name] for name in internals.list_auxiliary_states()}
+        return internals.bind(args, None, "null", states, backend="numpy").forward()
+
+    def differs(whole: Array, part: Array, picks: list[int]) -> bool:
+        if (
+            whole.dtype.kind != "f"
+            or part.shape != (len(picks), *whole.shape[1:])
+            or len(whole) != 16
+        ):
+            return False
+        size = np.abs(whole[np.isfinite(whole)]).max(initial=0)
+        return not np.allclose(whole[picks], part, 0, 1e-4 * size, equal_nan=True)
+
+    scores = internals.heads.index(traced.symbol.heads[1])
+    for _ in range(2):
+        whole = run(list(range(16)))
+        for picks in ([*range(15, 4, -1)], [7, 7, 2], [0]):
+            pairs = zip(whole, run(picks), strict=True)
+            if (changes := [differs(*pair, picks) for pair in pairs])[scores]:
+                raise GraphError(
+                    f"{internals.heads[changes.index(True)].operation} makes a row's scores depend "
+                    "on the other rows, so predictions would change with the table's order; check "
+                    "the axis of each softmax, mean or sum, or use batch_norm"
+                )
+        for p in learned:
+            if p.role in (Role.DENSE, Role.SPARSE) and not np.ptp(weights[p.name]):
+                weights[p.name] += rng.uniform(-0.1, 0.1, p.shape)
 
 
 def _build_objective_loss(

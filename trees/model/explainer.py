@@ -9,6 +9,7 @@ import numpy as np
 
 from ...core.checks import check_integer
 from ...core.cpu.jit import Array, Bytes2, Floats, Floats2, Indices2, Ints, Ints2, Out, kernel
+from ...core.cpu.memory import check_memory
 from ...core.cpu.threads import ThreadPool
 from ...core.errors import SettingError, list_choices
 from ...tables.schema.kinds import Kind
@@ -63,10 +64,14 @@ class Explainer:
     def explain(self, shard: Shard, pool: ThreadPool) -> tuple[Array, Counter[str]]:
         """Return (rows, outputs, features + 1) Shapley values, with the bias last."""
         sizes = self._schema.target.n_outputs, len(self._schema.features) + 1
+        what = f"the SHAP values of {shard.n_rows:,} rows"
+        check_memory(8 * shard.n_rows * sizes[0] * sizes[1], what, "explain the table in parts")
         out = np.zeros((shard.n_rows, *sizes))
         return out, self._fill(out, self._tree_shap.explain, shard, pool)
 
     def find_leaves(self, shard: Shard, pool: ThreadPool) -> tuple[Array, Counter[str]]:
+        what = f"the leaves of {shard.n_rows:,} rows"
+        check_memory(4 * shard.n_rows * self._ensemble.n_trees, what, "pass the table in parts")
         out = np.empty((shard.n_rows, self._ensemble.n_trees), np.int32)
         fill = functools.partial(_find_leaves, *self._forest.routing)
         return out, self._fill(out.view(np.uint32), fill, shard, pool)

@@ -1,0 +1,39 @@
+"""How much memory a process may have, and refusing work that needs more before it begins."""
+
+import os
+import resource
+
+from ..errors import SettingError, StampflowError
+from .threads import CGROUP_PATHS, read_cgroups
+
+#: Any process that has loaded Stampflow can have this much, so smaller needs skip the look-up.
+_SMALL_BYTES = 1 << 26
+
+
+def memory_limit() -> int:
+    """Return the least of the machine's memory, the cgroup's limit and the process's own limits."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    cgroups = read_cgroups(*CGROUP_PATHS, "memory", ["memory.max"], ["memory.limit_in_bytes"])
+    limits += [limit for (limit,) in cgroups]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min(limit for limit in limits if limit > 0)
+
+
+def check_memory(
+    n_bytes: int,
+    what: str,
+    remedy: str,
+    limit: int | None = None,
+    error: type[StampflowError] = SettingError,
+) -> None:
+    """Raise if `what` cannot fit even with all else freed. `limit` is that of another process."""
+    if n_bytes > _SMALL_BYTES and n_bytes > (limit := limit or memory_limit()):
+        raise error(
+            f"{what} would need {n_bytes:,} bytes ({format_bytes(n_bytes)}) of memory, and there "
+            f"is {format_bytes(limit)}; {remedy}"
+        )
+
+
+def format_bytes(n_bytes: int) -> str:
+    level = min(max(n_bytes.bit_length() - 1, 0) // 10, 4)
+    return f"{n_bytes / 1024**level:,.{min(level, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[level]}"
