@@ -11,14 +11,17 @@ from .actors.families import Settings
 from .cluster import Cluster
 from .cluster.driver import Callback
 from .core.checks import check_integer
-from .core.errors import DataError, StampflowError
+from .core.errors import DataError, SettingError, StampflowError
+from .core.hashing import derive_key
 from .core.public import public
 from .dataset import choose_cluster
 from .model import Model
 from .progress import describe_metrics, say
 from .tables.shards.row_split import RowSplit
 from .tables.table_spec import TableSpec
-from .training import borrow_training_data, resolve_settings, train
+from .training import borrow_training_data, check_share, resolve_settings, train
+
+_STOPPING_SHARE = 0.1
 
 
 @public
@@ -68,6 +71,7 @@ def cross_validate(
     categorical: Sequence[str | int] | str = (),
     drop_missing_labels: bool = False,
     early_stopping: int | None = None,
+    valid_fraction: float | None = None,
     callbacks: Sequence[Callback] | Callback = (),
     threads: int | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
@@ -84,28 +88,40 @@ def cross_validate(
     Args:
         folds: They are of about equal size, and are not stratified.
         seed: Seeds the folds only, so that models of any seed can be compared on the same ones.
-        early_stopping: It watches the held-out fold, which makes the metrics a little optimistic.
+        early_stopping: It watches a part of each model's own rows, and never the fold that scores it.
+        valid_fraction: The size of that part; by default a tenth.
         checkpoint_dir: Each fold has a folder in it.
     """
     folds, seed = check_integer("folds", folds, 2, 10_000), check_integer("seed", seed, 0)
     settings = resolve_settings(model, early_stopping)
     table = TableSpec(data, label, weight, offset, query, ignore, categorical, drop_missing_labels)
-    models: list[Model] = []
+    if valid_fraction is not None and settings.early_stopping is None:
+        raise SettingError("valid_fraction is for early_stopping; the folds give the metrics")
+    share = check_share(_STOPPING_SHARE if valid_fraction is None else valid_fraction)
+    cluster, models = choose_cluster(data, cluster), list[Model]()
     with borrow_training_data(table) as whole:
         for fold in range(folds):
+            valid = held_out = RowSplit(seed, fold / folds, (fold + 1) / folds)
+            if settings.early_stopping is not None:
+                valid = RowSplit(
+                    derive_key(seed, "early stopping", fold), 0.0, share, without=held_out
+                )
             try:
                 trained = train(
                     whole.train,
                     model=settings,
-                    valid=RowSplit(seed, fold / folds, (fold + 1) / folds),
+                    valid=valid,
                     callbacks=callbacks,
-                    cluster=choose_cluster(data, cluster),
+                    cluster=cluster,
                     threads=threads,
                     checkpoint_dir=_name_folder(checkpoint_dir, fold),
                     checkpoint_every=checkpoint_every,
                     log=log,
                     quiet=quiet,
                 )
+                if valid is not held_out:
+                    metrics = trained._evaluate(whole.train, cluster, threads, rows=held_out)
+                    trained._run = {**trained._run, "metrics": metrics}
             except StampflowError as error:
                 error.add_note(f"This was in fold {fold + 1} of {folds}.")
                 raise

@@ -16,6 +16,8 @@ import numpy as np
 
 from .actors.families import Settings, find_family
 from .actors.scoring import PackedModel
+from .cluster import Cluster
+from .cluster.datasets import DatasetHandle
 from .cluster.loading import evaluate_model
 from .cluster.recovery import Recovery
 from .core.archive import Archive, decode_archive, encode_archive, read_archive, write_archive
@@ -34,6 +36,7 @@ from .tables.index import Scanner
 from .tables.matching import index_for_scoring
 from .tables.schema.schema import ClassLabel, Schema, describe_unseen
 from .tables.schema.serialization import restore_schema, store_schema
+from .tables.shards.row_split import RowSplit
 from .tables.shards.shard import Shard
 from .tables.table_spec import TableSpec
 from .tables.trained_model import TrainedModel, score_shard
@@ -145,15 +148,24 @@ class Model:
         the columns that training used; without that weight column, the rows count alike. A
         `Dataset` is measured where its rows are.
         """
-        table, cluster = TableSpec(data, label, weight, offset, query), choose_cluster(data)
+        with borrow_dataset(TableSpec(data, label, weight, offset, query)) as dataset:
+            return self._evaluate(dataset, choose_cluster(data), threads, drop_missing_labels)
+
+    def _evaluate(
+        self,
+        dataset: DatasetHandle,
+        cluster: Cluster | None,
+        threads: int | None,
+        drop_missing_labels: bool = False,
+        rows: RowSplit | None = None,
+    ) -> dict[str, float]:
         packed, settings = self._packed, self._settings.extract_objective()
         with (
-            borrow_dataset(table) as dataset,
             ProgressLogger() as logger,
             borrow_workers(cluster, threads, say, limits_libraries=False) as workers,
         ):
             attempt = functools.partial(
-                evaluate_model, packed, settings, dataset, drop_missing_labels, logger
+                evaluate_model, packed, settings, dataset, drop_missing_labels, logger, rows=rows
             )
             return Recovery(workers, logger).run_with_retries(attempt)
 

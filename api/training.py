@@ -149,12 +149,16 @@ def borrow_training_data(
                 yield TrainingData(train, other)
 
 
-def _hold_out(fraction: Any, valid: Any, seed: int) -> RowSplit:
+def check_share(fraction: Any) -> float:
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise SettingError(f"valid_fraction must be above 0 and below 1, not {fraction!r}")
+    return float(fraction)
+
+
+def _hold_out(fraction: Any, valid: Any, seed: int) -> RowSplit:
     if valid is not None:
         raise SettingError("give valid (--valid) or valid_fraction (--valid-fraction), not both")
-    return RowSplit(seed, 0.0, float(fraction))
+    return RowSplit(seed, 0.0, check_share(fraction))
 
 
 def _make_job_spec(

@@ -171,11 +171,14 @@ class _ShardLoader:
             self._logger.warn(warning)
         return stats
 
-    def load_by_schema(self, use: str, dataset: DatasetHandle, schema: Schema) -> TableView:
+    def load_by_schema(
+        self, use: str, dataset: DatasetHandle, schema: Schema, rows: RowSplit | None = None
+    ) -> TableView:
         dataset.attach(self._job)
-        view = dataset.view_by_schema(self._job, schema, _TABLE_NAMES[use])
+        keep_order = None if rows is None else dataset.table.has_arrays  # As for training.
+        view = dataset.view_by_schema(self._job, schema, _TABLE_NAMES[use], keep_order=keep_order)
         self._drops |= dataset.table.drop_missing_labels
-        self.load(use, view, _columns_for(view, schema))
+        self.load(use, view, _columns_for(view, schema), rows)
         return view
 
 
@@ -186,10 +189,11 @@ def evaluate_model(
     drop_missing_labels: bool,
     logger: EventLogger,
     job: JobProxy,
+    rows: RowSplit | None = None,
 ) -> dict[str, float]:
     """Measure a model on a table, where that table's rows are."""
     loader = _ShardLoader(job, logger, drop_missing_labels)
-    loader.load_by_schema("evaluate", dataset, packed.schema)
+    loader.load_by_schema("evaluate", dataset, packed.schema, rows)
     results = job.call_all(Job.evaluate, packed, settings)
     if unseen := sum((counts for _, counts in results), Counter[str]()):
         logger.warn(describe_unseen(unseen))

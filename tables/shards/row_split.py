@@ -20,13 +20,15 @@ class RowSplit:
     low: float
     high: float
     inside: bool = True
+    #: Rows that are left out either way.
+    without: "RowSplit | None" = None
 
     def keeps(self, ids: Ints) -> Array:
         """Return which of these positions, or hashes of queries, are chosen."""
         hashes = np.empty(len(ids))
         _hash_ids(derive_key(self.seed, "rows"), ids, hashes)
-        is_inside = (self.low <= hashes) & (hashes < self.high)
-        return is_inside if self.inside else ~is_inside
+        is_kept = ((self.low <= hashes) & (hashes < self.high)) == self.inside
+        return is_kept & ~self.without.keeps(ids) if self.without else is_kept
 
 
 @kernel
