@@ -88,7 +88,7 @@ def cross_validate(
     Args:
         folds: They are of about equal size, and are not stratified.
         seed: Seeds the folds only, so that models of any seed can be compared on the same ones.
-        early_stopping: It watches a part of each model's own rows, and never the fold that scores it.
+        early_stopping: It watches a part of each model's own rows, not the fold that scores it.
         valid_fraction: The size of that part; by default a tenth.
         checkpoint_dir: Each fold has a folder in it.
     """

@@ -27,10 +27,10 @@ def check_memory(
     error: type[StampflowError] = SettingError,
 ) -> None:
     """Raise if `what` cannot fit even with all else freed. `limit` is that of another process."""
-    if n_bytes > _SMALL_BYTES and n_bytes > (limit := limit or memory_limit()):
+    if n_bytes > _SMALL_BYTES and n_bytes > (most := limit or memory_limit()):
         raise error(
             f"{what} would need {n_bytes:,} bytes ({format_bytes(n_bytes)}) of memory, and there "
-            f"is {format_bytes(limit)}; {remedy}"
+            f"is {format_bytes(most)}; {remedy}"
         )
 
 

@@ -48,7 +48,7 @@ def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
 
 
 def check_plan_fits(plan: Plan, settings: NetworkSettings, worker_limit: int) -> None:
-    """Refuse a plan that needs more memory than a worker has, or weights that the driver cannot hold."""
+    """Refuse a plan that a worker has no memory for, or weights that the driver cannot hold."""
     parameters = [p for stage in plan.stages.values() for p in stage.layout.parameters]
     largest = max(parameters, key=lambda parameter: parameter.size)
     shrink = f"make {largest.name!r}, which is {largest.shape}, smaller"

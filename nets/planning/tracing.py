@@ -129,7 +129,7 @@ def trace_network(
 
 
 def check_rows_apart(traced: TracedNetwork) -> None:
-    """Refuse a network in which a row's scores depend on the other rows, or on its place among them.
+    """Refuse a network in which a row's scores depend on the other rows, or on its position.
 
     It is tried on made-up rows: together, and then one of them among others, or alone. Noise is
     added to the first weights in a second trial, since a layer that starts at 0 would hide it all.

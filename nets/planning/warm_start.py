@@ -5,7 +5,7 @@ So the arrays of `Model.weights` are remembered with those, for as long as they 
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -29,7 +29,7 @@ def remember_origin(network: TrainedNetwork) -> None:
 
 
 def inherit_scaling(own: Scaling, weights: Mapping[str, Any], scales_label: bool) -> Scaling:
-    """Return the scaling of the model that the weights are from, if any, in place of the table's own.
+    """Return the scaling of the model that the weights are from, or else the table's own.
 
     The labels keep theirs too, unless they are other labels or for another objective.
     """
@@ -40,8 +40,8 @@ def inherit_scaling(own: Scaling, weights: Mapping[str, Any], scales_label: bool
             pairs = zip([*theirs, "nothing"], [*columns, "nothing"], strict=False)
             before, now = next(pair for pair in pairs if pair[0] != pair[1])
             raise SettingError(
-                f"the weight {name!r} is from a model that read {before} where this table has {now}; "
-                f"give the table that model's features in their order, or {_AS_THEY_ARE}"
+                f"the weight {name!r} is from a model that read {before} where this table has "
+                f"{now}; give the table that model's features in their order, or {_AS_THEY_ARE}"
             )
         if inherited and origin.table[:n_features] != inherited.table[:n_features]:
             raise SettingError(
@@ -65,26 +65,29 @@ def match_embeddings(
     A category that their model did not know starts from its row for a missing one.
     """
     origins, matched = _find_origins(weights), dict(weights)
-    for node in nodes if origins else ():
-        for i, (source, _) in enumerate(node.inputs):
-            if not isinstance(source.op, Gather) or source.input(0).operation.name != CODES:
-                continue
-            position = scaling.categories[int(source.input(1).operation.op.kernel())]
-            name = (
-                node.input(1).operation.name if isinstance(node.op, Embedding) and i == 0 else None
-            )
-            if name in origins:
+    for node, i, position in _list_readers_of_ids(nodes if origins else (), scaling):
+        if isinstance(node.op, Embedding) and i == 0 and node.input(1).operation.is_variable:
+            if (name := node.input(1).operation.name) in origins:
                 matched[name] = weights[name][_find_old_ids(origins[name], scaling, position)]
-            elif name is None:
-                for origin in set(origins.values()):
-                    old_ids = _find_old_ids(origin, scaling, position)
-                    if old_ids != list(range(len(old_ids))):
-                        raise SettingError(
-                            f"the categories of {scaling.schema.features[position].name!r} have other "
-                            f"ids than in the model that weights is from, and {node} reads them; "
-                            f"use inputs.embed, or {_AS_THEY_ARE}"
-                        )
+            continue
+        for origin in set(origins.values()):
+            if (old_ids := _find_old_ids(origin, scaling, position)) != list(range(len(old_ids))):
+                raise SettingError(
+                    f"the categories of {scaling.schema.features[position].name!r} have other ids "
+                    f"than in the model that weights is from, and {node} reads them; use "
+                    f"inputs.embed, or {_AS_THEY_ARE}"
+                )
     return matched
+
+
+def _list_readers_of_ids(
+    nodes: Sequence[Operation], scaling: Scaling
+) -> Iterator[tuple[Operation, int, int]]:
+    """Yield each node that reads a categorical column, which input that is, and the feature."""
+    for node in nodes:
+        for i, (source, _) in enumerate(node.inputs):
+            if isinstance(source.op, Gather) and source.input(0).operation.name == CODES:
+                yield node, i, scaling.categories[int(source.input(1).operation.op.kernel())]
 
 
 def _find_origins(weights: Mapping[str, Any]) -> dict[str, Scaling]:

@@ -27,7 +27,7 @@ class RowSplit:
         """Return which of these positions, or hashes of queries, are chosen."""
         hashes = np.empty(len(ids))
         _hash_ids(derive_key(self.seed, "rows"), ids, hashes)
-        is_kept = ((self.low <= hashes) & (hashes < self.high)) == self.inside
+        is_kept: Array = ((self.low <= hashes) & (hashes < self.high)) == self.inside
         return is_kept & ~self.without.keeps(ids) if self.without else is_kept
 
 

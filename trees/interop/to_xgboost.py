@@ -97,22 +97,19 @@ class XGBoostModel:
 
     def _check_rounding(self, rerouted: Floats | None, tolerance: float) -> None:
         """Refuse trees in which too many training rows take another path once they are float32."""
-        too_fine, shares = self._check_cuts(), rerouted
-        if shares is None:  # Nobody counted, so any row may.
-            shares = np.isin(np.arange(len(self._schema.features)), too_fine) * 1.0
+        # If the rows were not counted, a column that is cut too finely may move any of them.
+        too_fine = np.isin(np.arange(len(self._schema.features)), self._check_cuts())
+        shares: Array = 1.0 * too_fine if rerouted is None else rerouted
         if (total := min(float(shares.sum()), 1.0)) > tolerance:
             worst = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)]
             names = _list_names([self._schema.features[i].name for i in worst])
-            rows = (
-                "rows could"
-                if rerouted is None
-                else f"{100 * total:.2g}% of the training rows would"
-            )
+            counted = f"{100 * total:.3g}% of the training rows would"
+            rows = "rows could" if rerouted is None else counted
             raise SettingError(
-                f"XGBoost rounds its input to float32, which is too coarse for the splits on {names}: "
-                f"{rows} be predicted otherwise. Use the format 'onnx'; or shift such a column "
-                "towards 0, or round it to float32, before training; or accept a share of such rows "
-                "with tolerance (--tolerance)"
+                "XGBoost rounds its input to float32, which is too coarse for the splits on "
+                f"{names}: {rows} be predicted otherwise. Use the format 'onnx'; or shift such a "
+                "column towards 0, or round it to float32, before training; or accept a share of "
+                "such rows with tolerance (--tolerance)"
             )
 
     def _check_cuts(self) -> list[int]:

@@ -222,7 +222,9 @@ class Ensemble:
         _require(np.isfinite(self.base_scores), "base scores")
         _require((self.levels >= 0) & (self.levels <= MAX_BINS), "category levels")
         if (shares := self.rerouted) is not None:
-            _require(len(shares) == len(self.levels) and (shares >= 0).all(), "rerouted shares")
+            _require(
+                len(shares) == len(self.levels) and bool((shares >= 0).all()), "rerouted shares"
+            )
         sizes, groups = self.groups.sizes, self.groups.levels[0]
         _require(len(sizes) == len(self.levels) and sizes.min(initial=0) >= 0, "groups")
         _require(sizes.sum() == len(groups), "groups")
