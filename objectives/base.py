@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 LEAST_HESSIAN = 1e-16
 TASK_ROWS = 2048
 _START_ITERATIONS = 30
+#: Labels count as tied if this share of the rows, and a few more, have nearly one value.
+_TIED_SHARE = 0.02
+#: The width of a kink, as a share of the typical distance between a label and the median.
+_KINK_SHARE = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +121,7 @@ class Objective(abc.ABC):
         #: Empty if the rows have none, which is how kernels take that.
         self._weights = np.empty(0) if rows.weights is None else rows.weights
         self._n_hessians = target.n_outputs
+        self._kink_widths: Floats | None = None
         self._buffers: tuple[Floats2, Floats2] | None = None
 
     @classmethod
@@ -180,6 +185,29 @@ class Objective(abc.ABC):
 
     def _add_offsets(self, scores: Floats2) -> Floats2:
         return scores if self._rows.offsets is None else scores + self._rows.offsets
+
+    def _find_kink_widths(self) -> Floats:
+        """Return for each label the error below which a kinked loss's gradient should fade to 0.
+
+        Scores close in on a value that many rows share, and never pass it. By their sign alone,
+        those rows look like the ones far beyond them, so no split parts the two and training
+        stalls. Labels without ties need no width.
+        """
+        if self._kink_widths is None:
+            self._kink_widths, rows = np.zeros(len(self._rows.labels)), self._weighted
+            labels = self._rows.labels
+            targets = labels - self._add_offsets(np.zeros_like(labels))
+            for k, values in enumerate(targets[: len(labels)]):
+                median = rows.quantile_by_group(values, np.zeros(len(values), int), 1, 0.5)
+                distances = np.abs(values - median)
+                # A float's first 20 bits tell apart the distances that differ by 0.4%.
+                buckets = np.bincount(distances.view(np.int64) >> 44 & 4095, minlength=4096)
+                counts = self._exchange.sum(buckets)
+                if counts.max() > 5 + _TIED_SHARE * counts.sum():
+                    is_apart = np.where(distances > 0, 0, -1)
+                    typical = rows.quantile_by_group(distances, is_apart, 1, 0.5)[0]
+                    self._kink_widths[k] = _KINK_SHARE * typical
+        return self._kink_widths
 
     def _optimize_constant(self, start: Floats) -> Floats:
         """Find `base_score` where it has no formula, by Newton's method with a line search."""

@@ -133,7 +133,7 @@ class Custom(Objective):
         lowest = raw[1].min(axis=1, initial=np.inf)
         for k in np.flatnonzero(self._exchange.max(-lowest) >= 0).tolist():
             raw = [array.copy() for array in raw]
-            self._replace_flat(raw[0][k], raw[1][k], scores[k] - self._rows.labels[k])
+            self._replace_flat(raw[0][k], raw[1][k], scores[k] - self._rows.labels[k], k)
         self._pool.run(copy_weighted, raw[0], raw[1], self._weights, gradients, hessians, peaks)
         if not np.isfinite(peaks.view(np.float64)).all():
             k, row = np.argwhere(~np.isfinite(gradients) | ~np.isfinite(hessians))[0]
@@ -142,11 +142,14 @@ class Custom(Objective):
                 f"{hessians[k, row]} at label {self._rows.labels[k, row]}, score {scores[k, row]}"
             )
 
-    def _replace_flat(self, gradients: Floats, hessians: Floats, errors: Floats) -> None:
+    def _replace_flat(
+        self, gradients: Floats, hessians: Floats, errors: Floats, output: int
+    ) -> None:
         """Give a row at which the loss is flat or concave the mean hessian of the other rows.
 
         If most are flat, nothing says how far to step. The gradients are then scaled to fit the
-        errors, so that the labels' unit does not matter.
+        errors, so that the labels' unit does not matter. Rows that have reached a tied label
+        take no part in that.
         """
         is_convex, is_flat = hessians > 0, hessians == 0
         terms: list[Array] = [hessians[is_convex], 1.0 * is_convex, 2.0 * is_flat - 1.0]
@@ -155,9 +158,13 @@ class Custom(Objective):
         if majority <= 0:
             return
         # A mean would follow outliers, and a median would vanish once half the rows fit.
-        one_group = np.zeros(len(errors), np.int64)
-        along = self._weighted.quantile_by_group(gradients * errors, one_group, 1, 0.9)[0]
+        width = self._find_kink_widths()[output]
+        is_apart = np.where(np.abs(errors) >= width, 0, -1)
+        along = self._weighted.quantile_by_group(gradients * errors, is_apart, 1, 0.9)[0]
         squares = self._weighted.mean(lambda rows: gradients[rows] ** 2)
+        if width:
+            squares = self._weighted.mean_by_group(gradients**2, is_apart, 1)[0]
+            gradients *= np.abs(errors) / (np.abs(errors) + width)
         if 0 < along < np.inf and 0 < squares < np.inf:
             gradients *= along / squares
             hessians[:] = 1.0

@@ -1,7 +1,6 @@
 """Regression losses: of the error itself, and deviances of scores that are logarithms."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -24,8 +23,6 @@ _POISSON_DAMPING = 2.0137527074704766
 #: The formulas of `_differentiate`. Huber's takes a limit, and with none is half the squared error.
 #: The pinball loss takes a quantile, and half the deviance a power.
 _HUBER, _PINBALL, _DEVIANCE = range(3)
-#: The width over which a kink is rounded, as a share of the median error at the start.
-_KINK_SHARE = 0.01
 
 
 class Regression(Objective):
@@ -42,14 +39,13 @@ class Regression(Objective):
     def _choose_formula(self) -> tuple[int, float | Floats]:
         """Return the formula of the derivatives, and its parameter: one, or one per output."""
 
-    @functools.cached_property
-    def _kink_widths(self) -> Floats:
-        """For each output, the error at which the gradient has half its size. 0 is for no kink."""
-        return np.zeros(self._target.n_outputs)
+    def _choose_kink_widths(self) -> Floats:
+        """Return for each label the error at which the gradient has half its size, or 0."""
+        return np.zeros(len(self._rows.labels))
 
     def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         formula, parameter = self._choose_formula()
-        rule = formula, np.full(len(scores), parameter), self._kink_widths
+        rule = formula, np.full(len(scores), parameter), self._choose_kink_widths()
         inputs = scores, self._rows.labels, self._weights
         self._pool.run(_differentiate, *rule, *inputs, gradients, hessians, peaks)
 
@@ -99,12 +95,7 @@ class SquaredError(Regression):
 
 
 class RobustRegression(Regression):
-    """A loss with no useful hessian. A tree's leaves are refitted to quantiles of the residuals.
-
-    The gradient only shapes the tree, and it fades to 0 at the kink. With a bare sign, rows that
-    the scores have reached, or are closing in on, would look like those far beyond them, and no
-    split would part the two.
-    """
+    """A loss with no useful hessian. A tree's leaves are refitted to quantiles of the residuals."""
 
     refits = True
 
@@ -118,24 +109,16 @@ class RobustRegression(Regression):
         zeros, one_leaf = np.zeros((n_outputs, n_rows)), np.zeros(n_rows, int)
         return np.array([self.refit(zeros, k, one_leaf, 1, None)[0] for k in range(n_outputs)])
 
-    @functools.cached_property
-    def _kink_widths(self) -> Floats:
-        widths = np.empty(self._target.n_outputs)
-        for output, start in enumerate(self.base_score()):
-            distances = np.abs(self._find_residuals(output, start))
-            is_apart = np.where(distances > 0, 0, -1)
-            widths[output] = self._weighted.quantile_by_group(distances, is_apart, 1, 0.5)[0]
-        return _KINK_SHARE * widths
-
-    def _find_residuals(self, output: int, scores: Floats | float) -> Floats:
-        labels, offsets = self._rows.labels, self._rows.offsets
-        residuals: Floats = labels[output % len(labels)] - scores
-        return residuals if offsets is None else residuals - offsets[output % len(offsets)]
+    def _choose_kink_widths(self) -> Floats:
+        return self._find_kink_widths()
 
     def refit(
         self, scores: Floats2, output: int, leaves: Ints, n_leaves: int, factors: Floats | None
     ) -> Floats:
-        residuals, rows = self._find_residuals(output, scores[output]), self._weighted
+        labels, offsets, rows = self._rows.labels, self._rows.offsets, self._weighted
+        residuals = labels[output % len(labels)] - scores[output]
+        if offsets is not None:
+            residuals -= offsets[output % len(offsets)]
         if factors is not None:
             weights = rows.list_weights() * factors
             rows = WeightedRows(len(leaves), weights, self._exchange, self._pool)
@@ -184,10 +167,9 @@ class Huber(RobustRegression):
         inner = graph.minimum(size, limit)
         return inner / graph.minimum(limit, 1.0) * (size - 0.5 * inner)
 
-    @functools.cached_property
-    def _kink_widths(self) -> Floats:
+    def _choose_kink_widths(self) -> Floats:
         """The loss is round within `huber_delta` already, which is mostly enough."""
-        return np.maximum(super()._kink_widths - self._settings.huber_delta, 0.0)
+        return np.maximum(self._find_kink_widths() - self._settings.huber_delta, 0.0)
 
     def _adjust_steps(
         self, steps: Floats, residuals: Floats, leaves: Ints, rows: WeightedRows
@@ -335,6 +317,7 @@ def _differentiate(
                 for i in range(len(y)):
                     pull, push = y[i] * exp(a * s[i]), exp(b * s[i])
                     g[i], h[i] = push - pull, max(damping * (b * push - a * pull), LEAST_HESSIAN)
-            for i in range(len(y) if kink_widths[k] else 0):
-                g[i] *= abs(s[i] - y[i]) / (abs(s[i] - y[i]) + kink_widths[k])
+            width = kink_widths[k % len(labels)]
+            for i in range(len(y) if width else 0):
+                g[i] *= abs(s[i] - y[i]) / (abs(s[i] - y[i]) + width)
             apply_weights(g, h, weights[start:stop], peaks[thread, k])
