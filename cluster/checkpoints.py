@@ -77,6 +77,7 @@ class Checkpoints:
         """Return the newest sound state, or None if the folder has nothing to go on from.
 
         A setting that is newer than the checkpoint counts as having had its value in `defaults`.
+        Code that it has no hash of counts as unchanged.
         """
         self._identity = json.loads(json.dumps(identity))
         with self._explaining("read"):
@@ -213,6 +214,7 @@ class Checkpoints:
     def _compare(self, stored: dict[str, Any], defaults: dict[str, Any]) -> None:
         ours = self._identity
         theirs = {key: value for key, value in defaults.items() if ours.get(key) == value} | stored
+        theirs = {key: ours[key] for key in ours if key.startswith("the code of")} | theirs
         changed = [key for key in {**stored, **ours} if theirs.get(key) != ours.get(key)]
         if changed:
             changes = [_describe_change(key, theirs.get(key), ours.get(key)) for key in changed]

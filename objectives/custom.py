@@ -148,8 +148,8 @@ class Custom(Objective):
         """Give a row at which the loss is flat or concave the mean hessian of the other rows.
 
         If most are flat, nothing says how far to step. The gradients are then scaled to fit the
-        errors, so that the labels' unit does not matter. Rows that have reached a tied label
-        take no part in that.
+        errors, so that the labels' unit does not matter. Rows that have reached a tied
+        label take no part in that.
         """
         is_convex, is_flat = hessians > 0, hessians == 0
         terms: list[Array] = [hessians[is_convex], 1.0 * is_convex, 2.0 * is_flat - 1.0]

@@ -94,6 +94,7 @@ add(
 add("sum mean max logsumexp", real(2, 3, 4))
 add("sum mean max logsumexp", real(2, 3, 4), axis=(0, -1), keepdims=True)
 add("sum max count", real(2, 3, 4), axis=1)
+add("halved_sum", real(2, 3, 4), first=1, last=2, halvings=3)
 add("softmax log_softmax", real(3, 4))
 add("softmax", real(2, 3, 4), axis=1)
 add("softmax_cross_entropy", real(2, 3, 4), ints(4, 2, 3))

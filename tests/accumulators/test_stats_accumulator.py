@@ -227,3 +227,14 @@ def test_creating_a_name_again_changes_nothing():
     assert registry.is_initialized("leaves")
     with pytest.raises(sf.SettingError, match="did you mean 'leaves'"):
         registry["leafes"]
+
+
+def test_a_sum_beyond_float64_is_refused_and_nothing_is_lost(make_accumulator):
+    sums = make_accumulator(0)
+    for gradient in (1e308, 1e308):
+        sums.add(0, [1, 5], [[2, 0], [2, 0]], [gradient, 1.0], [1.0, 1.0])
+    for read in (sums.serialize, lambda: sums.flush(0, 1)):
+        with pytest.raises(sf.DataError, match="partition 1, feature 2, dimension 0 is beyond"):
+            read()
+    sums.add(0, [1], [[2, 0]], [-1e308], [0.0])
+    assert sums.flush(0, 1).gradients.tolist() == [1e308, 2.0]

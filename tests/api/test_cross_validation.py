@@ -51,7 +51,23 @@ def test_a_query_stays_whole():
     assert (sum(n_rows), n_rows[0] % 50) == (400, 0)
 
 
-def test_early_stopping_watches_the_fold_and_each_fold_resumes(tmp_path):
+@pytest.mark.parametrize(
+    "model", [replace(FEW, rounds=40, learning_rate=1.0), sf.MLP(hidden=(4,), micro_batches=2)]
+)
+def test_early_stopping_never_sees_the_fold_that_scores_it(model, tmp_path):
+    is_held = RowSplit(0, 0, 1 / 3).keeps(np.arange(len(TABLE)))
+    labels, rows = TABLE["value"].to_numpy(), TABLE.drop_columns("value")
+    result = validate(TABLE, model=model, early_stopping=1)
+    spoiled = validate(rows, np.where(is_held, -labels, labels), model, early_stopping=1)
+    assert spoiled.models[0].fingerprint == result.models[0].fingerprint
+    assert result.models[0].metrics == result.models[0].evaluate(TABLE.filter(is_held))
+    assert result.models[0].inspect()["rows"] == pytest.approx(0.9 * (~is_held).sum(), rel=0.05)
+    files = [write(TABLE[150:], tmp_path / "2.parquet"), write(TABLE[:150], tmp_path / "1.csv")]
+    on_workers = validate(files, model=model, early_stopping=1, cluster=InProcessCluster(2))
+    assert summarize(on_workers) == summarize(result)
+
+
+def test_each_fold_stops_early_and_resumes(tmp_path):
     keywords = {"model": replace(FEW, rounds=40, learning_rate=1.0), "early_stopping": 1}
     first = validate(checkpoint_dir=tmp_path / "state", **keywords)
     assert all(model.inspect()["rounds"] < 40 for model in first.models)
@@ -75,5 +91,7 @@ def test_mistakes():
         validate(folds=1)
     with pytest.raises(sf.DataError, match=r"(?s)has no row.*in fold \d+ of 50"):
         validate(TABLE[:20].drop_columns("city"), folds=50)
+    with pytest.raises(sf.SettingError, match="valid_fraction is for early_stopping"):
+        validate(valid_fraction=0.2)
     with pytest.raises(sf.DataError, match="name the objective"):
         validate(label=np.append(np.arange(399) % 2, 7))

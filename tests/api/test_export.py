@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import onnxruntime
-import pandas as pd
 import pyarrow as pa
 import pytest
 import scipy.sparse
@@ -19,7 +18,7 @@ from stampflow.core.onnx_graph import OnnxGraph
 from stampflow.graph.interop.to_onnx import RULES, add_symbol
 from stampflow.graph.ir.types import TensorType
 from stampflow.trees.interop import to_xgboost
-from support import fit, for_label, make_table
+from support import REPOSITORY, fit, for_label, make_table, run_python
 
 TABLE = make_table(600)
 
@@ -62,8 +61,8 @@ def check_onnx(tmp_path):
 
 @pytest.fixture
 def to_booster(tmp_path):
-    def load(model):
-        model.export(tmp_path / "model.json", format="xgboost")
+    def load(model, **keywords):
+        model.export(tmp_path / "model.json", format="xgboost", **keywords)
         return xgboost.Booster({"nthread": 1}, model_file=tmp_path / "model.json")
 
     return load
@@ -149,7 +148,7 @@ def test_the_deepest_tree_loads_in_both(check_onnx, to_booster):
     assert leaves.reshape(-1, 1).tolist() == model.leaf_indices(rows).tolist()
 
 
-@pytest.mark.filterwarnings("ignore:XGBoost rounds its input", "ignore:overflow")
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("missing_left", [False, True])
 def test_each_threshold_parts_its_neighbours_alike(missing_left, check_onnx, to_booster):
     rng = np.random.default_rng(0)
@@ -166,7 +165,7 @@ def test_each_threshold_parts_its_neighbours_alike(missing_left, check_onnx, to_
     # A score counts the splits that went right, so it is exact in float32.
     check_onnx(model, surround(thresholds), tolerance=0)
     singles = surround(thresholds.astype(np.float32))
-    found = to_booster(model).inplace_predict(singles, validate_features=False)
+    found = to_booster(model, tolerance=1).inplace_predict(singles, validate_features=False)
     assert found.tolist() == model.predict(singles).tolist()
 
 
@@ -216,15 +215,78 @@ def test_onnx_reads_categories_as_the_model_does(settings, check_onnx):
     check_onnx(model, pa.concat_tables([table, pa.table(new, table.schema)]), 1e-5)
 
 
-def test_xgboost_finds_categories_that_are_not_ascii(to_booster):
-    words = ["é", "b", "bé", "東京", "B", "bz"]
-    model = make_model([split(0, {i}, leaf(i), leaf(0)) for i in range(6)], {"city": words})
-    rows = pa.table({"city": pa.array(words[::-1]).dictionary_encode()})
-    with pytest.warns(sf.StampflowWarning, match="categories of 'city' are not ASCII"):
-        booster = to_booster(model)
-    assert booster.inplace_predict(rows).tolist() == model.predict(rows).tolist()
-    with pytest.raises(xgboost.core.XGBoostError, match="not in the training set"):
-        booster.inplace_predict(pd.DataFrame({"city": ["new"]}, dtype="category"))
+@pytest.mark.parametrize("word", ["é", "東京", "a\0b"])
+def test_categories_that_xgboost_garbles_are_refused(word, check_onnx, to_booster):
+    model = make_model([split(0, {1}, leaf(1), leaf(0))], {"city": ["a", word]})
+    with pytest.raises(sf.SettingError, match="the category .* of the column 'city'"):
+        to_booster(model)
+    check_onnx(model, pa.table({"city": ["a", word]}))
+
+
+STEPS = np.random.default_rng(0).permutation(2000)
+FINE_COLUMNS = {
+    "seconds": 1.7e9 + STEPS,
+    "two ids among small ones": np.where(STEPS < 1900, STEPS % 2, 2.0**24 + STEPS % 2),
+    "a latitude": 59.91 + 1e-8 * STEPS,
+    "tiny": 1e-60 * STEPS,
+}
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("column", FINE_COLUMNS)
+def test_rows_that_float32_reroutes_are_counted_and_refused(column, form, to_booster, tmp_path):
+    rows = np.column_stack([STEPS % 7, FINE_COLUMNS[column]])
+    labels = STEPS % 7 + np.sin(np.unique(rows[:, 1], return_inverse=True)[1] * 2.0)
+    fit(form(rows), labels, sf.BoostedTrees(rounds=5), workers=2).save(tmp_path / "saved")
+    model = sf.load(tmp_path / "saved")
+    theirs = to_booster(model, tolerance=1).predict(xgboost.DMatrix(rows))
+    share = np.mean(np.abs(theirs - model.predict(rows)) > 1e-5)
+    with pytest.raises(sf.SettingError, match=f"splits on 'f1': {100 * share:.3g}% of the train"):
+        to_booster(model, tolerance=0.99 * share)
+    continued = fit(form(rows * 0 + 1), labels, sf.BoostedTrees(rounds=0), init_model=model)
+    with pytest.raises(sf.SettingError, match="splits on 'f1'"):
+        to_booster(continued)
+
+
+def test_large_values_that_float32_keeps_apart_are_exported(check_xgboost):
+    days = 1.7e9 + 86400.0 * (STEPS[:, None] % 300) + 1
+    check_xgboost(fit(days, np.sin(STEPS % 300), sf.BoostedTrees(rounds=5)), days)
+
+
+def test_a_name_that_xgboost_takes_for_ubjson_is_refused(tmp_path):
+    with pytest.raises(sf.SettingError, match="end the name in .json"):
+        make_model([], {"a": None}).export(tmp_path / "model.ubj", "xgboost")
+
+
+PREDICT_IN_XGBOOST_3_0 = """
+import json, pathlib, sys
+import numpy as np, pandas as pd, xgboost
+
+assert xgboost.__version__.startswith("3.0.")
+folder = pathlib.Path(sys.argv[1])
+for path in folder.glob("*.json"):
+    booster = xgboost.Booster({"nthread": 1}, model_file=path)
+    frame = pd.read_parquet(folder / "rows.parquet")[booster.feature_names]
+    categories = json.loads(booster.attr("stampflow_categories"))
+    frame = frame.astype({name: pd.CategoricalDtype(c) for name, c in categories.items()})
+    found = booster.predict(xgboost.DMatrix(frame, enable_categorical=True))
+    np.save(path.with_suffix(".npy"), found)
+"""
+
+
+@pytest.mark.slow
+def test_the_oldest_xgboost_predicts_alike(tmp_path):
+    models = {case: train(label, **settings) for case, (label, settings) in TRAINED.items()}
+    for case, model in models.items():
+        model.export(tmp_path / f"{case}.json", "xgboost")
+    TABLE.to_pandas().to_parquet(tmp_path / "rows.parquet")
+    env = {"PYTHONPATH": str(REPOSITORY / ".venv" / "oldest-xgboost")}
+    run_python("-c", PREDICT_IN_XGBOOST_3_0, tmp_path, env=env)
+    for case, model in models.items():
+        wanted = model.predict_proba(TABLE) if model.classes else model.predict(TABLE)
+        wanted = wanted[:, 1] if model.objective == "binary" else wanted
+        found = np.load(tmp_path / f"{case}.npy")
+        np.testing.assert_allclose(found, wanted, 1e-5, 1e-5, err_msg=case)
 
 
 @pytest.mark.filterwarnings("ignore:categories not seen")
@@ -258,9 +320,9 @@ def test_only_onnx_holds_offsets_and_sorts_quantiles(check_onnx, to_booster):
 
 
 @pytest.mark.parametrize("cuts", [[1.7e9], [59.9101, 59.9102], [0, 1, 1 + 1e-9, 2], [1e-60]])
-def test_cuts_finer_than_float32_are_named(cuts, to_booster):
+def test_cuts_finer_than_float32_are_refused_if_no_rows_were_counted(cuts, to_booster):
     trees = [split(1, cut, split(0, 0.1, leaf(0), leaf(1)), leaf(2)) for cut in cuts]
-    with pytest.warns(sf.StampflowWarning, match="splits on 'fine': a value"):
+    with pytest.raises(sf.SettingError, match="splits on 'fine': rows could"):
         to_booster(make_model(trees, {"coarse": None, "fine": None}))
 
 

@@ -53,9 +53,33 @@ def test_a_continued_model_drops_no_training_rows_of_a_new_class():
         fit(X, classes, SHORT, init_model=two, valid_fraction=0.2)
 
 
-def test_a_constraint_that_comes_late_is_warned_of(first):
-    with pytest.warns(sf.StampflowWarning, match="monotone binds only the new trees"):
-        fit(FRAME, "y", dataclasses.replace(SHORT, monotone={"a": 1}), init_model=first)
+@pytest.mark.parametrize(
+    ("constraint", "message"),
+    [
+        ({"monotone": {"a": -1}}, "monotone lists 'a', but tree 0 of init_model"),
+        ({"monotone": {0: -1}}, "monotone lists 'a', but tree 0 of init_model"),
+        ({"interactions": [["a"], ["b"]]}, "tree 0 of init_model splits on .* keeps apart"),
+    ],
+)
+def test_a_constraint_that_init_model_breaks_is_refused(first, constraint, message):
+    with pytest.raises(sf.SettingError, match=message):
+        fit(FRAME, "y", dataclasses.replace(SHORT, **constraint), init_model=first)
+
+
+@pytest.mark.parametrize("direction", [-1, 1])
+def test_a_constraint_that_init_model_keeps_goes_on(direction):
+    rows, labels = np.where(X > 1.5, np.nan, X), np.sin(2 * X[:, 0]) * X[:, 1] + direction * X[:, 0]
+    settings = sf.BoostedTrees(rounds=5, monotone={0: direction}, interactions=[[0, 1], [1, 2]])
+    by_name = dataclasses.replace(settings, monotone={"f0": direction})
+    model = fit(rows, labels, by_name, init_model=fit(rows, labels, settings))
+    line = np.tile(X[0], (200, 1))
+    line[:, 0] = np.linspace(-3, 3, 200)
+    assert (direction * np.diff(model.predict(line)) >= 0).all()
+
+
+def test_a_penalty_that_would_be_ignored_is_refused():
+    with pytest.raises(sf.SettingError, match="'diagonal_hessian' has no l1"):
+        fit(X, X[:, :2] ** 2, sf.BoostedTrees(l1=1, multiclass="diagonal_hessian"))
 
 
 def test_a_loaded_model_still_lets_max_leaves_lift_its_depth(first):
@@ -103,19 +127,35 @@ def test_a_loss_that_rises_is_warned_of():
         fit(X, Y, sf.BoostedTrees(rounds=10, learning_rate=2.5))
 
 
-def test_batch_norm_gets_enough_rows_or_warns():
+def test_batch_norm_gets_enough_rows():
     net = sf.MLP(hidden=(8,), batch_norm=True, micro_batches=32, epochs=1)
     assert fit(X, Y, net).inspect()["steps"] == 4
-    with pytest.warns(sf.StampflowWarning, match="batch norm sees only the 1 row"):
+    with pytest.warns(sf.StampflowWarning, match="batch norm sees only the 4 row"):
+        fit(X[:128], Y[:128], dataclasses.replace(net, batch_size=128, epochs=0))
+    with pytest.raises(sf.SettingError, match="batch norm sees only the 1 row"):
         fit(X[:64], Y[:64], dataclasses.replace(net, batch_size=32))
 
 
-def test_a_network_whose_rows_meet_is_warned_of():
-    def centred(inputs):
-        return nets.dense(inputs.numbers - graph.mean(inputs.numbers, axis=0), 1)
-
-    with pytest.warns(sf.StampflowWarning, match="depend on the other rows"):
-        fit(X, Y, sf.Network(centred, epochs=0))
+@pytest.mark.parametrize("column", ["number", "category"])
+@pytest.mark.parametrize("init", [None, nets.Constant(0)])
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: x - graph.mean(x, axis=0),
+        lambda x: x * graph.max(x, axis=0),
+        lambda x: graph.softmax(x, axis=0),
+        lambda x: x @ graph.transpose(x) @ x,
+        lambda x: graph.slice(x, None, None, -1, 0),
+        lambda x: x / graph.sum(x * 0 + 1),
+    ],
+    ids=["mean", "max", "softmax", "attention", "reversal", "count"],
+)
+def test_a_network_whose_rows_meet_is_refused(mix, init, column):
+    table = pd.DataFrame({"x": X[:, 0] if column == "number" else np.where(X[:, 0] > 0, "a", "b")})
+    network = sf.Network(lambda inputs: nets.dense(mix(inputs.joined()), 1, init=init), epochs=0)
+    line = mix.__code__.co_firstlineno
+    with pytest.raises(graph.GraphError, match=f"pitfalls.py:{line}.* depend on the other rows"):
+        fit(table, Y, network)
 
 
 @pytest.mark.parametrize(

@@ -86,12 +86,20 @@ def test_a_network_moves_between_grids_in_mid_epoch(train, monkeypatch):
     assert (model.fingerprint, model.metrics) == (wanted.fingerprint, wanted.metrics)
 
 
-def test_more_epochs_keep_the_first_horizon_of_the_rate(train):
-    first = train(BUSY_MLP)
-    with pytest.warns(sf.StampflowWarning, match="0 from step 12 on"):
-        longer = train(replace(BUSY_MLP, epochs=3))
-    assert train.steps("committed")[-1] == 18
-    assert (longer.weights["output_weight"] == first.weights["output_weight"]).all()
+@pytest.mark.parametrize("floor", [0, 1e-6])
+def test_more_epochs_are_refused_once_the_rate_has_fallen_to_nothing(train, floor):
+    settings = replace(BUSY_MLP, optimizer=sf.nets.Adam(sf.nets.Cosine(0.01, floor=floor)))
+    first = train(settings)
+    with pytest.raises(sf.SettingError, match="more would learn nothing. Keep epochs=2"):
+        train(replace(settings, epochs=3))
+    assert train(settings).fingerprint == first.fingerprint
+
+
+def test_more_epochs_learn_at_the_floor_of_the_rate(train):
+    settings = replace(BUSY_MLP, optimizer=sf.nets.Adam(sf.nets.Cosine(0.01, floor=0.2)))
+    first, longer = train(settings), train(replace(settings, epochs=4))
+    assert train.steps("resumed") == [12]
+    assert longer.metrics["log_loss"] < first.metrics["log_loss"]
 
 
 def test_checkpoints_come_as_asked_and_a_damaged_one_is_passed_over(train, folder):

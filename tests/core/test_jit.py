@@ -1,5 +1,7 @@
 """The disk cache of machine code."""
 
+import pytest
+
 from support import run_python
 
 PROGRAM = """
@@ -55,3 +57,14 @@ def test_a_change_to_a_helpers_helper_or_to_an_imported_constant_is_noticed(tmp_
         return int(run_python("-B", tmp_path / "main.py", env=env).stdout)
 
     assert [run(2, 10), run(3, 10), run(3, 20)] == [12, 13, 23]
+
+
+@pytest.mark.slow
+def test_unlike_cpus_share_no_file_of_the_cache(tmp_path):
+    def list_files(**env):
+        run_python("-c", PROGRAM, env={"NUMBA_CACHE_DIR": str(tmp_path), **env})
+        return {path: path.read_bytes() for path in tmp_path.rglob("*.nb?")}
+
+    own, both = list_files(), list_files(NUMBA_CPU_NAME="generic")
+    assert len(both) == 2 * len(own)
+    assert own.items() <= both.items()

@@ -1,8 +1,11 @@
 """The number of threads, and the thread pool."""
 
 import os
+import signal
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -92,3 +95,57 @@ def test_kernels_and_c_functions_take_turns_on_one_pool_and_each_task_runs_once(
             assert (table[2:] == 2 * (repeat + 1)).all()
             if repeat % 50 == 0:
                 time.sleep(0.01)  # The helpers fall asleep.
+
+
+def describe_process():
+    libraries = [library["num_threads"] for library in threadpoolctl.threadpool_info()]
+    handlers = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
+    return sys.stderr, sys.stdout, pa.cpu_count(), libraries, dict(os.environ), handlers
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_fits_that_overlap_leave_the_process_as_it_was(first_to_end, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # So that there is a progress bar.
+    monkeypatch.setenv("TERM", "xterm")
+    table, settings = for_label(make_table(100), "high"), sf.BoostedTrees(rounds=1)
+    has_begun, may_end = ([threading.Event() for _ in range(2)] for _ in range(2))
+
+    def train(i, n_threads):
+        def pause(step, losses):
+            has_begun[i].set()
+            assert may_end[i].wait(60)
+
+        sf.train(table, "high", settings, threads=n_threads, callbacks=pause)
+
+    fit(table, "high", settings)  # It may load libraries.
+    before = describe_process()
+    with ThreadPoolExecutor(2) as pool:
+        fits = []
+        for i, n_threads in enumerate([1, 7]):
+            fits.append(pool.submit(train, i, n_threads))
+            assert has_begun[i].wait(60)
+        during = pa.cpu_count(), sys.stderr is before[0]
+        for i in (first_to_end, 1 - first_to_end):
+            may_end[i].set()
+            fits[i].result(60)
+    assert during == (1, False)
+    assert describe_process() == before
+
+
+def test_an_interrupt_stops_a_helper_in_the_midst_of_its_item():
+    is_helping, has_returned, done = threading.Event(), threading.Event(), []
+
+    def work(_item):
+        if threading.current_thread() is threading.main_thread():
+            assert is_helping.wait(60)
+            raise KeyboardInterrupt
+        is_helping.set()
+        assert has_returned.wait(60)
+        pool.map(done.append, [1])
+
+    pool = threads.ThreadPool(2)
+    with pytest.raises(KeyboardInterrupt):
+        pool.map(work, range(9))
+    has_returned.set()
+    pool._helpers.shutdown()
+    assert done == []

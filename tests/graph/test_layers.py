@@ -183,3 +183,10 @@ def test_float16_does_not_overflow_in_long_sums(layer):
 def test_with_ceil_mode_the_only_window_may_be_short(backend):
     symbol = sg.max_pool(sg.variable("x"), 3, 2, ceil_mode=True)
     assert run(symbol, backend, x=[[[[1, 4], [3, 2]]]])[0].tolist() == [[[[4]]]]
+
+
+@pytest.mark.parametrize("axis", [None, 0, 2, (0, 2)])
+def test_a_compiled_mean_does_not_overflow_with_its_sum(axis):
+    x = np.random.default_rng(0).uniform(2e38, 3e38, (5, 3, 70)).astype(np.float32)
+    (found,) = sg.mean(sg.variable("x"), axis).simple_bind("null", x=x).forward()
+    np.testing.assert_allclose(found, x.mean(axis, np.float64), rtol=1e-6)

@@ -8,7 +8,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from stampflow import graph
-from stampflow.core.errors import StampflowWarning
 from stampflow.graph import GraphError, ShapeError
 
 RNG = np.random.default_rng(0)
@@ -201,9 +200,23 @@ def test_gradients(op, arrays, attrs, expected):
     assert_allclose(executor.grad_dict["c"], expected, atol=1e-6)
 
 
-def test_a_loss_head_that_no_gradient_reaches_is_reported():
-    with pytest.warns(StampflowWarning, match="no gradient reaches.*'loss'"):
-        read(var("x"), node("MakeLoss", "loss", 0), node("BlockGrad", "seen", 1))
+@pytest.mark.parametrize("blocker", ["BlockGrad", "zeros_like"])
+@pytest.mark.parametrize(
+    ("head", "expected"),
+    [
+        (node("MakeLoss", "loss", 0, grad_scale=3), np.full((3, 4), 3)),
+        (node("SoftmaxOutput", "loss", 0, 1), softmax(A) - B),
+        (node("LinearRegressionOutput", "loss", 0, 1), (A - B) / 4),
+    ],
+)
+def test_a_loss_head_that_no_gradient_reaches_sends_its_own(head, expected, blocker):
+    symbol = read(var("x"), var("label"), head, node(blocker, "seen", 2))
+    arrays = {name: {"x": A, "label": B}[name] for name in symbol.list_arguments()}
+    for copy in (symbol, graph.from_json(symbol.to_json())):
+        executor = copy.simple_bind({"x": "write"}, backend="numpy", **arrays)
+        executor.forward(True)
+        executor.backward()
+        assert_allclose(executor.grad_dict["x"], expected, atol=1e-6)
 
 
 def test_too_few_labels_fail_only_the_backward_pass():

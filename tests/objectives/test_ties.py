@@ -41,18 +41,17 @@ def find_shares_left(settings, labels):
 def test_trees_learn_labels_and_their_mirror_image(loss, labels):
     settings = sf.BoostedTrees(rounds=50, learning_rate=0.2, max_depth=4, **LOSSES[loss])
     left = find_shares_left(settings, LABELS[labels])
-    print(left)
     assert left.max() < 0.15
     assert np.ptp(left) < 0.04
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", ["ratings, mostly 5", "no ties"])
 @pytest.mark.parametrize("loss", ["absolute_error", "quantile", "huber", "where"])
 def test_networks_do_too(loss, labels):
     optimizer = sf.nets.Adam(sf.nets.Cosine(0.02))
     settings = sf.MLP(hidden=(16,), batch_size=50, optimizer=optimizer, **LOSSES[loss])
     left = find_shares_left(settings, LABELS[labels])
-    print(left)
     assert left.max() < 0.35
     assert np.ptp(left) < 0.1
 

@@ -46,16 +46,25 @@ class XGBoostModel:
         parameter = {objective.key: objective.value.format(settings=settings, target=schema.target)}
         self._xgboost_objective = {"name": objective.name, objective.group: parameter}
         self._base_scores = ensemble.base_scores
-        self._levels = {
-            i: list_levels(ensemble, i, len(feature.vocabulary))
+        #: For each categorical feature: its values as XGBoost will be given them, with our codes.
+        self._keys = {
+            i: _list_keys(feature)
             for i, feature in enumerate(schema.features)
             if feature.vocabulary is not None
+        }
+        self._levels = {
+            i: list_levels(ensemble, i, len(schema.features[i].vocabulary or ()))[[*keys.values()]]
+            for i, keys in self._keys.items()
         }
         # A model that was trained on an array takes that array: all its columns, as they are.
         self._width = schema.matrix_width or len(schema.features)
         self._positions = np.array(schema.matrix_positions or range(self._width))
-        find_codes = _read_codes if schema.matrix_width else _rank_categories
-        self._codes = {i: find_codes(schema.features[i]) for i in self._levels}
+        self._codes = {
+            i: _read_codes(schema.features[i], keys)
+            if schema.matrix_width
+            else np.arange(len(keys))
+            for i, keys in self._keys.items()
+        }
         self._check_target()
         self._check_columns()
         self._check_rounding(ensemble.rerouted, tolerance)
@@ -79,11 +88,11 @@ class XGBoostModel:
 
     def _check_columns(self) -> None:
         forest = self._forest
-        for feature in self._schema.features:
+        for i, feature in enumerate(self._schema.features):
             if not feature.name.isprintable() or set(feature.name) & set("[]<"):
                 reason = "a name cannot have [, ], < or a control character"
                 raise _refuse(f"the column {feature.name!r}", reason)
-            for word in [] if feature.vocabulary is None else feature.list_as_written():
+            for word in map(str, self._keys.get(i, ())):
                 if not word.isascii() or "\0" in word:
                     reason = "it mistakes those that are not plain ASCII for others"
                     raise _refuse(f"the category {word!r} of the column {feature.name!r}", reason)
@@ -151,7 +160,7 @@ class XGBoostModel:
         neutral = 0.0 if is_multiclass else self._objective.link_function.neutral
         # With names, XGBoost would refuse a bare array.
         named = () if self._schema.matrix_width else features
-        ordered = {f.name: sorted(_list_keys(f)) for f in named if f.vocabulary is not None}
+        ordered = {f.name: list(self._keys[i]) for i, f in enumerate(named) if i in self._keys}
         listed = json.dumps(ordered)
         types = np.full(self._width, "float")
         types[self._positions[list(self._levels)]] = "c"
@@ -253,20 +262,18 @@ def _list_stumps(n_outputs: int) -> Iterator[Forest]:
         yield Forest(zero, zero + output, zero, zero - 1, np.zeros(1), no, no, masks, *figures)
 
 
-def _list_keys(feature: Feature) -> list[Any]:
-    """Return a column's categories as a data frame has them: integers, or else text."""
-    words = feature.list_as_written()
-    are_integers = feature.kind is Kind.CODE and all(map(_is_int64, words))
-    return list(map(int, words)) if are_integers else list(words)
+def _list_keys(feature: Feature) -> dict[Any, int]:
+    """Return our code for each category as a data frame has it: an integer, or each spelling.
 
-
-def _rank_categories(feature: Feature) -> Ints:
-    """Return each category's position in sorted order, which is its code in pandas.
-
-    XGBoost 3.0 takes a frame's codes as they are. Later versions match the categories by value.
+    They are sorted, as pandas sorts them. XGBoost 3.0 takes a frame's codes as they are, where
+    later versions match the categories by value.
     """
-    keys = _list_keys(feature)
-    return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
+    assert feature.vocabulary is not None
+    words = feature.vocabulary.to_pylist()
+    if feature.kind is Kind.CODE and all(map(_is_int64, words)):
+        return dict(sorted((int(word), code) for code, word in enumerate(words)))
+    written = {word: code for code, word in enumerate(feature.list_as_written())}
+    return dict(sorted({**written, **feature.spellings}.items()))
 
 
 def _describe_categories(columns: list[list[Any]]) -> dict[str, Any]:
@@ -283,15 +290,14 @@ def _describe_categories(columns: list[list[Any]]) -> dict[str, Any]:
     return {"enc": tables, "feature_segments": segments, "sorted_idx": ranked}
 
 
-def _read_codes(feature: Feature) -> Ints:
+def _read_codes(feature: Feature, keys: Mapping[Any, int]) -> Ints:
     """Return the categories of an array's column, which XGBoost takes for codes."""
-    assert feature.vocabulary is not None
-    words = feature.vocabulary.to_pylist()
-    for word in words:
-        if feature.kind is not Kind.CODE or not word.isdecimal() or int(word) >= _WHOLE - 1:
-            reason = f"an array's categories must be whole, from 0 to 2**24 - 2, unlike {word!r}"
+    for key in keys:
+        if not isinstance(key, int) or not 0 <= key < _WHOLE - 1:
+            shown = next((k for k in map(str, keys) if not k.isdecimal()), str(key))
+            reason = f"an array's categories must be whole, from 0 to 2**24 - 2, unlike {shown!r}"
             raise _refuse(f"the column {feature.name!r}", reason)
-    return np.array(list(map(int, words)), np.int64)
+    return np.array(list(keys), np.int64)
 
 
 def _is_int64(word: str) -> bool:
