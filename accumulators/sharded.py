@@ -5,7 +5,8 @@
       |-- stage(id, part) ------->|                        |  set aside, not yet summed
       |-- register(id) ----------------------------------->|  the moment that the add counts
       |-- resolve(id) ----------->|                        |  only to free memory early
-                                  |<-- collect(ids) -------|  in a flush: exactly those registered
+                                  |<-- settle(ids) --------|  in a flush: exactly those registered
+                                  |<-- collect() ----------|
 
 This is a two-phase commit. A sender that dies before it registers leaves parts that the next flush
 discards. One that dies afterwards leaves parts that the flush applies. An id includes a version,

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 LEAST_HESSIAN = 1e-16
 TASK_ROWS = 2048
 _START_ITERATIONS = 30
-#: Labels count as tied if this share of the rows, and a few more, have nearly one value.
+#: Labels count as tied if nearly one value has this share of the weight, beyond a few rows' worth.
 _TIED_SHARE = 0.02
 #: The width of a kink, as a share of the typical distance between a label and the median.
 _KINK_SHARE = 0.01
@@ -195,15 +195,13 @@ class Objective(abc.ABC):
         """
         if self._kink_widths is None:
             self._kink_widths, rows = np.zeros(len(self._rows.labels)), self._weighted
-            labels = self._rows.labels
+            labels, n_rows = self._rows.labels, self._exchange.sum(np.array([self._rows.n_rows]))[0]
+            chance_share = min(0.1, 5 / n_rows)
             targets = labels - self._add_offsets(np.zeros_like(labels))
             for k, values in enumerate(targets[: len(labels)]):
                 median = rows.quantile_by_group(values, np.zeros(len(values), int), 1, 0.5)
                 distances = np.abs(values - median)
-                # A float's first 20 bits tell apart the distances that differ by 0.4%.
-                buckets = np.bincount(distances.view(np.int64) >> 44 & 4095, minlength=4096)
-                counts = self._exchange.sum(buckets)
-                if counts.max() > 5 + _TIED_SHARE * counts.sum():
+                if rows.find_largest_tie(distances) > _TIED_SHARE + chance_share:
                     is_apart = np.where(distances > 0, 0, -1)
                     typical = rows.quantile_by_group(distances, is_apart, 1, 0.5)[0]
                     self._kink_widths[k] = _KINK_SHARE * typical

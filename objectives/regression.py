@@ -310,7 +310,7 @@ def _differentiate(
                     g[i], h[i] = min(max(s[i] - y[i], -parameter), parameter), 1.0
             elif formula == _PINBALL:
                 for i in range(len(y)):
-                    g[i], h[i] = (s[i] > y[i]) * (1.0 - parameter) - (s[i] < y[i]) * parameter, 1.0
+                    g[i], h[i] = (1.0 if s[i] >= y[i] else 0.0) - parameter, 1.0
             else:
                 a, b = 1.0 - parameter, 2.0 - parameter
                 damping = _POISSON_DAMPING if a == 0.0 else 1.0

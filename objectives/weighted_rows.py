@@ -68,6 +68,13 @@ class WeightedRows:
         totals = np.ldexp(self._exchange.sum(sums[:, :-1]), -exponents[:, None])
         return np.asarray(totals[0] / np.where(totals[1] > 0, totals[1], np.inf))
 
+    def find_largest_tie(self, sizes: Floats) -> float:
+        """Return the largest share of the weight whose sizes, 0 or more, agree to about 0.4%."""
+        weights = np.zeros(4096, np.int64)
+        np.add.at(weights, sizes.view(np.int64) >> 44 & 4095, self.integer_weights)
+        weights = self._exchange.sum(weights)
+        return float(weights.max() / weights.sum())
+
     def quantile_by_group(self, values: Floats, groups: Ints, count: int, share: float) -> Floats:
         """Return for each group the least value with `share` of its weight at or below it.
 

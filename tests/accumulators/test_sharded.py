@@ -33,7 +33,7 @@ def inject(target, method, fault):
 def test_slots_are_spread_over_all_owners():
     accumulator, _, owners = make_sharded(3, 0)
     accumulator.add(0, *ONES)
-    sizes = [len(owner.collect("sums", [], None).table) for owner in owners]
+    sizes = [len(owner.collect("sums", None).table) for owner in owners]
     assert sum(sizes) == 40
     assert min(sizes) >= 5
 

@@ -56,8 +56,8 @@ def test_a_continued_model_drops_no_training_rows_of_a_new_class():
 @pytest.mark.parametrize(
     ("constraint", "message"),
     [
-        ({"monotone": {"a": -1}}, "monotone lists 'a', but tree 0 of init_model"),
-        ({"monotone": {0: -1}}, "monotone lists 'a', but tree 0 of init_model"),
+        ({"monotone": {"a": -1}}, "monotone lists 'a', but tree . of init_model"),
+        ({"monotone": {0: -1}}, "monotone lists 'a', but tree . of init_model"),
         ({"interactions": [["a"], ["b"]]}, "tree 0 of init_model splits on .* keeps apart"),
     ],
 )

@@ -61,3 +61,10 @@ def test_tied_labels_give_one_model_on_any_workers_and_when_continued():
     first = fit(X, labels, replace(settings, rounds=2), workers=2)
     continued = fit(X, labels, replace(settings, rounds=3), init_model=first, workers=3)
     assert continued.fingerprint == fit(X, labels, replace(settings, rounds=5)).fingerprint
+
+
+@pytest.mark.parametrize(("labels", "weights"), [([1, 3, 5, 5, 5], None), ([1, 3, 5], [2, 2, 9])])
+def test_a_few_rows_or_one_heavy_row_are_a_tie(labels, weights):
+    rows, settings = np.log(labels)[:, None], sf.BoostedTrees(objective="absolute_error", l2=0)
+    found = fit(rows, labels, settings, weight=weights).predict(rows)
+    np.testing.assert_allclose(found, labels, atol=0.01)

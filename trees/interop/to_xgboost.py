@@ -53,17 +53,15 @@ class XGBoostModel:
             if feature.vocabulary is not None
         }
         self._levels = {
-            i: list_levels(ensemble, i, len(schema.features[i].vocabulary or ()))[[*keys.values()]]
-            for i, keys in self._keys.items()
+            i: list_levels(ensemble, i, len(schema.features[i].vocabulary or ()))[list(k.values())]
+            for i, k in self._keys.items()
         }
         # A model that was trained on an array takes that array: all its columns, as they are.
         self._width = schema.matrix_width or len(schema.features)
         self._positions = np.array(schema.matrix_positions or range(self._width))
         self._codes = {
-            i: _read_codes(schema.features[i], keys)
-            if schema.matrix_width
-            else np.arange(len(keys))
-            for i, keys in self._keys.items()
+            i: _read_codes(schema.features[i], k) if schema.matrix_width else np.arange(len(k))
+            for i, k in self._keys.items()
         }
         self._check_target()
         self._check_columns()
