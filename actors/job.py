@@ -3,9 +3,11 @@
 import functools
 import hashlib
 import importlib.util
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..accumulators.accumulator import AccumulatorRegistry
 from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Ints
-from ..core.cpu.threads import ThreadPool
+from ..core.cpu.threads import ThreadPool, run_cancellable
+from ..core.errors import LinkError
 from ..core.hashing import derive_key, uniforms
 from ..core.settings import ObjectiveSettings
 from ..core.stamps import first_stamp
@@ -78,7 +81,15 @@ class Job:
         """`job_state` is what the job's earlier attempts left on this rank."""
         self.generation, self.mesh = generation, Mesh(rank, topology)
         self._state, self._pool = state, state.pool
+        self._is_closed = threading.Event()
         self._data = ShardCache(state.pool, job_state=job_state)
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """Call one of the methods below. If the job is closed meanwhile, its work stops."""
+        try:
+            return run_cancellable((self._is_closed,), getattr(self, method), *arguments)
+        except CancelledError:
+            raise LinkError("the worker's job has ended") from None
 
     def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
         self.mesh.connect(addresses)
@@ -191,6 +202,7 @@ class Job:
         return self._state.graph_parts[key].run(is_backward, inputs, port, self._state.accumulators)
 
     def close(self) -> None:
+        self._is_closed.set()
         self.mesh.close()
 
 

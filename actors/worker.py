@@ -67,8 +67,8 @@ class Worker(Owner):
                 raise LinkError("the worker's job has ended")
             try:
                 if is_urgent or self._job_thread is None:
-                    return getattr(job, method)(*arguments)
-                future = self._job_thread.submit(getattr(job, method), *arguments)
+                    return job.call(method, arguments)
+                future = self._job_thread.submit(job.call, method, arguments)
                 return future.result(STEP_DEADLINE_S)
             except BaseException:
                 job.mesh.group.close()

@@ -1,5 +1,6 @@
 """The two ends of an ONNX model: raw columns in, and the predictions that scores stand for out."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -89,6 +90,7 @@ def _list_keys(feature: Feature) -> tuple[Array, Ints] | None:
         numbers = {float(word): code for word, code in feature.matcher.codes.items()}
         return np.array(list(numbers)), np.array(list(numbers.values()))
     codes = {**feature.matcher.trimmed_codes, **feature.matcher.codes, "": -1}
+    codes = {unicodedata.normalize("NFD", word): code for word, code in codes.items()} | codes
     return np.array(list(codes), object), np.array(list(codes.values()))
 
 

@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
-from ..core.cpu.jit import Floats2
+from ..core.cpu.jit import Floats, Floats2
 from ..core.cpu.memory import check_memory
+from ..core.errors import SettingError
 from ..core.steps import Commit, Point, Resume, Scored, Window
 from ..core.tensors import Parcel, hash_table
 from ..objectives import make_objective
@@ -23,7 +25,13 @@ from .backends.base import Backend
 from .backends.cpu.backend import CpuBackend
 from .binning.dataset import load_dataset
 from .boosting_loop import BoostingLoop
-from .model.ensemble import Ensemble, make_start_table, to_node_table
+from .model.ensemble import (
+    START_SCHEMA,
+    Ensemble,
+    make_start_table,
+    make_training_table,
+    to_node_table,
+)
 from .plan import TreePlan
 from .rerouting import count_rerouted
 
@@ -65,6 +73,8 @@ class Booster:
         self.unseen = sum((shard.unseen for shard in dataset.shards.values()), Counter[str]())
         self._start = make_start_table(base_scores, dataset.bins, dataset.groups)
         objective, weights = self._objective, weighted.weights
+        if exchange.max(np.array([weights is not None]))[0] and settings.rounds:
+            self._check_weights(np.empty(0) if weights is None else weights, compute_base_gradients)
         self._backend: Backend = CpuBackend(plan, dataset, objective, weights, exchange, pool)
         self._nodes = [*([init_model.nodes] if init_model else []), resume.learned.table]
         self._restore_scores(Ensemble(self._start, pa.concat_tables(self._nodes)))
@@ -111,15 +121,37 @@ class Booster:
         return self._evaluator.list_scored(self._final_scores)
 
     def collect(self) -> Parcel | None:
-        """Return the start, with a column for `Ensemble.rerouted`."""
+        """Return one row with the columns of the start, and of `make_training_table`."""
         ensemble = Ensemble(self._start, pa.concat_tables(self._nodes))
         if self._plan.settings.early_stopping is not None:
             ensemble = ensemble.keep_rounds(self._first_round + self._progress.best_step)
-        shard, marked = self._cache.shards["train"], self._dataset.shards["train"].unstable > 0
-        counts = count_rerouted(ensemble, self._schema.features, shard, marked)
-        shares = self._exchange.sum(counts) / self._dataset.n_rows
-        table = self._start.append_column("rerouted", pa.array([shares]))
-        return Parcel(table) if self._exchange.rank == 0 else None
+        shard, features, exchange = (
+            self._cache.shards["train"],
+            self._schema.features,
+            self._exchange,
+        )
+        is_sparse = bool(exchange.max(np.array([shard.is_sparse(features)]))[0])
+        marked = self._dataset.shards["train"].unstable > 0
+        counts = count_rerouted(replace(ensemble, is_sparse=is_sparse), features, shard, marked)
+        training = make_training_table(exchange.sum(counts) / self._dataset.n_rows, is_sparse)
+        columns, names = (
+            self._start.columns + training.columns,
+            START_SCHEMA.names + training.column_names,
+        )
+        return Parcel(pa.table(columns, names)) if exchange.rank == 0 else None
+
+    def _check_weights(self, weights: Floats, compute_gradients: Callable[[], Derivatives]) -> None:
+        """Refuse weights so small that no tree could split, such as those that sum to 1."""
+        least = self._plan.settings.min_child_weight
+        total = self._exchange.sum_floats([weights])[0]
+        if total < min(2 * least, self._dataset.n_rows / 10):
+            hessians = compute_gradients().hessians[: self._schema.target.n_outputs]
+            if self._exchange.sum_floats([hessians.reshape(-1)])[0] < 2 * least:
+                raise SettingError(
+                    f"the weights sum to {total:.3g}, so no split could leave min_child_weight="
+                    f"{least:g} on each side; scale them to a mean of 1, or lower min_child_weight "
+                    "and l2 in proportion"
+                )
 
     def _check_memory(self, n_bins: int) -> None:
         """Refuse a job that cannot fit, by the least that its rows and its histograms take."""

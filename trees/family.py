@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ..tables.schema.schema import Schema
 from ..tables.shards.shard import OnWorkers
 from .booster import Booster
 from .interop.to_xgboost import XGBoostModel
-from .model.ensemble import NODE_SCHEMA, Ensemble
+from .model.ensemble import NODE_SCHEMA, START_SCHEMA, Ensemble
 from .model.explainer import Explainer
 from .plan import make_plan
 from .settings import BoostedTrees, restore_settings, store_settings
@@ -72,11 +73,14 @@ class TreeStrategy:
     def finish(self, state: State, collected: Sequence[Parcel]) -> Ensemble:
         initial, progress = self._initial_model, state.progress
         nodes = pa.concat_tables([initial.nodes if initial else self.empty, state.learned])
-        start = collected[0].detach()
-        rerouted = start["rerouted"][0].values.to_numpy()
-        if initial is not None:
-            rerouted = None if initial.rerouted is None else np.maximum(rerouted, initial.rerouted)
-        ensemble = Ensemble(start.drop_columns("rerouted"), nodes, rerouted)
+        row = collected[0].detach()
+        ensemble = Ensemble(row.select(START_SCHEMA.names).cast(START_SCHEMA), nodes).add_training(
+            row
+        )
+        if initial is not None:  # Its trees were counted on its own rows, if at all.
+            old, new = initial.rerouted, ensemble.rerouted
+            shares = None if old is None or new is None else np.maximum(old, new)
+            ensemble = replace(ensemble, rerouted=shares)
         if self._settings.early_stopping is not None:
             first_round = initial.n_rounds if initial else 0
             ensemble = ensemble.keep_rounds(first_round + progress.best_step)

@@ -1,8 +1,8 @@
-"""Counting the training rows that would take another path through the trees in float32.
+"""Counting the training rows that would take another path through the trees in XGBoost.
 
-XGBoost rounds its input to float32, and an export must know what that would change. Only a value
-whose bin changes can pass a threshold. Binning marks those rows, which are mostly few or none, and
-after the last round they alone are read again.
+It rounds its input to float32, and cannot tell a sparse matrix's absent entries from NaN. An export
+must know what that would change. Only a value whose bin changes can pass a threshold. Binning marks
+those rows, which are mostly few or none, and after the last round they alone are read again.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _ROWS_PER_CALL = 256
 def count_rerouted(
     ensemble: Ensemble, features: Sequence[Feature], shard: Shard, marked: Array
 ) -> Ints:
-    """Count the marked rows that rounding reroutes, by the feature of the first such split."""
+    """Count the marked rows that are rerouted, by the feature of the first such split."""
     counts = np.zeros(len(features), np.int64)
     if not marked.any() or len(ensemble.nodes) == ensemble.n_trees:
         return counts
@@ -45,7 +45,7 @@ def count_rerouted(
         for start in range(0, values.shape[1], _ROWS_PER_CALL):
             check_cancelled()
             rows = np.ascontiguousarray(values.T[start : start + _ROWS_PER_CALL])
-            _count_rerouted(bounds, splits, thresholds, masks, rows, found)
+            _count_rerouted(bounds, splits, thresholds, masks, ensemble.is_sparse, rows, found)
         by_block.append(found)
 
     shard.stream([features[i] for i in used], count_block, marked)
@@ -59,6 +59,7 @@ def _count_rerouted(
     splits: Ints2,
     thresholds: Floats,
     masks: Bytes2,
+    is_sparse: bool,
     rows: Floats2,
     counts: Out[Ints],
 ) -> None:
@@ -69,7 +70,7 @@ def _count_rerouted(
             while splits[node, LEFT] and not is_rerouted:
                 x = rows[row, splits[node, FEATURE]]
                 is_left = goes_left(x, node, splits, thresholds, masks)
-                rounded = np.float64(np.float32(x))
+                rounded = 0.0 if is_sparse and np.isnan(x) else np.float64(np.float32(x))
                 is_rerouted = is_left != goes_left(rounded, node, splits, thresholds, masks)
                 counts[splits[node, FEATURE]] += is_rerouted
                 node = root + splits[node, LEFT] + (0 if is_left else 1)

@@ -135,11 +135,14 @@ class _LocalRunner:
                 transport.close()
                 raise
 
-        futures = [self._threads.submit(run_cancellable, (has_left,), run, n) for n in self._parts]
+        futures = []
         try:
+            for number in self._parts:
+                futures.append(self._threads.submit(run_cancellable, (has_left,), run, number))
             errors = [error for f in futures if (error := f.exception(STEP_DEADLINE_S))]
         except BaseException:  # After Ctrl-C, the parts must stop before the next pass begins.
             has_left.set()
+            transport.close()
             wait(futures, STEP_DEADLINE_S)
             raise
         if errors:

@@ -1,6 +1,7 @@
 """Exported models are run by onnxruntime and by XGBoost, and must predict as ours do."""
 
 import json
+import pickle
 import sys
 
 import numpy as np
@@ -251,6 +252,30 @@ def test_rows_that_float32_reroutes_are_counted_and_refused(column, form, to_boo
 def test_large_values_that_float32_keeps_apart_are_exported(check_xgboost):
     days = 1.7e9 + 86400.0 * (STEPS[:, None] % 300) + 1
     check_xgboost(fit(days, np.sin(STEPS % 300), sf.BoostedTrees(rounds=5)), days)
+
+
+def test_a_sparse_matrix_is_predicted_as_it_is(to_booster):
+    rng = np.random.default_rng(0)
+    rows = scipy.sparse.random_array((400, 5), density=0.6, rng=rng, format="csr", dtype="float32")
+    rows.data -= 0.5
+    labels = np.sin(9 * rows.toarray()).sum(axis=1)
+    model = pickle.loads(pickle.dumps(fit(rows, labels, sf.BoostedTrees(rounds=5))))
+    for given in (rows, rows.toarray()):
+        found = to_booster(model).inplace_predict(given)
+        np.testing.assert_allclose(found, model.predict(rows), atol=1e-5)
+    rows.data[rows.data > 0.3] = np.nan
+    with pytest.raises(sf.SettingError, match="reads a sparse matrix's NaN as it does 0"):
+        to_booster(fit(rows, labels, sf.BoostedTrees(rounds=5)))
+
+
+def test_each_spelling_that_training_saw_is_read_alike(check_onnx, check_xgboost):
+    picks = STEPS[:300] % 6
+    words = pa.table({"word": np.array(["", " ", "a", " a", "b ", "c"])[picks]})
+    model = fit(words, np.sin(picks * 2.0), sf.BoostedTrees(rounds=3))
+    check_onnx(model, words)
+    check_xgboost(model, words)
+    accents = pa.table({"word": np.array(["é", "e\u0301", "e", "u\u0308", "u", "z"])[picks]})
+    check_onnx(fit(accents, np.sin(picks * 2.0), sf.BoostedTrees(rounds=3)), accents)
 
 
 def test_a_name_that_xgboost_takes_for_ubjson_is_refused(tmp_path):

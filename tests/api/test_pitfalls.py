@@ -77,6 +77,15 @@ def test_a_constraint_that_init_model_keeps_goes_on(direction):
     assert (direction * np.diff(model.predict(line)) >= 0).all()
 
 
+def test_weights_too_small_for_any_split_are_refused():
+    weights = np.full(len(Y), 1 / len(Y))
+    with pytest.raises(sf.SettingError, match="the weights sum to 1, so no split"):
+        fit(X, Y, SHORT, weight=weights, workers=2)
+    scaled = dataclasses.replace(SHORT, min_child_weight=weights[0], l2=weights[0])
+    found = fit(X, Y, scaled, weight=weights).metrics["rmse"]
+    assert found == pytest.approx(fit(X, Y, SHORT).metrics["rmse"], rel=0.01)
+
+
 def test_a_penalty_that_would_be_ignored_is_refused():
     with pytest.raises(sf.SettingError, match="'diagonal_hessian' has no l1"):
         fit(X, X[:, :2] ** 2, sf.BoostedTrees(l1=1, multiclass="diagonal_hessian"))

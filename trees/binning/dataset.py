@@ -58,7 +58,7 @@ class BinnedShard:
     folds: Bytes | None
     #: By column, the number of values whose category training did not see.
     unseen: Counter[str]
-    #: 1 for a row with a value that rounding to float32 would put in another bin.
+    #: 1 for a row with a value that XGBoost would read into another bin. See `count_rerouted`.
     unstable: Bytes
 
 
@@ -195,6 +195,7 @@ def _bin_sparse_shard(
         entry_bins = bins.transform_entries(rows.columns, rows.values)
         with np.errstate(over="ignore"):
             rounded = rows.values.astype(np.float32).astype(np.float64)
+        rounded[np.isnan(rounded)] = 0.0
         if (rounded != rows.values).any():
             moved = np.flatnonzero(bins.transform_entries(rows.columns, rounded) != entry_bins)
             unstable[start + rows.starts.searchsorted(moved, "right") - 1] = 1

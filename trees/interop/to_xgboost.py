@@ -11,6 +11,7 @@ import numpy as np
 from ...core.cpu.jit import Array, Floats, Ints
 from ...core.errors import SettingError
 from ...objectives import find_objective
+from ...tables.schema.column_format import MISSING_WORDS, PLAIN
 from ...tables.schema.kinds import Kind
 from ...tables.schema.schema import Feature, Schema
 from ..model.ensemble import Ensemble
@@ -40,6 +41,9 @@ class XGBoostModel:
     ) -> None:
         """`tolerance` is the share of the training rows that may take another path in float32."""
         self._schema, self._forest = schema, Forest.of(ensemble)
+        self._is_sparse = ensemble.is_sparse
+        if self._is_sparse:  # XGBoost takes an absent entry for missing, so that must go as 0 does.
+            self._forest = replace(self._forest, missing_left=self._forest.thresholds >= 0)
         self._objective = find_objective(schema.target.objective)
         if (objective := self._objective.xgboost) is None:
             raise _refuse(f"the objective {self._objective.name!r}", "it has none like it")
@@ -112,9 +116,10 @@ class XGBoostModel:
             names = _list_names([self._schema.features[i].name for i in worst])
             counted = f"{100 * total:.3g}% of the training rows would"
             rows = "rows could" if rerouted is None else counted
+            merges = "reads a sparse matrix's NaN as it does 0, and " * self._is_sparse
             raise SettingError(
-                "XGBoost rounds its input to float32, which is too coarse for the splits on "
-                f"{names}: {rows} be predicted otherwise. Use the format 'onnx'; or shift such a "
+                f"XGBoost {merges}rounds its input to float32, which is too coarse for the splits "
+                f"on {names}: {rows} be predicted otherwise. Use the format 'onnx'; or shift such a "
                 "column towards 0, or round it to float32, before training; or accept a share of "
                 "such rows with tolerance (--tolerance)"
             )
@@ -158,7 +163,7 @@ class XGBoostModel:
         neutral = 0.0 if is_multiclass else self._objective.link_function.neutral
         # With names, XGBoost would refuse a bare array.
         named = () if self._schema.matrix_width else features
-        ordered = {f.name: list(self._keys[i]) for i, f in enumerate(named) if i in self._keys}
+        ordered = {f.name: self._list_categories(i) for i, f in enumerate(named) if i in self._keys}
         listed = json.dumps(ordered)
         types = np.full(self._width, "float")
         types[self._positions[list(self._levels)]] = "c"
@@ -184,6 +189,18 @@ class XGBoostModel:
             "objective": self._xgboost_objective,
         }
         return {"learner": learner, "version": [3, 1, 0]}
+
+    def _list_categories(self, position: int) -> list[Any]:
+        """Return a column's categories, and then words for a missing value, which no split lists.
+
+        XGBoost 3.2 takes text that it does not know for the next category in sorted order.
+        """
+        keys, name = self._keys[position], self._schema.features[position].name
+        if not any(isinstance(key, str) for key in keys):
+            return list(keys)
+        own_words = self._schema.column_formats.get(name, PLAIN).missing
+        words = dict.fromkeys(("", " ", *(MISSING_WORDS if own_words is None else own_words)))
+        return [*keys, *(word for word in words if word.isascii() and word not in keys)]
 
     def _describe_tree(self, number: int, tree: Forest) -> dict[str, Any]:
         is_split, n_nodes = tree.lefts > 0, len(tree)
@@ -275,7 +292,7 @@ def _list_keys(feature: Feature) -> dict[Any, int]:
 
 
 def _describe_categories(columns: list[list[Any]]) -> dict[str, Any]:
-    """Return the tables by which XGBoost finds codes, given each column's sorted categories."""
+    """Return the tables by which XGBoost finds codes, given each column's categories."""
     tables: list[dict[str, Any]] = []
     for keys in columns:
         if keys and isinstance(keys[0], int):
@@ -284,7 +301,7 @@ def _describe_categories(columns: list[list[Any]]) -> dict[str, Any]:
             offsets = [0, *itertools.accumulate(map(len, keys))] if keys else []
             tables.append({"offsets": offsets, "values": list("".join(keys).encode())})
     segments = [0, *itertools.accumulate(map(len, columns))] if columns else []
-    ranked = [code for keys in columns for code in range(len(keys))]
+    ranked = [code for keys in columns for code in sorted(range(len(keys)), key=keys.__getitem__)]
     return {"enc": tables, "feature_segments": segments, "sorted_idx": ranked}
 
 

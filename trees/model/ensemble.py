@@ -5,7 +5,7 @@ Its trees are rows of an Arrow table: the one form in which they are sent, hashe
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -49,6 +49,12 @@ START_SCHEMA = non_null_schema(
     group_sizes=pa.list_(pa.int32()),
     groups=pa.list_(pa.uint8()),
 )
+#: What exports need to know of the training rows, in one row. It is no part of the fingerprint.
+TRAINING_SCHEMA = non_null_schema(rerouted=pa.list_(pa.float64()), is_sparse=pa.bool_())
+
+
+def make_training_table(rerouted: Floats, is_sparse: bool) -> pa.Table:
+    return pa.table([[rerouted], [is_sparse]], schema=TRAINING_SCHEMA)
 
 
 def to_node_table(trees: Sequence[Tree], bins: BinMapper) -> pa.Table:
@@ -106,9 +112,11 @@ class Ensemble:
 
     start: pa.Table
     nodes: pa.Table
-    #: For each feature, the share of the training rows that its splits would send another way if
-    #: their values were rounded to float32. None if that was not counted.
+    #: For each feature, the share of the training rows that its splits would send another way in
+    #: XGBoost. None if that was not counted.
     rerouted: Floats | None = None
+    #: Whether it was trained on a sparse matrix.
+    is_sparse: bool = False
 
     family = "trees"
     needs_finite = False
@@ -116,10 +124,9 @@ class Ensemble:
     @classmethod
     def restore(cls, schema: Schema, tables: Mapping[str, pa.Table]) -> Self:
         """Undo `store`. Raises `ValueError` unless the parts fit together."""
-        shares = tables["rerouted"]["share"] if "rerouted" in tables else None
-        ensemble = cls(
-            tables["start"], tables["nodes"], None if shares is None else np.array(shares, float)
-        )
+        ensemble = cls(tables["start"], tables["nodes"])
+        if "training" in tables:
+            ensemble = ensemble.add_training(tables["training"])
         ensemble.validate()
         shape = sum(feature.size for feature in schema.features), schema.target.n_outputs
         if (len(ensemble.levels), len(ensemble.base_scores)) != shape:
@@ -133,8 +140,13 @@ class Ensemble:
     def store(self) -> dict[str, pa.Table]:
         tables = {"start": self.start, "nodes": self.nodes.combine_chunks()}
         if self.rerouted is not None:
-            tables["rerouted"] = pa.table({"share": self.rerouted})
+            tables["training"] = make_training_table(self.rerouted, self.is_sparse)
         return tables
+
+    def add_training(self, table: pa.Table) -> Self:
+        """Return it with what `make_training_table` was given."""
+        (row,) = table.select(TRAINING_SCHEMA.names).cast(TRAINING_SCHEMA).to_pylist()
+        return replace(self, rerouted=np.array(row["rerouted"], float), is_sparse=row["is_sparse"])
 
     def list_learned(self) -> list[pa.Table]:
         return [self.start, self.nodes]
@@ -168,7 +180,7 @@ class Ensemble:
     def keep_rounds(self, rounds: int) -> "Ensemble":
         n_trees = rounds * len(self.base_scores) // self.tree_width
         n_nodes = int(np.searchsorted(self._column("tree"), n_trees))
-        return Ensemble(self.start, self.nodes[:n_nodes], self.rerouted)
+        return replace(self, nodes=self.nodes[:n_nodes])
 
     def to_levels(self, values: Floats2) -> Floats2:
         """Return (features, rows) values with levels in place of the categories' codes."""
