@@ -119,8 +119,8 @@ class XGBoostModel:
             merges = "reads a sparse matrix's NaN as it does 0, and " * self._is_sparse
             raise SettingError(
                 f"XGBoost {merges}rounds its input to float32, which is too coarse for the splits "
-                f"on {names}: {rows} be predicted otherwise. Use the format 'onnx'; or shift such a "
-                "column towards 0, or round it to float32, before training; or accept a share of "
+                f"on {names}: {rows} be predicted otherwise. Use the format 'onnx'; or shift such "
+                "a column towards 0, or round it to float32, before training; or accept a share of "
                 "such rows with tolerance (--tolerance)"
             )
 
