@@ -164,6 +164,9 @@ class Job:
     def measure(self) -> dict[str, float]:
         return self._learner.measure()
 
+    def measure_constant(self) -> float:
+        return self._learner.measure_constant()
+
     def sample_scored(self, fraction: float) -> Scored:
         """Return a random part of the rows that were last measured, for a report."""
         scores, labels, weights = self._learner.list_scored()

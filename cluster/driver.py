@@ -33,6 +33,8 @@ _COMMIT_BYTES_PER_S = 8 << 20
 _CHECKPOINT_S = 60.0
 #: A loss that ends this many times as high as it began is warned of.
 _DIVERGED = 3.0
+#: Losses that differ by less than this share count as equal.
+_ROUNDING = 1e-4
 #: About this many scores are kept of a job that is traced.
 _SCORED_CELLS = 200_000
 
@@ -121,7 +123,9 @@ class Driver:
             return None
         self._save()
         metrics, state = job.call_all(Job.measure)[0], self._state
-        self._warn_if_diverged(metrics, data.schema)
+        has_diverged = self._warn_if_diverged(metrics, data.schema)
+        if "valid" in data.label_stats and state.progress.step and not has_diverged:
+            self._warn_if_useless(metrics, job.call_all(Job.measure_constant)[0], data.schema)
         model = strategy.finish(state, list(filter(None, job.call_all(Job.collect))))
         train = data.label_stats["train"]
         n_scores = data.schema.target.n_outputs * data.label_stats.get("valid", train).n_rows
@@ -232,7 +236,7 @@ class Driver:
                 return False
         return True
 
-    def _warn_if_diverged(self, metrics: dict[str, float], schema: Schema) -> None:
+    def _warn_if_diverged(self, metrics: dict[str, float], schema: Schema) -> bool:
         is_loss = find_objective(schema.target.objective).loss_sign > 0
         for name, first in self._first_losses.items():
             if is_loss and 0 < _DIVERGED * first < metrics.get(name, 0):
@@ -240,6 +244,19 @@ class Driver:
                     f"{name} rose from {first:.4g} to {metrics[name]:.4g} in training, so the "
                     "model has diverged or overfitted; lower learning_rate, or use early_stopping"
                 )
+                return True
+        return False
+
+    def _warn_if_useless(self, metrics: dict[str, float], constant: float, schema: Schema) -> None:
+        objective = find_objective(schema.target.objective)
+        name = objective.loss_name
+        if objective.loss_sign * (metrics[name] - constant) > _ROUNDING * abs(constant):
+            self._logger.warn(
+                f"the model is worse than a constant on the validation rows: its {name} is "
+                f"{metrics[name]:.5g}, and a constant's is {constant:.5g}. It has overfitted or "
+                "learned too little, or those rows are unlike the training rows; try "
+                "early_stopping, or leave out columns of ids"
+            )
 
     def _trace(self, commits: Sequence[Commit]) -> None:
         for point in commits[0].curve:

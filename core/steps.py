@@ -131,6 +131,9 @@ class Learner(Protocol):
     def measure(self) -> dict[str, float]:
         """Return the kept model's metrics: on the validation set if there is one."""
 
+    def measure_constant(self) -> float:
+        """Return the loss, on the rows of `measure`, of the constant that fits training best."""
+
     def list_scored(self) -> Scored:
         """Return this rank's part of what was last measured."""
 

@@ -117,6 +117,10 @@ class Booster:
         self._objective.free_buffers()
         return self._evaluator.measure(self._final_scores)
 
+    def measure_constant(self) -> float:
+        constant = self._objective.base_score()
+        return self._evaluator.loss(constant[:, None].repeat(self._final_scores.shape[1], 1))
+
     def list_scored(self) -> Scored:
         return self._evaluator.list_scored(self._final_scores)
 

@@ -13,6 +13,7 @@ from ...core.errors import ClusterError
 from ...core.steps import Commit, Point, Progress, Resume, Scored, Window
 from ...core.tensors import Parcel
 from ...objectives import make_objective
+from ...objectives.base import Objective
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import ShardCache
 from ...tables.shards.targets import Targets
@@ -33,7 +34,7 @@ class NetworkLearner:
         self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
     ) -> None:
         self._plan, self._exchange, self._has_valid = plan, exchange, "valid" in data.shards
-        pool, state = data.pool, data.job_state
+        self._data, state = data, data.job_state
         for part in ("train", "valid") if self._has_valid else ("train",):
             shard, shuffle = data.shards[part], part == "train"
             state[part] = distribute_rows(plan, shard, exchange, state.get(part), shuffle=shuffle)
@@ -43,7 +44,7 @@ class NetworkLearner:
         target, fields = schema.target, self._scored_rows.fields
         labels = fields.get(RAW_LABELS, np.empty((0, len(target.labels))))
         targets = Targets(np.ascontiguousarray(labels.T), fields.get(RAW_WEIGHTS))
-        self._objective = make_objective(target, plan.objective, targets, exchange, pool)
+        self._objective = self._bind_objective(targets)
         self._is_first_replica = exchange.rank < plan.grid.n_stages
         is_busy = exchange.rank < plan.grid.size
         self._runner = StepRunner(plan, rows, exchange.group, pool.threads) if is_busy else None
@@ -84,11 +85,24 @@ class NetworkLearner:
         self._measured = self._score()
         return self._objective.measure(self._measured)
 
+    def measure_constant(self) -> float:
+        target = self._plan.scaling.schema.target
+        constant = self._bind_objective(
+            self._data.shards["train"].read_targets(target)
+        ).base_score()
+        return self._objective.loss(constant[:, None].repeat(self._measured.shape[1], 1))
+
     def list_scored(self) -> Scored:
         return self._objective.list_scored(self._measured)
 
     def collect(self) -> Parcel | None:
         return Parcel(weights_to_table(self._parameters)) if self._is_first_replica else None
+
+    def _bind_objective(self, rows: Targets) -> Objective:
+        plan, pool = self._plan, self._data.pool
+        return make_objective(
+            plan.scaling.schema.target, plan.objective, rows, self._exchange, pool
+        )
 
     def _average(self, losses: Sequence[Sequence[float]], sizes: Sequence[int]) -> float:
         """Return the mean loss per row over some steps, of these sizes, on all the ranks."""

@@ -136,6 +136,16 @@ def test_a_loss_that_rises_is_warned_of():
         fit(X, Y, sf.BoostedTrees(rounds=10, learning_rate=2.5))
 
 
+@pytest.mark.filterwarnings("error::stampflow.StampflowWarning")
+@pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.parametrize("settings", [SHORT, sf.MLP(hidden=(8,), epochs=2, micro_batches=2)])
+def test_a_model_that_is_worse_than_a_constant_says_so(settings, workers):
+    constant = np.sqrt(np.mean((-Y - Y.mean()) ** 2))
+    with pytest.warns(sf.StampflowWarning, match=f"worse than a constant.* is {constant:.5g}"):
+        fit(X, Y, settings, valid=(X, -Y), workers=workers)
+    fit(X, Y, settings, valid=(X, Y), workers=workers)
+
+
 def test_batch_norm_gets_enough_rows():
     net = sf.MLP(hidden=(8,), batch_norm=True, micro_batches=32, epochs=1)
     assert fit(X, Y, net).inspect()["steps"] == 4
