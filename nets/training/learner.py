@@ -34,7 +34,7 @@ class NetworkLearner:
         self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
     ) -> None:
         self._plan, self._exchange, self._has_valid = plan, exchange, "valid" in data.shards
-        self._data, state = data, data.job_state
+        self._data, pool, state = data, data.pool, data.job_state
         for part in ("train", "valid") if self._has_valid else ("train",):
             shard, shuffle = data.shards[part], part == "train"
             state[part] = distribute_rows(plan, shard, exchange, state.get(part), shuffle=shuffle)
