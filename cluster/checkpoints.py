@@ -149,7 +149,7 @@ class Checkpoints:
                 )
             else:
                 info["identity"], chain = self._identity, [name]
-                archive = Archive("checkpoint", info, {"learned": state.learned}, version=1)
+                archive = Archive("checkpoint", info, {"learned": state.learned}, 1 + only_appends)
             self._write(name, archive)
             self._chain, self._n_saved_rows, self.saved_step = chain, len(state.learned), step
             # Another job on a store with no locks may have a chain of its own.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .cpu.jit import Floats, Out, inline, kernel
+from .cpu.jit import Floats, Ints, Out, inline, kernel
 
 _GOLDEN_64 = 0x9E3779B97F4A7C15
 
@@ -45,6 +45,19 @@ def uniforms(key: int, start: int, count: int) -> Floats:
     out = np.empty(count)
     _fill_uniforms(key, start, out)
     return out
+
+
+def uniforms_at(key: int, indices: Ints) -> Floats:
+    """Return `uniform(key, index)` for each of these indices."""
+    out = np.empty(len(indices))
+    _fill_uniforms_at(key, indices, out)
+    return out
+
+
+@kernel
+def _fill_uniforms_at(key: int, indices: Ints, out: Out[Floats]) -> None:
+    for i in range(len(indices)):
+        out[i] = uniform(key, indices[i])
 
 
 @kernel

@@ -146,7 +146,7 @@ class SimulatedCluster(sf.Cluster):
         return self._workers
 
 
-def lose_a_worker(data, label, step, before=lambda: None, **keywords):
+def lose_a_worker(data, label, step, before=lambda: None, settings=SAMPLED, **keywords):
     """Train on 2 workers. After this step, call `before`, and have the second one replaced."""
     cluster = SimulatedCluster(2, Schedule(0, {}, 0), waits=(0,))
 
@@ -155,4 +155,6 @@ def lose_a_worker(data, label, step, before=lambda: None, **keywords):
             before()
             cluster._workers.pool._ranks[1].is_dead = True
 
-    return sf.train(data, label, SAMPLED, cluster=cluster, callbacks=strike, quiet=True, **keywords)
+    return sf.train(
+        data, label, settings, cluster=cluster, callbacks=strike, quiet=True, **keywords
+    )

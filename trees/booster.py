@@ -23,11 +23,12 @@ from ..tables.shards.sparse import SparseRows
 from ..tables.shards.targets import Targets
 from .backends.base import Backend
 from .backends.cpu.backend import CpuBackend
+from .binning.categories import count_grouped
 from .binning.dataset import load_dataset
 from .boosting_loop import BoostingLoop
 from .model.ensemble import (
-    START_SCHEMA,
     Ensemble,
+    list_narrow,
     make_start_table,
     make_training_table,
     to_node_table,
@@ -66,8 +67,11 @@ class Booster:
         #: By round and table: the scores that a recovery may go back to.
         self._saved: dict[int, dict[str, Floats2]] = cache.job_state.setdefault("scores", {})
         inherited = (init_model.levels, init_model.groups) if init_model else None
+        self._nodes = [*([init_model.nodes] if init_model else []), resume.learned.table]
+        nodes = pa.concat_tables(self._nodes)
+        narrow = list_narrow(nodes, count_grouped(schema.features, settings.max_bins).nonzero()[0])
         self._dataset = dataset = load_dataset(
-            schema.features, settings, inherited, compute_base_gradients, cache, exchange
+            schema.features, settings, inherited, narrow, compute_base_gradients, cache, exchange
         )
         self._check_memory(int(dataset.bins.n_bins.sum()))
         self.unseen = sum((shard.unseen for shard in dataset.shards.values()), Counter[str]())
@@ -76,8 +80,7 @@ class Booster:
         if exchange.max(np.array([weights is not None]))[0] and settings.rounds:
             self._check_weights(np.empty(0) if weights is None else weights, compute_base_gradients)
         self._backend: Backend = CpuBackend(plan, dataset, objective, weights, exchange, pool)
-        self._nodes = [*([init_model.nodes] if init_model else []), resume.learned.table]
-        self._restore_scores(Ensemble(self._start, pa.concat_tables(self._nodes)))
+        self._restore_scores(Ensemble(self._start, nodes))
         self._rounds = BoostingLoop(plan, dataset.bins, objective, self._backend, exchange)
 
     def run(self, window: Window) -> Commit:
@@ -129,20 +132,15 @@ class Booster:
         ensemble = Ensemble(self._start, pa.concat_tables(self._nodes))
         if self._plan.settings.early_stopping is not None:
             ensemble = ensemble.keep_rounds(self._first_round + self._progress.best_step)
-        shard, features, exchange = (
-            self._cache.shards["train"],
-            self._schema.features,
-            self._exchange,
-        )
+        shard, features = self._cache.shards["train"], self._schema.features
+        exchange = self._exchange
         is_sparse = bool(exchange.max(np.array([shard.is_sparse(features)]))[0])
         marked = self._dataset.shards["train"].unstable > 0
         counts = count_rerouted(replace(ensemble, is_sparse=is_sparse), features, shard, marked)
         training = make_training_table(exchange.sum(counts) / self._dataset.n_rows, is_sparse)
-        columns, names = (
-            self._start.columns + training.columns,
-            START_SCHEMA.names + training.column_names,
-        )
-        return Parcel(pa.table(columns, names)) if exchange.rank == 0 else None
+        schema = pa.unify_schemas([self._start.schema, training.schema])
+        row = pa.table(self._start.columns + training.columns, schema=schema)
+        return Parcel(row) if exchange.rank == 0 else None
 
     def _check_weights(self, weights: Floats, compute_gradients: Callable[[], Derivatives]) -> None:
         """Refuse weights so small that no tree could split, such as those that sum to 1."""
@@ -159,11 +157,8 @@ class Booster:
 
     def _check_memory(self, n_bins: int) -> None:
         """Refuse a job that cannot fit, by the least that its rows and its histograms take."""
-        settings, features, train = (
-            self._plan.settings,
-            self._schema.features,
-            self._cache.shards["train"],
-        )
+        settings, features = self._plan.settings, self._schema.features
+        train = self._cache.shards["train"]
         n_outputs, width = self._schema.target.n_outputs, self._plan.tree_width
         is_full = width > 1 and settings.multiclass == "full_hessian"
         n_hessians = n_outputs * (n_outputs + 1) // 2 if is_full else n_outputs

@@ -48,8 +48,8 @@ class TreeStrategy:
         for feature in schema.features if initial_model is None else ():
             if (count := len(feature.vocabulary or ())) > settings.max_bins:
                 logger.say(
-                    f"Column {feature.name!r} has {count:,} categories. The less frequent are "
-                    "grouped by their effect on the label."
+                    f"Column {feature.name!r} has {count:,} categories. Any that are too rare to "
+                    "judge alone are grouped by their effect on the label."
                 )
 
     def identify(self) -> dict[str, Any]:
@@ -74,9 +74,7 @@ class TreeStrategy:
         initial, progress = self._initial_model, state.progress
         nodes = pa.concat_tables([initial.nodes if initial else self.empty, state.learned])
         row = collected[0].detach()
-        ensemble = Ensemble(row.select(START_SCHEMA.names).cast(START_SCHEMA), nodes).add_training(
-            row
-        )
+        ensemble = Ensemble(row.select(START_SCHEMA.names), nodes).add_training(row)
         if initial is not None:  # Its trees were counted on its own rows, if at all.
             old, new = initial.rerouted, ensemble.rerouted
             shares = None if old is None or new is None else np.maximum(old, new)

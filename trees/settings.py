@@ -10,6 +10,8 @@ from ..core.public import public
 from ..core.settings import ModelSettings, list_types, setting, to_keywords
 
 MAX_BINS = 255
+#: The most categories, or groups of them, that trees tell apart in one column.
+MAX_LEVELS = (1 << 14) - 1
 MAX_DEPTH = 1024
 _SHARE, _PENALTY, _COUNT = number(high=1), number(zero=True), integer(1, 2**62)
 
@@ -95,6 +97,9 @@ class BoostedTrees(ModelSettings):
     colsample: float = setting(1.0, _SHARE, "The share of features that each tree may split on.")
     colsample_level: float = setting(1.0, _SHARE, "The share of a tree's features for each depth.")
     colsample_node: float = setting(1.0, _SHARE, "The share of a depth's features for each node.")
+    random_cuts: int | None = setting(
+        None, integer(1, MAX_BINS), "Try only this many random cuts of each number at each node."
+    )
     monotone: Mapping[Any, int] | None = setting(
         None, _check_monotone, "1 if predictions may only rise with a column, -1 if only fall."
     )
@@ -121,6 +126,8 @@ class BoostedTrees(ModelSettings):
             object.__setattr__(self, "max_depth", _choose_depth(self.max_leaves))
         if self.sampling == "gradient" and self.subsample == 1:
             raise SettingError('sampling="gradient" needs a subsample below 1, such as 0.3')
+        if self.random_cuts and self.multiclass != "tree_per_class":
+            raise SettingError("random_cuts cannot be had with vector leaves")
         if self.layer_by_layer and self.max_leaves:
             raise SettingError("layer_by_layer grows whole depths, so it cannot have max_leaves")
 

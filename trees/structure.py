@@ -1,8 +1,9 @@
 """A tree while it is grown: its nodes, their splits and their statistics, as small host arrays.
 
 A split is a row of int64: the bits of its gain (0 for no split), its feature, its last bin on the
-left, the bits of the mean of its children's Newton steps, and a mask of 256 bits with the bins that
-go left. Ties go to the lowest feature, then to missing values on the right, then to the lowest cut.
+left, the bits of the mean of its children's Newton steps, and a mask of the bins that go left,
+of 256 bits or more. Ties go to the lowest feature, then to missing values on the right, then to the
+lowest cut.
 """
 
 import functools
@@ -14,7 +15,12 @@ from ..core.cpu.jit import Array, Bytes2, Floats, Floats2, Ints, Ints2, Ints3, O
 from .binning.bins import N_BINS
 
 GAIN, FEATURE, LAST_BIN, MID_STEP, MASK = range(5)
+#: The fields of a split, unless some feature is wide.
 SPLIT_SIZE = MASK + N_BINS // 64
+
+
+def count_split_fields(n_bins: Ints) -> int:
+    return max(SPLIT_SIZE, MASK + -(-int(n_bins.max()) // 64))
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +29,7 @@ class TreeStructure:
 
     #: Each node's left child, or 0 for a leaf. The right child follows it.
     lefts: Ints
-    #: (nodes, `SPLIT_SIZE`): each node's best split.
+    #: (nodes, fields): each node's best split.
     splits: Ints2
 
     @functools.cached_property
@@ -84,7 +90,7 @@ def unpack_masks(splits: Ints2, nodes: Ints) -> Bytes2:
 
 
 def best_splits(candidates: Ints3) -> Ints2:
-    """Return each node's best of (candidates, nodes, `SPLIT_SIZE`). The first wins a tie."""
+    """Return each node's best of (candidates, nodes, fields). The first wins a tie."""
     if len(candidates) == 1:
         return np.asarray(candidates[0])
     best = np.empty(candidates.shape[1:], np.int64)
@@ -99,7 +105,7 @@ def _pick_best(candidates: Ints3, best: Out[Ints2]) -> None:
         for candidate in range(len(candidates)):
             if candidates[candidate, node, GAIN] > candidates[winner, node, GAIN]:
                 winner = candidate
-        for field in range(SPLIT_SIZE):
+        for field in range(best.shape[1]):
             best[node, field] = candidates[winner, node, field]
 
 

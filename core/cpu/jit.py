@@ -47,6 +47,8 @@ _cfunc = functools.partial(numba.cfunc, "int64(CPointer(int64), int64)", **_OPTI
 
 #: The C functions by their Python function or source. Their machine code lives as long as they do.
 _c_functions: dict[object, Any] = {}
+#: For each kernel, the function that returns its compiled form.
+_loaders: dict[object, Callable[[], Any]] = {}
 _lock = threading.RLock()
 # A child that was forked during a compile would find the lock held for good.
 os.register_at_fork(
@@ -63,23 +65,33 @@ def inline(function: _Function) -> _Function:
 
 
 def kernel(function: _Function) -> _Function:
-    """Declare a kernel. Its first call loads it from the disk cache, or else compiles it."""
+    """Declare a kernel. Its first call loads it from the disk cache, or else compiles it.
+
+    It can call other kernels by their bare names.
+    """
     compiled: Any = None
+
+    def load() -> Any:
+        nonlocal compiled
+        with _lock:
+            compiled = compiled or _compile_kernel(function)
+        return compiled
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
-        nonlocal compiled
-        if compiled is None:
-            with _lock:
-                compiled = compiled or _compile_kernel(function)
-        return compiled(*args)
+        return (compiled or load())(*args)
 
+    _loaders[call] = load
     return cast(_Function, call)
 
 
 def _compile_kernel(function: Callable[..., Any]) -> Any:
     hints = get_type_hints(function, include_extras=True)
     signature = tuple(_numba_type(hint) for name, hint in hints.items() if name != "return")
+    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    functions = {name: f for name, f in named.items() if isinstance(f, types.FunctionType)}
+    if callees := {name: _loaders[f]() for name, f in functions.items() if f in _loaders}:
+        function = types.FunctionType(function.__code__, function.__globals__ | callees)
     return compile_cached(function, functools.partial(njit, [signature]))
 
 

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from ...core.cpu.jit import Array, Floats, Ints, Out, kernel
-from ...core.hashing import derive_key, uniform
+from ...core.cpu.jit import Array, Ints
+from ...core.hashing import derive_key, uniforms_at
 
 
 @dataclass(frozen=True)
@@ -25,13 +23,6 @@ class RowSplit:
 
     def keeps(self, ids: Ints) -> Array:
         """Return which of these positions, or hashes of queries, are chosen."""
-        hashes = np.empty(len(ids))
-        _hash_ids(derive_key(self.seed, "rows"), ids, hashes)
+        hashes = uniforms_at(derive_key(self.seed, "rows"), ids)
         is_kept: Array = ((self.low <= hashes) & (hashes < self.high)) == self.inside
         return is_kept & ~self.without.keeps(ids) if self.without else is_kept
-
-
-@kernel
-def _hash_ids(key: int, ids: Ints, out: Out[Floats]) -> None:
-    for i in range(len(ids)):
-        out[i] = uniform(key, ids[i])

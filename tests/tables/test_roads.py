@@ -183,8 +183,7 @@ def test_na_among_country_codes_is_namibia_if_gaps_are_empty(tmp_path):
 
 def test_spaces_of_any_kind_are_one(tmp_path):
     clean = fit({"city": ["New York", "Oslo", "Bern"] * 20, "y": X}, "y", TREES)
-    path = save_csv(
-        tmp_path, city=["New\u00a0York", "Oslo\0", "Bern", "New York", "Oslo", "Bern"] * 10, y=X
-    )
+    cities = ["New\u00a0York", "Oslo\0", "Bern", "New York", "Oslo", "Bern"]
+    path = save_csv(tmp_path, city=cities * 10, y=X)
     assert fit(path, "y", TREES).fingerprint == clean.fingerprint
     assert len(set(clean.predict(path)[[0, 1, 2]])) == 3

@@ -130,6 +130,7 @@ def test_a_budget_for_histograms_is_kept_and_changes_no_tree(changes, monkeypatc
         sizes.append((pool.n_slots - pool.n_free) * self._backend._splitter.cache[:1].nbytes)
         return search(self, pairs)
 
+    monkeypatch.setattr("stampflow.trees.backends.cpu.whole_tree._MOST_DEPTH", 0)
     monkeypatch.setattr(grower.TreeGrower, "_search", watch)
     fit(table, "grade", settings)
     assert max(sizes) > 60_000
@@ -287,3 +288,17 @@ def test_100_000_categories_are_learned_and_not_overfitted(strength, least_rmse)
 def test_settings_that_cannot_be_had_are_named(settings, label, message):
     with pytest.raises(sf.SettingError, match=message):
         fit(for_label(make_table(100), label), label, sf.BoostedTrees(**settings))
+
+
+def test_random_cuts_vary_with_the_seed_and_not_with_the_workers():
+    x = np.arange(250.0).repeat(8)[:, None]
+    y = 1.0 * (x[:, 0] >= 100)
+
+    def find_cut(seed, n_cuts, workers=None):
+        settings = sf.BoostedTrees(rounds=1, max_depth=1, random_cuts=n_cuts, seed=seed)
+        return np.flatnonzero(np.diff(fit(x, y, settings, workers=workers).predict_raw(x)))[0] // 8
+
+    cuts = [find_cut(seed, 1) for seed in range(12)]
+    assert min(cuts) < 80 < 170 < max(cuts)
+    assert find_cut(0, 1, workers=3) == cuts[0]
+    assert all(abs(find_cut(seed, 25) - 99) <= 10 for seed in range(4))

@@ -71,7 +71,7 @@ def test_histograms_equal_bincount_with_sums_at_their_limits(pool, n_features, p
     columns[1, :MAX_PACKED_ROWS] = 1  # all in one bin, and with the largest values.
     g, h = rng.integers(-(2**15), 2**15, n_rows), rng.integers(0, 2**15, n_rows)
     g[:MAX_PACKED_ROWS], h[:MAX_PACKED_ROWS] = -(2**15), 2**15
-    rows = RowPartition(columns, pool)
+    rows = RowPartition(columns, np.zeros(len(columns), int), pool)
     rows.reset()
     splits = np.zeros((3, SPLIT_SIZE), np.int64)
     splits[0, MASK] = 0b10

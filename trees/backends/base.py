@@ -97,6 +97,9 @@ class Backend(Protocol):
     def quantize_gradients(self, key: int) -> tuple[Scale, int]:
         """Round the tree's gradients. Return their scale, and their channels: 1 if packed."""
 
+    def grow_whole(self) -> TreeStructure | None:
+        """Grow the tree that the next five methods would, if there is a quicker way to."""
+
     def count_rows(self, pairs: Ints2) -> Ints2:
         """Return (pairs, 2): this rank's rows in the nodes that the first two columns list."""
 

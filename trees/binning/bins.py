@@ -1,7 +1,8 @@
 """Bins: the small integers that stand for feature values while trees grow.
 
 Bin 0 holds missing values. Bin `b` above it holds the values in `(edges[b - 2], edges[b - 1]]`.
-A category's level is binned like a number, by edges at 0.5, 1.5 and so on.
+A category's level is binned like a number, by edges at 0.5, 1.5 and so on. A feature with more
+levels than a byte can number is *wide*: its bins' high bytes take one more row of the columns.
 """
 
 import functools
@@ -19,7 +20,7 @@ from ...tables.schema.schema import Feature
 from ...tables.shards.shard import Shard
 from ..settings import BoostedTrees
 
-#: Every bin number fits a byte.
+#: The most bins of a feature that is not wide.
 N_BINS = 256
 _SAMPLE_ROWS = 1 << 17
 #: A wide table gets a smaller sample, down to `_MIN_SAMPLE_ROWS`, to bound its memory.
@@ -42,9 +43,24 @@ class BinMapper:
     def from_edges(cls, edges: Sequence[Floats], is_categorical: Array) -> "BinMapper":
         padded = np.full((len(edges), N_BINS), np.inf)
         for row, feature_edges in zip(padded, edges, strict=True):
-            row[: len(feature_edges)] = feature_edges
+            row[: min(len(feature_edges), N_BINS - 2)] = feature_edges[: N_BINS - 2]
         n_bins = np.array([len(feature_edges) + 2 for feature_edges in edges], np.int64)
         return cls(padded, n_bins, is_categorical)
+
+    @functools.cached_property
+    def wide(self) -> Ints:
+        return np.flatnonzero(self.n_bins > N_BINS)
+
+    @functools.cached_property
+    def high_rows(self) -> Ints:
+        """For each wide feature the row of the columns that has its high bytes, and else 0."""
+        rows = np.zeros_like(self.n_bins)
+        rows[self.wide] = len(rows) + np.arange(len(self.wide))
+        return rows
+
+    def allocate(self, n_rows: int) -> Bytes2:
+        """Return columns for `transform` to fill."""
+        return np.empty((len(self.n_bins) + len(self.wide), n_rows), np.uint8)
 
     def transform(
         self, values: Floats2, start: int, columns: Bytes2, source_rows: Ints | None = None
@@ -55,6 +71,10 @@ class BinMapper:
         """
         source_rows = np.arange(len(self.n_bins)) if source_rows is None else source_rows
         _bin_columns(values, source_rows, self.edges, *self._grids, start, columns)
+        for feature in self.wide:
+            bins = np.fmax(values[source_rows[feature]] + 1, 0).astype(np.uint16)
+            rows = slice(start, start + len(bins))
+            columns[feature, rows], columns[self.high_rows[feature], rows] = bins & 255, bins >> 8
 
     def mark_unstable(self, values: Floats2, start: int, columns: Bytes2, marks: Bytes) -> None:
         """After `transform`, mark each row with a value that float32 would put in another bin."""
@@ -204,7 +224,7 @@ def _find_cell(x: float, low: float, scale: float) -> int:
 def _fill_grids(edges: Floats2, n_bins: Ints, grids: Out[Floats2], firsts: Out[Bytes2]) -> None:
     """Write each grid's start, scale and number of search steps, and each cell's first edge."""
     for feature in range(len(edges)):
-        feature_edges, n_edges = edges[feature], n_bins[feature] - 2
+        feature_edges, n_edges = edges[feature], min(n_bins[feature], N_BINS) - 2
         low, passed, n_steps = feature_edges[0], 0, 0
         scale = _GRID_CELLS / (feature_edges[max(n_edges - 1, 0)] - low)
         for cell in range(_GRID_CELLS):

@@ -1,10 +1,11 @@
 """Grouping the categories of columns that have more of them than bins.
 
 A category's *code* is its position in the vocabulary, and its *level* is what trees split on.
-Frequent categories keep a level each. The rest are grouped by their mean gradient at the start,
-shrunk towards 0 as far as their few rows call for. A training row must not be grouped by its own
-label, or the trees would learn to read that back. So it takes the group that its category gets from
-the rows of the other folds, and only later tables use the groups from all the rows.
+Frequent categories keep a level each: thousands of them, which makes the feature *wide*. The rest
+are grouped by their mean gradient at the start, shrunk towards 0 as far as their few rows call for.
+A training row must not be grouped by its own label, or the trees would learn to read that back. So
+it takes the group that its category gets from the rows of the other folds, and only later tables
+use the groups from all the rows.
 """
 
 import math
@@ -14,15 +15,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...accumulators.exchange import Exchange
-from ...core.cpu.jit import Array, Bytes, Bytes2, Floats2, Ints, Ints3
+from ...core.cpu.jit import Array, Bytes, Floats2, Ints, Ints3
 from ...core.hashing import derive_key, uniforms
 from ...objectives.base import Derivatives
 from ...tables.schema.schema import Feature
 from ...tables.shards.shard import Shard
+from ..settings import MAX_BINS, MAX_LEVELS
 
 _FOLDS = 5
-#: A category with fewer rows than this never has a level to itself.
+#: The fewest rows of a category that has a level to itself, if its feature is not wide.
 _MIN_FREQUENT_ROWS = 100
+#: In a wide one, whose search shrinks each category, it needs the rows that make the variance of
+#: its mean a quarter of that between categories, within these bounds.
+_SIGNAL_FOR_LEVEL, _ROWS_FOR_LEVEL = 4, (2, 20)
 #: Only the first outputs decide the groups, which bounds the memory that this takes.
 _MAX_OUTPUTS = 16
 _GROUPS_PER_OUTPUT = 32
@@ -35,13 +40,14 @@ class CategoryGroups:
     #: For each feature, the number of its categories, or 0 if a category's code is its level.
     sizes: Ints
     #: A column per category. The first row is for later tables, and the others for the folds.
-    levels: Bytes2
+    #: They are uint16 if a feature is wide, and else uint8.
+    levels: Array
 
     @classmethod
     def none(cls, n_features: int) -> "CategoryGroups":
         return cls(np.zeros(n_features, np.int64), np.empty((1, 0), np.uint8))
 
-    def find_levels(self, feature: int) -> Bytes2:
+    def find_levels(self, feature: int) -> Array:
         start = int(self.sizes[:feature].sum())
         return self.levels[:, start : start + self.sizes[feature]]
 
@@ -82,9 +88,13 @@ def fit_groups(
     folds: Bytes,
     derivatives: Derivatives,
     max_bins: int,
+    narrow: Sequence[int],
     exchange: Exchange,
 ) -> CategoryGroups:
-    """Return the same groups on every rank, from the gradients at the base scores. One pass."""
+    """Return the same groups on every rank, from the gradients at the base scores. One pass.
+
+    The features that `narrow` lists are not made wide.
+    """
     sizes = count_grouped(features, max_bins)
     n_outputs = min(len(derivatives.gradients), _MAX_OUTPUTS)
     terms = np.concatenate([derivatives.gradients[:n_outputs], derivatives.hessians[:n_outputs]])
@@ -92,14 +102,15 @@ def fit_groups(
     exponents = 22 - np.frexp(derivatives.peaks[:n_outputs].T.reshape(-1, 1))[1]
     terms = np.rint(np.ldexp(terms, exponents))
     squares = exchange.sum_floats([gradients * gradients for gradients in terms[:n_outputs]])
-    levels, grouped = [], [features[index] for index in np.flatnonzero(sizes).tolist()]
-    for size, codes in zip(sizes[sizes > 0], _read_codes(grouped, shard), strict=True):
+    levels, grouped = [], np.flatnonzero(sizes).tolist()
+    for i, codes in zip(grouped, _read_codes([features[i] for i in grouped], shard), strict=True):
         cells = codes.astype(np.int64) * _FOLDS + folds
-        sums = np.zeros((1 + len(terms), (size + 1) * _FOLDS), np.int64)
+        sums = np.zeros((1 + len(terms), (sizes[i] + 1) * _FOLDS), np.int64)
         for totals, column in zip(sums, (np.ones(len(cells)), *terms), strict=True):
             np.add.at(totals, cells, column.astype(np.int64))
         by_fold = exchange.sum(sums).reshape(len(sums), -1, _FOLDS)[:, :-1].transpose(2, 0, 1)
-        levels.append(_choose_levels(by_fold, squares, max_bins))
+        may_widen = max_bins == MAX_BINS and i not in narrow
+        levels.append(_choose_levels(by_fold, squares, max_bins, may_widen))
     return CategoryGroups(sizes, np.concatenate(levels, axis=1))
 
 
@@ -116,7 +127,7 @@ def _read_codes(features: Sequence[Feature], shard: Shard) -> list[Array]:
     return columns
 
 
-def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int) -> Bytes2:
+def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int, may_widen: bool) -> Array:
     """Return one feature's `CategoryGroups.levels`.
 
     `by_fold` is (folds, rows then gradients then hessians, categories), most frequent first.
@@ -126,8 +137,15 @@ def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int) -> Bytes2:
     n_groups = max(1, min(_GROUPS_PER_OUTPUT * n_outputs, max_bins // 2))
     n_frequent = min(max_bins - n_groups, int((whole[0] >= _MIN_FREQUENT_ROWS).sum()))
     gradients, hessians = slice(1, 1 + n_outputs), slice(1 + n_outputs, None)
-    by_output = zip(whole[gradients], whole[hessians], squares, strict=True)
+    by_output = list(zip(whole[gradients], whole[hessians], squares, strict=True))
     priors = np.array([[_find_prior(whole[0], *sums)] for sums in by_output])
+    first_group = n_frequent
+    least = min(_find_least_rows(whole[0], *sums) for sums in by_output)
+    if may_widen and (n_apart := int((whole[0] >= least).sum())) > n_frequent:
+        n_frequent = min(n_apart, MAX_LEVELS - n_groups)
+        first_group = max(n_frequent, MAX_BINS + 1)
+        if n_frequent == whole.shape[1]:
+            return np.tile(np.arange(n_frequent, dtype=np.uint16), (1 + _FOLDS, 1))
     tables = whole, *(whole - fold for fold in by_fold)
     effects = np.stack([sums[gradients] / (sums[hessians] + priors) for sums in tables])
     effects = effects[:, :, n_frequent:]
@@ -139,7 +157,8 @@ def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int) -> Bytes2:
     cuts = np.searchsorted(running, running[-1] * np.arange(1, n_groups) // n_groups)
     edges = np.unique(keys[1:].reshape(-1)[order[cuts]])
     frequent_levels = np.broadcast_to(np.arange(n_frequent), (len(keys), n_frequent))
-    return np.hstack([frequent_levels, n_frequent + np.searchsorted(edges, keys)]).astype(np.uint8)
+    levels = np.hstack([frequent_levels, first_group + np.searchsorted(edges, keys)])
+    return levels.astype(np.uint16 if first_group > MAX_BINS else np.uint8)
 
 
 def _find_prior(n_rows: Ints, gradients: Ints, hessians: Ints, square: float) -> float:
@@ -151,3 +170,13 @@ def _find_prior(n_rows: Ints, gradients: Ints, hessians: Ints, square: float) ->
     explained = math.fsum((gradients[is_seen] * 1.0) ** 2 / hessians[is_seen])
     signal = (explained - is_seen.sum() * noise) / total
     return float(max(noise / max(signal, noise / (1000 * per_row)), per_row))
+
+
+def _find_least_rows(n_rows: Ints, gradients: Ints, hessians: Ints, square: float) -> float:
+    """Return the rows that a category needs for a level of its own in a wide feature."""
+    is_seen, total = hessians > 0, float(n_rows.sum())
+    explained = math.fsum((gradients[is_seen] * 1.0) ** 2 / n_rows[is_seen])
+    within = (square - explained) / max(total - is_seen.sum(), 1.0)
+    between = (explained - is_seen.sum() * within) / max(total, 1.0)
+    wanted = _SIGNAL_FOR_LEVEL * within / between if between > 0 else math.inf
+    return float(np.clip(wanted, *_ROWS_FOR_LEVEL))

@@ -52,7 +52,7 @@ class BinnedShard:
     key: tuple[object, ...]
     bins: BinMapper
     groups: CategoryGroups
-    #: (features, rows).
+    #: As `BinMapper.transform` writes them.
     columns: Bytes2 | SparseBins
     #: Each row's fold, if these are training rows and some feature's categories are grouped.
     folds: Bytes | None
@@ -79,13 +79,15 @@ def load_dataset(
     features: Sequence[Feature],
     settings: BoostedTrees,
     inherited: tuple[Ints, CategoryGroups] | None,
+    narrow: Sequence[int],
     compute_base_gradients: Callable[[], Derivatives],
     cache: ShardCache,
     exchange: Exchange,
 ) -> BinnedDataset:
     """Return the binned shards. Those that already have the bins of this fit are not read.
 
-    `inherited` has the counts of levels and the groups of a model that is continued.
+    `inherited` has the counts of levels and the groups of a model that is continued. `narrow`
+    lists the grouped features that must not be wide, since earlier trees did not have them so.
     `compute_base_gradients` is called if categories must be grouped.
     """
     train, max_bins, seed = cache.shards["train"], settings.max_bins, settings.seed
@@ -101,7 +103,7 @@ def load_dataset(
         folds, derivatives = assign_folds(seed, row_ids), compute_base_gradients()
     is_sampled = not n_levels.all() and count_sample_rows(features) < n_rows
     key = (
-        max_bins,
+        (max_bins, *narrow),
         seed if is_sampled or derivatives else None,
         # They stand for the objective, its settings, the class weights and the base scores.
         _hash_gradients(derivatives, exchange) if derivatives else None,
@@ -119,7 +121,7 @@ def load_dataset(
         bins, groups = borrowed
     else:
         if folds is not None and derivatives is not None:
-            fitted = fit_groups(features, train, folds, derivatives, max_bins, exchange)
+            fitted = fit_groups(features, train, folds, derivatives, max_bins, narrow, exchange)
             # A continued model keeps its groups. Their folds come back only with the same table.
             if inherited is None:
                 groups, n_levels = fitted, fitted.count_levels(features)
@@ -149,16 +151,15 @@ def bin_shard(
     if shard.is_sparse(features):
         sparse = _bin_sparse_shard(features, shard, bins, unstable)
         return BinnedShard(key, bins, groups, sparse, folds, Counter(), unstable)
-    columns = np.empty((len(features), shard.n_rows), np.uint8)
+    columns = bins.allocate(shard.n_rows)
 
     def bin_block(start: int, values: Floats2) -> None:
         groups.to_levels(values, folds, start)
         bins.transform(values, start, columns)
         bins.mark_unstable(values, start, columns, unstable)
 
-    return BinnedShard(
-        key, bins, groups, columns, folds, shard.stream(features, bin_block), unstable
-    )
+    unseen = shard.stream(features, bin_block)
+    return BinnedShard(key, bins, groups, columns, folds, unseen, unstable)
 
 
 def _hash_gradients(derivatives: Derivatives, exchange: Exchange) -> bytes:

@@ -19,6 +19,12 @@ def _sample_features(features: Ints, share: float, key: int) -> Ints:
     return features[np.sort(np.argsort(uniforms(key, 0, len(features)), kind="stable")[:count])]
 
 
+def is_constrained(plan: TreePlan) -> bool:
+    """Whether the nodes of one tree may differ in their features or their bounds."""
+    is_sampled = min(plan.settings.colsample_level, plan.settings.colsample_node) < 1
+    return is_sampled or len(plan.interactions) > 0 or bool(plan.directions.any())
+
+
 class Constraints:
     """One tree's column samples, interaction constraints and monotone bounds.
 

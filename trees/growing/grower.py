@@ -13,7 +13,7 @@ from ...accumulators.exchange import Exchange
 from ...core.cpu.jit import Ints, Ints2, Out, kernel
 from ..backends.base import Backend, HistogramLayout
 from ..plan import TreePlan
-from ..structure import GAIN, SPLIT_SIZE, TreeStructure, best_splits, make_room
+from ..structure import GAIN, TreeStructure, best_splits, count_split_fields, make_room
 from .best_first import plan_best_first
 from .constraints import Constraints
 from .histogram_pool import IS_CACHED, NODE, PARENT_NODE, SIBLING_NODE, HistogramPool
@@ -31,7 +31,7 @@ class TreeGrower:
 
     def __init__(self, plan: TreePlan, n_bins: Ints, backend: Backend, exchange: Exchange) -> None:
         self._plan, self._n_bins, self._backend, self._exchange = plan, n_bins, backend, exchange
-        self._max_depth = plan.settings.depth_limit
+        self._max_depth, self._n_fields = plan.settings.depth_limit, count_split_fields(n_bins)
         self._histograms, self._features = HistogramPool(backend), np.empty(0, np.int64)
 
     @property
@@ -48,10 +48,13 @@ class TreeGrower:
         self._backend.start_tree(outputs, self._layout)
         self._n_nodes, self._newest = 1, np.zeros(1, np.int64)
         self._lefts, self._depths = np.zeros((2, _INITIAL_NODES), np.int64)
-        self._splits = np.zeros((_INITIAL_NODES, SPLIT_SIZE), np.int64)
+        self._splits = np.zeros((_INITIAL_NODES, self._n_fields), np.int64)
 
     def grow(self, n_channels: int) -> None:
         """Grow the whole tree, on gradients with that many channels. The rows end in its leaves."""
+        if whole := self._backend.grow_whole():
+            self._lefts, self._splits, self._n_nodes = whole.lefts, whole.splits, len(whole.lefts)
+            return
         self._reset_histograms(n_channels)
         pending, max_leaves = self._search_unpaired(self._newest), self._plan.settings.max_leaves
         while max_leaves is None and len(pending):
@@ -90,7 +93,7 @@ class TreeGrower:
             pool.node_slots = make_room(pool.node_slots, stop, fill=-1)
         self._n_nodes, pairs = stop, np.empty((2 * len(nodes), 4), np.int64)
         tree = self._lefts, self._depths
-        n_pairs = _add_children(nodes, first, self._max_depth, pool.node_slots, *tree, pairs)
+        n_pairs = add_children(nodes, first, self._max_depth, pool.node_slots, *tree, pairs)
         self._constraints.inherit(nodes, self._lefts, self._splits)
         self._backend.partition_rows(nodes, self._lefts, self._splits)
         return pairs[:n_pairs]
@@ -113,7 +116,7 @@ class TreeGrower:
         backend, exchange, pool = self._backend, self._exchange, self._histograms
         n_rows = exchange.sum(backend.count_rows(pairs))
         smaller = np.empty(len(pairs), np.int64)
-        _put_smaller_first(pairs, n_rows, smaller)
+        put_smaller_first(pairs, n_rows, smaller)
         first_slots, slots = pool.assign(pairs, n_rows)
         # A peer has read its share by the time its splits arrive, and so before the next build.
         built = exchange.reduce_scatter(backend.build_histograms(smaller, first_slots), lend=True)
@@ -122,7 +125,7 @@ class TreeGrower:
         local_best = backend.find_splits(built, slots, n_rows, constraints)
         best = best_splits(np.array(exchange.all_gather(local_best)))
         sorted_nodes = np.empty((2, len(best)), np.int64)
-        n_splits, n_leaves = _store_splits(pairs, best, self._splits, sorted_nodes)
+        n_splits, n_leaves = store_splits(pairs, best, self._splits, sorted_nodes)
         if n_leaves:
             pool.release(sorted_nodes[1, :n_leaves])
         if (excess := pool.n_slots - pool.n_free - self._max_slots) > 0:
@@ -140,7 +143,7 @@ class TreeGrower:
 
 
 @kernel
-def _add_children(
+def add_children(
     nodes: Ints,
     first: int,
     max_depth: int,
@@ -163,7 +166,7 @@ def _add_children(
 
 
 @kernel
-def _put_smaller_first(pairs: Out[Ints2], n_rows: Out[Ints2], smaller: Out[Ints]) -> None:
+def put_smaller_first(pairs: Out[Ints2], n_rows: Out[Ints2], smaller: Out[Ints]) -> None:
     """Make the node with fewer rows the first of each pair, and list those nodes."""
     for i in range(len(pairs)):
         pair = pairs[i]
@@ -174,7 +177,7 @@ def _put_smaller_first(pairs: Out[Ints2], n_rows: Out[Ints2], smaller: Out[Ints]
 
 
 @kernel
-def _store_splits(
+def store_splits(
     pairs: Ints2, best: Ints2, splits: Out[Ints2], sorted_nodes: Out[Ints2]
 ) -> tuple[int, int]:
     """Copy `best` to `splits`. List the nodes with a split and those without, and count both."""
@@ -182,7 +185,7 @@ def _store_splits(
     for i in range(len(best)):
         node = pairs[i >> 1, i & 1]
         if best[i, GAIN] > 0:
-            for field in range(SPLIT_SIZE):
+            for field in range(best.shape[1]):
                 splits[node, field] = best[i, field]
             sorted_nodes[0, n_splits], n_splits = node, n_splits + 1
         elif node >= 0:

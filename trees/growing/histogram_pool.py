@@ -1,5 +1,7 @@
 """Which slots of the backend's cache hold the histograms of the nodes that may yet be split."""
 
+import functools
+
 import numpy as np
 
 from ...core.cpu.jit import Bytes2, Ints, Ints2, Ints3, Out, kernel
@@ -7,6 +9,17 @@ from ..backends.base import BUILT, CACHED, MAX_PACKED_ROWS, PARENT, SIBLING, Bac
 
 #: The columns of a pair. The last says whether its histograms are cached, for its children's sake.
 NODE, SIBLING_NODE, PARENT_NODE, IS_CACHED = range(4)
+
+
+@functools.cache
+def list_channels(n_channels: int, counts_rows: bool) -> Bytes2:
+    """Return which channels a node has, if its rows are few and if they are many.
+
+    The last is for row counts. A packed histogram lacks channel 1.
+    """
+    has_channel = np.ones((2, max(2, n_channels) + 1), np.uint8)
+    has_channel[:, -1], has_channel[0, 1] = counts_rows, n_channels > 1
+    return has_channel
 
 
 class HistogramPool:
@@ -18,10 +31,7 @@ class HistogramPool:
     def reset(self, n_channels: int, counts_rows: bool, n_nodes: int) -> None:
         """Free all slots, for histograms of quantized gradients with that many channels."""
         self._free, self.n_free = np.arange(self.n_slots)[::-1].copy(), self.n_slots
-        #: Which channels a node has, if its rows are few and if they are many. The last is for row
-        #: counts. A packed histogram lacks channel 1.
-        self._has_channel = np.ones((2, max(2, n_channels) + 1), np.uint8)
-        self._has_channel[:, -1], self._has_channel[0, 1] = counts_rows, n_channels > 1
+        self._has_channel = list_channels(n_channels, counts_rows)
         self.min_channels = int(self._has_channel[0].sum())
         #: (nodes, channels): the slot of each, or -1.
         self.node_slots = np.full((n_nodes, self._has_channel.shape[1]), -1)
@@ -37,7 +47,7 @@ class HistogramPool:
             self._backend.reserve_slots(self.n_slots)
         first_slots = np.empty(n_pairs + 1, np.int64)
         slots = np.empty((n_pairs, 4, n_channels), np.int64)
-        self.n_free = _assign_slots(
+        self.n_free = assign_slots(
             pairs, n_rows, self._has_channel, MAX_PACKED_ROWS, self.node_slots, self._free,
             self.n_free, first_slots, slots,
         )  # fmt: skip
@@ -51,7 +61,7 @@ class HistogramPool:
 
 
 @kernel
-def _assign_slots(
+def assign_slots(
     pairs: Ints2,
     n_rows: Ints2,
     has_channel: Bytes2,

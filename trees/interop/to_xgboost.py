@@ -99,9 +99,9 @@ class XGBoostModel:
                     reason = "it mistakes those that are not plain ASCII for others"
                     raise _refuse(f"the category {word!r} of the column {feature.name!r}", reason)
         for i, levels in self._levels.items():
-            splits = forest.features == i
-            is_left = np.unpackbits(forest.masks[splits], axis=1, bitorder="little")
-            counts = (is_left != forest.missing_left[splits, None]).sum(0)
+            counts = np.zeros(8 * forest.masks.shape[1], np.int64)
+            for node in np.flatnonzero(forest.features == i).tolist():
+                counts += forest.find_left_levels(node) != forest.missing_left[node]
             if (n_listed := int(counts[levels].sum())) > _MOST_LISTED or len(levels) >= _WHOLE:
                 reason = f"its splits would list {n_listed:,} of {len(levels):,} categories in all"
                 raise _refuse(f"the column {self._schema.features[i].name!r}", reason)
@@ -274,7 +274,7 @@ def _list_stumps(n_outputs: int) -> Iterator[Forest]:
     zero, no, masks = np.zeros(1, np.int64), np.zeros(1, bool), np.zeros((1, 0), np.uint8)
     figures = np.zeros(1), np.ones(1), np.zeros((1, 1))
     for output in range(n_outputs):
-        yield Forest(zero, zero + output, zero, zero - 1, np.zeros(1), no, no, masks, *figures)
+        yield Forest(zero, zero + output, zero, zero - 1, np.zeros(1), no, zero, *figures, masks)
 
 
 def _list_keys(feature: Feature) -> dict[Any, int]:

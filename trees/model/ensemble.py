@@ -10,13 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Floats, Floats2, Ints, Ints2
 from ...tables.schema.schema import Schema, non_null_schema
 from ...tables.shards.sparse import SparseRows
-from ..binning.bins import BinMapper
+from ..binning.bins import N_BINS, BinMapper
 from ..binning.categories import CategoryGroups
-from ..settings import MAX_BINS, MAX_DEPTH
+from ..settings import MAX_DEPTH, MAX_LEVELS
 from ..structure import FEATURE, LAST_BIN, MASK, Tree
 from .predictor import TreePredictor, make_predictors
 
@@ -49,6 +50,8 @@ START_SCHEMA = non_null_schema(
     group_sizes=pa.list_(pa.int32()),
     groups=pa.list_(pa.uint8()),
 )
+#: The same, if a feature is wide.
+_WIDE_START_SCHEMA = START_SCHEMA.set(3, START_SCHEMA.field(3).with_type(pa.list_(pa.uint16())))
 #: What exports need to know of the training rows, in one row. It is no part of the fingerprint.
 TRAINING_SCHEMA = non_null_schema(rerouted=pa.list_(pa.float64()), is_sparse=pa.bool_())
 
@@ -103,7 +106,14 @@ def _pack_categories(splits: Ints2, n_levels: Ints) -> pa.Array:
 def make_start_table(base_scores: Floats, bins: BinMapper, groups: CategoryGroups) -> pa.Table:
     levels = np.where(bins.is_categorical, bins.n_bins - 1, 0)
     columns = base_scores, levels, groups.sizes, groups.levels[0]
-    return pa.table([[column.tolist()] for column in columns], schema=START_SCHEMA)
+    schema = _WIDE_START_SCHEMA if len(bins.wide) else START_SCHEMA
+    return pa.table([[column.tolist()] for column in columns], schema=schema)
+
+
+def list_narrow(nodes: pa.Table, grouped: Ints) -> list[int]:
+    """Return those of the grouped features that these nodes split by no more than 255 levels."""
+    is_short = pc.binary_length(nodes["categories"]).to_numpy() <= N_BINS // 8
+    return list(np.intersect1d(nodes["feature"].to_numpy()[is_short], grouped).tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,11 +238,12 @@ class Ensemble:
 
     def validate(self) -> None:
         """Raise `ValueError` unless every walk from a root ends in a leaf, within all bounds."""
-        _require(self.start.schema == START_SCHEMA and len(self.start) == 1, "start")
+        is_start = self.start.schema in (START_SCHEMA, _WIDE_START_SCHEMA)
+        _require(is_start and len(self.start) == 1, "start")
         _require(self.nodes.schema == NODE_SCHEMA, "node columns")
         _require(not any(column.null_count for column in self.nodes.columns), "node columns")
         _require(np.isfinite(self.base_scores), "base scores")
-        _require((self.levels >= 0) & (self.levels <= MAX_BINS), "category levels")
+        _require((self.levels >= 0) & (self.levels <= MAX_LEVELS), "category levels")
         if (shares := self.rerouted) is not None:
             _require(
                 len(shares) == len(self.levels) and bool((shares >= 0).all()), "rerouted shares"
@@ -252,7 +263,7 @@ class Ensemble:
         is_known = (features >= 0) & (features < len(self.levels))
         _require(np.where(is_split, is_known, features == -1), "features")
         _require(~np.isnan(self._column("threshold")), "thresholds")
-        sizes = np.array([len(mask) for mask in self.nodes["categories"].to_pylist()], np.int64)
+        sizes = pc.binary_length(self.nodes["categories"]).to_numpy()
         _require(sizes == np.where(is_split, (self.levels[features] + 7) // 8, 0), "categories")
         values = self.nodes["value"].combine_chunks()
         widths, outputs = values.value_lengths().to_numpy(), self._column("output")

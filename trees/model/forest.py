@@ -9,11 +9,10 @@ from typing import Self
 import numpy as np
 
 from ...core.cpu.jit import Array, Bytes2, Floats, Floats2, Ints, Ints2, inline
-from ..binning.bins import N_BINS
 from .ensemble import Ensemble
 
 #: The columns of the `splits` in `Forest.routing`.
-LEFT, FEATURE, ON_CATEGORY, MISSING_LEFT = range(4)
+LEFT, FEATURE, MASK_ROW, MISSING_LEFT = range(4)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +25,13 @@ class Forest:
     features: Ints
     thresholds: Floats
     missing_left: Array
-    on_category: Array
-    #: The bits of the levels that go left, padded to one length.
-    masks: Bytes2
+    #: A categorical split's row of `masks`, and else 0.
+    mask_rows: Ints
     gains: Floats
     covers: Floats
     values: Floats2
+    #: The bits of the levels that go left, padded to one length. All the trees share them.
+    masks: Bytes2
 
     @classmethod
     def of(cls, ensemble: Ensemble) -> Self:
@@ -39,15 +39,16 @@ class Forest:
         integers = nodes.select(["tree", "output", "left", "feature"]).columns
         trees, outputs, lefts, features = (np.array(column, np.int64) for column in integers)
         on_category = (lefts > 0) & (ensemble.levels[features] > 0)
-        masks = np.zeros((len(nodes), N_BINS // 8), np.uint8)
-        listed = nodes["categories"].filter(on_category).to_pylist()
-        padded = b"".join(mask.ljust(N_BINS // 8, b"\0") for mask in listed)
-        masks[on_category] = np.frombuffer(padded, np.uint8).reshape(-1, N_BINS // 8)
+        listed = [b"", *nodes["categories"].filter(on_category).to_pylist()]
+        size = int(ensemble.levels.max(initial=0)) // 8 + 1
+        padded = b"".join(mask.ljust(size, b"\0") for mask in listed)
+        masks = np.frombuffer(padded, np.uint8).reshape(-1, size)
+        mask_rows = np.where(on_category, np.cumsum(on_category), 0)
         values = nodes["value"].combine_chunks().flatten().to_numpy()
-        tests = nodes["threshold"].to_numpy(), nodes["missing_left"].to_numpy(), on_category, masks
+        tests = nodes["threshold"].to_numpy(), nodes["missing_left"].to_numpy(), mask_rows
         gains, covers = nodes["gain"].to_numpy(), nodes["cover"].to_numpy()
         values = values.reshape(-1, ensemble.tree_width)
-        return cls(trees, outputs, lefts, features, *tests, gains, covers, values)
+        return cls(trees, outputs, lefts, features, *tests, gains, covers, values, masks)
 
     def __len__(self) -> int:
         return len(self.trees)
@@ -58,6 +59,10 @@ class Forest:
         return np.append(np.flatnonzero(np.diff(self.trees, prepend=-1)), len(self))
 
     @functools.cached_property
+    def on_category(self) -> Array:
+        return self.mask_rows > 0
+
+    @functools.cached_property
     def on_number(self) -> Array:
         is_numeric: Array = (self.lefts > 0) & ~self.on_category
         return is_numeric
@@ -65,7 +70,7 @@ class Forest:
     @functools.cached_property
     def routing(self) -> tuple[Ints, Ints2, Floats, Bytes2]:
         """What a kernel needs to route rows: `bounds`, and the arrays that `goes_left` reads."""
-        splits = np.stack([self.lefts, self.features, self.on_category, self.missing_left], axis=1)
+        splits = np.stack([self.lefts, self.features, self.mask_rows, self.missing_left], axis=1)
         return self.bounds, splits, self.thresholds, self.masks
 
     def list_layers(self) -> list[tuple[Ints, Ints]]:
@@ -79,8 +84,9 @@ class Forest:
         return layers
 
     def list_trees(self) -> Iterator["Forest"]:
+        by_node = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "masks"}
         for start, stop in itertools.pairwise(self.bounds.tolist()):
-            yield Forest(**{f.name: getattr(self, f.name)[start:stop] for f in fields(self)})
+            yield replace(self, **{name: array[start:stop] for name, array in by_node.items()})
 
     def list_scalar_trees(self) -> Iterator["Forest"]:
         """Yield a tree with vector leaves once for each of its outputs."""
@@ -89,8 +95,8 @@ class Forest:
                 yield replace(tree, outputs=tree.outputs + k, values=tree.values[:, k : k + 1])
 
     def find_left_levels(self, node: int) -> Array:
-        """Return whether each of the `N_BINS` possible levels goes left at a categorical split."""
-        return np.unpackbits(self.masks[node], bitorder="little").view(bool)
+        """Return whether each level, and any padding, goes left at a categorical split."""
+        return np.unpackbits(self.masks[self.mask_rows[node]], bitorder="little").view(bool)
 
 
 def list_levels(ensemble: Ensemble, feature: int, n_codes: int) -> Ints:
@@ -105,6 +111,6 @@ def goes_left(x: float, node: int, splits: Ints2, thresholds: Floats, masks: Byt
     """Whether the value or level `x` goes left at a node. The arrays are a `Forest`'s."""
     if np.isnan(x):
         return bool(splits[node, MISSING_LEFT])
-    if splits[node, ON_CATEGORY]:
-        return bool((masks[node, int(x) >> 3] >> (int(x) & 7)) & 1)
+    if splits[node, MASK_ROW]:
+        return bool((masks[splits[node, MASK_ROW], int(x) >> 3] >> (int(x) & 7)) & 1)
     return bool(x <= thresholds[node])

@@ -73,11 +73,20 @@ class TreePredictor:
         by_feature = np.argsort(features, kind="stable")
         starts, stops = np.searchsorted(features[by_feature], [self._used, self._used + 1])
         edges, last_bins = [], np.zeros(len(nodes), np.int64)
+        # The mask of a split on a wide feature is longer, and follows those of all the nodes.
+        all_masks, mask_starts = [goes_right], np.arange(len(nodes)) * (N_BINS // 32)
         for feature, start, stop in zip(self._used, starts, stops, strict=True):
             splits, n_levels = by_feature[start:stop], levels[feature]
             if n_levels:
                 edges.append(category_edges(n_levels))
-                goes_right[splits] = _invert_categories(nodes["categories"].take(splits), n_levels)
+                inverted = _invert_categories(nodes["categories"].take(splits), n_levels)
+                inverted[:, 0] |= ~missing_left[splits]
+                if n_levels < N_BINS:
+                    goes_right[splits] = inverted
+                    continue
+                first = sum(part.size for part in all_masks)
+                mask_starts[splits] = (first + np.arange(len(splits)) * inverted.shape[1]) // 4
+                all_masks.append(inverted)
                 continue
             # Nothing exceeds infinity, so that threshold needs no edge.
             edges.append(np.unique(thresholds[splits][thresholds[splits] < np.inf]))
@@ -86,21 +95,23 @@ class TreePredictor:
             last_bins[splits] = np.searchsorted(edges[-1], thresholds[splits]) + 1
             goes_right[splits] = tails[last_bins[splits]]
         goes_right[:, 0] |= (lefts > 0) & ~missing_left
-        masks = goes_right.view("<u4").astype(np.uint32, copy=False)
+        masks = np.concatenate(all_masks, axis=None).view("<u4").astype(np.uint32, copy=False)
         self._bins = BinMapper.from_edges(edges, levels[self._used] > 0)
+        wide = np.stack([self._bins.high_rows[used_ids] * (lefts > 0), mask_starts], axis=1)
+        wide = wide[: len(nodes) * bool(len(self._bins.wide))].astype(np.uint32)
         following = np.where(lefts > 0, roots[trees] + lefts, np.arange(len(nodes)))
         links = np.stack([used_ids, following], axis=1).astype(np.uint32)
         tests = np.empty((np.count_nonzero(last_bins), 5), np.uint32)
         ends = np.zeros(len(tests) + len(depths), np.uint32)
         scratch = np.empty((2, len(nodes)), np.int64)
         _compile_tops(links, masks, last_bins, scratch, tree_table, tests, ends)
-        self._model = tree_table, tests, ends, links, masks, values
+        self._model = tree_table, tests, ends, links, wide, masks, values
         steps_per_block = _BLOCK_ROWS * int((depths + values.shape[1]).sum())
         self._rows_per_call = _BLOCK_ROWS * max(1, _STEPS_PER_CALL // steps_per_block)
 
     def add_scores(self, values: Floats2, scores: Floats2) -> None:
         """Add the trees' values to (outputs, rows) scores, for (features, rows) levels."""
-        columns = np.empty((len(self._used), values.shape[1]), np.uint8)
+        columns = self._bins.allocate(values.shape[1])
         self._bins.transform(values, 0, columns, self._used)
         self._add(columns, 0, scores)
 
@@ -127,7 +138,7 @@ def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
     """Turn masks of the levels that go left into masks of the bins that go right."""
     packed = np.frombuffer(b"".join(masks.to_pylist()), np.uint8).reshape(-1, (n_levels + 7) // 8)
     goes_left = np.unpackbits(packed, axis=1, count=n_levels, bitorder="little")
-    goes_right = np.zeros((len(packed), N_BINS), np.uint8)
+    goes_right = np.zeros((len(packed), max(N_BINS, (n_levels | 31) + 1)), np.uint8)
     goes_right[:, 1 : n_levels + 1] = 1 - goes_left
     return np.packbits(goes_right, axis=1, bitorder="little")
 
@@ -135,7 +146,7 @@ def _invert_categories(masks: pa.ChunkedArray, n_levels: int) -> Bytes2:
 @kernel
 def _compile_tops(
     links: Indices2,
-    goes_right: Indices2,
+    goes_right: Indices,
     last_bins: Ints,
     scratch: Out[Ints2],
     trees: Out[Ints2],
@@ -165,17 +176,20 @@ def _compile_tops(
             left, test, n_tests = np.int64(links[node, 1]), tests[n_tests], n_tests + 1
             exits[left], exits[left + 1] = exits[node], tree[_N_TESTS]
             # Less 1, the bin of missing values is the greatest. Less 128, a byte sorts as signed.
-            shift = 128 + np.int64(goes_right[node, 0] & 1)
+            shift = 128 + np.int64(goes_right[8 * node] & 1)
             test[0] = links[node, 0] * _BLOCK_ROWS
             for k, byte in enumerate((shift, last_bins[node] - shift, exits[node], tree[_N_TESTS])):
                 test[k + 1] = (byte & 255) * 0x01010101
 
 
 @inline
-def _follow(node: Any, bins: Pointer, link: Pointer, masks: Pointer) -> Any:
+def _follow(node: Any, bins: Pointer, link: Pointer, wide: Indices2, masks: Pointer) -> Any:
     """Return the child that a row goes to, or the node itself if it is a leaf."""
-    b = np.int64(bins[np.int64(link[2 * node]) * _BLOCK_ROWS])
-    return link[2 * node + 1] + ((np.int64(masks[8 * node + (b >> 5)]) >> (b & 31)) & 1)
+    b, first = np.int64(bins[np.int64(link[2 * node]) * _BLOCK_ROWS]), 8 * node
+    if len(wide):
+        high_row, first = np.int64(wide[node, 0]), np.int64(wide[node, 1])
+        b |= np.int64(bins[high_row * _BLOCK_ROWS]) * (high_row > 0) << 8
+    return link[2 * node + 1] + ((np.int64(masks[first + (b >> 5)]) >> (b & 31)) & 1)
 
 
 @kernel
@@ -187,7 +201,8 @@ def _add_trees(
     tests: Indices2,
     ends: Indices,
     links: Indices2,
-    goes_right: Indices2,
+    wide: Indices2,
+    goes_right: Indices,
     values: Floats2,
     first: int,
     block: Out[Bytes2],
@@ -196,8 +211,9 @@ def _add_trees(
 ) -> None:
     """Add every tree's leaf values to `scores`, for rows `begin` to `end` of (features, rows) bins.
 
-    Their row 0 is row `first` of `scores`. `links` has each node's feature and left child. `block`
-    and `at` are scratch.
+    Their row 0 is row `first` of `scores`. `links` has each node's feature and left child. If any
+    feature is wide, `wide` has each node's row of high bytes and the start of its mask. `block` and
+    `at` are scratch.
     """
     n_features = len(columns)
     bins, link, masks = pointer(block, 0), pointer(links, 0), pointer(goes_right, 0)
@@ -221,10 +237,10 @@ def _add_trees(
                     at[i] = tree[_ROOT]
             for _ in range(min(depth, _LOCKSTEP_DEPTH)):
                 for i in range(count):
-                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, masks)
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, wide, masks)
             for i in range(count if depth > _LOCKSTEP_DEPTH else 0):
                 while link[2 * np.int64(at[i]) + 1] != at[i]:
-                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, masks)
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, wide, masks)
             for k in range(width):
                 out = pointer(scores[tree[_OUTPUT] + k], first + start)
                 leaf_values = pointer(values, k)

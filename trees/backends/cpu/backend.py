@@ -1,5 +1,7 @@
 """The `Backend` for a CPU. The protocol documents its methods."""
 
+from functools import partial
+
 import numpy as np
 
 from ....accumulators.exchange import Exchange
@@ -17,6 +19,8 @@ from .quantize import TASK_ROWS, Quantizer
 from .sampling import RowSampler
 from .splitter import Splitter
 from .vector_splitter import VectorSplitter
+from .whole_tree import WholeTreeGrower, fits_one_kernel
+from .wide_splitter import WideSplitter, measure_noise
 
 
 class CpuBackend:
@@ -31,14 +35,15 @@ class CpuBackend:
         exchange: Exchange,
         pool: ThreadPool,
     ) -> None:
-        self._objective, self._pool = objective, pool
+        self._objective, self._exchange, self._pool = objective, exchange, pool
         self._scores: dict[str, Floats2] = {}
         self._scores_before_preview: Floats2 | None = None
         self._layout: HistogramLayout | None = None
         columns, valid = dataset.shards["train"].columns, dataset.shards.get("valid")
-        self._rows = RowPartition(columns, pool)
-        self._unsampled = RowPartition(columns, pool) if plan.settings.subsample < 1 else None
-        self._valid_rows = None if valid is None else RowPartition(valid.columns, pool)
+        make_partition = partial(RowPartition, high_rows=dataset.bins.high_rows, pool=pool)
+        self._rows = make_partition(columns)
+        self._unsampled = make_partition(columns) if plan.settings.subsample < 1 else None
+        self._valid_rows = None if valid is None else make_partition(valid.columns)
         #: For each row, the position of its leaf among those of the newest tree.
         self._leaf_ids = np.zeros(columns.shape[1], np.uint32)
         self._valid_leaf_ids = np.zeros(0 if valid is None else valid.columns.shape[1], np.uint32)
@@ -49,6 +54,14 @@ class CpuBackend:
         self._has_vector_leaves = plan.tree_width > 1
         splitter = VectorSplitter if self._has_vector_leaves else Splitter
         self._splitter = splitter(dataset.bins, plan, exchange.rank, pool)
+        self._wide = self._whole = None
+        if len(dataset.bins.wide):
+            inner = splitter(dataset.bins, plan, exchange.rank, pool)
+            self._wide = WideSplitter(inner, dataset.bins, exchange.rank, pool)
+        is_alone = exchange.size == 1 and isinstance(columns, np.ndarray)
+        if is_alone and fits_one_kernel(plan, dataset.bins, dataset.n_rows, pool.threads):
+            parts = self._rows, self._builder, self._splitter
+            self._whole = WholeTreeGrower(plan.settings.depth_limit, *parts)
 
     def write_scores(self, name: str, scores: Floats2) -> None:
         self._scores[name] = scores
@@ -79,6 +92,8 @@ class CpuBackend:
             self._layout = layout
             self._builder.set_layout(layout)
             self._splitter.set_layout(layout)
+            if self._wide:
+                self._wide.set_layout(layout)
 
     def quantize_gradients(self, key: int) -> tuple[Scale, int]:
         derivatives, outputs = self._derivatives, self._outputs
@@ -86,8 +101,14 @@ class CpuBackend:
             gradients, hessians = derivatives.gradients[outputs], derivatives.hessians[outputs]
             derivatives = Derivatives(gradients, hessians, derivatives.peaks[outputs])
         self._quantized, scale = self._quantizer.quantize(derivatives, key)
-        self._splitter.set_scale(scale, len(self._quantized))
+        self._splitter.set_scale(scale, len(self._quantized), key)
+        if self._wide:
+            self._wide.set_scale(self._splitter, measure_noise(derivatives, scale, self._exchange))
         return scale, len(self._quantized)
+
+    def grow_whole(self) -> TreeStructure | None:
+        assert self._layout is not None
+        return self._whole.grow(self._quantized, self._layout) if self._whole else None
 
     def count_rows(self, pairs: Ints2) -> Ints2:
         return self._rows.count(pairs)
@@ -101,7 +122,10 @@ class CpuBackend:
     def find_splits(
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints
     ) -> Ints2:
-        return self._splitter.find_splits(built, slots, n_rows, constraints)
+        best = self._splitter.find_splits(built, slots, n_rows, constraints)
+        if self._wide is None:
+            return best
+        return self._wide.improve(best, built, self._splitter.cache, slots, n_rows, constraints)
 
     def partition_rows(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:
         self._rows.split(nodes, lefts, splits)

@@ -22,7 +22,7 @@ from ....core.tensors import allocate
 from ...binning.bins import N_BINS
 from ...binning.dataset import SparseBins
 from ..base import HistogramLayout
-from .partition import BEGIN, MAX_CHUNK_ROWS, Ranges, RowPartition, count_rows
+from .partition import BEGIN, END, MAX_CHUNK_ROWS, Ranges, RowPartition, count_rows
 
 _STRIP, _BLOCK = 64, 16
 #: Their lines of one strip stay in the L2 cache.
@@ -50,15 +50,21 @@ class HistogramBuilder:
         cuts, n_owned = layout.offsets[layout.rank_bounds], np.diff(layout.rank_bounds)
         starts, sizes = np.repeat(cuts[:-1], n_owned), np.repeat(np.diff(cuts), n_owned)
         offsets, n_bins = layout.offsets[:-1] - starts, np.diff(layout.offsets)
-        #: For each feature: the start and size of its owner's share, and its offset and size there.
-        self._spans = np.stack([starts, sizes, offsets, n_bins], axis=1)
+        # For each feature: the start and size of its owner's share, and its offset and size there.
+        spans, is_wide = np.stack([starts, sizes, offsets, n_bins], axis=1), n_bins > N_BINS
+        self._spans, self._wide_spans = spans[~is_wide], spans[is_wide]
+        narrow, self._wide = layout.features[~is_wide], layout.features[is_wide]
         self._layout, self._cuts = layout, cuts.tolist()
         if not isinstance(columns := self._rows.columns, SparseBins):
-            n_whole, rest = divmod(len(layout.features) - 1, _STRIP)
+            n_whole, rest = divmod(max(len(narrow) - 1, 0), _STRIP)
             n_bytes = (n_whole * _STRIP + max(4, 1 << rest.bit_length())) * columns.shape[1]
             if len(self._strips) != n_bytes:
                 self._strips = allocate((n_bytes,), "uint8")
-            self._pool.run(_fill_strips, columns, layout.features, self._strips)
+            self._pool.run(_fill_strips, columns, narrow, self._strips)
+
+    def list_buffers(self) -> tuple[Bytes, Ints2, Ints2, Ints2, Ints2]:
+        """Return the strips, the spans, and the scratch that `add_dense_rows` takes."""
+        return self._strips, self._spans, self._gathered, self._row_lists, self._sums
 
     def build(self, gradients: Ints2, nodes: Ints, first_slots: Ints) -> list[Ints2]:
         """`Backend.build_histograms`, for (channels, rows) quantized gradients."""
@@ -66,23 +72,30 @@ class HistogramBuilder:
         if len(self._out) < n_slots * cuts[-1]:
             self._out = self._group.allocate(2 * n_slots * cuts[-1], "int64")
         tasks = np.empty((len(nodes) * (len(rows.order) + 1), 4), np.int64)
-        tasks = tasks[: _plan_tasks(rows.ranges, nodes, self._pool.threads, tasks)]
-        locks = np.zeros((n_slots, -(-len(self._spans) // _STRIP)), np.int64)
+        tasks = tasks[: plan_tasks(rows.ranges, nodes, self._pool.threads, tasks)]
+        locks = np.zeros((n_slots, count_strips(len(self._spans))), np.int64)
         work = gradients, layout.counts_rows, rows.order, rows.ranges, nodes, first_slots, tasks
         buffers = self._spans, self._row_lists, self._sums, locks, self._out
         if isinstance(bins := rows.columns, SparseBins):
             entries = bins.row_starts, bins.cells, bins.offsets, bins.zero_bins
             self._pool.run(_add_sparse_rows, *entries, layout.features, *work, *buffers)
         else:
-            self._pool.run(_add_dense_rows, self._strips, self._gathered, *work, *buffers)
+            self._pool.run(add_dense_rows, self._strips, self._gathered, *work, *buffers)
+        if len(self._wide):
+            columns = rows.columns, rows.high_rows, self._wide, self._wide_spans
+            self._pool.run(_add_wide_rows, *columns, *work[:-1], self._out)
         return [
             self._out[start * n_slots : stop * n_slots].reshape(n_slots, stop - start)
             for start, stop in itertools.pairwise(cuts)
         ]
 
 
+def count_strips(n_features: int) -> int:
+    return -(-n_features // _STRIP)
+
+
 @kernel
-def _plan_tasks(ranges: Ranges, nodes: Ints, threads: int, tasks: Out[Ints2]) -> int:
+def plan_tasks(ranges: Ranges, nodes: Ints, threads: int, tasks: Out[Ints2]) -> int:
     """Write tasks (index of the node, first chunk, stop chunk, rows), and return their number.
 
     A large node is shared among threads by rows. A small one is a single task. None has so many
@@ -214,7 +227,7 @@ def _add_row(sums: Pointer, n_features: int, bins: Pointer, value: int) -> None:
 
 
 @kernel
-def _add_dense_rows(
+def add_dense_rows(
     thread: int,
     tickets: Out[Ints],
     strips: Bytes,
@@ -272,6 +285,45 @@ def _add_dense_rows(
 
 
 @kernel
+def _add_wide_rows(
+    thread: int,
+    tickets: Out[Ints],
+    columns: Bytes2,
+    high_rows: Ints,
+    features: Ints,
+    spans: Ints2,
+    gradients: Ints2,
+    counts_rows: bool,
+    order: Shorts2,
+    ranges: Ranges,
+    nodes: Ints,
+    first_slots: Ints,
+    out: Out[Ints],
+) -> None:
+    """`add_dense_rows` for wide features. A task is one node's histogram of one, in its slots."""
+    n_channels = len(gradients) + counts_rows
+    for task in shared_range(tickets, len(nodes) * len(features), 1):
+        index, j = task // len(features), task % len(features)
+        node, (share, stride, offset, n_bins) = nodes[index], spans[j]
+        for channel in range(n_channels):
+            slot, unpack = _find_slot(first_slots, index, channel, n_channels)
+            sums = pointer(out, share * first_slots[-1] + slot * stride + offset)
+            for b in range(n_bins):
+                sums[b] = sums[unpack * stride + b] = 0
+            for chunk in range(len(order)):
+                first = chunk * order.shape[1]
+                lows = pointer(columns[features[j]], first)
+                highs = pointer(columns[high_rows[features[j]]], first)
+                values = pointer(gradients, channel * gradients.shape[1] + first)
+                for row in order[chunk, ranges[node, BEGIN, chunk] : ranges[node, END, chunk]]:
+                    b = np.int64(highs[row]) << 8 | lows[row]
+                    value = 1 if channel == len(gradients) else values[row]
+                    sums[b] += value >> 32 if unpack else value
+                    if unpack:
+                        sums[stride + b] += value & 0xFFFFFFFF
+
+
+@kernel
 def _add_sparse_rows(
     thread: int,
     tickets: Out[Ints],
@@ -293,7 +345,7 @@ def _add_sparse_rows(
     locks: Out[Ints2],
     out: Out[Ints],
 ) -> None:
-    """`_add_dense_rows` for sparse bins. The bin for 0 gets what the others leave of the total."""
+    """`add_dense_rows` for sparse bins. The bin for 0 gets what the others leave of the total."""
     rows, sums = pointer(row_scratch[thread], 0), pointer(sum_scratch[thread], 0)
     starts, entries = pointer(row_starts, 0), pointer(cells, 0)
     n_channels = len(gradients) + counts_rows

@@ -17,8 +17,9 @@ from ....core.cpu.intrinsics import Pointer, pointer, shared_range
 from ....core.cpu.jit import Bytes, Bytes2, Indices, Ints, Ints2, Out, Shorts2, inline, kernel
 from ....core.cpu.simd import PARTITION_WIDTH, partition_vector
 from ....core.cpu.threads import ThreadPool
+from ...binning.bins import N_BINS
 from ...binning.dataset import SparseBins
-from ...structure import FEATURE, TreeStructure, make_room, unpack_masks
+from ...structure import FEATURE, MASK, TreeStructure, make_room, unpack_masks
 from .sampling import ALL_ROWS, RowSample, fill_root
 
 #: (nodes, `BEGIN` or `END`, chunks).
@@ -33,8 +34,9 @@ _RUN_ROWS = 1024
 class RowPartition:
     """Some of a shard's rows, spread over the nodes of one tree. Node 0 is the root."""
 
-    def __init__(self, columns: Bytes2 | SparseBins, pool: ThreadPool) -> None:
-        self.columns, self._pool = columns, pool
+    def __init__(self, columns: Bytes2 | SparseBins, high_rows: Ints, pool: ThreadPool) -> None:
+        """`high_rows` is that of the `BinMapper`."""
+        self.columns, self.high_rows, self._pool = columns, high_rows, pool
         n_rows = columns.shape[1]
         # Threads get equal numbers of equal chunks.
         n_chunks = -(-n_rows // (MAX_CHUNK_ROWS * pool.threads)) * pool.threads
@@ -42,9 +44,12 @@ class RowPartition:
         n_chunks = -(-n_rows // self.chunk_rows)
         self.order = np.empty((n_chunks, self.chunk_rows), np.uint16)
         self.ranges = np.zeros((1, 2, n_chunks), np.uint32)
-        self._rights = np.empty((pool.threads, self.chunk_rows + PARTITION_WIDTH), np.uint16)
-        self._sides = np.empty((pool.threads, _RUN_ROWS), np.uint8)
-        self._spread = np.zeros((pool.threads, self.chunk_rows), np.uint8)
+        #: For each thread: rows that go right, the sides of a run of rows, and a chunk's bins.
+        self.scratch = (
+            np.empty((pool.threads, self.chunk_rows + PARTITION_WIDTH), np.uint16),
+            np.empty((pool.threads, _RUN_ROWS + N_BINS), np.uint8),
+            np.zeros((pool.threads, self.chunk_rows), np.uint8),
+        )
 
     def reset(self, sample: RowSample = ALL_ROWS, *, inside: bool = True) -> None:
         """Put into the root the rows of the sample, or all the others."""
@@ -54,16 +59,16 @@ class RowPartition:
     def split(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:
         """`Backend.partition_rows`. In `nodes`, a node comes after its parent."""
         self.ranges = make_room(self.ranges, len(lefts))
-        features, goes_left = splits[nodes, FEATURE], unpack_masks(splits, nodes)
-        columns, buffers = self.columns, (self.order, self.ranges, self._rights, self._sides)
+        columns, buffers = self.columns, (self.order, self.ranges, *self.scratch)
         if isinstance(columns, SparseBins):
+            features, goes_left = splits[nodes, FEATURE], unpack_masks(splits, nodes)
             flips = np.arange(goes_left.shape[1]) ^ columns.zero_bins[features, None]
             goes_left = np.take_along_axis(goes_left, flips, axis=1)
             entries = columns.column_starts, columns.rows, columns.flipped_bins
             tests = nodes, lefts, features, goes_left
-            self._pool.run(_split_sparse_rows, *entries, *tests, *buffers, self._spread)
+            self._pool.run(_split_sparse_rows, *entries, *tests, *buffers)
         else:
-            self._pool.run(_split_rows, columns, nodes, lefts, features, goes_left, *buffers)
+            self._pool.run(split_rows, columns, self.high_rows, nodes, lefts, splits, *buffers)
 
     def route(self, structure: TreeStructure, leaf_ids: Indices) -> None:
         """Move the rows from the root down a finished tree, and write their leaf ids."""
@@ -74,7 +79,7 @@ class RowPartition:
     def count(self, nodes: Ints2) -> Ints2:
         """`Backend.count_rows`. The node -1 has 0."""
         counts = np.empty((len(nodes), 2), np.int64)
-        _count(self.ranges, nodes, counts)
+        count_pairs(self.ranges, nodes, counts)
         return counts
 
     def write_leaf_ids(self, leaves: Ints, leaf_ids: Indices) -> None:
@@ -88,7 +93,7 @@ def count_rows(ranges: Ranges, node: int, chunk: int) -> int:
 
 
 @kernel
-def _count(ranges: Ranges, nodes: Ints2, counts: Out[Ints2]) -> None:
+def count_pairs(ranges: Ranges, nodes: Ints2, counts: Out[Ints2]) -> None:
     for i in range(len(nodes)):
         for side in range(2):
             counts[i, side] = 0
@@ -145,28 +150,39 @@ def _split_chunk(
 
 
 @kernel
-def _split_rows(
+def split_rows(
     thread: int,
     tickets: Out[Ints],
     columns: Bytes2,
+    high_rows: Ints,
     nodes: Ints,
     lefts: Ints,
-    features: Ints,
-    goes_left: Bytes2,
+    splits: Ints2,
     order: Out[Shorts2],
     ranges: Out[Ranges],
     rights: Out[Shorts2],
     sides: Out[Bytes2],
+    spread: Out[Bytes2],
 ) -> None:
-    """Partition each of `nodes`, by its feature and its row of `goes_left`: (nodes, bins)."""
+    """Partition each of `nodes` by its split."""
     n_chunks, chunk_rows = order.shape
     scratch = pointer(rights[thread], 0), pointer(sides[thread], 0)
+    table = pointer(sides[thread], _RUN_ROWS)
     for chunk in shared_range(tickets, n_chunks, 1):
-        for split in range(len(nodes)):
-            bins = pointer(columns, features[split] * columns.shape[1] + chunk * chunk_rows)
-            table = pointer(goes_left, split * goes_left.shape[1])
-            task = nodes[split], lefts[nodes[split]], chunk
-            _split_chunk(bins, table, task, order, ranges, scratch)
+        for node in nodes:
+            feature, mask = splits[node, FEATURE], pointer(splits[node], MASK)
+            bins = pointer(columns[feature], chunk * chunk_rows)
+            if high_rows[feature]:  # Each row's side then stands in for its bin.
+                highs = pointer(columns[high_rows[feature]], chunk * chunk_rows)
+                for row in order[chunk, ranges[node, BEGIN, chunk] : ranges[node, END, chunk]]:
+                    b = np.int64(highs[row]) << 8 | bins[row]
+                    spread[thread, row] = (mask[b >> 6] >> (b & 63)) & 1
+                bins, table[0], table[1] = pointer(spread[thread], 0), 0, 1
+            for word in range(0 if high_rows[feature] else N_BINS // 64):
+                bits = mask[word]
+                for b in range(64):
+                    table[64 * word + b] = (bits >> b) & 1
+            _split_chunk(bins, table, (node, lefts[node], chunk), order, ranges, scratch)
 
 
 @inline
@@ -194,7 +210,7 @@ def _split_sparse_rows(
     sides: Out[Bytes2],
     spread: Out[Bytes2],
 ) -> None:
-    """`_split_rows` for sparse bins. A chunk of a feature is made dense in `spread`, then wiped."""
+    """`split_rows` for sparse bins. A chunk of a feature is made dense in `spread`, then wiped."""
     n_chunks, chunk_rows = order.shape
     scratch = pointer(rights[thread], 0), pointer(sides[thread], 0)
     bins = pointer(spread[thread], 0)

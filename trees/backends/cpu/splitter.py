@@ -5,13 +5,14 @@ import numpy as np
 from ....core.cpu.intrinsics import Pointer, bits_to_float, float_to_bits, pointer, shared_range
 from ....core.cpu.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, inline, kernel
 from ....core.cpu.threads import ThreadPool
+from ....core.hashing import hash64, uniform
 from ...binning.bins import N_BINS, BinMapper
 from ...plan import TreePlan
 from ...structure import FEATURE, GAIN, LAST_BIN, MASK, MID_STEP, SPLIT_SIZE, best_splits
 from ..base import BUILT, CACHED, PARENT, SIBLING, HistogramLayout, NodeConstraints, Scale
 
-#: The entries of a search's `params`, which are settings in quantized units.
-L1, L2, MIN_HESSIAN, MIN_GAIN, MIN_ROWS = range(5)
+#: The entries of a search's `params`: settings in quantized units, and the key of random cuts.
+L1, L2, MIN_HESSIAN, MIN_GAIN, MIN_ROWS, N_CUTS, KEY = range(7)
 #: The columns of a search's `features`, which has a row for each that this rank owns.
 FEATURE_ID, OFFSET, BIN_COUNT, IS_CATEGORICAL, DIRECTION = range(5)
 #: A gain below this share of the node's score is rounding error.
@@ -28,6 +29,14 @@ _Pair = tuple[float, float]
 _Bounds = tuple[float, float, float]
 
 
+def list_features(layout: HistogramLayout, rank: int, bins: BinMapper, directions: Ints) -> Ints2:
+    """Return a search's `features`, for all that a rank owns."""
+    first, stop = layout.rank_bounds[rank : rank + 2]
+    ids, offsets = layout.features[first:stop], layout.offsets[first : stop + 1]
+    columns = offsets[:-1] - offsets[0], np.diff(offsets), bins.is_categorical[ids], directions[ids]
+    return np.stack([ids, *columns], axis=1)
+
+
 class Splitter:
     """Searches for splits into leaves of one value, and caches histograms for subtraction."""
 
@@ -38,34 +47,37 @@ class Splitter:
         self._bins, self._plan, self._rank, self._pool = bins, plan, rank, pool
         #: (slots, this rank's bins).
         self.cache = np.empty((0, 0), np.int64)
+        self.scratch = (
+            np.empty((pool.threads, 2 * _SUMS + N_BINS)),
+            np.empty((pool.threads, 2 * N_BINS), np.int64),
+        )
 
     def set_layout(self, layout: HistogramLayout) -> None:
-        first, stop = layout.rank_bounds[self._rank : self._rank + 2]
-        ids, offsets = layout.features[first:stop], layout.offsets[first : stop + 1]
-        is_categorical, directions = self._bins.is_categorical[ids], self._plan.directions[ids]
-        columns = ids, offsets[:-1] - offsets[0], np.diff(offsets), is_categorical, directions
-        self._features = np.stack(columns, axis=1)
-        self._n_groups = max(1, -(-len(ids) // self._task_features))
-        if (n_bins := offsets[-1] - offsets[0]) > self.cache.shape[1]:
+        owned = list_features(layout, self._rank, self._bins, self._plan.directions)
+        self.features = owned[owned[:, BIN_COUNT] <= N_BINS]
+        if (n_bins := owned[:, BIN_COUNT].sum()) > self.cache.shape[1]:
             self.cache = np.empty((len(self.cache), n_bins), np.int64)
 
-    def set_scale(self, scale: Scale, n_sums: int) -> None:
+    def set_scale(self, scale: Scale, n_sums: int, key: int) -> None:
         """Scale the settings to the units of the quantized gradients, in which the search works."""
-        self._n_sums, settings = n_sums, self._plan.settings
+        self.n_sums, settings = n_sums, self._plan.settings
         params = (
             settings.l1 * scale.gradient,
             settings.l2 * scale.hessian,
             max(settings.min_child_weight * scale.hessian, 1.0),
             settings.min_split_gain * scale.gradient / scale.hessian * scale.gradient,
             settings.min_leaf_rows,
+            settings.random_cuts or 0,
+            key >> 11,
         )
-        self._params = np.minimum(params, 1e100)
+        self.params = np.minimum(params, 1e100)
 
     def find_splits(
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints
     ) -> Ints2:
         """`Backend.find_splits`."""
-        splits = np.zeros((self._n_groups, 2 * len(slots), SPLIT_SIZE), np.int64)
+        n_groups = max(1, -(-len(self.features) // self._task_features))
+        splits = np.zeros((n_groups, 2 * len(slots), SPLIT_SIZE), np.int64)
         self._run_kernel(built, slots, n_rows, constraints, splits)
         return best_splits(splits)
 
@@ -73,10 +85,8 @@ class Splitter:
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints, splits: Ints3
     ) -> None:
         """Update the cache, and write each node's best split within each group of features."""
-        threads = self._pool.threads
-        scratch = np.empty((threads, 2 * _SUMS + N_BINS)), np.empty((threads, 2 * N_BINS), np.int64)
-        state = self._features, self._params, self.cache
-        self._pool.run(_search, built, slots, n_rows, *constraints, *state, *scratch, splits)
+        state = self.features, self.params, self.cache, *self.scratch
+        self._pool.run(search_pairs, built, slots, n_rows, *constraints, *state, splits)
 
 
 @inline
@@ -125,7 +135,7 @@ def insert_category(
 
 
 @inline
-def _subtract(built: Ints2, cache: Ints2, slots: Ints2, offset: int, n_bins: int) -> None:
+def subtract(built: Ints2, cache: Ints2, slots: Ints2, offset: int, n_bins: int) -> None:
     """Turn one feature of a parent's cached histogram into the sibling's, by `slots` of a pair."""
     if slots[PARENT, 2] >= 0:
         counts = pointer(cache[slots[PARENT, 2]], offset)
@@ -308,6 +318,16 @@ def _order_categories(n_bins: int, n_rows: int, sums: Pointer, bins: Pointer) ->
 
 
 @inline
+def _find_filled_span(sums: Pointer, n_bins: int, has_missing: bool) -> tuple[int, int]:
+    """Return the range of the cuts that have rows on both sides."""
+    hessians, n_before, n_after = pointer(sums, _HESSIANS), 0, 0
+    for b in range(1, n_bins):
+        n_before += hessians[b] == hessians[0]
+        n_after += hessians[b] == hessians[n_bins - 1]
+    return 1 + n_before, n_bins - n_after + has_missing
+
+
+@inline
 def _search_feature(
     feature: Ints,
     n_rows: int,
@@ -329,9 +349,19 @@ def _search_feature(
     if is_categorical:
         span = (0, _order_categories(n_bins, n_rows, sums, bins) - 1)
         sums = pointer(sums, _SUMS)
-    for missing_left in range(2 if has_missing else 1):
+    n_cuts = 0 if is_categorical else int(params[N_CUTS])
+    if n_cuts:
+        span = _find_filled_span(sums, n_bins, has_missing)
+        n_cuts *= n_cuts < span[1] - span[0]
+    # A node is known by its sums, which do not depend on the order in which nodes are made.
+    key = hash64(hash64(int(params[KEY]) + feature[FEATURE_ID], n_rows), float_to_bits(totals[0]))
+    for attempt in range(max(n_cuts, 1) << int(has_missing)):
+        cut, missing_left, cuts = attempt >> int(has_missing), attempt & int(has_missing), span
+        if n_cuts:  # One from each of that many equal parts.
+            at = span[0] + int((cut + uniform(key, cut)) * (span[1] - span[0]) / n_cuts)
+            cuts = at, min(at + 1, span[1])
         moved = missing if has_missing and not missing_left else (0.0, 0.0, 0.0)
-        first, last = _find_cut(sums, span, moved, totals, params, bounds, work, split)
+        first, last = _find_cut(sums, cuts, moved, totals, params, bounds, work, split)
         if first < 0:
             continue
         is_left_heavier = 2.0 * sums[_HESSIANS + first] >= totals[1]
@@ -346,7 +376,7 @@ def _search_feature(
 
 
 @kernel
-def _search(
+def search_pairs(
     thread: int,
     tickets: Out[Ints],
     built: Ints2,
@@ -379,7 +409,7 @@ def _search(
                         target[b] = source[b]
             has_parent = pair_slots[PARENT, 0] >= 0
             if has_parent:
-                _subtract(built, cache, pair_slots, offset, n_bins)
+                subtract(built, cache, pair_slots, offset, n_bins)
             for side in range(2 if has_parent else 1):
                 node, count = 2 * index + side, n_rows[index, side]
                 is_barred = len(allowed) > 0 and not allowed[node, feature[FEATURE_ID]]

@@ -42,8 +42,8 @@ class VectorSplitter(Splitter):
     ) -> None:
         threads, n_channels = self._pool.threads, len(built) // len(slots)
         cells = np.empty((threads, (N_BINS + 4) * n_channels + N_BINS))
-        sizes = self._plan.tree_width, self._n_sums, n_channels
-        inputs = built, slots, n_rows, constraints.allowed, self._features, self._params, *sizes
+        sizes = self._plan.tree_width, self.n_sums, n_channels
+        inputs = built, slots, n_rows, constraints.allowed, self.features, self.params, *sizes
         bins = np.empty((threads, N_BINS), np.int64)
         self._pool.run(_search, *inputs, self.cache, cells, bins, splits)
 
