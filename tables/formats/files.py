@@ -68,7 +68,7 @@ class File:
             with self._open_stream() as stream:
                 return self.read_version(stream)
         if self.is_local:
-            status = os.fstat(stream.fileno())  # On NFS, only opening a file makes these current.
+            status = os.stat(self.path)  # On NFS, these are current only since it has been opened.
             return status.st_size, status.st_mtime_ns, status.st_ctime_ns
         tag = {key.lower(): value for key, value in stream.metadata().items()}.get("etag")
         return stream.size(), tag or self.filesystem.get_file_info(self.path).mtime_ns

@@ -28,6 +28,15 @@ def matrix_column_name(position: int) -> str:
     return f"f{position}"
 
 
+def _take(column: pa.Array, rows: Array) -> pa.Array:
+    """Older Arrows cannot take from the views that Polars makes."""
+    if pa.types.is_string_view(column.type):
+        column = column.cast(pa.large_string())
+    elif pa.types.is_binary_view(column.type):
+        column = column.cast(pa.large_binary())
+    return column.take(rows)
+
+
 def to_one_array(column: pa.ChunkedArray) -> pa.Array:
     if column.num_chunks == 1:
         return column.chunk(0)
@@ -70,7 +79,7 @@ class Batch:
     def select(self, rows: slice | Array) -> "Batch":
         """Return a range of the rows, or the rows at some positions."""
         columns = {
-            name: column[rows] if isinstance(rows, slice) else column.take(rows)
+            name: column[rows] if isinstance(rows, slice) else _take(column, rows)
             for name, column in self.columns.items()
         }
         matrix = self.matrix

@@ -91,7 +91,8 @@ class Spool:
                     weakref.finalize(self, _close_quietly, self._file)
                 end = self._file.tell()
                 offset = end + -end % mmap.ALLOCATIONGRANULARITY
-                if offset + 2 * rows.nbytes < shutil.disk_usage(folder).free:
+                n_bytes = sum(map(pa.ipc.get_record_batch_size, rows.to_batches()))
+                if offset + 2 * n_bytes < shutil.disk_usage(folder).free:
                     self._file.seek(offset)
                     with pa.ipc.new_stream(self._file, rows.schema) as writer:
                         writer.write_table(rows)

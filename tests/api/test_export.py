@@ -260,7 +260,7 @@ def test_a_sparse_matrix_is_predicted_as_it_is(to_booster):
     rows.data -= 0.5
     labels = np.sin(9 * rows.toarray()).sum(axis=1)
     model = pickle.loads(pickle.dumps(fit(rows, labels, sf.BoostedTrees(rounds=5))))
-    for given in (rows, rows.toarray()):
+    for given in (scipy.sparse.csr_matrix(rows), rows.toarray()):
         found = to_booster(model).inplace_predict(given)
         np.testing.assert_allclose(found, model.predict(rows), atol=1e-5)
     rows.data[rows.data > 0.3] = np.nan

@@ -145,18 +145,18 @@ def test_a_node_that_is_not_fit_is_named_before_training(monkeypatch, tmp_path, 
     from stampflow.actors.mesh import WorkerAddress
     from support import InProcessCluster, write
 
-    look, cluster = Job.preflight, InProcessCluster(2)
+    method = "describe_version" if fault == "version" else "map"
+    look, cluster = getattr(Job, method), InProcessCluster(2)
     addresses = [WorkerAddress(f"10.0.0.{rank}", f"node {rank}", 0) for rank in range(2)]
     workers = cluster._workers.actors
     monkeypatch.setattr(cluster._workers.pool, "assign_ranks", lambda: (workers, addresses))
 
     @functools.wraps(look)
-    def look_badly(job, files):
-        version, sizes = look(job, files)
+    def look_badly(job, *arguments):
         if job.mesh.group.rank == 0:
-            return version, sizes
-        return ("0.0", sizes) if fault == "version" else (version, [None])
+            return look(job, *arguments)
+        return "0.0" if fault == "version" else [[None]]
 
-    monkeypatch.setattr(Job, "preflight", look_badly)
+    monkeypatch.setattr(Job, method, look_badly)
     with pytest.raises(sf.StampflowError, match=message):
         sf.train(write(TABLE, tmp_path / "t.csv"), "high", cluster=cluster)

@@ -175,7 +175,7 @@ def test_numbers_among_mostly_one_word_are_refused(tmp_path):
 def test_a_constant_model_is_pointed_out():
     x = np.arange(100.0)[:, None]
     with pytest.warns(sf.StampflowWarning, match="no tree has a split"):
-        fit(x, x[:, 0], weight=np.full(100, 0.01))
+        fit(x, x[:, 0], sf.BoostedTrees(min_child_weight=100))
 
 
 def test_times_decimals_and_booleans_agree_between_csv_and_parquet(tmp_path):

@@ -187,3 +187,9 @@ def test_spaces_of_any_kind_are_one(tmp_path):
     path = save_csv(tmp_path, city=cities * 10, y=X)
     assert fit(path, "y", TREES).fingerprint == clean.fingerprint
     assert len(set(clean.predict(path)[[0, 1, 2]])) == 3
+
+
+def test_rows_of_polars_text_can_be_left_out():
+    frame = pl.DataFrame({"city": ["Rome", "Oslo", "Bern"] * 20, "y": X, "w": [0, 1, 1, 1] * 15})
+    wanted = fit(frame.filter(w=1).to_pandas(), "y", TREES, weight="w")
+    assert fit(frame, "y", TREES, weight="w").fingerprint == wanted.fingerprint
