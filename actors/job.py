@@ -82,7 +82,7 @@ class Job:
         self.generation, self.mesh = generation, Mesh(rank, topology)
         self._state, self._pool = state, state.pool
         self._is_closed = threading.Event()
-        self._data = ShardCache(state.pool, job_state=job_state)
+        self._data = ShardCache(state.pool, job_state=job_state, rank=rank)
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """Call one of the methods below. If the job is closed meanwhile, its work stops."""

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from .cross_validation import CrossValidation, cross_validate
     from .dataset import Dataset
     from .model import Model, load
-    from .nets import MLP, Network
+    from .nets import MLP, Network, TabularNet
     from .tables.formats.read_options import Files
     from .training import train
     from .trees import BoostedTrees
@@ -47,6 +47,7 @@ __all__ = [
     "StampError",
     "StampflowError",
     "StampflowWarning",
+    "TabularNet",
     "TrainingError",
     "WorkerLostError",
     "__version__",
@@ -71,6 +72,7 @@ _HOMES = {
     "MLP": "nets",
     "Model": "model",
     "Network": "nets",
+    "TabularNet": "nets",
     "cross_validate": "cross_validation",
     "load": "model",
     "train": "training",

@@ -62,14 +62,14 @@ def train(
             or a 2-D NumPy array or a SciPy sparse matrix, whose columns are f0, f1 and so on.
         label: A column's name, or an array with a value for each row. For a regression of several
             labels, a list of names or a 2-D array.
-        model: `BoostedTrees`, `MLP` or `Network` settings; by default `BoostedTrees()`.
+        model: Settings, such as `TabularNet()`, `MLP()` or, by default, `BoostedTrees()`.
         cluster: The workers to train on; by default, those of a `Dataset`, or this process.
         valid: A table or a `Dataset` to measure the model on, or a tuple `(data, label)`, which may
             go on with its weight, offset and query.
         valid_fraction: Instead of `valid`, the share of `data` to hold out. A hash of the model's
             seed and of each row's position, or of its query, chooses the rows.
         weight: Like `label`. A row of weight 0 is left out.
-        offset: Like `label`. For trees, it is added to each row's score, in prediction too.
+        offset: Like `label`. It is added to each row's score, in prediction too.
         query: Like `label`. For "lambdarank", it says which rows are ranked together.
         ignore: Columns that are not features, by name or by position.
         categorical: Columns to read as categories, whatever they hold. Text always is.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.public import publish_names
 from .lr_schedules import Cosine, StepDecay, Warmup
 from .optimizers import SGD, Adadelta, Adam, Adamax, AdamW, Optimizer
-from .settings import MLP, Network
+from .settings import MLP, Network, TabularNet
 
 if TYPE_CHECKING:
     from .initializers import Constant, Glorot, He, Initializer, Normal, Uniform
@@ -29,6 +29,7 @@ __all__ = [
     "Normal",
     "Optimizer",
     "StepDecay",
+    "TabularNet",
     "Uniform",
     "Warmup",
     "conv2d",

@@ -31,8 +31,6 @@ class NetworkFamily:
     def check_job(self, settings: object, initial_settings: object, *, has_offset: bool) -> None:
         if initial_settings is not None:
             raise SettingError("init_model and model must both be trees, not networks")
-        if has_offset:
-            raise SettingError("offset is for trees; a Network can add a column to its own scores")
 
     def describe_arithmetic(self) -> str:
         return vectors.ARITHMETIC

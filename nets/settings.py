@@ -8,7 +8,8 @@ from ..core.checks import check_below_one, check_flag, check_integer, integer, n
 from ..core.errors import SettingError
 from ..core.settings import ModelSettings, ObjectiveSettings, setting, to_keywords
 from .activations import ACTIVATIONS
-from .optimizers import OPTIMIZERS, Adam, Optimizer, restore_optimizer, store_optimizer
+from .lr_schedules import Cosine
+from .optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, restore_optimizer, store_optimizer
 
 if TYPE_CHECKING:
     from ..graph import Symbol
@@ -29,7 +30,7 @@ def _check_widths(name: str, value: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkSettings(ModelSettings):
-    """The settings that `MLP` and `Network` share."""
+    """The settings that all networks share."""
 
     family: ClassVar[str] = "network"
 
@@ -77,9 +78,7 @@ class NetworkSettings(ModelSettings):
 class MLP(NetworkSettings):
     """A multi-layer perceptron: dense layers on all of a table's features."""
 
-    hidden: Sequence[int] = setting(
-        (256, 128), _check_widths, "The widths of an MLP's hidden layers."
-    )
+    hidden: Sequence[int] = setting((256, 128), _check_widths, "The widths of the hidden layers.")
     activation: str = setting("relu", one_of(*ACTIVATIONS), f"One of {', '.join(ACTIVATIONS)}.")
     dropout: float = setting(0.0, check_below_one, "The rate of dropout after each activation.")
     batch_norm: bool = setting(
@@ -87,6 +86,12 @@ class MLP(NetworkSettings):
     )
     embedding_width: int | None = setting(
         None, integer(1), "Of each categorical column. By default it follows the categories."
+    )
+    holdout: float | None = setting(
+        None,
+        check_below_one,
+        "The share of its training rows that an MLP holds out to choose the best epoch. By "
+        "default, 0.1 for a table with ids and no early_stopping, and else 0.",
     )
 
     def build(self, inputs: "Inputs") -> "Symbol":
@@ -99,6 +104,24 @@ class MLP(NetworkSettings):
             x = graph.create(self.activation, x)
             x = graph.dropout(x, self.dropout) if self.dropout else x
         return graph.dense(x, inputs.n_outputs, name="output")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TabularNet(NetworkSettings):
+    """An ensemble of small networks for tables, trained as one graph. It needs no tuning.
+
+    Each member holds out a share of the rows, and the loss on those decides when training ends.
+    """
+
+    epochs: int = setting(32, integer(0), "Passes over the rows, at most.")
+    optimizer: Optimizer = setting(
+        AdamW(Cosine(0.01, 50, floor=0.02), beta2=0.99, weight_decay=0.1),
+        _check_optimizer,
+        "SGD, Adam, AdamW, Adamax or Adadelta.",
+    )
+    members: int = setting(8, integer(3, 256), "The networks whose scores a TabularNet averages.")
+    hidden: Sequence[int] = setting((64, 64, 64), _check_widths, "The widths of the hidden layers.")
+    dropout: float = setting(0.0, check_below_one, "The rate of dropout after each activation.")
 
 
 @dataclass(frozen=True)
@@ -155,10 +178,11 @@ def store_settings(settings: NetworkSettings) -> dict[str, Any]:
     return stored | {"optimizer": store_optimizer(settings.optimizer)}
 
 
-def restore_settings(stored: Mapping[str, Any]) -> MLP | Network:
+def restore_settings(stored: Mapping[str, Any]) -> NetworkSettings:
     """Undo `store_settings`. A `Network` gets stand-ins for its functions."""
     keywords = _restore_functions({**stored, "optimizer": restore_optimizer(stored["optimizer"])})
-    return Network(**keywords) if "fn" in keywords else MLP(**keywords)
+    kind = Network if "fn" in keywords else TabularNet if "members" in keywords else MLP
+    return kind(**keywords)
 
 
 def _store_functions(keywords: dict[str, Any], is_dropped: Callable[[Any], bool]) -> dict[str, Any]:

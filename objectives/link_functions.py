@@ -33,6 +33,10 @@ class Identity:
         """Return the (labels, rows) that go with scores of this center and scale."""
         return (labels - centers[:, None]) / scales[:, None]
 
+    def remove_offsets(self, labels: Floats2, offsets: Floats2) -> Floats2:
+        """Return the labels as they would be with offsets of 0."""
+        return labels - offsets
+
 
 class Sorted(Identity):
     """Each row's scores in ascending order, which keeps quantiles from crossing.
@@ -65,6 +69,9 @@ class Log(Identity):
 
     def scale_labels(self, labels: Floats2, centers: Floats, scales: Floats) -> Floats2:
         return labels * exps(-centers)[:, None]
+
+    def remove_offsets(self, labels: Floats2, offsets: Floats2) -> Floats2:
+        return labels * self.inverse(-np.clip(offsets, -100, 100))
 
 
 class Logit(Identity):

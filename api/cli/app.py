@@ -130,7 +130,9 @@ def train(
     data: Data,
     label: Annotated[list[str], option("The column to predict.", metavar="COL")],
     out: Annotated[Path | None, option("Where to save the model.", metavar="FILE")] = None,
-    model: Annotated[str, option("trees, mlp, or FILE.py:NAME for your own.")] = "trees",
+    model: Annotated[
+        str, option("trees, mlp, tabular_net, or FILE.py:NAME for your own.")
+    ] = "trees",
     config: Config = None,
     valid: Annotated[list[str] | None, option("A table to measure on.", "Data", "DATA")] = None,
     valid_fraction: Annotated[

@@ -17,7 +17,7 @@ from ..core.errors import SettingError, StampflowError, list_choices
 from ..core.settings import ModelSettings, list_settings, list_types
 from ..nets.lr_schedules import Cosine, StepDecay, Warmup
 from ..nets.optimizers import OPTIMIZERS, Optimizer
-from ..nets.settings import MLP, Network, NetworkSettings
+from ..nets.settings import MLP, Network, NetworkSettings, TabularNet
 from ..tables.formats.read_options import ReadOptions
 from ..trees.settings import BoostedTrees
 
@@ -25,9 +25,19 @@ if TYPE_CHECKING:
     from ..actors.families import Settings
 
 _Frozen = TypeVar("_Frozen", bound="Settings | Optimizer")
-_MODELS: "dict[str, type[Settings]]" = {"trees": BoostedTrees, "mlp": MLP}
+_MODELS: "dict[str, type[Settings]]" = {
+    "trees": BoostedTrees,
+    "mlp": MLP,
+    "tabular_net": TabularNet,
+}
 #: The panel of `--help` for each class's settings. A setting goes with the last that has it.
-_PANELS = {Network: "Networks", MLP: "Networks", BoostedTrees: "Trees", ModelSettings: "Any model"}
+_PANELS = {
+    TabularNet: "Networks",
+    Network: "Networks",
+    MLP: "Networks",
+    BoostedTrees: "Trees",
+    ModelSettings: "Any model",
+}
 _FILES_PANEL = "Reading files (found from the files, unless given)"
 #: The field behind each flag that is made from one.
 FIELDS = {field.name: field for cls in (*_PANELS, ReadOptions) for field in list_settings(cls)}

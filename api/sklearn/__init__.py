@@ -10,9 +10,16 @@ except ImportError as error:
     ) from error
 
 from ..core.public import publish_names
-from .nets import MLPClassifier, MLPRegressor
+from .nets import MLPClassifier, MLPRegressor, TabularNetClassifier, TabularNetRegressor
 from .trees import BoostedTreesClassifier, BoostedTreesRegressor
 
-__all__ = ["BoostedTreesClassifier", "BoostedTreesRegressor", "MLPClassifier", "MLPRegressor"]
+__all__ = [
+    "BoostedTreesClassifier",
+    "BoostedTreesRegressor",
+    "MLPClassifier",
+    "MLPRegressor",
+    "TabularNetClassifier",
+    "TabularNetRegressor",
+]
 
 publish_names(globals())

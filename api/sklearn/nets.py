@@ -1,19 +1,18 @@
-"""Multi-layer perceptrons as estimators."""
+"""Networks as estimators."""
 
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ..nets import MLP, Adam, Optimizer, Warmup
+from ..nets import MLP, Optimizer, TabularNet, Warmup
+from ..nets.settings import NetworkSettings
 from .base import Classifier, Estimator, Regressor, with_parameters
 
 _BY_BATCHES = "a row twice changes the number of rows and their shuffle, and so the batches"
 
 
 @dataclass(kw_only=True, init=False, repr=False, eq=False)
-class _Perceptron(Estimator):
-    """What the two estimators of networks share."""
-
-    _settings_class = MLP
+class _NetworkEstimator(Estimator):
+    """What the estimators of networks share."""
 
     optimizer: Optimizer | None = None
     learning_rate: float | None = None
@@ -23,11 +22,11 @@ class _Perceptron(Estimator):
         "check_sample_weight_equivalence_on_sparse_data": _BY_BATCHES,
     }
 
-    def _make_settings(self, objective: Any) -> MLP:
-        optimizer = Adam() if self.optimizer is None else self.optimizer
+    def _make_settings(self, objective: Any) -> NetworkSettings:
+        optimizer = self._settings_class.optimizer if self.optimizer is None else self.optimizer
         keywords = self._list_keywords()
         keywords.update(objective=objective, optimizer=optimizer)
-        settings = MLP(**keywords)
+        settings: NetworkSettings = self._settings_class(**keywords)
         if self.learning_rate is None:
             return settings
         before, rate = optimizer.learning_rate, self.learning_rate
@@ -36,7 +35,7 @@ class _Perceptron(Estimator):
 
 
 @with_parameters
-class MLPClassifier(Classifier, _Perceptron):
+class MLPClassifier(Classifier, _NetworkEstimator):
     """A multi-layer perceptron for two or more classes. It scales and embeds its own inputs.
 
     Its parameters are those of `stampflow.MLP`, and `valid_fraction`, `categorical`, `threads` and
@@ -44,10 +43,34 @@ class MLPClassifier(Classifier, _Perceptron):
     optimizer's own, for searches.
     """
 
+    _settings_class = MLP
+
 
 @with_parameters
-class MLPRegressor(Regressor, _Perceptron):
+class MLPRegressor(Regressor, _NetworkEstimator):
     """A multi-layer perceptron for one or several numbers. `objective="auto"` is squared error.
 
     Its other parameters are as for `MLPClassifier`.
     """
+
+    _settings_class = MLP
+
+
+@with_parameters
+class TabularNetClassifier(Classifier, _NetworkEstimator):
+    """A `stampflow.TabularNet` for two or more classes. `optimizer=None` is that one's own.
+
+    Its other parameters, beyond those of `TabularNet`, are as for `MLPClassifier`.
+    """
+
+    _settings_class = TabularNet
+
+
+@with_parameters
+class TabularNetRegressor(Regressor, _NetworkEstimator):
+    """A `stampflow.TabularNet` for one or several numbers. `objective="auto"` is squared error.
+
+    Its other parameters are as for `TabularNetClassifier`.
+    """
+
+    _settings_class = TabularNet

@@ -20,9 +20,9 @@ from ...tables.schema.schema import Feature, Schema, non_null_schema
 from ...tables.shards.shard import ShardCache
 
 #: The names of the graph's inputs. A tensor column's has its position among the features.
-NUMBERS, CODES, TENSOR, LABEL, WEIGHT = (
-    f"input:{word}" for word in ("numbers", "codes", "tensor", "label", "weight")
-)
+NUMBERS, CODES, TIMES, TENSOR = (f"input:{x}" for x in ("numbers", "codes", "times", "tensor"))
+#: Only training has these. The last says which members of the network hold a row out.
+LABEL, WEIGHT, OFFSET, HELD_OUT = (f"input:{x}" for x in ("label", "weight", "offset", "held out"))
 #: No training row is this many deviations from the mean. A later one is clipped to it.
 MAX_DEVIATIONS = 1e6
 _CELLS_IN_CACHE = 1 << 15
@@ -51,6 +51,10 @@ def measure_moments(data: ShardCache, schema: Schema) -> Moments:
     shard = data.shards["train"]
     targets = shard.read_targets(schema.target)
     labels, weights = targets.labels, targets.weights
+    if (offsets := targets.offsets) is not None:
+        offsets = offsets if len(offsets) == len(labels) else offsets[:1]
+        link_function = find_objective(schema.target.objective).link_function
+        labels = link_function.remove_offsets(labels, offsets)
     n_columns = len(schema.features) + len(labels) + 1
     counts, sums = np.zeros((2, n_columns), np.int64), ExactSums(2)
     lock = threading.Lock()
@@ -95,7 +99,8 @@ class Scaling:
     """Standardises a network's inputs: `(x - center) / scale`, and 0 for a missing number.
 
     A column of numbers that had missing values in training also gets an input that is 1 where it
-    is missing. A category's id is its code plus 1, and 0 if it is missing or new.
+    is missing. A category's id is its code plus 1, and 0 if it is missing or new. Times are given
+    in seconds as well, with 0 for a missing one.
     """
 
     def __init__(self, schema: Schema, table: pa.Table) -> None:
@@ -110,12 +115,14 @@ class Scaling:
         self.categories = [i for i, feature in enumerate(features) if feature.kind.is_categorical]
         self.tensors = [i for i, feature in enumerate(features) if feature.kind is Kind.TENSOR]
         self.numbers = sorted(set(range(len(features))) - {*self.categories, *self.tensors})
+        self.times = [i for i in self.numbers if features[i].kind is Kind.TIME]
         has_missing = table["has_missing"].to_pylist()
         self.flagged = [i for i in self.numbers if has_missing[i]]
         #: The type of one row of each input that the features make.
         self.types = {
             NUMBERS: TensorType((len(self.numbers) + len(self.flagged),), "float32"),
             CODES: TensorType((len(self.categories),), "int32"),
+            TIMES: TensorType((len(self.times),), "float64"),
             **{f"{TENSOR}{i}": TensorType(features[i].shape, "float32") for i in self.tensors},
         }
         self._first_rows = np.cumsum([0, *(feature.size for feature in features)])
@@ -153,10 +160,17 @@ class Scaling:
         rows[is_missing] = 0
         numbers = rows[first_rows[self.numbers]], is_missing[first_rows[self.flagged]]
         inputs = {NUMBERS: np.concatenate(numbers).T, CODES: codes}
+        inputs[TIMES] = np.nan_to_num(values[first_rows[self.times]].T, nan=0.0)
         for i in self.tensors:
             flat = rows[first_rows[i] : first_rows[i + 1]].T
             inputs[f"{TENSOR}{i}"] = flat.reshape(n_rows, *self.schema.features[i].shape)
         return inputs
+
+    def scale_values(self, position: int, values: Floats) -> Array:
+        """Return one feature's values as `encode` scales them."""
+        with np.errstate(over="ignore"):
+            scaled = (values - self.centers[position]) / self.scales[position]
+        return np.asarray(np.clip(scaled, -MAX_DEVIATIONS, MAX_DEVIATIONS), np.float32)
 
     def scale_labels(self, labels: Floats2) -> Floats2:
         """Return (labels, rows) as the network's loss takes them."""

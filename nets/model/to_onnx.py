@@ -6,7 +6,7 @@ from ...core.onnx_graph import OnnxGraph
 from ...graph.interop.to_onnx import add_symbol
 from ...tables.to_onnx import OnnxTable
 from .network import TrainedNetwork
-from .scaling import CODES, MAX_DEVIATIONS, NUMBERS, TENSOR, Scaling
+from .scaling import CODES, MAX_DEVIATIONS, NUMBERS, TENSOR, TIMES, Scaling
 
 
 def add_network(graph: OnnxGraph, table: OnnxTable, network: TrainedNetwork) -> str:
@@ -35,6 +35,9 @@ def _add_input(graph: OnnxGraph, table: OnnxTable, scaling: Scaling, name: str) 
         ids = {i: 1 + np.arange(len(features[i].vocabulary or ())) for i in scaling.categories}
         parts = [graph.cast(table.read_ids(i, ids[i], 0), "int32") for i in ids]
         return _join(graph, table, parts, "int32")
+    if name == TIMES:
+        seconds = table.read_columns(scaling.times)
+        return graph.add("Where", graph.add("IsNaN", seconds), 0.0, seconds)
     position = int(name.removeprefix(TENSOR))
     return _scale(graph, scaling, features[position].name, [position])
 

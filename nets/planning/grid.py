@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from ...accumulators.pairwise import list_subtrees
-from ..settings import NetworkSettings
+from ..settings import NetworkSettings, TabularNet
 
 #: The default batch leaves an epoch at least this many steps, within these sizes.
 _STEPS_PER_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 128, 32, 4096
+#: A `TabularNet` on a small table has about this many steps in an epoch.
+_FEWEST_STEPS = 24
 #: A micro-batch costs a pass over the weights and their gradients, which its rows must outweigh.
 _LEAST_MICRO_ROWS, _MOST_MICRO_ROWS, _USUAL_MICRO_BATCHES = 128, 512, 4
 
@@ -35,6 +37,9 @@ class Batching:
         if batch_size is None:
             fitting = 1 << max(n_rows // _STEPS_PER_EPOCH, 1).bit_length() - 1
             least = max(_SMALLEST_BATCH, (micro_batches or 1) * least_rows)
+            if isinstance(settings, TabularNet):  # Its steps cost more, so it takes fewer.
+                least = max(min(n_rows // _FEWEST_STEPS // 8 * 8, _LEAST_MICRO_ROWS), 8)
+                least = max(least, micro_batches or 1)
             batch_size = max(min(fitting, _LARGEST_BATCH), least)
         batch_size = min(batch_size, n_rows)
         usual = min(batch_size // _LEAST_MICRO_ROWS, _USUAL_MICRO_BATCHES)

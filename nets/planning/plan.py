@@ -22,6 +22,7 @@ from ..model.network import SCORED_ROWS
 from ..model.scaling import Scaling
 from ..settings import NetworkSettings
 from .grid import Batching, Grid
+from .holdout import Holdout
 from .layout import Layout
 from .pipeline import SCHEDULES, Action, Traffic, Transfer, check_deadlock
 from .tracing import Role, TracedNetwork
@@ -63,6 +64,7 @@ class Plan:
     objective: ObjectiveSettings
     #: Those that all networks share, without the objective and the user's functions.
     settings: NetworkSettings
+    holdout: Holdout | None
     #: The steps over which the learning rate falls.
     horizon: int = 0
 
@@ -110,6 +112,7 @@ def make_plan(
         scoring_stage=scoring_stage,
         stages=stages,
         schedules=schedules,
+        holdout=traced.holdout,
         objective=settings.extract_objective(),
         settings=NetworkSettings(**{name: getattr(settings, name) for name in _SHARED_SETTINGS}),
     )

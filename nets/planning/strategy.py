@@ -23,11 +23,13 @@ from ...tables.shards.shard import OnWorkers, ShardCache
 from ..lr_schedules import Cosine
 from ..model.network import TrainedNetwork, weights_from_table
 from ..model.scaling import Scaling, find_mean_weight, measure_moments
-from ..settings import Network, NetworkSettings, store_settings
+from ..settings import Network, NetworkSettings, TabularNet, store_settings
 from ..training.snapshots import BEST, FRAGMENT_SCHEMA
 from .grid import Batching, Grid
+from .holdout import choose_holdout
 from .plan import Plan, make_plan
 from .plan_summary import check_plan_fits, describe_plan
+from .profile import measure_profile
 from .tracing import Role, check_rows_apart, trace_network
 from .warm_start import inherit_scaling
 
@@ -61,7 +63,12 @@ class NetworkStrategy:
         )
         self._inherits_scaling = scaling.table != own_scaling.table
         self._memory_limit = min(on_workers(_find_memory_limit))
-        self._traced = trace_network(settings, scaling, find_mean_weight(moments))
+        profile = None
+        if isinstance(settings, TabularNet):
+            profile = measure_profile(schema, settings.seed, on_workers)
+            scaling = profile.make_robust(scaling)
+        holdout = choose_holdout(settings, schema, n_rows)
+        self._traced = trace_network(settings, scaling, find_mean_weight(moments), holdout, profile)
         self._batching = self._choose_batching(n_rows)
         self.n_steps = settings.epochs * self._batching.steps_per_epoch
         self.period = self._batching.steps_per_epoch
@@ -108,15 +115,16 @@ class NetworkStrategy:
 
     def finish(self, state: State, collected: Sequence[Parcel]) -> TrainedNetwork:
         progress, traced = state.progress, self._traced
-        if self._settings.early_stopping is not None:
+        if progress.best_step:
+            rows = "validation" if self._settings.early_stopping else "held-out"
             best, last = progress.best_step // self.period, progress.step // self.period
             self._logger.say(
-                f"The validation loss was least after epoch {best} of {last}; the model has those "
+                f"The {rows} loss was least after epoch {best} of {last}; the model has those "
                 "weights."
             )
         arrays = weights_from_table(pa.concat_tables(part.table for part in collected))
         weights = {parameter.name: arrays[parameter.name] for parameter in traced.parameters}
-        return TrainedNetwork(traced.symbol[1], weights, traced.scaling)
+        return TrainedNetwork(traced.scores, weights, traced.scaling)
 
     def _check_added_epochs(self, state: State) -> None:
         rate, epochs = self._settings.optimizer.rate, state.horizon // self.period

@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,8 +28,11 @@ from ...objectives.base import LossInputs
 from ...objectives.custom import TracedLoss
 from .. import initializers
 from ..inputs import Inputs
-from ..model.scaling import CODES, LABEL, WEIGHT, Scaling
-from ..settings import NetworkSettings
+from ..model.scaling import CODES, HELD_OUT, LABEL, OFFSET, WEIGHT, Scaling
+from ..settings import NetworkSettings, TabularNet
+from ..tabular import build_members
+from .holdout import Holdout
+from .profile import Profile
 from .warm_start import match_embeddings
 
 #: Rows with which the graph is tried. The size of a layer is unlikely to be this by chance.
@@ -74,13 +77,17 @@ class Parameter:
 class TracedNetwork:
     """A network's graph with its loss, before it is differentiated or cut into stages."""
 
-    #: The weighted sum of a micro-batch's losses, and its (rows, outputs) scores.
+    #: The weighted sum of a micro-batch's losses, and its (rows, outputs) scores. Those of
+    #: any members follow them, as more columns.
     symbol: Symbol
+    #: The scores of the trained model.
+    scores: Symbol
     #: The type of one row of each input.
     inputs: Mapping[str, TensorType]
     parameters: Sequence[Parameter]
     scaling: Scaling
     mean_weight: float | None
+    holdout: Holdout | None
 
     def list_shapes(self, n_rows: int) -> dict[str, tuple[int, ...]]:
         """Return the shape of each input and parameter, for this many rows."""
@@ -98,23 +105,46 @@ class TracedNetwork:
 
 
 def trace_network(
-    settings: NetworkSettings, scaling: Scaling, mean_weight: float | None
+    settings: NetworkSettings,
+    scaling: Scaling,
+    mean_weight: float | None,
+    holdout: Holdout | None = None,
+    profile: Profile | None = None,
 ) -> TracedNetwork:
     """Build the graph of the scores and the loss, and find its parameters."""
-    target, loss = scaling.schema.target, getattr(settings, "loss", None)
-    label_shape = (len(target.labels),) if target.more_labels else ()
-    label_type = TensorType(label_shape, "int64" if target.objective == "multiclass" else "float32")
-    types = scaling.types | {LABEL: label_type, WEIGHT: TensorType((), "float32")}
-    with fresh_name_scope():
-        built = settings.build(Inputs(scaling))
-        scores = _check_row_values("fn", built, types, target.n_outputs)
-        labels = graph.variable(LABEL, (None, *label_shape), label_type.dtype)
+    types, n_outputs = _list_input_types(scaling, holdout), scaling.schema.target.n_outputs
+
+    def read(name: str) -> Symbol:
+        return graph.variable(name, (None, *types[name].sizes), types[name].dtype)
+
+    def build_losses(scores: Symbol, repeat: Callable[[Symbol], Symbol] = lambda x: x) -> Symbol:
+        loss, labels = getattr(settings, "loss", None), repeat(read(LABEL))
         if not callable(loss):
             loss = functools.partial(_build_objective_loss, settings, scaling)
-        losses = graph.reshape(_check_row_values("loss", loss(scores, labels), types, 1), -1)
+        return loss(scores + repeat(read(OFFSET)) if OFFSET in types else scores, labels)
+
+    with fresh_name_scope():
+        if isinstance(settings, TabularNet):
+            assert profile is not None
+            members = build_members(settings, scaling, profile)
+            scores = graph.mean(members, 1)
+
+            def repeat(x: Symbol) -> Symbol:
+                copies = graph.stack([x] * settings.members, 1)
+                return graph.reshape(copies, (-1, *(x.shape or ())[1:]))
+
+            losses = build_losses(graph.reshape(members, (-1, n_outputs)), repeat)
+            losses = graph.reshape(graph.cast(losses, "float32"), (-1, settings.members))
+            losses = _leave_out(losses, read(HELD_OUT))
+            watched = graph.concat([scores, graph.flatten(members)], 1)
+        else:
+            built = settings.build(Inputs(scaling))
+            watched = scores = _check_row_values("fn", built, types, n_outputs)
+            losses = _check_row_values("loss", build_losses(scores), types, 1)
+            losses = _leave_out(losses, read(HELD_OUT)) if holdout else graph.reshape(losses, -1)
         if mean_weight is not None:
             losses = losses * graph.variable(WEIGHT, (None,))
-        symbol = graph.group(graph.sum(losses), scores)
+        symbol = graph.group(graph.sum(losses), watched)
     nodes, used = walk_from(symbol.heads), set(symbol.list_inputs())
     inputs = {name: kind for name, kind in types.items() if name in used}
     if LABEL not in inputs:
@@ -125,7 +155,27 @@ def trace_network(
     parameters = _list_parameters(symbol, inputs, weights)
     if all(parameter.role in (Role.STATE, Role.FROZEN) for parameter in parameters):
         raise GraphError("the network has no variable to learn")
-    return TracedNetwork(symbol, inputs, parameters, scaling, mean_weight)
+    return TracedNetwork(symbol, scores, inputs, parameters, scaling, mean_weight, holdout)
+
+
+def _list_input_types(scaling: Scaling, holdout: Holdout | None) -> dict[str, TensorType]:
+    """Return the type of one row of each input that a network or its loss may read."""
+    schema, target = scaling.schema, scaling.schema.target
+    # A label and its offset may be far larger than their difference.
+    dtype = "float64" if schema.offsets else "float32"
+    label_shape = (len(target.labels),) if target.more_labels else ()
+    label_type = TensorType(label_shape, "int64" if target.objective == "multiclass" else dtype)
+    types = scaling.types | {LABEL: label_type, WEIGHT: TensorType((), "float32")}
+    if schema.offsets:
+        types[OFFSET] = TensorType((max(len(schema.offsets), len(target.labels)),), dtype)
+    if holdout:
+        types[HELD_OUT] = TensorType((holdout.n_members,), "bool")
+    return types
+
+
+def _leave_out(losses: Symbol, is_held: Symbol) -> Symbol:
+    """Return each row's mean of (rows, members) losses, with 0 for a member that holds it out."""
+    return graph.mean(graph.where(is_held, 0, losses), 1)
 
 
 def check_rows_apart(traced: TracedNetwork) -> None:
@@ -134,7 +184,7 @@ def check_rows_apart(traced: TracedNetwork) -> None:
     It is tried on made-up rows: together, and then one of them among others, or alone. Noise is
     added to the first weights in a second trial, since a layer that starts at 0 would hide it all.
     """
-    internals, rng = traced.symbol[1].get_internals(), np.random.default_rng(0)
+    internals, rng = traced.scores.get_internals(), np.random.default_rng(0)
     scaling, used = traced.scaling, set(internals.list_inputs())
     n_ids = [len(scaling.schema.features[i].vocabulary or ()) + 1 for i in scaling.categories]
     rows = {
@@ -163,7 +213,7 @@ def check_rows_apart(traced: TracedNetwork) -> None:
         size = np.abs(whole[np.isfinite(whole)]).max(initial=0)
         return not np.allclose(whole[picks], part, 0, 1e-4 * size, equal_nan=True)
 
-    scores = internals.heads.index(traced.symbol.heads[1])
+    scores = internals.heads.index(traced.scores.as_output)
     for _ in range(2):
         whole = run(list(range(16)))
         for picks in ([*range(15, 4, -1)], [7, 7, 2], [0]):

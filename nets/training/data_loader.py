@@ -3,7 +3,8 @@
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,12 +12,16 @@ from ...accumulators.exchange import Exchange
 from ...core.cpu.jit import Array, Floats2, Ints, Out, kernel
 from ...core.hashing import derive_key, hash64
 from ...graph.ir.types import TensorType
+from ...tables.schema.schema import Target
 from ...tables.shards.shard import Shard
-from ..model.scaling import LABEL, WEIGHT
+from ...tables.shards.targets import Targets
+from ..model.scaling import HELD_OUT, LABEL, OFFSET, WEIGHT
 from ..planning.plan import Plan
 
-#: The labels and the weights before scaling, for the metrics.
-RAW_LABELS, RAW_WEIGHTS = "raw labels", "raw weights"
+#: The labels, the weights and the offsets before scaling, for the metrics.
+_RAW_LABELS, _RAW_WEIGHTS, _RAW_OFFSETS = "raw labels", "raw weights", "raw offsets"
+#: Whether a row is held out, and scored after each epoch.
+_WATCHED = "watched"
 #: Where each row of a message goes, among its replica's.
 _POSITION = "position"
 _MESSAGE_BYTES = 8 << 20
@@ -32,6 +37,16 @@ class ReplicaRows:
     fields: Mapping[str, Array]
     #: The categories of this rank's shard that training did not see.
     unseen: Counter[str]
+
+    def read_targets(self, target: Target) -> Targets:
+        """Return the rows' targets. Only the stage that has the scores has any rows here."""
+        labels = self.fields.get(_RAW_LABELS, np.empty((0, len(target.labels))))
+        offsets = self.fields[_RAW_OFFSETS].T.copy() if _RAW_OFFSETS in self.fields else None
+        return Targets(labels.T.copy(), self.fields.get(_RAW_WEIGHTS), offsets)
+
+    def select_watched(self) -> Self:
+        rows = np.flatnonzero(self.fields.get(_WATCHED, ()))
+        return replace(self, count=len(rows), fields={n: a[rows] for n, a in self.fields.items()})
 
 
 def _find_bounds(plan: Plan, n_rows: int, shuffle: bool) -> list[int]:
@@ -55,10 +70,17 @@ def _shuffle_positions(plan: Plan, ids: range) -> Ints:
 def _list_fields(plan: Plan, stage: int, is_weighted: bool) -> dict[str, TensorType]:
     """Return the type of one row of each array that a stage needs."""
     fields = dict(plan.stage_inputs[stage])
+    if plan.holdout:
+        fields[_WATCHED] = TensorType((), "bool")
     if stage == plan.scoring_stage:
-        fields[RAW_LABELS] = TensorType((len(plan.scaling.schema.target.labels),), "float64")
+        schema = plan.scaling.schema
+        if plan.holdout:
+            fields[HELD_OUT] = TensorType((plan.holdout.n_members,), "bool")
+        fields[_RAW_LABELS] = TensorType((len(schema.target.labels),), "float64")
         if is_weighted:
-            fields[RAW_WEIGHTS] = TensorType((), "float64")
+            fields[_RAW_WEIGHTS] = TensorType((), "float64")
+        if schema.offsets:
+            fields[_RAW_OFFSETS] = TensorType((len(schema.offsets),), "float64")
     return fields
 
 
@@ -96,10 +118,20 @@ def distribute_rows(
         rows = slice(start, start + values.shape[1])
         fields = plan.scaling.encode(values)
         scaled = plan.scaling.scale_labels(labels[:, rows])
-        fields |= {RAW_LABELS: labels[:, rows].T, LABEL: scaled.T if len(scaled) > 1 else scaled[0]}
+        fields |= {
+            _RAW_LABELS: labels[:, rows].T,
+            LABEL: scaled.T if len(scaled) > 1 else scaled[0],
+        }
         row_weights = np.ones(values.shape[1]) if weights is None else weights[rows]
-        fields |= {RAW_WEIGHTS: row_weights, WEIGHT: row_weights / (plan.mean_weight or 1.0)}
+        fields |= {_RAW_WEIGHTS: row_weights, WEIGHT: row_weights / (plan.mean_weight or 1.0)}
         ids = range(first_id + rows.start, first_id + rows.stop)
+        if targets.offsets is not None:
+            offsets = targets.offsets[:, rows].T
+            fields |= {_RAW_OFFSETS: offsets, OFFSET: offsets / plan.scaling.label_scales}
+        if plan.holdout:
+            n_rows = int(sizes.sum())
+            places = permute(derive_key(plan.settings.seed, "held out"), n_rows, ids)
+            fields[HELD_OUT], fields[_WATCHED] = plan.holdout.mark(places, n_rows)
         positions = _shuffle_positions(plan, ids) if shuffle else np.arange(ids.start, ids.stop)
         replicas = np.searchsorted(bounds, positions, "right") - 1
         for other in np.flatnonzero(needs_rows[: grid.size]).tolist():

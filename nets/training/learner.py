@@ -1,14 +1,15 @@
 """One rank's side of training a network."""
 
+import contextlib
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ...accumulators.exchange import Exchange
-from ...core.cpu.jit import Floats2
+from ...core.cpu.jit import Array, Floats2
 from ...core.errors import ClusterError
 from ...core.steps import Commit, Point, Progress, Resume, Scored, Window
 from ...core.tensors import Parcel
@@ -18,13 +19,18 @@ from ...tables.schema.schema import Schema
 from ...tables.shards.shard import ShardCache
 from ...tables.shards.targets import Targets
 from ..model.network import weights_to_table
+from ..model.scaling import HELD_OUT
 from ..planning.plan import Plan
-from .data_loader import RAW_LABELS, RAW_WEIGHTS, ReplicaRows, distribute_rows
-from .snapshots import BEST, Fragment, load_fragments, save_fragments
+from .data_loader import ReplicaRows, distribute_rows
+from .snapshots import AVERAGE, BEST, Fragment, load_fragments, save_fragments
 from .train_step import StepRunner
 
 #: About this many points make the curve of the training loss.
 _POINTS = 200
+#: Weights are added to their average this many times an epoch.
+_AVERAGED_PER_EPOCH = 4
+#: In the average, the weights of a step count by this power of its number.
+_AVERAGE_POWER = 10
 
 
 class NetworkLearner:
@@ -34,27 +40,35 @@ class NetworkLearner:
         self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume
     ) -> None:
         self._plan, self._exchange, self._has_valid = plan, exchange, "valid" in data.shards
-        self._data, pool, state = data, data.pool, data.job_state
+        self._data, state = data, data.job_state
         for part in ("train", "valid") if self._has_valid else ("train",):
             shard, shuffle = data.shards[part], part == "train"
             state[part] = distribute_rows(plan, shard, exchange, state.get(part), shuffle=shuffle)
         rows: ReplicaRows = state["train"]
         self._scored_rows: ReplicaRows = state.get("valid", rows)
         self.unseen: Counter[str] = self._scored_rows.unseen
-        target, fields = schema.target, self._scored_rows.fields
-        labels = fields.get(RAW_LABELS, np.empty((0, len(target.labels))))
-        targets = Targets(np.ascontiguousarray(labels.T), fields.get(RAW_WEIGHTS))
-        self._objective = self._bind_objective(targets)
+        self._objective = self._bind_objective(self._scored_rows.read_targets(schema.target))
+        #: The held-out rows and their objective, if those decide which epoch is the best.
+        self._watched: tuple[ReplicaRows, Objective] | None = None
+        if plan.holdout and plan.settings.early_stopping is None:
+            watched = rows.select_watched()
+            self._watched = watched, self._bind_objective(watched.read_targets(schema.target))
         self._is_first_replica = exchange.rank < plan.grid.n_stages
         is_busy = exchange.rank < plan.grid.size
-        self._runner = StepRunner(plan, rows, exchange.group, pool.threads) if is_busy else None
+        self._runner = (
+            StepRunner(plan, rows, exchange.group, data.pool.threads) if is_busy else None
+        )
         self._parameters = self._runner.stage.parameters if self._runner else {}
         self._progress, self._valid_loss = resume.progress, dict[str, float]()
         has_best = resume.progress.best_step > 0
         self._best = {name: np.empty_like(a) for name, a in self._parameters.items() if has_best}
+        self._averages = bool(plan.holdout and plan.holdout.averages)
+        self._mean = {name: a.copy() for name, a in self._parameters.items() if self._averages}
         if self._runner:
-            fragments = self._runner.list_fragments(to_save=False) + self._list_best()
-            load_fragments(resume.learned.table, fragments)
+            copies = _list_fragments(self._best, BEST) + _list_fragments(self._mean, AVERAGE)
+            load_fragments(
+                resume.learned.table, self._runner.list_fragments(to_save=False) + copies
+            )
 
     def run(self, window: Window) -> Commit:
         assert window.start == self._progress.step
@@ -69,6 +83,7 @@ class NetworkLearner:
                 if window.traces and step % spacing == 0:
                     mean = self._average(losses[-spacing:], sizes[-spacing:])
                     curve.append(Point(step, "train", "batch_loss", mean))
+                self._update_average(step)
                 if step % batching.steps_per_epoch == 0:
                     self._end_epoch()
                     curve += [Point(step, "valid", name, x) for name, x in self._valid_loss.items()]
@@ -82,7 +97,7 @@ class NetworkLearner:
         """Go back to the best epoch's weights, if training could stop early, and measure those."""
         for name, array in self._best.items():
             np.copyto(self._parameters[name], array)
-        self._measured = self._score()
+        self._measured = self._score(self._scored_rows)
         return self._objective.measure(self._measured)
 
     def measure_constant(self) -> float:
@@ -114,34 +129,66 @@ class NetworkLearner:
         if not window.saves or self._runner is None:
             return None
         fragments = self._runner.list_fragments(to_save=True)
-        if self._is_first_replica and self._progress.best_step > window.start:
-            fragments += self._list_best()
+        if self._is_first_replica:
+            fragments += _list_fragments(self._mean, AVERAGE)
+            if self._progress.best_step > window.start:
+                fragments += _list_fragments(self._best, BEST)
         return Parcel(save_fragments(fragments))
 
-    def _list_best(self) -> list[Fragment]:
-        return [Fragment(name, BEST, 0, array.reshape(-1)) for name, array in self._best.items()]
+    def _update_average(self, step: int) -> None:
+        n, rest = divmod(step, -(-self._plan.batching.steps_per_epoch // _AVERAGED_PER_EPOCH))
+        for name, mean in () if rest else self._mean.items():
+            mean += (self._parameters[name] - mean) * ((_AVERAGE_POWER + 1) / (n + _AVERAGE_POWER))
+
+    @contextlib.contextmanager
+    def _using_average(self) -> Iterator[None]:
+        """Put the average in the place of the weights, if the network keeps one."""
+        if self._averages:
+            self._exchange.sum(np.zeros(1, np.int64))  # A peer may still be reading the weights.
+        trained = {name: self._parameters[name].copy() for name in self._mean}
+        for name, array in self._mean.items():
+            np.copyto(self._parameters[name], array)
+        yield
+        for name, array in trained.items():
+            np.copyto(self._parameters[name], array)
 
     def _end_epoch(self) -> None:
-        """Check the weights, measure the validation loss, and keep the weights if it is best."""
-        step = self._progress.step
-        if self._runner and (self._has_valid or step == self._plan.n_steps):
+        """Check the weights, measure the losses on unseen rows, and keep the weights if best."""
+        step, loss = self._progress.step, None
+        if self._runner and (self._has_valid or self._watched or step == self._plan.n_steps):
             self._runner.check_weights(step - 1)
-        if self._has_valid:
-            loss = self._objective.loss(self._score())
-            self._valid_loss = {self._objective.loss_name: loss}
-            if self._plan.settings.early_stopping is not None and loss < self._progress.best_loss:
+        with self._using_average():
+            if self._has_valid:
+                valid_loss = self._objective.loss(self._score(self._scored_rows))
+                self._valid_loss = {self._objective.loss_name: valid_loss}
+                loss = None if self._plan.settings.early_stopping is None else valid_loss
+            if self._watched:
+                loss = self._estimate_loss(*self._watched)
+            if loss is not None and loss < self._progress.best_loss:
                 self._progress = Progress(step, step, loss)
                 self._best = {name: array.copy() for name, array in self._parameters.items()}
 
     def _is_exhausted(self) -> bool:
-        epochs = self._plan.settings.early_stopping
-        return self._progress.is_exhausted(epochs and epochs * self._plan.batching.steps_per_epoch)
+        plan = self._plan
+        epochs = plan.settings.early_stopping or (plan.holdout.patience if plan.holdout else None)
+        return self._progress.is_exhausted(epochs and epochs * plan.batching.steps_per_epoch)
 
-    def _score(self) -> Floats2:
+    def _estimate_loss(self, rows: ReplicaRows, objective: Objective) -> float:
+        """Return the loss that the network would have on rows that none of its members saw."""
+        assert self._plan.holdout is not None
+        scores = self._score_members(rows)
+        is_held = rows.fields[HELD_OUT] if scores.size else np.empty((0, 1), bool)
+        return self._plan.holdout.estimate_loss(scores, is_held, objective.loss)
+
+    def _score(self, rows: ReplicaRows) -> Floats2:
+        scores: Floats2 = self._score_members(rows)[0]
+        return scores
+
+    def _score_members(self, rows: ReplicaRows) -> Array:
         stamp = self._exchange.next_stamp()
         if self._runner is None:
-            return np.empty((self._plan.scaling.schema.target.n_outputs, 0))
-        return self._runner.stage.score(self._scored_rows, stamp)
+            return np.empty((1, self._plan.scaling.schema.target.n_outputs, 0))
+        return self._runner.stage.score(rows, stamp)
 
     def _compare_replicas(self) -> str:
         """Return a digest of the whole model, once each stage's replicas are seen to agree."""
@@ -157,3 +204,7 @@ class NetworkLearner:
                     "sound hardware"
                 )
         return str(checksums[: grid.n_stages])
+
+
+def _list_fragments(arrays: Mapping[str, Array], slot: int) -> list[Fragment]:
+    return [Fragment(name, slot, 0, array.reshape(-1)) for name, array in arrays.items()]

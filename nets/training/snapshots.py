@@ -10,7 +10,7 @@ from ...core.cpu.jit import Array
 from ...tables.schema.schema import non_null_schema
 
 #: The slots of a parameter. The optimizer's states have the numbers from 1.
-WEIGHTS, BEST = 0, -1
+WEIGHTS, BEST, AVERAGE = 0, -1, -2
 
 FRAGMENT_SCHEMA = non_null_schema(
     name=pa.string(), slot=pa.int32(), offset=pa.int64(), values=pa.large_list(pa.float32())

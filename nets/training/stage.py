@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.cpu.jit import Array, Floats2, Ints
+from ...core.cpu.jit import Array, Ints
 from ...core.group import Group
 from ...core.hashing import derive_key
 from ...graph.runtime.communication import GroupTransport
@@ -77,19 +77,23 @@ class Stage:
         self.transport.first_tag, bound.program.on_notify = tag_values(micro_batch), notify
         bound.program.run(is_backward=True)
 
-    def score(self, rows: ReplicaRows, stamp: int) -> Floats2:
-        """Return the (outputs, rows) scores. Stages other than the scoring one have no rows."""
+    def score(self, rows: ReplicaRows, stamp: int) -> Array:
+        """Return the network's (outputs, rows) scores, stacked on those of any members.
+
+        Stages other than the scoring one have no rows.
+        """
         self._scoring = self._scoring or self._bind(self.plan.scoring, self._workspaces[0], {})
         bound, self.transport.stamp = self._scoring, stamp
         has_scores, n_outputs = SCORES in bound.arrays, self._scaling.schema.target.n_outputs
-        scores = np.empty((rows.count * has_scores, n_outputs), np.float32)
+        width = bound.arrays[SCORES].shape[1] if has_scores else n_outputs
+        scores = np.empty((rows.count * has_scores, width), np.float32)
         for block, start in enumerate(range(0, rows.count, SCORED_ROWS)):
             fill_block(bound.inputs, rows.fields, start)
             self.transport.first_tag = tag_values(block)
             bound.program.run(is_backward=False)
             if has_scores:
                 scores[start : start + SCORED_ROWS] = bound.arrays[SCORES][: rows.count - start]
-        return self._scaling.unscale_scores(scores)
+        return np.array([*map(self._scaling.unscale_scores, np.hsplit(scores, width // n_outputs))])
 
     def _bind(self, part: LoweredGraph, workspace: Workspace, targets: _Arrays) -> BoundGraph:
         arrays = {**self.parameters, **targets, LOSS_SCALE: self.loss_scale}

@@ -158,6 +158,7 @@ class ShardCache:
     shards: dict[str, Shard] = field(default_factory=dict)
     #: What one fit keeps through a recovery that leaves the rank its shards, such as its scores.
     job_state: dict[str, Any] = field(default_factory=dict)
+    rank: int = 0
 
 
 class OnWorkers(Protocol):

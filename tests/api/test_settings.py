@@ -49,7 +49,7 @@ assert estimator.fit([[i] for i in range(20)], [0, 1] * 10).model_.settings.pati
 """
 
 
-@pytest.mark.parametrize("cls", [sf.BoostedTrees, sf.MLP, sf.Network, sf.Files])
+@pytest.mark.parametrize("cls", [sf.BoostedTrees, sf.MLP, sf.TabularNet, sf.Network, sf.Files])
 def test_every_keyword_is_documented_and_is_a_flag(cls):
     names = {field.name for field in dataclasses.fields(cls)}
     assert names == set(re.findall(r"(?m)^    (\w+): ", cls.__doc__))
@@ -89,6 +89,7 @@ def test_flags_make_an_optimizer():
     wanted = sf.nets.SGD(sf.nets.StepDecay(0.01, every_epochs=2), momentum=0.9)
     assert choose_settings("mlp", flags, None) == sf.MLP(optimizer=wanted)
     assert choose_settings("mlp", {}, None) == sf.MLP()
+    assert choose_settings("tabular_net", {"members": 4}, None) == sf.TabularNet(members=4)
 
 
 def test_settings_hold_plain_values_and_can_be_hashed_and_pickled():

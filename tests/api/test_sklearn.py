@@ -22,6 +22,8 @@ from stampflow.sklearn import (
     BoostedTreesRegressor,
     MLPClassifier,
     MLPRegressor,
+    TabularNetClassifier,
+    TabularNetRegressor,
 )
 from support import InProcessCluster, fit, make_table
 
@@ -68,6 +70,8 @@ def test_scikit_learns_own_checks(estimator, monkeypatch):
         (BoostedTreesRegressor, sf.BoostedTrees, "class_weight ndcg_at"),
         (MLPClassifier, sf.MLP, "quantiles huber_delta tweedie_power"),
         (MLPRegressor, sf.MLP, ""),
+        (TabularNetClassifier, sf.TabularNet, "quantiles huber_delta tweedie_power"),
+        (TabularNetRegressor, sf.TabularNet, ""),
     ],
 )
 def test_the_parameters_and_their_defaults_are_the_settings_own(kind, settings, absent):

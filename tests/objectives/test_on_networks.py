@@ -28,6 +28,8 @@ SMALL = sf.MLP(
     optimizer=sf.nets.Adam(sf.nets.Cosine(0.01)),
 )
 
+TABULAR = sf.TabularNet(members=4, hidden=(16,), epochs=8, batch_size=100, micro_batches=2)
+
 
 def log_cosh(label, score):
     return sg.softplus(2 * (score - label / 50)) - (score - label / 50)
@@ -79,10 +81,16 @@ def test_every_regression_has_a_case():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", CASES)
-def test_it_learns_as_well_as_trees_on_any_workers_and_after_saving(tmp_path, objective):
+@pytest.mark.parametrize(
+    ("network", "objective"),
+    [
+        *((SMALL, objective) for objective in CASES),
+        *((TABULAR, objective) for objective in ("tweedie", "quantile", "squared_error", log_cosh)),
+    ],
+)
+def test_it_learns_as_well_as_trees_on_any_workers_and_after_saving(tmp_path, network, objective):
     options, y, metric, twin = CASES[objective]
-    settings, rows = replace(SMALL, objective=objective, **options), slice(3000)
+    settings, rows = replace(network, objective=objective, **options), slice(3000)
     valid = X[3000:], y[3000:]
     model = fit(X[rows], y[rows], settings, valid=valid)
     predicted = model.predict(valid[0])
@@ -121,6 +129,32 @@ def test_the_graph_of_a_loss_has_the_gradient_of_its_metric(name):
     wanted = np.array([measure(scores + step) - measure(scores - step) for step in steps])
     unit = [vector / np.linalg.norm(vector) for vector in (gradient.ravel(), wanted)]
     assert unit[0] == pytest.approx(unit[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "network", [replace(SMALL, epochs=4), pytest.param(TABULAR, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("objective", ["squared_error", "poisson", "multiclass"])
+def test_offsets_are_added_to_the_scores(network, objective):
+    rng, effect = np.random.default_rng(0), 0.5 * X[:, 0]
+    if objective == "squared_error":  # Float32 could not tell these labels from their offsets.
+        offset = rng.normal(1e12, 1e9, len(X))
+        y = offset + effect + rng.normal(0, 0.1, len(X))
+    elif objective == "poisson":
+        offset = rng.normal(8, 1, len(X))
+        effect -= 5
+        y = rng.poisson(np.exp(offset + effect))
+    else:
+        offset = rng.normal(size=(len(X), 3))
+        y = np.argmax(offset + np.outer(effect, [0, 0, 1]) + rng.gumbel(size=offset.shape), 1)
+    settings = replace(network, objective=objective)
+    model = fit(X, y, settings, offset=offset)
+    learned = model.predict_raw(X, offset=offset) - offset
+    learned = learned[:, 2] - learned[:, 0] if objective == "multiclass" else learned
+    assert np.abs(learned - effect).mean() < 0.15
+    assert model.evaluate(X, y, offset=offset) == model.metrics
+    again = fit(X, y, replace(settings, stages=2), offset=offset, workers=4)
+    assert (again.fingerprint, again.metrics) == (model.fingerprint, model.metrics)
 
 
 def test_what_a_network_cannot_do_is_refused():
