@@ -34,7 +34,9 @@ class Topology:
     #: How long a peer may take to connect, and how long it may then be silent on a Flight link.
     connect_timeout_s: float
     message_timeout_s: float = STEP_DEADLINE_S
-    #: A folder on every node with `ca.pem`, `cert.pem` and `key.pem`, to encrypt Flight links.
+    #: Whether Flight links are encrypted.
+    tls: bool = True
+    #: A folder on every node with `ca.pem`, `cert.pem` and `key.pem`, in place of the job's keys.
     tls_dir: str | None = None
 
     def link_between(self, a: int, b: int) -> str:
@@ -72,6 +74,10 @@ class Mesh:
                 self._peers.setdefault(topology.link_between(rank, peer), []).append(peer)
         host = topology.addresses[rank].host
         credentials = None if topology.tls_dir is None else read_credentials(topology.tls_dir, host)
+        if topology.tls and credentials is None and "flight" in self._peers:
+            from .links.certificates import derive_credentials  # One host does not need it.
+
+            credentials = derive_credentials(topology.secret)
         config = TransportConfig(rank, host, topology.secret, credentials)
         self._transports: dict[str, Transport] = {}
         try:

@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 
-_CONNECT_TIMEOUT_S = 5.0
+CONNECT_TIMEOUT_S = 5.0
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -15,12 +15,22 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(ip: str, port: int) -> socket.socket:
+    """Return a socket that listens at an IP address of either version."""
+    family = socket.AF_INET6 if ipaddress.ip_address(ip).version == 6 else socket.AF_INET
+    return socket.create_server((ip, port), family=family)
+
+
 def check_reachable(address: str) -> str:
     """Raise `OSError` unless `address` accepts a connection, and return this end's IP address.
 
     Ray would retry a wrong address for minutes.
     """
-    with socket.create_connection(split_address(address), _CONNECT_TIMEOUT_S) as connection:
+    with socket.create_connection(split_address(address), CONNECT_TIMEOUT_S) as connection:
         return str(connection.getsockname()[0])
 
 

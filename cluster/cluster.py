@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 from ..accumulators.accumulator import Accumulator, StatsAccumulator
 from ..accumulators.sharded import Coordinator, Owner, ShardedAccumulator
 from ..actors.mesh import REMOTE_LINKS
-from ..core.checks import check_choice, check_integer, check_number
+from ..core.checks import check_choice, check_flag, check_integer, check_number
 from ..core.cpu.threads import available_cpus
 from ..core.errors import ClusterError, SettingError, StampflowWarning, WorkerLostError
 from ..core.remote import ActorGroup
@@ -40,7 +40,8 @@ class Cluster:
             for free CPUs. A worker that is only slow is not silent.
         min_workers: A job whose lost workers cannot be replaced goes on with as few as this.
         max_retries: How many times in a row a job goes back to one commit before it gives up.
-        tls_dir: A folder on every node with ca.pem, cert.pem and key.pem, to encrypt Flight links.
+        tls: Whether to encrypt Flight links. Their keys are made for each job.
+        tls_dir: A folder on every node with ca.pem, cert.pem and key.pem, to use in their place.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Cluster:
         timeout_s: float = 30.0,
         min_workers: int = 1,
         max_retries: int = 5,
+        tls: bool = True,
         tls_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._n_workers = check_integer("workers", workers, 1, 10_000)
@@ -61,6 +63,8 @@ class Cluster:
         min_workers = check_integer("min_workers", min_workers, 1, self._n_workers)
         max_retries = check_integer("max_retries", max_retries, 0)
         check_choice("link", link, ("auto", *REMOTE_LINKS))
+        if not (tls := check_flag("tls", tls)) and tls_dir is not None:
+            raise SettingError("tls_dir (--tls-dir) has no use with tls=False (--no-tls)")
         if not isinstance(address, str | None):
             raise SettingError(f'address must be "host:port" or "auto", not {address!r}')
         from .ray.connection import CONNECTION  # Only now: one process must not load Ray.
@@ -75,7 +79,9 @@ class Cluster:
             stack.callback(self._pool.close)
             self._pool.fill()
             tls_dir = None if tls_dir is None else os.path.abspath(tls_dir)
-            self._workers = WorkerGroup(self._pool, threads, link, timeout_s, max_retries, tls_dir)
+            self._workers = WorkerGroup(
+                self._pool, threads, link, timeout_s, max_retries, tls, tls_dir
+            )
             nodes = {worker.node for worker in self._workers.addresses}
             if link == "shared_memory" and len(nodes) > 1:
                 raise SettingError(

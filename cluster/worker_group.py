@@ -68,6 +68,7 @@ class WorkerGroup:
     link: str = "in_process"
     timeout_s: float = 30.0
     max_retries: int = 0
+    tls: bool = True
     tls_dir: str | None = None
 
     def __post_init__(self) -> None:
@@ -123,7 +124,9 @@ class WorkerGroup:
         with self._locked():
             self._generation = generation = max(self._generation, after) + 1
             addresses, secret = self.addresses, secrets.token_bytes(32)
-            topology = Topology(addresses, self.link, secret, self.timeout_s, tls_dir=self.tls_dir)
+            topology = Topology(
+                addresses, self.link, secret, self.timeout_s, tls=self.tls, tls_dir=self.tls_dir
+            )
             actors = self.actors.announcing(self.announce)
             arguments = {rank: (generation, rank, topology, name) for rank in range(len(actors))}
             try:

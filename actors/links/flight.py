@@ -49,6 +49,12 @@ def _start_thread(function: Callable[..., None], *arguments: Any) -> threading.T
     return thread
 
 
+def _to_uri(config: TransportConfig, host: str, port: int) -> str:
+    """Arrow's own functions for this leave out the brackets of an IPv6 address."""
+    scheme = "grpc+tls" if config.credentials else "grpc+tcp"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
 def _choose_interval_s(timeout_s: float) -> float:
     return min(_MAX_INTERVAL_S, timeout_s / 10)
 
@@ -109,16 +115,15 @@ class _Server(flight.FlightServerBase):  # type: ignore[misc]
         self, config: TransportConfig, peers: Mapping[int, _Peer], closed: threading.Event
     ) -> None:
         self._peers, self._closed = peers, closed
-        make_location, options = flight.Location.for_grpc_tcp, {}
+        options = {}
         if tls := config.credentials:
-            make_location = flight.Location.for_grpc_tls
             options = {
                 "tls_certificates": [(tls.certificate, tls.key)],
                 "root_certificates": tls.ca_certificate,
                 "verify_client": True,
             }
         middleware = {"secret": _SecretCheck(config.secret)}
-        super().__init__(make_location(config.host, 0), middleware=middleware, **options)
+        super().__init__(_to_uri(config, config.host, 0), middleware=middleware, **options)
 
     def do_exchange(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
         kind, rank, *arguments = descriptor.command.split()
@@ -191,9 +196,9 @@ class _Client(threading.Thread):
         ]
         host, port, *names = self.address
         if (tls := self._config.credentials) is None:
-            return flight.connect(flight.Location.for_grpc_tcp(host, port), generic_options=options)
+            return flight.connect(_to_uri(self._config, host, port), generic_options=options)
         return flight.connect(
-            flight.Location.for_grpc_tls(host, port),
+            _to_uri(self._config, host, port),
             tls_root_certs=tls.ca_certificate,
             cert_chain=tls.certificate,
             private_key=tls.key,

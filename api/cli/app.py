@@ -94,7 +94,8 @@ _WORKER_FLAGS = {
 }
 _CLUSTER_FLAGS = _WORKER_FLAGS | {
     "link": flag(str, "Or shared_memory, flight.", "Cluster", default="auto"),
-    "tls_dir": flag(Path, "Certificates for Flight links.", "Cluster", "DIR"),
+    "tls": flag(bool, "Encrypt Flight links.", "Cluster", default="tls"),
+    "tls_dir": flag(Path, "Your own certificates for them.", "Cluster", "DIR"),
 }
 #: The keywords of `train` that say what the columns are for.
 _COLUMN_FLAGS = {

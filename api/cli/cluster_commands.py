@@ -31,7 +31,7 @@ def add_commands(app: typer.Typer) -> None:
 
 
 def _port_option(text: str, default: int) -> Any:
-    return option(text, min=1, max=65535, show_default=str(default))
+    return option(f"{text} With 0, any that is free.", min=0, max=65535, show_default=str(default))
 
 
 @_cluster.command()
@@ -45,14 +45,15 @@ def start(
     cpus: Annotated[int | None, option("CPUs to offer. By default, those granted.", min=0)] = None,
     port: Annotated[int | None, _port_option("The head's port.", _PORT)] = None,
     jobs_port: Annotated[int | None, _port_option("The head's port for jobs.", _JOBS_PORT)] = None,
+    tls: Annotated[bool, option("Encrypt Ray's traffic. All nodes must agree.")] = True,
     block: Annotated[
         bool, typer.Option("--block", help="Stay until the node ends; a signal stops it.")
     ] = False,
 ) -> None:
-    """Start a head, or a node that joins one. Token authentication is on."""
+    """Start a head, or a node that joins one. Token authentication and TLS are on."""
     if head == (address is not None):
         raise SettingError("give either --head, to begin a cluster, or --address, to join one")
-    if not head and (port or jobs_port):
+    if not head and (port, jobs_port) != (None, None):
         raise SettingError("--port and --jobs-port are for --head; --address has the head's port")
     from ..cluster.launch.node_state import NodeState
     from ..cluster.launch.nodes import NodeSettings, start_node, wait_for_node
@@ -60,12 +61,17 @@ def start(
 
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     cpus = available_cpus() if cpus is None else cpus
-    settings = NodeSettings(address, node_ip, cpus, port or _PORT, jobs_port or _JOBS_PORT)
+    port, jobs_port = (
+        _PORT if port is None else port,
+        _JOBS_PORT if jobs_port is None else jobs_port,
+    )
+    settings = NodeSettings(address, node_ip, cpus, port, jobs_port, tls)
     node = start_node(settings, token_file)
     if head:
         print(f"Started a head at {node.address} with {cpus} CPU(s).")
         print(f"To add a machine, copy {NodeState().token_file} to it and run there:")
-        print(f"  stampflow cluster start --address {node.address} --token-file FILE", flush=True)
+        flags = f"--address {node.address} --token-file FILE" + " --no-tls" * (not tls)
+        print(f"  stampflow cluster start {flags}", flush=True)
     else:
         print(f"Joined {node.address} as {node.node_ip} with {cpus} CPU(s).", flush=True)
     if block:

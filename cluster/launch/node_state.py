@@ -1,4 +1,4 @@
-"""The private folder that describes this machine's node: its token, its record and its log."""
+"""The private folder that describes this machine's node: its token, keys, record and log."""
 
 import contextlib
 import fcntl
@@ -6,13 +6,14 @@ import json
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ...core.errors import ClusterError, SettingError
 from ...core.files import write_atomically
 from .processes import Process
+from .tls import derive_from_token
 
 FOLDER_VARIABLE = "STAMPFLOW_STATE_DIR"
 _TOKEN_LENGTHS = range(16, 4097)
@@ -32,6 +33,10 @@ class NodeRecord:
     jobs_url: str | None
     #: The supervisor, and then the processes that it had started when the node was ready.
     processes: list[Process]
+    #: Whether Ray's TLS is on, with the certificates in the state folder.
+    tls: bool = False
+    #: The Slurm job that started it, if one did.
+    slurm_job: str | None = None
 
     def is_running(self) -> bool:
         return self.processes[0].is_alive()
@@ -48,6 +53,7 @@ class NodeState:
         self.token_file = self.folder / "token"
         self.log_file = self.folder / "node.log"
         self.record_file = self.folder / "node.json"
+        self.tls_files = [self.folder / name for name in ("ca.pem", "cert.pem", "key.pem")]
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
@@ -113,9 +119,29 @@ class NodeState:
                 "joining a cluster needs its token; copy the file that `stampflow cluster status` "
                 "names on the head, and give it as --token-file"
             )
-        with write_atomically(self.token_file) as file:
-            os.fchmod(file.fileno(), 0o600)
-            file.write(token.encode())
+        _write_private(self.token_file, token.encode())
+
+    def install_certificates(self, names: Sequence[str]) -> None:
+        """Write the TLS files of a node that has these host names and IP addresses."""
+        made = derive_from_token(read_token(self.token_file), names)
+        contents = made.ca_certificate, made.certificate, made.key
+        for path, content in zip(self.tls_files, contents, strict=True):
+            _write_private(path, content)
+
+    def environment(self, tls: bool) -> dict[str, str | None]:
+        """Return the variables to set, or to remove if None, for Ray to use this node's files."""
+        variables = token_environment(self.token_file)
+        if tls:
+            names = "RAY_TLS_CA_CERT", "RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY"
+            variables |= zip(names, map(str, self.tls_files), strict=True)
+            variables["RAY_USE_TLS"] = "1"
+        return variables
+
+
+def _write_private(path: Path, content: bytes) -> None:
+    with write_atomically(path) as file:
+        os.fchmod(file.fileno(), 0o600)
+        file.write(content)
 
 
 def read_token(path: Path) -> str:

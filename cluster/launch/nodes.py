@@ -1,23 +1,22 @@
 """Starting, describing and stopping this machine's node of a lasting cluster."""
 
-import ipaddress
 import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import ClusterError, SettingError
-from ..addresses import check_reachable
+from ..addresses import check_reachable, listen, split_address
 from ..ray.private_home import override_environment
-from .node_state import FOLDER_VARIABLE, NodeRecord, NodeState, token_environment
+from .node_state import FOLDER_VARIABLE, NodeRecord, NodeState, read_token
 from .processes import POLL_S, Process, find_process, list_process_tree, wait_for_exit
+from .tls import has_own_tls, probe_tls
 
 _SUPERVISOR = "stampflow.cluster.ray.node_supervisor"
 _START_DEADLINE_S = 120.0
@@ -34,8 +33,10 @@ class NodeSettings:
     address: str | None
     node_ip: str | None
     cpus: int
+    #: With 0, either is any port that is free.
     port: int
     jobs_port: int
+    tls: bool
 
 
 def start_node(settings: NodeSettings, token_file: Path | None) -> NodeRecord:
@@ -50,9 +51,13 @@ def start_node(settings: NodeSettings, token_file: Path | None) -> NodeRecord:
                 "end it with `stampflow cluster stop`"
             )
         _remove_node(state)
-        _check_network(settings)
+        settings = _check_network(settings)
         state.install_token(token_file, may_create=settings.address is None)
-        variables = {FOLDER_VARIABLE: str(state.folder), **token_environment(state.token_file)}
+        if has_own_tls():
+            settings = replace(settings, tls=False)
+        elif settings.address is not None:
+            _check_head_tls(settings.address, settings.tls, read_token(state.token_file))
+        variables = {FOLDER_VARIABLE: str(state.folder), **state.environment(settings.tls)}
         with state.log_file.open("wb") as log, override_environment(variables):
             supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-m", _SUPERVISOR, json.dumps(asdict(settings))],
@@ -69,24 +74,48 @@ def start_node(settings: NodeSettings, token_file: Path | None) -> NodeRecord:
             raise
 
 
-def _check_network(settings: NodeSettings) -> None:
-    """Raise unless the node's IP address is this machine's, and its port or head can be used."""
+def _check_network(settings: NodeSettings) -> NodeSettings:
+    """Raise unless the node's IP address is this machine's, and its ports or head can be used.
+
+    Return the settings with the ports that a head will have.
+    """
     ip = settings.node_ip or "0.0.0.0"
     try:
-        family = socket.AF_INET6 if ipaddress.ip_address(ip).version == 6 else socket.AF_INET
-        socket.create_server((ip, 0), family=family).close()
+        listen(ip, 0).close()
     except (OSError, ValueError):
         raise SettingError(f"--node-ip {ip} is not an IP address of this machine") from None
     if settings.address is not None:
         _check_head(settings.address)
-        return
+        return settings
     try:
-        socket.create_server((ip, settings.port), family=family).close()
+        with listen(ip, settings.port) as head, listen(ip, 0) as spare:
+            jobs_port = settings.jobs_port or spare.getsockname()[1]
+            return replace(settings, port=head.getsockname()[1], jobs_port=jobs_port)
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         raise ClusterError(
-            f"cannot listen on port {settings.port}: {reason}; choose another --port"
+            f"cannot listen on port {settings.port}: {reason}; choose another --port, or 0 for any"
         ) from None
+
+
+def _check_head_tls(address: str, wants_tls: bool, token: str) -> None:
+    """Raise unless the head has the TLS that this node would. Ray would retry for minutes."""
+    try:
+        found = probe_tls(split_address(address), token)
+    except OSError as error:
+        raise ClusterError(f"the head at {address} does not answer: {error}") from None
+    if wants_tls != (found != "none"):
+        has = "no TLS; start both" if wants_tls else "TLS on; start neither"
+        raise ClusterError(f"the head at {address} has {has} with --no-tls")
+    if found == "other":
+        raise ClusterError(describe_wrong_token(address))
+
+
+def describe_wrong_token(address: str | None) -> str:
+    return (
+        f"the head at {address} refused the token; give a copy of the file that "
+        "`stampflow cluster status` names there as --token-file"
+    )
 
 
 def _check_head(address: str) -> None:
@@ -141,6 +170,12 @@ def stop_node() -> bool:
     if not state.folder.exists():
         return False
     with state.lock():
+        ours, running = os.environ.get("SLURM_JOB_ID"), state.read_running()
+        if ours and running and running.slurm_job not in (None, ours):
+            raise ClusterError(
+                f"the node in {state.folder} belongs to Slurm job {running.slurm_job}, so job "
+                f"{ours} leaves it running; give each job an XDG_STATE_HOME of its own"
+            )
         return _remove_node(state)
 
 
@@ -182,7 +217,7 @@ def find_node() -> NodeRecord:
 
 def describe_cluster() -> dict[str, Any]:
     """Return what `stampflow cluster status` shows."""
-    record, token_file = find_node(), NodeState().token_file
+    record, state = find_node(), NodeState()
     _check_head(record.address)
     from ..ray.connection import list_nodes
 
@@ -190,8 +225,9 @@ def describe_cluster() -> dict[str, Any]:
         "address": record.address,
         "node_ip": record.node_ip,
         "pid": record.processes[0].pid,
-        "token_file": str(token_file),
+        "token_file": str(state.token_file),
+        "tls_dir": str(state.folder) if record.tls else None,
         "ray_logs": f"{record.ray_folder}/session_latest/logs",
         "jobs_url": record.jobs_url,
-        "nodes": list_nodes(record.address, token_file),
+        "nodes": list_nodes(record, state),
     }

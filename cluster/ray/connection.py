@@ -4,21 +4,23 @@ import contextlib
 import logging
 import os
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader, GcsClient  # type: ignore[attr-defined]
+from ray._private import worker as ray_worker
+from ray._raylet import AuthenticationTokenLoader, Config, GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError, RayError
 
 from ...core.cpu.threads import available_cpus
 from ...core.errors import ClusterError
-from ..addresses import check_reachable, is_loopback, resolve
-from ..launch.node_state import NodeRecord, NodeState, token_environment
+from ..addresses import check_reachable, is_loopback, resolve, split_address
+from ..launch.node_state import NodeRecord, NodeState
+from ..launch.tls import has_own_tls, probe_tls
 from .private_home import PrivateHome, deferring_interrupts, override_environment
 
 _REQUEST_TIMEOUT_S = 10.0
@@ -43,6 +45,11 @@ class Connection:
         try:
             with self._lock:
                 self._n_users += 1
+                if ray.util.client.ray.is_connected():
+                    raise ClusterError(
+                        "this process uses Ray Client (ray://), and a job's driver must be on a "
+                        "node; run the program there, or as a job (`ray job submit`)"
+                    )
                 if not ray.is_initialized():
                     self._open(address)
                 elif address not in (None, "auto", self._address, _current_address()):
@@ -86,14 +93,10 @@ class Connection:
     def _start_private(self) -> None:
         """Start a Ray on loopback, with a home and a token of its own."""
         home, real_home = PrivateHome(), os.path.expanduser("~")
-        self._cleanup.callback(_reset_token_cache)
+        self._cleanup.callback(_reload_settings)
         self._cleanup.callback(home.remove)
-        self._cleanup.callback(ray.shutdown, wait_for_processes=True)
-        with (
-            override_environment(home.environment()),
-            _override_constants(ENABLE_RAY_CLUSTER=False),
-        ):
-            _reset_token_cache()
+        self._cleanup.callback(_stop_private)
+        with _using(home.environment()), _override_constants(ENABLE_RAY_CLUSTER=False):
             _init(
                 "local",
                 num_cpus=available_cpus(),
@@ -111,37 +114,38 @@ class Connection:
         node = state.read_running()
         if node is not None and _is_head_address(address, node):
             check_reachable(node.address)
-            self._cleanup.callback(_reset_token_cache)
+            self._cleanup.callback(_reload_settings)
             self._cleanup.callback(ray.shutdown)
             is_networked = not is_loopback(node.node_ip)
             with (
-                _using_token(state.token_file),
+                _using(state.environment(node.tls)),
                 _override_constants(ENABLE_RAY_CLUSTER=is_networked),
             ):
                 _init(node.address, _node_ip_address=node.node_ip, _temp_dir=node.ray_folder)
             return
         if address != "auto":
-            check_reachable(address)
+            _check_tls(address)
         self._cleanup.callback(ray.shutdown)
         try:
             _init(address)
         except AuthenticationError as error:
-            _reset_token_cache()
+            _reload_settings()
             raise ClusterError(
                 f"cannot join the Ray at {address}: the token is missing or wrong. Make this "
                 "machine a node with `stampflow cluster start --address ADDR --token-file FILE`, "
                 "or name the cluster's token file in RAY_AUTH_TOKEN_PATH; if the cluster has no "
-                "token, set RAY_AUTH_MODE=disabled"
+                "token, set RAY_AUTH_MODE=disabled for this one command"
             ) from error
 
 
 CONNECTION = Connection()
 
 
-def list_nodes(address: str, token_file: Path) -> list[dict[str, Any]]:
+def list_nodes(record: NodeRecord, state: NodeState) -> list[dict[str, Any]]:
     """Ask a head for its nodes, without joining it. The head comes first."""
+    address = record.address
     try:
-        with _using_token(token_file):
+        with _using(state.environment(record.tls)):
             nodes = GcsClient(address=address).get_all_node_info(timeout=_REQUEST_TIMEOUT_S)
     except (OSError, RayError, RuntimeError) as error:
         raise ClusterError(f"the head at {address} did not list its nodes: {error}") from error
@@ -156,6 +160,26 @@ def list_nodes(address: str, token_file: Path) -> list[dict[str, Any]]:
     ]
 
 
+def _stop_private() -> None:
+    """Shut Ray down, and wait for its processes, which may still write to its folder."""
+    node: Any = ray_worker._global_node
+    started = [info for infos in node.all_processes.values() for info in infos] if node else []
+    ray.shutdown()
+    for info in started:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            info.process.wait(_REQUEST_TIMEOUT_S)
+
+
+def _check_tls(address: str) -> None:
+    """Raise if a head cannot be reached, or wants TLS that we lack. Ray would retry for minutes."""
+    if probe_tls(split_address(address), None) != "none" and not has_own_tls():
+        raise ClusterError(
+            f"cannot join the Ray at {address}: it has TLS on. Make this machine a node with "
+            "`stampflow cluster start --address ADDR --token-file FILE`, or set RAY_USE_TLS=1 and "
+            "Ray's variables for its certificates"
+        )
+
+
 def _is_head_address(address: str, node: NodeRecord) -> bool:
     """Return whether `address` names the head of the cluster to which `node` belongs."""
     if address in ("auto", node.address):
@@ -167,9 +191,9 @@ def _is_head_address(address: str, node: NodeRecord) -> bool:
 
 
 @contextlib.contextmanager
-def _using_token(token_file: Path) -> Iterator[None]:
-    with override_environment(token_environment(token_file)):
-        _reset_token_cache()
+def _using(variables: Mapping[str, str | None]) -> Iterator[None]:
+    with override_environment(variables):
+        _reload_settings()
         yield
 
 
@@ -190,8 +214,9 @@ def _override_constants(**values: bool) -> Iterator[None]:
         vars(ray_constants).update(before)
 
 
-def _reset_token_cache() -> None:
-    """Make Ray read its token again. Otherwise the first would be used for every cluster."""
+def _reload_settings() -> None:
+    """Make Ray read its token and its variables again, or the first would serve every cluster."""
+    Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
 
 

@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -19,10 +20,18 @@ from ray._private.parameter import RayParams
 from ray.exceptions import AuthenticationError
 
 from ...core.errors import ClusterError
-from ..addresses import check_reachable, is_loopback
-from ..launch.node_state import NodeRecord, NodeState, token_environment
-from ..launch.nodes import FAILURE_PREFIX, NodeSettings
+from ..addresses import (
+    CONNECT_TIMEOUT_S,
+    check_reachable,
+    is_loopback,
+    join_address,
+    listen,
+    split_address,
+)
+from ..launch.node_state import NodeRecord, NodeState
+from ..launch.nodes import FAILURE_PREFIX, NodeSettings, describe_wrong_token
 from ..launch.processes import current_process, list_process_tree
+from ..launch.tls import relay_https
 from .jobs import has_jobs_extra
 from .private_home import PrivateHome, override_environment
 
@@ -34,16 +43,23 @@ def _start_ray(settings: NodeSettings, state: NodeState, home: PrivateHome) -> N
     )
     # Unless told that there is no cluster, Ray trades a loopback address for an outward one.
     ray_constants.ENABLE_RAY_CLUSTER = not is_loopback(ip)
-    variables = home.environment() | token_environment(state.token_file)
+    if settings.tls:
+        state.install_certificates(_list_names(ip))
+    variables = home.environment() | state.environment(settings.tls)
     variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = str(int(not is_loopback(ip)))
+    # A job that asks for the head's CPUs may wait for others. Ray's limit is 15 minutes.
+    variables["RAY_JOB_START_TIMEOUT_SECONDS"] = str(7 * 24 * 3600)
     # A submitted job runs `python`, which must be this one.
     variables["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    options: dict[str, Any] = {"gcs_address": settings.address}
-    if settings.address is None:
+    options: dict[str, Any]
+    if settings.address is not None:  # The head's certificate has its addresses, not every alias.
+        with socket.create_connection(split_address(settings.address), CONNECT_TIMEOUT_S) as head:
+            options = {"gcs_address": join_address(*head.getpeername()[:2])}
+    else:
         options = {
             "gcs_server_port": settings.port,
             "include_dashboard": has_jobs_extra(),
-            "dashboard_host": ip,
+            "dashboard_host": "127.0.0.1" if settings.tls else ip,
             "dashboard_port": settings.jobs_port,
             "no_monitor": True,  # It serves the autoscaler, and these nodes are started by hand.
         }
@@ -57,6 +73,32 @@ def _start_ray(settings: NodeSettings, state: NodeState, home: PrivateHome) -> N
     _restore_home_for_workers(os.path.expanduser("~"))
     with override_environment(variables):
         return Node(parameters, head=settings.address is None, shutdown_at_exit=False)
+
+
+def _list_names(ip: str) -> list[str]:
+    """Return the addresses and names under which this machine may be reached."""
+    import psutil  # Ray's own copy, which is on the path once Ray is imported.
+
+    names = [ip, "localhost", "127.0.0.1", "::1", socket.gethostname()]
+    for addresses in psutil.net_if_addrs().values():
+        usable = (a for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6))
+        names += [address.address.partition("%")[0] for address in usable]
+    return list(dict.fromkeys(filter(str.isascii, names)))
+
+
+def _serve_jobs(node: Node, settings: NodeSettings, state: NodeState) -> str | None:
+    """Return the URL of the head's jobs server. With TLS, the head relays to it from now on."""
+    if not node.webui_url:
+        return None
+    host, port = split_address(node.gcs_address)[0], split_address(node.webui_url)[1]
+    if not settings.tls or is_loopback(node.node_ip_address):
+        return f"http://{node.webui_url}"
+    if node.head:
+        try:
+            relay_https(listen(host, port), *state.tls_files[1:])
+        except OSError as error:
+            raise ClusterError(f"{error.strerror}; choose another --jobs-port") from None
+    return f"https://{join_address(host, port)}"
 
 
 def _restore_home_for_workers(real_home: str) -> None:
@@ -78,8 +120,10 @@ def _supervise(settings: NodeSettings, state: NodeState, home: PrivateHome) -> N
         node_ip=node.node_ip_address,
         is_head=node.head,
         ray_folder=str(home.path),
-        jobs_url=f"http://{node.webui_url}" if node.webui_url else None,
+        jobs_url=_serve_jobs(node, settings, state),
         processes=list_process_tree([current_process()]),
+        tls=settings.tls,
+        slurm_job=os.environ.get("SLURM_JOB_ID"),
     )
     state.write(record)
     vital = {ray_constants.PROCESS_TYPE_RAYLET, ray_constants.PROCESS_TYPE_GCS_SERVER}
@@ -91,10 +135,7 @@ def _supervise(settings: NodeSettings, state: NodeState, home: PrivateHome) -> N
 def _explain(error: Exception, settings: NodeSettings) -> str:
     """Return the reason for a failure, as one line for the user."""
     if isinstance(error, AuthenticationError):
-        return (
-            f"the head at {settings.address} refused the token; give a copy of the file that "
-            "`stampflow cluster status` names there as --token-file"
-        )
+        return describe_wrong_token(settings.address)
     return " ".join(str(error).split())[:500]
 
 

@@ -52,6 +52,7 @@ class PrivateHome:
             "HOME": str(self.path),
             "PYTHONUSERBASE": site.getuserbase(),  # Ray itself may be installed in the real home.
             "RAY_ADDRESS": None,
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": None,
             "RAY_AUTH_TOKEN_PATH": str(self.path / "token"),
             "RAY_USAGE_STATS_ENABLED": "0",

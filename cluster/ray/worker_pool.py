@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray._private import worker as ray_worker
 from ray.exceptions import GetTimeoutError, RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...accumulators.sharded import Coordinator, Owner
 from ...actors.mesh import WorkerAddress
@@ -18,19 +19,19 @@ from ...actors.worker import Worker
 from ...core.errors import ClusterError
 from ...core.remote import ActorGroup
 from ..worker_group import WorkerPool
-from .connection import CONNECTION, WORKER_RESOURCE
+from .placement import choose_placement, describe_need
 
 _START_DEADLINE_S = 180.0
 _POLL_S = 0.05
 #: Calls that one worker serves at once: a job's step, the end of that job, and accumulator adds.
 _MAX_CONCURRENCY = 8
-_NODE_LABEL = "ray.io/node-id"
 
 
 @dataclass
 class _Slot:
     """One position in the pool: a worker, or the actors that are starting to replace it."""
 
+    index: int
     actor: Any = None
     address: WorkerAddress | None = None
     #: Actors that may fill the slot, by their answer to `get_address`. The first to answer does.
@@ -77,7 +78,8 @@ class RayWorkerPool(WorkerPool):
 
     def __init__(self, n_workers: int, min_workers: int, threads: int, timeout_s: float) -> None:
         self._min_workers, self._threads, self._timeout_s = min_workers, threads, timeout_s
-        self._slots = [_Slot() for _ in range(n_workers)]
+        self._placement = choose_placement(n_workers, threads)
+        self._slots = [_Slot(index) for index in range(n_workers)]
         self._ranks: list[_Slot] = []
         self._names: list[str] = []
         self._coordinators: list[Any] = []
@@ -88,21 +90,13 @@ class RayWorkerPool(WorkerPool):
     def fill(self) -> None:
         """Start all the workers."""
         n_workers, threads = len(self._slots), self._threads
-        n_cpus = n_free = n_workers * threads
-        need = f"{n_workers} worker(s) of {threads} thread(s) need {n_cpus} CPUs"
-        if self._count_capacity() < n_workers:
-            nodes = _list_cpus()
-            raise ClusterError(
-                f"{need}, but the cluster has {sum(nodes):g} (at most {max(nodes):g} on one "
-                "node); ask for fewer workers or threads"
-            )
-        if not CONNECTION.is_private:
-            n_free = int(ray.available_resources().get("CPU", 0))
+        n_free = self._placement.count_free_cpus()
         for slot in self._slots:
             self._request_worker(slot, slot.avoided_nodes)
-        if not self._wait(self._is_full, self._timeout_s) and n_free < n_cpus:
+        if not self._wait(self._is_full, self._timeout_s) and n_free < n_workers * threads:
             raise ClusterError(
-                f"{need}, but only {n_free} were free in the cluster for {self._timeout_s:g} s"
+                f"{describe_need(n_workers, threads)}, but only {n_free} were free in "
+                f"{self._placement.name} for {self._timeout_s:g} s"
             )
         if not self._wait(self._is_full, _START_DEADLINE_S):
             raise ClusterError(f"the workers did not start within {_START_DEADLINE_S:g} s")
@@ -156,7 +150,8 @@ class RayWorkerPool(WorkerPool):
 
     def wait_for_replacements(self) -> None:
         self._wait(
-            lambda: self._poll() >= min(len(self._slots), self._count_capacity()), self._timeout_s
+            lambda: self._poll() >= min(len(self._slots), self._placement.count_capacity()),
+            self._timeout_s,
         )
         if not self._wait(lambda: self._poll() >= self._min_workers, _START_DEADLINE_S):
             raise ClusterError(
@@ -168,7 +163,9 @@ class RayWorkerPool(WorkerPool):
         """Start the accumulators' coordinator on the first worker's node, which it needs."""
         _kill(self._coordinators)
         first = self._ranks[0].address
-        options = {"num_cpus": 0, "label_selector": {_NODE_LABEL: first and first.node}}
+        assert first is not None
+        beside = NodeAffinitySchedulingStrategy(first.node, soft=False)
+        options = {"num_cpus": 0, "scheduling_strategy": beside}
         self._coordinators = [start_actor(options, 1, Coordinator, owners)]
         try:
             address = ray.get(self._coordinators[0].get_address.remote(), timeout=_START_DEADLINE_S)
@@ -187,15 +184,8 @@ class RayWorkerPool(WorkerPool):
 
     def _request_worker(self, slot: _Slot, avoided_nodes: set[str]) -> None:
         """Start a candidate for a slot, on any node but these."""
-        options: dict[str, Any] = {
-            "num_cpus": self._threads,
-            "max_concurrency": _MAX_CONCURRENCY,
-            "scheduling_strategy": "SPREAD",
-        }
-        if CONNECTION.is_private:
-            options |= {"num_cpus": 0, "resources": {WORKER_RESOURCE: 1}}
-        if avoided_nodes:
-            options["label_selector"] = {_NODE_LABEL: f"!in({','.join(sorted(avoided_nodes))})"}
+        options = self._placement.make_options(slot.index, avoided_nodes)
+        options["max_concurrency"] = _MAX_CONCURRENCY
         actor = start_actor(options, self._threads, Worker, self._threads, True)
         slot.candidates[actor.get_address.remote()] = actor
 
@@ -232,19 +222,9 @@ class RayWorkerPool(WorkerPool):
         if self._is_closed or not ray.is_initialized():
             raise ClusterError("the cluster has been closed")
 
-    def _count_capacity(self) -> int:
-        """Return how many workers the nodes that are alive could hold."""
-        if CONNECTION.is_private:
-            return len(self._slots)
-        return int(sum(cpus // self._threads for cpus in _list_cpus()))
-
 
 def _describe(address: WorkerAddress) -> str:
     return f"(pid {address.pid} on {address.host})"
-
-
-def _list_cpus() -> list[float]:
-    return [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
 
 
 def _kill(actors: Sequence[Any]) -> None:

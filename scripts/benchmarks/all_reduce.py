@@ -82,7 +82,8 @@ def reduce_on_gloo(reduction, rank, n_bytes):
 
 def open_meshes(rank, state):
     workers = [WorkerAddress("127.0.0.1", "local", 0)] * 2
-    state |= {link: Mesh(rank, Topology(workers, link, b"s" * 32, 30)) for link in REMOTE_LINKS}
+    for link in REMOTE_LINKS:  # Gloo does not encrypt either.
+        state[link] = Mesh(rank, Topology(workers, link, b"s" * 32, 30, tls=False))
     return {link: state[link].addresses for link in REMOTE_LINKS}
 
 

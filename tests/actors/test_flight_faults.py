@@ -205,7 +205,7 @@ PAUSED_RANK = f"""
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 mesh = Mesh(1, Topology({WORKERS}, "flight", {SECRET}, {TIMEOUT_S}, 30))
 print(mesh.addresses["flight"][1], flush=True)
-mesh.connect([{{"flight": ("127.0.0.2", int(input()))}}])
+mesh.connect([{{"flight": ("127.0.0.2", int(input()), "stampflow")}}])
 print(flush=True)
 mesh.group.send(0, 1, mesh.group.receive(0, 1))
 mesh.close()
@@ -218,7 +218,7 @@ def test_a_frozen_rank_counts_as_silent_and_blames_no_peer_when_it_wakes():
         try:
             port = int(child.stdout.readline())
             print(mesh.addresses["flight"][1], file=child.stdin, flush=True)
-            mesh.connect([{}, {"flight": ("127.0.0.3", port)}])
+            mesh.connect([{}, {"flight": ("127.0.0.3", port, "stampflow")}])
             child.stdout.readline()
             time.sleep(0.1)
             os.kill(child.pid, signal.SIGSTOP)
@@ -250,10 +250,13 @@ def test_a_failure_to_connect_names_only_the_peers_that_were_not_reached():
         wait_until(lambda: not list_link_threads(), 5)
 
 
-def test_no_error_log_or_repr_shows_a_secret(capfd):
-    other = replace(PATIENT, secret=SECRET[::-1])
-    with Pair(PATIENT, other) as pair:
-        with pytest.raises(LinkError, match="lacks the job's secret") as caught:
+@pytest.mark.parametrize(
+    ("tls", "reason"), [(False, "lacks the job's secret"), (True, "handshake")]
+)
+def test_no_error_log_or_repr_shows_a_secret(capfd, tls, reason):
+    other = replace(PATIENT, secret=SECRET[::-1], tls=tls)
+    with Pair(replace(PATIENT, tls=tls), other) as pair:
+        with pytest.raises(LinkError, match=f"(?i){reason}") as caught:
             pair.connect()
         transport = pair.meshes[0]._transports["flight"]
         shown = repr([caught.value, caught.value.__cause__, vars(pair.meshes[0]), vars(transport)])
@@ -276,10 +279,11 @@ def folders(tmp_path_factory):
     return [home / "tls" for home in homes]
 
 
-@pytest.mark.parametrize("is_encrypted", [False, True])
-def test_tls_hides_the_data_and_the_secret(folders, is_encrypted):
-    text = b"a row that no one else may read"
-    with Pair(replace(PATIENT, tls_dir=str(folders[0]) if is_encrypted else None)) as pair:
+@pytest.mark.parametrize("keys", ["the job's", "the user's", "none"])
+def test_tls_hides_the_data_and_the_secret(folders, keys):
+    text, is_encrypted = b"a row that no one else may read", keys != "none"
+    options = {"the user's": {"tls_dir": str(folders[0])}, "none": {"tls": False}}.get(keys, {})
+    with Pair(replace(PATIENT, **options)) as pair:
         gathered = in_threads(
             lambda g: Exchange(g, 0).all_gather(np.frombuffer(text, "u1")), pair.connect()
         )

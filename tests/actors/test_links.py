@@ -99,7 +99,7 @@ def test_links_follow_the_nodes_and_their_given_addresses(monkeypatch):
     assert [sorted(mesh.addresses) for mesh in jobs[0]] == [["flight", "shared_memory"]] * 2 + [
         ["flight"]
     ]
-    bound = [mesh.addresses["flight"] for job in jobs for mesh in job]
+    bound = [mesh.addresses["flight"][:2] for job in jobs for mesh in job]
     assert [host for host, _ in bound] == [worker.host for worker in workers] * 2
     assert len(set(bound)) == 6
     with socket.socket() as rival, pytest.raises(OSError, match="in use"):

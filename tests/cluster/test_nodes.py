@@ -7,12 +7,14 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import select
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,6 +40,7 @@ pytestmark = pytest.mark.slow
 ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 HEAD, OTHERS = "10.7.0.1", ["10.7.0.2", "10.7.0.3"]
 ADDRESS = f"{HEAD}:6379"
+HEAD_V6 = "fd07::1"
 TOKEN_FILE = Path(HEAD, "token")
 
 
@@ -48,7 +51,10 @@ def run_isolated(scenario, folder):
     if subprocess.run([*ISOLATE, "sh", "-c", probe], capture_output=True).returncode:
         pytest.skip("network namespaces are not allowed here")
     (folder / "home").mkdir()
-    write(for_label(make_table(2000), "high"), folder / "t.csv")
+    table = for_label(make_table(2000), "high")
+    for host in (".", *(f"{host}-disk" for host in OTHERS)):
+        write(table, folder / host / "data" / "t.csv")
+        write(table if host == "." else table[::-1], folder / host / "data" / "stale.csv")
     env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     paths = filter(None, [env.get("PYTHONPATH"), str(REPOSITORY / "tests")])
     env |= {"HOME": str(folder / "home"), "STAMPFLOW_STATE_DIR": str(folder / HEAD)}
@@ -69,17 +75,23 @@ def make_network():
     ip("link set lo up")
     ip("link add switch up type bridge")
     ip(f"address add {HEAD}/24 dev switch")
+    ip(f"address add {HEAD_V6}/64 dev switch nodad")
     for host in OTHERS:
         ip(f"netns add {host}")
         ip(f"link add to-{host} up master switch type veth peer name eth0 netns {host}")
         ip(f"-n {host} address add {host}/24 dev eth0")
+        ip(f"-n {host} address add fd07::{host[-1]}/64 dev eth0 nodad")
         ip(f"-n {host} link set eth0 up")
         ip(f"-n {host} link set lo up")
 
 
 def stampflow(host, words, status=0):
-    """Run a command on a host. Return its output, or its errors if it is meant to fail."""
-    enter = [] if host == HEAD else ["ip", "netns", "exec", host]
+    """Run a command on a host. Return its output, or its errors if it is meant to fail.
+
+    Each host has its own copy of the folder `data`.
+    """
+    own_disk = ["sh", "-c", f'mount --bind {host}-disk/data data && exec "$@"', "-"]
+    enter = [] if host == HEAD else ["ip", "netns", "exec", host, *own_disk]
     done = subprocess.run(
         [*enter, sys.executable, "-m", "stampflow", *words.split()],
         env=os.environ | {"STAMPFLOW_STATE_DIR": host},
@@ -89,6 +101,30 @@ def stampflow(host, words, status=0):
     )
     assert done.returncode == status, done.stderr
     return done.stderr if status else done.stdout
+
+
+@contextlib.contextmanager
+def assert_encrypted():
+    """Check that the token and the table's words are in no packet between the test's hosts."""
+    packets, is_done = [], threading.Event()
+
+    def record(tap):
+        while not is_done.is_set():
+            if select.select([tap], [], [], 0.1)[0]:
+                packet, (interface, *_) = tap.recvfrom(1 << 17)
+                packets.append(packet * interface.startswith("to-"))
+
+    with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3)) as tap:
+        (thread := threading.Thread(target=record, args=[tap])).start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            thread.join()
+    traffic = b"".join(packets)
+    assert len(traffic) > 10_000
+    for secret in (TOKEN_FILE.read_bytes(), b"town ", b"t.csv", b"x-stampflow-secret"):
+        assert secret not in traffic, secret
 
 
 def read_events(name, log=Path("log")):
@@ -128,13 +164,13 @@ def train_through(fault, settings, cluster):
 
     with ThreadPoolExecutor(1) as thread:
         injecting = thread.submit(inject)
-        model = sf.train("t.csv", "high", settings, cluster=cluster, log=log, quiet=True)
+        model = sf.train("data/t.csv", "high", settings, cluster=cluster, log=log, quiet=True)
     lost, recovered = read_events("worker_lost", log), read_events("recovered", log)
     assert lost, log.read_text()
     assert recovered, log.read_text()
     commits = read_events("committed", log)
     assert commits[0]["time"] < lost[0]["time"] <= recovered[-1]["time"] < commits[-1]["time"]
-    assert model.fingerprint == fit("t.csv", "high", settings).fingerprint
+    assert model.fingerprint == fit("data/t.csv", "high", settings).fingerprint
     return injecting.result()
 
 
@@ -142,6 +178,7 @@ def survive_faults():
     join = f"cluster start --address {ADDRESS} --cpus 1 --token-file"
     Path("wrong").write_text("0" * 64)
     assert "refused the token" in stampflow(OTHERS[0], f"{join} wrong", status=3)
+    assert "has TLS on" in stampflow(OTHERS[0], f"{join} {TOKEN_FILE} --no-tls", status=3)
     in_threads(lambda host: stampflow(host, f"{join} {TOKEN_FILE}"), OTHERS)
     about = json.loads(stampflow(OTHERS[0], "cluster status --json"))
     assert sorted(node["ip"] for node in about["nodes"] if node["alive"]) == [HEAD, *OTHERS]
@@ -150,6 +187,10 @@ def survive_faults():
     assert TOKEN_FILE.read_text() not in "".join(read_command_lines())
 
     with sf.Cluster(workers=2, address=ADDRESS, timeout_s=5) as cluster:
+        with pytest.raises(
+            sf.DataError, match="node 10.7.0.. has other contents in data/stale.csv"
+        ):
+            sf.train("data/stale.csv", "high", cluster=cluster)
         # The third node has room for the first replacement. For the second there is none.
         killed = train_through(kill_node, dataclasses.replace(SAMPLED, rounds=150), cluster)
         cut_off = train_through(cut_link, dataclasses.replace(BUSY_MLP, epochs=30), cluster)
@@ -165,13 +206,18 @@ def submit_jobs():
     def describe(job):
         return json.loads(stampflow(HEAD, f"job status {job} --json"))["status"]
 
-    train = "train t.csv --label high --out model --workers 1 --log log --rounds"
+    train = "train data/t.csv --label high --out model --workers 1 --log log --rounds"
     job = stampflow(HEAD, f"submit {train} 3").strip()
     wait_until(lambda: describe(job) not in ("pending", "running"), 150)
     output = stampflow(HEAD, f"job logs {job}")
     assert describe(job) == "succeeded", output
-    assert fit("t.csv", "high", sf.BoostedTrees(rounds=3)).fingerprint in output
+    assert fit("data/t.csv", "high", sf.BoostedTrees(rounds=3)).fingerprint in output
     assert [event["host"] for event in read_events("worker_started")] == [HEAD]
+
+    job = stampflow(HEAD, "submit train data/t.csv --label high --out model --rounds 1").strip()
+    wait_until(lambda: describe(job) not in ("pending", "running"), 150)
+    assert "1 worker(s) of 2 thread(s)" in stampflow(HEAD, f"job logs {job}")
+    assert "hush" not in stampflow(HEAD, "submit train s4://key:hush@bucket --label y", status=2)
 
     Path("log").unlink()
     remote = f"--url http://{HEAD}:8265 --token-file"
@@ -182,6 +228,47 @@ def submit_jobs():
     assert "there is no job" in stampflow(HEAD, "job logs other", status=2)
     Path("wrong").write_text("0" * 64)
     assert "missing or wrong" in stampflow(OTHERS[0], f"job status {remote} wrong", status=3)
+
+
+def share_a_node_with_a_slurm_job():
+    """Run the manual's script as job 2, beside the head of job 1."""
+    page = (REPOSITORY / "docs" / "launching.md").read_text()
+    (script,) = [
+        block for block in re.findall(r"```sh\n(.*?)```", page, re.S) if "#SBATCH" in block
+    ]
+    script = script.replace("--head", f"--head --node-ip {HEAD}")  # There is no default route.
+    script = script.replace("/data/flights --label late", "data/t.csv --label high --rounds 3")
+    Path("srun").write_text(
+        f"#!/bin/sh\nshift 4\nexec ip netns exec {OTHERS[0]} unshare --uts "
+        """sh -c 'hostname other && exec "$@"' - "$@"\n"""
+    )
+    Path("srun").chmod(0o755)
+    env = {name: value for name, value in os.environ.items() if name != "STAMPFLOW_STATE_DIR"}
+    env |= {"SLURM_JOB_ID": "2", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_PER_TASK": "1"}
+    env["PATH"] = os.pathsep.join([os.getcwd(), os.path.dirname(sys.executable), env["PATH"]])
+    subprocess.run(["bash", "-c", script], env=env, check=True, timeout=200)
+    assert sf.load("late.stampflow").inspect()["rounds"] == 3
+    os.environ["SLURM_JOB_ID"] = "2"
+    assert "belongs to Slurm job 1" in stampflow(HEAD, "cluster stop", status=3)
+    del os.environ["SLURM_JOB_ID"]
+    assert "alive, head" in stampflow(HEAD, "cluster status")
+
+
+def link_by_ipv6():
+    join = f"cluster start --address [{HEAD_V6}]:6379 --cpus 1 --token-file {TOKEN_FILE}"
+    assert "as fd07::2 " in stampflow(OTHERS[0], join)
+    train = "train data/t.csv --label high --out model --rounds 3 --workers 2 --address auto"
+    output = stampflow(OTHERS[0], f"{train} --log log")
+    assert fit("data/t.csv", "high", sf.BoostedTrees(rounds=3)).fingerprint in output
+    assert sorted(event["host"] for event in read_events("worker_started")) == [HEAD_V6, "fd07::2"]
+
+
+def test_nodes_with_ipv6_addresses_train_together(tmp_path):
+    run_isolated(link_by_ipv6, tmp_path)
+
+
+def test_two_slurm_jobs_on_a_node_leave_each_other_alone(tmp_path):
+    run_isolated(share_a_node_with_a_slurm_job, tmp_path)
 
 
 def test_a_killed_node_and_a_cut_link_change_no_fingerprint(tmp_path):
@@ -198,11 +285,15 @@ if __name__ == "__main__":
     # Ray's usage reports and metadata probes are HTTP requests, so they would come to this proxy.
     proxy = socket.create_server(("127.0.0.1", 0))
     url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-    test_hosts = ",".join(["localhost", "127.0.0.1", HEAD, *OTHERS])
+    test_hosts = ",".join(["localhost", "127.0.0.1", "::1", HEAD, HEAD_V6, "fd07::2", *OTHERS])
     os.environ.update(http_proxy=url, https_proxy=url, no_proxy=test_hosts)
     try:
-        stampflow(HEAD, f"cluster start --head --node-ip {HEAD} --cpus 1")
-        globals()[sys.argv[1]]()
+        os.environ["SLURM_JOB_ID"] = "1"
+        n_cpus = 2 if sys.argv[1] == "submit_jobs" else 1
+        head_ip = HEAD_V6 if sys.argv[1] == "link_by_ipv6" else HEAD
+        stampflow(HEAD, f"cluster start --head --node-ip {head_ip} --cpus {n_cpus}")
+        with assert_encrypted():
+            globals()[sys.argv[1]]()
     finally:
         in_threads(lambda host: stampflow(host, "cluster stop"), [HEAD, *OTHERS])
     wait_until(lambda: not read_command_lines(), 10)

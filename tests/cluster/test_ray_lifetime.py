@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import stampflow as sf
+from stampflow.cluster.ray.jobs import has_jobs_extra
 from support import fit, for_label, is_alive, make_table, run_python, wait_until, write
 
 pytestmark = pytest.mark.slow
@@ -126,7 +127,8 @@ def test_nothing_is_left_behind(job, tmp_path, ending, status):
 
 
 JOINING = """
-import subprocess, sys, pytest, ray, stampflow as sf
+import socket, subprocess, sys, pytest, ray, stampflow as sf
+from ray import tune
 from support import fit, for_label, make_table, SAMPLED
 
 table = for_label(make_table(2000), "high")
@@ -156,12 +158,45 @@ assert other.stdout.read().strip() == model.fingerprint == fit(table, "high").fi
 with sf.Cluster(workers=1, threads=4):  # Every CPU has been given back.
     pass
 assert ray.get(ray.remote(lambda: "still running").remote(), timeout=60) == "still running"
+
+def train_in_group(workers, threads):
+    with sf.Cluster(workers, threads) as cluster:
+        cluster.accumulator(0)
+        return sf.train(table, "high", SAMPLED, cluster=cluster, quiet=True).fingerprint
+
+def trial(_config):
+    with pytest.raises(sf.ClusterError, match="need 5 CPUs, but .* placement group has 4"):
+        sf.Cluster(5)
+    tune.report({"fingerprint": train_in_group(2, 2)})
+
+# The trial holds every CPU. One worker claims its spare bundle, and one shares the trial's own.
+resources = tune.PlacementGroupFactory([{"CPU": 2}, {"CPU": 2}])
+config = tune.RunConfig(storage_path=sys.argv[1], verbose=0)
+(result,) = tune.Tuner(tune.with_resources(trial, resources), run_config=config).fit()
+assert result.metrics.get("fingerprint") == model.fingerprint, result.error
+
+with socket.create_server(("127.0.0.1", 0)) as free:
+    port = free.getsockname()[1]
+flags = f"--mode legacy --address {address} --host 127.0.0.1 --port {port}".split()
+server = subprocess.Popen([sys.executable, "-m", "ray.util.client.server", *flags])
+client = f'''
+import pytest, ray, stampflow as sf
+ray.init("ray://127.0.0.1:{port}")
+with pytest.raises(sf.ClusterError, match="uses Ray Client"):
+    sf.Cluster(1)
+assert ray.cluster_resources()["CPU"] == 4
+'''
+try:
+    subprocess.run([sys.executable, "-c", client], check=True, timeout=100)
+finally:
+    server.kill()
 ray.shutdown()
 print("joined")
 """
 
 
-def test_joining_a_ray_by_address_and_one_already_initialised(tmp_path):
+@pytest.mark.skipif(not has_jobs_extra(), reason="Ray Client needs the jobs extra")
+def test_joining_a_ray_by_address_after_init_in_a_trial_of_tune_and_as_a_client(tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # The test's own Ray is quiet too.
     env = {
         "HOME": str(tmp_path),
@@ -171,6 +206,28 @@ def test_joining_a_ray_by_address_and_one_already_initialised(tmp_path):
     }
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short_path:
         assert "joined" in run_python("-c", JOINING, short_path, env=env).stdout
+
+
+PRIVATE = """
+import os, subprocess, sys, pytest, ray, stampflow as sf
+
+def ask(address, **variables):
+    call = f"import ray; ray._raylet.GcsClient(address={address!r}).get_all_node_info(timeout=20)"
+    env = os.environ | variables
+    return subprocess.run([sys.executable, "-c", call], env=env, capture_output=True)
+
+with sf.Cluster(1) as cluster:
+    address = ray.get_runtime_context().gcs_address
+    assert b"Authentication" in ask(address).stderr
+    token = ray._private.worker.global_worker.node.get_temp_dir_path() + "/token"
+    assert ask(address, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=token).returncode == 0
+    assert ray.get(ray.remote(lambda: 1).remote(), timeout=60) == 1
+assert os.environ["RAY_AUTH_MODE"] == "disabled"
+"""
+
+
+def test_a_private_ray_has_a_token_whatever_the_environment_says(tmp_path):
+    run_python("-c", PRIVATE, env={"RAY_AUTH_MODE": "disabled", "HOME": str(tmp_path)})
 
 
 def test_an_address_where_nothing_listens_is_refused():
