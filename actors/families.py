@@ -1,4 +1,4 @@
-"""`ModelFamily`: all that the API, the driver and the workers know of trees or of networks."""
+"""`ModelFamily`: all that the API, the driver and the workers know of a kind of model."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from ..tables.to_onnx import OnnxTable
     from ..trees.model.explainer import Explainer
     from ..trees.settings import BoostedTrees
+    from .auto.settings import Auto
 
-Settings: TypeAlias = "BoostedTrees | NetworkSettings"
+Settings: TypeAlias = "BoostedTrees | NetworkSettings | Auto"
 _Settings = TypeVar("_Settings")
 _Model = TypeVar("_Model", bound=TrainedModel)
 
@@ -102,4 +103,8 @@ def find_family(name: str) -> ModelFamily[Any, Any]:
         from ..nets.family import NetworkFamily
 
         return NetworkFamily()
+    if name == "auto":
+        from .auto.family import AutoFamily
+
+        return AutoFamily()
     raise ValueError(f"this Stampflow has no model family {name!r}")

@@ -20,6 +20,7 @@ from .old_pickles import MovedModuleFinder
 
 if TYPE_CHECKING:
     from . import accumulators, graph, nets
+    from .actors.auto.settings import Auto
     from .cluster import Cluster
     from .cross_validation import CrossValidation, cross_validate
     from .dataset import Dataset
@@ -34,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MLP",
     "ArchiveError",
+    "Auto",
     "BoostedTrees",
     "Cluster",
     "ClusterError",
@@ -64,6 +66,7 @@ sys.meta_path.append(MovedModuleFinder())
 
 # Numba and Arrow take a second to import, which `stampflow --help` should not wait for.
 _HOMES = {
+    "Auto": "actors.auto.settings",
     "BoostedTrees": "trees",
     "Cluster": "cluster",
     "CrossValidation": "cross_validation",

@@ -199,6 +199,12 @@ class Model:
         """Return one tree as text, with a line per node."""
         return self._get_explainer("dump").dump(tree)
 
+    @property
+    def _has_gains(self) -> bool:
+        with contextlib.suppress(SettingError):
+            return bool(self._get_explainer("importance"))
+        return False
+
     def _get_explainer(self, method: str) -> Explainer:
         if self._explainer is None:
             self._explainer = self._family.make_explainer(self._learned, self._schema, method)

@@ -62,7 +62,7 @@ def train(
             or a 2-D NumPy array or a SciPy sparse matrix, whose columns are f0, f1 and so on.
         label: A column's name, or an array with a value for each row. For a regression of several
             labels, a list of names or a 2-D array.
-        model: Settings, such as `TabularNet()`, `MLP()` or, by default, `BoostedTrees()`.
+        model: Settings, such as `Auto()`, `TabularNet()` or, by default, `BoostedTrees()`.
         cluster: The workers to train on; by default, those of a `Dataset`, or this process.
         valid: A table or a `Dataset` to measure the model on, or a tuple `(data, label)`, which may
             go on with its weight, offset and query.
@@ -99,7 +99,7 @@ def train(
         spec = _make_job_spec(tables, settings, initial, callbacks)
         checkpoint_every = _check_checkpoints(checkpoint_dir, checkpoint_every)
         recorder = enter(contextlib.closing(RunRecorder(report, tensorboard)))
-        logger = enter(ProgressLogger(log, tables.measured_on, quiet, recorder.record))
+        logger = enter(ProgressLogger(log, spec.measured_on, quiet, recorder.record))
         workers = enter(borrow_workers(choose_cluster(data, cluster), threads, logger.say))
         checkpoints = None
         if checkpoint_dir is not None:
@@ -165,7 +165,7 @@ def _make_job_spec(
     data: TrainingData, settings: Settings, init_model: Model | None, callbacks: Any
 ) -> JobSpec:
     """Return the job, if these go together."""
-    if settings.early_stopping is not None and data.valid is None:
+    if settings.early_stopping is not None and data.valid is None and not settings.holds_out:
         raise SettingError(
             "early_stopping needs a validation table: pass valid (--valid) or valid_fraction "
             "(--valid-fraction)"

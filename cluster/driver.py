@@ -54,6 +54,10 @@ class JobSpec:
     #: Whether to report learning curves and the workers' times, and to keep some scored rows.
     traces: bool = False
 
+    @property
+    def measured_on(self) -> str:
+        return "train" if self.data.valid is None and not self.settings.holds_out else "valid"
+
 
 class TrainResult(NamedTuple):
     schema: Schema
@@ -124,7 +128,7 @@ class Driver:
         self._save()
         metrics, state = job.call_all(Job.measure)[0], self._state
         has_diverged = self._warn_if_diverged(metrics, data.schema)
-        if "valid" in data.label_stats and state.progress.step and not has_diverged:
+        if self._spec.measured_on == "valid" and state.progress.step and not has_diverged:
             self._warn_if_useless(metrics, job.call_all(Job.measure_constant)[0], data.schema)
         model = strategy.finish(state, list(filter(None, job.call_all(Job.collect))))
         train = data.label_stats["train"]
@@ -136,7 +140,7 @@ class Driver:
             "steps": state.progress.step,
             "rows_without_label": train.n_unlabelled,
             "metrics": metrics,
-            "measured_on": self._spec.data.measured_on,
+            "measured_on": self._spec.measured_on,
         }
         return TrainResult(data.schema, model, run, self._recovery.count, scored)
 
@@ -153,7 +157,7 @@ class Driver:
             f"{len(features):,} features ({n_categorical:,} categorical){classes}; "
             f"{len(job)} worker(s) of {self._workers.threads} thread(s)."
         )
-        check_arithmetic(job, settings.family, self._logger)
+        check_arithmetic(job, settings.rounds_like, self._logger)
         return find_family(settings.family).make_strategy(
             settings, initial and initial.model, schema, n_rows, job.on_workers, self._logger
         )

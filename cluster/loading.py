@@ -42,10 +42,6 @@ class TrainingData:
     #: Another table, or the rows of the training table to hold out.
     valid: DatasetHandle | RowSplit | None = None
 
-    @property
-    def measured_on(self) -> str:
-        return "train" if self.valid is None else "valid"
-
 
 @dataclass(frozen=True)
 class LoadedData:

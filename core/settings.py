@@ -113,6 +113,8 @@ class ObjectiveSettings(SettingsBase):
 class ModelSettings(ObjectiveSettings):
     #: The name of its `ModelFamily`.
     family: ClassVar[str]
+    #: Whether it holds out rows to measure the model on, if it is given no validation table.
+    holds_out: ClassVar[bool] = False
 
     seed: int = setting(0, integer(0), "Seeds every random choice.")
     early_stopping: int | None = setting(
@@ -120,6 +122,11 @@ class ModelSettings(ObjectiveSettings):
         integer(1),
         "Stop after this many rounds or epochs with no better validation loss, and keep the best.",
     )
+
+    @property
+    def rounds_like(self) -> str:
+        """The family whose arithmetic decides whether unlike CPUs give the same bits."""
+        return self.family
 
 
 def to_keywords(settings: ModelSettings) -> dict[str, Any]:

@@ -169,6 +169,10 @@ class Objective(abc.ABC):
         global_peaks = self._exchange.max(peaks.max(axis=0).view(np.float64))
         return Derivatives(gradients, hessians, global_peaks)
 
+    def differentiate_constant(self, scores: Floats) -> Derivatives:
+        """`differentiate` where every row has these scores."""
+        return self.differentiate(scores[:, None].repeat(self._rows.n_rows, axis=1))
+
     def free_buffers(self) -> None:
         self._buffers = None
 

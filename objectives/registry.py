@@ -1,5 +1,6 @@
 """Finding an objective by its name, and checking that it suits the settings and the labels."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence, Set
 from typing import Any
@@ -58,6 +59,14 @@ def check_objective(settings: ObjectiveSettings) -> None:
 def store_objective(objective: Any) -> Any:
     """Return the setting `objective` as a JSON value: its name, or a traced function's graph."""
     return objective.store() if callable(objective) else objective
+
+
+def identify_objective(objective: Any) -> dict[str, Any]:
+    """Return what a checkpoint must know of a function. A name is in the schema."""
+    if not callable(objective):
+        return {}
+    digest = hashlib.sha256(objective.store()["graph"].encode()).hexdigest()
+    return {"the loss": {"hash": digest}, **objective.hash_custom_ops()}
 
 
 def restore_objective(stored: Any) -> Any:

@@ -62,13 +62,14 @@ class Booster:
         base_scores = init_model.base_scores if init_model else self._objective.base_score()
 
         def compute_base_gradients() -> Derivatives:
-            return self._objective.differentiate(base_scores[:, None].repeat(weighted.n_rows, 1))
+            return self._objective.differentiate_constant(base_scores)
 
         #: By round and table: the scores that a recovery may go back to.
         self._saved: dict[int, dict[str, Floats2]] = cache.job_state.setdefault("scores", {})
         inherited = (init_model.levels, init_model.groups) if init_model else None
-        self._nodes = [*([init_model.nodes] if init_model else []), resume.learned.table]
-        nodes = pa.concat_tables(self._nodes)
+        #: The trees so far. Each window adds a table.
+        self.nodes = [*([init_model.nodes] if init_model else []), resume.learned.table]
+        nodes = pa.concat_tables(self.nodes)
         narrow = list_narrow(nodes, count_grouped(schema.features, settings.max_bins).nonzero()[0])
         self._dataset = dataset = load_dataset(
             schema.features, settings, inherited, narrow, compute_base_gradients, cache, exchange
@@ -102,7 +103,7 @@ class Booster:
                 break
         if window.saves:
             self._save_scores(committed=self._first_round + window.start)
-        self._nodes.append(nodes := to_node_table(trees, self._dataset.bins))
+        self.nodes.append(nodes := to_node_table(trees, self._dataset.bins))
         return Commit(
             progress=self._progress,
             stopped=self._progress.is_exhausted(patience),
@@ -127,11 +128,16 @@ class Booster:
     def list_scored(self) -> Scored:
         return self._evaluator.list_scored(self._final_scores)
 
+    def assemble(self) -> Ensemble:
+        """Return the trees up to the best round if stopping early, and else all."""
+        ensemble = Ensemble(self._start, pa.concat_tables(self.nodes))
+        if self._plan.settings.early_stopping is None:
+            return ensemble
+        return ensemble.keep_rounds(self._first_round + self._progress.best_step)
+
     def collect(self) -> Parcel | None:
         """Return one row with the columns of the start, and of `make_training_table`."""
-        ensemble = Ensemble(self._start, pa.concat_tables(self._nodes))
-        if self._plan.settings.early_stopping is not None:
-            ensemble = ensemble.keep_rounds(self._first_round + self._progress.best_step)
+        ensemble = self.assemble()
         shard, features = self._cache.shards["train"], self._schema.features
         exchange = self._exchange
         is_sparse = bool(exchange.max(np.array([shard.is_sparse(features)]))[0])

@@ -1,6 +1,5 @@
 """Boosted trees as a `ModelFamily`, and the driver's side of training them."""
 
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from ..core.errors import SettingError
 from ..core.events import EventLogger
 from ..core.steps import Commit, State
 from ..core.tensors import Parcel, hash_table
+from ..objectives.registry import identify_objective
 from ..tables.schema.schema import Schema
 from ..tables.shards.shard import OnWorkers
 from .booster import Booster
@@ -54,10 +54,8 @@ class TreeStrategy:
 
     def identify(self) -> dict[str, Any]:
         stored = store_settings(self._settings)
-        del stored["rounds"]
-        if isinstance(loss := stored.pop("objective"), dict):
-            stored["the loss"] = {"hash": hashlib.sha256(loss["graph"].encode()).hexdigest()}
-            stored |= self._settings.objective.hash_custom_ops()  # type: ignore[union-attr]
+        del stored["rounds"], stored["objective"]
+        stored |= identify_objective(self._settings.objective)
         if self._initial_model is not None:
             tables = self._initial_model.list_learned()
             stored["init_model"] = {"hash": list(map(hash_table, tables))}

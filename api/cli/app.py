@@ -132,7 +132,7 @@ def train(
     label: Annotated[list[str], option("The column to predict.", metavar="COL")],
     out: Annotated[Path | None, option("Where to save the model.", metavar="FILE")] = None,
     model: Annotated[
-        str, option("trees, mlp, tabular_net, or FILE.py:NAME for your own.")
+        str, option("auto, trees, mlp, tabular_net, or FILE.py:NAME for your own.")
     ] = "trees",
     config: Config = None,
     valid: Annotated[list[str] | None, option("A table to measure on.", "Data", "DATA")] = None,
@@ -306,15 +306,22 @@ def inspect(
         print(to_json(about))
         return
     features = about.pop("features")
-    if about["model"] == "trees":
+    tables = [about.pop(name) for name in ("trials", "members") if name in about]
+    if trained._has_gains:
         gains = trained.importance("gain")
         features = [feature | {"gain": gains[feature["name"]]} for feature in features]
     for name, value in about.items():
         if isinstance(value, dict):
             value = ", ".join(f"{key}={item}" for key, item in value.items())
         print(f"{name:<19}{value}")
-    keys = list(dict.fromkeys(key for feature in features for key in feature))
-    rows = [["feature", *keys[1:]], *([_show(f.get(key, "")) for key in keys] for f in features)]
+    for title, records in [*zip(("trial", "member"), tables, strict=False), ("feature", features)]:
+        _print_table(title, records)
+
+
+def _print_table(title: str, records: list[dict[str, Any]]) -> None:
+    """Print a row for each record. `title` stands over the first column."""
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    rows = [[title, *keys[1:]], *([_show(r.get(key, "")) for key in keys] for r in records)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print()
     for row in rows:

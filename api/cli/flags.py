@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar, get_origin
 
 import typer
 
+from ..actors.auto.settings import Auto
 from ..core.checks import check_choice
 from ..core.errors import SettingError, StampflowError, list_choices
 from ..core.settings import ModelSettings, list_settings, list_types
@@ -26,12 +27,14 @@ if TYPE_CHECKING:
 
 _Frozen = TypeVar("_Frozen", bound="Settings | Optimizer")
 _MODELS: "dict[str, type[Settings]]" = {
+    "auto": Auto,
     "trees": BoostedTrees,
     "mlp": MLP,
     "tabular_net": TabularNet,
 }
 #: The panel of `--help` for each class's settings. A setting goes with the last that has it.
 _PANELS = {
+    Auto: "Auto",
     TabularNet: "Networks",
     Network: "Networks",
     MLP: "Networks",
@@ -190,7 +193,7 @@ def _find_model(model: str) -> "Settings":
         choices = f"{', '.join(_MODELS)} and FILE.py:NAME"
         raise SettingError(f"there is no model {model!r}; the choices are {choices}")
     value = _find_name(model)
-    if isinstance(value, BoostedTrees | NetworkSettings):
+    if isinstance(value, Auto | BoostedTrees | NetworkSettings):
         return value
     if not callable(value):
         raise SettingError(

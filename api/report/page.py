@@ -35,7 +35,7 @@ def render_page(model: Any, scored: Sequence[Scored], events: Sequence[dict[str,
     about, target = model.inspect(), model._schema.target
     title = f"Stampflow: {shorten(', '.join(label.name for label in target.labels), 80)}"
     table = {"valid": "validation", "train": "training"}[about["measured_on"]]
-    gains = model.importance("gain") if about["model"] == "trees" else {}
+    gains = model.importance("gain") if model._has_gains else {}
     n_rows = sum(sample.scores.shape[1] for sample in scored)
     warnings = [[event["message"]] for event in events if event["event"] == "warning"]
     settings = [[name, _format_value(value)] for name, value in about["settings"].items()]
@@ -44,6 +44,7 @@ def render_page(model: Any, scored: Sequence[Scored], events: Sequence[dict[str,
         sections = {
             "Warnings": _render_table([], warnings),
             "Learning": _render_grid([*_draw_curves(about, events), _draw_gains(gains)]),
+            "What was tried": _render_search(about),
             "Predictions": f"<p>From {n_rows:,} rows of the {table} table.</p>{diagnostics}",
             "Workers": draw_timeline(events),
             "How the columns were read": _render_columns(about, events),
@@ -113,6 +114,24 @@ def _draw_gains(gains: Mapping[str, float]) -> str:
     return bars and render_figure(title, f'<div class="bars">{bars}</div>', legend={})
 
 
+def _render_search(about: Mapping[str, Any]) -> str:
+    """List `Auto`'s trials, the members of its blend, and the features that it derived."""
+    if "trials" not in about:
+        return ""
+    tables = [
+        _render_table(
+            [key.capitalize() for key in records[0]],
+            [[_format_value(value) for value in record.values()] for record in records],
+        )
+        for records in (about["trials"], about["members"])
+    ]
+    derived = escape("; ".join(about["derived_features"]) or "none")
+    return (
+        f"<p>Trials, on {escape(about['validation'])}.</p>{tables[0]}"
+        f"<p>The model.</p>{tables[1]}<p>Derived features: {derived}.</p>"
+    )
+
+
 def _render_columns(about: Mapping[str, Any], events: Sequence[dict[str, Any]]) -> str:
     """List how each column was read. A job that continues a model has no event for that."""
     read = [event["columns"] for event in events if event["event"] == "columns"]
@@ -130,6 +149,8 @@ def _render_columns(about: Mapping[str, Any], events: Sequence[dict[str, Any]]) 
 def _format_value(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "; ".join(value)
+    if isinstance(value, float):
+        return f"{value:.6g}"
     return shorten(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 300)
 
 

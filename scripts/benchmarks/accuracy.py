@@ -5,6 +5,7 @@ is classified, by log loss, and any other is regressed on, by RMSE. Peers get a 
 """
 
 import argparse
+import functools
 import time
 import warnings
 from pathlib import Path
@@ -76,6 +77,8 @@ def fit_chimeraboost(x, y, n_classes, threads):
 
 FITS = {
     "CatBoost": fit_catboost,
+    "Auto": fit_stampflow(sf.Auto),
+    "Auto-best": fit_stampflow(functools.partial(sf.Auto, effort="best")),
     "BoostedTrees": fit_stampflow(sf.BoostedTrees),
     "LightGBM": fit_lightgbm,
     "ChimeraBoost": fit_chimeraboost,

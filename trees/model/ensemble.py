@@ -219,6 +219,11 @@ class Ensemble:
     def _predictors(self) -> list[TreePredictor]:
         return make_predictors(self.levels, self.nodes, self._depths)
 
+    def sum_gains(self) -> Floats:
+        """Return each feature's gain over all its splits."""
+        features, gains = self._column("feature"), self._column("gain")
+        return np.bincount(features + 1, gains, len(self.levels) + 1)[1:].astype(np.float64)
+
     def describe(self) -> str:
         return f"{self.n_trees} trees"
 

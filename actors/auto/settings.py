@@ -1,0 +1,57 @@
+"""The settings of `Auto`. It imports little, since `--help` reads it."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ...core.checks import integer, one_of
+from ...core.public import public
+from ...core.settings import ModelSettings, setting, to_keywords
+
+
+@public
+@dataclass(frozen=True, kw_only=True)
+class Auto(ModelSettings):
+    """Chooses features and settings by validation, and blends the best models.
+
+    It counts work and never seconds, so it gives one model on any workers.
+    """
+
+    family: ClassVar[str] = "auto"
+    holds_out: ClassVar[bool] = True
+
+    effort: str = setting(
+        "default",
+        one_of("default", "best"),
+        "default, for trees alone; or best, which tries more of them, and networks too.",
+    )
+    ndcg_at: int = setting(
+        10, integer(1, 2**62), "For lambdarank: how many of a query's top rows count."
+    )
+
+    def __post_init__(self) -> None:
+        from ...objectives.registry import check_objective
+
+        super().__post_init__()
+        check_objective(self)
+
+    @property
+    def rounds_like(self) -> str:
+        return "network" if self.effort == "best" else "trees"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return store_settings(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(restore_settings(state)))
+
+
+def store_settings(settings: Auto) -> dict[str, Any]:
+    from ...objectives.registry import store_objective
+
+    return to_keywords(settings) | {"objective": store_objective(settings.objective)}
+
+
+def restore_settings(stored: Any) -> Auto:
+    from ...objectives.registry import restore_objective
+
+    return Auto(**{**stored, "objective": restore_objective(stored["objective"])})
