@@ -67,7 +67,8 @@ def bucket(tmp_path_factory):
         server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
         server.start()
         try:
-            bucket = Bucket(server.get_host_and_port()[1], tmp_path_factory.mktemp("s3"))
+            port = int(os.environ.get("STAMPFLOW_S3_PORT", server.get_host_and_port()[1]))
+            bucket = Bucket(port, tmp_path_factory.mktemp("s3"))
             bucket.put("flights/1.csv", TABLE[:1200])
             bucket.put("flights/2.parquet", TABLE[1200:])
             yield bucket
