@@ -96,7 +96,7 @@ class Connection:
         self._cleanup.callback(_reload_settings)
         self._cleanup.callback(home.remove)
         self._cleanup.callback(_stop_private)
-        with _using(home.environment()), _override_constants(ENABLE_RAY_CLUSTER=False):
+        with using_environment(home.environment()), _override_constants(ENABLE_RAY_CLUSTER=False):
             _init(
                 "local",
                 num_cpus=available_cpus(),
@@ -118,7 +118,7 @@ class Connection:
             self._cleanup.callback(ray.shutdown)
             is_networked = not is_loopback(node.node_ip)
             with (
-                _using(state.environment(node.tls)),
+                using_environment(state.environment(node.tls)),
                 _override_constants(ENABLE_RAY_CLUSTER=is_networked),
             ):
                 _init(node.address, _node_ip_address=node.node_ip, _temp_dir=node.ray_folder)
@@ -145,7 +145,7 @@ def list_nodes(record: NodeRecord, state: NodeState) -> list[dict[str, Any]]:
     """Ask a head for its nodes, without joining it. The head comes first."""
     address = record.address
     try:
-        with _using(state.environment(record.tls)):
+        with using_environment(state.environment(record.tls)):
             nodes = GcsClient(address=address).get_all_node_info(timeout=_REQUEST_TIMEOUT_S)
     except (OSError, RayError, RuntimeError) as error:
         raise ClusterError(f"the head at {address} did not list its nodes: {error}") from error
@@ -191,7 +191,8 @@ def _is_head_address(address: str, node: NodeRecord) -> bool:
 
 
 @contextlib.contextmanager
-def _using(variables: Mapping[str, str | None]) -> Iterator[None]:
+def using_environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set variables for the block, and have Ray heed them."""
     with override_environment(variables):
         _reload_settings()
         yield

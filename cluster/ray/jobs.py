@@ -17,7 +17,7 @@ from ...core.errors import ClusterError, SettingError, hide_credentials
 from ..launch.node_state import NodeState, read_token, token_environment
 from ..launch.nodes import find_node
 from ..launch.tls import derive_from_token, probe_tls
-from .private_home import override_environment
+from .connection import using_environment
 
 _INSTALL = "pip install 'stampflow[jobs]'"
 _REQUEST_DEADLINE_S = 60.0
@@ -144,7 +144,7 @@ def open_jobs(url: str | None, token_file: Path | None) -> Iterator[Jobs]:
     from ray.exceptions import AuthenticationError
 
     try:
-        with override_environment(variables), _securing(url, token) as (secure_url, verify):
+        with using_environment(variables), _securing(url, token) as (secure_url, verify):
             yield Jobs(_connect(secure_url, verify))
     except AuthenticationError:
         raise _wrong_token(url) from None

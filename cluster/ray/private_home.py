@@ -22,7 +22,8 @@ _CLEANUP_SCRIPT = """
 read -r _
 sleep 3
 for pid in $(find /proc/[0-9]*/fd -lname "$0/*" | cut -d/ -f3 | uniq); do
-    grep -q ^ray:: "/proc/$pid/comm" && kill -9 "$pid"
+    grep -qE '^ray::|/ray/.*agent(/main)?[.]py' "/proc/$pid/comm" "/proc/$pid/cmdline" &&
+        kill -9 "$pid"
 done
 rm -rf -- "$0"
 """
