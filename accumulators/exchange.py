@@ -1,5 +1,6 @@
 """`Exchange`: the collective operations that training is written in."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -41,7 +42,8 @@ class Exchange:
 
     def sum(self, values: Array) -> Array:
         """All-reduce: return the sum of every rank's small int64 array."""
-        return self.reduce_scatter([np.array(values, np.int64, order="C")] * self.size)
+        own = np.array(values, np.int64, order="C")
+        return own if self.size == 1 else self.reduce_scatter([own] * self.size)
 
     def sum_floats(self, columns: Sequence[Floats]) -> Floats:
         """Return the sum of each column over the rows of all ranks: exact, then rounded once."""
@@ -49,7 +51,7 @@ class Exchange:
 
     def max(self, values: Array) -> Array:
         """Return the elementwise maximum of every rank's array. A NaN wins."""
-        maxima: Array = np.maximum.reduce(self.all_gather(values))
+        maxima: Array = functools.reduce(np.maximum, self.all_gather(values))
         return maxima
 
     def all_gather(self, values: Array) -> list[Array]:

@@ -47,7 +47,7 @@ class WeightedRows:
             return sum_to_limbs(values if self._weights is None else values * self._weights[rows])
 
         blocks = self._pool.map(sum_block, range(0, max(self._n_rows, 1), _BLOCK_ROWS))
-        (total,) = round_limbs(self._exchange.sum(np.sum(blocks, axis=0))[None])
+        (total,) = round_limbs(self._exchange.sum(functools.reduce(np.add, blocks))[None])
         return float(total / self.total)
 
     def mean_by_output(self, values: Floats2) -> Floats:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..accumulators.exchange import Exchange
-from ..core.cpu.jit import Floats, Floats2, Ints, Ints2
+from ..core.cpu.jit import Floats, Floats2, Ints, Ints2, Out, kernel
 from ..core.errors import TrainingError
 from ..core.hashing import derive_key
 from ..objectives.base import Objective
@@ -38,7 +38,7 @@ class BoostingLoop:
         """Grow a tree for each output, or one with vector leaves, and add them to the scores."""
         self._round, backend, width = round_index, self._backend, self._plan.tree_width
         peaks, seed = backend.compute_gradients(), self._settings.seed
-        self._check_divergence(peaks, _MAX_GRADIENT)
+        self._check_divergence(peaks.max(), _MAX_GRADIENT)
         backend.sample_rows(derive_key(seed, "subsample", round_index))
         backend.reweight_gradients()
         grow = self._grow_by_layers if self._settings.layer_by_layer else self._grow
@@ -58,17 +58,17 @@ class BoostingLoop:
         """Grow a whole tree on the round's gradients."""
         key = derive_key(self._settings.seed, "rounding", self._round, output)
         scale, n_channels = self._backend.quantize_gradients(key)
-        self._grower.grow(n_channels)
-        structure = self._grower.structure
+        structure = self._grower.grow(n_channels)
         covers, values = self._fit_nodes(structure)
         return Tree(number, output, structure, _read_gains(structure, scale), covers, values)
 
     def _grow_by_layers(self, number: int, output: int) -> Tree:
         """Grow a tree on new gradients at each depth. A child adds a step to its parent's value."""
+        self._grower.plant_root()
         backend, structure = self._backend, self._grower.structure
         gains, values = np.zeros(1), np.zeros((1, 1))
         for depth in range(self._settings.depth_limit):
-            self._check_divergence(backend.compute_gradients(), _MAX_GRADIENT)
+            self._check_divergence(backend.compute_gradients().max(), _MAX_GRADIENT)
             backend.reweight_gradients()
             key = derive_key(self._settings.seed, "rounding", self._round, output, depth)
             scale, n_channels = backend.quantize_gradients(key)
@@ -94,14 +94,12 @@ class BoostingLoop:
         covers, steps = find_newton_steps(sums, scale, self._plan)
         if self._objective.refits:
             steps = average_upwards(structure, covers, self._backend.refit_leaves(len(local_sums)))
-        limit = self._objective.largest_step
-        with np.errstate(over="ignore"):
-            values = self._settings.learning_rate * np.clip(steps, -limit, limit)
-        self._check_divergence(values, _MAX_LEAF_VALUE)
-        return covers, values
+        peak = _scale_steps(self._settings.learning_rate, self._objective.largest_step, steps)
+        self._check_divergence(peak, _MAX_LEAF_VALUE)
+        return covers, steps
 
-    def _check_divergence(self, values: Floats2, limit: float) -> None:
-        if not np.abs(values).max() < limit:
+    def _check_divergence(self, peak: float, limit: float) -> None:
+        if not peak < limit:
             raise TrainingError(
                 f"training diverged in round {self._round + 1}; lower learning_rate or raise l2"
             )
@@ -116,14 +114,42 @@ def _read_gains(structure: TreeStructure, scale: Scale) -> Floats:
 def find_newton_steps(sums: Ints2, scale: Scale, plan: TreePlan) -> tuple[Floats, Floats2]:
     """Return each node's cover and step. A row of `sums` has gradients and then hessians."""
     settings, width = plan.settings, plan.tree_width
+    if width == 1:
+        covers, steps = np.empty(len(sums)), np.empty((len(sums), 1))
+        _find_scalar_steps(sums, *scale, settings.l1, settings.l2, covers, steps)
+        return covers, steps
     gradients, hessians = sums[:, :width] / scale.gradient, sums[:, width:] / scale.hessian
     covers = sum(hessians.T[1:width], hessians[:, 0])
-    if width > 1:
-        return covers, solve_steps(np.hstack([-gradients, hessians]), width, settings.l2)
-    shrunk = np.clip(gradients, -settings.l1, settings.l1) - gradients
-    weights = hessians + settings.l2
-    with np.errstate(over="ignore"):
-        return covers, np.divide(shrunk, weights, out=np.zeros_like(weights), where=weights > 0)
+    steps = solve_steps(np.hstack([-gradients, hessians]), width, settings.l2)
+    return covers, np.ascontiguousarray(steps)
+
+
+@kernel
+def _find_scalar_steps(
+    sums: Ints2,
+    gradient_scale: float,
+    hessian_scale: float,
+    l1: float,
+    l2: float,
+    covers: Out[Floats],
+    steps: Out[Floats2],
+) -> None:
+    for node in range(len(sums)):
+        gradient, covers[node] = sums[node, 0] / gradient_scale, sums[node, 1] / hessian_scale
+        shrunk, weight = min(max(gradient, -l1), l1) - gradient, covers[node] + l2
+        steps[node, 0] = shrunk / weight if weight > 0 else 0.0
+
+
+@kernel
+def _scale_steps(rate: float, limit: float, steps: Out[Floats2]) -> float:
+    """Clip the steps and multiply them by the rate. Return the largest size, or infinity."""
+    peak = 0.0
+    for node in range(len(steps)):
+        for k in range(steps.shape[1]):
+            peak = np.inf if np.isnan(steps[node, k]) else peak
+            steps[node, k] = rate * min(max(steps[node, k], -limit), limit)
+            peak = max(peak, abs(steps[node, k]))
+    return peak
 
 
 def average_upwards(structure: TreeStructure, covers: Floats, leaf_values: Floats2) -> Floats2:

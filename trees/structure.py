@@ -41,14 +41,23 @@ class TreeStructure:
         return layers
 
     @functools.cached_property
+    def _lists(self) -> tuple[Ints, Ints, Ints]:
+        lists = np.empty((3, len(self.lefts)), np.int64)
+        n_splits = _list_nodes(self.lefts, lists)
+        return lists[0, : 2 * n_splits + 1], lists[1, :n_splits], lists[2, : n_splits + 1]
+
+    @property
     def nodes(self) -> Ints:
         """The nodes that the root leads to, in breadth-first order."""
-        order = np.empty(len(self.lefts), np.int64)
-        return order[: _list_nodes(self.lefts, order)]
+        return self._lists[0]
 
-    @functools.cached_property
+    @property
+    def parents(self) -> Ints:
+        return self._lists[1]
+
+    @property
     def leaves(self) -> Ints:
-        return np.asarray(self.nodes[self.lefts[self.nodes] == 0])
+        return self._lists[2]
 
     def sum_upwards(self, leaf_values: Array) -> Array:
         """Return for each node the sum of the (leaves, k) values of the leaves below it."""
@@ -110,15 +119,18 @@ def _pick_best(candidates: Ints3, best: Out[Ints2]) -> None:
 
 
 @kernel
-def _list_nodes(lefts: Ints, order: Out[Ints]) -> int:
-    """Write the nodes in breadth-first order, and return how many there are."""
-    order[0], done, count = 0, 0, 1
-    while done < count:
-        if lefts[order[done]]:
-            order[count], order[count + 1] = lefts[order[done]], lefts[order[done]] + 1
-            count += 2
+def _list_nodes(lefts: Ints, lists: Out[Ints2]) -> int:
+    """List all nodes, the parents and the leaves, breadth first. Return the number of parents."""
+    lists[0, 0], done, n_parents = 0, 0, 0
+    while done <= 2 * n_parents:
+        node = lists[0, done]
+        if lefts[node]:
+            lists[0, 2 * n_parents + 1], lists[0, 2 * n_parents + 2] = lefts[node], lefts[node] + 1
+            lists[1, n_parents], n_parents = node, n_parents + 1
+        else:
+            lists[2, done - n_parents] = node
         done += 1
-    return count
+    return n_parents
 
 
 @inline

@@ -247,6 +247,9 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
         helpers stop at their next `check_cancelled`.
         """
         pending = list(enumerate(items))[::-1]
+        if len(pending) == 1:
+            check_cancelled()
+            return [function(pending[0][1])]
         results: list[Any] = [None] * len(pending)
         errors: dict[int, Exception] = {}
 
@@ -263,10 +266,8 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
                     errors[index] = error
 
         has_left = threading.Event()
-        events, helpers = (
-            (*_cancel_events.get(), has_left),
-            range(1, min(self.threads, len(pending))),
-        )
+        events = (*_cancel_events.get(), has_left)
+        helpers = range(1, min(self.threads, len(pending)))
         try:
             futures = [self._helpers.submit(run_cancellable, events, drain) for _ in helpers]
             drain()

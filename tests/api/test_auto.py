@@ -33,11 +33,8 @@ def make_sales(n_rows=3000, seed=0):
     when = pd.Timestamp("2021-01-01") + pd.to_timedelta(rng.integers(0, 20_000, n_rows), "h")
     shop, item = rng.integers(0, 20, (2, n_rows))
     a, b = rng.uniform(1, 9, (2, n_rows))
-    y = (
-        3.0 * (when.day_of_week > 4)
-        + 2 * np.sin(shop * 7.0 * item + shop + item)
-        + np.sin(6 * a / b)
-    )
+    y = 2 * np.sin(shop * 7.0 * item + shop + item) + np.sin(6 * a / b)
+    y += 3 * (when.day_of_week > 4)
     columns = {"when": when, "shop": shop.astype(str), "item": np.char.add("i", item.astype(str))}
     table = pd.DataFrame(columns | {"a": a, "b": b, "y": y + 0.1 * rng.normal(size=n_rows)})
     table.loc[::50, ["when", "item", "a"]] = None

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from ...core.cpu.jit import Bytes2, Floats2, Ints, Ints2, Ints3
+from ...core.cpu.jit import Bytes2, Floats2, Ints, Ints2, Ints3, Out, kernel
 from ...objectives.base import Objective
 from ..structure import TreeStructure
 
@@ -41,16 +41,33 @@ class HistogramLayout(NamedTuple):
     offsets: Ints
     #: Rank `r` owns `features[rank_bounds[r] : rank_bounds[r + 1]]`.
     rank_bounds: Ints
+    #: For each feature: the start and size of its owner's share, and its offset and size there.
+    spans: Ints2
     #: Whether a histogram has a channel of row counts.
     counts_rows: bool
 
     @classmethod
     def make(cls, features: Ints, n_bins: Ints, n_ranks: int, counts_rows: bool) -> Self:
         """Give each rank a run of the features, with about as many bins as the others have."""
-        offsets = np.concatenate([[0], np.cumsum(n_bins[features])])
-        middles = (offsets[:-1] + offsets[1:]) / 2
-        rank_bounds = np.searchsorted(middles, np.linspace(0, offsets[-1], n_ranks + 1))
-        return cls(features, offsets, rank_bounds, counts_rows)
+        offsets, spans = np.zeros(len(features) + 1, int), np.empty((len(features), 4), int)
+        _lay_out(n_bins[features], offsets, rank_bounds := np.zeros(n_ranks + 1, int), spans)
+        return cls(features, offsets, rank_bounds, spans, counts_rows)
+
+
+@kernel
+def _lay_out(sizes: Ints, offsets: Out[Ints], rank_bounds: Out[Ints], spans: Out[Ints2]) -> None:
+    for j in range(len(sizes)):
+        offsets[j + 1] = offsets[j] + sizes[j]
+    n_ranks, stop = len(rank_bounds) - 1, 0
+    for rank in range(n_ranks):
+        # It owns the features whose middles lie in its part of the bins.
+        first, end = stop, 2 * offsets[-1] * (rank + 1)
+        while stop < len(sizes) and (offsets[stop] + offsets[stop + 1]) * n_ranks < end:
+            stop += 1
+        rank_bounds[rank + 1] = stop
+        for j in range(first, stop):
+            spans[j, 0], spans[j, 1] = offsets[first], offsets[stop] - offsets[first]
+            spans[j, 2], spans[j, 3] = offsets[j] - offsets[first], sizes[j]
 
 
 class NodeConstraints(NamedTuple):

@@ -16,7 +16,7 @@ def _sample_features(features: Ints, share: float, key: int) -> Ints:
     if share == 1:
         return features
     count = max(1, round(share * len(features)))
-    return features[np.sort(np.argsort(uniforms(key, 0, len(features)), kind="stable")[:count])]
+    return features[np.sort(uniforms(key, 0, len(features)).argsort(kind="stable")[:count])]
 
 
 def is_constrained(plan: TreePlan) -> bool:
@@ -40,6 +40,8 @@ class Constraints:
         is_sampled = self._level_share < 1 or self._node_share < 1
         self._limits_features = is_sampled or len(plan.interactions) > 0
         self._is_unconstrained = not (self._is_monotone or self._limits_features)
+        if self._is_unconstrained:
+            return
         self._keys = {0: key}
         self._bounds = np.array([[-np.inf, np.inf]])
         #: For each node, the groups of `interactions` that hold every feature above it.

@@ -41,20 +41,22 @@ class TreeGrower:
     def start_tree(self, outputs: slice, key: int) -> None:
         """Begin a tree for these outputs. `key` decides its samples of features."""
         self._constraints = Constraints(self._plan, key)
-        if not np.array_equal(features := self._constraints.features, self._features):
+        if (features := self._constraints.features).tobytes() != self._features.tobytes():
             self._features, counts_rows = features, self._plan.settings.min_leaf_rows > 1
             n_ranks = self._exchange.size
             self._layout = HistogramLayout.make(features, self._n_bins, n_ranks, counts_rows)
         self._backend.start_tree(outputs, self._layout)
+
+    def plant_root(self) -> None:
         self._n_nodes, self._newest = 1, np.zeros(1, np.int64)
         self._lefts, self._depths = np.zeros((2, _INITIAL_NODES), np.int64)
         self._splits = np.zeros((_INITIAL_NODES, self._n_fields), np.int64)
 
-    def grow(self, n_channels: int) -> None:
+    def grow(self, n_channels: int) -> TreeStructure:
         """Grow the whole tree, on gradients with that many channels. The rows end in its leaves."""
         if whole := self._backend.grow_whole():
-            self._lefts, self._splits, self._n_nodes = whole.lefts, whole.splits, len(whole.lefts)
-            return
+            return whole
+        self.plant_root()
         self._reset_histograms(n_channels)
         pending, max_leaves = self._search_unpaired(self._newest), self._plan.settings.max_leaves
         while max_leaves is None and len(pending):
@@ -66,11 +68,12 @@ class TreeGrower:
             if not len(unexpanded):  # Undo the splits that the order did not reach.
                 lefts, self._lefts[:] = self._lefts[order], 0
                 self._lefts[order] = lefts
-                return
+                break
             self._expand(unexpanded[: self._batch_size])
+        return self.structure
 
     def add_layer(self, n_channels: int) -> Ints:
-        """Split the newest leaves once, on new gradients. Return those that had a split."""
+        """Split the root or the newest leaves, on new gradients. Return those that had a split."""
         self._reset_histograms(n_channels)
         nodes, first = self._search_unpaired(self._newest), self._n_nodes
         if len(nodes):

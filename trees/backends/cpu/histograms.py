@@ -47,14 +47,10 @@ class HistogramBuilder:
             self._gathered = np.empty((pool.threads, MAX_CHUNK_ROWS), np.int64)
 
     def set_layout(self, layout: HistogramLayout) -> None:
-        cuts, n_owned = layout.offsets[layout.rank_bounds], np.diff(layout.rank_bounds)
-        starts, sizes = np.repeat(cuts[:-1], n_owned), np.repeat(np.diff(cuts), n_owned)
-        offsets, n_bins = layout.offsets[:-1] - starts, np.diff(layout.offsets)
-        # For each feature: the start and size of its owner's share, and its offset and size there.
-        spans, is_wide = np.stack([starts, sizes, offsets, n_bins], axis=1), n_bins > N_BINS
+        spans, is_wide = layout.spans, layout.spans[:, 3] > N_BINS
         self._spans, self._wide_spans = spans[~is_wide], spans[is_wide]
         narrow, self._wide = layout.features[~is_wide], layout.features[is_wide]
-        self._layout, self._cuts = layout, cuts.tolist()
+        self._layout, self._cuts = layout, layout.offsets[layout.rank_bounds].tolist()
         if not isinstance(columns := self._rows.columns, SparseBins):
             n_whole, rest = divmod(max(len(narrow) - 1, 0), _STRIP)
             n_bytes = (n_whole * _STRIP + max(4, 1 << rest.bit_length())) * columns.shape[1]

@@ -72,8 +72,7 @@ class RowPartition:
 
     def route(self, structure: TreeStructure, leaf_ids: Indices) -> None:
         """Move the rows from the root down a finished tree, and write their leaf ids."""
-        nodes, lefts = structure.nodes, structure.lefts
-        self.split(nodes[lefts[nodes] > 0], lefts, structure.splits)
+        self.split(structure.parents, structure.lefts, structure.splits)
         self.write_leaf_ids(structure.leaves, leaf_ids)
 
     def count(self, nodes: Ints2) -> Ints2:

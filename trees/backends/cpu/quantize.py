@@ -34,9 +34,8 @@ TASK_ROWS = 8192
 
 def _fit_scale(derivatives: Derivatives, bits: int) -> Scale:
     """Return the scale that takes the largest gradient and hessian to just below 2**bits."""
-    peaks = derivatives.peaks.max(axis=0)
-    gradient, hessian = (math.ldexp(1.0, min(bits - math.frexp(peak)[1], 500)) for peak in peaks)
-    return Scale(gradient, hessian)
+    exponents = [bits - math.frexp(max(peaks))[1] for peaks in derivatives.peaks.T.tolist()]
+    return Scale(2.0 ** min(exponents[0], 500), 2.0 ** min(exponents[1], 500))
 
 
 class Quantizer:
@@ -104,7 +103,8 @@ class Quantizer:
         counts = np.zeros((self._pool.threads, 256), np.int64)
         self._pool.run(_count_gradients, packed, counts)
         total = self._exchange.sum(counts.sum(axis=0))
-        return bool((total + np.roll(total, 1)).max() > _CROWDED_SHARE * self._n_rows)
+        most = max((total[1:] + total[:-1]).max(), total[0] + total[-1])
+        return bool(most > _CROWDED_SHARE * self._n_rows)
 
 
 @kernel

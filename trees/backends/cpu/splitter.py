@@ -31,10 +31,10 @@ _Bounds = tuple[float, float, float]
 
 def list_features(layout: HistogramLayout, rank: int, bins: BinMapper, directions: Ints) -> Ints2:
     """Return a search's `features`, for all that a rank owns."""
-    first, stop = layout.rank_bounds[rank : rank + 2]
-    ids, offsets = layout.features[first:stop], layout.offsets[first : stop + 1]
-    columns = offsets[:-1] - offsets[0], np.diff(offsets), bins.is_categorical[ids], directions[ids]
-    return np.stack([ids, *columns], axis=1)
+    owned = slice(layout.rank_bounds[rank], layout.rank_bounds[rank + 1])
+    ids, spans = layout.features[owned], layout.spans[owned]
+    columns = ids, spans[:, 2], spans[:, 3], bins.is_categorical[ids], directions[ids]
+    return np.array(columns).T.copy()
 
 
 class Splitter:
