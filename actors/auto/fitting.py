@@ -9,6 +9,7 @@ from ...core.steps import Resume, State, Window
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import Shard, ShardCache
 from ...tables.trained_model import TrainedModel
+from ...trees.booster import Booster
 from ...trees.family import TreeFamily
 from ...trees.settings import BoostedTrees
 from .features.formulas import Formula
@@ -76,6 +77,8 @@ def fit_alone(settings: Any, schema: Schema, shards: dict[str, Shard], rows: Row
     resume = Resume(state.progress, learned)
     learner = family.make_learner(plan, schema, cache, rows.exchange, resume)
     commit = learner.run(Window(0, strategy.n_steps, saves=False))
+    if isinstance(learner, Booster):  # Its `collect` would count rows for an export to XGBoost.
+        return learner.assemble()
     state = replace(state, learned=strategy.merge(state, [commit]), progress=commit.progress)
     learner.measure()
     model: TrainedModel = strategy.finish(state, [learner.collect()])

@@ -205,3 +205,21 @@ def test_the_command_line_and_the_report_say_what_was_tried(tmp_path):
     assert result["measured_on"] == "valid"
     assert "calendar parts" in run_python("-m", "stampflow", "inspect", out).stdout
     assert "weekday(&lt;b&gt;)" in page.read_text()
+
+
+def test_the_best_effort_blends_a_network_where_that_is_better(tmp_path, monkeypatch):
+    shapes = dict(list(PORTFOLIOS["best"].shapes.items())[:2])
+    less = {"held_out_rows": 100, "rounds": 40, "member_rounds": 40, "members": 2}
+    networks = {"network": {"epochs": 12, "members": 3}}
+    best = dataclasses.replace(PORTFOLIOS["best"], shapes=shapes, networks=networks, **less)
+    monkeypatch.setitem(PORTFOLIOS, "best", best)
+    table = SALES.assign(y=np.sin(SALES["a"].fillna(0) + SALES["b"]) + SALES["b"])
+    model, rows = fit(table, "y", sf.Auto(effort="best")), LATER[:200]
+    assert "network" in list_kept(model)
+    assert model.metrics["rmse"] < min(trial["rmse"] for trial in model.inspect()["trials"])
+    recovered = lose_a_worker(table, "y", 3, settings=sf.Auto(effort="best"))
+    assert (recovered.recoveries, recovered.fingerprint) == (1, model.fingerprint)
+    scores = pickle.loads(pickle.dumps(model)).predict_raw(rows)
+    np.testing.assert_allclose(run_onnx(model, rows, tmp_path), scores, atol=1e-3)
+    with pytest.raises(sf.SettingError, match="this blend has a network"):
+        model.explain(rows)
