@@ -71,7 +71,7 @@ class NetworkSettings(ModelSettings):
 
     def build(self, inputs: "Inputs") -> "Symbol":
         """Return the scores of the rows."""
-        raise NotImplementedError
+        raise SettingError(f"a {type(self).__name__} cannot be a part of another network")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +90,8 @@ class MLP(NetworkSettings):
     holdout: float | None = setting(
         None,
         check_below_one,
-        "The share of its training rows that an MLP holds out to choose the best epoch. By "
-        "default, 0.1 for a table with ids and no early_stopping, and else 0.",
+        "The share of its rows that an MLP holds out to choose the best epoch, unless it has "
+        "early_stopping. By default, 0.1 for a table with ids, and else 0.",
     )
 
     def build(self, inputs: "Inputs") -> "Symbol":

@@ -34,6 +34,11 @@ class Holdout:
         """Whether the weights that are judged and kept are a running average."""
         return self.n_members > 1
 
+    @property
+    def trained_share(self) -> float:
+        """The share of the rows that a member learns from."""
+        return 1 - (self.share if self.n_members == 1 else 2 / self.n_members)
+
     def mark(self, places: Ints, n_rows: int) -> tuple[Array, Array]:
         """Return which members hold out each row, and whether it is scored after each epoch.
 
@@ -66,11 +71,9 @@ def choose_holdout(settings: NetworkSettings, schema: Schema, n_rows: int) -> Ho
     """Return what these settings hold out of this table, if anything."""
     if isinstance(settings, TabularNet):
         return Holdout(settings.members, patience=_PATIENCE)
-    if not isinstance(settings, MLP):
+    if not isinstance(settings, MLP) or settings.early_stopping is not None:
         return None
-    share = settings.holdout
-    if share is None and settings.early_stopping is None:
+    if (share := settings.holdout) is None:
         sizes = (len(feature.vocabulary or ()) for feature in schema.features)
-        has_ids = max(sizes) > max(_FEW_CATEGORIES, n_rows / _ENOUGH_ROWS)
-        share = _MLP_SHARE * has_ids
+        share = _MLP_SHARE * (max(sizes) > max(_FEW_CATEGORIES, n_rows / _ENOUGH_ROWS))
     return Holdout(share=share) if share else None

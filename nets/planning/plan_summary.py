@@ -13,7 +13,7 @@ from ...graph.runtime.communication import CommunicationOp, Send
 from ...graph.runtime.lowered import LoweredGraph
 from ...graph.runtime.memory import plan_memory
 from ...graph.runtime.schedule import make_schedule
-from ..settings import MLP, NetworkSettings
+from ..settings import MLP, NetworkSettings, TabularNet
 from .pipeline import count_in_flight
 from .plan import GRADIENT, IDS, Plan
 from .tracing import Role
@@ -55,6 +55,8 @@ def check_plan_fits(plan: Plan, settings: NetworkSettings, worker_limit: int) ->
     if isinstance(settings, MLP):
         name = "embedding_width" if largest.role is Role.SPARSE else "hidden"
         shrink = f"lower {name}, which is {getattr(settings, name)}"
+    elif isinstance(settings, TabularNet):
+        shrink = f"lower members or hidden, which are {settings.members} and {settings.hidden}"
     remedies = {
         "activations": f"lower batch_size, which is {plan.batching.batch_size:,}, or raise "
         f"micro_batches, or {shrink}",
@@ -98,13 +100,15 @@ def _describe_worker(plan: Plan, rank: int, parts: Sequence[LoweredGraph]) -> di
     sends = [e.operation for e in part.forward.effects + part.backward.effects]
     keys = itertools.product((GRADIENT, IDS), itertools.chain(*stage_plan.lookups.values()))
     sparse = count_bytes(tuple(part.backward.writes[prefix + key].type for prefix, key in keys))
+    # Beside those that train: the best, the average, and those set aside while that is scored.
+    n_copies = 2 + 2 * plan.holdout.averages if plan.holdout else 1
     n_subtrees, n_peers = len(grid.list_subtrees(replica)), grid.n_replicas - 1
     return {
         "rank": rank,
         "replica": replica,
         "stage": stage,
         "memory_bytes": {
-            "weights": _FLOAT_BYTES * sum(parameter.size for parameter in layout.parameters),
+            "weights": _FLOAT_BYTES * n_copies * sum(p.size for p in layout.parameters),
             "gradients": _FLOAT_BYTES * n_buffers * layout.size,
             "optimizer": _FLOAT_BYTES * n_states * (updated + sum(t.size for t in layout.tables)),
             "activations": _count_arena_bytes(part) * count_in_flight(plan.schedules[rank]),

@@ -88,6 +88,8 @@ class NetworkStrategy:
             digest.update(hash_table(self._traced.scaling.table).encode())
         settings["batch_size"] = self._batching.batch_size
         settings["micro_batches"] = self._batching.n_micro_batches
+        if "holdout" in settings:
+            settings["holdout"] = self._traced.holdout and self._traced.holdout.share
         for name in ("objective", "epochs", "stages", "schedule", "fn", "loss"):
             settings.pop(name, None)
         settings["the network or its first weights"] = {"hash": digest.hexdigest()}

@@ -135,13 +135,15 @@ def trace_network(
 
             losses = build_losses(graph.reshape(members, (-1, n_outputs)), repeat)
             losses = graph.reshape(graph.cast(losses, "float32"), (-1, settings.members))
-            losses = _leave_out(losses, read(HELD_OUT))
             watched = graph.concat([scores, graph.flatten(members)], 1)
         else:
             built = settings.build(Inputs(scaling))
             watched = scores = _check_row_values("fn", built, types, n_outputs)
             losses = _check_row_values("loss", build_losses(scores), types, 1)
-            losses = _leave_out(losses, read(HELD_OUT)) if holdout else graph.reshape(losses, -1)
+        if holdout:
+            losses = graph.mean(graph.where(read(HELD_OUT), 0, losses), 1) / holdout.trained_share
+        else:
+            losses = graph.reshape(losses, -1)
         if mean_weight is not None:
             losses = losses * graph.variable(WEIGHT, (None,))
         symbol = graph.group(graph.sum(losses), watched)
@@ -171,11 +173,6 @@ def _list_input_types(scaling: Scaling, holdout: Holdout | None) -> dict[str, Te
     if holdout:
         types[HELD_OUT] = TensorType((holdout.n_members,), "bool")
     return types
-
-
-def _leave_out(losses: Symbol, is_held: Symbol) -> Symbol:
-    """Return each row's mean of (rows, members) losses, with 0 for a member that holds it out."""
-    return graph.mean(graph.where(is_held, 0, losses), 1)
 
 
 def check_rows_apart(traced: TracedNetwork) -> None:
