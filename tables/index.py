@@ -1,5 +1,6 @@
 """The indexing pass: record-aligned chunks, their row counts, and evidence on each column."""
 
+import functools
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,16 @@ from ..core.errors import DataError, list_choices
 from ..core.tensors import Parcel
 from .formats import csv
 from .formats.arrays import to_arrow
-from .formats.chunks import Chunk, ChunkInfo, Mapper, Readable, Source, list_offsets, rows_per_batch
+from .formats.chunks import (
+    BlankRows,
+    Chunk,
+    ChunkInfo,
+    Mapper,
+    Readable,
+    Source,
+    list_offsets,
+    rows_per_batch,
+)
 from .formats.csv_edges import LAST_ROWS
 from .formats.memory import MemoryChunk
 from .formats.read_options import name_option
@@ -96,8 +106,8 @@ class TableIndex:
     stats: Mapping[str, Sequence[ColumnStats]]
     attached: Mapping[str, pa.Array] = field(default_factory=dict)
     sources: Sequence[Source] = ()
-    #: Lines of bare delimiters, which are not among the rows.
-    n_blank: int = 0
+    #: The files in which rows follow lines of bare delimiters, and no option says what those are.
+    gapped: Sequence[str] = ()
 
     @property
     def n_rows(self) -> int:
@@ -192,7 +202,7 @@ def index_table(
     remote_infos = iter(scanner.inspect(remote_tasks))
     pieces: list[Piece] = []
     stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
-    annotated, n_blank = [], 0
+    annotated, gapped = [], []
     for source, source_tasks, listed in zip(sources, tasks, asked, strict=True):
         infos = [next(remote_infos) if source.needs_scan else task.run() for task in source_tasks]
         offsets = list_offsets(source.name, infos)
@@ -205,8 +215,9 @@ def index_table(
         for name, more in _gather_stats(source, infos, offsets, listed):
             stats[name] += more
         annotated.append(_add_edge_rows(_add_notes(source, infos), infos, offsets))
-        n_blank += sum(chunk.n_blank for chunk in infos)
-    return TableIndex(pieces, stats, sources=annotated, n_blank=n_blank)
+        blank = functools.reduce(lambda b, i: b.extend(i.blank, i.n_rows), infos, BlankRows())
+        gapped += [source.name] * (blank.inner > 0 and source.options.keep_blank_rows is None)
+    return TableIndex(pieces, stats, sources=annotated, gapped=gapped)
 
 
 def _as_stored(source: Source, names: Sequence[str]) -> list[str]:
@@ -243,7 +254,7 @@ def _add_notes(source: Source, infos: Sequence[ChunkInfo]) -> Source:
     encoding = None if source.options.encoding else next(iter(encodings), source.encoding)
     if encoding not in (None, "utf-8"):
         notes.append(f"it is read as {encoding}")
-    if n_blank := sum(chunk.n_blank for chunk in infos):
+    if n_blank := sum(chunk.blank.total for chunk in infos):
         notes.append(csv.describe_blank_rows(n_blank))
     warnings = dict.fromkeys(text for chunk in infos for text in chunk.warnings)
     return replace(source, notes=tuple(notes), warnings=tuple(warnings), encoding=encoding)

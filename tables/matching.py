@@ -7,8 +7,8 @@ from numbers import Real
 
 from ..core.errors import DataError, SettingError, warn
 from .formats.chunks import Mapper, Source
-from .formats.csv import describe_blank_rows
 from .formats.memory import is_matrix
+from .formats.read_options import name_option
 from .formats.sources import list_columns, open_sources, rename
 from .index import Scanner, TableIndex
 from .schema.column_format import MISSING_WORDS, PLAIN, fold_name
@@ -107,8 +107,12 @@ def index_for_scoring(
     index = _index_as_trained(sources, roles, others, schema, scanner)
     for warning in index.list_guesses():
         warn(warning)
-    if index.n_blank:  # They get no predictions, which shifts those of the later lines.
-        warn(describe_blank_rows(index.n_blank))
+    if index.gapped:
+        raise DataError(
+            f"{index.gapped[0]} has lines of bare delimiters between its rows. If they got no "
+            "predictions, those of the later lines would shift. Say whether they are rows: "
+            f"{name_option('keep_blank_rows', True)}, or False (--no-keep-blank-rows)"
+        )
     return index, roles.names["offset"]
 
 

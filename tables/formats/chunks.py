@@ -40,6 +40,19 @@ class EdgeRow(NamedTuple):
     has_sole_word: bool
 
 
+class BlankRows(NamedTuple):
+    """Lines of bare delimiters, which are not among the rows."""
+
+    total: int = 0
+    #: Those that a row follows.
+    inner: int = 0
+
+    def extend(self, later: "BlankRows", n_rows: int) -> "BlankRows":
+        """Add those of the next part of the file, which has that many rows."""
+        inner = self.total + later.inner if n_rows else self.inner
+        return BlankRows(self.total + later.total, inner)
+
+
 @dataclass(frozen=True)
 class ChunkInfo:
     """What inspecting a chunk showed. Row numbers count from the chunk's start."""
@@ -52,8 +65,7 @@ class ChunkInfo:
     chunk: "Chunk | None" = None
     #: The encodings that its text was found to have.
     encodings: frozenset[str] = frozenset()
-    #: Lines of bare delimiters, which are not among its rows.
-    n_blank: int = 0
+    blank: BlankRows = BlankRows()
     warnings: tuple[str, ...] = ()
     edge_rows: Sequence[EdgeRow] = ()
 

@@ -17,7 +17,7 @@ from ..schema.column_stats import profile_strings, shift_rows
 from ..schema.kinds import ColumnStats
 from ..shards.batch import to_one_array
 from . import csv_cuts
-from .chunks import ChunkInfo, Columns, EdgeRow, FileChunk, Mapper, Source
+from .chunks import BlankRows, ChunkInfo, Columns, EdgeRow, FileChunk, Mapper, Source
 from .csv_cuts import Dialect
 from .csv_edges import LAST_ROWS, drop_footer, find_edge_rows
 from .csv_head import OPEN_QUOTE, find_layout
@@ -50,7 +50,7 @@ class CsvChunk(FileChunk):
         save: Callable[[int, Columns], object] | None = None,
     ) -> ChunkInfo:
         """Inspect the columns `names`. Pass each block's first row and `saved_names` to `save`."""
-        file, n_rows, n_blank, is_clean = self.file, 0, 0, True
+        file, n_rows, blank, is_clean = self.file, 0, BlankRows(), True
         parsed = list(dict.fromkeys([*names, *saved_names]))
         stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
         encodings, warnings, edge_rows = set(), set(), list[EdgeRow]()
@@ -58,7 +58,7 @@ class CsvChunk(FileChunk):
         try:
             for raw in self._blocks():
                 self._check_length(raw)
-                block, encoding, n_dropped = self._prepare(raw)
+                block, encoding, dropped = self._prepare(raw)
                 self._check_quotes(block)
                 table = self._parse(block, [*self._locate(parsed), *unnamed])
                 _check_no_header(table, names)
@@ -75,13 +75,13 @@ class CsvChunk(FileChunk):
                 }
                 rows = range(n_rows, n_rows + len(table))
                 edge_rows += find_edge_rows(block, rows, self.dialect, self.header)
-                n_rows, n_blank = rows.stop, n_blank + n_dropped
+                n_rows, blank = rows.stop, blank.extend(dropped, len(table))
                 is_clean &= block is raw
                 encodings.add(encoding)
         except BadRowError as error:
             return ChunkInfo(n_rows + error.args[0], {}, fault=error.args[1])
         detected, chunk = frozenset(filter(None, encodings)), replace(self, is_clean=is_clean)
-        info = ChunkInfo(n_rows, stats, None, chunk, detected, n_blank, tuple(sorted(warnings)))
+        info = ChunkInfo(n_rows, stats, None, chunk, detected, blank, tuple(sorted(warnings)))
         return replace(info, edge_rows=edge_rows[:1] + edge_rows[1:][-LAST_ROWS:])
 
     def parse(self, names: Sequence[str]) -> Iterator[Columns]:
@@ -124,14 +124,14 @@ class CsvChunk(FileChunk):
                     raise BadRowError(0, f"it never ends: {TOO_LONG}; check its quotes")
             yield rest
 
-    def _prepare(self, block: bytes) -> tuple[bytes, str | None, int]:
+    def _prepare(self, block: bytes) -> tuple[bytes, str | None, BlankRows]:
         """Return the block as Arrow needs it, its encoding, and the count of blank rows."""
-        n_blank = 0
+        blank = BlankRows()
         if len(self.header) > 1:
-            keeps = self.file.options.keep_blank_rows
-            block, n_blank = csv_cuts.drop_blanks(block, self.dialect, keeps_rows=keeps)
+            keeps = bool(self.file.options.keep_blank_rows)
+            block, blank = csv_cuts.drop_blanks(block, self.dialect, keeps_rows=keeps)
         try:
-            return *self.text.decode(block), n_blank
+            return *self.text.decode(block), blank
         except UnicodeDecodeError as error:
             length, _ = csv_cuts.whole_records(block[: error.start], self.dialect)
             reason = f"it is not {self.text.encoding or 'utf-8'} text; {NAME_IT}"

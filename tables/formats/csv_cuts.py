@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.cpu.jit import Bytes, Bytes2, Ints, Out, inline, kernel
+from .chunks import BlankRows
 
 RECORD_START, _FIELD_START, _UNQUOTED, QUOTED, _AFTER_QUOTE = _STATES = range(5)
 
@@ -81,20 +82,20 @@ def whole_records(
     return _walk(np.frombuffer(data, np.uint8), _transitions(dialect), first)
 
 
-def drop_blanks(data: bytes, dialect: Dialect, *, keeps_rows: bool) -> tuple[bytes, int]:
+def drop_blanks(data: bytes, dialect: Dialect, *, keeps_rows: bool) -> tuple[bytes, BlankRows]:
     """Take out padding, lines of spaces and, unless `keeps_rows`, lines of bare delimiters.
 
-    Return the number of the last too. If there is nothing to take out, `data` itself comes back.
+    Count the last too. If there is nothing to take out, `data` itself comes back.
     """
     raw, delimiter = np.frombuffer(data, np.uint8), ord(dialect.delimiter)
     if dialect.is_aligned:
         out = np.empty(len(raw), np.uint8)
-        return out[: _close_gaps(raw, _transitions(dialect), out)].tobytes(), 0
+        return out[: _close_gaps(raw, _transitions(dialect), out)].tobytes(), BlankRows()
     if not dialect.is_padded and not _may_have_blanks(raw, delimiter):
-        return data, 0
+        return data, BlankRows()
     out = np.empty(len(raw), np.uint8)
-    length, n_rows = _drop_blanks(raw, _transitions(dialect), delimiter, keeps_rows, out)
-    return data if length == len(data) else out[:length].tobytes(), n_rows
+    length, *counts = _drop_blanks(raw, _transitions(dialect), delimiter, keeps_rows, out)
+    return data if length == len(data) else out[:length].tobytes(), BlankRows(*counts)
 
 
 @inline
@@ -116,9 +117,9 @@ def _may_have_blanks(data: Bytes, delimiter: int) -> bool:
 @kernel
 def _drop_blanks(
     data: Bytes, transitions: Bytes2, delimiter: int, keeps_rows: bool, out: Out[Bytes]
-) -> tuple[int, int]:
-    """Write `data` less its blank lines. Return the length, and the lines of bare delimiters."""
-    state, length, first, n_rows = np.uint8(RECORD_START), 0, 0, 0
+) -> tuple[int, int, int]:
+    """Write `data` less its blank lines. Return the length, and the counts of `BlankRows`."""
+    state, length, first, n_rows, n_inner = np.uint8(RECORD_START), 0, 0, 0, 0
     has_value, has_fields = False, False
     for i in range(len(data) + 1):
         byte = data[i] if i < len(data) else np.uint8(10)
@@ -126,6 +127,7 @@ def _drop_blanks(
         if state == RECORD_START:
             if length > first and not has_value and not (has_fields and keeps_rows):
                 length, n_rows = first, n_rows + has_fields
+            n_inner = n_rows if has_value else n_inner
             has_value, has_fields = False, False
         elif byte == delimiter and state == _FIELD_START:
             has_fields = True
@@ -138,7 +140,7 @@ def _drop_blanks(
             length += 1
         if state == RECORD_START:
             first = length
-    return length, n_rows
+    return length, n_rows, n_inner
 
 
 @kernel

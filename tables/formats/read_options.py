@@ -90,7 +90,7 @@ class ReadOptions(SettingsBase):
         "The words for a missing value, in place of NA, null and their kin. With no words, NA is a "
         "category like any other. Among numbers it is always missing.",
     )
-    keep_blank_rows: bool = setting(False, _check_switch, "A line of bare delimiters is a row.")
+    keep_blank_rows: bool | None = setting(None, check_flag, "A line of bare delimiters is a row.")
     fill_absent: bool = setting(False, _check_switch, "A column that a file lacks is missing.")
 
     def __post_init__(self) -> None:

@@ -168,9 +168,11 @@ def test_windows_1252_is_read_with_a_warning_unless_it_is_named(clean, save):
 def test_rows_of_bare_delimiters(clean, save):
     path = save(CLEAN.replace("yes\n", "yes\n,,,,,\n", 1) + ',"", ,,,')
     assert fit(path, "y", TREES, workers=2).fingerprint == clean.fingerprint
-    with pytest.warns(sf.StampflowWarning, match="2 line.s. of bare delimiters.*--keep-blank-rows"):
-        assert len(clean.predict(path)) == 90
+    with pytest.raises(sf.DataError, match="bare delimiters between its rows.*--keep-blank-rows"):
+        clean.predict(path)
+    assert len(clean.predict(sf.Files(path, keep_blank_rows=False))) == 90
     assert len(clean.predict(sf.Files(path, keep_blank_rows=True))) == 92
+    assert len(clean.predict(save(CLEAN + ",,,,,\n" * 3))) == 90
 
 
 def test_no_header(clean, save):
