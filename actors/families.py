@@ -32,9 +32,7 @@ class ModelFamily(Protocol[_Settings, _Model]):
     It has no state. What a family cannot do raises a `SettingError` that says so.
     """
 
-    def check_job(
-        self, settings: _Settings, initial_settings: _Settings | None, *, has_offset: bool
-    ) -> None:
+    def check_job(self, settings: _Settings, initial_settings: _Settings | None) -> None:
         """Refuse what cannot be trained, before any data is read.
 
         `initial_settings` are those of the model to go on from, if there is one.

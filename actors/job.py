@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..accumulators.accumulator import AccumulatorRegistry
 from ..accumulators.exchange import Exchange
-from ..core.cpu.jit import Ints
+from ..core.cpu.jit import Array, Floats2, Ints
 from ..core.cpu.threads import ThreadPool, run_cancellable
 from ..core.errors import LinkError
 from ..core.hashing import derive_key, uniforms
@@ -26,10 +26,12 @@ from ..objectives import make_objective
 from ..tables.formats.chunks import ChunkInfo
 from ..tables.index import InspectTask, Piece
 from ..tables.schema.label_stats import LabelStats, TargetColumns
-from ..tables.schema.schema import Schema
+from ..tables.schema.schema import Column, Schema
 from ..tables.shards.digests import digest_shard
+from ..tables.shards.row_split import RowSplit
 from ..tables.shards.shard import Shard, ShardCache
 from ..tables.shards.spans import Span
+from ..tables.shards.targets import read_keys
 from ..tables.trained_model import score_shard
 from .families import find_family
 from .mesh import Mesh, Topology
@@ -57,7 +59,7 @@ class ShardId(NamedTuple):
     """Names the shard that a job needs of a table."""
 
     table: TableId
-    #: "train", "valid" or "evaluate".
+    #: "train", "evaluate", or that of a validation table.
     use: str
     #: All that decides its rows and how they are read, given the rank.
     key: Hashable
@@ -177,14 +179,34 @@ class Job:
         return self._learner.collect()
 
     def evaluate(
-        self, packed: PackedModel, settings: ObjectiveSettings
+        self, packed: PackedModel, settings: ObjectiveSettings, use: str = "evaluate"
     ) -> tuple[dict[str, float], Counter[str]]:
         """Return a model's metrics on all ranks' rows, and this rank's unseen categories."""
-        shard, target = self._data.shards["evaluate"], packed.schema.target
+        shard, target = self._data.shards[use], packed.schema.target
         targets = shard.read_targets(target)
         objective = make_objective(target, settings, targets, self._exchange, self._pool)
         scores, unseen = score_shard(packed.model, packed.schema, shard)
         return objective.measure(scores), unseen
+
+    def read_keys(
+        self, table: TableId, pieces: Sequence[Piece], column: Column, allows_missing: bool
+    ) -> list[Array]:
+        """Return what a split goes by, for each of these pieces."""
+        read = functools.partial(read_keys, column=column, allows_missing=allows_missing)
+        return self._pool.map(read, map(self._state.tables[table].spool.redirect, pieces))
+
+    def score_split(
+        self,
+        packed: PackedModel,
+        table: TableId,
+        pieces: Sequence[Piece],
+        columns: TargetColumns,
+        rows: RowSplit,
+    ) -> tuple[Ints, Floats2]:
+        """Return the positions and the scores of all those rows of these pieces that are chosen."""
+        shard = Shard(list(map(self._state.tables[table].spool.redirect, pieces)), self._pool)
+        positions = shard.keep(rows, columns.query)
+        return positions, score_shard(packed.model, packed.schema, shard, columns.offsets)[0]
 
     def start_scoring(
         self, packed: PackedModel, offsets: Sequence[str], rows: PredictionRows

@@ -4,22 +4,33 @@ import math
 import os
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from .actors.families import Settings
 from .cluster import Cluster
 from .cluster.driver import Callback
+from .cluster.loading import score_fold
 from .core.checks import check_integer
+from .core.cpu.jit import Floats2
 from .core.errors import DataError, SettingError, StampflowError
+from .core.files import as_archive_error, write_atomically
 from .core.hashing import derive_key
+from .core.peer_keywords import checks_keywords
 from .core.public import public
-from .dataset import choose_cluster
+from .dataset import choose_cluster, collect_stream
 from .model import Model
 from .progress import describe_metrics, say
+from .tables.schema.schema import ClassLabel
 from .tables.shards.row_split import RowSplit
 from .tables.table_spec import TableSpec
-from .training import borrow_training_data, check_share, resolve_settings, train
+from .tables.writing import encode_csv, encode_csv_header
+from .training import resolve_settings, train
+from .validation import borrow_training_data, check_share, check_split
 
 _STOPPING_SHARE = 0.1
 
@@ -27,9 +38,21 @@ _STOPPING_SHARE = 0.1
 @public
 @dataclass(frozen=True)
 class CrossValidation:
-    """What `cross_validate` returns. Model k was trained on all the folds but fold k."""
+    """What `cross_validate` returns. Model k was measured on fold k, and not trained on it."""
 
     models: tuple[Model, ...]
+    #: Each row's values, or (rows, classes) probabilities, from the model that did not see it. They
+    #: are in the table's order, and NaN for the earliest rows of a split by time.
+    predictions: Any = field(default=None, compare=False)
+    #: Each row's fold, counted from 0, or -1 if it has none.
+    folds: Any = field(default=None, compare=False)
+
+    @property
+    def classes(self) -> list[ClassLabel] | None:
+        """Those of all the models, in the order of the columns of `predictions`."""
+        first, *others = (model.classes or [] for model in self.models)
+        are_alike = all(other == first for other in others)
+        return (first if are_alike else sorted({*first}.union(*others))) or None
 
     @property
     def metrics(self) -> dict[str, list[float]]:
@@ -56,12 +79,15 @@ class CrossValidation:
         return f"<stampflow.CrossValidation: {len(self.models)} folds, {figures}>"
 
 
+@checks_keywords
 def cross_validate(
     data: Any,
     label: Any = None,
     model: "Settings | None" = None,
     *,
     folds: int = 5,
+    split: str = "random",
+    by: Any = None,
     seed: int = 0,
     cluster: Cluster | None = None,
     weight: Any = None,
@@ -71,6 +97,8 @@ def cross_validate(
     categorical: Sequence[str | int] | str = (),
     drop_missing_labels: bool = False,
     early_stopping: int | None = None,
+    metric: Any = None,
+    positive: Any = None,
     valid_fraction: float | None = None,
     callbacks: Sequence[Callback] | Callback = (),
     threads: int | None = None,
@@ -81,31 +109,35 @@ def cross_validate(
 ) -> CrossValidation:
     """Train a model for each fold on the other folds, and measure it on that one.
 
-    A hash of `seed` and a row's position in the table, or of its query, decides its fold. So the
-    result is the same on any workers, and for any cut of the table into files. The keywords that
-    are not listed here are those of `train`.
+    The result is the same on any workers, and for any cut of the table into files. The keywords
+    that are not listed here are those of `train`.
 
     Args:
-        folds: They are of about equal size, and are not stratified.
+        folds: They are of about equal size.
+        split: "random", which keeps queries whole; "stratified"; "group", which keeps the rows of
+            one `by` together; or "time", where each model trains on the rows before its fold.
+        by: A column's name, or an array. "stratified" takes the label by default.
         seed: Seeds the folds only, so that models of any seed can be compared on the same ones.
         early_stopping: It watches a part of each model's own rows, not the fold that scores it.
         valid_fraction: The size of that part; by default a tenth.
         checkpoint_dir: Each fold has a folder in it.
     """
     folds, seed = check_integer("folds", folds, 2, 10_000), check_integer("seed", seed, 0)
-    settings = resolve_settings(model, early_stopping)
+    shared = {"early_stopping": early_stopping, "metric": metric, "positive": positive}
+    settings = resolve_settings(model, **shared)
+    check_split(split, by)
     table = TableSpec(data, label, weight, offset, query, ignore, categorical, drop_missing_labels)
-    if valid_fraction is not None and settings.early_stopping is None:
+    # No choice may be made on the rows that score a model.
+    needs_own = settings.early_stopping is not None or settings.holds_out
+    if valid_fraction is not None and not needs_own:
         raise SettingError("valid_fraction is for early_stopping; the folds give the metrics")
     share = check_share(_STOPPING_SHARE if valid_fraction is None else valid_fraction)
     cluster, models = choose_cluster(data, cluster), list[Model]()
-    with borrow_training_data(table) as whole:
+    every_row, scored = RowSplit(seed, 0.0, 1.0, kind=split, by=by), []
+    with borrow_training_data(collect_stream(table)) as whole:
         for fold in range(folds):
-            valid = held_out = RowSplit(seed, fold / folds, (fold + 1) / folds)
-            if settings.early_stopping is not None:
-                valid = RowSplit(
-                    derive_key(seed, "early stopping", fold), 0.0, share, without=held_out
-                )
+            held_out, valid = _plan_fold(every_row, fold, folds, share)
+            valid = valid if needs_own else held_out
             try:
                 trained = train(
                     whole.train,
@@ -119,9 +151,11 @@ def cross_validate(
                     log=log,
                     quiet=quiet,
                 )
-                if valid is not held_out:
-                    metrics = trained._evaluate(whole.train, cluster, threads, rows=held_out)
-                    trained._run = {**trained._run, "metrics": metrics}
+                metrics, n_rows, *rows = trained._run_on(
+                    whole.train, cluster, threads, score_fold, held_out
+                )
+                trained._run = {**trained._run, "metrics": metrics}
+                scored.append(rows)
             except StampflowError as error:
                 error.add_note(f"This was in fold {fold + 1} of {folds}.")
                 raise
@@ -133,7 +167,31 @@ def cross_validate(
                 )
             if not quiet:
                 say(f"Fold {fold + 1} of {folds}: {describe_metrics(trained.metrics)}")
-    return CrossValidation(tuple(models))
+    return _add_predictions(CrossValidation(tuple(models)), n_rows, scored)
+
+
+def _plan_fold(whole: RowSplit, fold: int, n_folds: int, share: float) -> tuple[RowSplit, RowSplit]:
+    """Return a fold, and that share of its model's rows. Each leaves out what must not train."""
+    if whole.kind == "time":  # The first of one more parts only trains.
+        low, high = (fold + 1) / (n_folds + 1), (fold + 2) / (n_folds + 1)
+        held_out = replace(whole, low=low, high=high, without=replace(whole, low=high))
+        later = replace(whole, low=low)
+        return held_out, replace(whole, low=low - share * low, high=low, without=later)
+    held_out = replace(whole, low=fold / n_folds, high=(fold + 1) / n_folds)
+    seed = derive_key(whole.seed, "early stopping", fold)
+    return held_out, replace(whole, seed=seed, high=share, without=held_out)
+
+
+def _add_predictions(result: CrossValidation, n_rows: int, scored: list[Any]) -> CrossValidation:
+    """`scored` has each fold's positions and scores. A class that a model lacks gets 0."""
+    classes, folds = result.classes, np.full(n_rows, -1)
+    predictions: Floats2 = np.full((n_rows, len(classes or scored[0][1])), np.nan)
+    for fold, (model, (positions, scores)) in enumerate(zip(result.models, scored, strict=True)):
+        columns = list(map(classes.index, model.classes or ())) if classes else range(len(scores))
+        folds[positions], predictions[positions] = fold, 0.0
+        predictions[np.ix_(positions, columns)] = model._link_function.inverse(scores).T
+    values = predictions if predictions.shape[1] > 1 else predictions[:, 0]
+    return replace(result, predictions=values, folds=folds)
 
 
 def _name_folder(root: Any, fold: int) -> Any:
@@ -143,3 +201,17 @@ def _name_folder(root: Any, fold: int) -> Any:
     text = os.fspath(root)
     path, mark, options = text.partition("?") if "://" in text else (text, "", "")
     return f"{os.path.join(path, f'fold-{fold + 1}')}{mark}{options}"
+
+
+def write_predictions(result: CrossValidation, path: os.PathLike[str]) -> None:
+    """Write each row's fold and predictions, as Parquet or, unless its name says so, as CSV."""
+    target, outputs = result.models[0]._schema.target, np.atleast_2d(result.predictions.T)
+    names = [f"probability_{label}" for label in result.classes or ()]
+    names = names or [f"prediction_{name}" for name in target.output_names]
+    columns = [pa.array(array, mask=result.folds < 0) for array in (result.folds, *outputs)]
+    table = pa.table(columns, ["fold", *(names if len(names) > 1 else ["prediction"])])
+    with as_archive_error(f"write {path}"), write_atomically(path) as file:
+        if os.fspath(path).lower().endswith(".parquet"):
+            pq.write_table(table, file)
+        else:
+            file.writelines([encode_csv_header(table.column_names), encode_csv(columns)])

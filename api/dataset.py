@@ -53,7 +53,7 @@ class Dataset:
         table = TableSpec(
             data, label, weight, offset, query, ignore, categorical, drop_missing_labels
         )
-        handle = DatasetHandle(_collect_stream(table))
+        handle = DatasetHandle(collect_stream(table))
         with ProgressLogger() as logger, borrow_workers(cluster, threads, say) as workers:
             opened = Recovery(workers, logger).run_with_retries(handle.spool)
         self._handle: DatasetHandle | None = handle
@@ -97,7 +97,7 @@ class Dataset:
         return f"<stampflow.Dataset: {self._n_rows:,} rows, {len(self._features):,} features>"
 
 
-def _collect_stream(table: TableSpec) -> TableSpec:
+def collect_stream(table: TableSpec) -> TableSpec:
     """Read an Arrow stream, which may give its rows only once. Unlike a frame, it has no length."""
     if not hasattr(table.data, "__arrow_c_stream__") or hasattr(table.data, "__len__"):
         return table

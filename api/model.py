@@ -9,8 +9,8 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,12 +21,13 @@ from .cluster.datasets import DatasetHandle
 from .cluster.loading import evaluate_model
 from .cluster.recovery import Recovery
 from .core.archive import Archive, decode_archive, encode_archive, read_archive, write_archive
-from .core.checks import check_choice, number
+from .core.checks import check_choice, check_integer, number
 from .core.cpu.jit import Array, Floats2, announcing_compiles
 from .core.cpu.threads import ThreadPool, resolve_threads
 from .core.errors import ArchiveError, SettingError, UnknownOpError, warn
 from .core.files import as_archive_error, check_writable, write_atomically
 from .core.public import public
+from .core.settings import to_json_values
 from .core.tensors import hash_table
 from .dataset import borrow_dataset, choose_cluster, unwrap_table
 from .objectives.registry import check_stored_target, find_objective
@@ -36,11 +37,13 @@ from .tables.index import Scanner
 from .tables.matching import index_for_scoring
 from .tables.schema.schema import ClassLabel, Schema, describe_unseen
 from .tables.schema.serialization import restore_schema, store_schema
-from .tables.shards.row_split import RowSplit
 from .tables.shards.shard import Shard
 from .tables.table_spec import TableSpec
 from .tables.trained_model import TrainedModel, score_shard
+from .trees.model.ensemble import Ensemble
 from .trees.model.explainer import Explainer
+
+_Result = TypeVar("_Result")
 
 
 @public
@@ -65,6 +68,7 @@ class Model:
         self._packed, self._family = PackedModel(schema, learned), find_family(learned.family)
         self._link_function = find_objective(self.objective).link_function
         self._explainer: Explainer | None = None
+        self._shorter: tuple[int, Model] | None = None
 
     @property
     def objective(self) -> str:
@@ -72,7 +76,7 @@ class Model:
 
     @property
     def classes(self) -> list[ClassLabel] | None:
-        """The class labels, sorted, and as they were in the table. None for regression."""
+        """The class labels as they were in the table: sorted, or with `positive` last."""
         return list(self._schema.target.classes) or None
 
     @property
@@ -94,6 +98,23 @@ class Model:
         metrics = self._run["metrics"]
         return {name: math.nan if value is None else value for name, value in metrics.items()}
 
+    @property
+    def history(self) -> dict[str, dict[str, list[float]]]:
+        """By validation table and metric, its value after each round or epoch of the job."""
+        return {
+            table: {name: np.array(values, float).tolist() for name, values in metrics.items()}
+            for table, metrics in self._run.get("history", {}).items()
+        }
+
+    @property
+    def best_round(self) -> int | None:
+        """The rounds or epochs after which the watched metric was best, if one was watched."""
+        return self._run.get("best_round")
+
+    @property
+    def _summary(self) -> dict[str, Any]:
+        return {name: value for name, value in self._run.items() if name != "history"}
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of all that was learned, and not of names, settings or how the job was run."""
@@ -106,12 +127,20 @@ class Model:
         parts += self._schema.target.quantiles
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
-    def predict(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
+    def predict(
+        self,
+        data: Any,
+        *,
+        offset: Any = None,
+        threads: int | None = None,
+        rounds: int | None = None,
+    ) -> Array:
         """Return each row's likeliest class, or its value; (rows, outputs) if it has several.
 
-        If training had offsets, `offset` is by default the same columns.
+        If training had offsets, `offset` is by default the same columns. With `rounds`, only the
+        trees of that many are used.
         """
-        predictions = self._link_function.inverse(self._score_table(data, offset, threads))
+        predictions = self._predict(data, offset, threads, rounds)
         if self.classes is None:
             return _by_rows(predictions)
         return np.asarray(self._classes[predictions.argmax(axis=0)])
@@ -121,15 +150,29 @@ class Model:
         classes = self._schema.target.classes
         return np.array(classes, object if isinstance(classes[0], str) else None)
 
-    def predict_proba(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
+    def predict_proba(
+        self,
+        data: Any,
+        *,
+        offset: Any = None,
+        threads: int | None = None,
+        rounds: int | None = None,
+    ) -> Array:
         """Return probabilities of shape (rows, classes), in the order of `classes`."""
         if self.classes is None:
             raise SettingError(f"a {self.objective} model has no probabilities; use predict")
-        return _by_rows(self._link_function.inverse(self._score_table(data, offset, threads)))
+        return _by_rows(self._predict(data, offset, threads, rounds))
 
-    def predict_raw(self, data: Any, *, offset: Any = None, threads: int | None = None) -> Array:
+    def predict_raw(
+        self,
+        data: Any,
+        *,
+        offset: Any = None,
+        threads: int | None = None,
+        rounds: int | None = None,
+    ) -> Array:
         """Return the scores, before any sigmoid, softmax, `exp` or sorting of quantiles."""
-        return _by_rows(self._score_table(data, offset, threads))
+        return _by_rows(self._cut(rounds)._score_table(data, offset, threads))
 
     def evaluate(
         self,
@@ -149,24 +192,24 @@ class Model:
         `Dataset` is measured where its rows are.
         """
         with borrow_dataset(TableSpec(data, label, weight, offset, query)) as dataset:
-            return self._evaluate(dataset, choose_cluster(data), threads, drop_missing_labels)
+            cluster = choose_cluster(data)
+            return self._run_on(dataset, cluster, threads, evaluate_model, drop_missing_labels)
 
-    def _evaluate(
+    def _run_on(
         self,
         dataset: DatasetHandle,
         cluster: Cluster | None,
         threads: int | None,
-        drop_missing_labels: bool = False,
-        rows: RowSplit | None = None,
-    ) -> dict[str, float]:
+        function: Callable[..., _Result],
+        argument: Any,
+    ) -> _Result:
+        """Run `evaluate_model` or `score_fold` where the rows of a dataset are."""
         packed, settings = self._packed, self._settings.extract_objective()
         with (
             ProgressLogger() as logger,
             borrow_workers(cluster, threads, say, limits_libraries=False) as workers,
         ):
-            attempt = functools.partial(
-                evaluate_model, packed, settings, dataset, drop_missing_labels, logger, rows=rows
-            )
+            attempt = functools.partial(function, packed, settings, dataset, argument, logger)
             return Recovery(workers, logger).run_with_retries(attempt)
 
     def importance(self, kind: str = "gain") -> dict[str, float]:
@@ -228,7 +271,7 @@ class Model:
             "label": labels if len(labels) > 1 else labels[0],
             "classes": self.classes,
             **self._learned.summarize(),
-            **json.loads(to_json(self._run)),
+            **json.loads(to_json(self._summary)),
             "settings": self._store_settings(),
             "features": features,
         }
@@ -289,6 +332,21 @@ class Model:
         }
         return Archive("model", info, tables | self._learned.store())
 
+    def _predict(self, data: Any, offset: Any, threads: int | None, rounds: int | None) -> Floats2:
+        return self._link_function.inverse(self._cut(rounds)._score_table(data, offset, threads))
+
+    def _cut(self, rounds: int | None) -> "Model":
+        """Return the model of the first rounds. The last one that was asked for is kept."""
+        if rounds is None:
+            return self
+        if not isinstance(self._learned, Ensemble):
+            raise SettingError(f"rounds is for BoostedTrees, not {type(self._settings).__name__}")
+        rounds = check_integer("rounds", rounds, 0, self._learned.n_rounds)
+        if (kept := self._shorter) is None or kept[0] != rounds:
+            learned = self._learned.keep_rounds(rounds)
+            kept = self._shorter = rounds, Model(self._schema, learned, self._settings, {})
+        return kept[1]
+
     def _score_table(self, data: Any, offset: Any, threads: int | None) -> Floats2:
         if offset is None and (values := self._schema.encode_few(data)) is not None:
             if threads is not None:
@@ -299,7 +357,7 @@ class Model:
             return _report_unseen(*score_shard(self._learned, self._schema, shard, offsets))
 
     def _store_settings(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(self._family.store_settings(self._settings))))
+        return dict(to_json_values(self._family.store_settings(self._settings)))
 
     def __getstate__(self) -> bytes:
         """Return the bytes of its saved file, whose format has a version."""

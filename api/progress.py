@@ -113,7 +113,8 @@ class ProgressLogger:
             self._bar.start()
 
     def _advance(self, step: int, loss: dict[str, float]) -> None:
-        named = {n if n == "batch_loss" else f"{self._measured_on} {n}": x for n, x in loss.items()}
+        is_plain = {name: name != "batch_loss" and "/" not in name for name in loss}
+        named = {f"{self._measured_on} " * is_plain[n] + n: x for n, x in loss.items()}
         figures, now = describe_metrics(named), time.monotonic()
         if not self._first_step:  # Its time says little, since kernels compile in it.
             self._first_step, self._began, self._last_line = step, now, now

@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import inspect
-import numbers
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .actors.families import Settings, find_family
@@ -16,19 +15,20 @@ from .cluster.driver import Callback, Driver, JobSpec
 from .cluster.loading import DataLoader, TrainingData
 from .core.checks import check_integer
 from .core.errors import SettingError
+from .core.peer_keywords import checks_keywords
 from .core.settings import ObjectiveSettings
-from .dataset import Dataset, borrow_dataset, choose_cluster
+from .dataset import choose_cluster
 from .model import Model, load
 from .objectives.registry import AUTO_OBJECTIVES, find_objective
 from .progress import ProgressLogger
 from .report import RunRecorder
 from .running import borrow_workers, exiting_on_sigterm
-from .tables.formats.sources import is_location
-from .tables.shards.row_split import RowSplit
 from .tables.table_spec import TableSpec
 from .trees import BoostedTrees
+from .validation import borrow_training_data, choose_valid
 
 
+@checks_keywords
 def train(
     data: Any,
     label: Any = None,
@@ -37,6 +37,8 @@ def train(
     cluster: Cluster | None = None,
     valid: Any = None,
     valid_fraction: float | None = None,
+    split: str = "random",
+    by: Any = None,
     weight: Any = None,
     offset: Any = None,
     query: Any = None,
@@ -44,6 +46,8 @@ def train(
     categorical: Sequence[str | int] | str = (),
     drop_missing_labels: bool = False,
     early_stopping: int | None = None,
+    metric: Any = None,
+    positive: Any = None,
     init_model: Model | str | os.PathLike[str] | None = None,
     callbacks: Sequence[Callback] | Callback = (),
     threads: int | None = None,
@@ -65,16 +69,19 @@ def train(
         model: Settings, such as `Auto()`, `TabularNet()` or, by default, `BoostedTrees()`.
         cluster: The workers to train on; by default, those of a `Dataset`, or this process.
         valid: A table or a `Dataset` to measure the model on, or a tuple `(data, label)`, which may
-            go on with its weight, offset and query.
+            go on with its weight, offset and query. A dict of those is reported by name, and its
+            last is watched.
         valid_fraction: Instead of `valid`, the share of `data` to hold out. A hash of the model's
             seed and of each row's position, or of its query, chooses the rows.
+        split: How else they can be chosen: "stratified", "group", or "time" for the latest.
+        by: The column, or an array, that `split` goes by. "stratified" takes the label by default.
         weight: Like `label`. A row of weight 0 is left out.
         offset: Like `label`. It is added to each row's score, in prediction too.
         query: Like `label`. For "lambdarank", it says which rows are ranked together.
         ignore: Columns that are not features, by name or by position.
         categorical: Columns to read as categories, whatever they hold. Text always is.
         drop_missing_labels: Leave out and count the rows with no label, rather than refuse them.
-        early_stopping: Sets the model's setting of this name.
+        early_stopping, metric, positive: Each sets the model's setting of its name.
         init_model: Trees, or their file, to add `rounds` more to. Its columns, categories and
             objective are kept, and by default its settings.
         callbacks: Each is called in this process as `callback(step, losses)`, after each round or
@@ -88,18 +95,21 @@ def train(
         quiet: Write no notices and no progress to standard error.
     """
     initial = load(init_model) if isinstance(init_model, str | os.PathLike) else init_model
-    settings = resolve_settings(
-        getattr(initial, "settings", None) if model is None else model, early_stopping
-    )
+    if model is None and isinstance(initial, Model):
+        model = dataclasses.replace(initial.settings, metric=metric or initial.settings.metric)
+    shared = {"early_stopping": early_stopping, "metric": metric, "positive": positive}
+    settings = resolve_settings(model, **shared)
+    valid = choose_valid(valid, valid_fraction, split, by, settings.seed)
     table = TableSpec(data, label, weight, offset, query, ignore, categorical, drop_missing_labels)
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        tables = enter(borrow_training_data(table, valid, valid_fraction, settings.seed))
+        tables = enter(borrow_training_data(table, valid))
         spec = _make_job_spec(tables, settings, initial, callbacks)
         checkpoint_every = _check_checkpoints(checkpoint_dir, checkpoint_every)
         recorder = enter(contextlib.closing(RunRecorder(report, tensorboard)))
-        logger = enter(ProgressLogger(log, spec.measured_on, quiet, recorder.record))
+        shown = tables.valid_name if spec.measured_on == "valid" else "train"
+        logger = enter(ProgressLogger(log, shown, quiet, recorder.record))
         workers = enter(borrow_workers(choose_cluster(data, cluster), threads, logger.say))
         checkpoints = None
         if checkpoint_dir is not None:
@@ -108,57 +118,23 @@ def train(
         spec = dataclasses.replace(spec, traces=recorder.is_on)
         result = Driver(spec, workers, logger, checkpoints, checkpoint_every).train()
         trained = Model(result.schema, result.model, settings, result.run, result.recoveries)
-        seconds = time.monotonic() - began
-        logger.event("finished", fingerprint=trained.fingerprint, seconds=seconds, **result.run)
+        ending = {"fingerprint": trained.fingerprint, "seconds": time.monotonic() - began}
+        logger.event("finished", **ending, **trained._summary)
         recorder.finish(trained, result.scored)
     return trained
 
 
-def resolve_settings(model: "Settings | None", early_stopping: int | None) -> Settings:
-    """Return the settings that the keywords `model` and `early_stopping` amount to."""
+def resolve_settings(model: "Settings | None", **keywords: Any) -> Settings:
+    """Return the settings that `model` and the keywords which set one of them amount to."""
     settings = BoostedTrees() if model is None else model
     if not isinstance(settings, ObjectiveSettings):
         raise SettingError(f"model must be settings such as BoostedTrees() or MLP(), not {model!r}")
-    if early_stopping is None:
-        return settings
-    if settings.early_stopping not in (None, early_stopping):
-        raise SettingError(
-            f"early_stopping is {early_stopping} here and {settings.early_stopping} in the model"
-        )
-    return dataclasses.replace(settings, early_stopping=early_stopping)
-
-
-@contextlib.contextmanager
-def borrow_training_data(
-    table: TableSpec, valid: Any = None, valid_fraction: Any = None, seed: int = 0
-) -> Iterator[TrainingData]:
-    """Yield the datasets that the keywords of `train` stand for. `seed` picks the held-out rows.
-
-    For a fold of a cross-validation, `valid` is those rows already.
-    """
-    with borrow_dataset(table) as train:
-        if train.table.label is None:
-            where = "" if train.table is table else ", and be given to the Dataset"
-            raise SettingError(f"label must be a column's name or an array{where}, not None")
-        if valid_fraction is not None:
-            valid = _hold_out(valid_fraction, valid, seed)
-        if valid is None or isinstance(valid, RowSplit):
-            yield TrainingData(train, valid)
-        else:
-            with borrow_dataset(_describe_valid(valid)) as other:
-                yield TrainingData(train, other)
-
-
-def check_share(fraction: Any) -> float:
-    if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
-        raise SettingError(f"valid_fraction must be above 0 and below 1, not {fraction!r}")
-    return float(fraction)
-
-
-def _hold_out(fraction: Any, valid: Any, seed: int) -> RowSplit:
-    if valid is not None:
-        raise SettingError("give valid (--valid) or valid_fraction (--valid-fraction), not both")
-    return RowSplit(seed, 0.0, check_share(fraction))
+    given = {name: value for name, value in keywords.items() if value is not None}
+    changed = dataclasses.replace(settings, **given) if given else settings
+    for name in given:
+        if (before := getattr(settings, name)) not in (None, now := getattr(changed, name)):
+            raise SettingError(f"{name} is {now} here and {before} in the model")
+    return changed
 
 
 def _make_job_spec(
@@ -179,9 +155,7 @@ def _make_job_spec(
     ranks = objective != "auto" and find_objective(objective).ranks_queries
     if ranks != (table.query is not None) and not (ranks and init_model):
         raise SettingError('objective="lambdarank" and query (--query) go together')
-    find_family(settings.family).check_job(
-        settings, init_model and init_model.settings, has_offset=table.offset is not None
-    )
+    find_family(settings.family).check_job(settings, init_model and init_model.settings)
     return JobSpec(data, settings, init_model._packed if init_model else None, callbacks)
 
 
@@ -207,20 +181,6 @@ def _check_init_model(model: Model, settings: Settings) -> None:
     if settings.objective_name not in allowed or settings.output_quantiles != quantiles:
         more = f" and the quantiles {list(quantiles)}" if quantiles else ""
         raise SettingError(f"init_model has the objective {model.objective!r}{more}; ask for that")
-
-
-def _describe_valid(valid: Any) -> TableSpec:
-    if isinstance(valid, list) and any(isinstance(item, tuple) for item in valid):
-        raise SettingError("valid takes one (data, label), not a list of them")
-    if isinstance(valid, list | tuple) and any(isinstance(item, Dataset) for item in valid):
-        raise SettingError(
-            "valid takes one Dataset, not several; training's loss is reported anyway"
-        )
-    if isinstance(valid, tuple) and not all(map(is_location, valid)):
-        if not 2 <= len(valid) <= 5:
-            raise SettingError("valid must be a table, or (data, label[, weight, offset, query])")
-        return TableSpec(*valid)
-    return TableSpec(valid)
 
 
 def _check_checkpoints(folder: object, every: object) -> int | None:

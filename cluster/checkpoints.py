@@ -18,7 +18,8 @@ from ..core.archive import Archive, NewerFormatError, decode_archive, encode_arc
 from ..core.errors import ArchiveError, SettingError, StampflowError
 from ..core.events import EventLogger
 from ..core.files import lock_file, looks_like_uri, write_atomically
-from ..core.steps import Progress, State
+from ..core.settings import to_json_values
+from ..core.steps import Point, Progress, State
 from ..core.storage import LOCAL, STORAGE_ERRORS, Uri, list_folder, map_requests, retry
 
 _NAME = re.compile(r"step-(\d+)-[0-9a-f]{8}\.checkpoint")
@@ -79,7 +80,7 @@ class Checkpoints:
         A setting that is newer than the checkpoint counts as having had its value in `defaults`.
         Code that it has no hash of counts as unchanged.
         """
-        self._identity = json.loads(json.dumps(identity))
+        self._identity = to_json_values(identity)
         with self._explaining("read"):
             names = self._list_names()
         problems, read = [], functools.cache(self._read)
@@ -144,13 +145,15 @@ class Checkpoints:
             # If someone has tidied a file of the chain away, a new chain begins.
             if only_appends and self._n_saved_rows and ours.issuperset(self._chain):
                 info["previous"], chain = self._chain[-1], [*self._chain, name]
-                archive = Archive(
-                    "checkpoint", info, {"learned": state.learned[self._n_saved_rows :]}, version=2
-                )
+                points = [p for p in state.history if p.step > (self.saved_step or 0)]
+                learned = state.learned[self._n_saved_rows :]
             else:
                 info["identity"], chain = self._identity, [name]
-                archive = Archive("checkpoint", info, {"learned": state.learned}, 1 + only_appends)
-            self._write(name, archive)
+                points, learned = list(state.history), state.learned
+            tables = {"learned": learned}
+            if points:
+                tables["history"] = pa.table([*zip(*points, strict=True)], list(Point._fields))
+            self._write(name, Archive("checkpoint", info, tables, 1 + only_appends))
             self._chain, self._n_saved_rows, self.saved_step = chain, len(state.learned), step
             # Another job on a store with no locks may have a chain of its own.
             is_free = self._lock is not None or not only_appends
@@ -256,4 +259,7 @@ def _to_state(chain: list[Archive]) -> State:
     info, progress = chain[-1].info, dict(chain[-1].info["progress"])
     progress["best_loss"] = math.inf if progress["best_loss"] is None else progress["best_loss"]
     learned = pa.concat_tables(archive.tables["learned"] for archive in chain)
-    return State(learned, Progress(**progress), **{name: info[name] for name in _PLAIN_FIELDS})
+    tables = (archive.tables["history"] for archive in chain if "history" in archive.tables)
+    history = tuple(Point(**row) for table in tables for row in table.to_pylist())
+    plain = {name: info[name] for name in _PLAIN_FIELDS}
+    return State(learned, Progress(**progress), history=history, **plain)

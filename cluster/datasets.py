@@ -10,9 +10,13 @@ import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from ..actors.job import Job, ShardId
 from ..actors.mesh import WorkerAddress
+from ..actors.scoring import PackedModel
 from ..actors.table_store import LOCAL_TABLES, TableId
+from ..core.cpu.jit import Array, Floats2, Ints
 from ..core.errors import DataError
 from ..core.storage import map_requests
 from ..tables.formats.chunks import ChunkInfo, FileChunk
@@ -21,6 +25,7 @@ from ..tables.index import InspectTask, Scanner, TableIndex
 from ..tables.matching import covers_schema, index_for_schema
 from ..tables.schema.label_stats import LabelStats, TargetColumns, merge_label_stats
 from ..tables.schema.schema import Schema
+from ..tables.shards.row_split import RowSplit
 from ..tables.table_spec import TableSpec
 from .preflight import check_nodes
 from .schemas import OpenedTable
@@ -65,6 +70,13 @@ class TableView:
             )
         return label_stats
 
+    def score(self, job: JobProxy, packed: PackedModel, rows: RowSplit) -> tuple[Ints, Floats2]:
+        """After `load`, return the positions of some rows in the table, and their scores."""
+        shards = (self.index.shard(rank, len(job)) for rank in range(len(job)))
+        calls = {r: (packed, self.id, own, self.columns, rows) for r, own in enumerate(shards)}
+        positions, scores = zip(*job.call(Job.score_split, calls), strict=True)
+        return np.concatenate(positions), np.concatenate(scores, axis=1)
+
 
 def _spool_table(job: JobProxy, table: TableId, index: TableIndex) -> None:
     """Have each rank keep the parsed rows of its shard, if the table is in files."""
@@ -85,6 +97,7 @@ class DatasetHandle:
         self._id = secrets.token_hex(8)
         self._opened: tuple[TableId, OpenedTable] | None = None
         self._views: dict[Hashable, TableView] = {}
+        self._keys: dict[tuple[str | None, bool], Array] = {}
         self._checked_workers: Sequence[WorkerAddress] = ()
         self._worker_groups: weakref.WeakSet[WorkerGroup] = weakref.WeakSet()
         self.close = weakref.finalize(self, _release, self._id, self._worker_groups)
@@ -144,6 +157,24 @@ class DatasetHandle:
             self._views[key] = TableView(table_id, index, columns)
         return self._views[key]
 
+    def read_keys(self, job: JobProxy, name: str | None, *, allows_missing: bool) -> Array:
+        """Return every row's value of a column, or a hash of its category. None is the label.
+
+        This is the one use for which the driver holds something of each row.
+        """
+        if (name, allows_missing) not in self._keys:
+            table_id, opened = self.open(job)
+            index, column = opened.typed_index, opened.find_column(name)
+            if column is None:
+                scanner = self._make_scanner(job)
+                table_id, (index, column) = scanner.table, opened.index_column(str(name), scanner)
+            _spool_table(job, table_id, index)
+            shards = (index.shard(rank, len(job)) for rank in range(len(job)))
+            calls = {r: (table_id, own, column, allows_missing) for r, own in enumerate(shards)}
+            parts = job.call(Job.read_keys, calls)
+            self._keys[name, allows_missing] = np.concatenate([*itertools.chain(*parts)])
+        return self._keys[name, allows_missing]
+
     def _can_reuse(self, index: TableIndex, schema: Schema, keep_order: bool | None) -> bool:
         has_one_order = len(index.sources) == 1 or isinstance(self.table.data, str | os.PathLike)
         is_in_order = has_one_order or keep_order in (None, self.table.has_arrays)
@@ -170,7 +201,7 @@ def _describe_reading(schema: Schema) -> Hashable:
     target = schema.target
     return (
         tuple((feature.name, feature.kind) for feature in schema.features),
-        (target.labels, target.classes),
+        (target.labels, target.classes, target.is_soft),
         (schema.weight, schema.offsets, schema.query, schema.matrix_width),
         frozenset(schema.column_formats.items()),
     )

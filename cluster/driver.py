@@ -14,11 +14,13 @@ from ..actors.scoring import PackedModel
 from ..core.errors import ClusterError, SettingError, TrainingError
 from ..core.events import EventLogger
 from ..core.settings import list_settings
-from ..core.steps import Commit, Resume, Scored, State, TrainingStrategy, Window
+from ..core.steps import VALID, Commit, Resume, Scored, State, TrainingStrategy, Window
 from ..objectives import find_objective
+from ..objectives.registry import check_target
 from ..tables.schema.schema import Schema, describe_unseen
 from ..tables.trained_model import TrainedModel
 from .checkpoints import CheckpointFolderError, Checkpoints
+from .history import find_best_step, tabulate_history
 from .loading import DataLoader, LoadedData, TrainingData
 from .preflight import check_arithmetic
 from .recovery import Recovery
@@ -38,6 +40,7 @@ _ROUNDING = 1e-4
 #: About this many scores are kept of a job that is traced.
 _SCORED_CELLS = 200_000
 
+Metrics = dict[str, float]
 #: Takes the steps so far and the latest losses. If it returns True, the job ends there.
 Callback = Callable[[int, dict[str, float]], bool | None]
 
@@ -142,7 +145,28 @@ class Driver:
             "metrics": metrics,
             "measured_on": self._spec.measured_on,
         }
+        run |= self._record_validation(job, PackedModel(data.schema, model), metrics, strategy)
         return TrainResult(data.schema, model, run, self._recovery.count, scored)
+
+    def _record_validation(
+        self, job: JobProxy, packed: PackedModel, metrics: Metrics, strategy: TrainingStrategy
+    ) -> dict[str, Any]:
+        """Return the history, the best round, and the metrics of each of several tables."""
+        state, data, initial = self._state, self._spec.data, self._spec.initial
+        assert state is not None
+        record: dict[str, Any] = {}
+        if state.history:
+            record["history"] = tabulate_history(state.history, strategy.period, data.name_part)
+        if best_step := find_best_step(state):
+            earlier = initial.model.summarize().get("rounds", 0) if initial else 0
+            record["best_round"] = earlier + best_step // strategy.period
+        if data.others:
+            arguments = packed, self._spec.settings.extract_objective()
+            record["metrics_by_table"] = {
+                name: job.call_all(Job.evaluate, *arguments, f"{VALID}:{name}")[0][0]
+                for name in data.others
+            } | {data.valid_name: metrics}
+        return record
 
     def _make_strategy(self, job: JobProxy, data: LoadedData) -> TrainingStrategy:
         """Tell the user what will be trained, and have its family plan the job."""
@@ -157,6 +181,11 @@ class Driver:
             f"{len(features):,} features ({n_categorical:,} categorical){classes}; "
             f"{len(job)} worker(s) of {self._workers.threads} thread(s)."
         )
+        if target.objective == "binary" and settings.positive is None and not target.is_soft:
+            self._logger.say(
+                f"The positive class is {target.classes[1]!r}; positive (--positive) chooses it."
+            )
+        check_target(settings, target)
         check_arithmetic(job, settings.rounds_like, self._logger)
         return find_family(settings.family).make_strategy(
             settings, initial and initial.model, schema, n_rows, job.on_workers, self._logger
@@ -216,8 +245,9 @@ class Driver:
             commits = job.call_all(Job.run, window)
             commit, seconds = _agree(commits, window), time.monotonic() - began
             learned = strategy.merge(state, commits)
+            history = *state.history, *(point for point in commit.curve if point.table != "train")
             self._state = state = State(
-                learned, commit.progress, commit.stopped, state.horizon, job.generation
+                learned, commit.progress, commit.stopped, state.horizon, job.generation, history
             )
             step = state.progress.step
             self._recovery.note_progress()
@@ -241,20 +271,23 @@ class Driver:
         return True
 
     def _warn_if_diverged(self, metrics: dict[str, float], schema: Schema) -> bool:
-        is_loss = find_objective(schema.target.objective).loss_sign > 0
-        for name, first in self._first_losses.items():
-            if is_loss and 0 < _DIVERGED * first < metrics.get(name, 0):
-                self._logger.warn(
-                    f"{name} rose from {first:.4g} to {metrics[name]:.4g} in training, so the "
-                    "model has diverged or overfitted; lower learning_rate, or use early_stopping"
-                )
-                return True
-        return False
+        objective = find_objective(schema.target.objective)
+        name, is_loss = objective.loss_name, objective.loss_sign > 0 and objective.knows_loss
+        first = self._first_losses.get(name, 0.0)
+        if has_diverged := is_loss and 0 < _DIVERGED * first < metrics[name]:
+            self._logger.warn(
+                f"{name} rose from {first:.4g} to {metrics[name]:.4g} in training, so the model "
+                "has diverged or overfitted; lower learning_rate, or use early_stopping"
+            )
+        return has_diverged
 
     def _warn_if_useless(self, metrics: dict[str, float], constant: float, schema: Schema) -> None:
         objective = find_objective(schema.target.objective)
-        name = objective.loss_name
-        if objective.loss_sign * (metrics[name] - constant) > _ROUNDING * abs(constant):
+        name, settings = objective.loss_name, self._spec.settings
+        # Class weights, or stopping by another metric, give up some of this loss on purpose.
+        is_aim = objective.knows_loss and getattr(settings, "class_weight", None) is None
+        is_aim &= settings.early_stopping is None or next(iter(settings.metrics), name) == name
+        if is_aim and objective.loss_sign * (metrics[name] - constant) > _ROUNDING * abs(constant):
             self._logger.warn(
                 f"the model is worse than a constant on the validation rows: its {name} is "
                 f"{metrics[name]:.5g}, and a constant's is {constant:.5g}. It has overfitted or "
@@ -264,7 +297,9 @@ class Driver:
 
     def _trace(self, commits: Sequence[Commit]) -> None:
         for point in commits[0].curve:
-            self._logger.event("measured", **point._asdict())
+            table = self._spec.data.name_part(point.table)
+            fields = {"table": table, "metric": point.metric, "value": point.value}
+            self._logger.event("measured", step=point.step, **fields)
         running, waiting = zip(*(commit.seconds for commit in commits), strict=True)
         self._logger.event("timed", running_s=running, waiting_s=waiting)
 

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,26 +12,30 @@ import pyarrow as pa
 from ..actors.families import Settings
 from ..actors.job import Job
 from ..actors.scoring import PackedModel
+from ..core.cpu.jit import Floats2, Ints
 from ..core.errors import SettingError
 from ..core.events import EventLogger
 from ..core.settings import ObjectiveSettings
+from ..core.steps import VALID
 from ..core.tensors import hash_table
 from ..objectives import find_objective
 from ..tables.formats.chunks import FileChunk
 from ..tables.formats.sources import list_columns, list_locations
-from ..tables.schema.label_stats import LabelStats, TargetColumns
+from ..tables.schema.label_stats import LabelRange, LabelStats, TargetColumns
 from ..tables.schema.schema import Schema, describe_unseen
 from ..tables.shards.digests import TARGET_NAMES
 from ..tables.shards.row_split import RowSplit
 from .datasets import DatasetHandle, TableView
 from .schemas import adopt_roles, check_column_lists
+from .splits import settle_split
 from .worker_group import JobProxy
 
-_TABLE_NAMES = {
-    "train": "the training table",
-    "valid": "the validation table",
-    "evaluate": "the table",
-}
+_SHARES = LabelRange(0, 1, "from 0 to 1, as binary's labels are when they have over two values")
+
+
+def _name_table(use: str) -> str:
+    names = {"train": "the training table", VALID: "the validation table", "evaluate": "the table"}
+    return names.get(use) or f"the validation table {use.partition(':')[2]!r}"
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,14 @@ class TrainingData:
     train: DatasetHandle
     #: Another table, or the rows of the training table to hold out.
     valid: DatasetHandle | RowSplit | None = None
+    #: What the user calls that one.
+    valid_name: str = VALID
+    #: Validation tables that are only reported, by their names.
+    others: Mapping[str, DatasetHandle] = field(default_factory=dict)
+
+    def name_part(self, use: str) -> str:
+        """Return the user's name for a validation table's shards."""
+        return self.valid_name if use == VALID else use.removeprefix(f"{VALID}:")
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ class LoadedData:
     """What the driver knows of a job's data, once the workers hold it."""
 
     schema: Schema
-    #: For "train" and any "valid".
+    #: For "train" and each validation table.
     label_stats: Mapping[str, LabelStats]
 
     def identify(self, job: JobProxy) -> dict[str, Any]:
@@ -66,9 +78,9 @@ class LoadedData:
             first_ids = np.cumsum([0, *job.call_all(Job.count_rows, use)])[:-1].tolist()
             arguments = {rank: (use, schema, first) for rank, first in enumerate(first_ids)}
             sums = np.sum(job.call(Job.digest, arguments), axis=0).tolist()
-            identity[f"the number of rows of {_TABLE_NAMES[use]}"] = label_stats.n_rows
+            identity[f"the number of rows of {_name_table(use)}"] = label_stats.n_rows
             for name, total, vocabulary in itertools.zip_longest(names, sums, vocabularies):
-                identity[f"{name} of {_TABLE_NAMES[use]}"] = {"hash": [total, vocabulary or None]}
+                identity[f"{name} of {_name_table(use)}"] = {"hash": [total, vocabulary or None]}
         return identity | {"the order of the features": {"hash": names}}
 
 
@@ -88,6 +100,7 @@ class DataLoader:
         train, valid = self.data.train, self.data.valid
         loader = _ShardLoader(job, self.logger, train.table.drop_missing_labels)
         train.attach(job)
+        valid = settle_split(valid, train, job) if isinstance(valid, RowSplit) else valid
         rows = replace(valid, inside=False) if isinstance(valid, RowSplit) else None
         if (initial := self.initial_schema) is None:
             opened = train.open(job)[1]
@@ -102,21 +115,25 @@ class DataLoader:
             schema = self._schema or opened.learn_schema(
                 view.columns, stats, self.settings, self.logger
             )
+            if schema.target.is_soft:
+                loader.load("train", view, replace(view.columns, label_range=_SHARES), rows)
         else:
             # New rounds can learn from a column that was empty.
             formats = {name: f for name, f in initial.column_formats.items() if not f.is_empty}
             initial = replace(initial, column_formats=formats)
             # Rows are held out by position, so the files are then sorted, as for a new model.
             keep_order = rows is None or train.table.has_arrays
-            view = train.view_by_schema(job, initial, _TABLE_NAMES["train"], keep_order=keep_order)
+            view = train.view_by_schema(job, initial, _name_table("train"), keep_order=keep_order)
             check_column_lists(train.table, initial, list_columns(view.index.sources))
             schema = adopt_roles(initial, view.columns)
             loader.load("train", view, _columns_for(view, schema), rows)
         self._schema = schema
+        for name, other in self.data.others.items():
+            loader.load_by_schema(f"{VALID}:{name}", other, schema)
         if isinstance(valid, RowSplit):
-            loader.load("valid", view, _columns_for(view, schema), valid)
+            loader.load(VALID, view, _columns_for(view, schema), valid)
         elif valid is not None:
-            valid_view = loader.load_by_schema("valid", valid, schema)
+            valid_view = loader.load_by_schema(VALID, valid, schema)
             parts = _list_parts(train, view), _list_parts(valid, valid_view)
             _refuse_overlap(*parts, stops_early=self.settings.early_stopping is not None)
         return LoadedData(schema, loader.label_stats)
@@ -146,8 +163,9 @@ def _refuse_overlap(
 
 def _columns_for(view: TableView, schema: Schema) -> TargetColumns:
     """Return the target columns of a table whose labels must fit a schema."""
-    label_range = find_objective(schema.target.objective).label_range
-    return replace(view.columns, categorical=(), label_range=label_range, target=schema.target)
+    target = schema.target
+    label_range = _SHARES if target.is_soft else find_objective(target.objective).label_range
+    return replace(view.columns, categorical=(), label_range=label_range, target=target)
 
 
 class _ShardLoader:
@@ -161,8 +179,8 @@ class _ShardLoader:
         self, use: str, view: TableView, columns: TargetColumns, rows: RowSplit | None = None
     ) -> LabelStats:
         columns = replace(columns, drop_missing_labels=self._drops, rows=rows)
-        stats = self.label_stats[use] = view.load(self._job, use, columns, _TABLE_NAMES[use])
-        name = _TABLE_NAMES[use] + (" (the rows chosen for it)" if rows else "")
+        stats = self.label_stats[use] = view.load(self._job, use, columns, _name_table(use))
+        name = _name_table(use) + (" (the rows chosen for it)" if rows else "")
         for warning in (*view.index.list_guesses(), *stats.review(name)):
             self._logger.warn(warning)
         return stats
@@ -172,7 +190,7 @@ class _ShardLoader:
     ) -> TableView:
         dataset.attach(self._job)
         keep_order = None if rows is None else dataset.table.has_arrays  # As for training.
-        view = dataset.view_by_schema(self._job, schema, _TABLE_NAMES[use], keep_order=keep_order)
+        view = dataset.view_by_schema(self._job, schema, _name_table(use), keep_order=keep_order)
         self._drops |= dataset.table.drop_missing_labels
         self.load(use, view, _columns_for(view, schema), rows)
         return view
@@ -185,12 +203,27 @@ def evaluate_model(
     drop_missing_labels: bool,
     logger: EventLogger,
     job: JobProxy,
-    rows: RowSplit | None = None,
 ) -> dict[str, float]:
     """Measure a model on a table, where that table's rows are."""
     loader = _ShardLoader(job, logger, drop_missing_labels)
-    loader.load_by_schema("evaluate", dataset, packed.schema, rows)
+    loader.load_by_schema("evaluate", dataset, packed.schema)
     results = job.call_all(Job.evaluate, packed, settings)
     if unseen := sum((counts for _, counts in results), Counter[str]()):
         logger.warn(describe_unseen(unseen))
     return results[0][0]
+
+
+def score_fold(
+    packed: PackedModel,
+    settings: ObjectiveSettings,
+    dataset: DatasetHandle,
+    rows: RowSplit,
+    logger: EventLogger,
+    job: JobProxy,
+) -> tuple[dict[str, float], int, Ints, Floats2]:
+    """Return the metrics on some rows, the table's length, and those rows' positions and scores."""
+    dataset.attach(job)
+    rows, loader = settle_split(rows, dataset, job), _ShardLoader(job, logger, False)
+    view = loader.load_by_schema("evaluate", dataset, packed.schema, rows)
+    metrics = job.call_all(Job.evaluate, packed, settings)[0][0]
+    return metrics, view.index.n_rows, *view.score(job, packed, rows)

@@ -13,7 +13,7 @@ from ..core.settings import ObjectiveSettings
 from ..objectives.registry import choose_target, find_objective
 from ..tables.formats.memory import is_matrix
 from ..tables.formats.sources import list_columns, open_sources, with_rows
-from ..tables.index import Scanner, TableIndex
+from ..tables.index import Scanner, TableIndex, index_table
 from ..tables.leaks import find_label_copies
 from ..tables.schema.classes import are_text, describe_merged_numbers, merge_classes
 from ..tables.schema.column_format import ColumnFormat
@@ -93,6 +93,21 @@ class OpenedTable:
                 f"with a categorical column such as {min(categorical)!r}, a sparse table is binned "
                 "as a dense one, which takes a byte or more for every cell"
             )
+
+    def index_column(self, name: str, scanner: Scanner) -> tuple[TableIndex, Column]:
+        """Return an index of one more column, of the same rows, and that column's kind."""
+        sources = self.index.sources
+        resolve_columns("by", [name], list_columns(sources))
+        index = index_table(sources, [name], scanner)
+        is_declared = name in self._categorical
+        kind = infer_kind(name, index.stats[name], categorical=is_declared)
+        formats = infer_formats(index.sources, index.stats, {name: kind}, {})
+        return index.with_formats(formats), Column(name, kind)
+
+    def find_column(self, name: str | None) -> Column | None:
+        """Return a feature or a label of `typed_index`. None stands for the first label."""
+        columns = *self._labels, *self._features
+        return next((column for column in columns if name in (None, column.name)), None)
 
     def retype_label(self, label_stats: LabelStats, settings: ObjectiveSettings) -> Column | None:
         """Return the label as text, if it names classes that would be merged as numbers."""

@@ -6,14 +6,16 @@ the fields, so a module that declares some imports NumPy, Numba and Arrow only i
 """
 
 import inspect
+import json
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, field, fields
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Union, get_args, get_origin
+from typing import Any, ClassVar, Self, Union, get_args, get_origin
 
-from .checks import Check, between, integer, number, to_python
+from .checks import Check, between, integer, number, one_of, to_python
 from .errors import SettingError
+from .peer_keywords import check_keywords
 
 
 def setting(default: Any, check: Check | None, help: str, *, commas: bool = False) -> Any:
@@ -55,6 +57,10 @@ class SettingsBase:
         ]
         cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "\nKeyword Args:", *entries])
 
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        check_keywords(cls.__name__, keywords, cls.__dataclass_fields__)
+        return super().__new__(cls)
+
     def __post_init__(self) -> None:
         for declared in list_settings(self):
             value, check = getattr(self, declared.name), declared.metadata["check"]
@@ -72,6 +78,51 @@ def _check_quantiles(name: str, value: Any) -> tuple[float, ...]:
     return quantiles
 
 
+@dataclass(frozen=True)
+class NotSaved:
+    """Stands in for a function in the settings of a model that was loaded."""
+
+    name: str
+
+    def __call__(self, *_: Any) -> Any:
+        raise SettingError(f"a saved model holds no code; pass the function {self.name} again")
+
+
+def name_function(function: Any) -> str:
+    if isinstance(function, NotSaved):
+        return function.name
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    return str(name).strip("<>")
+
+
+def to_json_values(settings: Any) -> Any:
+    """Return settings as JSON gives them back. Of a function, only the name is kept."""
+    return json.loads(json.dumps(settings, default=lambda f: {"function": name_function(f)}))
+
+
+def restore_function(stored: Any) -> Any:
+    """Return a stand-in for what `to_json_values` made of a function, or else the value."""
+    is_function = isinstance(stored, dict) and "function" in stored
+    return NotSaved(stored["function"]) if is_function else stored
+
+
+def _check_class(name: str, value: Any) -> str | float:
+    if not isinstance(value := to_python(value), str | int | float):
+        raise SettingError(f"{name} must be one of the label's values, not {value!r}")
+    return value
+
+
+def _check_metrics(name: str, value: Any) -> tuple[Any, ...] | None:
+    listed = value if isinstance(value, list | tuple) else [value]
+    metrics = list(map(restore_function, listed))
+    if not all(isinstance(metric, str) or callable(metric) for metric in metrics):
+        raise SettingError(f"{name} must be a name, a function or a list of those, not {value!r}")
+    names = [metric if isinstance(metric, str) else name_function(metric) for metric in metrics]
+    if twice := next((n for n in names if names.count(n) > 1), None):
+        raise SettingError(f"{name} has two that are called {twice!r}; give each its own name")
+    return tuple(metrics) or None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ObjectiveSettings(SettingsBase):
     """What a model is trained to minimise. Each family checks `objective` against the registry."""
@@ -80,9 +131,9 @@ class ObjectiveSettings(SettingsBase):
         "auto",
         None,
         "A loss, such as binary, multiclass, squared_error, absolute_error, huber, quantile, "
-        "poisson, gamma, tweedie or, for trees, lambdarank; or a function of (label, score) in "
-        "stampflow.graph ops. auto classifies text, boolean and two-valued labels, and regresses "
-        "on other numbers.",
+        "poisson, gamma, tweedie or, for trees, lambdarank, cox or aft; or a function of (label, "
+        "score), in stampflow.graph ops or giving gradients and hessians. auto classifies text, "
+        "boolean and two-valued labels, and regresses on other numbers.",
     )
     quantiles: Sequence[float] | float = setting(
         (0.5,), _check_quantiles, "For quantile: ascending, between 0 and 1."
@@ -90,9 +141,28 @@ class ObjectiveSettings(SettingsBase):
     huber_delta: float = setting(1.0, number(), "For huber: the error at which it turns linear.")
     tweedie_power: float = setting(1.5, between(1, 2), "For tweedie: the power of the variance.")
 
-    # Objectives read these two as well, but only trees make them settings.
+    ndcg_at: int = setting(
+        10, integer(1, 2**62), "For lambdarank: how many of a query's top rows count."
+    )
+    aft_distribution: str = setting(
+        "normal",
+        one_of("normal", "logistic", "extreme"),
+        "For aft: that of the logarithm of the time, normal, logistic or extreme.",
+    )
+    aft_scale: float = setting(1.0, number(), "For aft: the scale of that distribution.")
+    positive: Any = setting(
+        None, _check_class, "The positive one of two classes. By default, the last in sorted order."
+    )
+    metric: Sequence[Any] | str | Callable[..., float] | None = setting(
+        None,
+        _check_metrics,
+        "What to measure beside the loss, such as auc, pr_auc, f1 or r2, or a function of (labels, "
+        "predictions, weights). Early stopping watches the first.",
+        commas=True,
+    )
+
+    # Objectives read this as well, but only trees make it a setting.
     multiclass = "tree_per_class"
-    ndcg_at = 10
 
     def extract_objective(self) -> "ObjectiveSettings":
         """Return these settings without those of the subclass, which may hold the user's code."""
@@ -101,7 +171,15 @@ class ObjectiveSettings(SettingsBase):
 
     @property
     def objective_name(self) -> str:
-        return self.objective if isinstance(self.objective, str) else "custom"
+        """A function's is "custom", or "gradients" if it gives those and not a loss."""
+        objective = self.objective
+        return objective if isinstance(objective, str) else getattr(objective, "kind", "custom")
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """What `metric` lists, by name."""
+        listed: Any = self.metric or ()
+        return {m if isinstance(m, str) else name_function(m): m for m in listed}
 
     @property
     def output_quantiles(self) -> tuple[float, ...]:

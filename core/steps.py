@@ -10,6 +10,9 @@ import pyarrow as pa
 from .cpu.jit import Floats, Floats2
 from .tensors import Parcel
 
+#: The validation table that early stopping watches, among a rank's shards.
+VALID = "valid"
+
 
 @dataclass(frozen=True)
 class Window:
@@ -19,7 +22,7 @@ class Window:
     stop: int
     #: Whether the commit must hold all that it takes to go on from there.
     saves: bool = True
-    #: Whether it must also hold a `curve`, which costs a pass over the rows for each point.
+    #: Whether it must also trace the training loss, which costs a pass over the rows a point.
     traces: bool = False
 
 
@@ -42,10 +45,12 @@ class Progress:
 
 class Point(NamedTuple):
     step: int
-    #: "train" or "valid".
+    #: "train", `VALID`, or "valid:NAME" for another validation table.
     table: str
     metric: str
     value: float
+    #: If this metric is the one that is watched: 1, or -1 if more is better.
+    sign: float = 0.0
 
 
 class Scored(NamedTuple):
@@ -69,6 +74,7 @@ class Commit:
     digest: str
     #: This rank's part of what the window changed: new trees, or a network's state.
     learned: Parcel | None
+    #: The validation tables' metrics after each round or epoch, and what was traced.
     curve: Sequence[Point] = ()
     #: How long this rank ran the window, and how much of that it waited for its peers.
     seconds: tuple[float, float] = (0.0, 0.0)
@@ -85,6 +91,8 @@ class State:
     horizon: int = 0
     #: The generation that made the commit. Stamps after it are greater.
     generation: int = 0
+    #: The points of the validation tables.
+    history: tuple[Point, ...] = ()
 
 
 class Resume(NamedTuple):

@@ -28,7 +28,7 @@ class NetworkFamily:
     store_settings = staticmethod(store_settings)
     restore_settings = staticmethod(restore_settings)
 
-    def check_job(self, settings: object, initial_settings: object, *, has_offset: bool) -> None:
+    def check_job(self, settings: object, initial_settings: object) -> None:
         if initial_settings is not None:
             raise SettingError("init_model and model must both be trees, not networks")
 

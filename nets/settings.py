@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..core.checks import check_below_one, check_flag, check_integer, integer, number, one_of
 from ..core.errors import SettingError
-from ..core.settings import ModelSettings, ObjectiveSettings, setting, to_keywords
+from ..core.settings import (
+    ModelSettings,
+    NotSaved,
+    name_function,
+    restore_function,
+    setting,
+    to_keywords,
+)
 from .activations import ACTIVATIONS
 from .lr_schedules import Cosine
 from .optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, restore_optimizer, store_optimizer
@@ -57,14 +64,14 @@ class NetworkSettings(ModelSettings):
 
         super().__post_init__()
         check_objective(self)
-        if self.objective != "auto" and find_objective(self.objective_name).ranks_queries:
+        if self.objective != "auto" and not find_objective(self.objective_name).suits_networks:
             raise SettingError(f"only trees have the objective {self.objective!r}")
         if self.micro_batches and self.batch_size:
             check_integer("micro_batches", self.micro_batches, 1, self.batch_size)
 
     def __getstate__(self) -> dict[str, Any]:
         """Return its keywords, as values that name no inner class."""
-        return _store_functions(vars(self), lambda value: isinstance(value, _NotSaved))
+        return _store_functions(vars(self), lambda value: isinstance(value, NotSaved))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **_restore_functions(state))
@@ -157,24 +164,13 @@ class Network(NetworkSettings):
         return self.fn(inputs)
 
 
-@dataclass(frozen=True)
-class _NotSaved:
-    """Stands in for a function in the settings of a model that was loaded."""
-
-    name: str
-
-    def __call__(self, *_: Any) -> "Symbol":
-        raise SettingError(f"a saved model holds no code; pass the function {self.name} again")
+_NotSaved = NotSaved  # Pickles of 0.1.0 name it so.
 
 
 def store_settings(settings: NetworkSettings) -> dict[str, Any]:
     """Return the settings as JSON values. Of `fn` and `loss`, only the name is kept."""
     keywords = {name: value for name, value in to_keywords(settings).items() if name != "weights"}
     stored = _store_functions(keywords, callable)
-    # Version 0.1.0 knew these only for trees, and would refuse a network's file that had them.
-    for name in "quantiles", "huber_delta", "tweedie_power":
-        if stored[name] == getattr(ObjectiveSettings, name):
-            del stored[name]
     return stored | {"optimizer": store_optimizer(settings.optimizer)}
 
 
@@ -192,14 +188,12 @@ def _store_functions(keywords: dict[str, Any], is_dropped: Callable[[Any], bool]
     stored = keywords | {"objective": store_objective(keywords["objective"])}
     for key, value in stored.items():
         if is_dropped(value):
-            name = value.name if isinstance(value, _NotSaved) else getattr(value, "__name__", key)
-            stored[key] = {"function": name}
+            stored[key] = {"function": name_function(value)}
     return stored
 
 
 def _restore_functions(stored: dict[str, Any]) -> dict[str, Any]:
     from ..objectives.registry import restore_objective
 
-    keys = [key for key in ("fn", "loss") if isinstance(stored.get(key), dict)]
-    functions = {key: _NotSaved(stored[key]["function"]) for key in keys}
+    functions = {key: restore_function(stored[key]) for key in stored.keys() & {"fn", "loss"}}
     return stored | functions | {"objective": restore_objective(stored["objective"])}

@@ -1,6 +1,7 @@
 """`Objective`: all that Stampflow knows of a loss, in one class."""
 
 import abc
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
@@ -10,12 +11,13 @@ from ..accumulators.exchange import Exchange
 from ..core.cpu.intrinsics import float_to_bits, shared_range
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, inline, kernel
 from ..core.cpu.threads import ThreadPool
-from ..core.settings import ObjectiveSettings
+from ..core.settings import NotSaved, ObjectiveSettings
 from ..core.steps import Scored
 from ..tables.schema.label_stats import LabelRange
 from ..tables.schema.schema import Target
 from ..tables.shards.targets import Targets
 from .link_functions import Identity
+from .metrics.base import Metric, Predicted, call_function, compare_orders
 from .weighted_rows import WeightedRows
 
 if TYPE_CHECKING:
@@ -78,10 +80,15 @@ class Objective(abc.ABC):
     """
 
     name: ClassVar[str]
-    #: The metric that progress shows and early stopping watches.
+    #: The metric that stands for the loss. By default, early stopping watches it.
     loss_name: ClassVar[str]
     #: -1 if more of that metric is better.
     loss_sign: ClassVar[float] = 1.0
+    #: Whether that metric is the loss, and does not only stand in for one that is unknown.
+    knows_loss: ClassVar[bool] = True
+    #: The other metrics that it can have, and those that it has unasked.
+    metrics: ClassVar[Mapping[str, Metric]] = {}
+    default_metrics: ClassVar[tuple[str, ...]] = ()
     link_function: ClassVar[Identity] = Identity()
     #: The numbers that are allowed as labels, if not all are.
     label_range: ClassVar[LabelRange | None] = None
@@ -91,6 +98,8 @@ class Objective(abc.ABC):
     ranks_queries: ClassVar[bool] = False
     #: Whether predictions are in the unit of the labels, so that the two can be compared.
     predicts_labels: ClassVar[bool] = True
+    #: Whether a network can have it.
+    suits_networks: ClassVar[bool] = True
     #: The objective of XGBoost that predicts alike, if there is one.
     xgboost: ClassVar[XGBoostObjective | None] = None
     #: The settings that only this objective reads.
@@ -147,9 +156,6 @@ class Objective(abc.ABC):
     def _compute_loss(self, scores: Floats2) -> float:
         """Return the metric `loss_name` over all ranks, for scores that include the offsets."""
 
-    def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
-        return {self.loss_name: self._compute_loss(scores)}
-
     def refit(
         self, scores: Floats2, output: int, leaves: Ints, n_leaves: int, factors: Floats | None
     ) -> Floats:
@@ -181,8 +187,52 @@ class Objective(abc.ABC):
         return self._compute_loss(self._add_offsets(scores))
 
     def measure(self, scores: Floats2) -> dict[str, float]:
-        """Return every metric."""
-        return self._compute_metrics(self._add_offsets(scores))
+        """Return the loss, the default metrics, and those that the settings ask for."""
+        names = [self.loss_name] * (self.loss_name not in self.default_metrics)
+        return self._compute_all([*names, *self.default_metrics, *self._settings.metrics], scores)
+
+    def track(self, scores: Floats2) -> dict[str, float]:
+        """Return what is measured after each round: what the settings ask for, and the loss."""
+        return self._compute_all([*self._settings.metrics, self.loss_name], scores)
+
+    @property
+    def has_asked_metrics(self) -> bool:
+        return bool(self._settings.metric)
+
+    def find_sign(self, name: str) -> float:
+        """Return -1 if more of a metric is better, and else 1.
+
+        A function is tried on predictions that are right, and on the same ones in another order.
+        """
+        function = self._settings.metrics.get(name)
+        if not callable(function):
+            return self.loss_sign if name == self.loss_name else self.metrics[name].sign
+        if (is_greater := getattr(function, "greater_is_better", None)) is None:
+            right = self._rows.labels[: self._target.n_outputs]
+            right = right.repeat(self._target.n_outputs // len(right), axis=0)
+            if n_classes := len(self._target.classes):
+                is_right = right[0].round() == np.arange(n_classes)[:, None]
+                right = 0.02 / n_classes + 0.98 * is_right
+            is_greater = compare_orders(function, self._predict(right), classifies=self.classifies)
+        return -1.0 if is_greater else 1.0
+
+    def _compute_all(self, names: Sequence[str], scores: Floats2) -> dict[str, float]:
+        values, scores = {}, self._add_offsets(scores)
+        for name in dict.fromkeys(names):
+            if not callable(function := self._settings.metrics.get(name)):
+                values[name] = self._compute_named(name, scores)
+            elif not isinstance(function, NotSaved):
+                predicted = self._predict(self.link_function.inverse(scores))
+                values[name] = call_function(function, predicted, classifies=self.classifies)
+        return values
+
+    def _compute_named(self, name: str, scores: Floats2) -> float:
+        if name == self.loss_name:
+            return self._compute_loss(scores)
+        return self.metrics[name].compute(self._predict(self.link_function.inverse(scores)))
+
+    def _predict(self, predictions: Floats2) -> Predicted:
+        return Predicted(self._rows.labels, predictions, self._weighted, self._exchange)
 
     def list_scored(self, scores: Floats2) -> Scored:
         return Scored(self._add_offsets(scores), self._rows.labels, self._rows.weights)

@@ -1,27 +1,22 @@
-"""The log loss, for two classes or many, and the metrics of a classifier."""
+"""The log loss, for two classes or many."""
 
-import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..accumulators.exact import round_limbs, sum_to_limbs
 from ..accumulators.exchange import Exchange
 from ..core.cpu.intrinsics import shared_range, use_widest_vectors
-from ..core.cpu.jit import Array, Floats, Floats2, Ints, Ints3, Out, kernel
+from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, log, logs, softmax, softplus
+from ..core.steps import Scored
 from ..tables.shards.targets import Targets
 from .base import LEAST_HESSIAN, TASK_ROWS, LossInputs, Objective, XGBoostObjective, apply_weights
 from .link_functions import Logit
+from .metrics.of_classes import CLASS_METRICS
 
 if TYPE_CHECKING:
     from ..graph import Symbol
-
-_SAMPLES_PER_RANK = 256
-_BLOCK_ROWS = 1 << 16
-
-#: One class's scores, ascending, and their weights unless all are 1.
-_Side = tuple[Floats, Ints | None]
 
 
 def sum_classes(rows: Targets, n_classes: int, exchange: Exchange) -> Floats:
@@ -38,6 +33,8 @@ class Classification(Objective):
     loss_name = "log_loss"
     link_function = Logit()
     classifies = True
+    metrics = CLASS_METRICS
+    default_metrics = "auc", "log_loss", "accuracy"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -67,24 +64,6 @@ class Classification(Objective):
 
         return self._weighted.mean(compute_losses)
 
-    def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
-        """Return AUC, log loss and accuracy. Beyond two classes, AUC is the one-vs-rest mean."""
-        labels, probabilities = self._rows.labels[0], self.link_function.inverse(scores)
-        # A rank with no rows may not know whether the others have weights.
-        is_weighted = self._exchange.max(np.array([self._rows.weights is not None]))[0]
-        weights = self._weighted.integer_weights if is_weighted else None
-        classes = [1] if len(probabilities) == 2 else range(len(probabilities))
-        aucs = [global_auc(self._exchange, probabilities[k], labels == k, weights) for k in classes]
-        defined = [auc for auc in aucs if not math.isnan(auc)]
-        accuracy = self._weighted.mean(
-            lambda rows: 1.0 * (probabilities[:, rows].argmax(axis=0) == labels[rows])
-        )
-        return {
-            "auc": math.fsum(defined) / len(defined) if defined else math.nan,
-            "log_loss": self._compute_loss(scores),
-            "accuracy": accuracy,
-        }
-
 
 class Binary(Classification):
     name = "binary"
@@ -95,6 +74,31 @@ class Binary(Classification):
         from ..graph import sigmoid_cross_entropy
 
         return sigmoid_cross_entropy(inputs.scores, inputs.labels)
+
+
+class SoftBinary(Binary):
+    """`Binary` for labels between 0 and 1. A row is measured as two, one of each class."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        shares = np.hstack([1 - self._rows.labels[0], self._rows.labels[0]])
+        labels = np.repeat([[0.0, 1.0]], self._rows.n_rows, axis=1)
+        rows = Targets(labels, shares * np.tile(self._weighted.list_weights(), 2))
+        target = replace(self._target, is_soft=False)
+        self._twin = Binary(target, self._settings, rows, self._exchange, self._pool)
+
+    def base_score(self) -> Floats:
+        start = self._twin.base_score()
+        return start if self._rows.offsets is None else self._optimize_constant(start)
+
+    def list_scored(self, scores: Floats2) -> Scored:
+        return self._twin.list_scored(np.tile(self._add_offsets(scores), 2))
+
+    def _compute_loss(self, scores: Floats2) -> float:
+        return self._twin._compute_loss(np.tile(scores, 2))
+
+    def _compute_named(self, name: str, scores: Floats2) -> float:
+        return self._twin._compute_named(name, np.tile(scores, 2))
 
 
 class Multiclass(Classification):
@@ -168,50 +172,3 @@ def _differentiate(
                     g[i] = p - (1.0 if y[i] == k else 0.0)
                     h[i] = max(factor * p * (1.0 - p), LEAST_HESSIAN)
             apply_weights(g, h, w, peaks[thread, k])
-
-
-def global_auc(exchange: Exchange, scores: Floats, positive: Array, weights: Ints | None) -> float:
-    """Return the exact AUC, or NaN if a class is absent. A tie counts as one half.
-
-    Each rank takes one range of scores, so equal scores meet on one rank. Weights are integers, so
-    the weight below a score does not depend on where the ranges were cut.
-    """
-    masks = positive, ~positive
-    sides = [_sort(scores[rows], None if weights is None else weights[rows]) for rows in masks]
-    if exchange.size > 1:
-        sampled = scores[:: max(1, len(scores) // _SAMPLES_PER_RANK)]
-        samples = np.sort(np.concatenate(exchange.all_gather(np.ascontiguousarray(sampled))))
-        splitters = samples[np.arange(1, exchange.size) * len(samples) // exchange.size]
-        sides = [_deal(exchange, side, splitters) for side in sides]
-    own_totals = [len(values) if masses is None else masses.sum() for values, masses in sides]
-    totals = np.stack(exchange.all_gather(np.array(own_totals)))
-    (positives, masses), (negatives, negative_masses) = sides
-    running = None if negative_masses is None else np.concatenate([[0], negative_masses.cumsum()])
-    limbs, earlier = sum_to_limbs(np.empty(0)), totals[: exchange.rank, 1].sum()
-    for start in range(0, len(positives), _BLOCK_ROWS):
-        rows = slice(start, start + _BLOCK_ROWS)
-        ranks = [negatives.searchsorted(positives[rows], side) for side in ("left", "right")]
-        below, up_to = ranks if running is None else running[np.array(ranks)]
-        beaten = (earlier + below) + 0.5 * (up_to - below)
-        limbs += sum_to_limbs(beaten if masses is None else beaten * masses[rows])
-    (area,) = round_limbs(exchange.sum(limbs)[None])
-    pairs = float(totals[:, 0].sum()) * float(totals[:, 1].sum())
-    return min(1.0, float(area) / pairs) if pairs else math.nan
-
-
-def _sort(scores: Floats, weights: Ints | None) -> _Side:
-    """Return scores in ascending order, with their weights. It may sort `scores` in place."""
-    if weights is None:
-        scores.sort()
-        return scores, None
-    order = np.argsort(scores)
-    return scores[order], weights[order]
-
-
-def _deal(exchange: Exchange, side: _Side, splitters: Floats) -> _Side:
-    scores, weights = side
-    cuts = np.searchsorted(scores, splitters)
-    scores = np.concatenate(exchange.all_to_all(np.split(scores, cuts)))
-    if weights is not None:
-        weights = np.concatenate(exchange.all_to_all(np.split(weights, cuts)))
-    return _sort(scores, weights)

@@ -1,5 +1,6 @@
 """A loss that the user wrote in graph ops. Autodiff gives its gradient and its hessian."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from ..graph import Symbol
 from ..graph.ir.code_hash import hash_custom_ops
 from ..graph.ir.scopes import fresh_name_scope
 from .base import LossInputs, Objective, XGBoostObjective, copy_weighted
+from .metrics.of_values import VALUE_METRICS
 
 _INPUTS = "label", "score"
 
@@ -23,6 +25,8 @@ class TracedLoss:
 
     name: str
     symbol: Symbol
+
+    kind = "custom"
 
     @classmethod
     def trace(cls, function: Callable[..., Any]) -> "TracedLoss":
@@ -36,7 +40,8 @@ class TracedLoss:
             except (TypeError, AttributeError, ValueError) as error:
                 raise SettingError(
                     f"the objective {name} failed on the symbols (label, score); it must be "
-                    f"written in stampflow.graph ops: {error}"
+                    "written in stampflow.graph ops, or return gradients and hessians for NumPy "
+                    f"arrays: {error}"
                 ) from error
         if not isinstance(symbol, Symbol) or len(symbol) != 1:
             raise SettingError(
@@ -56,8 +61,9 @@ class TracedLoss:
     def store(self) -> dict[str, str]:
         return {"name": self.name, "graph": self.symbol.to_json()}
 
-    def hash_custom_ops(self) -> dict[str, Any]:
-        return hash_custom_ops(self.symbol.heads)
+    def identify(self) -> dict[str, Any]:
+        digest = hashlib.sha256(self.symbol.to_json().encode()).hexdigest()
+        return {"the loss": {"hash": digest}, **hash_custom_ops(self.symbol.heads)}
 
     def check(self, n_labels: int) -> None:
         """Refuse a loss in which rows meet: it would depend on how they are sharded."""
@@ -101,6 +107,7 @@ class Custom(Objective):
     loss_name = "loss"
     takes_several_labels = True
     predicts_labels = False
+    metrics = VALUE_METRICS
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -32,7 +32,7 @@ class LambdaRank(Objective):
     # A grade's gain is `2**grade - 1`.
     label_range = LabelRange(0, 31, "a grade from 0 to 31")
     ranks_queries = True
-    predicts_labels = False
+    suits_networks = predicts_labels = False
     setting_names = ("ndcg_at",)
 
     def __init__(self, *args: Any) -> None:

@@ -1,6 +1,5 @@
 """Finding an objective by its name, and checking that it suits the settings and the labels."""
 
-import hashlib
 import math
 from collections.abc import Callable, Sequence, Set
 from typing import Any
@@ -8,13 +7,15 @@ from typing import Any
 from ..accumulators.exchange import Exchange
 from ..core.cpu.threads import ThreadPool
 from ..core.errors import DataError, SettingError, list_choices
-from ..core.settings import ObjectiveSettings
+from ..core.settings import ModelSettings, NotSaved, ObjectiveSettings
 from ..tables.limits import MAX_CLASSES
 from ..tables.schema.kinds import Kind
-from ..tables.schema.schema import ClassLabel, Column, Target
+from ..tables.schema.schema import SURVIVAL, ClassLabel, Column, Target
 from ..tables.shards.targets import Targets
-from . import classification, ranking, regression  # noqa: F401 - importing them registers them.
+from . import ranking, regression, survival  # noqa: F401 - importing them registers them.
 from .base import OBJECTIVES, Objective
+from .classification import SoftBinary
+from .gradients import GradientFunction
 
 #: The objectives that "auto" chooses from.
 AUTO_OBJECTIVES = "binary", "multiclass", "squared_error"
@@ -31,22 +32,21 @@ def find_objective(name: str) -> type[Objective]:
 
 def list_objectives() -> list[str]:
     """Return the names that the setting `objective` takes."""
-    return ["auto", *(name for name in OBJECTIVES if name != "custom")]
+    return ["auto", *(name for name in OBJECTIVES if name not in ("custom", "gradients"))]
 
 
 def make_objective(
     target: Target, settings: ObjectiveSettings, rows: Targets, exchange: Exchange, pool: ThreadPool
 ) -> Objective:
-    return find_objective(target.objective)(target, settings, rows, exchange, pool)
+    kind = SoftBinary if target.is_soft else find_objective(target.objective)
+    return kind(target, settings, rows, exchange, pool)
 
 
 def check_objective(settings: ObjectiveSettings) -> None:
     """Refuse an unknown objective, or the settings of another one. A function is traced."""
     objective = settings.objective
     if callable(objective):
-        from .custom import TracedLoss
-
-        object.__setattr__(settings, "objective", TracedLoss.trace(objective))
+        object.__setattr__(settings, "objective", _wrap_function(objective))
     elif objective not in list_objectives():
         hint = list_choices(str(objective), list_objectives())
         raise SettingError(f"there is no objective {objective!r}; {hint}")
@@ -54,6 +54,44 @@ def check_objective(settings: ObjectiveSettings) -> None:
         for name in other.setting_names if owner != objective else ():
             if getattr(settings, name) != getattr(ObjectiveSettings, name):
                 raise SettingError(f"{name} is for objective={owner!r}, not {settings.objective!r}")
+    names = {name: None for kind in OBJECTIVES.values() for name in (kind.loss_name, *kind.metrics)}
+    _check_metrics(settings, [*names, "loss"], "there is no metric")
+
+
+def _wrap_function(function: Any) -> Any:
+    """Return a function as a `GradientFunction` or a `TracedLoss`, unless it is one."""
+    if hasattr(function, "identify"):
+        return function
+    if found := GradientFunction.recognize(function):
+        return found
+    from .custom import TracedLoss
+
+    return TracedLoss.trace(function)
+
+
+def _check_metrics(settings: ObjectiveSettings, names: Sequence[str], refusal: str) -> None:
+    for name, metric in settings.metrics.items():
+        if isinstance(metric, str) and name not in names:
+            raise SettingError(f"{refusal} {name!r}; {list_choices(name, names)}")
+
+
+def check_target(settings: ModelSettings, target: Target) -> None:
+    """Refuse settings that do not suit what is to be predicted."""
+    objective, metrics = find_objective(target.objective), list(settings.metrics.values())
+    refusal = f"the objective {target.objective!r} has no metric"
+    _check_metrics(settings, sorted({objective.loss_name, *objective.metrics}), refusal)
+    if callable(settings.metrics.get(objective.loss_name)):
+        raise SettingError(f"the loss is called {objective.loss_name}; rename the metric function")
+    if settings.positive is not None and _find_positive(settings.positive, target) != 1:
+        raise SettingError(f"the positive class must be {target.classes[1]!r} for this model")
+    if settings.early_stopping is not None and metrics and isinstance(metrics[0], NotSaved):
+        metrics[0]()
+    chooses = settings.early_stopping is not None or settings.holds_out
+    if chooses and not metrics and not objective.knows_loss:
+        raise SettingError(
+            f"the objective {settings.objective} gives gradients and no loss, so validation needs "
+            'a metric, such as "rmse" or a function of (labels, predictions, weights)'
+        )
 
 
 def store_objective(objective: Any) -> Any:
@@ -63,15 +101,14 @@ def store_objective(objective: Any) -> Any:
 
 def identify_objective(objective: Any) -> dict[str, Any]:
     """Return what a checkpoint must know of a function. A name is in the schema."""
-    if not callable(objective):
-        return {}
-    digest = hashlib.sha256(objective.store()["graph"].encode()).hexdigest()
-    return {"the loss": {"hash": digest}, **objective.hash_custom_ops()}
+    return dict(objective.identify()) if callable(objective) else {}
 
 
 def restore_objective(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored
+    if "gradients" in stored:
+        return GradientFunction.restore(stored)
     from .custom import TracedLoss
 
     return TracedLoss.restore(stored)
@@ -100,13 +137,37 @@ def choose_target(
     objective = find_objective(name)
     if more_labels and not objective.takes_several_labels:
         raise DataError(f"the {name} objective takes one label, not {len(columns)}")
+    if name in SURVIVAL and len(columns) > 2:
+        raise DataError(f"the {name} objective takes one label or two, not {len(columns)}")
+    is_many = label.kind is Kind.NUMBER and (labels is None or len(labels) > 2)
+    if name == "binary" and is_many and all(0 <= float(x) <= 1 for x in labels or ()):
+        return Target(label, name, (0, 1), is_soft=True)
     if objective.classifies:
         classes = _list_classes(label, name, labels, is_float)
+        positive = settings.positive
+        if positive is not None and not _find_positive(positive, Target(label, name, classes)):
+            classes = classes[::-1]
         names = tuple(c.strip() for c in classes if isinstance(c, str))
         return Target(label, name, classes, class_names=() if names == classes else names)
     if text := next((column for column in columns if column.kind is Kind.TEXT), None):
         raise DataError(f"the label {text.name!r} holds text, and {name} needs numbers")
     return Target(label, name, (), tuple(more_labels), settings.output_quantiles)
+
+
+def _find_positive(positive: Any, target: Target) -> int:
+    """Return the position of a class. Text, as from a flag, can stand for a number or a boolean."""
+    if target.objective != "binary":
+        raise SettingError(f"positive is for two classes, and the objective is {target.objective}")
+    for position, label in enumerate(target.classes):
+        spellings = [label, str(label).strip()]
+        if not isinstance(label, str):
+            spellings += [str(label).lower(), f"{label:g}"]
+        if positive in spellings:
+            return position
+    raise SettingError(
+        f"positive is {positive!r}, and the classes of {target.label.name!r} are "
+        f"{target.classes[0]!r} and {target.classes[1]!r}"
+    )
 
 
 def _list_classes(

@@ -2,8 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ..core.cpu.portable import exp, exps, logs
 from ..tables.schema.label_stats import LabelRange
 from .base import LEAST_HESSIAN, TASK_ROWS, LossInputs, Objective, XGBoostObjective, apply_weights
 from .link_functions import Log, Sorted
+from .metrics.of_values import VALUE_METRICS, mean_of
 from .weighted_rows import WeightedRows
 
 if TYPE_CHECKING:
@@ -26,10 +26,12 @@ _HUBER, _PINBALL, _DEVIANCE = range(3)
 
 
 class Regression(Objective):
-    """A loss on numbers. With several outputs, each metric is the mean over them."""
+    """A loss on numbers. With several outputs, it is the mean over them."""
 
     takes_several_labels = True
     has_outliers = True
+    metrics = VALUE_METRICS
+    default_metrics: ClassVar[tuple[str, ...]] = "rmse", "mae"
 
     @abc.abstractmethod
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
@@ -50,25 +52,7 @@ class Regression(Objective):
         self._pool.run(_differentiate, *rule, *inputs, gradients, hessians, peaks)
 
     def _compute_loss(self, scores: Floats2) -> float:
-        return self._mean(self._compute_row_losses, scores)
-
-    def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
-        predict = self.link_function.inverse
-        errors = {
-            "rmse": math.sqrt(self._mean(lambda s, y: np.square(predict(s) - y), scores)),
-            "mae": self._mean(lambda s, y: np.abs(predict(s) - y), scores),
-        }
-        return errors if self.loss_name in errors else super()._compute_metrics(scores) | errors
-
-    def _mean(self, function: Callable[[Floats2, Floats2], Floats2], scores: Floats2) -> float:
-        """Return the mean of `function(scores, labels)` over the outputs and all ranks' rows."""
-
-        def sum_outputs(rows: slice) -> Floats:
-            with np.errstate(over="ignore", invalid="ignore"):
-                first, *others = function(scores[:, rows], self._rows.labels[:, rows])
-                return np.asarray(sum(others, first))
-
-        return self._weighted.mean(sum_outputs) / len(scores)
+        return mean_of(self._compute_row_losses, scores, self._rows.labels, self._weighted)
 
 
 class SquaredError(Regression):
@@ -197,6 +181,7 @@ class Quantile(RobustRegression):
     link_function = Sorted()
     takes_several_labels = False
     setting_names = ("quantiles",)
+    default_metrics = ()
     has_outliers = False
 
     @classmethod
@@ -210,9 +195,6 @@ class Quantile(RobustRegression):
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         quantiles, errors = self._quantiles[:, None], labels - self.link_function.inverse(scores)
         return np.asarray(np.maximum(quantiles * errors, (quantiles - 1) * errors))
-
-    def _compute_metrics(self, scores: Floats2) -> dict[str, float]:
-        return {self.loss_name: self._compute_loss(scores)}
 
 
 class Deviance(Regression):

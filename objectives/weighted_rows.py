@@ -23,6 +23,7 @@ class WeightedRows:
         self, n_rows: int, weights: Floats | None, exchange: Exchange, pool: ThreadPool
     ) -> None:
         self._n_rows, self._weights, self._exchange, self._pool = n_rows, weights, exchange, pool
+        self.is_weighted = weights is not None
         counts = np.array([float(n_rows)])
         self.total = float(exchange.sum_floats([counts if weights is None else weights])[0])
 

@@ -59,7 +59,7 @@ def make_objects():
             nets.Constant(1),
         ],
         "symbol": sg.dense(sg.variable("x", (None, 3)), 2, name="layer"),
-        "files": sf.Files("a.csv", delimiter=";", missing=["?"]),
+        "files": sf.Files("a.csv", delimiter=";", missing=["?"], keep_blank_rows=False),
         "stats": accumulator.serialize(),
         "error": sf.WorkerLostError("it died", 2),
     }

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +13,12 @@ from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Floats, Floats2
 from ..core.cpu.memory import check_memory
 from ..core.errors import SettingError
-from ..core.steps import Commit, Point, Resume, Scored, Window
+from ..core.steps import VALID, Commit, Point, Resume, Scored, Window
 from ..core.tensors import Parcel, hash_table
 from ..objectives import make_objective
 from ..objectives.base import Derivatives
 from ..objectives.classification import sum_classes
+from ..objectives.monitor import Monitor, find_watched, name_losses
 from ..tables.schema.schema import Schema
 from ..tables.shards.shard import ShardCache
 from ..tables.shards.sparse import SparseRows
@@ -52,13 +54,19 @@ class Booster:
         self._check_memory(n_bins=0)
 
         #: The table that the metrics are from, and that early stopping watches.
-        self._eval_part = "valid" if "valid" in cache.shards else "train"
+        self._eval_part = VALID if VALID in cache.shards else "train"
         targets = {part: shard.read_targets(target) for part, shard in cache.shards.items()}
-        weighted = self._apply_class_weights(targets["train"])
-        self._objective = make_objective(target, settings, weighted, exchange, pool)
-        self._evaluator = self._objective
-        if (evaluated := targets[self._eval_part]) is not weighted:
-            self._evaluator = make_objective(target, settings, evaluated, exchange, pool)
+        bind = partial(make_objective, target, settings, exchange=exchange, pool=pool)
+        factors = self._find_class_factors(targets["train"])
+        weighted = _weigh_classes(targets["train"], factors)
+        self._objective, own_loss = bind(weighted), None
+        valid = {part: bind(rows) for part, rows in targets.items() if part != "train"}
+        unweighted = self._objective if factors is None or valid else bind(targets["train"])
+        self._evaluator = valid.get(VALID, unweighted)
+        if factors is not None and valid:
+            own_loss = "weighted_log_loss", bind(_weigh_classes(targets[VALID], factors)).loss
+        stops_early = settings.early_stopping is not None
+        self._monitor = Monitor(valid, stops_early=stops_early, own_loss=own_loss)
         base_scores = init_model.base_scores if init_model else self._objective.base_score()
 
         def compute_base_gradients() -> Derivatives:
@@ -89,14 +97,14 @@ class Booster:
         assert window.start == self._progress.step
         patience = self._plan.settings.early_stopping
         backend, evaluator, part = self._backend, self._evaluator, self._eval_part
-        trees, curve = [], []
+        trees, curve, points = [], [], []
         for step in range(window.start, window.stop):
             trees += self._rounds.boost(self._first_round + step)
-            curve += self._measure_curve(step + 1) if window.traces else []
-            loss = None
-            if patience is not None:
-                loss = evaluator.loss_sign * backend.compute_loss(evaluator, part)
-            self._progress = self._progress.advance(loss)
+            if window.traces:
+                loss = backend.compute_loss(self._objective, "train")
+                curve.append(Point(step + 1, "train", evaluator.loss_name, loss))
+            curve += (points := self._monitor.measure(step + 1, backend.read_scores))
+            self._progress = self._progress.advance(patience and find_watched(points))
             if patience is not None and self._progress.best_step == self._progress.step:
                 backend.copy_scores(part, "best")
             if self._progress.is_exhausted(patience):
@@ -104,10 +112,11 @@ class Booster:
         if window.saves:
             self._save_scores(committed=self._first_round + window.start)
         self.nodes.append(nodes := to_node_table(trees, self._dataset.bins))
+        losses = name_losses(points) or {evaluator.loss_name: backend.compute_loss(evaluator, part)}
         return Commit(
             progress=self._progress,
             stopped=self._progress.is_exhausted(patience),
-            loss={evaluator.loss_name: backend.compute_loss(evaluator, part)},
+            loss=losses,
             digest=hash_table(nodes),
             learned=Parcel(nodes) if self._exchange.rank == 0 else None,
             curve=curve,
@@ -176,22 +185,11 @@ class Booster:
         remedy = "use more workers, or fewer classes, quantiles or labels"
         check_memory(n_bytes, what, remedy + ', or multiclass="tree_per_class"' * (width > 1))
 
-    def _measure_curve(self, step: int) -> list[Point]:
-        objectives = {self._eval_part: self._evaluator, "train": self._objective}
-        return [
-            Point(step, part, objective.loss_name, self._backend.compute_loss(objective, part))
-            for part, objective in sorted(objectives.items())
-        ]
-
-    def _apply_class_weights(self, targets: Targets) -> Targets:
-        if self._plan.settings.class_weight is None:
-            return targets
-        classes, factors = targets.labels[0].astype(np.int64), self._plan.class_weights
-        weights = np.ones(targets.n_rows) if targets.weights is None else targets.weights
-        if factors is None:
-            totals = sum_classes(targets, len(self._schema.target.classes), self._exchange)
-            factors = math.fsum(totals) / (len(totals) * np.where(totals > 0, totals, 1.0))
-        return replace(targets, weights=weights * factors[classes])
+    def _find_class_factors(self, targets: Targets) -> Floats | None:
+        if self._plan.settings.class_weight != "balanced":
+            return self._plan.class_weights
+        totals = sum_classes(targets, len(self._schema.target.classes), self._exchange)
+        return np.asarray(math.fsum(totals) / (len(totals) * np.where(totals > 0, totals, 1.0)))
 
     def _save_scores(self, committed: int) -> None:
         """Save the present scores, which may never be committed, beside the last commit's."""
@@ -211,6 +209,10 @@ class Booster:
         if self._plan.settings.early_stopping is not None:
             best = self._first_round + self._progress.best_step
             self._backend.write_scores("best", self._find_scores(self._eval_part, best, ensemble))
+        if self._progress.best_step:  # A checkpoint of 0.1.0 has the loss without class weights.
+            read = self._backend.read_scores
+            points = self._monitor.measure(0, lambda part: read("best" if part == VALID else part))
+            self._progress = replace(self._progress, best_loss=find_watched(points))
 
     def _find_scores(self, part: str, n_rounds: int, ensemble: Ensemble) -> Floats2:
         """Return a table's scores after that many rounds: a copy of saved ones, or predictions.
@@ -235,3 +237,10 @@ class Booster:
         elif n_rounds:
             shard.stream(features, score_block)
         return scores
+
+
+def _weigh_classes(targets: Targets, factors: Floats | None) -> Targets:
+    if factors is None:
+        return targets
+    weights = factors[targets.labels[0].astype(np.int64)]
+    return replace(targets, weights=weights * (1.0 if targets.weights is None else targets.weights))

@@ -99,9 +99,7 @@ class TreeFamily:
     store_settings = staticmethod(store_settings)
     restore_settings = staticmethod(restore_settings)
 
-    def check_job(
-        self, settings: BoostedTrees, initial_settings: BoostedTrees | None, *, has_offset: bool
-    ) -> None:
+    def check_job(self, settings: BoostedTrees, initial_settings: BoostedTrees | None) -> None:
         pass  # What trees refuse depends on the table, so `make_plan` does it.
 
     def describe_arithmetic(self) -> str:

@@ -45,6 +45,8 @@ def make_plan(settings: BoostedTrees, schema: Schema, init_model: Ensemble | Non
             )
     if callable(settings.objective):
         settings.objective.check(len(schema.target.labels))  # type: ignore[attr-defined]
+    if settings.class_weight is not None and schema.target.is_soft:
+        raise SettingError("class_weight needs classes, not labels between 0 and 1; use weight")
     width = _find_tree_width(settings, schema)
     if init_model is not None and init_model.n_trees and init_model.tree_width != width:
         raise SettingError(

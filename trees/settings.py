@@ -115,7 +115,6 @@ class BoostedTrees(ModelSettings):
     class_weight: Mapping[Any, float] | str | None = setting(
         None, _check_class_weight, "Factors for the weights of classes' rows, or balanced."
     )
-    ndcg_at: int = setting(10, _COUNT, "For lambdarank: how many of a query's top rows count.")
 
     def __post_init__(self) -> None:
         from ..objectives.registry import check_objective

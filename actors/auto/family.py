@@ -80,7 +80,7 @@ class AutoFamily:
     store_settings = staticmethod(store_settings)
     restore_settings = staticmethod(restore_settings)
 
-    def check_job(self, settings: Auto, initial_settings: object, *, has_offset: bool) -> None:
+    def check_job(self, settings: Auto, initial_settings: object) -> None:
         if initial_settings is not None:
             raise SettingError("init_model and model must both be trees; Auto cannot go on")
 

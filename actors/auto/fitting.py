@@ -29,8 +29,9 @@ class Recipe:
     def make_settings(self, outer: ModelSettings, **changes: Any) -> Any:
         names = [declared.name for declared in fields(ObjectiveSettings)]
         keywords = {name: getattr(outer, name) for name in names} | {**self.keywords, **changes}
+        keywords["metric"] = list(outer.metrics.values())[:1]
         if self.family == "trees":
-            return BoostedTrees(**keywords, ndcg_at=outer.ndcg_at)
+            return BoostedTrees(**keywords)
         from ...nets.settings import TabularNet
 
         return TabularNet(**keywords)

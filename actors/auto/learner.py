@@ -9,7 +9,7 @@ import numpy as np
 from ...accumulators.exchange import Exchange
 from ...core.cpu.jit import Array
 from ...core.cpu.threads import ThreadPool
-from ...core.steps import Commit, Point, Progress, Resume, Scored, Window
+from ...core.steps import VALID, Commit, Point, Progress, Resume, Scored, Window
 from ...core.tensors import Parcel
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import ShardCache
@@ -34,7 +34,7 @@ class AutoLearner:
         self._portfolio, self._step = PORTFOLIOS[settings.effort], resume.progress.step
         context = schema, settings, exchange, data.pool
         tables = {part: Rows.of(shard, *context) for part, shard in data.shards.items()}
-        self._rows, self._valid = tables["train"], tables.get("valid")
+        self._rows, self._valid = tables["train"], tables.get(VALID)
         most_rows = self._portfolio.count_sample_rows(schema.features)
         self._is_large = self._rows.count_all() > most_rows
         is_sampled = self._rows.choose_sample(most_rows)
@@ -53,7 +53,7 @@ class AutoLearner:
     def run(self, window: Window) -> Commit:
         assert window.start == self._step
         encoded, curve, stopped = list[bytes](), [], False
-        objective = self._search.objective
+        search = self._search
         while self._step < window.stop and not stopped:
             if self._step < N_STAGES:
                 results = self._run_tasks(self._search.plan_stage(self._step))
@@ -67,11 +67,11 @@ class AutoLearner:
             self._step += 1
             losses = [trial.loss for trial in self._search.trials]
             least = self._rounds[-1].progress.best_loss if self._rounds else min(losses)
-            loss = objective.loss_sign * least
-            curve.append(Point(self._step, "valid", objective.loss_name, loss))
+            loss = search.sign * least
+            curve.append(Point(self._step, VALID, search.metric, loss))
         digest = hashlib.sha256(b"".join([repr(loss).encode(), *encoded])).hexdigest()
         learned = Parcel(to_table(encoded)) if self._exchange.rank == 0 else None
-        latest = {objective.loss_name: loss}
+        latest = {search.metric: loss}
         return Commit(Progress(self._step), stopped, latest, digest, learned, curve)
 
     def measure(self) -> dict[str, float]:

@@ -64,6 +64,9 @@ class Search:
         self.objective: Objective = make_objective(
             target, rows.settings, held_out, rows.exchange, rows.pool
         )
+        #: What decides: the first metric that was asked for, or else the loss.
+        self.metric = next(iter(rows.settings.metrics), self.objective.loss_name)
+        self.sign = self.objective.find_sign(self.metric)
         self._n_held_out = held_out.n_rows
         self.rate = portfolio.rate * math.sqrt(math.sqrt(min(max(len(rows.ids) / 1e4, 0.1), 8)))
         self._plain = tuple(map(Formula.column, range(len(rows.schema.features))))
@@ -115,18 +118,17 @@ class Search:
     def summarize(self) -> dict[str, Any]:
         """Return what was tried and kept, as JSON values."""
         kept = [*self.list_kept_steps()[1:], *(trial for trial, _ in self.select())]
-        objective, n_rows = self.objective, self._n_held_out
         trials = [
             {"name": t.recipe.name, "features": len(t.recipe.formulas)}
-            | {objective.loss_name: objective.loss_sign * t.loss, "kept": t in kept}
+            | {self.metric: self.sign * t.loss, "kept": t in kept}
             for t in self.trials
         ]
         rows = "rows of the validation table" if self._valid else "rows that were held out"
-        return {"validation": f"{n_rows:,} {rows}", "trials": trials}
+        return {"validation": f"{self._n_held_out:,} {rows}", "trials": trials}
 
     def measure(self, scores: Floats2) -> float:
-        """Return the loss of the held-out rows, with the sign that makes less better."""
-        return self.objective.loss_sign * self.objective.loss(scores)
+        """Return `metric` on the held-out rows, with the sign that makes less better."""
+        return self.sign * self.objective.track(scores)[self.metric]
 
     @property
     def _first_shape(self) -> str:
@@ -168,7 +170,7 @@ class Search:
 
     def _suits_networks(self) -> bool:
         tables = filter(None, [self._rows, self._valid])
-        if self._is_sparse or self.objective.ranks_queries:
+        if self._is_sparse or not self.objective.suits_networks:
             return False
         values = (rows.read(self._plain, None) for rows in tables)
         return not any((np.abs(array) > LARGEST).any() for array in values)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ...core.checks import integer, one_of
+from ...core.checks import one_of
 from ...core.public import public
 from ...core.settings import ModelSettings, setting, to_keywords
 
@@ -23,9 +23,6 @@ class Auto(ModelSettings):
         "default",
         one_of("default", "best"),
         "default, for trees alone; or best, which tries more of them, and networks too.",
-    )
-    ndcg_at: int = setting(
-        10, integer(1, 2**62), "For lambdarank: how many of a query's top rows count."
     )
 
     def __post_init__(self) -> None:

@@ -4,6 +4,7 @@ Each command imports what it needs when it runs, so that `--help` is quick.
 """
 
 import gc
+import itertools
 import sys
 import time
 import traceback
@@ -83,6 +84,10 @@ Column = Annotated[str | None, option("If not the one that training had.", metav
 Columns = Annotated[
     list[str] | None, option("If not as in training. Repeat it for several.", metavar="COL")
 ]
+Label = Annotated[list[str], option("The column to predict.", metavar="COL")]
+ModelName = Annotated[str, option("auto, trees, mlp, tabular_net, or FILE.py:NAME for your own.")]
+Split = Annotated[str, option("Or stratified, group, time: how rows are held out.", "Data")]
+By = Annotated[str | None, option("The column that --split goes by.", "Data", "COL")]
 
 #: The keywords of `Cluster`, without and with those for the links between workers.
 _WORKER_FLAGS = {
@@ -129,16 +134,18 @@ _RUN_FLAGS = {
 def train(
     context: typer.Context,
     data: Data,
-    label: Annotated[list[str], option("The column to predict.", metavar="COL")],
+    label: Label,
     out: Annotated[Path | None, option("Where to save the model.", metavar="FILE")] = None,
-    model: Annotated[
-        str, option("auto, trees, mlp, tabular_net, or FILE.py:NAME for your own.")
-    ] = "trees",
+    model: ModelName = "trees",
     config: Config = None,
-    valid: Annotated[list[str] | None, option("A table to measure on.", "Data", "DATA")] = None,
+    valid: Annotated[
+        list[str] | None, option("A table to measure on. Or NAME=DATA.", "Data", "DATA")
+    ] = None,
     valid_fraction: Annotated[
         float | None, option("Or hold out this share of the rows.", "Data", "SHARE")
     ] = None,
+    split: Split = "random",
+    by: By = None,
     drop_missing_labels: DropMissing = False,
     threads: Threads = None,
     log: Log = None,
@@ -158,10 +165,11 @@ def train(
     Repeat a flag such as --ignore or --valid to give several values.
     """
     began = time.monotonic()
-    from .. import progress, training
+    from .. import progress, training, validation
     from ..tables.table_spec import ColumnNames, TableSpec
 
-    data, valid = to_table(data, reading), valid and to_table(valid, reading)
+    data, named = to_table(data, reading), _name_tables(valid or [], reading)
+    tables = named.get("") or named or None
     settings = choose_settings(model, model_flags, run_flags.get("init_model"))
     columns |= {"label": ColumnNames(label), "drop_missing_labels": drop_missing_labels}
     if columns.get("offset"):
@@ -171,15 +179,17 @@ def train(
         from ..nets.planning.plan_summary import format_plan
 
         table = TableSpec(data, **columns)
-        with training.borrow_training_data(table, valid, valid_fraction, settings.seed) as tables:
-            plan = training.plan(tables, settings, n_workers, threads)
+        held_out = validation.choose_valid(tables, valid_fraction, split, by, settings.seed)
+        with validation.borrow_training_data(table, held_out) as borrowed:
+            plan = training.plan(borrowed, settings, n_workers, threads)
         print(progress.to_json(plan) if as_json else "\n".join(format_plan(plan)))
         return
     if out is None:
         raise SettingError("--out is needed: the file to save the model in")
-    inputs = [*data, *(valid or ()), *filter(None, [config])]
+    inputs = [*data, *itertools.chain(*named.values()), *filter(None, [config])]
     check_destinations([out, log, run_flags.get("report")], inputs)
-    run_flags |= {"valid": valid, "valid_fraction": valid_fraction, "log": log, "quiet": quiet}
+    run_flags |= {"valid": tables, "valid_fraction": valid_fraction, "split": split, "by": by}
+    run_flags |= {"log": log, "quiet": quiet}
     with start_cluster(cluster_flags, threads, quiet) as cluster:
         trained = training.train(
             data, model=settings, cluster=cluster, threads=threads, **columns, **run_flags
@@ -188,15 +198,88 @@ def train(
     about = trained.inspect()
     unit = "rounds" if "rounds" in about else "steps"
     shown = "fingerprint", "objective", unit, "rows", "rows_without_label", "metrics", "measured_on"
-    result = {name: about[name] for name in shown}
+    result = {k: about[k] for k in (*shown, "best_round", "metrics_by_table") if k in about}
     seconds = time.monotonic() - began
     result |= {"workers": n_workers, "recoveries": trained.recoveries, "seconds": seconds}
     if as_json:
         print(progress.to_json(result))
         return
     print(f"Saved {out}: {about[unit]} {unit} on {about['rows']:,} rows, in {seconds:.1f} s")
-    print(f"{about['measured_on']}: {progress.describe_metrics(trained.metrics)}")
+    by_table = trained._run.get("metrics_by_table", {about["measured_on"]: trained.metrics})
+    for name, metrics in by_table.items():
+        print(f"{name}: {progress.describe_metrics(metrics)}")
     print(f"fingerprint: {trained.fingerprint}")
+
+
+def _name_tables(words: list[str], reading: Flags) -> dict[str, list[Any]]:
+    """Group the values of `--valid` by their NAME=. A path such as year=2024/ has the name ""."""
+    paths: dict[str, list[str]] = {}
+    for word in words:
+        name, _, path = word.partition("=")
+        is_named = path and name.isidentifier() and not any(Path().glob(f"{name}=*"))
+        paths.setdefault(name if is_named else "", []).append(path if is_named else word)
+    if "" in paths and len(paths) > 1:
+        raise SettingError("give every --valid a name, as in may=may.csv, or none")
+    return {name: to_table(own, reading) for name, own in paths.items()}
+
+
+@app.command()
+@with_flags(
+    columns=_COLUMN_FLAGS,
+    model_flags={name: kind for name, kind in MODEL_FLAGS.items() if name != "seed"},
+    run_flags={name: _RUN_FLAGS[name] for name in ("checkpoint_dir", "checkpoint_every")},
+    cluster_flags=_CLUSTER_FLAGS,
+    reading=READING_FLAGS,
+)
+def cv(
+    context: typer.Context,
+    data: Data,
+    label: Label,
+    model: ModelName = "trees",
+    folds: Annotated[int, option("How many models to train.")] = 5,
+    split: Split = "random",
+    by: By = None,
+    seed: Annotated[int | None, option("Seeds the folds and the models. By default, 0.")] = None,
+    out: Annotated[
+        Path | None, option("Write the out-of-fold predictions: .parquet, or CSV.", metavar="FILE")
+    ] = None,
+    config: Config = None,
+    valid_fraction: Annotated[
+        float | None, option("The share of a model's rows that stops it early.", "Data", "SHARE")
+    ] = None,
+    drop_missing_labels: DropMissing = False,
+    threads: Threads = None,
+    log: Log = None,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+    *,
+    columns: Flags,
+    model_flags: Flags,
+    run_flags: Flags,
+    cluster_flags: Flags,
+    reading: Flags,
+) -> None:
+    """Cross-validate: train a model for each fold, and measure it on that fold."""
+    from ..cross_validation import cross_validate, write_predictions
+    from ..progress import to_json
+
+    data = to_table(data, reading)
+    settings = choose_settings(model, model_flags | ({} if seed is None else {"seed": seed}), None)
+    check_destinations([out, log], [*data, *filter(None, [config])])
+    columns |= {"label": _as_names(label), "offset": _as_names(columns.get("offset"))}
+    run_flags |= {"folds": folds, "split": split, "by": by, "seed": seed or 0, "threads": threads}
+    run_flags |= {"valid_fraction": valid_fraction, "drop_missing_labels": drop_missing_labels}
+    with start_cluster(cluster_flags, threads, quiet) as cluster:
+        result = cross_validate(
+            data, model=settings, cluster=cluster, log=log, quiet=quiet, **columns, **run_flags
+        )
+    if out is not None:
+        write_predictions(result, out)
+    if as_json:
+        print(to_json({"mean": result.mean, "std": result.std, "metrics": result.metrics}))
+        return
+    rows = [{"metric": n, "mean": x, "std": result.std[n]} for n, x in result.mean.items()]
+    _print_table("metric", rows)
 
 
 def _load(model: Path, ops: list[Path] | None) -> "Model":

@@ -123,7 +123,8 @@ def _parse(declared: Field[Any], typed: Any) -> Any:
     if get_origin(item) is Sequence:
         return list(csv.reader(typed))
     if declared.metadata["commas"]:
-        return [word for words in csv.reader(typed) for word in words]
+        words = [word for words in csv.reader(typed) for word in words]
+        return [_find_name(w) if Callable in allowed and ".py:" in w else w for w in words]
     if item not in (int, float):
         return typed
     try:

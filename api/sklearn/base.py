@@ -4,12 +4,12 @@ import numbers
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, column_or_1d
+from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -17,6 +17,7 @@ from ..actors.families import Settings
 from ..cluster import Cluster
 from ..core.cpu.jit import Array
 from ..core.errors import DataError, SettingError
+from ..core.peer_keywords import check_keywords, checks_keywords
 from ..core.settings import list_settings
 from ..objectives import find_objective
 from ..objectives.base import OBJECTIVES, Objective
@@ -30,6 +31,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     """The base of the estimators. `with_parameters` adds a model's settings to these fields."""
 
     valid_fraction: float | None = None
+    split: str = "random"
+    random_state: Any = None
+    callbacks: Any = ()
     categorical: Sequence[str | int] = ()
     threads: int | None = None
     quiet: bool = True
@@ -42,6 +46,16 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
         def __init__(self, **parameters: Any) -> None: ...
 
+    def __new__(cls, **parameters: Any) -> Self:
+        check_keywords(cls.__name__, parameters, cls.__dataclass_fields__)
+        return cast(Self, super().__new__(cls))
+
+    def set_params(self, **parameters: Any) -> Self:
+        names = [name.partition("__")[0] for name in parameters]
+        check_keywords(type(self).__name__, names, self.__dataclass_fields__)
+        return cast(Self, super().set_params(**parameters))
+
+    @checks_keywords
     def fit(
         self,
         X: Any,
@@ -51,6 +65,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         X_val: Any = None,
         y_val: Any = None,
         sample_weight_val: Any = None,
+        eval_set: Any = None,
+        by: Any = None,
+        callbacks: Any = None,
         cluster: Cluster | None = None,
     ) -> Self:
         """Train `model_`, a `stampflow.Model`.
@@ -58,6 +75,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         Args:
             X: An array, a SciPy sparse matrix, or a pandas, Polars or PyArrow table.
             X_val: With `y_val` and any `sample_weight_val`, the rows that `early_stopping` watches.
+            eval_set: Instead, a list of `(X, y)` or `(X, y, weights)`, or a dict of those. They are
+                called valid_0, valid_1 and so on, and the last is watched.
+            by: What `split` goes by: a column's name, or an array.
+            callbacks: In place of the parameter.
             cluster: The workers to train on. They do not change the model, and are not kept.
         """
         self.__dict__.pop("model_", None)  # After a failure, it would not fit the other attributes.
@@ -67,25 +88,34 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             )
         if (X_val is None) != (y_val is None) or (X_val is None and sample_weight_val is not None):
             raise SettingError("X_val and y_val go together, and sample_weight_val needs them")
-        if self.early_stopping is not None and X_val is None and self.valid_fraction is None:
-            raise SettingError("early_stopping needs valid_fraction, or X_val and y_val in fit")
+        if X_val is not None and eval_set is not None:
+            raise SettingError("give X_val and y_val, or eval_set, not both")
+        own = {} if X_val is None else {"valid": (X_val, y_val, sample_weight_val)}
+        sets = own or _name_sets(eval_set)
+        if self.early_stopping is not None and not sets and self.valid_fraction is None:
+            raise SettingError(
+                "early_stopping needs valid_fraction, or X_val and y_val in fit, or eval_set"
+            )
         table, labels = _check_features(self, X), self._check_labels(y)
         if table.shape[0] != len(labels):
             raise DataError(f"X has {table.shape[0]:,} rows, and y has {len(labels):,}")
-        weights, valid = _check_weights("sample_weight", sample_weight, len(labels)), None
-        if X_val is not None:
+        weights, valid = _check_weights("sample_weight", sample_weight, len(labels)), {}
+        for name, (X_val, y_val, sample_weight_val) in sets.items():
             valid_table = _check_features(self, X_val, _list_names(table))
             n_valid = valid_table.shape[0]
             valid_weights = _check_weights("sample_weight_val", sample_weight_val, n_valid)
-            valid = valid_table, self._check_labels(y_val), valid_weights
+            valid[name] = valid_table, self._check_labels(y_val), valid_weights
         self._columns = _list_names(table)  # The model leaves out any that holds the labels.
         self.model_ = train(
             table,
             labels,
             self._make_settings(self._choose_objective(labels, weights)),
             weight=weights,
-            valid=valid,
+            valid=valid or None,
             valid_fraction=self.valid_fraction,
+            split=self.split,
+            by=by,
+            callbacks=(self.callbacks if callbacks is None else callbacks) or (),
             categorical=self.categorical,
             cluster=cluster,
             threads=self.threads,
@@ -105,7 +135,19 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _list_keywords(self) -> dict[str, Any]:
         """Return the parameters that are settings of the model."""
         names = [declared.name for declared in list_settings(self._settings_class)]
-        return {name: getattr(self, name) for name in names if name in self.__dataclass_fields__}
+        keywords = {n: getattr(self, n) for n in names if n in self.__dataclass_fields__}
+        if (state := self.random_state) is not None:
+            if self.seed not in (0, state):
+                raise SettingError(f"seed is {self.seed} and random_state is {state}; give one")
+            is_seed = isinstance(state, numbers.Integral)
+            keywords["seed"] = state if is_seed else check_random_state(state).randint(2**31)
+        return keywords
+
+    @property
+    def evals_result_(self) -> dict[str, dict[str, list[float]]]:
+        """The model's `history`."""
+        check_is_fitted(self)
+        return self.model_.history
 
     def _call(self, method: str, X: Any) -> Array:
         """Call one of the model's methods that predict."""
@@ -136,9 +178,10 @@ def with_parameters(cls: _Class) -> _Class:
     `dataclass` then writes the `__init__` from which scikit-learn reads the parameters.
     """
     classifies = issubclass(cls, ClassifierMixin)
-    skipped = {*cls.__dataclass_fields__, *(() if classifies else ["class_weight"])}
+    skipped = {*cls.__dataclass_fields__, *(() if classifies else ["class_weight", "positive"])}
     for objective in OBJECTIVES.values():
-        if objective.classifies != classifies or objective.ranks_queries:
+        is_apt = objective.suits_networks or cls._settings_class.family == "trees"
+        if objective.classifies != classifies or objective.ranks_queries or not is_apt:
             skipped.update(objective.setting_names)
     for declared in list_settings(cls._settings_class):
         if declared.name not in skipped:
@@ -146,6 +189,15 @@ def with_parameters(cls: _Class) -> _Class:
             setattr(cls, declared.name, declared.default)
     dataclass(cls, kw_only=True, repr=False, eq=False)
     return cls
+
+
+def _name_sets(eval_set: Any) -> dict[str, tuple[Any, ...]]:
+    """Return `(X, y, weights)` by name."""
+    listed = [eval_set] if isinstance(eval_set, tuple) else eval_set or []
+    named = listed if isinstance(listed, dict) else {f"valid_{i}": x for i, x in enumerate(listed)}
+    if not all(isinstance(item, tuple | list) and len(item) in (2, 3) for item in named.values()):
+        raise SettingError("eval_set must be a list of (X, y) or of (X, y, weights)")
+    return {name: (*item, None)[:3] for name, item in named.items()}
 
 
 def _find_objective(setting: Any) -> type[Objective]:

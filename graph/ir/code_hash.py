@@ -30,10 +30,14 @@ def hash_custom_ops(heads: Iterable[Output]) -> dict[str, Any]:
     identity = {}
     for op_class in {*(c for node in walk_from(heads) for c in _list_classes(node.op))}:
         if _find_package(op_class) != _PACKAGE:
-            text = "\0".join(_Describer(_find_package(op_class)).describe(op_class))
-            digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
-            identity[f"the code of op {op_class.name!r}"] = {"hash": digest}
+            identity[f"the code of op {op_class.name!r}"] = {"hash": hash_code(op_class)}
     return dict(sorted(identity.items()))
+
+
+def hash_code(value: Any) -> str:
+    """Return a hash of a user's class or function, and of all that it refers to."""
+    text = "\0".join(_Describer(_find_package(getattr(value, "func", value))).describe(value))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 def _list_classes(value: Any) -> Iterator[type[BaseOp]]:

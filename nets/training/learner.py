@@ -15,6 +15,7 @@ from ...core.steps import Commit, Point, Progress, Resume, Scored, Window
 from ...core.tensors import Parcel
 from ...objectives import make_objective
 from ...objectives.base import Objective
+from ...objectives.monitor import Monitor, find_watched, name_losses
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import ShardCache
 from ...tables.shards.targets import Targets
@@ -41,13 +42,18 @@ class NetworkLearner:
     ) -> None:
         self._plan, self._exchange, self._has_valid = plan, exchange, "valid" in data.shards
         self._data, state = data, data.job_state
-        for part in ("train", "valid") if self._has_valid else ("train",):
-            shard, shuffle = data.shards[part], part == "train"
+        for part, shard in data.shards.items():
+            shuffle = part == "train"
             state[part] = distribute_rows(plan, shard, exchange, state.get(part), shuffle=shuffle)
         rows: ReplicaRows = state["train"]
         self._scored_rows: ReplicaRows = state.get("valid", rows)
-        self.unseen: Counter[str] = self._scored_rows.unseen
+        self.unseen = sum((state[part].unseen for part in data.shards), Counter[str]())
         self._objective = self._bind_objective(self._scored_rows.read_targets(schema.target))
+        targets = {k: state[k].read_targets(schema.target) for k in data.shards if k != "train"}
+        self._monitor = Monitor(
+            {part: self._bind_objective(rows) for part, rows in targets.items()},
+            stops_early=plan.settings.early_stopping is not None,
+        )
         #: The held-out rows and their objective, if those decide which epoch is the best.
         self._watched: tuple[ReplicaRows, Objective] | None = None
         if plan.holdout and plan.settings.early_stopping is None:
@@ -85,8 +91,7 @@ class NetworkLearner:
                     curve.append(Point(step, "train", "batch_loss", mean))
                 self._update_average(step)
                 if step % batching.steps_per_epoch == 0:
-                    self._end_epoch()
-                    curve += [Point(step, "valid", name, x) for name, x in self._valid_loss.items()]
+                    curve += self._end_epoch()
                     if self._is_exhausted():
                         break
         loss = {"batch_loss": self._average(losses, sizes), **self._valid_loss}
@@ -152,21 +157,23 @@ class NetworkLearner:
         for name, array in trained.items():
             np.copyto(self._parameters[name], array)
 
-    def _end_epoch(self) -> None:
+    def _end_epoch(self) -> list[Point]:
         """Check the weights, measure the losses on unseen rows, and keep the weights if best."""
         step, loss = self._progress.step, None
         if self._runner and (self._has_valid or self._watched or step == self._plan.n_steps):
             self._runner.check_weights(step - 1)
         with self._using_average():
-            if self._has_valid:
-                valid_loss = self._objective.loss(self._score(self._scored_rows))
-                self._valid_loss = {self._objective.loss_name: valid_loss}
-                loss = None if self._plan.settings.early_stopping is None else valid_loss
+            state = self._data.job_state
+            points = self._monitor.measure(step, lambda part: self._score(state[part]))
+            self._valid_loss = name_losses(points)
+            if self._plan.settings.early_stopping is not None:
+                loss = find_watched(points)
             if self._watched:
                 loss = self._estimate_loss(*self._watched)
             if loss is not None and loss < self._progress.best_loss:
                 self._progress = Progress(step, step, loss)
                 self._best = {name: array.copy() for name, array in self._parameters.items()}
+        return points
 
     def _is_exhausted(self) -> bool:
         plan = self._plan

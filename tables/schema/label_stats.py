@@ -23,6 +23,7 @@ class LabelRange(NamedTuple):
     low: float
     high: float
     description: str
+    takes_infinity: bool = False
 
 
 @dataclass(frozen=True)

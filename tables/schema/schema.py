@@ -21,6 +21,8 @@ from .kinds import Kind
 
 ClassLabel: TypeAlias = str | bool | int | float
 
+#: The objectives whose labels together describe one time.
+SURVIVAL = "cox", "aft"
 _FEW_CELLS = 1 << 14
 
 
@@ -77,7 +79,7 @@ class Feature(Column):
 
 @dataclass(frozen=True)
 class Target:
-    """What is predicted. A classifier's `classes` are sorted, and as they were in the table."""
+    """What is predicted. `classes` are as they were in the table: sorted, or the positive last."""
 
     label: Column
     objective: str
@@ -88,6 +90,12 @@ class Target:
     quantiles: tuple[float, ...] = ()
     #: The classes less the spaces around them, if any has such. The fingerprint has these.
     class_names: tuple[str, ...] = ()
+    #: Whether the classes are 0 and 1, and a label is the chance of the second.
+    is_soft: bool = False
+
+    @property
+    def has_hard_classes(self) -> bool:
+        return bool(self.classes) and not self.is_soft
 
     @property
     def labels(self) -> tuple[Column, ...]:
@@ -97,18 +105,18 @@ class Target:
     def n_outputs(self) -> int:
         if self.objective == "multiclass":
             return len(self.classes)
-        return len(self.quantiles or self.labels)
+        return 1 if self.objective in SURVIVAL else len(self.quantiles or self.labels)
 
     @property
     def output_names(self) -> list[str]:
         """What each output stands for: a class, a quantile or a label."""
         if self.objective == "multiclass":
             return [str(c).lower() if isinstance(c, bool) else str(c) for c in self.classes]
-        return list(map(str, self.quantiles)) or [label.name for label in self.labels]
+        return list(map(str, self.quantiles)) or [x.name for x in self.labels[: self.n_outputs]]
 
     def encode(self, labels: pa.Array) -> Floats:
         """Return the values, or the class numbers with NaN for a class that is not known."""
-        if self.classes:
+        if self.has_hard_classes:
             known, distinct = pa.array(self.classes).cast(labels.type, safe=False), labels.unique()
             numbers = pa.array(_match(known.to_pylist(), distinct.to_pylist()), pa.float64())
             labels = numbers.take(pc.index_in(labels, distinct))

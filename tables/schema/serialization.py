@@ -32,6 +32,7 @@ def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
         "more_labels": list(map(_store_column, target.more_labels)),
         "quantiles": list(target.quantiles),
         "class_names": list(target.class_names),
+        "is_soft": target.is_soft,
         "offsets": list(schema.offsets),
         "query": schema.query,
         "spellings": {name: _store_format(used) for name, used in schema.column_formats.items()},
@@ -74,7 +75,8 @@ def restore_schema(stored: Mapping[str, Any], tables: Mapping[str, pa.Table]) ->
     label, class_names = _restore_column(stored["label"]), tuple(stored.get("class_names", ()))
     if class_names and class_names != tuple(name.strip() for name in classes):
         raise ValueError("its classes are not valid")
-    target = Target(label, objective, classes, more_labels, quantiles, class_names)
+    is_soft = "is_soft" in stored
+    target = Target(label, objective, classes, more_labels, quantiles, class_names, is_soft)
     offsets, query = tuple(map(str, stored.get("offsets", ()))), stored.get("query")
     if len(offsets) not in (0, 1, target.n_outputs):
         raise ValueError("its offsets are not valid")

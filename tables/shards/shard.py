@@ -9,15 +9,17 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 
-from ...core.cpu.jit import Array, Floats2
+from ...core.cpu.jit import Array, Floats2, Ints
 from ...core.cpu.threads import ThreadPool
 from ..index import Piece
 from ..limits import LARGEST
+from ..schema.kinds import Kind
 from ..schema.label_stats import LabelStats, TargetColumns, merge_label_stats
-from ..schema.schema import Feature, Target, are_plain_numbers, encode_features
+from ..schema.schema import Column, Feature, Target, are_plain_numbers, encode_features
 from .batch import Batch
+from .row_split import RowSplit
 from .sparse import SparseRows
-from .targets import BatchTargets, Targets, join_targets, read_offsets, scan_targets
+from .targets import BatchTargets, Targets, join_targets, read_keys, read_offsets, scan_targets
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
@@ -64,6 +66,15 @@ class Shard:
         self._is_used = [np.concatenate([part.is_used for part in parts]) for parts in by_piece]
         self._targets, self._columns = list(itertools.chain(*by_piece)), columns
         return merge_label_stats(part.label_stats for part in self._targets)
+
+    def keep(self, rows: RowSplit, query: str | None) -> Ints:
+        """In place of `scan_labels`, use all the rows of a split. Return their positions."""
+        positions = [piece.position + np.arange(piece.stop - piece.start) for piece in self._pieces]
+        ids = positions
+        if query is not None and rows.mask is None:
+            ids = [read_keys(piece, Column(query, Kind.TEXT)) for piece in self._pieces]
+        self._is_used = list(map(rows.keeps, ids))
+        return np.concatenate([np.empty(0, int), *map(np.compress, self._is_used, positions)])
 
     def read_targets(self, target: Target) -> Targets:
         """Return the labels, weights, offsets and queries that `scan_labels` read."""
@@ -154,7 +165,7 @@ class ShardCache:
     """One rank's data, as a model family is given it."""
 
     pool: ThreadPool
-    #: Of the "train" table, and of any "valid" one.
+    #: Of the "train" table, and of each validation table.
     shards: dict[str, Shard] = field(default_factory=dict)
     #: What one fit keeps through a recovery that leaves the rank its shards, such as its scores.
     job_state: dict[str, Any] = field(default_factory=dict)

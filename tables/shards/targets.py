@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Floats, Floats2, Ints
 from ...core.tensors import Parcel
+from ..index import Piece
 from ..limits import LARGEST
 from ..schema.identity import drop_zero_fractions
 from ..schema.kinds import Kind
@@ -65,7 +66,8 @@ def scan_targets(batch: Batch, columns: TargetColumns, positions: Ints) -> Batch
     """Read and check a batch's targets. `positions` are its rows' in the whole table."""
     if columns.rows is None:
         return _scan_chosen_rows(batch, columns)
-    ids = positions if columns.query is None else _hash_queries(batch, columns.query)
+    query = columns.query if columns.rows.mask is None else None
+    ids = positions if query is None else _hash_queries(batch, query)
     is_used = columns.rows.keeps(ids)
     scanned = _scan_chosen_rows(batch.filter(is_used), columns)
     is_used[is_used.copy()] = scanned.is_used
@@ -90,7 +92,7 @@ def _scan_chosen_rows(batch: Batch, columns: TargetColumns) -> BatchTargets:
         _require(batch, columns.weight, weights, is_good, "weight", f"from 0 to {LARGEST:g}")
         is_used &= weights > 0
     unseen_classes: Counter[str] = Counter()
-    if columns.rows and columns.rows.inside and columns.target and columns.target.classes:
+    if columns.rows and columns.rows.inside and columns.target and columns.target.has_hard_classes:
         # The user did not pick these rows, so a rare class among them is no mistake.
         is_unseen = is_used & np.isnan(columns.target.encode(labels[0]))
         unseen_classes.update(map(_show_class, labels[0].filter(is_unseen).to_pylist()))
@@ -144,7 +146,8 @@ def _check_labels(batch: Batch, label: Column, labels: pa.Array, columns: Target
     name, allowed = label.name, columns.label_range
     if label.kind is not Kind.TEXT:
         y = labels.to_numpy()
-        _require(batch, name, y, np.abs(y) <= LARGEST, "label", f"finite, and within ±{LARGEST:g}")
+        is_fit = (np.abs(y) <= LARGEST) | (np.isinf(y) & bool(allowed and allowed.takes_infinity))
+        _require(batch, name, y, is_fit, "label", f"finite, and within ±{LARGEST:g}")
         if allowed is not None:
             is_inside = (y >= allowed.low) & (y <= allowed.high)
             _require(batch, name, y, is_inside, "label", allowed.description)
@@ -154,20 +157,35 @@ def _check_labels(batch: Batch, label: Column, labels: pa.Array, columns: Target
         batch.refuse(name, index, f"the class {shown} was not seen in training")
 
 
-def _hash_queries(batch: Batch, name: str) -> Ints:
+def read_keys(piece: Piece, column: Column, *, allows_missing: bool = False) -> Array:
+    """Return what a split goes by: a column's numbers, or hashes of its categories."""
+
+    def read(batch: Batch) -> Array:
+        if column.kind.is_categorical:
+            return _hash_queries(batch, column.name, None if allows_missing else "value")
+        values = batch.numbers(column.name, column.kind)
+        if not allows_missing and np.isnan(values).any():
+            batch.refuse(column.name, int(np.isnan(values).argmax()), "the value is missing")
+        return values
+
+    return np.concatenate([read(batch) for batch in piece.read([column.name])])
+
+
+def _hash_queries(batch: Batch, name: str, required: str | None = "query") -> Ints:
     """Hash their text, so that no rank needs a list of all the queries."""
     distinct, indices = batch.categories(name)
-    if (is_missing := np.append(batch.is_missing_word(name, distinct), True)[indices]).any():
-        batch.refuse(name, int(is_missing.argmax()), "the query is missing")
+    is_missing = np.append(batch.is_missing_word(name, distinct), True)[indices]
+    if required and is_missing.any():
+        batch.refuse(name, int(is_missing.argmax()), f"the {required} is missing")
     names = drop_zero_fractions(trimmed := pc.utf8_trim_whitespace(distinct))
     is_doubtful = pc.and_(pc.not_equal(names, trimmed), pc.is_in(names, trimmed))
-    if (at := pc.index(is_doubtful, True).as_py()) >= 0:
+    if required and (at := pc.index(is_doubtful, True).as_py()) >= 0:
         both = f"{trimmed[at].as_py()!r} and {names[at].as_py()!r}"
         reason = f"the queries {both} may be one or two; write them alike, or give them words"
         batch.refuse(name, int(np.argmax(indices == at)), reason)
     texts = (text.encode() for text in names.to_pylist())
     digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
-    return np.asarray((np.frombuffer(digests, "<u8") >> 1)[indices], np.int64)
+    return np.asarray((np.frombuffer(digests + bytes(8), "<u8") >> 1)[indices], np.int64)
 
 
 def _count_labels(labels: pa.Array) -> Counter[str | float] | None:

@@ -3,11 +3,12 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import stampflow as sf
 from stampflow.tables.shards.row_split import RowSplit
-from support import InProcessCluster, fit, for_label, make_table, write
+from support import InProcessCluster, fit, for_label, make_table, run_python, write
 
 FEW = sf.BoostedTrees(rounds=3, max_depth=3, subsample=0.8)
 TABLE = for_label(make_table(400), "value", weighted=True)
@@ -95,3 +96,98 @@ def test_mistakes():
         validate(valid_fraction=0.2)
     with pytest.raises(sf.DataError, match="name the objective"):
         validate(label=np.append(np.arange(399) % 2, 7))
+
+
+def make_visits(n_rows=1200):
+    rng = np.random.default_rng(0)
+    x, day = rng.normal(size=n_rows), rng.integers(0, 300, n_rows)
+    return pd.DataFrame(
+        {
+            "x": x,
+            "customer": [f"c{k}" for k in rng.integers(0, 90, n_rows)],
+            "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D"),
+            "y": np.where(x + rng.normal(size=n_rows) > 2, "rare", "usual"),
+        }
+    )
+
+
+VISITS = make_visits()
+SPLITS = [("random", None), ("stratified", None), ("group", "customer"), ("time", "day")]
+
+
+@pytest.mark.parametrize(("split", "by"), SPLITS)
+def test_each_split_keeps_its_promise_and_predicts_out_of_fold(split, by, tmp_path):
+    settings = sf.BoostedTrees(rounds=3, max_depth=2)
+    more = {"folds": 3, "split": split, "by": by, "ignore": ["customer"], "quiet": True}
+    result = sf.cross_validate(VISITS, "y", settings, **more)
+    folds, table = result.folds, VISITS.assign(fold=result.folds)
+    for k, model in enumerate(result.models):
+        trained = VISITS[folds < k if split == "time" else folds != k]
+        assert fit(trained, "y", settings, ignore="customer").fingerprint == model.fingerprint
+        held_out = VISITS[folds == k]
+        assert np.array_equal(result.predictions[folds == k], model.predict_proba(held_out))
+        assert model.metrics == model.evaluate(held_out)
+    assert np.array_equal(np.isnan(result.predictions[:, 0]), folds < 0)
+    assert np.ptp(np.bincount(folds[folds >= 0])) < (100 if split == "random" else 30)
+    if split == "stratified":
+        assert np.ptp(pd.crosstab(folds, table["y"]).to_numpy(), axis=0).max() <= 1
+    if by:
+        assert table.groupby(by)["fold"].nunique().max() == 1
+        as_array = sf.cross_validate(VISITS, "y", settings, **more | {"by": VISITS[by].to_numpy()})
+        assert np.array_equal(as_array.folds, folds)
+    if split == "time":
+        assert table.sort_values("day")["fold"].is_monotonic_increasing
+    for i, start in enumerate(range(0, 1200, 500)):
+        VISITS[start : start + 500].to_csv(tmp_path / f"{i}.csv", index=False)
+    shared = sf.cross_validate(tmp_path, "y", settings, cluster=InProcessCluster(3), **more)
+    assert np.array_equal(shared.predictions, result.predictions, equal_nan=True)
+
+
+def test_a_validation_share_takes_the_same_splits():
+    model = fit(VISITS, "y", valid_fraction=0.25, split="time", by="day", ignore="customer")
+    earlier = VISITS.sort_values("day", kind="stable")[: model.inspect()["rows"]].sort_index()
+    assert abs(len(earlier) - 900) < 8
+    assert fit(earlier, "y", ignore="customer").fingerprint == model.fingerprint
+
+
+def test_early_stopping_by_time_sees_no_later_row():
+    settings = sf.BoostedTrees(rounds=20, max_depth=2, early_stopping=2)
+    more = {"folds": 2, "split": "time", "by": "day", "ignore": "customer", "quiet": True}
+    result = sf.cross_validate(VISITS, "y", settings, **more)
+    flipped = VISITS.assign(x=np.where(result.folds >= 0, -VISITS["x"], VISITS["x"]))
+    first = sf.cross_validate(flipped, "y", settings, **more).models[0]
+    assert first.fingerprint == result.models[0].fingerprint
+    assert first.history == result.models[0].history
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"split": "groups"}, "did you mean 'group'"),
+        ({"split": "group"}, "needs by"),
+        ({"by": "day"}, "by .* needs a split"),
+        ({"split": "group", "by": "custmer"}, "customer"),
+        ({"split": "time", "by": "customer"}, "not text"),
+        ({"split": "group", "by": np.ones(1200)}, "leaves no row on one side"),
+        ({"split": "group", "by": [1, 2]}, "by has 2 values"),
+        ({"split": "time", "by": np.full(1200, np.nan)}, "by is missing in row 1"),
+    ],
+)
+def test_a_split_that_cannot_be_made_is_refused(keywords, message):
+    with pytest.raises(sf.StampflowError, match=message):
+        sf.cross_validate(VISITS, "y", sf.BoostedTrees(rounds=1), quiet=True, **keywords)
+
+
+def test_the_command_line_cross_validates_and_names_its_tables(tmp_path):
+    data, out = tmp_path / "visits.csv", tmp_path / "out.csv"
+    VISITS.drop(columns="customer").to_csv(data, index=False)
+    flags = data, "--label", "y", "--rounds", "3", "--metric", "pr_auc,f1", "--positive", "rare"
+    more = "--split", "stratified", "--out", out, "--json"
+    done = run_python("-m", "stampflow", "cv", *flags, *more)
+    settings = sf.BoostedTrees(rounds=3, metric=["pr_auc", "f1"], positive="rare")
+    result = sf.cross_validate(data, "y", settings, split="stratified", quiet=True)
+    assert json.loads(done.stdout)["mean"] == result.mean
+    np.testing.assert_allclose(pd.read_csv(out)["probability_rare"], result.predictions[:, 1])
+    named = "--valid", f"may={data}", "--valid", f"june={data}", "--out", tmp_path / "model"
+    lines = run_python("-m", "stampflow", "train", *flags, *named).stdout.splitlines()
+    assert [line.split(":")[0] for line in lines[1:3]] == ["may", "june"]

@@ -27,8 +27,8 @@ def objects():
 
 def describe(value):
     """Return all that can be told of an object, in a form that can be compared."""
-    if isinstance(value, sf.Model):
-        return value.inspect(), value.predict_raw(X).tolist()
+    if isinstance(value, sf.Model):  # Version 0.1.0 recorded no best round.
+        return value.inspect() | {"best_round": None}, value.predict_raw(X).tolist()
     if isinstance(value, sf.CrossValidation):
         return list(map(describe, value.models))
     if hasattr(value, "get_params"):

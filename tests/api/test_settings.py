@@ -113,3 +113,19 @@ def test_a_new_field_is_checked_and_is_a_flag_a_key_and_a_parameter(tmp_path, ar
     (tmp_path / "t.csv").write_text("x,y\n" + "".join(f"{i % 7},{i % 2}\n" for i in range(20)))
     (tmp_path / "job.toml").write_text("patience = 5")
     run_python("-c", WITH_A_NEW_FIELD, *arguments, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sf.BoostedTrees(n_estimators=5), "no keyword 'n_estimators'; ours is rounds"),
+        (lambda: sf.BoostedTrees(max_dept=5), "did you mean 'max_depth'"),
+        (lambda: sf.MLP(random_state=5), "ours is seed"),
+        (lambda: sf.train([], "y", eval_set=[]), "train has no keyword 'eval_set'; ours is valid"),
+        (lambda: sf.train([], "y", eta=0.3), "ours is learning_rate, where it applies"),
+        (lambda: sf.cross_validate([], "y", nfold=3), "ours is folds"),
+    ],
+)
+def test_another_librarys_keyword_is_answered_with_ours(call, message):
+    with pytest.raises(sf.SettingError, match=message):
+        call()

@@ -63,22 +63,25 @@ def test_scikit_learns_own_checks(estimator, monkeypatch):
     estimator_checks.check_dataframe_column_names_consistency("it", estimator)
 
 
+OF_REGRESSION, OF_SURVIVAL = "quantiles huber_delta tweedie_power", "aft_distribution aft_scale"
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "absent"),
     [
-        (BoostedTreesClassifier, sf.BoostedTrees, "quantiles huber_delta tweedie_power ndcg_at"),
-        (BoostedTreesRegressor, sf.BoostedTrees, "class_weight ndcg_at"),
-        (MLPClassifier, sf.MLP, "quantiles huber_delta tweedie_power"),
-        (MLPRegressor, sf.MLP, ""),
-        (TabularNetClassifier, sf.TabularNet, "quantiles huber_delta tweedie_power"),
-        (TabularNetRegressor, sf.TabularNet, ""),
+        (BoostedTreesClassifier, sf.BoostedTrees, f"{OF_REGRESSION} {OF_SURVIVAL}"),
+        (BoostedTreesRegressor, sf.BoostedTrees, "class_weight positive"),
+        (MLPClassifier, sf.MLP, f"{OF_REGRESSION} {OF_SURVIVAL}"),
+        (MLPRegressor, sf.MLP, f"positive {OF_SURVIVAL}"),
+        (TabularNetClassifier, sf.TabularNet, f"{OF_REGRESSION} {OF_SURVIVAL}"),
+        (TabularNetRegressor, sf.TabularNet, f"positive {OF_SURVIVAL}"),
     ],
 )
 def test_the_parameters_and_their_defaults_are_the_settings_own(kind, settings, absent):
     parameters, names = kind().get_params(), {f.name for f in dataclasses.fields(settings)}
-    assert names - parameters.keys() == set(absent.split())
+    assert names - parameters.keys() == {"ndcg_at", *absent.split()}
     others = {"valid_fraction", "categorical", "threads", "quiet", "learning_rate"}
-    assert parameters.keys() - names <= others
+    assert parameters.keys() - names <= others | {"split", "random_state", "callbacks"}
     assert kind()._make_settings("auto") == settings()
 
 
@@ -208,3 +211,21 @@ def test_without_scikit_learn_the_import_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "stampflow.sklearn")
     with pytest.raises(ImportError, match="needs scikit-learn.*pip install"):
         importlib.import_module("stampflow.sklearn")
+
+
+def test_the_keywords_of_other_libraries_estimators():
+    x = np.random.default_rng(0).normal(size=(600, 3))
+    y, steps = np.where(x[:, 0] + x[:, 1] ** 2 > 1, "a", "b"), []
+    keywords = {"rounds": 4, "subsample": 0.5, "metric": "pr_auc", "positive": "a"}
+    sets = [(x[:400], y[:400]), (x[400:], y[400:])]
+    model = BoostedTreesClassifier(random_state=7, **keywords)
+    model.fit(*sets[0], eval_set=sets, callbacks=[lambda step, _: steps.append(step)])
+    assert (steps, list(model.evals_result_)) == ([1, 2, 3, 4], ["valid_0", "valid_1"])
+    seeded = BoostedTreesClassifier(seed=7, **keywords).fit(*sets[0])
+    assert seeded.model_.fingerprint == model.model_.fingerprint
+    assert np.array_equal(model.predict_proba(x)[:, 0], model.model_.predict_proba(x)[:, 1])
+    assert np.array_equal(model.decision_function(x) > 0, model.predict(x) == "b")
+    with pytest.raises(sf.SettingError, match="'num_leaves'; ours is max_leaves"):
+        BoostedTreesClassifier(num_leaves=3)
+    with pytest.raises(sf.SettingError, match="'reg_lambda'; ours is l2"):
+        model.set_params(reg_lambda=3)

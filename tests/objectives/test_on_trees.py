@@ -239,7 +239,7 @@ def test_a_hessian_that_is_not_positive_still_descends(loss):
     [
         (lambda y, s: sg.mean((y - s) ** 2), sf.SettingError, "depends on that row alone"),
         (lambda y, s: (y - s + sg.mean(s)) ** 2, sf.SettingError, "depends on that row alone"),
-        (lambda y, s: (s - y, s * 0 + 1), sf.SettingError, "must return one symbol"),
+        (lambda y, s: (sg.relu(s - y), s), sf.SettingError, "must return one symbol"),
         (lambda y, s: np.exp(s) - y * s, sf.SettingError, "stampflow.graph ops"),
         (lambda y, s: (y - s * sg.variable("k")) ** 2, sf.SettingError, "label and score alone"),
         (lambda y, s: sg.sqrt(y - s), sf.TrainingError, "has the gradient nan .* at label"),

@@ -83,8 +83,8 @@ class Backend(Protocol):
     """Holds one rank's bins, scores, gradients and row indices, and does all the work on them.
 
     All ranks make the same calls, and every backend gives the same bits. The methods of a round
-    stand in the order of their calls. Scores are (outputs, rows), and have a name: "train",
-    "valid", or any other for a copy.
+    stand in the order of their calls. Scores are (outputs, rows), and have a name: that of a
+    table, or any other for a copy.
     """
 
     def write_scores(self, name: str, scores: Floats2) -> None:

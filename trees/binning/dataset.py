@@ -71,7 +71,7 @@ class BinnedDataset:
     #: The ids of this rank's training rows, and the number of those of all ranks.
     row_ids: range
     n_rows: int
-    #: Of the "train" table, and of any "valid" one.
+    #: Of the "train" table, and of each validation table.
     shards: dict[str, BinnedShard]
 
 

@@ -48,6 +48,8 @@ class XGBoostModel:
         if (objective := self._objective.xgboost) is None:
             raise _refuse(f"the objective {self._objective.name!r}", "it has none like it")
         parameter = {objective.key: objective.value.format(settings=settings, target=schema.target)}
+        if objective.name == "survival:aft":
+            parameter["aft_loss_distribution_scale"] = str(settings.aft_scale)
         self._xgboost_objective = {"name": objective.name, objective.group: parameter}
         self._base_scores = ensemble.base_scores
         #: For each categorical feature: its values as XGBoost will be given them, with our codes.

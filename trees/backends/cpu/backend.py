@@ -39,14 +39,18 @@ class CpuBackend:
         self._scores: dict[str, Floats2] = {}
         self._scores_before_preview: Floats2 | None = None
         self._layout: HistogramLayout | None = None
-        columns, valid = dataset.shards["train"].columns, dataset.shards.get("valid")
+        columns = dataset.shards["train"].columns
         make_partition = partial(RowPartition, high_rows=dataset.bins.high_rows, pool=pool)
         self._rows = make_partition(columns)
         self._unsampled = make_partition(columns) if plan.settings.subsample < 1 else None
-        self._valid_rows = None if valid is None else make_partition(valid.columns)
         #: For each row, the position of its leaf among those of the newest tree.
         self._leaf_ids = np.zeros(columns.shape[1], np.uint32)
-        self._valid_leaf_ids = np.zeros(0 if valid is None else valid.columns.shape[1], np.uint32)
+        #: The rows and the leaf ids of each validation table.
+        self._valid = {
+            name: (make_partition(shard.columns), np.zeros(shard.columns.shape[1], np.uint32))
+            for name, shard in dataset.shards.items()
+            if name != "train"
+        }
         self._sampler = RowSampler(plan.settings, dataset.row_ids.start, exchange)
         ids, has_outliers = dataset.row_ids, objective.has_outliers
         self._quantizer = Quantizer(ids, dataset.n_rows, weights, has_outliers, exchange, pool)
@@ -160,10 +164,10 @@ class CpuBackend:
             self._unsampled.reset(self._sample, inside=False)
             self._unsampled.route(structure, self._leaf_ids)
         self._add_leaves("train", self._leaf_ids, values)
-        if self._valid_rows is not None:
-            self._valid_rows.reset()
-            self._valid_rows.route(structure, self._valid_leaf_ids)
-            self._add_leaves("valid", self._valid_leaf_ids, values)
+        for name, (rows, leaf_ids) in self._valid.items():
+            rows.reset()
+            rows.route(structure, leaf_ids)
+            self._add_leaves(name, leaf_ids, values)
 
     def _add_leaves(self, name: str, leaf_ids: Indices, values: Floats2) -> None:
         scores = self._scores[name][self._outputs]

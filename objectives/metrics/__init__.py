@@ -1,0 +1,1 @@
+"""Metrics. Each is exact over the rows of all ranks, however those are spread."""
