@@ -28,11 +28,11 @@ class GradientFunction:
         """Return it wrapped, if it gives a pair of arrays for a few rows of one label or two."""
         for n_labels in (1, 2):
             try:
-                result = function(*_make_rows(n_labels))
+                gradients, hessians = function(*_make_rows(n_labels))
+                np.add(gradients, hessians, dtype=np.float64)
             except Exception:  # It is then taken for a function of symbols.
                 continue
-            if isinstance(result, tuple | list) and len(result) == 2:
-                return cls(function)
+            return cls(function)
         return None
 
     @classmethod

@@ -25,7 +25,7 @@ from ..core.errors import (
 )
 from .cluster_commands import add_commands
 from .config import Config
-from .flags import MODEL_FLAGS, READING_FLAGS, choose_settings, flag, run_file
+from .flags import MODEL_FLAGS, READING_FLAGS, choose_settings, flag, refuse_peer_flags, run_file
 from .options import AsJson, Flags, check_destinations, option, start_cluster, to_table, with_flags
 
 if TYPE_CHECKING:
@@ -463,6 +463,7 @@ def main() -> None:
     warnings.formatwarning = format_warning
     gc.set_threshold(50_000)  # At the default, collecting takes a tenth of a short command.
     try:
+        refuse_peer_flags(sys.argv[1:])
         app(prog_name="stampflow")
     except (StampflowError, MemoryError, OSError) as error:
         prefix = "there is not enough memory. " if isinstance(error, MemoryError) else ""

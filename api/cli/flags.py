@@ -15,6 +15,7 @@ import typer
 from ..actors.auto.settings import Auto
 from ..core.checks import check_choice
 from ..core.errors import SettingError, StampflowError, list_choices
+from ..core.peer_keywords import OUR_KEYWORDS
 from ..core.settings import ModelSettings, list_settings, list_types
 from ..nets.lr_schedules import Cosine, StepDecay, Warmup
 from ..nets.optimizers import OPTIMIZERS, Optimizer
@@ -48,6 +49,14 @@ FIELDS = {field.name: field for cls in (*_PANELS, ReadOptions) for field in list
 
 def spell_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def refuse_peer_flags(words: Sequence[str]) -> None:
+    """Answer a keyword of another library with our flag."""
+    for word in words if words[:1] in (["train"], ["cv"]) else ():
+        given = word.partition("=")[0]
+        if given.startswith("--") and (ours := OUR_KEYWORDS.get(given[2:].replace("-", "_"))):
+            raise SettingError(f"there is no flag {given}; ours is {spell_flag(ours)}")
 
 
 def flag(

@@ -191,3 +191,5 @@ def test_the_command_line_cross_validates_and_names_its_tables(tmp_path):
     named = "--valid", f"may={data}", "--valid", f"june={data}", "--out", tmp_path / "model"
     lines = run_python("-m", "stampflow", "train", *flags, *named).stdout.splitlines()
     assert [line.split(":")[0] for line in lines[1:3]] == ["may", "june"]
+    refused = run_python("-m", "stampflow", "cv", *flags, "--num-leaves=9", check=False)
+    assert "there is no flag --num-leaves; ours is --max-leaves" in refused.stderr

@@ -44,6 +44,7 @@ def test_a_backend_that_hides_its_buffers_gives_the_same_models(workers, monkeyp
     def train():
         settings = [replace(SAMPLED, **changes) for changes in CHANGES]
         models = [fit(table, "value", each, valid=valid, workers=workers) for each in settings]
+        models.append(fit(table, "value", workers=workers))
         return [(model.fingerprint, model.metrics) for model in models]
 
     expected, make, calls = train(), booster.CpuBackend, set()
