@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .cluster import Cluster
     from .cross_validation import CrossValidation, cross_validate
     from .dataset import Dataset
+    from .importing import import_model
     from .model import Model, load
     from .nets import MLP, Network, TabularNet
     from .tables.formats.read_options import Files
@@ -56,6 +57,7 @@ __all__ = [
     "accumulators",
     "cross_validate",
     "graph",
+    "import_model",
     "load",
     "nets",
     "train",
@@ -77,6 +79,7 @@ _HOMES = {
     "Network": "nets",
     "TabularNet": "nets",
     "cross_validate": "cross_validation",
+    "import_model": "importing",
     "load": "model",
     "train": "training",
 }

@@ -82,8 +82,8 @@ def train(
         categorical: Columns to read as categories, whatever they hold. Text always is.
         drop_missing_labels: Leave out and count the rows with no label, rather than refuse them.
         early_stopping, metric, positive: Each sets the model's setting of its name.
-        init_model: Trees, or their file, to add `rounds` more to. Its columns, categories and
-            objective are kept, and by default its settings.
+        init_model: Trees, or their file, to add `rounds` more to. Its columns and objective
+            are kept, and by default its settings. New categories are learned.
         callbacks: Each is called in this process as `callback(step, losses)`, after each round or
             epoch. If one returns True, training ends there.
         threads: For training in this process; by default, all the CPUs that it was granted.

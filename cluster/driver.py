@@ -93,8 +93,7 @@ class Driver:
         self._workers, self._logger, self._spec = workers, logger, spec
         self._checkpoints, self._checkpoint_every = checkpoints, checkpoint_every
         self._recovery = Recovery(workers, logger)
-        initial_schema = spec.initial.schema if spec.initial else None
-        self._loader = DataLoader(spec.data, spec.settings, logger, initial_schema)
+        self._loader = DataLoader(spec.data, spec.settings, logger, spec.initial)
         self._strategy: TrainingStrategy | None = None
         #: The last commit. It is replaced whole, so an interrupt never finds half of one.
         self._state: State | None = None
@@ -170,7 +169,7 @@ class Driver:
 
     def _make_strategy(self, job: JobProxy, data: LoadedData) -> TrainingStrategy:
         """Tell the user what will be trained, and have its family plan the job."""
-        settings, initial = self._spec.settings, self._spec.initial
+        settings, initial = self._spec.settings, self._loader.initial
         schema, n_rows = data.schema, data.label_stats["train"].n_rows
         target, features = schema.target, schema.features
         choice = " (chosen from the label)" if settings.objective == "auto" else ""

@@ -22,9 +22,11 @@ from ..objectives import find_objective
 from ..tables.formats.chunks import FileChunk
 from ..tables.formats.sources import list_columns, list_locations
 from ..tables.schema.label_stats import LabelRange, LabelStats, TargetColumns
-from ..tables.schema.schema import Schema, describe_unseen
+from ..tables.schema.schema import Column, Schema, describe_unseen
 from ..tables.shards.digests import TARGET_NAMES
 from ..tables.shards.row_split import RowSplit
+from ..trees.model.ensemble import Ensemble
+from ..trees.new_categories import add_categories
 from .datasets import DatasetHandle, TableView
 from .schemas import adopt_roles, check_column_lists
 from .splits import settle_split
@@ -91,8 +93,9 @@ class DataLoader:
     data: TrainingData
     settings: Settings
     logger: EventLogger
-    #: That of a model to go on from. The training table is then read by it too.
-    initial_schema: Schema | None = None
+    #: A model to go on from, by whose schema the training table is read. Loading adds to trees the
+    #: categories that they lack.
+    initial: PackedModel | None = None
     _schema: Schema | None = None
 
     def load(self, job: JobProxy) -> LoadedData:
@@ -102,7 +105,7 @@ class DataLoader:
         train.attach(job)
         valid = settle_split(valid, train, job) if isinstance(valid, RowSplit) else valid
         rows = replace(valid, inside=False) if isinstance(valid, RowSplit) else None
-        if (initial := self.initial_schema) is None:
+        if self.initial is None:
             opened = train.open(job)[1]
             for warning in opened.list_warnings():
                 self.logger.warn(warning)
@@ -118,6 +121,7 @@ class DataLoader:
             if schema.target.is_soft:
                 loader.load("train", view, replace(view.columns, label_range=_SHARES), rows)
         else:
+            initial = self.initial.schema
             # New rounds can learn from a column that was empty.
             formats = {name: f for name, f in initial.column_formats.items() if not f.is_empty}
             initial = replace(initial, column_formats=formats)
@@ -126,7 +130,16 @@ class DataLoader:
             view = train.view_by_schema(job, initial, _name_table("train"), keep_order=keep_order)
             check_column_lists(train.table, initial, list_columns(view.index.sources))
             schema = adopt_roles(initial, view.columns)
-            loader.load("train", view, _columns_for(view, schema), rows)
+            columns, model = _columns_for(view, schema), self.initial.model
+            if isinstance(model, Ensemble) and self._schema is None:
+                counted = (Column(f.name, f.kind) for f in schema.features if f.kind.is_categorical)
+                stats = loader.load(
+                    "train", view, replace(columns, categorical=tuple(counted)), rows
+                )
+                schema, model = add_categories(schema, model, stats)
+                self.initial = PackedModel(replace(initial, features=schema.features), model)
+            else:
+                loader.load("train", view, columns, rows)
         self._schema = schema
         for name, other in self.data.others.items():
             loader.load_by_schema(f"{VALID}:{name}", other, schema)

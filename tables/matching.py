@@ -9,7 +9,7 @@ from ..core.errors import DataError, SettingError, warn
 from .formats.chunks import Mapper, Source
 from .formats.memory import is_matrix
 from .formats.read_options import name_option
-from .formats.sources import list_columns, open_sources, rename
+from .formats.sources import list_columns, match_names, open_sources, rename
 from .index import Scanner, TableIndex
 from .schema.column_format import MISSING_WORDS, PLAIN, fold_name
 from .schema.kinds import Kind
@@ -32,6 +32,8 @@ def _open_for_schema(
     sources = open_sources(
         data, mapper, name=name, keep_order=keep_order, matrix_columns=columns, wanted=wanted
     )
+    if len(sources) == 1 and sources[0].format == "memory":  # LightGBM has "a_b" for "a b".
+        sources = match_names(sources, [feature.name for feature in schema.features])
     for i, source in enumerate(sources):
         if source.is_positional and source.chunks:
             stored = [column for column in source.columns if column not in source.constants]

@@ -26,6 +26,7 @@ from ..core.errors import (
 from .cluster_commands import add_commands
 from .config import Config
 from .flags import MODEL_FLAGS, READING_FLAGS, choose_settings, flag, refuse_peer_flags, run_file
+from .import_command import import_model
 from .options import AsJson, Flags, check_destinations, option, start_cluster, to_table, with_flags
 
 if TYPE_CHECKING:
@@ -444,6 +445,7 @@ def demo() -> None:
     run_demo()
 
 
+app.command("import")(import_model)
 add_commands(app)
 
 

@@ -78,7 +78,7 @@ def open_sources(
                 f"{name} is a list of both files and other things; give files or frames"
             )
         frames = [open_memory(item, f"frame {i} of {name}") for i, item in enumerate(data, 1)]
-        return _match_names(frames, wanted)
+        return match_names(frames, wanted)
     files = find_files(*locations)
     path, count = Counter(file.path for file in files).most_common(1)[0]
     if count > 1:
@@ -93,7 +93,7 @@ def open_sources(
     runs = [files[start : start + n] for start in range(0, len(files), n)]
     sources = [s for run in mapper(functools.partial(map_requests, open_file), runs) for s in run]
     sources = _add_folder_columns(_discover(sources, set(wanted), mapper), files)
-    return _match_names(sources, wanted)
+    return match_names(sources, wanted)
 
 
 def _open(file: File, wanted: Set[str], chunk_bytes: int) -> Source:
@@ -165,7 +165,7 @@ def _by_fold(names: Iterable[str]) -> dict[str, str]:
     return {key: group[0] for key, group in groups.items() if len(group) == 1}
 
 
-def _match_names(sources: Sequence[Source], wanted: Sequence[str]) -> list[Source]:
+def match_names(sources: Sequence[Source], wanted: Sequence[str]) -> list[Source]:
     """Rename columns that nearly match a wanted name, or a name in an earlier file."""
     known, matched = set(wanted), []
     for source in sources:

@@ -20,6 +20,7 @@ from ..binning.categories import CategoryGroups
 from ..settings import MAX_DEPTH, MAX_LEVELS
 from ..structure import FEATURE, LAST_BIN, MASK, Tree
 from .predictor import TreePredictor, make_predictors
+from .walker import TreeWalker
 
 #: A tree's nodes are adjacent, in breadth-first order.
 NODE_SCHEMA = non_null_schema(
@@ -104,9 +105,12 @@ def _pack_categories(splits: Ints2, n_levels: Ints) -> pa.Array:
 
 
 def make_start_table(base_scores: Floats, bins: BinMapper, groups: CategoryGroups) -> pa.Table:
-    levels = np.where(bins.is_categorical, bins.n_bins - 1, 0)
+    return pack_start(base_scores, np.where(bins.is_categorical, bins.n_bins - 1, 0), groups)
+
+
+def pack_start(base_scores: Floats, levels: Ints, groups: CategoryGroups) -> pa.Table:
     columns = base_scores, levels, groups.sizes, groups.levels[0]
-    schema = _WIDE_START_SCHEMA if len(bins.wide) else START_SCHEMA
+    schema = _WIDE_START_SCHEMA if (levels >= N_BINS).any() else START_SCHEMA
     return pa.table([[column.tolist()] for column in columns], schema=schema)
 
 
@@ -216,7 +220,7 @@ class Ensemble:
         return scores
 
     @functools.cached_property
-    def _predictors(self) -> list[TreePredictor]:
+    def _predictors(self) -> list[TreePredictor | TreeWalker]:
         return make_predictors(self.levels, self.nodes, self._depths)
 
     def sum_gains(self) -> Floats:
@@ -275,7 +279,7 @@ class Ensemble:
         _require((widths == widths[:1]) & (widths > 0), "leaf widths")
         _require((outputs >= 0) & (outputs <= len(self.base_scores) - widths), "outputs")
         _require(np.isfinite(values.flatten().to_numpy(zero_copy_only=False)), "leaf values")
-        _ = self._predictors  # They have limits of their own.
+        _ = self._depths  # They have a limit too.
 
     @functools.cached_property
     def _depths(self) -> Ints:

@@ -20,6 +20,7 @@ from ...core.cpu.simd import ROUTED_ROWS, route_rows
 from ...core.cpu.threads import check_cancelled
 from ...tables.shards.sparse import SparseRows
 from ..binning.bins import N_BINS, BinMapper, category_edges
+from .walker import TreeWalker
 
 _BLOCK_ROWS = ROUTED_ROWS
 #: A row leaves the top by an *exit*, whose number is a byte.
@@ -38,13 +39,15 @@ class _TooManyThresholdsError(ValueError):
     pass
 
 
-def make_predictors(levels: Ints, nodes: pa.Table, depths: Ints) -> "list[TreePredictor]":
-    """Return predictors for runs of the trees. One is enough, unless training was continued."""
+def make_predictors(
+    levels: Ints, nodes: pa.Table, depths: Ints
+) -> "list[TreePredictor | TreeWalker]":
+    """Return predictors for runs of the trees. One is enough for those of one job."""
     try:
         return [TreePredictor(levels, nodes, depths)] if len(depths) else []
     except _TooManyThresholdsError:
         if (half := len(depths) // 2) == 0:
-            raise
+            return [TreeWalker(levels, nodes)]
     trees = nodes["tree"].to_numpy()
     cut = int(np.searchsorted(trees, trees[0] + half))
     first = make_predictors(levels, nodes[:cut], depths[:half])
@@ -91,7 +94,7 @@ class TreePredictor:
             # Nothing exceeds infinity, so that threshold needs no edge.
             edges.append(np.unique(thresholds[splits][thresholds[splits] < np.inf]))
             if len(edges[-1]) > N_BINS - 2:
-                raise _TooManyThresholdsError(f"a tree has too many cuts of feature {feature}")
+                raise _TooManyThresholdsError
             last_bins[splits] = np.searchsorted(edges[-1], thresholds[splits]) + 1
             goes_right[splits] = tails[last_bins[splits]]
         goes_right[:, 0] |= (lefts > 0) & ~missing_left
