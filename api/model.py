@@ -33,6 +33,7 @@ from .dataset import borrow_dataset, choose_cluster, unwrap_table
 from .objectives.registry import check_stored_target, find_objective
 from .progress import ProgressLogger, say, to_json
 from .running import borrow_workers
+from .tables.few_rows import FewRowsReader
 from .tables.index import Scanner
 from .tables.matching import index_for_scoring
 from .tables.schema.schema import ClassLabel, Schema, describe_unseen
@@ -347,11 +348,28 @@ class Model:
             kept = self._shorter = rounds, Model(self._schema, learned, self._settings, {})
         return kept[1]
 
+    @functools.cached_property
+    def _few_rows(self) -> FewRowsReader:
+        return FewRowsReader(self._schema)
+
+    def _read_features(self, data: Any, threads: int | None) -> Floats2:
+        """Return (features, rows) numbers, with codes for categories and NaN for missing."""
+        schema = dataclasses.replace(self._schema, offsets=())
+        with _thread_pool(threads) as pool:
+            shard, _ = _open(unwrap_table(data, None).data, None, schema, pool)
+            values = np.empty((len(schema.features), shard.n_rows))
+
+            def store(start: int, block: Floats2) -> None:
+                values[:, start : start + block.shape[1]] = block
+
+            shard.stream(schema.features, store)
+        return values
+
     def _score_table(self, data: Any, offset: Any, threads: int | None) -> Floats2:
-        if offset is None and (values := self._schema.encode_few(data)) is not None:
+        if offset is None and (few := self._few_rows.read(data)) is not None:
             if threads is not None:
                 resolve_threads(threads)
-            return self._learned.score(values)
+            return _report_unseen(self._learned.score(few[0]), few[1])
         with _thread_pool(threads) as pool:
             shard, offsets = _open(data, offset, self._schema, pool)
             return _report_unseen(*score_shard(self._learned, self._schema, shard, offsets))
@@ -368,6 +386,13 @@ class Model:
         archive = decode_archive(io.BytesIO(state), "the pickle", "model")
         vars(self).update(vars(_from_archive(archive)))
 
+    def _repr_html_(self) -> str:
+        """Return the summary that a notebook shows."""
+        from .report.notebook import describe_model
+
+        gains = self.importance() if self._has_gains else {}
+        return describe_model(self.inspect(), self._learned.describe(), gains)
+
     def __repr__(self) -> str:
         return (
             f"<stampflow.Model: {self.objective}, {self._learned.describe()}, "
@@ -381,7 +406,7 @@ def _open(data: Any, offset: Any, schema: Schema, pool: ThreadPool) -> tuple[Sha
     return Shard(index.shard(0, 1), pool), offsets
 
 
-def _report_unseen(result: Array, unseen: Counter[str]) -> Array:
+def _report_unseen(result: Array, unseen: Counter[str] | None) -> Array:
     if unseen:
         warn(describe_unseen(unseen))
     return result

@@ -14,6 +14,8 @@ from .cluster.checkpoints import Checkpoints
 from .cluster.driver import Callback, Driver, JobSpec
 from .cluster.loading import DataLoader, TrainingData
 from .core.checks import check_integer
+from .core.cpu.ahead import compiling_ahead
+from .core.cpu.threads import resolve_threads
 from .core.errors import SettingError
 from .core.peer_keywords import checks_keywords
 from .core.settings import ObjectiveSettings
@@ -25,6 +27,7 @@ from .report import RunRecorder
 from .running import borrow_workers, exiting_on_sigterm
 from .tables.table_spec import TableSpec
 from .trees import BoostedTrees
+from .trees.backends.cpu.backend import SLOW_KERNELS
 from .validation import borrow_training_data, choose_valid
 
 
@@ -104,6 +107,8 @@ def train(
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
+        if cluster is None and isinstance(settings, BoostedTrees):
+            enter(compiling_ahead(SLOW_KERNELS, resolve_threads(threads)))
         tables = enter(borrow_training_data(table, valid))
         spec = _make_job_spec(tables, settings, initial, callbacks)
         checkpoint_every = _check_checkpoints(checkpoint_dir, checkpoint_every)

@@ -45,6 +45,33 @@ def view_tensor(description: bytes, data: pa.Buffer) -> Array:
     return array
 
 
+def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
+    """Return numbers or booleans with no nulls as an array, which may be a read-only view.
+
+    Arrow's own method imports pandas if that is installed, which loading a model should not await.
+    """
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if column.null_count:
+        raise ValueError("numbers with nulls among them are not valid")
+    if column.type == pa.bool_():
+        return to_numpy(column.cast(pa.uint8())).view(bool)
+    is_float, is_signed = pa.types.is_floating(column.type), pa.types.is_signed_integer(column.type)
+    if not is_float and not pa.types.is_integer(column.type):
+        raise TypeError(f"a column of numbers has the type {column.type}")
+    dtype = f"{'f' if is_float else 'i' if is_signed else 'u'}{column.type.byte_width}"
+    stop = column.offset + len(column)
+    return np.frombuffer(memoryview(column.buffers()[1] or b"").toreadonly(), dtype, stop)[
+        column.offset :
+    ]
+
+
+def from_numpy(values: Array) -> pa.Array:
+    """Undo `to_numpy` for numbers, likewise without pandas."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
 def table_to_buffer(table: pa.Table) -> pa.Buffer:
     """Return the table as an Arrow IPC stream."""
     sink = pa.BufferOutputStream()
@@ -75,10 +102,12 @@ def hash_table(table: pa.Table) -> str:
             data = np.frombuffer(array.buffers()[2] or b"", np.uint8)
             update_with(data[starts[0] : starts[-1]] if len(array) else data[:0])
         elif pa.types.is_list(array.type):
-            update_with(array.value_lengths().to_numpy())
-            update_with(array.flatten().to_numpy())
-        else:
+            update_with(to_numpy(array.value_lengths()))
+            update_with(to_numpy(array.flatten()))
+        elif array.null_count:
             update_with(array.to_numpy(zero_copy_only=False))
+        else:
+            update_with(to_numpy(array))
     return digest.hexdigest()
 
 

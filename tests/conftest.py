@@ -5,10 +5,14 @@ import signal
 
 import pytest
 
+from stampflow.trees.backends.cpu import whole_tree
 from support import REPOSITORY
 
 # The loops that graphs generate are cached here, and not in the user's home.
 os.environ["XDG_CACHE_HOME"] = str(REPOSITORY / ".pytest_cache")
+
+# Which way a small tree is grown must not depend on the tests that ran before.
+whole_tree._ROUNDS_BEFORE_COMPILING = 0
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' programs would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from ...core.cpu.jit import Floats2
+from ...core.cpu.jit import Floats2, Ints
 from ...tables.schema.schema import Schema, non_null_schema
 from ...tables.shards.sparse import SparseRows
 from ...tables.trained_model import TrainedModel
@@ -93,8 +93,19 @@ class AutoModel:
 
     def score(self, values: Floats2) -> Floats2:
         evaluator = Evaluator.on_arrays(values, self.statistics.look_up)
-        stack = functools.cache(lambda formulas: np.stack([*map(evaluator.compute, formulas)]))
-        return self._blend([m.model.score(stack(m.formulas)) for m in self.members])
+        derived = np.array(evaluator.compute_all(self.formulas), np.float64)
+        return self._blend([model.score(derived[rows]) for model, rows in self._inputs])
+
+    @functools.cached_property
+    def _inputs(self) -> list[tuple[TrainedModel, Ints | slice]]:
+        """Each member's model, and the positions of its features among `formulas`."""
+        positions = {formula: i for i, formula in enumerate(self.formulas)}
+        inputs: list[tuple[TrainedModel, Ints | slice]] = []
+        for member in self.members:
+            rows = [positions[formula] for formula in member.formulas]
+            is_prefix = rows == list(range(len(rows)))  # A slice needs no copy.
+            inputs.append((member.model, slice(len(rows)) if is_prefix else np.array(rows)))
+        return inputs
 
     def score_sparse(self, rows: SparseRows) -> Floats2:
         plain = tuple(map(Formula.column, range(len(self.schema.features))))

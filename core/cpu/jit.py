@@ -18,9 +18,10 @@ from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_type_
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.registry import CPUDispatcher
 from numpy.typing import NDArray
 
-from .cache import compile_cached
+from .cache import QuickCache, compile_cached, is_cached
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Array = TypeVar("_Array")
@@ -56,12 +57,20 @@ os.register_at_fork(
 )
 
 
+class _Helper(CPUDispatcher):  # type: ignore[misc]
+    """Has no entry for Python, which would take as long to compile as the helper itself."""
+
+    def __call__(self, *args: Any) -> Any:
+        raise TypeError(f"only a kernel can call {self.__name__}")
+
+
 def inline(function: _Function) -> _Function:
     """Declare a helper that kernels can call.
 
     Call it by a bare name, not as `module.helper`: that is how the cache finds what a kernel uses.
     """
-    return cast(_Function, njit(forceinline=True)(function))
+    options = {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
+    return cast(_Function, _Helper(function, targetoptions=options | {"forceinline": True}))
 
 
 def kernel(function: _Function) -> _Function:
@@ -81,7 +90,7 @@ def kernel(function: _Function) -> _Function:
     def call(*args: Any) -> Any:
         return (compiled or load())(*args)
 
-    _loaders[call] = load
+    _loaders[call], vars(call)["is_kernel"] = load, True
     return cast(_Function, call)
 
 
@@ -92,7 +101,26 @@ def _compile_kernel(function: Callable[..., Any]) -> Any:
     functions = {name: f for name, f in named.items() if isinstance(f, types.FunctionType)}
     if callees := {name: _loaders[f]() for name, f in functions.items() if f in _loaders}:
         function = types.FunctionType(function.__code__, function.__globals__ | callees)
-    return compile_cached(function, functools.partial(njit, [signature]))
+
+    def compile_one(function: Callable[..., Any], *, cache: bool) -> Any:
+        dispatcher = njit(function)
+        if cache:
+            dispatcher._cache = QuickCache(function)
+        dispatcher.compile(signature)
+        dispatcher.disable_compile()
+        return dispatcher
+
+    return compile_cached(function, lambda cache: functools.partial(compile_one, cache=cache))
+
+
+def load_kernel(declared: object) -> None:
+    """Load or compile a kernel now, rather than at its first call."""
+    _loaders[declared]()
+
+
+def is_compiled(declared: Any) -> bool:
+    """Whether a kernel is in the disk cache."""
+    return is_cached(declared.__wrapped__)
 
 
 def _numba_type(hint: Any) -> Any:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ...core.errors import DataError
 from ..schema.kinds import is_binary
 
-_ERRORS = pa.ArrowException, LookupError, TypeError, ValueError, OverflowError
+ARROW_ERRORS = pa.ArrowException, LookupError, TypeError, ValueError, OverflowError
 
 
 def to_arrow(values: Any, what: str) -> pa.Array:
@@ -24,7 +24,7 @@ def to_arrow(values: Any, what: str) -> pa.Array:
         values = np.asarray(values)
     try:
         array = _convert(values)
-    except _ERRORS as error:
+    except ARROW_ERRORS as error:
         raise DataError(f"{what} is not one column of one type: {error}") from error
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     return convert_pandas_type(array)
@@ -33,10 +33,10 @@ def to_arrow(values: Any, what: str) -> pa.Array:
 def _convert(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    with contextlib.suppress(*_ERRORS):
+    with contextlib.suppress(*ARROW_ERRORS):
         return pa.array(values, from_pandas=True)
     items = list(values)
-    with contextlib.suppress(*_ERRORS):
+    with contextlib.suppress(*ARROW_ERRORS):
         return pa.array(items, from_pandas=True)
     if all(isinstance(item, int | None) for item in items):  # They are wider than 64 bits.
         return pa.array([None if item is None else decimal.Decimal(item) for item in items])

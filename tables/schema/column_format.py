@@ -21,7 +21,6 @@ MISSING_WORDS = (
 #: Among numbers, booleans and times these too are missing, and all are in any letter case.
 #: Elsewhere they are often real categories.
 BLANKS = frozenset({"", "none", "n.a.", "-nan", "+nan", *map(str.lower, MISSING_WORDS)})
-_BLANKS = pa.array(sorted(BLANKS))
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ PLAIN = ColumnFormat()
 def trim_and_nullify(strings: pa.Array, missing: Sequence[str] | None) -> pa.Array:
     """Trim spaces, and turn the spellings of a missing number, boolean or time into nulls."""
     trimmed = pc.utf8_trim_whitespace(strings)
-    is_blank = pc.is_in(pc.ascii_lower(trimmed), _BLANKS)
+    is_blank = pc.is_in(pc.ascii_lower(trimmed), pa.array(sorted(BLANKS)))
     if missing:
         is_blank = pc.or_(is_blank, pc.is_in(trimmed, pa.array(missing)))
     return pc.if_else(is_blank, None, trimmed)

@@ -32,7 +32,7 @@ def spell(values: pa.Array) -> pa.Array:
     if pa.types.is_decimal(values.type):
         return pa.array(map(_spell_value, values.cast(pa.string()).to_pylist()), pa.string())
     if pa.types.is_floating(values.type):
-        return pa.array(map(_spell_float, values.cast(pa.float64()).to_pylist()), pa.string())
+        return pa.array(map(spell_float, values.cast(pa.float64()).to_pylist()), pa.string())
     if pa.types.is_timestamp(values.type):  # One instant has one text in every unit.
         values = values.cast(pa.timestamp("us"), safe=False)
     return compose_accents(values.cast(pa.string()))
@@ -40,9 +40,9 @@ def spell(values: pa.Array) -> pa.Array:
 
 def compose_accents(strings: pa.Array) -> pa.Array:
     """Return text in Unicode's composed form, NFC, so that an accent has one spelling."""
-    is_other = pc.invert(pc.string_is_ascii(strings)).fill_null(False)
-    if not pc.any(is_other).as_py():
+    if not pc.any(is_other := pc.invert(pc.string_is_ascii(strings))).as_py():
         return strings
+    is_other = is_other.fill_null(False)
     composed = [unicodedata.normalize("NFC", s) for s in strings.filter(is_other).to_pylist()]
     return pc.replace_with_mask(strings, is_other, pa.array(composed, strings.type))
 
@@ -121,7 +121,7 @@ def _spell_value(text: str) -> str | None:
         number = float(text)
         if not number.is_integer() and abs(number) < 2**23 and float(np.float32(number)) == number:
             number = float(str(np.float32(number)))  # As a float32 is written in a text file.
-        return _spell_float(number)
+        return spell_float(number)
     if text.lower() in ("true", "false"):
         return text.lower()
     if _ISO_TIME.fullmatch(text):
@@ -132,7 +132,7 @@ def _spell_value(text: str) -> str | None:
     return None
 
 
-def _spell_float(number: float) -> str | None:
+def spell_float(number: float) -> str | None:
     if math.isnan(number):
         return None
     return str(int(number)) if number.is_integer() else repr(number)

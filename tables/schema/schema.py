@@ -2,6 +2,7 @@
 
 import functools
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,18 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Floats, Floats2
-from ..limits import LARGEST
 from ..shards.batch import Batch, matrix_column_name
 from ..shards.sparse import SparseRows
 from .column_format import MISSING_WORDS, ColumnFormat, fold_case
-from .identity import Matcher, compose_accents
+from .identity import Matcher
 from .kinds import Kind
 
 ClassLabel: TypeAlias = str | bool | int | float
 
 #: The objectives whose labels together describe one time.
 SURVIVAL = "cox", "aft"
-_FEW_CELLS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Feature(Column):
     @functools.cached_property
     def matcher(self) -> Matcher:
         assert self.vocabulary is not None
-        names = compose_accents(self.vocabulary).to_pylist()
+        names = (unicodedata.normalize("NFC", name) for name in self.vocabulary.to_pylist())
         return Matcher({**{name: code for code, name in enumerate(names)}, **self.spellings})
 
     def list_as_written(self) -> list[str]:
@@ -166,24 +165,6 @@ class Schema:
         """Each feature's column in the training table if that was an array, and else nothing."""
         positions = {matrix_column_name(i): i for i in range(self.matrix_width or 0)}
         return [positions[feature.name] for feature in self.features if positions]
-
-    def encode_few(self, data: object) -> Floats2 | None:
-        """Return (features, rows) for a small array with nothing to match, convert or refuse.
-
-        Indexing it as a table would take far longer than scoring it.
-        """
-        if type(data) is not np.ndarray or data.dtype.kind != "f" or data.size > _FEW_CELLS:
-            return None
-        if not data.size or data.shape[1:] != self._plain_shape:
-            return None
-        values = np.array(data.T, np.float64, order="C")
-        return None if (np.abs(values) > LARGEST).any() else values
-
-    @functools.cached_property
-    def _plain_shape(self) -> tuple[int] | None:
-        is_whole = self.matrix_width in (None, len(self.features)) and not self.offsets
-        is_plain = is_whole and are_plain_numbers(self.features, self.column_formats)
-        return (len(self.features),) if is_plain else None
 
 
 def are_plain_numbers(features: Sequence[Feature], formats: Mapping[str, ColumnFormat]) -> bool:

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from ...core.tensors import from_numpy, to_numpy
 from ..formats.read_options import ReadOptions
 from ..limits import MAX_SPARSE_COLUMNS
 from .column_format import PLAIN, ColumnFormat
@@ -39,7 +41,10 @@ def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
     }
     stored |= {key: value for key, value in optional.items() if value}
     batches = [
-        pa.record_batch([[position] * len(f.vocabulary), f.vocabulary], schema=_VOCABULARIES)
+        pa.record_batch(
+            [from_numpy(np.full(len(f.vocabulary), position, np.int32)), f.vocabulary],
+            schema=_VOCABULARIES,
+        )
         for position, f in enumerate(schema.features)
         if f.vocabulary is not None
     ]
@@ -51,7 +56,7 @@ def restore_schema(stored: Mapping[str, Any], tables: Mapping[str, pa.Table]) ->
     vocabularies = tables["vocabularies"]
     if vocabularies.schema != _VOCABULARIES or vocabularies["value"].null_count:
         raise ValueError("its vocabularies are not valid")
-    owners, values = vocabularies["feature"].to_numpy(), vocabularies["value"].combine_chunks()
+    owners, values = to_numpy(vocabularies["feature"]), vocabularies["value"].combine_chunks()
     features = []
     for position, column in enumerate(map(_restore_column, stored["features"])):
         start, stop = owners.searchsorted([position, position + 1])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from stampflow.core.hashing import uniforms
 from support import run_python
 
 PROGRAM = """
@@ -68,3 +69,44 @@ def test_unlike_cpus_share_no_file_of_the_cache(tmp_path):
     own, both = list_files(), list_files(NUMBA_CPU_NAME="generic")
     assert len(both) == 2 * len(own)
     assert own.items() <= both.items()
+
+
+AHEAD = """
+import sys, time
+from stampflow.core.cpu.ahead import compiling_ahead
+from stampflow.core.cpu.jit import announcing_compiles, is_compiled
+from stampflow.core.hashing import _fill_uniforms, uniforms
+with compiling_ahead([_fill_uniforms], threads=2):
+    deadline = time.monotonic() + 100
+    while not is_compiled(_fill_uniforms) and time.monotonic() < deadline:
+        time.sleep(0.05)
+with announcing_compiles(print):
+    print(uniforms(1, 0, 1)[0], "numba.np.linalg" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_that_another_process_compiled_ahead_loads_without_the_compiler(tmp_path):
+    done = run_python("-c", AHEAD, env={"NUMBA_CACHE_DIR": str(tmp_path)})
+    assert done.stdout.split() == [str(uniforms(1, 0, 1)[0]), "False"]
+
+
+SMALL_FITS = """
+import numpy as np, stampflow as sf
+from stampflow.core.cpu.jit import is_compiled
+from stampflow.trees.backends.cpu import whole_tree
+x, calls = np.random.default_rng(0).normal(size=(200, 3)), []
+grow = whole_tree.WholeTreeGrower.grow
+whole_tree.WholeTreeGrower.grow = lambda *arguments: calls.append(1) or grow(*arguments)
+whole_tree.is_compiled = lambda kernel: False
+for _ in range(2):
+    print(sf.train(x, x[:, 0] * x[:, 1], sf.BoostedTrees(rounds=300)).fingerprint, len(calls))
+print(is_compiled(whole_tree._grow))
+"""
+
+
+@pytest.mark.slow
+def test_the_kernel_for_small_tables_is_compiled_only_after_many_rounds():
+    first, n_before, second, n_after, is_stored = run_python("-c", SMALL_FITS).stdout.split()
+    assert (n_before, n_after, is_stored) == ("0", "300", "True")
+    assert first == second

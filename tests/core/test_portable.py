@@ -5,7 +5,8 @@ import math
 import numpy as np
 from scipy import special
 
-from stampflow.core.cpu.portable import exp, logs, softplus, to_probabilities
+from stampflow.core.cpu.jit import kernel
+from stampflow.core.cpu.portable import exps, logs, softplus, to_probabilities
 from stampflow.core.hashing import derive_key, uniforms
 
 
@@ -16,8 +17,8 @@ def ulps(actual, expected):
 def test_exp_is_within_4_ulp_over_its_whole_range():
     rng = np.random.default_rng(0)
     xs = np.concatenate([rng.uniform(-745, 709, 5000), rng.normal(size=5000), [0.0]])
-    assert ulps([exp(x) for x in xs], np.exp(xs)) <= 4
-    assert (exp(0.0), exp(-1e300), exp(-math.inf), exp(710.0)) == (1.0, 0.0, 0.0, math.inf)
+    assert ulps(exps(xs), np.exp(xs)) <= 4
+    assert exps(np.array([0, -1e300, -math.inf, 710])).tolist() == [1, 0, 0, math.inf]
 
 
 def test_log_is_within_4_ulp_from_subnormals_to_the_largest_float():
@@ -27,9 +28,14 @@ def test_log_is_within_4_ulp_from_subnormals_to_the_largest_float():
     assert logs(np.ones(1))[0] == 0
 
 
+@kernel
+def call_softplus(x: float) -> float:
+    return softplus(x)
+
+
 def test_softplus_keeps_its_precision_in_both_tails():
     xs = np.linspace(-700, 700, 2801)
-    np.testing.assert_allclose([softplus(x) for x in xs], np.logaddexp(0, xs), rtol=2e-15)
+    np.testing.assert_allclose([call_softplus(x) for x in xs], np.logaddexp(0, xs), rtol=2e-15)
 
 
 def test_probabilities_match_scipy_on_extreme_scores():

@@ -71,10 +71,8 @@ class BinMapper:
         """
         source_rows = np.arange(len(self.n_bins)) if source_rows is None else source_rows
         _bin_columns(values, source_rows, self.edges, *self._grids, start, columns)
-        for feature in self.wide:
-            bins = np.fmax(values[source_rows[feature]] + 1, 0).astype(np.uint16)
-            rows = slice(start, start + len(bins))
-            columns[feature, rows], columns[self.high_rows[feature], rows] = bins & 255, bins >> 8
+        if len(self.wide):
+            _bin_wide_columns(values, source_rows, self.wide, start, columns)
 
     def mark_unstable(self, values: Floats2, start: int, columns: Bytes2, marks: Bytes) -> None:
         """After `transform`, mark each row with a value that float32 would put in another bin."""
@@ -268,6 +266,19 @@ def _bin_columns(
                 c += int(middle[c] < y) << bit
                 d += int(middle[d] < z) << bit
             out[i], out[j], out[k], out[m] = a + (w == w), b + (x == x), c + (y == y), d + (z == z)
+
+
+@kernel
+def _bin_wide_columns(
+    values: Floats2, source_rows: Ints, wide: Ints, start: int, columns: Out[Bytes2]
+) -> None:
+    """Write the two bytes of each level's bin. The high ones follow the rows of all features."""
+    for k in range(len(wide)):
+        source = pointer(values[source_rows[wide[k]]], 0)
+        low, high = pointer(columns[wide[k]], start), pointer(columns[len(source_rows) + k], start)
+        for i in range(values.shape[1]):
+            b = int(source[i] + 1 if source[i] >= 0 else 0.0)
+            low[i], high[i] = b & 255, b >> 8
 
 
 @kernel

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Floats, Floats2, Ints, Ints2
+from ...core.tensors import to_numpy
 from ...tables.schema.schema import Schema, non_null_schema
 from ...tables.shards.sparse import SparseRows
 from ..binning.bins import N_BINS, BinMapper
@@ -175,8 +176,8 @@ class Ensemble:
 
     @functools.cached_property
     def groups(self) -> CategoryGroups:
-        sizes = np.array(self.start["group_sizes"][0].values, np.int64)
-        return CategoryGroups(sizes, self.start["groups"][0].values.to_numpy()[None])
+        sizes = to_numpy(self.start["group_sizes"][0].values).astype(np.int64)
+        return CategoryGroups(sizes, to_numpy(self.start["groups"][0].values)[None])
 
     @property
     def n_trees(self) -> int:
@@ -198,9 +199,20 @@ class Ensemble:
 
     def to_levels(self, values: Floats2) -> Floats2:
         """Return (features, rows) values with levels in place of the categories' codes."""
-        if self.groups.sizes.any():
-            self.groups.to_levels(values := values.copy())
+        features, starts, levels = self._level_table
+        if len(features):
+            values = values.copy()
+            values[features] = levels[
+                np.fmin(values[features] + starts, len(levels) - 1).astype(int)
+            ]
         return values
+
+    @functools.cached_property
+    def _level_table(self) -> tuple[Ints, Ints2, Floats]:
+        """The grouped features, where each one's levels start, and all the levels and then NaN."""
+        sizes, features = self.groups.sizes, np.flatnonzero(self.groups.sizes)
+        starts = (np.cumsum(sizes) - sizes)[features, None]
+        return features, starts, np.append(self.groups.levels[0].astype(float), np.nan)
 
     def score(self, values: Floats2) -> Floats2:
         """Return (outputs, rows) scores for (features, rows) values."""
@@ -208,7 +220,7 @@ class Ensemble:
 
     def score_levels(self, values: Floats2) -> Floats2:
         """`score` for values whose categories are levels already."""
-        scores = np.repeat(self.base_scores[:, None], values.shape[1], axis=1)
+        scores = self.base_scores[:, None].repeat(values.shape[1], axis=1)
         for predictor in self._predictors:
             predictor.add_scores(values, scores)
         return scores
@@ -272,13 +284,13 @@ class Ensemble:
         is_known = (features >= 0) & (features < len(self.levels))
         _require(np.where(is_split, is_known, features == -1), "features")
         _require(~np.isnan(self._column("threshold")), "thresholds")
-        sizes = pc.binary_length(self.nodes["categories"]).to_numpy()
+        sizes = to_numpy(pc.binary_length(self.nodes["categories"]))
         _require(sizes == np.where(is_split, (self.levels[features] + 7) // 8, 0), "categories")
         values = self.nodes["value"].combine_chunks()
-        widths, outputs = values.value_lengths().to_numpy(), self._column("output")
+        widths, outputs = to_numpy(values.value_lengths()), self._column("output")
         _require((widths == widths[:1]) & (widths > 0), "leaf widths")
         _require((outputs >= 0) & (outputs <= len(self.base_scores) - widths), "outputs")
-        _require(np.isfinite(values.flatten().to_numpy(zero_copy_only=False)), "leaf values")
+        _require(np.isfinite(to_numpy(values.flatten())), "leaf values")
         _ = self._depths  # They have a limit too.
 
     @functools.cached_property
@@ -296,8 +308,7 @@ class Ensemble:
         raise ValueError("its depths are not valid")
 
     def _column(self, name: str) -> Array:
-        column: Array = self.nodes[name].to_numpy()
-        return column
+        return to_numpy(self.nodes[name])
 
 
 def _require(condition: Array | bool, what: str) -> None:

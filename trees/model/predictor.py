@@ -18,6 +18,7 @@ from ...core.cpu.intrinsics import Pointer, pointer
 from ...core.cpu.jit import Bytes2, Floats2, Indices, Indices2, Ints, Ints2, Out, inline, kernel
 from ...core.cpu.simd import ROUTED_ROWS, route_rows
 from ...core.cpu.threads import check_cancelled
+from ...core.tensors import from_numpy, to_numpy
 from ...tables.shards.sparse import SparseRows
 from ..binning.bins import N_BINS, BinMapper, category_edges
 from .walker import TreeWalker
@@ -48,7 +49,7 @@ def make_predictors(
     except _TooManyThresholdsError:
         if (half := len(depths) // 2) == 0:
             return [TreeWalker(levels, nodes)]
-    trees = nodes["tree"].to_numpy()
+    trees = to_numpy(nodes["tree"])
     cut = int(np.searchsorted(trees, trees[0] + half))
     first = make_predictors(levels, nodes[:cut], depths[:half])
     return first + make_predictors(levels, nodes[cut:], depths[half:])
@@ -59,13 +60,13 @@ class TreePredictor:
 
     def __init__(self, levels: Ints, nodes: pa.Table, depths: Ints) -> None:
         names = "tree", "output", "left", "feature", "threshold", "missing_left"
-        arrays = (nodes[name].to_numpy() for name in names)
+        arrays = (to_numpy(nodes[name]) for name in names)
         trees, outputs, lefts, features, thresholds, missing_left = arrays
         trees = trees - trees[0]
         roots = np.searchsorted(trees, np.arange(len(depths)))
         tree_table = np.zeros((len(depths), 6), np.int64)
         tree_table[:, :3] = np.stack([roots, depths, outputs[roots]], axis=1)
-        values = nodes["value"].combine_chunks().flatten().to_numpy().reshape(len(nodes), -1)
+        values = to_numpy(nodes["value"].combine_chunks().flatten()).reshape(len(nodes), -1)
         # Only the features that have splits are binned. A leaf reads the first.
         self._used, used_ids = np.unique(np.maximum(features, 0).astype(int), return_inverse=True)
         self._used_ids = np.full(len(levels), -1)
@@ -82,7 +83,9 @@ class TreePredictor:
             splits, n_levels = by_feature[start:stop], levels[feature]
             if n_levels:
                 edges.append(category_edges(n_levels))
-                inverted = _invert_categories(nodes["categories"].take(splits), n_levels)
+                inverted = _invert_categories(
+                    nodes["categories"].take(from_numpy(splits)), n_levels
+                )
                 inverted[:, 0] |= ~missing_left[splits]
                 if n_levels < N_BINS:
                     goes_right[splits] = inverted

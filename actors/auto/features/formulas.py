@@ -108,16 +108,20 @@ class Evaluator:
     def on_arrays(
         cls, columns: Mapping[int, Floats] | Array, look_up: Callable[[Formula, Floats], Floats]
     ) -> "Evaluator":
-        def apply(op: str, *inputs: Any) -> Array:
-            with np.errstate(all="ignore"):
-                return _UFUNCS[op](*inputs)
-
-        return cls(apply, columns.__getitem__, look_up)
+        return cls(lambda op, *inputs: _UFUNCS[op](*inputs), columns.__getitem__, look_up)
 
     def compute(self, formula: Formula) -> Any:
-        if formula not in self._known:
-            self._known[formula] = self._compute(formula, *map(self.compute, formula.inputs))
-        return self._known[formula]
+        return self.compute_all([formula])[0]
+
+    def compute_all(self, formulas: Sequence[Formula]) -> list[Any]:
+        with np.errstate(all="ignore"):
+            return list(map(self._recall, formulas))
+
+    def _recall(self, formula: Formula) -> Any:
+        if (value := self._known.get(formula)) is None:
+            value = self._compute(formula, *map(self._recall, formula.inputs))
+            self._known[formula] = value
+        return value
 
     def _compute(self, formula: Formula, *inputs: Any) -> Any:
         op, _, number = formula

@@ -13,14 +13,17 @@ from ...binning.dataset import BinnedDataset
 from ...plan import TreePlan
 from ...structure import TreeStructure, make_room
 from ..base import HistogramLayout, NodeConstraints, Scale
-from .histograms import HistogramBuilder
-from .partition import RowPartition
+from .histograms import HistogramBuilder, add_dense_rows
+from .partition import RowPartition, split_rows
 from .quantize import TASK_ROWS, Quantizer
 from .sampling import RowSampler
-from .splitter import Splitter
+from .splitter import Splitter, search_pairs
 from .vector_splitter import VectorSplitter
 from .whole_tree import WholeTreeGrower, fits_one_kernel
 from .wide_splitter import WideSplitter, measure_noise
+
+#: The kernels that take longest to compile, and that nearly every fit needs.
+SLOW_KERNELS = search_pairs, add_dense_rows, split_rows
 
 
 class CpuBackend:

@@ -18,6 +18,7 @@ from ....core.cpu.jit import (
     Ints3,
     Out,
     Shorts2,
+    is_compiled,
     kernel,
 )
 from ...binning.bins import BinMapper
@@ -36,6 +37,9 @@ from .splitter import Splitter, search_pairs
 _MOST_CELLS_FOR_THREADS, _MOST_CELLS = 1 << 19, 1 << 25
 _MOST_HISTOGRAM_BYTES = 64 << 20
 _MOST_DEPTH = 12
+#: Compiling the kernel takes seconds, so a process does that only once it has met this many rounds.
+_ROUNDS_BEFORE_COMPILING = 500
+_n_rounds = 0
 
 
 def fits_one_kernel(plan: TreePlan, bins: BinMapper, n_rows: int, threads: int) -> bool:
@@ -46,7 +50,14 @@ def fits_one_kernel(plan: TreePlan, bins: BinMapper, n_rows: int, threads: int) 
         return False
     most_cells = _MOST_CELLS if threads == 1 else _MOST_CELLS_FOR_THREADS
     n_bytes = 8 * int(bins.n_bins.sum()) * 3 << depth
-    return n_rows * len(bins.n_bins) <= most_cells and n_bytes <= _MOST_HISTOGRAM_BYTES
+    is_small = n_rows * len(bins.n_bins) <= most_cells and n_bytes <= _MOST_HISTOGRAM_BYTES
+    return is_small and _is_worth_compiling(settings.rounds)
+
+
+def _is_worth_compiling(rounds: int) -> bool:
+    global _n_rounds
+    _n_rounds += rounds
+    return _n_rounds >= _ROUNDS_BEFORE_COMPILING or is_compiled(_grow)
 
 
 class WholeTreeGrower:
