@@ -11,6 +11,7 @@ from .group import LinkedGroup
 from .links.channel import Channel, Transport, TransportConfig, UnreachableError
 from .links.in_process import InProcessTransport
 from .links.shared_memory import SharedMemoryTransport
+from .links.tcp import TcpTransport
 from .links.tls import read_credentials
 
 
@@ -31,23 +32,25 @@ class Topology:
     #: "auto", or a key of `_TRANSPORTS`.
     link: str
     secret: bytes = field(repr=False)
-    #: How long a peer may take to connect, and how long it may then be silent on a Flight link.
+    #: How long a peer may take to connect, and how long it may then be silent between hosts.
     connect_timeout_s: float
     message_timeout_s: float = STEP_DEADLINE_S
-    #: Whether Flight links are encrypted.
+    #: Whether links between hosts are encrypted.
     tls: bool = True
     #: A folder on every node with `ca.pem`, `cert.pem` and `key.pem`, in place of the job's keys.
     tls_dir: str | None = None
+    #: The first and the last port for those links.
+    ports: tuple[int, int] | None = None
 
     def link_between(self, a: int, b: int) -> str:
         if self.link != "auto":
             return self.link
         can_share = self.addresses[a].node == self.addresses[b].node and sys.platform == "linux"
-        return "shared_memory" if can_share else "flight"
+        return "shared_memory" if can_share else "tcp"
 
 
 def _open_flight(config: TransportConfig, peers: Sequence[int]) -> Transport:
-    """Import Flight only now: gRPC is slow to load, and one host does not need it."""
+    """Import Flight only now: gRPC is slow to load, and most jobs do not need it."""
     from .links.flight import FlightTransport
 
     return FlightTransport(config, peers)
@@ -57,8 +60,10 @@ def _open_flight(config: TransportConfig, peers: Sequence[int]) -> Transport:
 _TRANSPORTS: dict[str, Callable[[TransportConfig, Sequence[int]], Transport]] = {
     "in_process": InProcessTransport,
     "shared_memory": SharedMemoryTransport,
+    "tcp": TcpTransport,
     "flight": _open_flight,
 }
+_BETWEEN_HOSTS = {"tcp", "flight"}
 #: The links that join processes, which a `Cluster` can be asked for.
 REMOTE_LINKS = tuple(link for link in _TRANSPORTS if link != "in_process")
 
@@ -74,11 +79,11 @@ class Mesh:
                 self._peers.setdefault(topology.link_between(rank, peer), []).append(peer)
         host = topology.addresses[rank].host
         credentials = None if topology.tls_dir is None else read_credentials(topology.tls_dir, host)
-        if topology.tls and credentials is None and "flight" in self._peers:
+        if topology.tls and credentials is None and _BETWEEN_HOSTS & self._peers.keys():
             from .links.certificates import derive_credentials  # One host does not need it.
 
             credentials = derive_credentials(topology.secret)
-        config = TransportConfig(rank, host, topology.secret, credentials)
+        config = TransportConfig(rank, host, topology.secret, credentials, topology.ports)
         self._transports: dict[str, Transport] = {}
         try:
             for link in sorted(self._peers, key=list(_TRANSPORTS).index):
@@ -114,7 +119,7 @@ class Mesh:
             f"worker {peer} on {workers[peer].host} ({reason})" for peer, reason in reasons.items()
         )
         remedy = self._transports[link].remedy
-        if link == "flight" and self._topology.tls_dir is not None:
+        if link in _BETWEEN_HOSTS and self._topology.tls_dir is not None:
             remedy += f", and have certificates from the same CA in {self._topology.tls_dir}"
         return LinkError(
             f"worker {self._rank} on {workers[self._rank].host} could not link by {link} to "

@@ -8,7 +8,7 @@ import secrets
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ..accumulators.accumulator import Accumulator, StatsAccumulator
 from ..accumulators.sharded import Coordinator, Owner, ShardedAccumulator
@@ -35,12 +35,13 @@ class Cluster:
             among them, and those of a joined one take one CPU each.
         address: A Ray head's "host:port", or "auto".
         link: How workers exchange tensors. "auto" is "shared_memory" between the workers of one
-            host and "flight" between hosts.
+            host and "tcp" between hosts. The third is "flight".
+        ports: The first and the last port on which workers listen for other hosts. By default, any.
         timeout_s: How long a worker may be silent before it counts as lost, and how long to wait
             for free CPUs. A worker that is only slow is not silent.
         min_workers: A job whose lost workers cannot be replaced goes on with as few as this.
         max_retries: How many times in a row a job goes back to one commit before it gives up.
-        tls: Whether to encrypt Flight links. Their keys are made for each job.
+        tls: Whether to encrypt links between hosts. Their keys are made for each job.
         tls_dir: A folder on every node with ca.pem, cert.pem and key.pem, to use in their place.
     """
 
@@ -51,6 +52,7 @@ class Cluster:
         address: str | None = None,
         *,
         link: str = "auto",
+        ports: tuple[int, int] | None = None,
         timeout_s: float = 30.0,
         min_workers: int = 1,
         max_retries: int = 5,
@@ -63,6 +65,7 @@ class Cluster:
         min_workers = check_integer("min_workers", min_workers, 1, self._n_workers)
         max_retries = check_integer("max_retries", max_retries, 0)
         check_choice("link", link, ("auto", *REMOTE_LINKS))
+        ports = None if ports is None else _check_ports(ports)
         if not (tls := check_flag("tls", tls)) and tls_dir is not None:
             raise SettingError("tls_dir (--tls-dir) has no use with tls=False (--no-tls)")
         if not isinstance(address, str | None):
@@ -80,7 +83,7 @@ class Cluster:
             self._pool.fill()
             tls_dir = None if tls_dir is None else os.path.abspath(tls_dir)
             self._workers = WorkerGroup(
-                self._pool, threads, link, timeout_s, max_retries, tls, tls_dir
+                self._pool, threads, link, timeout_s, max_retries, tls, tls_dir, ports
             )
             nodes = {worker.node for worker in self._workers.addresses}
             if link == "shared_memory" and len(nodes) > 1:
@@ -181,3 +184,10 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"Cluster(workers={self._n_workers}, threads={self.threads})"
+
+
+def _check_ports(ports: Any) -> tuple[int, int]:
+    if not isinstance(ports, tuple | list) or len(ports) != 2:
+        raise SettingError(f"ports must be the first and the last, as (9000, 9100), not {ports!r}")
+    first = check_integer("the first of ports", ports[0], 1, 65535)
+    return first, check_integer("the last of ports", ports[1], first, 65535)

@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, TypeVarTuple
 
 from ..actors.calls import LocalActorGroup, holding
@@ -70,6 +70,7 @@ class WorkerGroup:
     max_retries: int = 0
     tls: bool = True
     tls_dir: str | None = None
+    ports: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         self._generation = 0
@@ -124,9 +125,8 @@ class WorkerGroup:
         with self._locked():
             self._generation = generation = max(self._generation, after) + 1
             addresses, secret = self.addresses, secrets.token_bytes(32)
-            topology = Topology(
-                addresses, self.link, secret, self.timeout_s, tls=self.tls, tls_dir=self.tls_dir
-            )
+            topology = Topology(addresses, self.link, secret, self.timeout_s)
+            topology = replace(topology, tls=self.tls, tls_dir=self.tls_dir, ports=self.ports)
             actors = self.actors.announcing(self.announce)
             arguments = {rank: (generation, rank, topology, name) for rank in range(len(actors))}
             try:

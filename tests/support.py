@@ -18,7 +18,7 @@ from stampflow.actors.calls import LocalActorGroup
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 from stampflow.cluster.worker_group import LocalWorkerPool, WorkerGroup
 
-LINKS = ["in_process", "shared_memory", "flight"]
+LINKS = ["in_process", "shared_memory", "tcp", "flight"]
 REPOSITORY = Path(__file__).parent.parent
 #: Settings that bring every random choice into play.
 SAMPLED = sf.BoostedTrees(rounds=8, max_depth=5, subsample=0.7, colsample=0.7, seed=3)

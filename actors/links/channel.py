@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from ...core.tensors import split_tensor, view_tensor
 from .tls import Credentials
 
 _HEADER = struct.Struct("<qq")
+_Listener = TypeVar("_Listener")
 
 
 class Message(NamedTuple):
@@ -61,6 +62,27 @@ class TransportConfig:
     host: str
     secret: bytes
     credentials: Credentials | None = None
+    #: The first and the last port that it may listen on. By default the system picks one.
+    ports: tuple[int, int] | None = None
+
+    def listen(self, bind: Callable[[int], _Listener]) -> _Listener:
+        """Return `bind(port)` for the first port that is free."""
+        if self.ports is None:
+            return bind(0)
+        ports = range(self.ports[0], self.ports[1] + 1)
+        for attempt in range(len(ports)):  # The workers of one node begin at different ones.
+            try:
+                return bind(ports[(self.rank + attempt) % len(ports)])
+            except OSError as error:
+                reason = error
+        raise OSError(
+            f"none from {ports[0]} to {ports[-1]} is free ({reason}); ports (--ports) needs one "
+            "for each worker on a node"
+        )
+
+    def describe_ports(self) -> str:
+        which = "the TCP ports {} to {}".format(*self.ports) if self.ports else "any TCP port"
+        return f"Nodes must be able to reach each other on {which}"
 
 
 class UnreachableError(ConnectionError):

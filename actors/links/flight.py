@@ -1,4 +1,4 @@
-"""The link between hosts: an Arrow Flight stream in each direction, which stays open.
+"""A link between hosts: an Arrow Flight stream in each direction, which stays open.
 
 Flight's reads and writes have no deadline of their own. So threads make them, and ranks wait only
 on the queues in between. A call without the job's secret is refused before its data is read.
@@ -26,6 +26,7 @@ from pyarrow import flight
 from ...core.cpu.threads import STEP_DEADLINE_S
 from .channel import Channel, Message, MessageQueue, QueueChannel, TransportConfig, UnreachableError
 from .hangup import hang_up
+from .heartbeat import Silence, choose_interval_s
 
 SECRET_HEADER = "x-stampflow-secret"
 
@@ -34,7 +35,6 @@ _FRAGMENT_BYTES = 1 << 28
 _CLOSE_DEADLINE_S = 2.0
 _CANCEL_DEADLINE_S = 0.3
 _BEAT = struct.Struct("<d")
-_MAX_INTERVAL_S = 0.5
 _THREAD_NAME = "stampflow-flight"
 _SCHEMA = pa.schema([pa.field("data", pa.uint8(), False)])
 _STREAM_ERRORS = (OSError, StopIteration, pa.ArrowException)
@@ -55,43 +55,18 @@ def _to_uri(config: TransportConfig, host: str, port: int) -> str:
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
-def _choose_interval_s(timeout_s: float) -> float:
-    return min(_MAX_INTERVAL_S, timeout_s / 10)
-
-
 class _Peer:
-    """The queues to and from one peer, and how long it has been silent. Thread-safe.
-
-    A link is two connections, and each end hears beats on one of them. So a beat says how long its
-    sender has heard nothing, and both ends notice when either connection is cut.
-
-    Ticks are counted, not the clock, so a pause of this process is not blamed on the peer.
-    """
+    """The queues to and from one peer, and how long it has been silent. Thread-safe."""
 
     def __init__(self) -> None:
         self.outbox, self.inbox = MessageQueue(), MessageQueue()
-        self.channel = QueueChannel(self.outbox, self.inbox)
-        self._lock = threading.Lock()
-        self._unheard_s = self._silent_s = 0.0
+        self.channel, self.silence = QueueChannel(self.outbox, self.inbox), Silence()
         self.is_silent = False
-
-    def make_beat(self) -> bytes:
-        return _BEAT.pack(self._unheard_s)
-
-    def receive_beat(self, beat: bytes) -> None:
-        with self._lock:
-            self._unheard_s = 0.0
-            self._silent_s = min(self._silent_s, _BEAT.unpack(beat)[0])
 
     def tick(self, interval_s: float, timeout_s: float) -> None:
         """Count one interval, and fail the rank's waits while the silence exceeds `timeout_s`."""
-        with self._lock:
-            self._unheard_s += interval_s
-            self._silent_s += interval_s
-            self.is_silent = self._silent_s > timeout_s
-        reason = None
-        if self.is_silent:
-            reason = f"it has been silent for {timeout_s:g} s: it is frozen, or the network is cut"
+        reason = self.silence.tick(interval_s, timeout_s)
+        self.is_silent = reason is not None
         self.outbox.fail_waits("put", reason)
         self.inbox.fail_waits("get", reason)
 
@@ -112,7 +87,11 @@ class _Server(flight.FlightServerBase):  # type: ignore[misc]
     """Puts each peer's messages into its inbox, and sends it heartbeats."""
 
     def __init__(
-        self, config: TransportConfig, peers: Mapping[int, _Peer], closed: threading.Event
+        self,
+        config: TransportConfig,
+        peers: Mapping[int, _Peer],
+        closed: threading.Event,
+        port: int,
     ) -> None:
         self._peers, self._closed = peers, closed
         options = {}
@@ -123,7 +102,10 @@ class _Server(flight.FlightServerBase):  # type: ignore[misc]
                 "verify_client": True,
             }
         middleware = {"secret": _SecretCheck(config.secret)}
-        super().__init__(_to_uri(config, config.host, 0), middleware=middleware, **options)
+        try:
+            super().__init__(_to_uri(config, config.host, port), middleware=middleware, **options)
+        except pa.ArrowException as error:
+            raise OSError(f"cannot listen on {config.host}: {error}") from error
 
     def do_exchange(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
         kind, rank, *arguments = descriptor.command.split()
@@ -132,7 +114,7 @@ class _Server(flight.FlightServerBase):  # type: ignore[misc]
         with contextlib.suppress(*_STREAM_ERRORS):
             if kind == b"beats":
                 while not (context.is_cancelled() or self._closed.is_set()):
-                    writer.write_metadata(peer.make_beat())
+                    writer.write_metadata(_BEAT.pack(peer.silence.unheard_s))
                     self._closed.wait(float(arguments[0]))
             else:
                 with contextlib.closing(peer.inbox):
@@ -224,7 +206,7 @@ class _Client(threading.Thread):
 
     def _run_calls(self, client: Any, calls: contextlib.ExitStack) -> None:
         """Open the two calls, and serve them until the link closes."""
-        rank, interval_s = self._config.rank, _choose_interval_s(self._timeout_s)
+        rank, interval_s = self._config.rank, choose_interval_s(self._timeout_s)
         _, beats = self._start_call(client, calls, f"beats {rank} {interval_s}")
         listener = _start_thread(self._read_beats, beats)
         try:
@@ -241,7 +223,7 @@ class _Client(threading.Thread):
     def _read_beats(self, beats: Any) -> None:
         with contextlib.suppress(*_STREAM_ERRORS):
             while True:
-                self._peer.receive_beat(beats.read_chunk().app_metadata.to_pybytes())
+                self._peer.silence.hear(*_BEAT.unpack(beats.read_chunk().app_metadata.to_pybytes()))
 
     def _write_messages(self, writer: Any) -> None:
         while True:
@@ -272,17 +254,12 @@ class _Client(threading.Thread):
 class FlightTransport:
     """One rank's Flight server, and a client thread for each of its peers."""
 
-    remedy = "Nodes must be able to reach each other on any TCP port"
-
     def __init__(self, config: TransportConfig, peers: Sequence[int]) -> None:
-        self._config = config
+        self._config, self.remedy = config, config.describe_ports()
         self._peers = {rank: _Peer() for rank in peers}
         self._clients: dict[int, _Client] = {}
         self._lock, self._closed = threading.Lock(), threading.Event()
-        try:
-            self._server = _Server(config, self._peers, self._closed)
-        except pa.ArrowException as error:
-            raise OSError(f"cannot listen on {config.host}: {error}") from error
+        self._server = config.listen(lambda port: _Server(config, self._peers, self._closed, port))
         host, port, tls = config.host, self._server.port, config.credentials
         self.address: Address = (host, port, tls.name) if tls else (host, port)
 
@@ -306,7 +283,7 @@ class FlightTransport:
         return {rank: peer.channel for rank, peer in self._peers.items()}
 
     def _watch_heartbeats(self, timeout_s: float) -> None:
-        interval_s = _choose_interval_s(timeout_s)
+        interval_s = choose_interval_s(timeout_s)
         while not self._closed.wait(interval_s):
             for peer in self._peers.values():
                 peer.tick(interval_s, timeout_s)

@@ -178,7 +178,7 @@ def _is_same_user(connection: socket.socket) -> bool:
 class SharedMemoryTransport:
     """Listens on a Unix socket in Linux's abstract namespace."""
 
-    remedy = 'The two must share a host, a user and a network namespace, or use "flight"'
+    remedy = 'The two must share a host, a user and a network namespace, or use "tcp"'
 
     def __init__(self, config: TransportConfig, peers: Sequence[int]) -> None:
         self._config = config

@@ -1,7 +1,9 @@
-"""Reading a node's TLS files, and checking them before gRPC does, whose errors name no cause."""
+"""Reading a node's TLS files, and checking them before a link does, whose errors name no cause."""
 
 import contextlib
+import os
 import ssl
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,27 @@ class Credentials:
     #: A name that the certificate is valid for. Peers ask for this and not for the node's address,
     #: so that a certificate serves wherever its node comes up.
     name: str
+
+    def make_context(self, *, is_server: bool) -> ssl.SSLContext:
+        """Return the context of one end, which demands the other's certificate."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version, context.verify_mode = ssl.TLSVersion.TLSv1_3, ssl.CERT_REQUIRED
+        if is_server:
+            context.num_tickets = 0
+        context.load_verify_locations(cadata=self.ca_certificate.decode())
+        with _as_path(self.certificate) as certificate, _as_path(self.key) as key:
+            context.load_cert_chain(certificate, key)
+        return context
+
+
+@contextlib.contextmanager
+def _as_path(contents: bytes) -> Iterator[str]:
+    """Yield a path from which a few kilobytes can be read once. They touch no disk."""
+    source, sink = os.pipe()
+    with open(source, "rb"):
+        with open(sink, "wb") as file:
+            file.write(contents)
+        yield f"/dev/fd/{source}"
 
 
 def read_credentials(folder: str, node: str) -> Credentials:

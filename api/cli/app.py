@@ -99,8 +99,9 @@ _WORKER_FLAGS = {
     "max_retries": flag(int, "Failures in a row to recover from.", "Cluster", default=5),
 }
 _CLUSTER_FLAGS = _WORKER_FLAGS | {
-    "link": flag(str, "Or shared_memory, flight.", "Cluster", default="auto"),
-    "tls": flag(bool, "Encrypt Flight links.", "Cluster", default="tls"),
+    "link": flag(str, "Or shared_memory, tcp, flight.", "Cluster", default="auto"),
+    "ports": flag(str, "For links between hosts. By default, any.", "Cluster", "FIRST-LAST"),
+    "tls": flag(bool, "Encrypt links between hosts.", "Cluster", default="tls"),
     "tls_dir": flag(Path, "Your own certificates for them.", "Cluster", "DIR"),
 }
 #: The keywords of `train` that say what the columns are for.

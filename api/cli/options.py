@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -73,6 +74,10 @@ def start_cluster(
     from ..cluster import Cluster
     from ..progress import say
 
+    if "ports" in flags:
+        if not (match := re.fullmatch(r"(\d+)[-,:](\d+)", flags["ports"])):
+            raise SettingError(f"--ports is a range such as 9000-9100, not {flags['ports']!r}")
+        flags = flags | {"ports": tuple(map(int, match.groups()))}
     if not quiet:
         say(f"Starting {flags['workers']} worker(s) on {flags.get('address', 'a private Ray')}.")
     return Cluster(threads=threads, **flags)

@@ -13,14 +13,15 @@ from gloo import start_pair
 from harness import describe_machine
 
 from stampflow.accumulators.exchange import Exchange
-from stampflow.actors.mesh import REMOTE_LINKS, Mesh, Topology, WorkerAddress
+from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 from stampflow.nets.planning.grid import Grid
 from stampflow.nets.planning.layout import Layout
 from stampflow.nets.planning.tracing import Parameter, Role
 from stampflow.nets.training.grad_reducer import GradientReducer
 
-SIZES_KIB = 1, 16, 128, 1024, 4096, 16384, 65536
+SIZES_KIB = 1, 128, 1024, 16384, 65536
 N_LAYERS = 4
+LINKS = "shared_memory", "tcp", "tcp+tls", "flight"
 
 
 class CopyGradients:
@@ -82,13 +83,14 @@ def reduce_on_gloo(reduction, rank, n_bytes):
 
 def open_meshes(rank, state):
     workers = [WorkerAddress("127.0.0.1", "local", 0)] * 2
-    for link in REMOTE_LINKS:  # Gloo does not encrypt either.
-        state[link] = Mesh(rank, Topology(workers, link, b"s" * 32, 30, tls=False))
-    return {link: state[link].addresses for link in REMOTE_LINKS}
+    for link in LINKS:  # Gloo does not encrypt.
+        name, _, tls = link.partition("+")
+        state[link] = Mesh(rank, Topology(workers, name, b"s" * 32, 30, tls=bool(tls)))
+    return {link: state[link].addresses for link in LINKS}
 
 
 def connect(rank, state, addresses):
-    for link in REMOTE_LINKS:
+    for link in LINKS:
         state[link].connect([by_link[link] for by_link in addresses])
         state[link, "exchange"] = Exchange(state[link].group, 0)
 
@@ -117,14 +119,11 @@ def main():
             print(f"\n{reduction.__name__}")
             for kib in SIZES_KIB:
                 turns = [
-                    [
-                        max(call(time_calls, reduction, link, kib))
-                        for link in ("gloo", *REMOTE_LINKS)
-                    ]
-                    for _ in range(7)
+                    [max(call(time_calls, reduction, link, kib)) for link in ("gloo", *LINKS)]
+                    for _ in range(5)
                 ]
                 gloo, *ours = np.median(turns, axis=0)
-                pairs = zip(REMOTE_LINKS, ours, strict=True)
+                pairs = zip(LINKS, ours, strict=True)
                 row = "".join(f"  {link} {ms:7.3f} ms ({gloo / ms:5.2f}x)" for link, ms in pairs)
                 print(f"{kib:>6} KiB: gloo {gloo:7.3f} ms{row}", flush=True)
 

@@ -50,7 +50,7 @@ class Trial:
 
 TRIALS = {
     "trees, shared memory, Parquet": Trial(TREES, "shared_memory", False, 1, 0.6),
-    "trees, Flight, a table in memory": Trial(TREES, "flight", True, 0, 0.3),
+    "trees, TCP, a table in memory": Trial(TREES, "tcp", True, 0, 0.3),
     "a network, shared memory, Parquet": Trial(NETWORK, "shared_memory", False, 0, 0.1),
 }
 

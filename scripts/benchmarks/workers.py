@@ -72,7 +72,9 @@ def measure(name, cluster, single, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--link", choices=["shared_memory", "flight"], default="shared_memory")
+    parser.add_argument(
+        "--link", choices=["shared_memory", "tcp", "flight"], default="shared_memory"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     describe_machine("ray", "xgboost-cpu")

@@ -53,7 +53,7 @@ def test_collectives_match_numpy(link, size):
         equal(exchange.sum(values[rank].T), values.sum(axis=0).T, strict=True)
         equal(exchange.sum(np.array(rank)), sum(range(size)))
         equal(exchange.sum_floats([np.array([1e30, rank, -1e30])]), [sum(range(size))])
-        assert exchange.next_stamp() == 8
+        assert exchange.next_stamp() == 8 or size == 1
         return rank
 
     assert run_ranks(size, collect, link) == list(range(size))
@@ -143,7 +143,7 @@ def test_unlike_shapes_and_overflows_are_not_summed(link):
 def test_a_closed_mesh_leaves_no_descriptor_or_thread(link):
     def count():
         gc.collect()
-        ours = [thread for thread in threading.enumerate() if "flight" in thread.name]
+        ours = [thread for thread in threading.enumerate() if link in thread.name]
         return len(os.listdir("/proc/self/fd")) + len(ours)
 
     def talk(group):

@@ -12,6 +12,7 @@ from stampflow.actors.links import flight
 from stampflow.actors.links.channel import TransportConfig
 from stampflow.actors.links.shared_memory import SharedMemoryTransport
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
+from stampflow.core.errors import LinkError
 from support import in_threads, run_ranks
 
 SECRET = b"s" * 32
@@ -96,10 +97,10 @@ def test_links_follow_the_nodes_and_their_given_addresses(monkeypatch):
     jobs = [
         [Mesh(r, Topology(workers, "auto", b"%d" % j, 30, 30)) for r in range(3)] for j in (0, 1)
     ]
-    assert [sorted(mesh.addresses) for mesh in jobs[0]] == [["flight", "shared_memory"]] * 2 + [
-        ["flight"]
+    assert [sorted(mesh.addresses) for mesh in jobs[0]] == [["shared_memory", "tcp"]] * 2 + [
+        ["tcp"]
     ]
-    bound = [mesh.addresses["flight"][:2] for job in jobs for mesh in job]
+    bound = [mesh.addresses["tcp"][:2] for job in jobs for mesh in job]
     assert [host for host, _ in bound] == [worker.host for worker in workers] * 2
     assert len(set(bound)) == 6
     with socket.socket() as rival, pytest.raises(OSError, match="in use"):
@@ -114,3 +115,32 @@ def test_links_follow_the_nodes_and_their_given_addresses(monkeypatch):
         assert in_threads(run, [(j, r) for j in (0, 1) for r in range(3)]) == [3] * 3 + [30] * 3
     finally:
         in_threads(Mesh.close, jobs[0] + jobs[1])
+
+
+@pytest.mark.parametrize("link", ["tcp", "flight"])
+@pytest.mark.parametrize("host", ["127.0.0.5", "::1"])
+def test_workers_listen_within_the_given_ports(link, host):
+    ports = 23_456, 23_457
+    topology = Topology([WorkerAddress(host, "a", 0)] * 2, link, SECRET, 30, ports=ports)
+    for _ in range(2):  # A later job finds them free again.
+        meshes = [Mesh(rank, topology) for rank in range(2)]
+        try:
+            assert {mesh.addresses[link][1] for mesh in meshes} == set(ports)
+            with pytest.raises(LinkError, match="none from 23456 to 23457 is free"):
+                Mesh(0, topology)
+            in_threads(lambda mesh, all=meshes: mesh.connect([m.addresses for m in all]), meshes)
+            assert in_threads(lambda m: Exchange(m.group, 0).sum(np.array(1)), meshes) == [2, 2]
+        finally:
+            in_threads(Mesh.close, meshes)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_strangers_on_its_port_do_not_hold_tcp_up(tls):
+    topology = Topology([WorkerAddress("127.0.0.1", "a", 0)] * 2, "tcp", SECRET, 10, tls=tls)
+    meshes = [Mesh(rank, topology) for rank in range(2)]
+    address = meshes[0].addresses["tcp"][:2]
+    with socket.create_connection(address, 10), socket.create_connection(address, 10) as talker:
+        talker.sendall((1).to_bytes(8, "little") + bytes(48))  # It claims to be rank 1.
+        in_threads(lambda mesh: mesh.connect([m.addresses for m in meshes]), meshes)
+        assert in_threads(lambda m: Exchange(m.group, 0).sum(np.array(1)), meshes) == [2, 2]
+        in_threads(Mesh.close, meshes)

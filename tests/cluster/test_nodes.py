@@ -158,7 +158,7 @@ def train_through(fault, settings, cluster):
     def inject():
         wait_until(lambda: read_events("committed", log), 150)
         hosts = {event["host"] for event in read_events("worker_started", log)}
-        assert len(hosts) == 2, hosts  # Only Flight crosses between namespaces.
+        assert len(hosts) == 2, hosts  # Shared memory does not cross between namespaces.
         fault(max(hosts))
         return max(hosts)
 

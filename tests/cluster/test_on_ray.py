@@ -174,7 +174,7 @@ def test_a_private_ray_shares_the_cores_and_says_so(monkeypatch):
     ("link", "blow", "message"),
     [
         ("shared_memory", signal.SIGKILL, "died"),
-        ("flight", signal.SIGKILL, "died"),
+        ("tcp", signal.SIGKILL, "died"),
         ("shared_memory", signal.SIGSTOP, "has not answered for 4 s"),
     ],
 )
@@ -203,7 +203,7 @@ def test_a_lost_worker_is_named(tmp_path, link, blow, message):
     ("settings", "link", "blow"),
     [
         (replace(SAMPLED, rounds=150), "shared_memory", signal.SIGKILL),
-        (replace(SAMPLED, rounds=150), "flight", signal.SIGSTOP),
+        (replace(SAMPLED, rounds=150), "tcp", signal.SIGSTOP),
         (replace(BUSY_MLP, epochs=4, stages=2), "shared_memory", signal.SIGKILL),
     ],
 )

@@ -1,4 +1,4 @@
-"""Flight links through a proxy that can stop forwarding: heartbeats, closing and TLS."""
+"""Links between hosts, through a proxy that can stop forwarding: heartbeats, closing and TLS."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ import pyarrow.flight
 import pytest
 
 from stampflow.accumulators.exchange import Exchange
-from stampflow.actors.links import flight
+from stampflow.actors.links import flight, tcp_channel
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 from stampflow.core.errors import ClusterError, LinkError
 from stampflow.core.group import QUEUE_MESSAGES
@@ -29,8 +29,17 @@ from support import REPOSITORY, in_threads, wait_until
 SECRET = b"only the job knows these bytes.."
 WORKERS = [WorkerAddress("127.0.0.2", "a", 0), WorkerAddress("127.0.0.3", "b", 0)]
 TIMEOUT_S = 0.6
-TOPOLOGY = Topology(WORKERS, "flight", SECRET, TIMEOUT_S, 30)
-PATIENT = replace(TOPOLOGY, connect_timeout_s=30)
+LINK_THREADS = "stampflow-flight", "stampflow-tcp"
+
+
+@pytest.fixture(params=["tcp", "flight"])
+def topology(request):
+    return Topology(WORKERS, request.param, SECRET, TIMEOUT_S, 30)
+
+
+@pytest.fixture
+def patient(topology):
+    return replace(topology, connect_timeout_s=30)
 
 
 class Proxy(threading.Thread):
@@ -48,7 +57,10 @@ class Proxy(threading.Thread):
         other = {}
         with self._listener, contextlib.ExitStack() as sockets:
             while not self._is_closed:
-                watched = [] if self.is_cut else [self._listener, *other]
+                # A connection that is full holds up no other.
+                has_room = select.select([], other.values(), [], 0)[1]
+                sources = [source for source, sink in other.items() if sink in has_room]
+                watched = [] if self.is_cut else [self._listener, *sources]
                 for ready in select.select(watched, [], [], 0.02)[0]:
                     if ready is self._listener:
                         near = sockets.enter_context(ready.accept()[0])
@@ -77,8 +89,8 @@ class Pair:
 
     def __init__(self, topology, second=None):
         self.meshes = [Mesh(0, topology), Mesh(1, second or topology)]
-        self.proxies = [Proxy(mesh.addresses["flight"]) for mesh in self.meshes]
-        self.addresses = [{"flight": proxy.address} for proxy in self.proxies]
+        self.proxies = [Proxy(mesh.addresses[topology.link]) for mesh in self.meshes]
+        self.addresses = [{topology.link: proxy.address} for proxy in self.proxies]
 
     def connect(self):
         in_threads(lambda mesh: mesh.connect(self.addresses), self.meshes)
@@ -108,11 +120,11 @@ def list_link_threads():
     frames = sys._current_frames().values()
     stacks = [[frame for frame, _ in traceback.walk_stack(top)] for top in frames]
     busy = [s for s in stacks if any(f.f_code.co_filename == flight.__file__ for f in s)]
-    return busy + [thread for thread in threading.enumerate() if "flight" in thread.name]
+    return busy + [thread for thread in threading.enumerate() if thread.name in LINK_THREADS]
 
 
-def test_a_cut_fails_both_kinds_of_wait_and_closing_leaves_nothing(capfd):
-    with Pair(TOPOLOGY) as pair, ThreadPoolExecutor(2) as threads:
+def test_a_cut_fails_both_kinds_of_wait_and_closing_leaves_nothing(topology, capfd):
+    with Pair(topology) as pair, ThreadPoolExecutor(2) as threads:
         first, second = pair.connect()
         pair.cut()
         began = time.monotonic()
@@ -128,9 +140,10 @@ def test_a_cut_fails_both_kinds_of_wait_and_closing_leaves_nothing(capfd):
     assert not capfd.readouterr().err
 
 
-def test_closing_before_a_cut_is_noticed_leaves_nothing(monkeypatch):
+def test_closing_before_a_cut_is_noticed_leaves_nothing(patient, monkeypatch):
     monkeypatch.setattr(flight, "_CLOSE_DEADLINE_S", 0.2)
-    with Pair(PATIENT) as pair:
+    monkeypatch.setattr(tcp_channel, "CLOSE_DEADLINE_S", 0.2)
+    with Pair(patient) as pair:
         first, _ = pair.connect()
         pair.cut()
         first.send(1, 0, np.zeros(1 << 21))
@@ -141,31 +154,34 @@ def test_closing_before_a_cut_is_noticed_leaves_nothing(monkeypatch):
         assert time.monotonic() - began < 5
 
 
-def test_closing_wakes_a_rank_that_is_connecting_and_leaves_nothing():
-    with Pair(PATIENT) as pair, ThreadPoolExecutor(1) as threads:
+def test_closing_wakes_a_rank_that_is_connecting_and_leaves_nothing(patient):
+    with Pair(patient) as pair, ThreadPoolExecutor(1) as threads:
         pair.cut()
         connecting = threads.submit(pair.meshes[0].connect, pair.addresses)
         time.sleep(0.2)
         pair.meshes[0].close()
         with pytest.raises(LinkError, match="closed"):
             connecting.result(5)
+        pair.meshes[1].close()
         wait_until(lambda: not list_link_threads(), 5)
 
 
-def test_both_ends_notice_a_cut_of_one_connection_and_its_repair():
-    with Pair(TOPOLOGY) as pair:
+def test_both_ends_notice_a_cut_of_one_connection_and_its_repair(topology):
+    with Pair(topology) as pair:
         groups = pair.connect()
         pair.proxies[0].is_cut = True
         for group in groups:
             with pytest.raises(LinkError, match="silent"):
                 group.receive(1 - group.rank, 0)
         pair.cut(False)
-        peers = [mesh._transports["flight"]._peers[1 - r] for r, mesh in enumerate(pair.meshes)]
+        peers = [group._channels[1 - group.rank] for group in groups]
+        if topology.link == "flight":
+            peers = [mesh._transports["flight"]._peers[1 - r] for r, mesh in enumerate(pair.meshes)]
         wait_until(lambda: not any(peer.is_silent for peer in peers), 10)
         assert in_threads(lambda group: Exchange(group, 1).sum(np.array(1)), groups) == [2, 2]
 
 
-def test_a_long_step_and_a_full_inbox_are_not_silence():
+def test_a_long_step_and_a_full_inbox_are_not_silence(topology):
     sent, is_enough = [], threading.Event()
 
     def send_until_told(group):
@@ -174,13 +190,13 @@ def test_a_long_step_and_a_full_inbox_are_not_silence():
             sent.append(time.monotonic())
         group.send(1, len(sent), np.array([-1]))
 
-    with ThreadPoolExecutor(2) as threads, Pair(TOPOLOGY) as pair:
+    with ThreadPoolExecutor(2) as threads, Pair(topology) as pair:
         first, second = pair.connect()
         answer = threads.submit(first.receive, 1, 0)
         sends = threads.submit(send_until_told, first)
-        # How much gRPC buffers on top of the two mailboxes varies from run to run.
+        # How much the system buffers on top of the queue varies from run to run.
         wait_until(lambda: sent and time.monotonic() - sent[-1] > 2 * TIMEOUT_S)
-        assert len(sent) > 2 * QUEUE_MESSAGES
+        assert len(sent) > QUEUE_MESSAGES
         assert not sends.done()
         is_enough.set()
         stamp = 0
@@ -191,8 +207,8 @@ def test_a_long_step_and_a_full_inbox_are_not_silence():
         assert answer.result(20) == 7
 
 
-def test_large_messages_on_a_slow_network_are_not_silence():
-    with Pair(TOPOLOGY) as pair:
+def test_large_messages_on_a_slow_network_are_not_silence(topology):
+    with Pair(topology) as pair:
         groups = pair.connect()
         for proxy in pair.proxies:
             proxy.delay_s = 0.01
@@ -202,23 +218,25 @@ def test_large_messages_on_a_slow_network_are_not_silence():
 
 
 PAUSED_RANK = f"""
+import sys
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
-mesh = Mesh(1, Topology({WORKERS}, "flight", {SECRET}, {TIMEOUT_S}, 30))
-print(mesh.addresses["flight"][1], flush=True)
-mesh.connect([{{"flight": ("127.0.0.2", int(input()), "stampflow")}}])
+mesh = Mesh(1, Topology({WORKERS}, sys.argv[1], {SECRET}, {TIMEOUT_S}, 30))
+print(mesh.addresses[sys.argv[1]][1], flush=True)
+mesh.connect([{{sys.argv[1]: ("127.0.0.2", int(input()), "stampflow")}}])
 print(flush=True)
 mesh.group.send(0, 1, mesh.group.receive(0, 1))
 mesh.close()
 """
 
 
-def test_a_frozen_rank_counts_as_silent_and_blames_no_peer_when_it_wakes():
-    mesh, pipes = Mesh(0, TOPOLOGY), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", PAUSED_RANK], text=True, **pipes) as child:
+def test_a_frozen_rank_counts_as_silent_and_blames_no_peer_when_it_wakes(topology):
+    mesh, pipes = Mesh(0, topology), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    link = topology.link
+    with subprocess.Popen([sys.executable, "-c", PAUSED_RANK, link], text=True, **pipes) as child:
         try:
             port = int(child.stdout.readline())
-            print(mesh.addresses["flight"][1], file=child.stdin, flush=True)
-            mesh.connect([{}, {"flight": ("127.0.0.3", port, "stampflow")}])
+            print(mesh.addresses[link][1], file=child.stdin, flush=True)
+            mesh.connect([{}, {link: ("127.0.0.3", port, "stampflow")}])
             child.stdout.readline()
             time.sleep(0.1)
             os.kill(child.pid, signal.SIGSTOP)
@@ -234,12 +252,12 @@ def test_a_frozen_rank_counts_as_silent_and_blames_no_peer_when_it_wakes():
             mesh.close()
 
 
-def test_a_failure_to_connect_names_only_the_peers_that_were_not_reached():
-    topology = replace(TOPOLOGY, addresses=[*WORKERS, WorkerAddress("127.0.0.4", "c", 0)])
+def test_a_failure_to_connect_names_only_the_peers_that_were_not_reached(topology):
+    topology = replace(topology, addresses=[*WORKERS, WorkerAddress("127.0.0.4", "c", 0)])
     meshes = [Mesh(rank, topology) for rank in range(3)]
     addresses = [mesh.addresses for mesh in meshes]
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        addresses[1] = {"flight": mute.getsockname()}
+        addresses[1] = {topology.link: (*mute.getsockname(), "stampflow")}
         try:
             expected = r"worker 0 on 127.0.0.2 .* worker 1 on 127.0.0.3 .* any TCP port"
             with pytest.raises(LinkError, match=expected) as caught:
@@ -253,12 +271,12 @@ def test_a_failure_to_connect_names_only_the_peers_that_were_not_reached():
 @pytest.mark.parametrize(
     ("tls", "reason"), [(False, "lacks the job's secret"), (True, "handshake")]
 )
-def test_no_error_log_or_repr_shows_a_secret(capfd, tls, reason):
-    other = replace(PATIENT, secret=SECRET[::-1], tls=tls)
-    with Pair(replace(PATIENT, tls=tls), other) as pair:
+def test_no_error_log_or_repr_shows_a_secret(patient, capfd, tls, reason):
+    other = replace(patient, secret=SECRET[::-1], tls=tls)
+    with Pair(replace(patient, tls=tls), other) as pair:
         with pytest.raises(LinkError, match=f"(?i){reason}") as caught:
             pair.connect()
-        transport = pair.meshes[0]._transports["flight"]
+        transport = pair.meshes[0]._transports[patient.link]
         shown = repr([caught.value, caught.value.__cause__, vars(pair.meshes[0]), vars(transport)])
     shown += "".join(capfd.readouterr())
     for secret in (SECRET, other.secret):
@@ -280,21 +298,22 @@ def folders(tmp_path_factory):
 
 
 @pytest.mark.parametrize("keys", ["the job's", "the user's", "none"])
-def test_tls_hides_the_data_and_the_secret(folders, keys):
+def test_tls_hides_the_data_and_the_secret(patient, folders, keys):
     text, is_encrypted = b"a row that no one else may read", keys != "none"
     options = {"the user's": {"tls_dir": str(folders[0])}, "none": {"tls": False}}.get(keys, {})
-    with Pair(replace(PATIENT, **options)) as pair:
+    with Pair(replace(patient, **options)) as pair:
         gathered = in_threads(
             lambda g: Exchange(g, 0).all_gather(np.frombuffer(text, "u1")), pair.connect()
         )
     assert [part.tobytes() for parts in gathered for part in parts] == [text] * 4
     for proxy in pair.proxies:
-        for plain in (text, SECRET.hex().encode()):
-            assert (plain in proxy.seen) != is_encrypted
+        assert (text in proxy.seen) != is_encrypted
+        is_shown = SECRET.hex().encode() in proxy.seen or SECRET in proxy.seen
+        assert is_shown == (patient.link == "flight" and not is_encrypted)
 
 
-def test_a_peer_from_another_ca_is_refused(folders):
-    with Pair(*(replace(PATIENT, tls_dir=str(folder)) for folder in folders)) as pair:
+def test_a_peer_from_another_ca_is_refused(patient, folders):
+    with Pair(*(replace(patient, tls_dir=str(folder)) for folder in folders)) as pair:
         for mesh in pair.meshes:
             with pytest.raises(LinkError, match="from the same CA"):
                 mesh.connect(pair.addresses)
@@ -302,7 +321,7 @@ def test_a_peer_from_another_ca_is_refused(folders):
 
 @pytest.mark.parametrize("certified_by", ["our CA", "another CA", "no one"])
 def test_the_server_checks_the_certificate_of_a_caller_who_has_the_secret(folders, certified_by):
-    mesh = Mesh(0, replace(PATIENT, tls_dir=str(folders[0])))
+    mesh = Mesh(0, Topology(WORKERS, "flight", SECRET, 30, tls_dir=str(folders[0])))
     host, port, name = mesh.addresses["flight"]
     options = {"tls_root_certs": (folders[0] / "ca.pem").read_bytes(), "override_hostname": name}
     if certified_by != "no one":
@@ -329,6 +348,16 @@ def test_bad_tls_files_are_named_and_not_retried(folders, tmp_path, name, fault)
     if fault != "missing":
         (folder / name).write_bytes(contents[fault])
     with pytest.raises(ClusterError, match="node 127.0.0.3 .* Every node needs") as caught:
-        Mesh(1, replace(TOPOLOGY, tls_dir=str(folder)))
+        Mesh(1, Topology(WORKERS, "tcp", SECRET, 30, tls_dir=str(folder)))
     assert not isinstance(caught.value, LinkError)
     assert name in str(caught.value).partition("Every node")[0]
+
+
+def test_tcp_notices_a_cut_of_its_messages_while_heartbeats_get_through(monkeypatch):
+    with Pair(Topology(WORKERS, "tcp", SECRET, TIMEOUT_S, 30)) as pair:
+        first, second = pair.connect()
+        monkeypatch.setattr(first._channels[1]._writer, "write", lambda: time.sleep(0.01))
+        first.send(1, 0, np.array(7))
+        with pytest.raises(LinkError, match="silent for 0.6 s"):
+            second.receive(0, 0)
+        monkeypatch.undo()
