@@ -19,7 +19,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from .cluster import Cluster
-from .core.errors import DataError, TrainingError
+from .core.errors import DataError, SettingError, TrainingError
 from .progress import say
 from .training import train
 from .trees import BoostedTrees
@@ -32,6 +32,7 @@ _FEATURES = (
 #: that commit is well before the last, on a machine of any speed.
 _FATAL_ROUND = 10
 _POLL_S = 0.01
+_SAVED, _PART_ROWS = ("flights", "held-out.csv", "tomorrow.csv"), 1 << 16
 
 
 def read_flights() -> pa.Table:
@@ -56,6 +57,20 @@ def split_flights() -> tuple[pa.Table, pa.Table]:
     flights = flights.select(_FEATURES).append_column("late", pc.greater(flights["arr_delay"], 15))
     is_held_out = np.arange(len(flights)) % 5 == 0
     return flights.filter(~is_held_out), flights.filter(is_held_out)
+
+
+def save_flights(folder: Path) -> None:
+    """Write the files that the manual's examples read. Nothing that exists is replaced."""
+    parts, measured, unlabelled = paths = [folder / name for name in _SAVED]
+    if taken := next((path for path in paths if os.path.lexists(path)), None):
+        raise SettingError(f"{taken} exists already; remove it, or give --save another folder")
+    training, held_out = split_flights()
+    parts.mkdir(parents=True)
+    for number, start in enumerate(range(0, len(training), _PART_ROWS)):
+        pyarrow.parquet.write_table(training.slice(start, _PART_ROWS), parts / f"{number}.parquet")
+    pyarrow.csv.write_csv(held_out, measured)
+    pyarrow.csv.write_csv(held_out.drop_columns("late")[:200], unlabelled)
+    print(f"Wrote {parts}/ ({len(training):,} rows), {measured} and {unlabelled}")
 
 
 @contextlib.contextmanager

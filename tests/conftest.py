@@ -14,6 +14,9 @@ os.environ["XDG_CACHE_HOME"] = str(REPOSITORY / ".pytest_cache")
 # Which way a small tree is grown must not depend on the tests that ran before.
 whole_tree._ROUNDS_BEFORE_COMPILING = 0
 
+# MLflow would report to its makers.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
 # A shell starts background jobs with Ctrl-C ignored, which the tests' programs would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -439,11 +439,18 @@ def export(
 
 
 @app.command()
-def demo() -> None:
+def demo(
+    save: Annotated[
+        Path | None, option("Only write its tables, for the examples to read.", metavar="DIR")
+    ] = None,
+) -> None:
     """Predict late flights, in one process and on two Ray workers, and compare the models."""
-    from ..demo import run_demo
+    from ..demo import run_demo, save_flights
 
-    run_demo()
+    if save is None:
+        run_demo()
+    else:
+        save_flights(save)
 
 
 app.command("import")(import_model)
