@@ -352,6 +352,11 @@ class Model:
     def _few_rows(self) -> FewRowsReader:
         return FewRowsReader(self._schema)
 
+    @functools.cached_property
+    def _default_threads(self) -> int:
+        """Counting the CPUs takes longer than predicting a row."""
+        return resolve_threads(None)
+
     def _read_features(self, data: Any, threads: int | None) -> Floats2:
         """Return (features, rows) numbers, with codes for categories and NaN for missing."""
         schema = dataclasses.replace(self._schema, offsets=())
@@ -367,9 +372,11 @@ class Model:
 
     def _score_table(self, data: Any, offset: Any, threads: int | None) -> Floats2:
         if offset is None and (few := self._few_rows.read(data)) is not None:
-            if threads is not None:
-                resolve_threads(threads)
-            return _report_unseen(self._learned.score(few[0]), few[1])
+            values, unseen = few
+            threads = self._default_threads if threads is None else resolve_threads(threads)
+            if isinstance(self._learned, Ensemble):
+                return _report_unseen(self._learned.score_on(values, threads), unseen)
+            return _report_unseen(self._learned.score(values), unseen)
         with _thread_pool(threads) as pool:
             shard, offsets = _open(data, offset, self._schema, pool)
             return _report_unseen(*score_shard(self._learned, self._schema, shard, offsets))

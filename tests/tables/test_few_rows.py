@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import stampflow as sf
-from support import fit, run_python
+from support import fit, in_threads, run_python
 
 START = datetime(1965, 3, 1)
 #: Usual values first, and then those that need a second look.
@@ -91,6 +91,14 @@ def test_lists_and_frames(model):
         assert is_taken(model, data)
     assert not is_taken(model, [])
     assert not is_taken(model, pd.concat([frame, frame[["x"]]], axis=1))
+
+
+def test_threads_share_a_small_batch_and_change_no_score():
+    x = np.random.default_rng(2).normal(size=(3000, 3))
+    model = fit(x, np.digitize(x[:, 0] * x[:, 1], [0, 1]), sf.BoostedTrees(objective="multiclass"))
+    whole = model.predict_raw(x)
+    for scores in in_threads(lambda n: model.predict_raw(x[:1100], threads=n), [1, 2, 3, 8]):
+        np.testing.assert_array_equal(scores, whole[:1100])
 
 
 FRESH = """

@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.cpu.jit import Array, Floats, Floats2, Ints, Ints2
+from ...core.cpu.simd import ROUTED_ROWS
+from ...core.cpu.threads import local_pool
 from ...core.tensors import to_numpy
 from ...tables.schema.schema import Schema, non_null_schema
 from ...tables.shards.sparse import SparseRows
@@ -23,6 +25,8 @@ from ..structure import FEATURE, LAST_BIN, MASK, Tree
 from .predictor import TreePredictor, make_predictors
 from .walker import TreeWalker
 
+#: Threads share a small batch if its blocks of rows, times the trees, are this many.
+_SHARED_BLOCK_TREES = 200
 #: A tree's nodes are adjacent, in breadth-first order.
 NODE_SCHEMA = non_null_schema(
     tree=pa.int32(),
@@ -179,7 +183,7 @@ class Ensemble:
         sizes = to_numpy(self.start["group_sizes"][0].values).astype(np.int64)
         return CategoryGroups(sizes, to_numpy(self.start["groups"][0].values)[None])
 
-    @property
+    @functools.cached_property
     def n_trees(self) -> int:
         return int(self.nodes["tree"][-1].as_py()) + 1 if len(self.nodes) else 0
 
@@ -217,6 +221,23 @@ class Ensemble:
     def score(self, values: Floats2) -> Floats2:
         """Return (outputs, rows) scores for (features, rows) values."""
         return self.score_levels(self.to_levels(values))
+
+    def score_on(self, values: Floats2, threads: int) -> Floats2:
+        """`score` on up to this many threads, if the rows are enough to repay waking them."""
+        n_blocks = -(-values.shape[1] // ROUTED_ROWS)
+        if threads == 1 or n_blocks < 2 or n_blocks * self.n_trees < _SHARED_BLOCK_TREES:
+            return self.score(values)
+        step = -(-n_blocks // threads) * ROUTED_ROWS
+        scores = np.empty((len(self.base_scores), values.shape[1]))
+        starts = iter(range(0, values.shape[1], step))
+
+        def score_parts(_thread: int, _counter: Ints) -> None:
+            for start in starts:
+                part = slice(start, start + step)
+                scores[:, part] = self.score(np.ascontiguousarray(values[:, part]))
+
+        local_pool(threads).run(score_parts)
+        return scores
 
     def score_levels(self, values: Floats2) -> Floats2:
         """`score` for values whose categories are levels already."""
