@@ -24,7 +24,9 @@ from .ops.accumulators import (
     make_summary,
 )
 from .ops.arithmetic import add, clip, divide, maximum, minimum, mod, multiply, power, subtract
+from .ops.attention import attention
 from .ops.auc import auc
+from .ops.bags import embedding_bag
 from .ops.base import Op
 from .ops.broadcasting import broadcast_tensors, broadcast_to, sum_like
 from .ops.convolution import conv2d
@@ -34,13 +36,30 @@ from .ops.indexing import embedding, gather, one_hot
 from .ops.joining import concat, slice, split, stack
 from .ops.linear import bilinear, dense, matmul
 from .ops.logic import cast, where
-from .ops.normalization import batch_norm, layer_norm
+from .ops.normalization import batch_norm, group_norm, layer_norm
 from .ops.optimizers import adadelta_update, adam_update, adamax_update, sgd_update
 from .ops.pooling import avg_pool, max_pool
 from .ops.reduction import logsumexp, max, mean, sum
+from .ops.sequences import arange, arange_like, argmax, cumsum, pad, take_along_axis
 from .ops.shaping import expand_dims, flatten, identity, reshape, squeeze, stop_gradient, transpose
 from .ops.softmax import log_softmax, sigmoid_cross_entropy, softmax, softmax_cross_entropy
-from .ops.unary import abs, exp, gelu, log, log1p, negative, relu, sigmoid, softplus, sqrt, tanh
+from .ops.unary import (
+    abs,
+    cos,
+    exp,
+    gelu,
+    log,
+    log1p,
+    negative,
+    relu,
+    rsqrt,
+    sigmoid,
+    silu,
+    sin,
+    softplus,
+    sqrt,
+    tanh,
+)
 from .symbol import Symbol, apply, from_json, load
 
 __all__ = [
@@ -48,15 +67,17 @@ __all__ = [
     "ShapeError", "Symbol", "abs", "accumulator_add", "accumulator_create",
     "accumulator_deserialize", "accumulator_flush", "accumulator_is_initialized",
     "accumulator_serialize", "adadelta_update", "adam_update", "adamax_update", "add", "apply",
-    "attr_scope", "auc", "avg_pool", "batch_norm", "bilinear", "broadcast_tensors", "broadcast_to",
-    "cast", "clip", "concat", "constant", "control_dependencies", "conv2d", "create", "dense",
-    "divide", "dropout", "embedding", "exp", "expand_dims", "flatten", "from_json", "gather",
-    "gelu", "grad", "group", "identity", "layer_norm", "list_ops", "load", "load_params", "log",
-    "log1p", "log_softmax", "logsumexp", "make_summary", "matmul", "max", "max_pool", "maximum",
-    "mean", "minimum", "mod", "multiply", "negative", "one_hot", "power", "register_op", "relu",
-    "reshape", "run_model", "sgd_update", "sigmoid", "sigmoid_cross_entropy", "slice", "softmax",
-    "softmax_cross_entropy", "softplus", "split", "sqrt", "squeeze", "stack", "stop_gradient",
-    "subtract", "sum", "sum_like", "tanh", "transpose", "update_weights", "variable", "where",
+    "arange", "arange_like", "argmax", "attention", "attr_scope", "auc", "avg_pool", "batch_norm",
+    "bilinear", "broadcast_tensors", "broadcast_to", "cast", "clip", "concat", "constant",
+    "control_dependencies", "conv2d", "cos", "create", "cumsum", "dense", "divide", "dropout",
+    "embedding", "embedding_bag", "exp", "expand_dims", "flatten", "from_json", "gather", "gelu",
+    "grad", "group", "group_norm", "identity", "layer_norm", "list_ops", "load", "load_params",
+    "log", "log1p", "log_softmax", "logsumexp", "make_summary", "matmul", "max", "max_pool",
+    "maximum", "mean", "minimum", "mod", "multiply", "negative", "one_hot", "pad", "power",
+    "register_op", "relu", "reshape", "rsqrt", "run_model", "sgd_update", "sigmoid",
+    "sigmoid_cross_entropy", "silu", "sin", "slice", "softmax", "softmax_cross_entropy", "softplus",
+    "split", "sqrt", "squeeze", "stack", "stop_gradient", "subtract", "sum", "sum_like",
+    "take_along_axis", "tanh", "transpose", "update_weights", "variable", "where",
 ]  # fmt: skip
 
 publish_names(globals())

@@ -14,7 +14,7 @@ from ..core.errors import GraphError, ShapeError, list_choices
 from .ir.leaves import Constant, Variable
 from .ir.literals import to_array
 from .ir.node import Operation, Output, add_node, index_variables, walk_from
-from .ir.op import as_tuple, check_instance, find_op, list_params, make_op
+from .ir.op import as_tuple, check_instance, find_op, list_ops, list_params, make_op
 from .ir.scopes import SCOPE, ScopeExtension, ScopeOverride, check_name, update_attrs
 from .ir.shapes import check_shape
 from .ir.types import name_dtype
@@ -64,6 +64,8 @@ def _flatten(items: Sequence[Any]) -> list[Any]:
 
 def create(op_name: str, /, *inputs: Operand, name: str | None = None, **keywords: Any) -> Symbol:
     """Add a node by its op's name. Keywords are those of its function, its parameters or inputs."""
+    if op_name not in (known := list_ops()) and f"sf.{op_name}" in known:
+        op_name = f"sf.{op_name}"
     if function := _find_function(op_name, inputs, keywords):
         return function(*inputs, name=name, **keywords)
     params = list_params(find_op(op_name))
@@ -81,7 +83,7 @@ def _find_function(
 ) -> Callable[..., Symbol] | None:
     """Return a built-in op's function, if that takes these inputs by position, and the keywords."""
     module = find_op(op_name).__module__
-    function = getattr(sys.modules.get(module), op_name, None)
+    function = getattr(sys.modules.get(module), op_name.removeprefix("sf."), None)
     if not module.startswith(f"{__package__}.ops.") or not inspect.isfunction(function):
         return None
     signature = inspect.signature(function)

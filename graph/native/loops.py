@@ -6,7 +6,7 @@ are arguments, so one compiled loop serves every batch size.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,11 @@ from ...core.cpu.intrinsics import select
 from ...core.cpu.jit import Array, compile_source
 from ..ir.types import name_dtype
 from .scalars import FUNCTIONS
-from .tasks import BASE_NAMESPACE, SCALAR_CLASSES, ParallelFor, point_to
+from .tasks import BASE_NAMESPACE, SCALAR_CLASSES, ParallelFor, plan_copy, point_to
 
 _NAMESPACE = {**BASE_NAMESPACE, **FUNCTIONS, "math": math, "np": np, "select": select}
+#: A smaller copy is not worth compiling a loop for.
+_LEAST_MOVED = 1 << 15
 
 
 class Formula(NamedTuple):
@@ -59,6 +61,16 @@ def plan_loop(
     work = outputs[0].size * (len(arrays) + len(formulas) // 4 + 8 * n_slow_calls) // 2
     count, align = (sizes[0], 16) if len(sizes) == 1 else (math.prod(sizes[:-1]), 1)
     return ParallelFor(address, count, args, work, arrays, align=align)
+
+
+def plan_move(target: Array, source: Array) -> ParallelFor | Callable[[], None]:
+    """Return a copy between two views: a loop if it moves runs, and otherwise NumPy's."""
+    dtype = name_dtype(target.dtype)
+    if target.size >= _LEAST_MOVED and dtype in SCALAR_CLASSES:
+        sizes, (written, read) = _collapse(target.shape, [target, source])
+        if sizes[-1] >= 8 and written[-1] == 1 and read[-1] in (0, 1):
+            return plan_loop([Formula("{0}", (0,), dtype)], [1], [target], [source])
+    return plan_copy(target, source)
 
 
 def _collapse(shape: Sequence[int], arrays: Sequence[Array]) -> tuple[list[int], list[list[int]]]:

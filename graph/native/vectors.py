@@ -1,4 +1,4 @@
-"""The vector code of matrix products, written in LLVM's IR for the CPU at hand.
+"""The vector code of matrix products and of sums along a row, in LLVM's IR for the CPU at hand.
 
 A tile of the result is `TILE_ROWS` rows by two vectors, which fills the CPU's vector registers.
 """
@@ -100,6 +100,73 @@ def transpose_square(_typing: Any, target: Any, _target_step: Any, source: Any, 
             vectors.store(row, vectors.at(args[0], i, args[1]))
 
     return types.void(target, types.int64, source, types.int64), emit
+
+
+@intrinsic
+def multiply_add(_typing: Any, a: Any, _b: Any, _total: Any) -> Any:
+    """`a * b + total` in the type of `a`, rounded as the products of matrices are."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if not HAS_FMA:
+            return builder.fadd(builder.fmul(args[0], args[1]), args[2])
+        return call_by_name(builder, f"llvm.fma.f{a.bitwidth}", args[0].type, list(args))
+
+    return a(a, a, a), emit
+
+
+@intrinsic
+def power_of_low_bits(_typing: Any, _rounded: Any) -> Any:
+    """`2**k` as a float32, given the float32 `k + 1.5 * 2**23`, whose low bits are `k`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        exponent = builder.shl(builder.bitcast(args[0], _INT32), _INT32(23))
+        return builder.bitcast(builder.add(exponent, _INT32(127 << 23)), args[0].type)
+
+    return types.float32(types.float32), emit
+
+
+def _define_fold(start: float, step: Callable[..., Any], join: Callable[..., Any]) -> Any:
+    """Return `fold(x, y, count)`, which folds two rows into 16 lanes, and then those in halves.
+
+    The order is the same on every CPU. `step(builder, total, x, y)` and `join(builder, a, b)` emit.
+    """
+
+    def fold(_typing: Any, x: Any, y: Any, _count: Any) -> Any:
+        def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+            v, (left, right, count) = _Vectors(context, builder, x.dtype, 16), args
+            lanes = cgutils.alloca_once(builder, v.type)
+            builder.store(v.type([start] * 16), lanes)
+            whole = builder.and_(count, _INT64(-16))
+            with cgutils.for_range_slice(builder, _INT64(0), whole, _INT64(16)) as (i, _):
+                pair = v.load(v.at(left, i)), v.load(v.at(right, i))
+                builder.store(step(builder, builder.load(lanes), *pair), lanes)
+            vector = builder.load(lanes)
+            for half in (8, 4, 2, 1):
+                halves = (v.shuffle(vector, vector, [*range(i, i + half)]) for i in (0, half))
+                vector = join(builder, *halves)
+            total = cgutils.alloca_once_value(builder, builder.extract_element(vector, _INT32(0)))
+            with cgutils.for_range_slice(builder, whole, count, _INT64(1)) as (i, _):
+                pair = builder.load(v.at(left, i)), builder.load(v.at(right, i))
+                builder.store(step(builder, builder.load(total), *pair), total)
+            return builder.load(total)
+
+        return x.dtype(x, y, types.int64), emit
+
+    return intrinsic(fold)
+
+
+def _add(builder: Any, total: Any, x: Any, *_: Any) -> Any:
+    return builder.fadd(total, x)
+
+
+def _keep_larger(builder: Any, top: Any, x: Any, *_: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", x, top), x, top)
+
+
+#: The sum of `x * y`; the sum of `x`; and the greatest of `x` that is not NaN.
+fold_products = _define_fold(0.0, lambda b, total, x, y: b.fadd(total, b.fmul(x, y)), _add)
+fold_sum = _define_fold(0.0, _add, _add)
+fold_max = _define_fold(float("-inf"), _keep_larger, _keep_larger)
 
 
 def define_tile(n_vectors: int, row_step: int, depth_step: int) -> Callable[..., None]:

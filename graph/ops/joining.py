@@ -13,7 +13,8 @@ from ...core.errors import GraphError, ShapeError
 from ..ir.op import as_sizes, numbered, register_op
 from ..ir.shapes import NamedShapes, Shape, Shapes, check_axes, check_axis, merge_shapes
 from ..ir.types import INTEGERS
-from ..native.tasks import Plan, plan_copy
+from ..native.loops import plan_move
+from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply, list_tensors
 from .base import Op
 from .elementwise import share_shape
@@ -84,7 +85,7 @@ class Concat(Op):
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         if self.axis is None:
             return None
-        return list(map(plan_copy, _cut_like(outputs[0], inputs, self.axis), inputs))
+        return list(map(plan_move, _cut_like(outputs[0], inputs, self.axis), inputs))
 
 
 @register_op("split_like")
@@ -118,7 +119,7 @@ class SplitLike(Op):
         return [concat(g, rest[0]), None] if self.axis is None else [concat(g, self.axis)]
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        return None if self.axis is None else list(map(plan_copy, outputs, self.kernel(*inputs)))
+        return None if self.axis is None else list(map(plan_move, outputs, self.kernel(*inputs)))
 
 
 @register_op("split")
@@ -232,7 +233,7 @@ class Unslice(Op):
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         (out,), x = outputs, inputs[0]
-        return [plan_copy(out, np.zeros((), x.dtype)), plan_copy(Slice(self.ranges).kernel(out), x)]
+        return [plan_move(out, np.zeros((), x.dtype)), plan_move(Slice(self.ranges).kernel(out), x)]
 
 
 def concat(

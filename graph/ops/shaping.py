@@ -9,6 +9,7 @@ from ...core.cpu.jit import Array
 from ...core.errors import GraphError, ShapeError
 from ..ir.op import as_sizes, as_tuple, register_op
 from ..ir.shapes import Shape, Shapes, check_axes, check_rank, merge_sizes, multiply_sizes
+from ..native.loops import plan_move
 from ..native.tasks import Plan, plan_copy
 from ..symbol import Operand, Symbol, apply
 from .base import Op, SameShapeOp
@@ -42,7 +43,7 @@ class Rearrangement(Op):
     """The base of ops whose kernels return views, which a compiled pass makes once and copies."""
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        return list(map(plan_copy, outputs, as_tuple(self.kernel(*inputs))))
+        return list(map(plan_move, outputs, as_tuple(self.kernel(*inputs))))
 
 
 @register_op("identity")
@@ -156,6 +157,16 @@ class Transpose(Rearrangement):
 
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return apply(self._inverse(), g)
+
+    def expand(self, x: Symbol) -> Symbol | None:
+        """Two in a row are one, and one that moves only axes of size 1 is a view."""
+        sizes, source = x.type.sizes, x.operation
+        order = self.order(len(sizes))
+        if isinstance(source.op, Transpose):
+            return transpose(source.input(0), [source.op.order(len(sizes))[i] for i in order])
+        moved = [i for i in order if sizes[i] != 1]
+        is_view = moved == sorted(moved) and order[-2:] != (len(sizes) - 1, len(sizes) - 2)
+        return reshape(x, self.shape(sizes)) if is_view else None
 
     def _inverse(self) -> "Transpose":
         if self.axes is None:

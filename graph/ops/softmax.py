@@ -1,15 +1,19 @@
 """Softmax and the cross-entropies, in forms that cannot overflow."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.cpu.jit import Array
+from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.shapes import NamedShapes, Shape, Shapes
+from ..ir.shapes import NamedShapes, Shape, Shapes, merge_shapes
 from ..ir.types import TensorType
+from ..native.rows import cross_entropy_gradient_rows, cross_entropy_rows, softmax_rows, suits_rows
+from ..native.tasks import Plan, Scratch
 from ..symbol import Operand, Symbol, apply
-from .base import Op, SameShapeOp
+from .base import CompositeOp, Op, SameShapeOp
 from .elementwise import ElementwiseOp, share_shape
 from .indexing import OneHotLike, check_indices
 from .logic import where
@@ -40,9 +44,15 @@ class Softmax(_SoftmaxBase):
     def gradient(self, g: Symbol, y: Symbol, x: Symbol) -> Symbol:
         return y * (g - sum(g * y, self.axis, keepdims=True))
 
-    def expand(self, x: Symbol) -> Symbol:
+    def expand(self, x: Symbol) -> Symbol | None:
+        if suits_rows(x.type, self.axis):
+            return None
         powers = exp(x - find_shift(x, self.axis))
         return powers / sum(powers, self.axis, keepdims=True)
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        (x,), width = inputs, inputs[0].shape[-1]
+        return softmax_rows.plan(x.size // width, 4 * x.size, *outputs, x, width)
 
 
 @register_op("log_softmax")
@@ -96,17 +106,49 @@ class SoftmaxCrossEntropy(Op):
         return -np.take_along_axis(logs, classes[..., None], -1)[..., 0]
 
     def gradient(self, g: Symbol, y: Symbol, logits: Symbol, labels: Symbol) -> list[Symbol | None]:
-        g, shares = expand_dims(g, -1), softmax(logits)
-        if self.soft_labels:
-            by_logits = g * (shares * sum(labels, -1, keepdims=True) - labels)
-            return [by_logits, -g * log_softmax(logits)]
-        return [g * (shares - apply(OneHotLike(), labels, logits)), None]
+        if not self.soft_labels:
+            return [apply(CrossEntropyGradient(), g, logits, labels), None]
+        g = expand_dims(g, -1)
+        by_logits = g * (softmax(logits) * sum(labels, -1, keepdims=True) - labels)
+        return [by_logits, -g * log_softmax(logits)]
 
-    def expand(self, logits: Symbol, labels: Symbol) -> Symbol:
+    def expand(self, logits: Symbol, labels: Symbol) -> Symbol | None:
+        if not self.soft_labels and suits_rows(logits.type):
+            return None
         logs = log_softmax(logits)
         if self.soft_labels:
             return sum(where(labels == 0, 0, -labels * logs), -1)
         return sum(where(apply(OneHotLike(), labels, logits), -logs, 0), -1)
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        (x, labels), width = inputs, inputs[0].shape[-1]
+        powers = Scratch(x.dtype, width)
+        return cross_entropy_rows.plan(labels.size, 4 * x.size, *outputs, *inputs, powers, width)
+
+
+@register_op("sf.cross_entropy_gradient")
+class CrossEntropyGradient(CompositeOp):
+    """The gradient of the logits, given that of each row's loss against its class."""
+
+    inputs = ("g", "logits", "labels")
+    operands, unconverted = "wide floats", ("labels",)
+
+    def shape(self, g: Shape, logits: Shape, labels: Shape) -> Shape:
+        merge_shapes(g, labels)
+        return OneHotLike().shape(labels, logits)
+
+    def kernel(self, g: Array, logits: Array, labels: Array) -> Any:
+        return g[..., None] * (Softmax().kernel(logits) - OneHotLike().kernel(labels, logits))
+
+    def compose(self, g: Symbol, logits: Symbol, labels: Symbol) -> Symbol:
+        return expand_dims(g, -1) * (softmax(logits) - apply(OneHotLike(), labels, logits))
+
+    def expand(self, g: Symbol, logits: Symbol, labels: Symbol) -> Symbol | None:
+        return None if suits_rows(logits.type) else self.compose(g, logits, labels)
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        (out,), count = outputs, inputs[0].size
+        return cross_entropy_gradient_rows.plan(count, 4 * out.size, out, *inputs, out.shape[-1])
 
 
 @register_op("sigmoid_cross_entropy")
@@ -142,10 +184,24 @@ def log_softmax(x: Operand, axis: int = -1, *, name: str | None = None) -> Symbo
 
 
 def softmax_cross_entropy(
-    logits: Operand, labels: Operand, soft_labels: bool = False, *, name: str | None = None
+    logits: Operand,
+    labels: Operand,
+    soft_labels: bool = False,
+    *,
+    ignore_index: int | None = None,
+    name: str | None = None,
 ) -> Symbol:
-    """Return a loss per row. Labels are class numbers, or probabilities shaped like the logits."""
-    return apply(SoftmaxCrossEntropy(soft_labels), logits, labels, name=name)
+    """Return a loss per row. Labels are class numbers, or probabilities shaped like the logits.
+
+    A row whose class is `ignore_index` has the loss 0.
+    """
+    if ignore_index is None:
+        return apply(SoftmaxCrossEntropy(soft_labels), logits, labels, name=name)
+    if soft_labels:
+        raise GraphError("ignore_index is for class numbers, not for soft labels")
+    is_ignored = apply("equal", labels, ignore_index)
+    losses = apply(SoftmaxCrossEntropy(), logits, where(is_ignored, 0, labels))
+    return where(is_ignored, 0, losses, name=name)
 
 
 def sigmoid_cross_entropy(logits: Operand, labels: Operand, *, name: str | None = None) -> Symbol:
