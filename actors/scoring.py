@@ -14,7 +14,7 @@ from ..core.tensors import Parcel
 from ..objectives import find_objective
 from ..tables.formats.chunks import Mapper
 from ..tables.index import Piece, TableIndex
-from ..tables.schema.schema import Schema, Target
+from ..tables.schema.schema import OWN_LOSS, Schema, Target
 from ..tables.shards.batch import Batch
 from ..tables.shards.shard import Shard
 from ..tables.shards.spans import Span, SpanReader, as_piece
@@ -56,6 +56,8 @@ class PredictionRows:
     kept: Mapping[str, pa.DataType]
 
     def __post_init__(self) -> None:
+        if self.target.objective == OWN_LOSS:
+            raise SettingError("this network gives tensors; call its predict from Python")
         if taken := [field.name for field in self._list_outputs() if field.name in self.kept]:
             raise SettingError(f"cannot keep {taken[0]!r}: the output has a column of that name")
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .model import Model, load
     from .nets import MLP, Network, TabularNet
     from .tables.formats.read_options import Files
+    from .trainer import Trainer
     from .training import train
     from .trees import BoostedTrees
 
@@ -51,6 +52,7 @@ __all__ = [
     "StampflowError",
     "StampflowWarning",
     "TabularNet",
+    "Trainer",
     "TrainingError",
     "WorkerLostError",
     "__version__",
@@ -78,6 +80,7 @@ _HOMES = {
     "Model": "model",
     "Network": "nets",
     "TabularNet": "nets",
+    "Trainer": "trainer",
     "cross_validate": "cross_validation",
     "import_model": "importing",
     "load": "model",

@@ -36,7 +36,7 @@ from .running import borrow_workers
 from .tables.few_rows import FewRowsReader
 from .tables.index import Scanner
 from .tables.matching import index_for_scoring
-from .tables.schema.schema import ClassLabel, Schema, describe_unseen
+from .tables.schema.schema import OWN_LOSS, ClassLabel, Schema, describe_unseen
 from .tables.schema.serialization import restore_schema, store_schema
 from .tables.shards.shard import Shard
 from .tables.table_spec import TableSpec
@@ -135,12 +135,16 @@ class Model:
         offset: Any = None,
         threads: int | None = None,
         rounds: int | None = None,
+        output: str | None = None,
     ) -> Array:
         """Return each row's likeliest class, or its value; (rows, outputs) if it has several.
 
         If training had offsets, `offset` is by default the same columns. With `rounds`, only the
-        trees of that many are used.
+        trees of that many are used. `output` names another output or an inner layer of a network.
         """
+        if output is not None or self.objective == OWN_LOSS:
+            name = ".prediction" if output is None else output
+            return self._cut(rounds)._compute_output(data, name, offset, threads)
         predictions = self._predict(data, offset, threads, rounds)
         if self.classes is None:
             return _by_rows(predictions)
@@ -173,7 +177,37 @@ class Model:
         rounds: int | None = None,
     ) -> Array:
         """Return the scores, before any sigmoid, softmax, `exp` or sorting of quantiles."""
+        if "" in getattr(self._learned, "outputs", ()) and not self._schema.offsets:
+            return self._cut(rounds)._compute_output(data, "", offset, threads)
         return _by_rows(self._cut(rounds)._score_table(data, offset, threads))
+
+    def _compute_output(self, data: Any, name: str, offset: Any, threads: int | None) -> Array:
+        network: Any = self._learned
+        if network.family != "network" or offset is not None:
+            raise SettingError("only a network has named outputs, and they take no offset")
+        features, threads = network.list_features(name), resolve_threads(threads)
+        schema = dataclasses.replace(self._schema, features=tuple(features), offsets=())
+        names, blocks = {feature.name for feature in features}, list[Array]()
+
+        def compute(_start: int, values: Floats2) -> None:
+            blocks.append(network.compute(name, values, names, threads))
+
+        with _thread_pool(1) as pool:  # The graph has the threads.
+            shard, _ = _open(unwrap_table(data, None).data, None, schema, pool)
+            unseen = shard.stream(features, compute, finite=True)
+            if not blocks:
+                compute(0, np.empty((sum(feature.size for feature in features), 0)))
+        return _report_unseen(blocks[0] if len(blocks) == 1 else np.concatenate(blocks), unseen)
+
+    def to_torch(self, module: _Result) -> _Result:
+        """Write the weights and buffers into a module like the one imported, and return it."""
+        from .nets.torch_module import require_torch
+
+        require_torch("to_torch")
+        from .graph.interop.torch.importer import write_weights
+
+        write_weights(module, self.weights)
+        return module
 
     def evaluate(
         self,

@@ -25,6 +25,7 @@ from .objectives.registry import AUTO_OBJECTIVES, find_objective
 from .progress import ProgressLogger
 from .report import RunRecorder
 from .running import borrow_workers, exiting_on_sigterm
+from .tables.schema.schema import OWN_LOSS
 from .tables.table_spec import TableSpec
 from .trees import BoostedTrees
 from .trees.backends.cpu.backend import SLOW_KERNELS
@@ -85,8 +86,8 @@ def train(
         categorical: Columns to read as categories, whatever they hold. Text always is.
         drop_missing_labels: Leave out and count the rows with no label, rather than refuse them.
         early_stopping, metric, positive: Each sets the model's setting of its name.
-        init_model: Trees, or their file, to add `rounds` more to. Its columns and objective
-            are kept, and by default its settings. New categories are learned.
+        init_model: A model, or its file, to train for more rounds or epochs. Its columns, scaling
+            and objective are kept, and by default its settings. Trees learn new categories.
         callbacks: Each is called in this process as `callback(step, losses)`, after each round or
             epoch. If one returns True, training ends there.
         threads: For training in this process; by default, all the CPUs that it was granted.
@@ -109,7 +110,7 @@ def train(
         enter = stack.enter_context
         if cluster is None and isinstance(settings, BoostedTrees):
             enter(compiling_ahead(SLOW_KERNELS, resolve_threads(threads)))
-        tables = enter(borrow_training_data(table, valid))
+        tables = enter(borrow_training_data(table, valid, needs_label=not hasattr(settings, "raw")))
         spec = _make_job_spec(tables, settings, initial, callbacks)
         checkpoint_every = _check_checkpoints(checkpoint_dir, checkpoint_every)
         recorder = enter(contextlib.closing(RunRecorder(report, tensorboard)))
@@ -154,7 +155,7 @@ def _make_job_spec(
     callbacks = _check_callbacks(callbacks)
     table, objective = data.train.table, settings.objective_name
     if init_model is not None:
-        _check_init_model(init_model, settings)
+        check_init_model(init_model, settings)
         objective = init_model.objective
     # A model that is continued remembers its query column.
     ranks = objective != "auto" and find_objective(objective).ranks_queries
@@ -177,11 +178,13 @@ def _check_callbacks(value: Any) -> list[Callback]:
     return callbacks
 
 
-def _check_init_model(model: Model, settings: Settings) -> None:
+def check_init_model(model: Model, settings: Settings) -> None:
     """Refuse settings of another family or objective than the model that they would continue."""
     if not isinstance(model, Model) or model.settings.family != settings.family:
-        raise SettingError(f"init_model and model must both be trees, unlike {model!r}")
-    allowed = model.objective, "auto" if model.objective in AUTO_OBJECTIVES else None
+        raise SettingError(
+            f"init_model and model must both be trees or both networks, unlike {model!r}"
+        )
+    allowed = model.objective, "auto" if model.objective in (*AUTO_OBJECTIVES, OWN_LOSS) else None
     quantiles = model.settings.output_quantiles
     if settings.objective_name not in allowed or settings.output_quantiles != quantiles:
         more = f" and the quantiles {list(quantiles)}" if quantiles else ""

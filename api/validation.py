@@ -15,11 +15,13 @@ from .tables.table_spec import TableSpec
 
 
 @contextlib.contextmanager
-def borrow_training_data(table: TableSpec, valid: Any = None) -> Iterator[TrainingData]:
+def borrow_training_data(
+    table: TableSpec, valid: Any = None, *, needs_label: bool = True
+) -> Iterator[TrainingData]:
     """Yield the datasets that the keywords of `train` stand for. `valid` can be a `RowSplit`."""
     with contextlib.ExitStack() as stack:
         train = stack.enter_context(borrow_dataset(table))
-        if train.table.label is None:
+        if train.table.label is None and needs_label:
             where = "" if train.table is table else ", and be given to the Dataset"
             raise SettingError(f"label must be a column's name or an array{where}, not None")
         if valid is None or isinstance(valid, RowSplit):

@@ -13,6 +13,7 @@ from ..actors.families import Settings
 from ..actors.job import Job
 from ..actors.scoring import PackedModel
 from ..core.cpu.jit import Floats2, Ints
+from ..core.cpu.threads import ThreadPool
 from ..core.errors import SettingError
 from ..core.events import EventLogger
 from ..core.settings import ObjectiveSettings
@@ -21,10 +22,14 @@ from ..core.tensors import hash_table
 from ..objectives import find_objective
 from ..tables.formats.chunks import FileChunk
 from ..tables.formats.sources import list_columns, list_locations
+from ..tables.index import Scanner
+from ..tables.matching import index_for_schema
 from ..tables.schema.label_stats import LabelRange, LabelStats, TargetColumns
 from ..tables.schema.schema import Column, Schema, describe_unseen
 from ..tables.shards.digests import TARGET_NAMES
 from ..tables.shards.row_split import RowSplit
+from ..tables.shards.shard import Shard
+from ..tables.table_spec import TableSpec
 from ..trees.model.ensemble import Ensemble
 from ..trees.new_categories import add_categories
 from .datasets import DatasetHandle, TableView
@@ -97,6 +102,7 @@ class DataLoader:
     #: categories that they lack.
     initial: PackedModel | None = None
     _schema: Schema | None = None
+    _raw_schema: Schema | None = None
 
     def load(self, job: JobProxy) -> LoadedData:
         """Load the tables. The first call learns the schema, and later ones keep it."""
@@ -105,7 +111,9 @@ class DataLoader:
         train.attach(job)
         valid = settle_split(valid, train, job) if isinstance(valid, RowSplit) else valid
         rows = replace(valid, inside=False) if isinstance(valid, RowSplit) else None
-        if self.initial is None:
+        if self.initial is None and self._schema is None and hasattr(self.settings, "raw"):
+            self._raw_schema = self._learn_raw_schema(job, loader, rows)
+        if (initial := self.initial.schema if self.initial else self._raw_schema) is None:
             opened = train.open(job)[1]
             for warning in opened.list_warnings():
                 self.logger.warn(warning)
@@ -121,7 +129,6 @@ class DataLoader:
             if schema.target.is_soft:
                 loader.load("train", view, replace(view.columns, label_range=_SHARES), rows)
         else:
-            initial = self.initial.schema
             # New rounds can learn from a column that was empty.
             formats = {name: f for name, f in initial.column_formats.items() if not f.is_empty}
             initial = replace(initial, column_formats=formats)
@@ -130,7 +137,7 @@ class DataLoader:
             view = train.view_by_schema(job, initial, _name_table("train"), keep_order=keep_order)
             check_column_lists(train.table, initial, list_columns(view.index.sources))
             schema = adopt_roles(initial, view.columns)
-            columns, model = _columns_for(view, schema), self.initial.model
+            columns, model = _columns_for(view.columns, schema), self.initial and self.initial.model
             if isinstance(model, Ensemble) and self._schema is None:
                 counted = (Column(f.name, f.kind) for f in schema.features if f.kind.is_categorical)
                 stats = loader.load(
@@ -144,12 +151,33 @@ class DataLoader:
         for name, other in self.data.others.items():
             loader.load_by_schema(f"{VALID}:{name}", other, schema)
         if isinstance(valid, RowSplit):
-            loader.load(VALID, view, _columns_for(view, schema), valid)
+            loader.load(VALID, view, _columns_for(view.columns, schema), valid)
         elif valid is not None:
             valid_view = loader.load_by_schema(VALID, valid, schema)
             parts = _list_parts(train, view), _list_parts(valid, valid_view)
             _refuse_overlap(*parts, stops_early=self.settings.early_stopping is not None)
         return LoadedData(schema, loader.label_stats)
+
+    def _learn_raw_schema(
+        self, job: JobProxy, loader: "_ShardLoader", rows: RowSplit | None
+    ) -> Schema | None:
+        """Return the schema of a `Network` that does not read the table as other models do."""
+        from ..nets.settings import Network
+        from .raw_schemas import learn_raw_schema, needs_raw_schema
+
+        train, opened = self.data.train, self.data.train.open(job)[1]
+
+        def scan(schema: Schema) -> LabelStats:
+            keep_order = rows is None or train.table.has_arrays
+            view = train.view_by_schema(job, schema, _name_table("train"), keep_order=keep_order)
+            counted = tuple(
+                Column(f.name, f.kind) for f in schema.features if f.kind.is_categorical
+            )
+            return loader.load("train", view, replace(view.columns, categorical=counted), rows)
+
+        if not isinstance(self.settings, Network) or not needs_raw_schema(self.settings, opened):
+            return None
+        return learn_raw_schema(self.settings, opened, job, scan)
 
 
 def _list_parts(dataset: DatasetHandle, view: TableView) -> dict[Hashable, str]:
@@ -174,11 +202,19 @@ def _refuse_overlap(
         )
 
 
-def _columns_for(view: TableView, schema: Schema) -> TargetColumns:
+def _columns_for(columns: TargetColumns, schema: Schema) -> TargetColumns:
     """Return the target columns of a table whose labels must fit a schema."""
     target = schema.target
     label_range = _SHARES if target.is_soft else find_objective(target.objective).label_range
-    return replace(view.columns, categorical=(), label_range=label_range, target=target)
+    return replace(columns, categorical=(), label_range=label_range, target=target)
+
+
+def read_batch(table: TableSpec, schema: Schema, pool: ThreadPool) -> Shard:
+    """Return a small table as one shard in this process, with its labels read and checked."""
+    index, columns = index_for_schema(table, schema, Scanner(pool.map), "the batch")
+    shard = Shard(index.shard(0, 1), pool)
+    shard.scan_labels(_columns_for(columns, schema)).review("the batch")
+    return shard
 
 
 class _ShardLoader:
@@ -205,7 +241,7 @@ class _ShardLoader:
         keep_order = None if rows is None else dataset.table.has_arrays  # As for training.
         view = dataset.view_by_schema(self._job, schema, _name_table(use), keep_order=keep_order)
         self._drops |= dataset.table.drop_missing_labels
-        self.load(use, view, _columns_for(view, schema), rows)
+        self.load(use, view, _columns_for(view.columns, schema), rows)
         return view
 
 

@@ -1,8 +1,9 @@
 """A job as a series of attempts, and what to do about a lost worker or a broken link."""
 
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from ..actors.mesh import WorkerAddress
@@ -36,16 +37,21 @@ class Recovery:
         with self._workers.reserve() as name:
             while True:
                 try:
-                    self._announce_workers()
-                    with self._workers.job(name, after()) as job:
-                        self._has_linked = True
+                    with self.link(name, after()) as job:
                         result = attempt(job)
                     self._workers.assign_ranks()
                     if result is not None:
                         return result
                 except (WorkerLostError, LinkError) as error:
-                    self._failed_at = self._failed_at or time.monotonic()
-                    self._recover(error)
+                    self.recover(error)
+
+    @contextlib.contextmanager
+    def link(self, name: str, after: int) -> Iterator[JobProxy]:
+        """Link the workers for one attempt."""
+        self._announce_workers()
+        with self._workers.job(name, after) as job:
+            self._has_linked = True
+            yield job
 
     def note_start(self, step: int) -> None:
         """Record that the workers are ready to go on from this step."""
@@ -70,9 +76,9 @@ class Recovery:
             )
         self._announced = addresses
 
-    def _recover(self, error: WorkerLostError | LinkError) -> None:
+    def recover(self, error: WorkerLostError | LinkError) -> None:
         """Leave the workers ready for a new generation, or raise."""
-        pool = self._workers.pool
+        pool, self._failed_at = self._workers.pool, self._failed_at or time.monotonic()
         named = error.rank if isinstance(error, WorkerLostError) else None
         lost = {} if named is None else {named: str(error)}
         lost |= pool.find_lost(list(lost))

@@ -41,20 +41,23 @@ class OpenedTable:
         columns = list_columns(sources)
         if not columns:
             raise DataError(f"{sources[0].name} is empty")
-        self._table, self._roles = table, table.assign_roles(columns)
+        self._table, self.roles = table, table.assign_roles(columns)
         ignored = resolve_columns("ignore", table.ignore, columns)
         self._categorical = categorical = resolve_columns("categorical", table.categorical, columns)
         non_features = {
             n: what for s in sources for n, what in s.non_features.items() if n not in categorical
         }
-        unused, stored = non_features | dict.fromkeys(ignored, ""), set(self._roles.stored)
+        unused, stored = non_features | dict.fromkeys(ignored, ""), set(self.roles.stored)
         #: The columns that are not read, each with the reason.
         self._unused = {n: unused[n] for n in columns if n in unused and n not in stored}
         self.feature_names = [n for n in columns if n not in unused and n not in stored]
-        self.index = self._roles.index(sources, self.feature_names, scanner)
+        self.index = self.roles.index(sources, self.feature_names, scanner)
         if not self.index.n_rows:
             raise DataError(f"{sources[0].name} has no rows")
-        if not self.feature_names:
+        evidence = (seen for name in self.roles.names["label"] for seen in self.index.stats[name])
+        #: Whether a label is tensors or lists, which a network can read as its input too.
+        self.has_nested_label = any(seen.kind in (Kind.TENSOR, Kind.OTHER) for seen in evidence)
+        if not self.feature_names and not self.has_nested_label:
             raise DataError("no column is left to be a feature")
         is_positional = is_matrix(table.data) or all(s.is_positional for s in with_rows(sources))
         self._matrix_width = len(columns) - len(sources[0].constants) if is_positional else None
@@ -64,7 +67,7 @@ class OpenedTable:
 
     def _find_label_copies(self) -> list[str]:
         """Of an array, only the last column is searched: that is where a label is kept."""
-        arrays = [name for name in self._roles.names["label"] if name in self._roles.arrays]
+        arrays = [name for name in self.roles.names["label"] if name in self.roles.arrays]
         names = self.feature_names
         if not arrays or len(names) <= len(arrays) or is_scipy_sparse(self._table.data):
             return []
@@ -76,7 +79,7 @@ class OpenedTable:
     def target_columns(self) -> TargetColumns:
         """The columns that `Shard.scan_labels` reads of a training table."""
         categorical = tuple(column for column in self._features if column.kind.is_categorical)
-        return replace(self._roles.to_target_columns(self._labels), categorical=categorical)
+        return replace(self.roles.to_target_columns(self._labels), categorical=categorical)
 
     @functools.cached_property
     def typed_index(self) -> TableIndex:
@@ -162,21 +165,21 @@ class OpenedTable:
 
     @functools.cached_property
     def _labels(self) -> list[Column]:
-        return [self._infer_column(name, is_label=True) for name in self._roles.names["label"]]
+        return [self.infer_column(name, is_label=True) for name in self.roles.names["label"]]
 
     @functools.cached_property
     def _features(self) -> list[Column]:
-        return [self._infer_column(name, is_label=False) for name in self.feature_names]
+        return [self.infer_column(name, is_label=False) for name in self.feature_names]
 
     @functools.cached_property
     def _formats(self) -> SourceFormats:
-        roles, columns = self._roles, (*self._labels, *self._features)
+        roles, columns = self.roles, (*self._labels, *self._features)
         kinds = dict.fromkeys(roles.stored, Kind.NUMBER)
         kinds |= dict.fromkeys(roles.names["query"], Kind.TEXT)
         kinds |= {column.name: column.kind for column in columns if column.name not in roles.arrays}
         return infer_formats(self.index.sources, self.index.stats, kinds, {})
 
-    def _infer_column(self, name: str, *, is_label: bool) -> Column:
+    def infer_column(self, name: str, *, is_label: bool) -> Column:
         evidence, is_declared = self.index.stats[name], name in self._categorical
         return Column(name, infer_kind(name, evidence, categorical=is_declared, is_label=is_label))
 

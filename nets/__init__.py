@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.public import publish_names
 from .lr_schedules import Cosine, StepDecay, Warmup
 from .optimizers import SGD, Adadelta, Adam, Adamax, AdamW, Optimizer
+from .parameter_groups import ParameterGroup
 from .settings import MLP, Network, TabularNet
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ __all__ = [
     "Network",
     "Normal",
     "Optimizer",
+    "ParameterGroup",
     "StepDecay",
     "TabularNet",
     "Uniform",

@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pyarrow as pa
 
+from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Array
 from ..core.errors import SettingError
+from ..core.steps import Resume
 from ..graph.ir.op import find_op, list_ops, register_op
 from ..graph.native import vectors
 from ..tables.schema.schema import Schema
+from ..tables.shards.shard import ShardCache
 from .model.network import TrainedNetwork
 from .planning.strategy import NetworkStrategy
 from .planning.warm_start import remember_origin
-from .settings import restore_settings, store_settings
+from .settings import TabularNet, restore_settings, store_settings
+from .training.batch_learner import BatchLearner, BatchPlan
 from .training.learner import NetworkLearner
 
 if TYPE_CHECKING:
@@ -24,13 +28,20 @@ if TYPE_CHECKING:
 class NetworkFamily:
     """Implements `ModelFamily`, which documents these methods."""
 
-    make_strategy, make_learner = NetworkStrategy, NetworkLearner
+    make_strategy = NetworkStrategy
     store_settings = staticmethod(store_settings)
     restore_settings = staticmethod(restore_settings)
 
     def check_job(self, settings: object, initial_settings: object) -> None:
-        if initial_settings is not None:
-            raise SettingError("init_model and model must both be trees, not networks")
+        if initial_settings is not None and TabularNet in (type(settings), type(initial_settings)):
+            raise SettingError("a TabularNet is built from its table, so it takes no init_model")
+
+    def make_learner(
+        self, plan: Any, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume, /
+    ) -> Any:
+        if isinstance(plan, BatchPlan):
+            return BatchLearner(plan.plan, data.pool.threads, exchange, resume)
+        return NetworkLearner(plan, schema, data, exchange, resume)
 
     def describe_arithmetic(self) -> str:
         return vectors.ARITHMETIC

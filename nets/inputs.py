@@ -1,7 +1,7 @@
 """What a network's function is given: a table's features, as symbols."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import graph
@@ -9,7 +9,7 @@ from ..core.errors import SettingError, list_choices
 from ..graph import Symbol
 from ..graph.ir.scopes import isolated
 from .layers import embedding
-from .model.scaling import CODES, NUMBERS, TENSOR, Scaling
+from .model.scaling import CODES, LENGTH, NUMBERS, RAW, TENSOR, Scaling
 
 _WIDEST_EMBEDDING = 32
 
@@ -25,9 +25,12 @@ class Inputs(Mapping[str, Symbol]):
 
     A number is (rows,), standardised, and 0 where it is missing. A tensor is (rows, *shape), and is
     standardised as a whole. A category is (rows,) of int32 ids, with 0 for a missing or a new one.
+    A raw column has its own values, as float32, int64 or bool. Its lists are padded with 0.
     """
 
-    def __init__(self, scaling: Scaling) -> None:
+    def __init__(self, scaling: Scaling, shared: Sequence[Sequence[str]] = ()) -> None:
+        self._firsts = {name: group[0] for group in shared for name in group}
+        self._tables: dict[tuple[str, int], Symbol] = {}
         self._scaling, features = scaling, scaling.schema.features
         self._positions = {feature.name: i for i, feature in enumerate(features)}
         with isolated():
@@ -54,7 +57,22 @@ class Inputs(Mapping[str, Symbol]):
             raise SettingError(f"there is no categorical column {column!r}; {hint}")
         size = self.categories[column]
         width = min(_WIDEST_EMBEDDING, math.isqrt(4 * size)) if width is None else width
-        return embedding(self[column], size, width, **keywords)
+        if column not in self._firsts or "weight" in keywords:
+            return embedding(self[column], size, width, **keywords)
+        key = self._firsts[column], width
+        vectors = embedding(self[column], size, width, weight=self._tables.get(key), **keywords)
+        self._tables[key] = Symbol(vectors.operation.input(1))
+        return vectors
+
+    def lengths(self, column: str) -> Symbol:
+        """Return (rows,) of int64: the length of each list of a raw column, before padding."""
+        if (name := f"{LENGTH}{self._positions.get(column)}") not in self._variables:
+            raise SettingError(f"{column!r} is not a raw column of lists, so it has no lengths")
+        return self._variables[name]
+
+    def mask(self, column: str) -> Symbol:
+        """Return a mask in the shape of a raw column of lists, which is false for the padding."""
+        return graph.expand_dims(self.lengths(column), 1) > graph.arange_like(self[column], 1)
 
     def joined(self, embedding_width: int | None = None) -> Symbol:
         """Return one matrix of `numbers`, an embedding of each category, and the flat tensors."""
@@ -69,6 +87,9 @@ class Inputs(Mapping[str, Symbol]):
         i, scaling = self._positions[name], self._scaling
         if name in self.categories:
             return graph.gather(self._variables[CODES], scaling.categories.index(i), 1)
+        if i in scaling.raw:
+            values = self._variables[f"{RAW}{i}"]
+            return graph.cast(values, "int64") if values.dtype == "uint8" else values
         if i in scaling.tensors:
             return self._variables[f"{TENSOR}{i}"]
         return graph.gather(self.numbers, scaling.numbers.index(i), 1)

@@ -1,7 +1,7 @@
 """The settings of a network. It imports little, since `--help` reads it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..core.checks import check_below_one, check_flag, check_integer, integer, number, one_of
@@ -17,6 +17,8 @@ from ..core.settings import (
 from .activations import ACTIVATIONS
 from .lr_schedules import Cosine
 from .optimizers import OPTIMIZERS, Adam, AdamW, Optimizer, restore_optimizer, store_optimizer
+from .parameter_groups import ParameterGroup, check_names
+from .torch_module import TorchModule
 
 if TYPE_CHECKING:
     from ..graph import Symbol
@@ -76,7 +78,7 @@ class NetworkSettings(ModelSettings):
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **_restore_functions(state))
 
-    def build(self, inputs: "Inputs") -> "Symbol":
+    def build(self, inputs: "Inputs") -> "Symbol | Mapping[str, Symbol]":
         """Return the scores of the rows."""
         raise SettingError(f"a {type(self).__name__} cannot be a part of another network")
 
@@ -137,15 +139,46 @@ class Network(NetworkSettings):
 
     Args:
         fn: Given an `Inputs`, returns the scores: (rows, `inputs.n_outputs`) logits or values. It
-            is called once, in this process. Each variable that it makes is learned.
+            is called once, in this process. Each variable that it makes is learned. In a dict of
+            named outputs, the scores come first.
         loss: `loss(scores, labels)` returns a loss per row. By default it is the objective's own,
             which can also be named here.
         weights: Arrays that variables start from, by name, such as a trained model's `weights`.
+        raw: Columns that are given as they are, neither standardised nor renumbered. They may be
+            lists of any length. With a label among them, the scores can have any shape.
+        max_length: The length to which lists are padded; by default, the longest in training.
+        shared: Lists of categorical columns that have one vocabulary, and one embedding.
+        frozen: Parameters that keep their values: names, layers, or patterns such as "*.bias".
+        groups: `ParameterGroup`s with their own rate or decay. The first that matches counts.
     """
 
-    fn: Callable[["Inputs"], "Symbol"]
-    loss: Callable[["Symbol", "Symbol"], "Symbol"] | str | None = None
+    fn: Callable[["Inputs"], "Symbol | Mapping[str, Symbol]"]
+    loss: Callable[..., "Symbol"] | str | None = None
     weights: Mapping[str, Any] | None = field(default=None, kw_only=True, compare=False, repr=False)
+    raw: Sequence[str] = field(default=(), kw_only=True)
+    max_length: int | None = field(default=None, kw_only=True)
+    shared: Sequence[Sequence[str]] = field(default=(), kw_only=True)
+    frozen: Sequence[str] = field(default=(), kw_only=True)
+    groups: Sequence[ParameterGroup] = field(default=(), kw_only=True)
+
+    @classmethod
+    def from_torch(
+        cls, module: Any, inputs: Any, loss: Callable[..., Any] | str | None = None, **settings: Any
+    ) -> "Network":
+        """Return a network that starts from a PyTorch module's weights, as they are now.
+
+        Args:
+            module: It is traced by `torch.export` in this process, and is not changed.
+            inputs: The columns that `forward` is given, with their values as they are: a list, or
+                a dict by keyword. A list of columns among them is one float32 matrix. For a column
+                of lists, "NAME:mask" is true where it has values, and "NAME:length" counts them.
+            loss: A PyTorch function of (output, label) that gives each row's loss. By default,
+                cross-entropy for classes, and otherwise the squared error.
+            settings: As for any `Network`.
+        """
+        fn = TorchModule(module, inputs, loss if callable(loss) else None)
+        raw = dict.fromkeys((*fn.columns, *check_names("raw", settings.pop("raw", ()))))
+        return cls(fn, None if callable(loss) else loss, raw=tuple(raw), **settings)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -158,9 +191,22 @@ class Network(NetworkSettings):
             raise SettingError(f"loss must be a function or an objective, not {self.loss!r:.80}")
         if not isinstance(self.weights, Mapping | None):
             raise SettingError(f"weights must be a dict of arrays, not {self.weights!r:.80}")
+        if self.max_length is not None:
+            object.__setattr__(self, "max_length", check_integer("max_length", self.max_length, 1))
+        groups = [self.groups] if isinstance(self.groups, ParameterGroup) else self.groups
+        if not isinstance(groups, Sequence) or any(type(g) is not ParameterGroup for g in groups):
+            raise SettingError(f"groups must list sf.nets.ParameterGroup, not {self.groups!r:.80}")
+        if not isinstance(self.shared, Sequence) or any(isinstance(x, str) for x in self.shared):
+            raise SettingError(
+                f"shared must be a list of lists of columns, not {self.shared!r:.80}"
+            )
+        object.__setattr__(self, "groups", tuple(groups))
+        object.__setattr__(self, "shared", tuple(check_names("shared", x) for x in self.shared))
+        for name in "raw", "frozen":
+            object.__setattr__(self, name, check_names(name, getattr(self, name)))
         super().__post_init__()
 
-    def build(self, inputs: "Inputs") -> "Symbol":
+    def build(self, inputs: "Inputs") -> "Symbol | Mapping[str, Symbol]":
         return self.fn(inputs)
 
 
@@ -171,12 +217,18 @@ def store_settings(settings: NetworkSettings) -> dict[str, Any]:
     """Return the settings as JSON values. Of `fn` and `loss`, only the name is kept."""
     keywords = {name: value for name, value in to_keywords(settings).items() if name != "weights"}
     stored = _store_functions(keywords, callable)
+    stored["groups"] = list(map(asdict, stored.get("groups", ())))
+    for name in "raw", "max_length", "shared", "frozen", "groups":
+        if not stored.get(name):  # A checkpoint knows its job by the settings that it has.
+            stored.pop(name, None)
     return stored | {"optimizer": store_optimizer(settings.optimizer)}
 
 
 def restore_settings(stored: Mapping[str, Any]) -> NetworkSettings:
     """Undo `store_settings`. A `Network` gets stand-ins for its functions."""
     keywords = _restore_functions({**stored, "optimizer": restore_optimizer(stored["optimizer"])})
+    if "groups" in keywords:
+        keywords["groups"] = [ParameterGroup(**group) for group in keywords["groups"]]
     kind = Network if "fn" in keywords else TabularNet if "members" in keywords else MLP
     return kind(**keywords)
 

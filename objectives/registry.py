@@ -10,9 +10,9 @@ from ..core.errors import DataError, SettingError, list_choices
 from ..core.settings import ModelSettings, NotSaved, ObjectiveSettings
 from ..tables.limits import MAX_CLASSES
 from ..tables.schema.kinds import Kind
-from ..tables.schema.schema import SURVIVAL, ClassLabel, Column, Target
+from ..tables.schema.schema import OWN_LOSS, SURVIVAL, ClassLabel, Column, Target
 from ..tables.shards.targets import Targets
-from . import ranking, regression, survival  # noqa: F401 - importing them registers them.
+from . import own_loss, ranking, regression, survival  # noqa: F401 - importing them registers them.
 from .base import OBJECTIVES, Objective
 from .classification import SoftBinary
 from .gradients import GradientFunction
@@ -32,7 +32,7 @@ def find_objective(name: str) -> type[Objective]:
 
 def list_objectives() -> list[str]:
     """Return the names that the setting `objective` takes."""
-    return ["auto", *(name for name in OBJECTIVES if name not in ("custom", "gradients"))]
+    return ["auto", *(name for name in OBJECTIVES if name not in ("custom", "gradients", OWN_LOSS))]
 
 
 def make_objective(

@@ -54,7 +54,7 @@ class FewRowsReader:
             if (convert := _choose_converter(feature, used))
         }
         self._categorical = [i for i, f in enumerate(features) if f.kind.is_categorical]
-        self._is_able = not schema.offsets and not any(feature.shape for feature in features)
+        self._is_able = not schema.offsets and not any(f.shape or f.dtype for f in features)
         is_whole = schema.matrix_width in (None, len(features))
         self._takes_arrays = is_whole and are_plain_numbers(features, schema.column_formats)
 

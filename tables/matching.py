@@ -14,7 +14,7 @@ from .index import Scanner, TableIndex
 from .schema.column_format import MISSING_WORDS, PLAIN, fold_name
 from .schema.kinds import Kind
 from .schema.label_stats import TargetColumns
-from .schema.schema import Column, Schema
+from .schema.schema import NO_LABEL, OWN_LOSS, Column, Schema
 from .schema.type_inference import infer_formats
 from .shards.batch import matrix_column_name
 from .table_spec import ROLES, ColumnRoles, TableSpec, is_array_name
@@ -146,17 +146,32 @@ def index_for_schema(
     columns = list_columns(sources)
     if table.weight is None and schema.weight in columns:
         table = replace(table, weight=schema.weight)
-    roles = _inherit_roles(table, trained, columns, name)
+    if target.objective == OWN_LOSS:
+        roles = _stand_in_for_labels(table, schema, columns, name)
+    else:
+        roles = _inherit_roles(table, trained, columns, name)
     features = [feature.name for feature in schema.features]
     index = _index_as_trained(sources, roles, features, schema, scanner, known)
     labels = map(Column, roles.names["label"], (label.kind for label in target.labels))
     return index, roles.to_target_columns(list(labels))
 
 
+def _stand_in_for_labels(
+    table: TableSpec, schema: Schema, columns: Sequence[str], name: str
+) -> ColumnRoles:
+    """Return the roles for a network that reads its labels as features. Zeros play the label."""
+    if table.assign_roles(columns).names["label"] not in ((), schema.raw_labels):
+        raise SettingError(f"the labels must be the columns {list(schema.raw_labels)} of {name}")
+    roles = _inherit_roles(replace(table, label=None), {"offset": ()}, columns, name)
+    return ColumnRoles({**roles.names, "label": (NO_LABEL,)}, {**roles.arrays, NO_LABEL: 0.0})
+
+
 def covers_schema(index: TableIndex, table: TableSpec, schema: Schema) -> bool:
     """Whether a table's own index has, by the same names, all that this model reads of it."""
     if any(source.is_positional or source.format == "memory" for source in index.sources):
         return False  # Their columns may be matched by position.
+    if schema.target.objective == OWN_LOSS:
+        return False
     labels = [label.name for label in schema.target.labels] if table.label is None else []
     offsets = schema.offsets if table.offset is None else ()
     weight = schema.weight if table.weight is None else None

@@ -88,7 +88,7 @@ class _AttentionBase(CompositeOp):
     def compute_weights(self, q: Array, k: Array, mask: Array) -> Any:
         scores = q @ k.mT * self.find_scale(q) + mask
         if self.causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+            scores = np.where(np.tri(q.shape[-2], k.shape[-2]) > 0, scores, -np.inf)
         top = scores.max(-1, keepdims=True)
         powers = np.exp(scores - np.where(np.isfinite(top), top, 0))
         totals = powers.sum(-1, keepdims=True)

@@ -173,7 +173,7 @@ class LayerNormGradient(CompositeOp):
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
         size, width, epsilon = inputs[0].size, inputs[2].size, np.array(self.epsilon)
-        arguments = *outputs, *inputs, epsilon, width
+        arguments: list[Any] = [*outputs, *inputs, epsilon, width]
         return layer_norm_gradient_rows.plan(size // width, 4 * size, *arguments)
 
 

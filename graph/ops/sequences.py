@@ -90,7 +90,7 @@ class TakeAlongAxis(Op):
         return broadcast_shapes((*x[:axis], 1, *x[axis + 1 :]), indices)
 
     def locate(self, x: Array, indices: Array) -> tuple[Array, ...]:
-        places = list(np.indices(x.shape, sparse=True))
+        places: list[Array] = list(np.indices(x.shape, sparse=True))
         places[self.axis] = check_indices(indices, x.shape[self.axis], wrap=True)
         return tuple(places)
 
@@ -167,7 +167,7 @@ def arange(
 ) -> Symbol:
     """NumPy's `arange`, as a constant: int64, or float32 if any of the numbers is a float."""
     try:
-        values = np.arange(*((0, start) if stop is None else (start, stop)), step)
+        values = np.arange(0, start, step) if stop is None else np.arange(start, stop, step)
     except (ArithmeticError, MemoryError, TypeError, ValueError) as error:
         raise GraphError(f"arange cannot go from {start!r} to {stop!r} by {step!r}") from error
     natural = "float32" if values.dtype.kind == "f" else "int64"

@@ -3,7 +3,7 @@
 import functools
 import math
 import queue
-from collections.abc import Mapping
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,20 +13,40 @@ import pyarrow as pa
 from ... import graph
 from ...core.cpu.jit import Array, Floats2
 from ...core.cpu.threads import check_cancelled
-from ...core.errors import DataError
+from ...core.errors import DataError, SettingError, list_choices
 from ...core.tensors import allocate
 from ...graph import Executor, Symbol
-from ...tables.schema.schema import Schema, non_null_schema
-from .scaling import Scaling
+from ...graph.ir.inference import infer_types
+from ...graph.ir.node import walk_from
+from ...graph.ir.types import TensorType
+from ...tables.schema.schema import Feature, Schema, non_null_schema
+from .scaling import LENGTH, RAW, Scaling
 
 WEIGHT_SCHEMA = non_null_schema(
     name=pa.string(), shape=pa.list_(pa.int64()), values=pa.list_(pa.float32())
 )
 _GRAPH_SCHEMA = non_null_schema(json=pa.large_string())
-#: Rows are scored in blocks of this many, the last of which is padded.
-SCORED_ROWS = 256
+#: Rows are scored in blocks of this many, or fewer if one value would take more than these bytes.
+_SCORED_ROWS, _SCORED_BYTES = 256, 1 << 24
+#: A named output is a node with this before its name. Alone, it names the main one.
+OUTPUT = "output:"
+#: What `predict` gives, if the network has no objective.
+PREDICTION = ".prediction"
 #: A few rows get a smaller block. A row's scores are the same in a block of any size.
 _FEW_ROWS = 8
+
+
+def choose_block(
+    symbol: Symbol, inputs: Mapping[str, TensorType], shapes: Mapping[str, tuple[int, ...]]
+) -> int:
+    """Return the rows to score at a time, given one row's inputs and the weights' shapes."""
+    nodes, sizes = walk_from(symbol.heads), []
+    for n_rows in 1, 2:
+        known = {**shapes, **{name: (n_rows, *kind.sizes) for name, kind in inputs.items()}}
+        types = infer_types(nodes, {name: known[name] for name in symbol.list_inputs()})
+        sizes.append([t.nbytes if t.is_static else 0 for node in nodes for t in types[node]])
+    fitting = _SCORED_BYTES // max(int(np.diff(sizes, axis=0).max()), 1)
+    return min(_SCORED_ROWS, 1 << max(fitting.bit_length() - 1, 0))
 
 
 def fill_block(inputs: Mapping[str, Array], fields: Mapping[str, Array], start: int) -> None:
@@ -64,7 +84,7 @@ def weights_from_table(table: pa.Table) -> dict[str, Array]:
 class TrainedNetwork:
     """A network's `TrainedModel`."""
 
-    #: From the inputs to the (rows, outputs) scores.
+    #: From the inputs to the (rows, outputs) scores, and then to any named outputs.
     symbol: Symbol
     weights: Mapping[str, Array]
     scaling: Scaling
@@ -84,7 +104,7 @@ class TrainedNetwork:
         shapes = {n: (_FEW_ROWS, *kind.sizes) for n, kind in scaling.types.items()}
         shapes |= {name: array.shape for name, array in network.weights.items()}
         outputs = symbol.infer_shape(**{name: shapes[name] for name in symbol.list_inputs()})[1]
-        if outputs != [(_FEW_ROWS, schema.target.n_outputs)]:
+        if outputs[0] != (_FEW_ROWS, schema.target.n_outputs):
             raise ValueError("its graph does not fit its classes")
         return network
 
@@ -109,30 +129,76 @@ class TrainedNetwork:
 
     def score(self, values: Floats2) -> Floats2:
         """Return (outputs, rows) scores for (features, rows) values. Any thread may call this."""
-        n_rows, fields = values.shape[1], self.scaling.encode(values)
-        size = _FEW_ROWS if n_rows <= _FEW_ROWS else SCORED_ROWS
-        try:
-            executor = self._idle_executors[size].get_nowait()
-        except queue.Empty:
-            executor = self._bind(size)
-        inputs = {name: executor.arg_dict[name] for name in fields if name in executor.arg_dict}
-        scores = np.empty((n_rows, self.scaling.schema.target.n_outputs), np.float32)
-        for start in range(0, n_rows, size):
-            check_cancelled()
-            fill_block(inputs, fields, start)
-            scores[start : start + size] = executor.forward()[0][: n_rows - start]
-        self._idle_executors[size].put(executor)
+        scores = self._run(None, self.scaling.encode(values), values.shape[1], threads=1)
         if not np.isfinite(scores).all():
             raise DataError("the network gives a score that is not finite for a row of this table")
         return self.scaling.unscale_scores(scores)
 
     @functools.cached_property
-    def _idle_executors(self) -> dict[int, "queue.SimpleQueue[Executor]"]:
-        return {size: queue.SimpleQueue() for size in (_FEW_ROWS, SCORED_ROWS)}
+    def outputs(self) -> dict[str, Symbol]:
+        """The named outputs. "" is what the network gives, if that is not just its scores."""
+        return {str(head.name).removeprefix(OUTPUT): head for head in list(self.symbol)[1:]}
 
-    def _bind(self, n_rows: int) -> Executor:
+    def list_features(self, output: str) -> list[Feature]:
+        """Return the features to read for an output: all but the raw ones that it does not use."""
+        used = set(self._find(output).list_inputs())
+        features = self.scaling.schema.features
+        return [
+            feature
+            for i, feature in enumerate(features)
+            if not feature.dtype or used & {f"{RAW}{i}", f"{LENGTH}{i}"}
+        ] or list(features)
+
+    def compute(self, output: str, values: Floats2, names: Container[str], threads: int) -> Array:
+        """Return an output or an inner layer, for a block of the features that have these names."""
+        features = self.scaling.schema.features
+        whole = np.zeros((sum(feature.size for feature in features), values.shape[1]))
+        whole[np.repeat([f.name in names for f in features], [f.size for f in features])] = values
+        return self._run(output, self.scaling.encode(whole), values.shape[1], threads)
+
+    def _find(self, output: str | None) -> Symbol:
+        if output is None or output in self.outputs:
+            return self.symbol[0] if output is None else self.outputs[output]
+        layers = {node.name: node for node in walk_from(self.symbol.heads) if node.num_inputs}
+        if output not in layers:
+            names = [name for name in self.outputs if name not in ("", PREDICTION)] or layers
+            raise SettingError(f"there is no output {output!r}; {list_choices(str(output), names)}")
+        return Symbol(layers[output].output(0))
+
+    def _run(
+        self, output: str | None, fields: Mapping[str, Array], n_rows: int, threads: int
+    ) -> Array:
+        is_light = self._block == _SCORED_ROWS
+        size = self._block if n_rows > _FEW_ROWS else _FEW_ROWS if is_light else 1
+        idle = self._idle_executors.setdefault((output, size, threads), queue.SimpleQueue())
+        try:
+            executor = idle.get_nowait()
+        except queue.Empty:
+            executor = self._bind(self._find(output), size, threads)
+        inputs = {name: executor.arg_dict[name] for name in fields if name in executor.arg_dict}
+        (block,) = executor.outputs
+        if block.shape[:1] != (size,):
+            raise SettingError(f"the first axis of {output!r} is not the rows")
+        results = np.empty((n_rows, *block.shape[1:]), block.dtype)
+        for start in range(0, n_rows, size):
+            check_cancelled()
+            fill_block(inputs, fields, start)
+            results[start : start + size] = executor.forward()[0][: n_rows - start]
+        idle.put(executor)
+        return results
+
+    @functools.cached_property
+    def _block(self) -> int:
+        shapes = {name: array.shape for name, array in self.weights.items()}
+        return choose_block(self.symbol, self.scaling.types, shapes)
+
+    @functools.cached_property
+    def _idle_executors(self) -> dict[Hashable, "queue.SimpleQueue[Executor]"]:
+        return {}
+
+    def _bind(self, symbol: Symbol, n_rows: int, threads: int) -> Executor:
         arrays = {n: allocate((n_rows, *t.sizes), t.dtype) for n, t in self.scaling.types.items()}
         arrays |= self.weights
-        args = {name: arrays[name] for name in self.symbol.list_arguments()}
-        states = {name: arrays[name].copy() for name in self.symbol.list_auxiliary_states()}
-        return self.symbol.bind(args, None, "null", states, threads=1)
+        args = {name: arrays[name] for name in symbol.list_arguments()}
+        states = {name: arrays[name].copy() for name in symbol.list_auxiliary_states()}
+        return symbol.bind(args, None, "null", states, threads=threads)

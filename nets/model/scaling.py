@@ -21,6 +21,8 @@ from ...tables.shards.shard import ShardCache
 
 #: The names of the graph's inputs. A tensor column's has its position among the features.
 NUMBERS, CODES, TIMES, TENSOR = (f"input:{x}" for x in ("numbers", "codes", "times", "tensor"))
+#: A column that is given as it is, and the lengths of its lists. Each has its position too.
+RAW, LENGTH = "input:raw", "input:length"
 #: Only training has these. The last says which members of the network hold a row out.
 LABEL, WEIGHT, OFFSET, HELD_OUT = (f"input:{x}" for x in ("label", "weight", "offset", "held out"))
 #: No training row is this many deviations from the mean. A later one is clipped to it.
@@ -72,7 +74,7 @@ def measure_moments(data: ShardCache, schema: Schema) -> Moments:
             np.add.at(counts[1], row_features, n_missing := is_missing.sum(1))
             np.add.at(counts[0], row_features, values.shape[1] - n_missing)
 
-    positions = np.flatnonzero([feature.vocabulary is None for feature in schema.features])
+    positions = np.flatnonzero([f.vocabulary is None and not f.dtype for f in schema.features])
     if numeric := [schema.features[i] for i in positions]:
         row_features = positions[_list_row_features(numeric)]
         shard.stream(numeric, lambda _, values: add(row_features, values), finite=True)
@@ -113,8 +115,13 @@ class Scaling:
         self.label_scales: Floats = self.scales[len(features) :]
         #: The positions of the features of each kind. The flagged numbers had missing values.
         self.categories = [i for i, feature in enumerate(features) if feature.kind.is_categorical]
-        self.tensors = [i for i, feature in enumerate(features) if feature.kind is Kind.TENSOR]
-        self.numbers = sorted(set(range(len(features))) - {*self.categories, *self.tensors})
+        self.tensors = [
+            i for i, feature in enumerate(features) if feature.shape and not feature.dtype
+        ]
+        self.raw = [i for i, feature in enumerate(features) if feature.dtype]
+        self.numbers = sorted(
+            {*range(len(features))} - {*self.categories, *self.tensors, *self.raw}
+        )
         self.times = [i for i in self.numbers if features[i].kind is Kind.TIME]
         has_missing = table["has_missing"].to_pylist()
         self.flagged = [i for i in self.numbers if has_missing[i]]
@@ -124,6 +131,10 @@ class Scaling:
             CODES: TensorType((len(self.categories),), "int32"),
             TIMES: TensorType((len(self.times),), "float64"),
             **{f"{TENSOR}{i}": TensorType(features[i].shape, "float32") for i in self.tensors},
+            **{
+                f"{RAW}{i}": TensorType(features[i].shape, str(features[i].dtype)) for i in self.raw
+            },
+            **{f"{LENGTH}{i}": TensorType((), "int64") for i in self.raw if features[i].is_ragged},
         }
         self._first_rows = np.cumsum([0, *(feature.size for feature in features)])
 
@@ -150,10 +161,22 @@ class Scaling:
 
     def encode(self, values: Floats2) -> dict[str, Array]:
         """Return the inputs for a streamed block."""
+        inputs, first_rows = {}, self._first_rows
+        for i in self.raw:
+            feature, flat = self.schema.features[i], values[first_rows[i] : first_rows[i + 1]].T
+            if feature.is_ragged:
+                is_inside = np.logical_or.accumulate(~np.isnan(flat[:, ::-1]), 1)[:, ::-1]
+                inputs[f"{LENGTH}{i}"], flat = is_inside.sum(1), np.where(is_inside, flat, 0)
+            with np.errstate(over="ignore"):
+                inputs[f"{RAW}{i}"] = flat.astype(feature.dtype).reshape(len(flat), *feature.shape)
+        is_all_raw = len(self.raw) == len(self.schema.features)
+        return inputs | self._standardize(values[:0] if is_all_raw else values)
+
+    def _standardize(self, values: Floats2) -> dict[str, Array]:
         n_rows, first_rows = values.shape[1], self._first_rows
         codes = np.nan_to_num(values[first_rows[self.categories]].T + 1, nan=0.0).astype(np.int32)
         is_missing = np.isnan(values)
-        by_row = self._row_features, None
+        by_row = self._row_features[: len(values)], None
         with np.errstate(over="ignore"):
             scaled = (values - self.centers[by_row]) / self.scales[by_row]
         rows = np.clip(scaled, -MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled).astype(np.float32)

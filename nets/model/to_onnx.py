@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from ...core.errors import SettingError
 from ...core.onnx_graph import OnnxGraph
 from ...graph.interop.to_onnx import add_symbol
+from ...tables.schema.schema import OWN_LOSS
 from ...tables.to_onnx import OnnxTable
 from .network import TrainedNetwork
 from .scaling import CODES, MAX_DEVIATIONS, NUMBERS, TENSOR, TIMES, Scaling
@@ -11,10 +13,16 @@ from .scaling import CODES, MAX_DEVIATIONS, NUMBERS, TENSOR, TIMES, Scaling
 
 def add_network(graph: OnnxGraph, table: OnnxTable, network: TrainedNetwork) -> str:
     """Add a network to an ONNX graph, and return its float64 (rows, outputs) scores."""
-    scaling, used = network.scaling, set(network.symbol.list_inputs())
+    scaling, symbol = network.scaling, network.symbol[0]
+    if scaling.raw or scaling.schema.target.objective == OWN_LOSS:
+        raise SettingError(
+            "ONNX export is for networks with no raw column and an objective; for one from "
+            "PyTorch, export the module that to_torch gives"
+        )
+    used = set(symbol.list_inputs())
     types = {name: kind for name, kind in scaling.types.items() if name in used}
     inputs = {name: _add_input(graph, table, scaling, name) for name in types}
-    output = add_symbol(graph, network.symbol, inputs, types, network.weights)
+    output = add_symbol(graph, symbol, inputs, types, network.weights)
     scores = graph.cast(output, "float64")
     return graph.add("Add", graph.add("Mul", scores, scaling.label_scales), scaling.label_centers)
 

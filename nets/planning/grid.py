@@ -28,10 +28,13 @@ class Batching:
     n_micro_batches: int
 
     @classmethod
-    def choose(cls, n_rows: int, settings: NetworkSettings, least_rows: int) -> Self:
+    def choose(
+        cls, n_rows: int, settings: NetworkSettings, least_rows: int, positions: int = 1
+    ) -> Self:
         """Fill in the sizes that the settings leave open, by the table and never by the workers.
 
-        A default batch has at least `least_rows` for each micro-batch.
+        A default batch has at least `least_rows` for each micro-batch. A row that has many
+        `positions`, such as tokens or pixels, counts as that many rows.
         """
         batch_size, micro_batches = settings.batch_size, settings.micro_batches
         if batch_size is None:
@@ -42,7 +45,7 @@ class Batching:
                 least = max(least, micro_batches or 1)
             batch_size = max(min(fitting, _LARGEST_BATCH), least)
         batch_size = min(batch_size, n_rows)
-        usual = min(batch_size // _LEAST_MICRO_ROWS, _USUAL_MICRO_BATCHES)
+        usual = min(batch_size * positions // _LEAST_MICRO_ROWS, _USUAL_MICRO_BATCHES)
         n_micro_batches = micro_batches or max(1, usual, batch_size // _MOST_MICRO_ROWS)
         return cls(n_rows, batch_size, min(n_micro_batches, batch_size))
 

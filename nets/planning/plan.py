@@ -18,7 +18,6 @@ from ...graph.passes.autodiff import differentiate, gradient_scope
 from ...graph.passes.backends import find_backend
 from ...graph.runtime.communication import Notify, Receive, Send
 from ...graph.runtime.lowered import LoweredGraph, PassOutputs, lower
-from ..model.network import SCORED_ROWS
 from ..model.scaling import Scaling
 from ..settings import NetworkSettings
 from .grid import Batching, Grid
@@ -65,6 +64,8 @@ class Plan:
     #: Those that all networks share, without the objective and the user's functions.
     settings: NetworkSettings
     holdout: Holdout | None
+    #: The rows that are scored at a time.
+    scored_rows: int
     #: The steps over which the learning rate falls.
     horizon: int = 0
 
@@ -113,10 +114,20 @@ def make_plan(
         stages=stages,
         schedules=schedules,
         holdout=traced.holdout,
+        scored_rows=traced.scored_rows,
         objective=settings.extract_objective(),
         settings=NetworkSettings(**{name: getattr(settings, name) for name in _SHARED_SETTINGS}),
     )
     return plan, placed
+
+
+def cut_training(
+    plan: Plan, traced: TracedNetwork, placed: Symbol, n_rows: int
+) -> list[LoweredGraph]:
+    """Return each stage's training graph for any size of micro-batch."""
+    if n_rows in plan.stages[0].training:
+        return [stage.training[n_rows] for stage in plan.stages.values()]
+    return _Compiler(traced, placed, plan.grid.n_stages).cut_training(n_rows)
 
 
 def list_traffic(part: LoweredGraph) -> Traffic:
@@ -197,7 +208,7 @@ class _Compiler:
         return parts
 
     def cut_scoring(self) -> list[LoweredGraph]:
-        return self._cut(self._lower({SCORES: self._scores}, {}, SCORED_ROWS))
+        return self._cut(self._lower({SCORES: self._scores}, {}, self._traced.scored_rows))
 
     def _lower(self, forward: _Values, backward: _Values, n_rows: int) -> LoweredGraph:
         """Compile the passes that write these values. Without a backward one, it only scores."""

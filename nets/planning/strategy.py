@@ -17,17 +17,20 @@ from ...core.tensors import Parcel, hash_table
 from ...graph import Symbol
 from ...graph.ir.code_hash import hash_custom_ops
 from ...graph.ir.node import walk_from
+from ...graph.ops.normalization import Assign
 from ...graph.partition.placement import regroup
+from ...graph.runtime.lowered import LoweredGraph
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import OnWorkers, ShardCache
 from ..lr_schedules import Cosine
 from ..model.network import TrainedNetwork, weights_from_table
 from ..model.scaling import Scaling, find_mean_weight, measure_moments
 from ..settings import Network, NetworkSettings, TabularNet, store_settings
+from ..torch_module import TorchModule
 from ..training.snapshots import BEST, FRAGMENT_SCHEMA
 from .grid import Batching, Grid
 from .holdout import choose_holdout
-from .plan import Plan, make_plan
+from .plan import Plan, cut_training, make_plan
 from .plan_summary import check_plan_fits, describe_plan
 from .profile import measure_profile
 from .tracing import Role, check_rows_apart, trace_network
@@ -57,10 +60,13 @@ class NetworkStrategy:
         moments = on_workers(measure_moments, schema)
         # A loss of the user's own may need the labels as they are, as one for counts does.
         scales_label = not any(map(callable, (settings.objective, getattr(settings, "loss", None))))
-        own_scaling = Scaling.fit(schema, moments, scales_label)
-        scaling = inherit_scaling(
-            own_scaling, getattr(settings, "weights", None) or {}, scales_label
-        )
+        self._is_imported = isinstance(getattr(settings, "fn", None), TorchModule)
+        own_scaling = Scaling.fit(schema, moments, scales_label and not self._is_imported)
+        if initial_model is None:
+            weights = {} if self._is_imported else getattr(settings, "weights", None) or {}
+            scaling = inherit_scaling(own_scaling, weights, scales_label)
+        else:
+            scaling = Scaling(schema, initial_model.scaling.table)
         self._inherits_scaling = scaling.table != own_scaling.table
         self._memory_limit = min(on_workers(_find_memory_limit))
         profile = None
@@ -68,28 +74,50 @@ class NetworkStrategy:
             profile = measure_profile(schema, settings.seed, on_workers)
             scaling = profile.make_robust(scaling)
         holdout = choose_holdout(settings, schema, n_rows)
-        self._traced = trace_network(settings, scaling, find_mean_weight(moments), holdout, profile)
+        initial, mean_weight = (
+            initial_model.weights if initial_model else None,
+            find_mean_weight(moments),
+        )
+        self.traced = trace_network(settings, scaling, mean_weight, holdout, profile, initial)
         self._batching = self._choose_batching(n_rows)
         self.n_steps = settings.epochs * self._batching.steps_per_epoch
         self.period = self._batching.steps_per_epoch
         self._plans: dict[int, tuple[Plan, Symbol]] = {}
 
+    @property
+    def n_bytes(self) -> int:
+        """About the size of a commit."""
+        n_copies = 1 + self._settings.optimizer.n_states
+        return 4 * n_copies * sum(parameter.size for parameter in self.traced.parameters)
+
+    def plan_for(self, n_workers: int) -> Plan:
+        return self._plan_for(n_workers)[0]
+
+    def cut_for(self, n_workers: int, n_rows: int) -> list[LoweredGraph]:
+        """Return each stage's training graph for a micro-batch of any size."""
+        plan, placed = self._plan_for(n_workers)
+        return cut_training(plan, self.traced, placed, n_rows)
+
     def describe(self, n_workers: int) -> dict[str, Any]:
         return describe_plan(*self._plan_for(n_workers), n_workers)
 
     def identify(self) -> dict[str, Any]:
-        settings, symbol = store_settings(self._settings), self._traced.symbol
+        settings, symbol = store_settings(self._settings), self.traced.symbol
         untagged = regroup(symbol, [""] * len(walk_from(symbol.heads)))
         digest = hashlib.sha256(untagged.to_json().encode())
-        for parameter in self._traced.parameters:
+        for parameter in self.traced.parameters:
             if isinstance(parameter.init, np.ndarray):
                 digest.update(parameter.init.tobytes())
+        if self._is_imported:
+            digest.update(
+                repr([p.name for p in self.traced.parameters if p.role is Role.FROZEN]).encode()
+            )
         if self._inherits_scaling:
-            digest.update(hash_table(self._traced.scaling.table).encode())
+            digest.update(hash_table(self.traced.scaling.table).encode())
         settings["batch_size"] = self._batching.batch_size
         settings["micro_batches"] = self._batching.n_micro_batches
         if "holdout" in settings:
-            settings["holdout"] = self._traced.holdout and self._traced.holdout.share
+            settings["holdout"] = self.traced.holdout and self.traced.holdout.share
         for name in ("objective", "epochs", "stages", "schedule", "fn", "loss"):
             settings.pop(name, None)
         settings["the network or its first weights"] = {"hash": digest.hexdigest()}
@@ -100,8 +128,8 @@ class NetworkStrategy:
         is_first = not self._plans
         full_plan, starts = replace(self._plan_for(n_workers)[0], horizon=state.horizon), []
         check_plan_fits(full_plan, self._settings, self._memory_limit)
-        if is_first and isinstance(self._settings, Network):
-            check_rows_apart(self._traced)  # Only now, since it draws the weights.
+        if is_first and isinstance(self._settings, Network) and not self._is_imported:
+            check_rows_apart(self.traced)  # Only now, since it draws the weights.
         for plan in map(full_plan.for_rank, range(n_workers)):
             names = [p.name for stage in plan.stages.values() for p in stage.layout.parameters]
             is_needed = pc.is_in(state.learned["name"], pa.array(names, pa.string()))
@@ -116,7 +144,7 @@ class NetworkStrategy:
         return pa.concat_tables([self.empty, *tables])
 
     def finish(self, state: State, collected: Sequence[Parcel]) -> TrainedNetwork:
-        progress, traced = state.progress, self._traced
+        progress, traced = state.progress, self.traced
         if progress.best_step:
             rows = "validation" if self._settings.early_stopping else "held-out"
             best, last = progress.best_step // self.period, progress.step // self.period
@@ -126,6 +154,9 @@ class NetworkStrategy:
             )
         arrays = weights_from_table(pa.concat_tables(part.table for part in collected))
         weights = {parameter.name: arrays[parameter.name] for parameter in traced.parameters}
+        for parameter in traced.spare:
+            weights[parameter.name] = np.array(parameter.draw(self._settings.seed), np.float32)
+            weights[parameter.name].flags.writeable = False
         return TrainedNetwork(traced.scores, weights, traced.scaling)
 
     def _check_added_epochs(self, state: State) -> None:
@@ -140,23 +171,28 @@ class NetworkStrategy:
             )
 
     def _choose_batching(self, n_rows: int) -> Batching:
-        normalizes = any(p.role is Role.STATE for p in self._traced.parameters)
+        states = {p.name for p in self.traced.parameters if p.role is Role.STATE}
+        nodes = (n for n in walk_from(self.traced.symbol.heads) if not isinstance(n.op, Assign))
+        normalizes = any(state.name in states for node in nodes for state in node.list_states())
         least_rows = 2 * _LEAST_NORM_ROWS if normalizes else 1
-        batching = Batching.choose(n_rows, self._settings, least_rows)
+        features = self.traced.scaling.schema.features
+        long = [f.size for f in features if f.dtype and (f.dtype != "float32" or len(f.shape) > 1)]
+        positions = 1 if normalizes else max(long, default=1)
+        batching = Batching.choose(n_rows, self._settings, least_rows, positions)
         rows = batching.batch_size // batching.n_micro_batches
         if normalizes and rows < _LEAST_NORM_ROWS:
             message = (
                 f"batch norm sees only the {rows} row(s) of a micro-batch, which are too few to "
                 "normalise by; raise batch_size (--batch-size) or lower micro_batches"
             )
-            if self._traced.has_degenerate_norm(rows):
+            if self.traced.has_degenerate_norm(rows):
                 raise SettingError(message)
             self._logger.warn(message)
         return batching
 
     def _plan_for(self, n_workers: int) -> tuple[Plan, Symbol]:
         if n_workers not in self._plans:
-            plan, placed = make_plan(self._settings, self._traced, self._batching, n_workers)
+            plan, placed = make_plan(self._settings, self.traced, self._batching, n_workers)
             self._plans[n_workers] = plan, placed
             self._announce(plan.grid, n_workers)
         return self._plans[n_workers]
@@ -164,7 +200,7 @@ class NetworkStrategy:
     def _announce(self, grid: Grid, n_workers: int) -> None:
         batching, settings = self._batching, self._settings
         self._logger.say(
-            f"{sum(p.size for p in self._traced.parameters):,} parameters; batches of "
+            f"{sum(p.size for p in self.traced.parameters):,} parameters; batches of "
             f"{batching.batch_size} rows in {batching.n_micro_batches} micro-batch(es); "
             f"{grid.n_replicas} replica(s) of {grid.n_stages} stage(s)."
         )

@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,27 +16,37 @@ from ...core.hashing import derive_key
 from ...graph import Operation, Symbol
 from ...graph.ir.inference import infer_types
 from ...graph.ir.literals import read_value
-from ...graph.ir.node import index_variables, split_variables, walk_from
+from ...graph.ir.node import index_variables, split_variables, walk, walk_from
 from ...graph.ir.op import Uniform as OpUniform
 from ...graph.ir.scopes import fresh_name_scope
 from ...graph.ir.types import TensorType
 from ...graph.ops.indexing import Embedding
-from ...graph.ops.normalization import BatchNorm
+from ...graph.ops.normalization import Assign, BatchNorm
 from ...graph.runtime.arrays import find_initializers
 from ...objectives import find_objective
 from ...objectives.base import LossInputs
 from ...objectives.custom import TracedLoss
+from ...tables.schema.schema import OWN_LOSS
 from .. import initializers
 from ..inputs import Inputs
+from ..model.network import OUTPUT, PREDICTION, choose_block
 from ..model.scaling import CODES, HELD_OUT, LABEL, OFFSET, WEIGHT, Scaling
+from ..parameter_groups import Style, select_names
 from ..settings import NetworkSettings, TabularNet
 from ..tabular import build_members
+from ..torch_module import TorchModule
 from .holdout import Holdout
+from .own_loss import (
+    TRIAL_ROWS,
+    are_classes,
+    average_by_row,
+    build_default_loss,
+    find_type,
+    name_outputs,
+    read_labels,
+)
 from .profile import Profile
 from .warm_start import match_embeddings
-
-#: Rows with which the graph is tried. The size of a layer is unlikely to be this by chance.
-_TRIAL_ROWS = 1009
 
 
 class Role(enum.Enum):
@@ -47,7 +57,7 @@ class Role(enum.Enum):
     SPARSE = enum.auto()
     #: An op updates it. It becomes the mean of its new values in the micro-batches.
     STATE = enum.auto()
-    #: Training does not reach it, or it is the state of an op that is held in inference mode.
+    #: No gradient reaches it, or the user froze it, or it is a state that training leaves alone.
     FROZEN = enum.auto()
 
 
@@ -62,6 +72,7 @@ class Parameter:
     init: initializers.Initializer | Array = field(compare=False)
     #: Its index among all the parameters, which seeds its first values.
     position: int
+    style: Style = field(default_factory=Style)
 
     @property
     def size(self) -> int:
@@ -80,7 +91,7 @@ class TracedNetwork:
     #: The weighted sum of a micro-batch's losses, and its (rows, outputs) scores. Those of
     #: any members follow them, as more columns.
     symbol: Symbol
-    #: The scores of the trained model.
+    #: The scores of the trained model, and then its named outputs.
     scores: Symbol
     #: The type of one row of each input.
     inputs: Mapping[str, TensorType]
@@ -88,6 +99,12 @@ class TracedNetwork:
     scaling: Scaling
     mean_weight: float | None
     holdout: Holdout | None
+    #: The parameters that only a named output reads. They keep their first values.
+    spare: Sequence[Parameter] = ()
+
+    @functools.cached_property
+    def scored_rows(self) -> int:
+        return choose_block(self.symbol, self.inputs, {p.name: p.shape for p in self.parameters})
 
     def list_shapes(self, n_rows: int) -> dict[str, tuple[int, ...]]:
         """Return the shape of each input and parameter, for this many rows."""
@@ -110,8 +127,15 @@ def trace_network(
     mean_weight: float | None,
     holdout: Holdout | None = None,
     profile: Profile | None = None,
+    initial: Mapping[str, Array] | None = None,
 ) -> TracedNetwork:
-    """Build the graph of the scores and the loss, and find its parameters."""
+    """Build the graph of the scores and the loss, and find its parameters.
+
+    `initial` has the weights of a model to go on from, whose scaling this is.
+    """
+    outputs: dict[str, Symbol] = {}
+    module = fn if isinstance(fn := getattr(settings, "fn", None), TorchModule) else None
+    has_own_loss = scaling.schema.target.objective == OWN_LOSS
     types, n_outputs = _list_input_types(scaling, holdout), scaling.schema.target.n_outputs
 
     def read(name: str) -> Symbol:
@@ -136,10 +160,22 @@ def trace_network(
             losses = build_losses(graph.reshape(members, (-1, n_outputs)), repeat)
             losses = graph.reshape(graph.cast(losses, "float32"), (-1, settings.members))
             watched = graph.concat([scores, graph.flatten(members)], 1)
+        elif has_own_loss:
+            outputs, losses = _build_own_loss(settings, scaling)
+            watched = scores = losses
         else:
-            built = settings.build(Inputs(scaling))
-            watched = scores = _check_row_values("fn", built, types, n_outputs)
-            losses = _check_row_values("loss", build_losses(scores), types, 1)
+            given, own = Inputs(scaling, getattr(settings, "shared", ())), None
+            if module is None:
+                outputs = name_outputs(settings.build(given))
+            else:
+                labels = [read(LABEL)] if module.loss else []
+                outputs, own = module.build(
+                    given, scaling.schema.features, labels, _is_plain(settings)
+                )
+            main = outputs[""] if module else outputs.pop("")
+            watched = scores = _check_row_values("fn", main, types, n_outputs)
+            losses = build_losses(scores) if own is None else average_by_row(own, types)
+            losses = _check_row_values("loss", losses, types, 1)
         if holdout:
             losses = graph.mean(graph.where(read(HELD_OUT), 0, losses), 1) / holdout.trained_share
         else:
@@ -147,17 +183,71 @@ def trace_network(
         if mean_weight is not None:
             losses = losses * graph.variable(WEIGHT, (None,))
         symbol = graph.group(graph.sum(losses), watched)
+        named = [graph.identity(x, name=OUTPUT + name) for name, x in outputs.items()]
     nodes, used = walk_from(symbol.heads), set(symbol.list_inputs())
     inputs = {name: kind for name, kind in types.items() if name in used}
-    if LABEL not in inputs:
+    if LABEL not in inputs and not has_own_loss:
         raise GraphError("the loss does not depend on the labels")
     for node in nodes:
         _check_node(node)
-    weights = match_embeddings(getattr(settings, "weights", None) or {}, nodes, scaling)
-    parameters = _list_parameters(symbol, inputs, weights)
+    whole = graph.group(symbol, *named)
+    names = whole.list_inputs()
+    weights = {n: x for n, x in module.weights.items() if n in names} if module else {}
+    weights |= initial or match_embeddings(getattr(settings, "weights", None) or {}, nodes, scaling)
+    listed = _list_parameters(whole, {n: kind for n, kind in types.items() if n in names}, weights)
+    listed = _apply_groups(settings, listed, module)
+    parameters = [parameter for parameter in listed if parameter.name in used]
     if all(parameter.role in (Role.STATE, Role.FROZEN) for parameter in parameters):
         raise GraphError("the network has no variable to learn")
-    return TracedNetwork(symbol, scores, inputs, parameters, scaling, mean_weight, holdout)
+    spare, scores = [p for p in listed if p.name not in used], graph.group(scores, *named)
+    return TracedNetwork(symbol, scores, inputs, parameters, scaling, mean_weight, holdout, spare)
+
+
+def _is_plain(settings: NetworkSettings) -> bool:
+    """Whether the optimizer leaves alone a weight whose gradient is 0."""
+    optimizer, groups = settings.optimizer, getattr(settings, "groups", ())
+    return not optimizer.n_states and not any(vars(x)["weight_decay"] for x in (optimizer, *groups))
+
+
+def _build_own_loss(
+    settings: NetworkSettings, scaling: Scaling
+) -> tuple[dict[str, Symbol], Symbol]:
+    """Return the named outputs and the (rows, 1) losses of a network that has no objective."""
+    schema, types, inputs = (
+        scaling.schema,
+        scaling.types,
+        Inputs(scaling, getattr(settings, "shared", ())),
+    )
+    labels, loss = read_labels(inputs, schema), getattr(settings, "loss", None)
+    if isinstance(fn := getattr(settings, "fn", None), TorchModule):
+        outputs, losses = fn.build(inputs, schema.features, labels, _is_plain(settings))
+    else:
+        outputs = name_outputs(built := settings.build(inputs))
+        losses = average_by_row(loss(built, *labels), types) if callable(loss) else None
+    if losses is None:
+        losses = build_default_loss(outputs[""], labels, inputs, schema, types)
+    has_classes = are_classes(outputs[""], labels, types)
+    outputs[PREDICTION] = graph.argmax(outputs[""]) if has_classes else outputs[""]
+    return outputs, average_by_row(losses, types)
+
+
+def _apply_groups(
+    settings: NetworkSettings, parameters: Sequence[Parameter], module: TorchModule | None
+) -> list[Parameter]:
+    """Return the parameters with the frozen ones marked, and each in the style of its group."""
+    names = dict.fromkeys([*(p.name for p in parameters), *(module.weights if module else ())])
+    frozen = select_names("frozen", getattr(settings, "frozen", ()), names)
+    frozen.update(module.frozen if module else ())
+    styles: dict[str, Style] = {}
+    for group in reversed(getattr(settings, "groups", ())):
+        style = group.find_style(settings.optimizer.rate.rate)
+        styles |= dict.fromkeys(select_names("groups", group.names, names), style)
+    return [
+        replace(p, role=Role.FROZEN)
+        if p.name in frozen and p.role is not Role.STATE
+        else replace(p, style=styles.get(p.name, Style()))
+        for p in parameters
+    ]
 
 
 def _list_input_types(scaling: Scaling, holdout: Holdout | None) -> dict[str, TensorType]:
@@ -181,13 +271,15 @@ def check_rows_apart(traced: TracedNetwork) -> None:
     It is tried on made-up rows: together, and then one of them among others, or alone. Noise is
     added to the first weights in a second trial, since a layer that starts at 0 would hide it all.
     """
-    internals, rng = traced.scores.get_internals(), np.random.default_rng(0)
+    internals, rng = traced.scores[0].get_internals(), np.random.default_rng(0)
     scaling, used = traced.scaling, set(internals.list_inputs())
     n_ids = [len(scaling.schema.features[i].vocabulary or ()) + 1 for i in scaling.categories]
     rows = {
         name: rng.integers(0, n_ids, (16, len(n_ids)))
         if name == CODES
         else rng.normal(size=(16, *kind.sizes))
+        if kind.dtype.startswith("float")
+        else rng.integers(0, 2, (16, *kind.sizes))
         for name, kind in traced.inputs.items()
         if name in used
     }
@@ -210,7 +302,7 @@ def check_rows_apart(traced: TracedNetwork) -> None:
         size = np.abs(whole[np.isfinite(whole)]).max(initial=0)
         return not np.allclose(whole[picks], part, 0, 1e-4 * size, equal_nan=True)
 
-    scores = internals.heads.index(traced.scores.as_output)
+    scores = internals.heads.index(traced.scores.heads[0])
     for _ in range(2):
         whole = run(list(range(16)))
         for picks in ([*range(15, 4, -1)], [7, 7, 2], [0]):
@@ -251,12 +343,10 @@ def _check_row_values(
     """Return what a user's function gave as float32 of shape (rows, width)."""
     if not isinstance(symbol, Symbol) or len(symbol) != 1:
         raise GraphError(f"{keyword} must return a Symbol with one output, not {symbol!r:.80}")
-    nodes, (node, index) = walk_from(symbol.heads), symbol.as_output
-    shapes = {n: (_TRIAL_ROWS, *types[n].sizes) for n in symbol.list_inputs() if n in types}
-    kind = infer_types(nodes, shapes)[node][index]
-    if kind.shape not in [(_TRIAL_ROWS, width), *[(_TRIAL_ROWS,)] * (width == 1)]:
+    node, kind = symbol.operation, find_type(symbol, types, TRIAL_ROWS)
+    if kind.shape not in [(TRIAL_ROWS, width), *[(TRIAL_ROWS,)] * (width == 1)]:
         raise ShapeError(
-            f"{keyword} must give {width} value(s) for each row, but for {_TRIAL_ROWS} rows {node} "
+            f"{keyword} must give {width} value(s) for each row, but for {TRIAL_ROWS} rows {node} "
             f"gives {kind}"
         )
     symbol = symbol if kind.dtype == "float32" else graph.cast(symbol, "float32")
@@ -285,14 +375,14 @@ def _list_parameters(
     shapes = {name: array.shape for name, array in arrays.items()}
     first, second = (
         infer_types(nodes, shapes | {n: (rows, *kind.sizes) for n, kind in inputs.items()})
-        for rows in (_TRIAL_ROWS, 1)
+        for rows in (TRIAL_ROWS, 1)
     )
     kinds = {node: first[node][0] for node in variables.values()}
     for node, kind in kinds.items():
         if not kind.is_static or kind.dtype != "float32" or kind != second[node][0]:
             raise ShapeError(
                 f"{node} is to be learned, so it must be float32, with a known shape that does not "
-                f"depend on the rows; for {_TRIAL_ROWS} rows it is {kind}"
+                f"depend on the rows; for {TRIAL_ROWS} rows it is {kind}"
             )
     roles = dict.fromkeys(kinds, Role.SPARSE)
     for node in nodes:
@@ -300,7 +390,9 @@ def _list_parameters(
             if not (isinstance(node.op, Embedding) and i == 1):
                 roles[source] = Role.DENSE
     trained = set(walk_from(symbol.heads[:1]))
-    roles |= dict.fromkeys([*split_variables(nodes)[1], *kinds.keys() - trained], Role.FROZEN)
+    roots = [symbol.heads[0].operation, *(node for node in trained if node.op.starts_gradient())]
+    reached = set(walk(roots, edges=_list_differentiated))
+    roles |= dict.fromkeys([*split_variables(nodes)[1], *kinds.keys() - reached], Role.FROZEN)
     for node in trained:
         if node.op.in_mode(True).updates_states():
             roles |= dict.fromkeys(node.list_states(), Role.STATE)
@@ -310,6 +402,12 @@ def _list_parameters(
         Parameter(name, kinds[node].sizes, roles[node], arrays.get(name, inits[name]), position=i)
         for i, (name, node) in enumerate(variables.items())
     ]
+
+
+def _list_differentiated(node: Operation) -> list[Operation]:
+    """Return the sources to which a node can send a gradient."""
+    count = 1 if isinstance(node.op, Assign) else node.op.count_read(node.num_inputs)
+    return [source.operation for source in node.inputs[: count * node.op.differentiable]]
 
 
 def _choose_initializer(

@@ -61,9 +61,7 @@ class NetworkLearner:
             self._watched = watched, self._bind_objective(watched.read_targets(schema.target))
         self._is_first_replica = exchange.rank < plan.grid.n_stages
         is_busy = exchange.rank < plan.grid.size
-        self._runner = (
-            StepRunner(plan, rows, exchange.group, data.pool.threads) if is_busy else None
-        )
+        self._runner = StepRunner(plan, exchange.group, data.pool.threads) if is_busy else None
         self._parameters = self._runner.stage.parameters if self._runner else {}
         self._progress, self._valid_loss = resume.progress, dict[str, float]()
         has_best = resume.progress.best_step > 0
@@ -79,11 +77,12 @@ class NetworkLearner:
     def run(self, window: Window) -> Commit:
         assert window.start == self._progress.step
         batching, losses, sizes = self._plan.batching, [], []
+        rows = self._data.job_state["train"]
         curve, spacing = [], max(1, self._plan.n_steps // _POINTS)
         with np.errstate(all="ignore"):  # What is not finite is reported by step.
             for step in range(window.start + 1, window.stop + 1):
                 stamp = self._exchange.next_stamp()
-                losses.append(self._runner.step(step - 1, stamp) if self._runner else [])
+                losses.append(self._runner.step(step - 1, stamp, rows) if self._runner else [])
                 sizes.append(batching.count_batch_rows((step - 1) % batching.steps_per_epoch))
                 self._progress = replace(self._progress, step=step)
                 if window.traces and step % spacing == 0:

@@ -9,6 +9,7 @@ from ...accumulators.exact import sum_to_limbs
 from ...core.cpu.intrinsics import pointer
 from ...core.cpu.jit import Array, Floats, Floats32, Ints, Out, kernel
 from ...graph.ir.scopes import isolated
+from ..parameter_groups import Style
 from ..planning.plan import Plan
 from ..portable_math import power
 
@@ -26,26 +27,34 @@ class OptimizerStep:
         optimizer = plan.settings.optimizer
         self.n_states = optimizer.n_states
         self._scalars: dict[str, Array] = {beta: np.zeros(()) for beta in optimizer.betas}
-        self._scalars |= {"rate": np.zeros((), np.float32), "scale": np.ones((), np.float32)}
+        self._scalars["scale"] = np.ones((), np.float32)
+        self._rate = 0.0
+        #: For each style that is in use, the update and its learning rate.
+        self._styles: dict[Style, tuple[graph.Symbol, Array]] = {}
+
+    def _build(self, weight_decay: float | None) -> graph.Symbol:
+        optimizer = self._plan.settings.optimizer
         with isolated():
             w, g, rate, scale = map(graph.variable, ("w", "g", "rate", "scale"))
             more = [graph.variable(f"state{i}") for i in range(self.n_states)]
             more += [graph.variable(beta, (), "float64") for beta in optimizer.betas]
             params, g = dict(vars(optimizer)), g * scale
+            params |= {} if weight_decay is None else {"weight_decay": weight_decay}
             del params["learning_rate"]
             if not optimizer.op_decays and (weight_decay := params.pop("weight_decay")):
                 g = g + weight_decay * w
             # Only SGD without momentum has no state, and it has a simpler op.
             op, params = (optimizer.op, params) if self.n_states else ("sgd_update", {})
-            update = graph.create(op, w, g, rate, *more, **params)
-            with graph.control_dependencies(update):
-                self._symbol = graph.identity(False)
+            with graph.control_dependencies(graph.create(op, w, g, rate, *more, **params)):
+                return graph.identity(False)
 
     def begin_step(self, step: int) -> None:
         """Set the learning rate and the powers of the betas, for a step counted from 0."""
         plan, optimizer = self._plan, self._plan.settings.optimizer
         rate = optimizer.rate.at(step, plan.batching.steps_per_epoch, plan.horizon)
-        self._scalars["rate"][...] = rate
+        self._rate = rate
+        for style, (_, own_rate) in self._styles.items():
+            own_rate[...] = rate * style.rate_factor
         for beta in optimizer.betas:
             self._scalars[beta][...] = power(getattr(optimizer, beta), step + 1)
 
@@ -53,11 +62,17 @@ class OptimizerStep:
         """Have the next updates scale gradients of this norm down to `max_norm`."""
         self._scalars["scale"][...] = min(1.0, max_norm / (norm + _CLIP_EPSILON))
 
-    def bind(self, weights: Array, gradients: Array, states: Sequence[Array]) -> Update:
+    def bind(
+        self, weights: Array, gradients: Array, states: Sequence[Array], style: Style
+    ) -> Update:
         """Return a call that updates these flat arrays in place."""
         written = {"w": weights} | {f"state{i}": state for i, state in enumerate(states)}
-        read = {"g": gradients, **self._scalars}
-        return self._symbol.bind(read, None, "null", written, threads=self._threads).forward
+        if style not in self._styles:
+            rate: Array = np.array(self._rate * style.rate_factor, np.float32)
+            self._styles[style] = self._build(style.weight_decay), rate
+        symbol, rate = self._styles[style]
+        read = {"g": gradients, "rate": rate, **self._scalars}
+        return symbol.bind(read, None, "null", written, threads=self._threads).forward
 
 
 def sum_squares(values: Array, width: int) -> Ints:

@@ -12,11 +12,11 @@ from ...core.cpu.intrinsics import pointer
 from ...core.cpu.jit import Array, Floats32, Ints, Out, kernel
 from ...core.group import Group
 from ...core.tensors import allocate
+from ..parameter_groups import Style
 from ..planning.plan import GRADIENT, IDS
 from .optimizer_step import OptimizerStep, Update, sum_squares
 from .snapshots import Fragment
 from .stage import Stage
-from .tags import SPARSE_TAG
 
 #: The ids that a lookup read, and their gradients, row after row.
 _Rows = tuple[Array, Array]
@@ -41,8 +41,19 @@ class _Table:
 class SparseTables:
     """Reduces and applies embeddings' gradients: an `add` per micro-batch, `reduce`, `apply`."""
 
-    def __init__(self, stage: Stage, ranks: range, group: Group, optimizer: OptimizerStep) -> None:
-        parameters, lookups = stage.parameters, stage.plan.lookups
+    def __init__(
+        self,
+        stage: Stage,
+        ranks: range,
+        group: Group,
+        optimizer: OptimizerStep,
+        style: Style,
+        tag: int,
+    ) -> None:
+        """It has the stage's tables of one style, and sends under `tag` and the next."""
+        parameters, self._style, self._tag = stage.parameters, style, tag
+        names = [table.name for table in stage.plan.layout.tables if table.style == style]
+        lookups = {name: stage.plan.lookups[name] for name in names}
         self._tables = [_Table(parameters[n], lookups[n], optimizer.n_states) for n in lookups]
         #: The optimizer's states of all the tables.
         self.states = [
@@ -85,13 +96,13 @@ class SparseTables:
         ]
         for rank in self._ranks:
             for i, array in enumerate(local if rank != group.rank else ()):
-                group.send(rank, stamp, array, SPARSE_TAG + i)
+                group.send(rank, stamp, array, self._tag + i)
         for table in tables:
             table.gradients = []
         for rank in self._ranks:
             ids, rows = local
             if rank != group.rank:
-                ids, rows = (group.receive(rank, stamp, SPARSE_TAG + i) for i in (0, 1))
+                ids, rows = (group.receive(rank, stamp, self._tag + i) for i in (0, 1))
             counts, ids = ids[: len(tables)].tolist(), ids[len(tables) :]
             for table, count in zip(tables, counts, strict=True):
                 table.gradients.append((ids[:count], rows[: count * table.width]))
@@ -123,7 +134,7 @@ class SparseTables:
             n_buffers = 2 + self._optimizer.n_states
             self._compact = [allocate((max(size, 1),), "float32") for _ in range(n_buffers)]
             gradients, weights, *states = self._compact
-            self._update = self._optimizer.bind(weights, gradients, states)
+            self._update = self._optimizer.bind(weights, gradients, states, self._style)
 
 
 @kernel

@@ -12,7 +12,7 @@ from ...graph.runtime.communication import GroupTransport
 from ...graph.runtime.lowered import LoweredGraph
 from ...graph.runtime.memory import Workspace, allocate
 from ...graph.runtime.program import Program
-from ..model.network import SCORED_ROWS, fill_block
+from ..model.network import fill_block
 from ..planning.pipeline import count_in_flight
 from ..planning.plan import GRADIENT, LOSS, LOSS_SCALE, SCORES, Plan
 from .data_loader import ReplicaRows
@@ -50,6 +50,8 @@ class Stage:
         #: What the backward pass multiplies the gradients by.
         self.loss_scale = np.zeros((), np.float32)
         self._workspaces = [Workspace() for _ in range(count_in_flight(plan.schedules[group.rank]))]
+        #: The training graph for each size of micro-batch.
+        self.graphs, self._scored_rows = dict(self.plan.training), plan.scored_rows
         self._programs: dict[tuple[int, int, int], BoundGraph] = {}
         self._scoring: BoundGraph | None = None
 
@@ -58,7 +60,7 @@ class Stage:
         workspace = self._workspaces[micro_batch % len(self._workspaces)]
         if (key := (len(indices), id(workspace), id(grads))) not in self._programs:
             targets = {GRADIENT + name: g for name, g in self.plan.layout.view(grads).items()}
-            self._programs[key] = self._bind(self.plan.training[len(indices)], workspace, targets)
+            self._programs[key] = self._bind(self.graphs[len(indices)], workspace, targets)
         for name, array in self._programs[key].inputs.items():
             rows.fields[name].take(indices, 0, array, "clip")
         return self._programs[key]
@@ -87,12 +89,12 @@ class Stage:
         has_scores, n_outputs = SCORES in bound.arrays, self._scaling.schema.target.n_outputs
         width = bound.arrays[SCORES].shape[1] if has_scores else n_outputs
         scores = np.empty((rows.count * has_scores, width), np.float32)
-        for block, start in enumerate(range(0, rows.count, SCORED_ROWS)):
+        for block, start in enumerate(range(0, rows.count, size := self._scored_rows)):
             fill_block(bound.inputs, rows.fields, start)
             self.transport.first_tag = tag_values(block)
             bound.program.run(is_backward=False)
             if has_scores:
-                scores[start : start + SCORED_ROWS] = bound.arrays[SCORES][: rows.count - start]
+                scores[start : start + size] = bound.arrays[SCORES][: rows.count - start]
         return np.array([*map(self._scaling.unscale_scores, np.hsplit(scores, width // n_outputs))])
 
     def _bind(self, part: LoweredGraph, workspace: Workspace, targets: _Arrays) -> BoundGraph:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -17,14 +18,14 @@ from .optimizer_step import OptimizerStep
 from .snapshots import WEIGHTS, Fragment
 from .sparse_embeddings import SparseTables
 from .stage import BoundGraph, Stage
-from .tags import NORM_TAG
+from .tags import NORM_TAG, SPARSE_TAG
 
 
 class StepRunner:
     """Runs a worker's schedule of passes for each step, and then updates its weights."""
 
-    def __init__(self, plan: Plan, rows: ReplicaRows, group: Group, threads: int) -> None:
-        self._plan, self._rows, self._group = plan, rows, group
+    def __init__(self, plan: Plan, group: Group, threads: int) -> None:
+        self._plan, self._group = plan, group
         grid = plan.grid
         replica, stage = divmod(group.rank, grid.n_stages)
         self._micro_batches = grid.find_micro_batches(replica)
@@ -33,33 +34,47 @@ class StepRunner:
         self._buckets = range(len(layout.buckets))
         self._optimizer = optimizer = OptimizerStep(plan, threads)
         self._reducer = GradientReducer(layout, self.stage.flat, grid, group, optimizer)
-        self._sparse = SparseTables(self.stage, ranks, group, optimizer) if layout.tables else None
+        styles = dict.fromkeys(table.style for table in layout.tables)
+        self._sparse = [
+            SparseTables(self.stage, ranks, group, optimizer, style, SPARSE_TAG + 2 * i)
+            for i, style in enumerate(styles)
+        ]
         self._is_first_replica = replica == 0
         self._epoch, self._orders = -1, dict[int, Ints]()
 
-    def step(self, step: int, stamp: int) -> list[float]:
-        """Take a step. Return each micro-batch's summed loss, which is 0 on all stages but one."""
-        batching, stage, reducer = self._plan.batching, self.stage, self._reducer
-        epoch, step_in_epoch = divmod(step, batching.steps_per_epoch)
+    def step(self, step: int, stamp: int, rows: ReplicaRows) -> list[float]:
+        """Take a step on the rows of a table that are its turn."""
+        batching = self._plan.batching
+        epoch, at = divmod(step, batching.steps_per_epoch)
         if epoch != self._epoch:
             self._shuffle(epoch)
-        loss_scale, losses = 1 / batching.count_batch_rows(step_in_epoch), []
+        picks = {i: order[batching.find_rows(i, at)] for i, order in self._orders.items()}
+        return self.run(step, stamp, rows, picks, batching.count_batch_rows(at))
+
+    def run(
+        self, step: int, stamp: int, rows: ReplicaRows, picks: Mapping[int, Ints], batch_size: int
+    ) -> list[float]:
+        """Take a step, in which each micro-batch has the rows that it picks.
+
+        Return each micro-batch's summed loss, which is 0 on all stages but one.
+        """
+        stage, reducer, loss_scale, losses = self.stage, self._reducer, 1 / batch_size, []
         in_flight: dict[int, BoundGraph] = {}
         stage.transport.stamp, stage.loss_scale[...] = stamp, loss_scale
         reducer.begin(stamp)
         for is_backward, micro_batch in self._plan.schedules[self._group.rank]:
-            indices = self._orders[micro_batch][batching.find_rows(micro_batch, step_in_epoch)]
+            indices = picks[micro_batch]
             if not len(indices):
                 if is_backward:
                     reducer.skip(micro_batch)
             elif is_backward:
                 on_bucket = functools.partial(reducer.add, micro_batch, len(indices) * loss_scale)
                 stage.backward(in_flight[micro_batch], micro_batch, on_bucket)
-                if self._sparse:
-                    self._sparse.add(in_flight[micro_batch].arrays)
+                for tables in self._sparse:
+                    tables.add(in_flight[micro_batch].arrays)
             else:
                 gradients = reducer.targets[micro_batch]
-                in_flight[micro_batch] = stage.load(micro_batch, self._rows, indices, gradients)
+                in_flight[micro_batch] = stage.load(micro_batch, rows, indices, gradients)
                 losses.append(stage.forward(in_flight[micro_batch], micro_batch, step))
                 if not math.isfinite(losses[-1]):
                     raise self._diverged(f"the loss is {losses[-1]}", step)
@@ -70,7 +85,7 @@ class StepRunner:
         """Return all the state that this worker holds, or that part which no other one saves."""
         weights = self.stage.parameters.items()
         replicated = [Fragment(name, WEIGHTS, 0, array.reshape(-1)) for name, array in weights]
-        replicated += self._sparse.states if self._sparse else []
+        replicated += [state for tables in self._sparse for state in tables.states]
         return self._reducer.states + (replicated if self._is_first_replica or not to_save else [])
 
     def check_weights(self, step: int) -> None:
@@ -83,8 +98,8 @@ class StepRunner:
         """Reduce and apply the gradients. Clipping needs all the buckets before any is applied."""
         reducer, sparse, max_norm = self._reducer, self._sparse, self._plan.settings.clip_norm
         self._optimizer.begin_step(step)
-        if sparse:
-            sparse.reduce(stamp)
+        for tables in sparse:
+            tables.reduce(stamp)
         if max_norm is not None:
             for bucket in self._buckets:
                 reducer.collect(bucket)
@@ -93,14 +108,14 @@ class StepRunner:
             if max_norm is None:
                 reducer.collect(bucket)
             reducer.apply(bucket)
-        if sparse:
-            sparse.apply()
+        for tables in sparse:
+            tables.apply()
         reducer.gather()
 
     def _find_norm(self, step: int, stamp: int) -> float:
         """Return the norm of the whole model's gradients, over all the stages and replicas."""
         parts = [sum_to_limbs(np.empty(0)), *map(self._reducer.measure, self._buckets)]
-        local = np.sum(parts + ([self._sparse.measure()] if self._sparse else []), axis=0)
+        local = np.sum(parts + [tables.measure() for tables in self._sparse], axis=0)
         peers = [rank for rank in range(self._plan.grid.size) if rank != self._group.rank]
         for rank in peers:
             self._group.send(rank, stamp, local, NORM_TAG)
@@ -120,8 +135,8 @@ class StepRunner:
         self._epoch = epoch
 
     def _diverged(self, what: str, step: int) -> TrainingError:
-        epoch = step // self._plan.batching.steps_per_epoch
+        epoch = f", in epoch {self._epoch + 1}" if self._epoch >= 0 else ""
         return TrainingError(
-            f"training diverged: {what} at step {step + 1}, in epoch {epoch + 1}; lower the "
+            f"training diverged: {what} at step {step + 1}{epoch}; lower the "
             "learning rate, or set clip_norm"
         )

@@ -30,6 +30,28 @@ def to_arrow(values: Any, what: str) -> pa.Array:
     return convert_pandas_type(array)
 
 
+def to_column(values: Any, what: str) -> pa.Array:
+    """Like `to_arrow`, but an array of numbers with more axes becomes a column of tensors."""
+    if isinstance(values, list | tuple) and values and _count_axes(values[0]) > 1:
+        with contextlib.suppress(ValueError):
+            values = np.asarray(values)
+    if hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray | pa.Array):
+        values = np.asarray(values.detach() if hasattr(values, "detach") else values)
+    is_tensor = type(values) is np.ndarray or isinstance(values, np.memmap)
+    if not is_tensor or values.ndim < 2 or values.dtype.kind not in "biuf" or 0 in values.shape[1:]:
+        return to_arrow(values, what)
+    column = pa.array(np.ravel(values.astype(values.dtype.newbyteorder("="), copy=False)))
+    for size in reversed(values.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, size)
+    return column
+
+
+def _count_axes(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return 1 + (_count_axes(value[0]) if value else 0)
+    return int(getattr(value, "ndim", 0))
+
+
 def _convert(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values

@@ -16,7 +16,7 @@ from ..schema.column_stats import profile_typed
 from ..schema.kinds import ColumnStats, profile_type
 from ..shards.batch import Batch, matrix_column_name, to_one_array
 from ..shards.sparse import SparseRows, is_scipy_sparse
-from .arrays import convert_pandas_types, to_arrow
+from .arrays import convert_pandas_types, to_column
 from .chunks import ChunkInfo, Source, split_columns
 
 
@@ -148,7 +148,7 @@ def _open_columns(name: str, columns: Sequence[tuple[str, Any]]) -> Source:
     arrays, unreadable = {}, {}
     for label, values in columns:
         try:
-            arrays[label] = to_arrow(values, f"column {label!r} of {name}")
+            arrays[label] = to_column(values, f"column {label!r} of {name}")
         except DataError as error:
             arrays[label], unreadable[label] = pa.nulls(len(values)), str(error)
     names = tuple(label for label, _ in columns)

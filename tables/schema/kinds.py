@@ -164,7 +164,9 @@ def infer_kind(
         counts[seen.kind] += seen.count
         firsts.setdefault(seen.kind, seen)
     if other := firsts.get(Kind.OTHER):
-        advice = ", or for a network make it a fixed-size list of numbers" * ("list" in other.value)
+        advice = ", or for a network make it a fixed-size list of numbers, or name it in raw" * (
+            "list" in other.value
+        )
         raise DataError(
             f"column {name!r} is {other.describe()}, which cannot be read; "
             f"leave it out with ignore=[{name!r}] (--ignore){advice}"

@@ -23,6 +23,10 @@ ClassLabel: TypeAlias = str | bool | int | float
 
 #: The objectives whose labels together describe one time.
 SURVIVAL = "cox", "aft"
+#: The objective of a network that reads its labels as features, and the zeros that stand for those.
+OWN_LOSS, NO_LABEL = "network", "<label none>"
+#: The dtypes in which a network can take a column as it is, with the range of those that are whole.
+RAW_DTYPES = {"float32": None, "int64": (-(2**53), 2**53), "uint8": (0, 255), "bool": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class Feature(Column):
     #: The codes of categories as training's table wrote them, if not only as `vocabulary` has them.
     #: The most frequent come first.
     spellings: Mapping[str, int] = field(default_factory=dict)
+    #: One of `RAW_DTYPES`, if a network takes its values as they are.
+    dtype: str | None = None
+    #: Whether its rows are lists of any length up to that of `shape`.
+    is_ragged: bool = False
 
     @property
     def size(self) -> int:
@@ -61,6 +69,8 @@ class Feature(Column):
 
     def encode(self, batch: Batch) -> tuple[Floats, int]:
         """Return the column as float64 with NaN for missing, and the count of unseen categories."""
+        if self.dtype:
+            return self._read_raw(batch).T, 0
         if self.shape:
             return batch.tensors(self.name, self.shape).T, 0
         if self.vocabulary is None:
@@ -74,6 +84,23 @@ class Feature(Column):
         is_word = batch.is_missing_word(self.name, distinct, MISSING_WORDS)
         unseen = np.append(np.isnan(codes[:-1]) & ~is_word, False)
         return codes[indices], int(unseen[indices].sum())
+
+    def _read_raw(self, batch: Batch) -> Array:
+        if self.is_ragged:
+            values = batch.lists(self.name, self.size)
+        elif self.shape:
+            values = batch.tensors(self.name, self.shape)
+        else:
+            values = batch.numbers(self.name, self.kind)[:, None]
+        if ends := RAW_DTYPES[str(self.dtype)]:
+            is_good = (np.clip(np.floor(values), *ends) == values) | (
+                self.is_ragged & np.isnan(values)
+            )
+            if not is_good.all():
+                row, at = np.argwhere(~is_good)[0]
+                shown = "a missing value" if np.isnan(values[row, at]) else values[row, at]
+                batch.refuse(self.name, row, f"the network takes {self.dtype}, and not {shown}")
+        return values
 
 
 @dataclass(frozen=True)
@@ -159,6 +186,8 @@ class Schema:
     query: str | None = None
     #: How training read the columns that were text, or in which it saw no value.
     column_formats: Mapping[str, ColumnFormat] = field(default_factory=dict)
+    #: With `OWN_LOSS`, the features that are labels.
+    raw_labels: tuple[str, ...] = ()
 
     @property
     def matrix_positions(self) -> list[int]:
@@ -169,7 +198,7 @@ class Schema:
 
 def are_plain_numbers(features: Sequence[Feature], formats: Mapping[str, ColumnFormat]) -> bool:
     """Whether a matrix holds these as the model takes them."""
-    are_numbers = all(feature.kind is Kind.NUMBER for feature in features)
+    are_numbers = all(feature.kind is Kind.NUMBER and not feature.dtype for feature in features)
     return are_numbers and not any(used.hides_numbers for used in formats.values())
 
 

@@ -13,7 +13,7 @@ from ..formats.read_options import ReadOptions
 from ..limits import MAX_SPARSE_COLUMNS
 from .column_format import PLAIN, ColumnFormat
 from .kinds import Kind
-from .schema import Column, Feature, Schema, Target, non_null_schema
+from .schema import RAW_DTYPES, Column, Feature, Schema, Target, non_null_schema
 
 #: A row for each category, in the order of features and then of codes.
 _VOCABULARIES = non_null_schema(feature=pa.int32(), value=pa.string())
@@ -37,6 +37,7 @@ def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
         "is_soft": target.is_soft,
         "offsets": list(schema.offsets),
         "query": schema.query,
+        "raw_labels": list(schema.raw_labels),
         "spellings": {name: _store_format(used) for name, used in schema.column_formats.items()},
     }
     stored |= {key: value for key, value in optional.items() if value}
@@ -67,7 +68,11 @@ def restore_schema(stored: Mapping[str, Any], tables: Mapping[str, pa.Table]) ->
         spellings = dict(stored["features"][position].get("spellings", {}))
         if not all(type(code) is int and 0 <= code < stop - start for code in spellings.values()):
             raise ValueError(f"the spellings of {column.name!r} are not valid")
-        features.append(Feature(column.name, column.kind, vocabulary, shape, spellings))
+        dtype, is_ragged = (stored["features"][position].get(key) for key in ("dtype", "is_ragged"))
+        if dtype not in (None, *RAW_DTYPES) or (is_ragged and not (dtype and len(shape) == 1)):
+            raise ValueError(f"the dtype of {column.name!r} is not valid")
+        layout = shape, spellings, dtype, bool(is_ragged)
+        features.append(Feature(column.name, column.kind, vocabulary, *layout))
     objective, classes = stored["objective"], tuple(stored["classes"])
     if not features:
         raise ValueError("it has no features")
@@ -91,7 +96,10 @@ def restore_schema(stored: Mapping[str, Any], tables: Mapping[str, pa.Table]) ->
         raise ValueError("its weight or query is not a column's name")
     if width is not None and not (type(width) is int and 0 < width <= MAX_SPARSE_COLUMNS):
         raise ValueError("the width of its array is not valid")
-    return Schema(tuple(features), target, weight, width, offsets, query, column_formats)
+    raw_labels = tuple(map(str, stored.get("raw_labels", ())))
+    return Schema(
+        tuple(features), target, weight, width, offsets, query, column_formats, raw_labels
+    )
 
 
 def _store_format(used: ColumnFormat) -> dict[str, Any]:
@@ -106,7 +114,9 @@ def _restore_format(stored: Mapping[str, Any]) -> ColumnFormat:
 
 
 def _store_column(column: Column) -> dict[str, Any]:
-    optional = {key: getattr(column, key, None) for key in ("shape", "spellings")}
+    optional = {
+        key: getattr(column, key, None) for key in ("shape", "spellings", "dtype", "is_ragged")
+    }
     return {"name": column.name, "kind": str(column.kind)} | {
         k: v for k, v in optional.items() if v
     }

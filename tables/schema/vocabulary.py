@@ -1,6 +1,7 @@
 """A column's categories, from the counts of its spellings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -67,3 +68,21 @@ def refuse_quantities(feature: Feature, stats: Sequence[ColumnStats]) -> None:
             f"categories with categorical=[{name!r}] (--categorical)"
             + (advise_missing(strays[0][:60]) if strays and is_raw_text else "")
         )
+
+
+def share_vocabulary(features: Sequence[Feature], names: Sequence[str]) -> tuple[Feature, ...]:
+    """Return the features with one vocabulary for those of these names: all their categories."""
+    words: dict[str, int] = {}
+    members = {feature.name: feature for feature in features if feature.name in names}
+    spellings: dict[str, int] = {}
+    for name in names:
+        if name not in members or (vocabulary := members[name].vocabulary) is None:
+            remedy = f"list it in categorical=[{name!r}]"
+            raise DataError(f"column {name!r} has no vocabulary to share; {remedy}")
+        codes = [words.setdefault(word, len(words)) for word in vocabulary.to_pylist()]
+        spellings |= {text: codes[code] for text, code in members[name].spellings.items()}
+    joined = pa.array(list(words), pa.string())
+    return tuple(
+        replace(f, vocabulary=joined, spellings=spellings) if f.name in members else f
+        for f in features
+    )

@@ -34,6 +34,8 @@ def _take(column: pa.Array, rows: Array) -> pa.Array:
         column = column.cast(pa.large_string())
     elif pa.types.is_binary_view(column.type):
         column = column.cast(pa.large_binary())
+    elif len(find_shape(column.type)) > 1:  # Arrow takes the wrong rows from a slice of these.
+        column = pa.concat_arrays([column])
     return column.take(rows)
 
 
@@ -130,6 +132,29 @@ class Batch:
             is_present, values = np.repeat(is_present, values.type.list_size), values.flatten()
         numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         out.reshape(-1)[is_present] = numbers
+        return out
+
+    def lists(self, name: str, length: int) -> Array:
+        """Return lists of numbers as float64 of shape (rows, length), padded with NaN."""
+        column, out = self.column(name), np.full((len(self), length), np.nan)
+        column = getattr(column, "storage", column)
+        if column.null_count == len(column):
+            return out
+        try:
+            sizes = pc.list_value_length(column).fill_null(0).to_numpy()
+            items = column.flatten().cast(pa.float64(), safe=False)
+        except pa.ArrowException:
+            problem = f"it holds {column.type}, not lists of numbers"
+            raise DataError(f"{self.source}, column {name!r}: {problem}") from None
+        if sizes.max() > length:
+            problem = f"it has {sizes.max():,} values, and the network takes {length:,} at most"
+            self.refuse(name, int(sizes.argmax()), f"{problem}; cut it, or train with max_length")
+        if items.null_count:
+            index = int(
+                sizes.cumsum().searchsorted(pc.index(items.is_null(), True).as_py(), "right")
+            )
+            self.refuse(name, index, "a value inside the list is missing")
+        out[np.arange(length) < sizes[:, None]] = items.to_numpy()
         return out
 
     def categories(self, name: str) -> tuple[pa.Array, Array]:

@@ -53,7 +53,8 @@ assert estimator.fit([[i] for i in range(20)], [0, 1] * 10).model_.settings.pati
 def test_every_keyword_is_documented_and_is_a_flag(cls):
     names = {field.name for field in dataclasses.fields(cls)}
     assert names == set(re.findall(r"(?m)^    (\w+): ", cls.__doc__))
-    assert names - MODEL_FLAGS.keys() - READING_FLAGS.keys() <= {"fn", "loss", "weights", "path"}
+    only_in_python = "fn loss weights raw max_length shared frozen groups path"
+    assert names - MODEL_FLAGS.keys() - READING_FLAGS.keys() <= set(only_in_python.split())
 
 
 def test_the_objectives_that_the_help_names_exist():
