@@ -108,7 +108,7 @@ def train(
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
-        if cluster is None and isinstance(settings, BoostedTrees):
+        if settings.family in ("trees", "auto"):  # Workers on this host share the cache.
             enter(compiling_ahead(SLOW_KERNELS, resolve_threads(threads)))
         tables = enter(borrow_training_data(table, valid, needs_label=not hasattr(settings, "raw")))
         spec = _make_job_spec(tables, settings, initial, callbacks)

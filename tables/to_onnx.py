@@ -1,5 +1,6 @@
 """The two ends of an ONNX model: raw columns in, and the predictions that scores stand for out."""
 
+import itertools
 import unicodedata
 from collections.abc import Callable, Sequence
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ..core.cpu.jit import Array, Ints
 from ..core.onnx_graph import OnnxGraph
+from .schema.column_format import PLAIN
 from .schema.kinds import Kind
 from .schema.schema import Feature, Schema
 
@@ -32,9 +34,19 @@ class OnnxTable:
 
     def read_columns(self, positions: Sequence[int]) -> str:
         """Return these features side by side, as (rows, features)."""
+        graph, features = self._graph, [self._schema.features[i] for i in positions]
         if columns := self._matrix_positions:
-            return self._graph.add("Gather", MATRIX, [columns[i] for i in positions], axis=1)
-        return self._join([self._schema.features[i].name for i in positions])
+            values = graph.add("Gather", MATRIX, [columns[i] for i in positions], axis=1)
+        else:
+            values = self._join([feature.name for feature in features])
+        formats = self._schema.column_formats
+        hidden = [
+            formats.get(f.name, PLAIN).missing_numbers if f.kind is Kind.NUMBER else []
+            for f in features
+        ]
+        for numbers in itertools.zip_longest(*hidden, fillvalue=np.nan):  # Such as -999.
+            values = graph.add("Where", graph.add("Equal", values, list(numbers)), np.nan, values)
+        return values
 
     def read_ids(self, position: int, ids: Ints, missing: int) -> str:
         """Return int64 (rows, 1): the one of `ids` for each category's code, or else `missing`."""

@@ -163,10 +163,12 @@ def test_an_imported_model_is_exported(train, tmp_path):
     again = xgboost.Booster(model_file=tmp_path / "again.json")
     np.testing.assert_allclose(again.inplace_predict(rows), model.predict(rows), **CLOSE)
     np.testing.assert_allclose(sf.import_model(again).predict(rows), model.predict(rows), **CLOSE)
-    model.export(tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    (name,) = (x.name for x in session.get_inputs())
-    np.testing.assert_allclose(session.run(None, {name: X})[0].ravel(), model.predict(X), **CLOSE)
+    for own in (model, sf.import_model(again, missing=2)):
+        own.export(tmp_path / "model.onnx")
+        session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+        (name,) = (x.name for x in session.get_inputs())
+        np.testing.assert_allclose(session.run(None, {name: X})[0], own.predict(X), **CLOSE)
+    assert (own.predict(X) != model.predict(X)).any()
 
 
 def test_codes_in_an_array_are_categories():

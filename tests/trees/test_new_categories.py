@@ -1,10 +1,13 @@
 """Continuing trees on a table that has categories which they did not see."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import stampflow as sf
+from simulation import lose_a_worker
 from support import fit
 
 TREES = sf.BoostedTrees(rounds=20, learning_rate=0.3, max_depth=4)
@@ -41,6 +44,18 @@ def test_new_categories_are_learned_and_old_trees_predict_as_before(
     with pytest.warns(sf.StampflowWarning, match="not seen in training"):
         before = first.predict(later)
     np.testing.assert_array_equal(model.predict(later, rounds=20), before)
+
+
+def test_new_categories_outlive_a_lost_worker_and_a_checkpoint(tmp_path):
+    first = fit(make_shops(np.arange(8), 500, 0), "y", TREES)
+    later = make_shops(np.arange(4, 16), 800, 1)
+    whole = fit(later, "y", TREES, init_model=first)
+    recovered = lose_a_worker(later, "y", 5, settings=TREES, init_model=first)
+    assert (recovered.recoveries, recovered.fingerprint) == (1, whole.fingerprint)
+    for rounds in (7, 20):
+        settings = replace(TREES, rounds=rounds)
+        resumed = fit(later, "y", settings, init_model=first, checkpoint_dir=tmp_path)
+    assert resumed.fingerprint == whole.fingerprint
 
 
 def test_rare_categories_of_a_large_column_stay_missing():
