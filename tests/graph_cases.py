@@ -167,6 +167,8 @@ add("conv2d", real(2, 4, 4, 3), real(2, 2, 3, 2), use_bias=False, **_STEPS)
 add("convolve", real(1, 2, 4, 3), real(2, 1, 3, 2), **_STEPS)
 add("convolve", real(1, 2, 2, 5), real(2, 1, 3, 2), real(1, 2, 4, 3), result="input", **_STEPS)
 add("convolve", real(1, 2, 2, 5), real(1, 2, 4, 3), real(2, 1, 3, 2), result="weight", **_STEPS)
+add("sf.to_tiles", real(2, 8, 5, 9), kind="input")
+add("sf.from_tiles", real(36, 2, 8), real(2, 8, 3, 3), kind="filter")
 _WINDOWS = {"kernel_size": (3, 2), "stride": (2, 1), "padding": (1, 0), "ceil_mode": True}
 add("max_pool avg_pool pool_argmax", real(2, 2, 4, 3), **_WINDOWS)
 add("max_pool avg_pool", real(1, 2, 4, 5), kernel_size=(2, 2))

@@ -169,6 +169,32 @@ fold_sum = _define_fold(0.0, _add, _add)
 fold_max = _define_fold(float("-inf"), _keep_larger, _keep_larger)
 
 
+@intrinsic
+def mix_rows(_typing: Any, out: Any, x: Any, matrix: Any, _sizes: Any) -> Any:
+    """`mix_rows(out, x, matrix, (n_out, out_step, n_in, step, count))`: `out = matrix @ x`.
+
+    The matrix is stored as 6 by 6. `count`, the length of a row, is a multiple of `SQUARE`.
+    """
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        v = _Vectors(context, builder, out.dtype, SQUARE)
+        n_out, out_step, n_in, step, count = cgutils.unpack_tuple(builder, args[3])
+        totals = [cgutils.alloca_once(builder, v.type) for _ in range(6)]
+        with cgutils.for_range_slice(builder, _INT64(0), count, _INT64(SQUARE)) as (at, _):
+            for total in totals:
+                builder.store(v.type(None), total)
+            with cgutils.for_range(builder, n_in) as loop:
+                row = v.load(v.at(v.at(args[1], at), loop.index, step))
+                for i, total in enumerate(totals):
+                    factor = v.broadcast(v.at(args[2], loop.index, 1, 6 * i))
+                    builder.store(v.multiply_add(factor, row, builder.load(total)), total)
+            for i, total in enumerate(totals):
+                with builder.if_then(builder.icmp_signed(">", n_out, _INT64(i))):
+                    v.store(builder.load(total), v.at(v.at(args[0], at), i, out_step))
+
+    return types.void(out, x, matrix, types.UniTuple(types.int64, 5)), emit
+
+
 def define_tile(n_vectors: int, row_step: int, depth_step: int) -> Callable[..., None]:
     """Return `tile(out, a, b, prefetched, (depth, add, out_step, prefetch_step, shift))`.
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from ...core.cpu.intrinsics import Pointer, pointer, select
 from ...core.cpu.jit import Array, inline
-from .products import PRODUCTS_PER_WORK, call_product, find_product
+from .products import DEPTH, PRODUCTS_PER_WORK, call_product, find_product
 from .reductions import plan_reduction
 from .tasks import Plan, Scratch, TaskKernel
-from .vectors import copy
+from .vectors import copy, fold_products, multiply_add
 
 #: The weight's gradient is summed over this many parts of the batch, and then over those.
 _WEIGHT_PARTS = 8
@@ -154,6 +154,14 @@ def _move_run(
         pixels[p] += taps[p]
 
 
+@inline
+def _add_multiple(out: Pointer, factor: float, x: Pointer, count: int, adds: int) -> None:
+    for p in range(0 if adds else count):
+        out[p] = 0
+    for p in range(count):
+        out[p] = multiply_add(factor, x[p], out[p])
+
+
 @TaskKernel
 def _convolve(
     start: int, stop: int, x: Pointer, w: Pointer, y: Pointer, product: int, panels: Pointer,
@@ -168,11 +176,21 @@ def _convolve(
         filters = pointer(w, unit % n_groups * n_filters * depth)
         if is_forward:
             _move_taps(image, columns, n_channels, axes, 1)
-            sizes = 0, 0, n_filters, n_pixels, depth, 0
-            call_product(product, panels, maps, filters, columns, sizes)
+            if n_filters == 1 and depth <= DEPTH:  # As when it is depthwise. The bits are the same.
+                for tap in range(depth):
+                    _add_multiple(
+                        maps, filters[tap], pointer(columns, tap * n_pixels), n_pixels, tap
+                    )
+            else:
+                sizes = 0, 0, n_filters, n_pixels, depth, 0
+                call_product(product, panels, maps, filters, columns, sizes)
         else:
-            sizes = 1, 0, depth, n_pixels, n_filters, 0
-            call_product(product, panels, columns, filters, maps, sizes)
+            if n_filters == 1:
+                for tap in range(depth):
+                    _add_multiple(pointer(columns, tap * n_pixels), filters[tap], maps, n_pixels, 0)
+            else:
+                sizes = 1, 0, depth, n_pixels, n_filters, 0
+                call_product(product, panels, columns, filters, maps, sizes)
             for p in range(image_size):
                 image[p] = 0
             _move_taps(image, columns, n_channels, axes, 0)
@@ -194,7 +212,12 @@ def _correlate(
             maps = pointer(y, unit * n_filters * n_pixels)
             total = pointer(parts, (part * n_groups + unit % n_groups) * n_filters * depth)
             sizes = 0, 1, n_filters, depth, n_pixels, 1 if unit >= first + n_groups else 0
-            call_product(product, panels, total, maps, columns, sizes)
+            if n_filters == 1:
+                for tap in range(depth):
+                    term = fold_products(maps, pointer(columns, tap * n_pixels), n_pixels)
+                    total[tap] = total[tap] + term if sizes[5] else term
+            else:
+                call_product(product, panels, total, maps, columns, sizes)
     return 0
 
 

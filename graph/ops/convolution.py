@@ -22,6 +22,7 @@ from ..native.windows import Axis, plan_convolution
 from ..symbol import Operand, Symbol, apply
 from .base import CompositeOp, Op
 from .shaping import reshape
+from .winograd import differentiate_input, differentiate_weight, suits_tiles
 
 Pair: TypeAlias = tuple[int, int]
 
@@ -151,6 +152,14 @@ class Convolve(_ConvolutionBase):
         results: dict[str, Any] = {"g": "output", "x": "input", "weight": "weight"}
         ops = [self.contraction(results[name]) for name in self.input_names(3)[:2]]
         return [apply(op, *map(named.get, op.input_names(3))) for op in ops]
+
+    def expand(self, *inputs: Symbol) -> Symbol | None:
+        named, steps = self._by_name(inputs), (*self.stride, *self.padding, *self.dilation)
+        if self.result == "output" or {self.groups, *steps} != {1}:
+            return None
+        if not suits_tiles(named["x"].type, named["weight"].type):
+            return None
+        return (differentiate_input if self.result == "input" else differentiate_weight)(*inputs)
 
     def estimate_work(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> int:
         named = self._by_name(inputs)

@@ -18,6 +18,8 @@ WITHOUT_GRADIENT = {
     "make_summary",
     "momentum_update",
     "next_power",
+    "sf.from_tiles",
+    "sf.to_tiles",
     "sgd_update",
     "stop_gradient",
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),

@@ -1,4 +1,4 @@
-"""The float32 kernels of transformers, against the NumPy kernels in float64."""
+"""The float32 kernels of transformers and convolutions, against NumPy's in float64."""
 
 import numpy as np
 import pytest
@@ -70,6 +70,17 @@ def test_large_rearrangements_are_loops_that_move_the_same_elements():
         return sg.pad(sg.slice(sg.concat([parts[1], parts[0]], 3), step=-1), [(1, 2), (0, 3)], 7.0)
 
     compare(rearrange, x=rng.normal(size=(4, 30, 20, 32)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"), [((3, 48, 13, 10), 1), ((8, 48, 7, 7), 1), ((9, 56, 7, 9), 56)]
+)
+def test_convolutions_by_tiles_and_depthwise(shape, groups):
+    def convolve(x, w):
+        return sg.conv2d(x, weight=w, use_bias=False, padding=1, groups=groups)
+
+    w = rng.normal(size=(56, shape[1] // groups, 3, 3)) / 20
+    compare(convolve, 3e-5, x=rng.normal(size=shape) / 20, w=w)
 
 
 def test_a_bag_pools_only_the_ids_of_its_mask():
