@@ -178,6 +178,7 @@ add("pool_pick", real(1, 2, 3, 3), ints(9, 1, 2, 2, 2).astype(np.int32))
 add("pool_unpick", real(1, 2, 2, 2), ints(9, 1, 2, 2, 2).astype(np.int32), real(1, 2, 3, 3))
 
 add("sgd_update", real(3), real(3), 0.1, weight_decay=0.1)
+add("sf.update_rows", real(4, 2), real(3, 2), [1, 3, 1], 0.1)
 add("momentum_update", real(3), real(3), 0.1, real(3), nesterov=True)
 add("adam_update", real(3), real(3), 0.1, real(3), positive(3), 0.8, 0.9, weight_decay=0.1)
 add("adamax_update", real(3), real(3), 0.1, real(3), positive(3), 0.8)

@@ -13,9 +13,10 @@ from ...core.cpu.intrinsics import Pointer, pointer, select
 from ...core.cpu.jit import Array, inline
 from ...core.hashing import hash64
 from .products import PRODUCTS_PER_WORK, call_product, find_product
-from .rows import exponentiate, multiply_row
+from .rows import multiply_row
+from .scalars import decay32
 from .tasks import Plan, Scratch, TaskKernel
-from .vectors import fold_products
+from .vectors import fold_max, fold_products, fold_sum
 
 #: Queries in a block. Changing this changes the last bits of the gradients.
 _BLOCK = 48
@@ -43,29 +44,32 @@ def plan_attention(
 
 @inline
 def _normalize(
-    scores: Pointer,
-    mask: Pointer,
-    sizes: Pointer,
-    factors: Pointer,
-    first: int,
-    n_rows: int,
-    n: int,
-) -> None:
+    scores: Pointer, mask: Pointer, sizes: Pointer, factors: Pointer,
+    first: int, n_rows: int, n: int,
+) -> None:  # fmt: skip
     """Turn the products of `n_rows` queries with the first `n` keys into their weights."""
     scale = factors[0]
     for i in range(n_rows):
         row, bias = pointer(scores, i * n), pointer(mask, (first + i) * sizes[4])
-        n_seen, level = min(n, first + i + 1) if sizes[6] else n, bias[0]
+        level = bias[0]
         if sizes[5]:
-            for j in range(n_seen):
+            for j in range(n):
                 row[j] = row[j] * scale + bias[j]
         else:
-            for j in range(n_seen):
+            for j in range(n):
                 row[j] = row[j] * scale + level
-        total = exponentiate(row, row, n_seen)[1]
-        multiply_row(row, select(total == 0, np.float32(0), np.float32(1) / total), n_seen)
-        for j in range(n_seen, n):
-            row[j] = 0
+        for j in range(first + i + 1 if sizes[6] else n, n):
+            row[j] = -math.inf
+        top = fold_max(row, row, n)
+        shift = select(top == -math.inf, np.float32(0), top)
+        for j in range(n):
+            row[j] -= shift
+    for j in range(n_rows * n):  # Rows are short, and one loop has no remainder for each.
+        scores[j] = decay32(scores[j])
+    for i in range(n_rows):
+        row = pointer(scores, i * n)
+        total = fold_sum(row, row, n)
+        multiply_row(row, select(total == 0, np.float32(0), np.float32(1) / total), n)
 
 
 @inline

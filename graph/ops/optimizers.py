@@ -1,6 +1,6 @@
 """Optimizer updates. Each updates a variable and its own state, and returns the new weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,12 +8,14 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.shapes import NamedShapes, Shapes
+from ..ir.shapes import NamedShapes, Shape, Shapes
 from ..ir.types import TensorType
+from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply
 from .arithmetic import maximum
 from .base import Op, SameShapeOp
 from .elementwise import share_shape
+from .indexing import ScatterAdd, check_indices
 from .logic import cast
 from .unary import sqrt
 
@@ -78,6 +80,42 @@ class SgdUpdate(_Update):
 
     def step(self, _: Any, w: Any, g: Any, rate: Any) -> list[Any]:
         return [w - rate * (g + self.weight_decay * w if self.weight_decay else g)]
+
+    def expand(self, *inputs: Symbol) -> list[Symbol]:
+        """An embedding's gradient is 0 but for the rows of the batch, so only those are touched."""
+        weight, gradient, rate = inputs
+        if self.weight_decay or gradient.operation.op != ScatterAdd(0, wrap=False):
+            return super().expand(*inputs)
+        return [apply(UpdateRows(), weight, *gradient.operation.inputs[:2], rate)] * 2
+
+
+@register_op("sf.update_rows")
+class UpdateRows(SameShapeOp):
+    """`weight - rate * scatter_add(rows, ids)`. In the weight's own memory, it costs by the ids."""
+
+    inputs = ("weight", "rows", "ids", "rate")
+    differentiable = False
+
+    def shape(self, x: Shape, *others: Shape) -> Shape:
+        return ScatterAdd().shape(others[0], others[1], x)
+
+    def kernel(self, *arrays: Array) -> Array:
+        self._update(out := np.empty_like(arrays[0]), *arrays)
+        return out
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return [lambda: self._update(outputs[0], *inputs)]
+
+    def _update(self, out: Array, weight: Array, rows: Array, ids: Array, rate: Array) -> None:
+        positions = check_indices(ids, len(weight), wrap=False)
+        touched, places = np.unique(positions, return_inverse=True)
+        sums = np.zeros((len(touched), *weight.shape[1:]), weight.dtype)
+        with np.errstate(all="ignore"):
+            np.add.at(sums, places.reshape(ids.shape), rows)
+            updated = weight[touched] - rate * sums
+        if not np.may_share_memory(out, weight):
+            np.copyto(out, weight)
+        out[touched] = updated
 
 
 @register_op("momentum_update")

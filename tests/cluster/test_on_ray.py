@@ -76,6 +76,19 @@ def test_a_network_on_replicas_and_stages(cluster):
             assert (model.fingerprint, model.metrics) == (wanted.fingerprint, wanted.metrics)
 
 
+def test_a_trainer_goes_on_when_a_worker_is_killed(cluster):
+    def run(workers):
+        with sf.Trainer(BUSY_MLP, "grade", cluster=workers, steps=4, quiet=True) as trainer:
+            for start in range(0, 400, 100):
+                trainer.step(TABLE[start : start + 100])
+                if workers and start == 100:
+                    os.kill(workers._workers.addresses[1].pid, signal.SIGKILL)
+            return trainer.model()
+
+    alone, shared = run(None), run(cluster)
+    assert (shared.fingerprint, shared.recoveries) == (alone.fingerprint, 1)
+
+
 def test_a_custom_op_with_only_a_kernel_runs_on_the_workers(cluster, tmp_path):
     @sg.register_op("test.signed")
     class Signed(sg.ElementwiseOp):

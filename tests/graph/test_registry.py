@@ -20,6 +20,7 @@ WITHOUT_GRADIENT = {
     "next_power",
     "sf.from_tiles",
     "sf.to_tiles",
+    "sf.update_rows",
     "sgd_update",
     "stop_gradient",
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),

@@ -83,6 +83,19 @@ def test_convolutions_by_tiles_and_depthwise(shape, groups):
     compare(convolve, 3e-5, x=rng.normal(size=shape) / 20, w=w)
 
 
+def test_plain_sgd_on_an_embedding_makes_nothing_of_the_table_s_size():
+    table, ids = sg.variable("table", (10_000, 4)), np.array([[7, 3], [7, 9000]])
+    loss = sg.sum(sg.embedding(sg.variable("ids", dtype="int64"), weight=table) ** 2)
+    with sg.control_dependencies(sg.sgd_update(table, sg.grad(loss, table), 0.1)):
+        step = sg.identity(loss)
+    dense, sparse = (step.simple_bind("null", backend=b, ids=ids) for b in ("numpy", "fused"))
+    first = sparse.aux_dict["table"] = dense.aux_dict["table"] = rng.normal(size=(10_000, 4))
+    np.testing.assert_allclose(sparse.forward(True), dense.forward(True), 1e-6)
+    np.testing.assert_array_equal(sparse.aux_dict["table"], dense.aux_dict["table"])
+    np.testing.assert_allclose(sparse.aux_dict["table"][7], 0.6 * first[7], 1e-5)
+    assert sparse._last.memory.arena_bytes < 1000
+
+
 def test_a_bag_pools_only_the_ids_of_its_mask():
     table, ids = rng.normal(size=(5, 3)), np.array([[1, 2, -1], [-1, -1, -1]])
     for mode in "sum", "mean", "max":

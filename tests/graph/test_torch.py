@@ -170,6 +170,18 @@ def test_a_causal_encoder_and_queries_that_see_nothing():
     compare_with_torch(Lambda(run, encoder=encoder, mask=mask), torch.randn(5, 6, 4))
 
 
+@pytest.mark.parametrize("reads_all", [False, True])
+def test_only_the_position_that_is_read_is_computed(reads_all):
+    def run(m, x):
+        hidden = m.layer(x)
+        return hidden[:, -2] + hidden.mean(1) if reads_all else hidden[:, -2]
+
+    module = Lambda(run, layer=nn.TransformerEncoderLayer(4, 2, 9, 0.0, batch_first=True))
+    compare_with_torch(module, x := torch.randn(5, 6, 4))
+    shapes = [value.shape for value in translate(module, [x.numpy()])[0].get_internals()]
+    assert ((None, 6, 9) in shapes) == reads_all
+
+
 def test_a_module_that_branches_on_its_mode():
     module = Lambda(
         lambda m, x: m.linear(x).tanh() if m.training else m.linear(x) * 2, linear=nn.Linear(4, 2)

@@ -107,3 +107,26 @@ def test_lists_columns_side_by_side_and_classes_that_are_words():
         fit(
             table | {"y": [0, 1, 1, 0]}, "y", sf.Network.from_torch(module, inputs, F.cross_entropy)
         )
+
+
+def test_losses_of_the_input_itself_of_several_labels_and_of_none(tmp_path):
+    def shift(logits, tokens):
+        return F.cross_entropy(
+            logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten(), reduction="none"
+        )
+
+    def both(logits, tags, y):
+        return logits.gather(2, tags[..., None]).sum((1, 2)) * y
+
+    module, tensors = nn.Embedding(12, 12), {name: torch.tensor(x) for name, x in TABLE.items()}
+    logits, keywords = module(tensors["tokens"]).detach(), {"epochs": 1, "micro_batches": 1}
+    for label, loss, expected in [
+        ("tokens", shift, shift(logits, tensors["tokens"])),
+        (["tags", "y"], both, both(logits, tensors["tags"], tensors["y"])),
+        (None, lambda logits: logits * logits, logits * logits),
+    ]:
+        net, seen = sf.Network.from_torch(module, "tokens", loss, **keywords), []
+        table = {"tokens": TOKENS} if label == "tokens" else TABLE
+        record = {"callbacks": lambda _, losses, seen=seen: seen.append(losses["batch_loss"])}
+        fit(table, label, net, checkpoint_dir=tmp_path / str(label), **record)
+        assert seen == [pytest.approx(expected.mean().item(), abs=1e-5)]

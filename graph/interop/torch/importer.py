@@ -9,12 +9,13 @@ import torch
 
 from ....core.cpu.jit import Array
 from ....core.errors import GraphError, SettingError
-from ...ir.inference import infer_types
-from ...ir.node import Output, walk_from
+from ...ir.inference import Types, infer_types
+from ...ir.node import Operation, Output, walk_from
 from ...ops.attention import Attention
 from ...ops.dropout import Dropout
 from ...ops.normalization import Assign, ByMode
 from ...ops.shaping import Identity, stop_gradient
+from ...passes.narrow import narrow
 from ...symbol import Symbol, apply
 from .exporting import EXAMPLE_ROWS, LOSS, OUTPUT, Call, export
 from .translator import Failure, Translator, Variables
@@ -99,7 +100,10 @@ def import_module(
     trained = LOSS if LOSS in merged else OUTPUT
     for name, value in updates.items():
         merged[trained] = apply(Assign(), merged[trained], variables.symbols[name], value)
-    return merged
+    heads = [symbol.as_output for symbol in merged.values()]
+    needed = [merged[name].as_output for name in (OUTPUT, LOSS) if name in merged]
+    narrowed = narrow(heads, needed, _infer_example(heads, inputs))
+    return dict(zip(merged, map(Symbol, narrowed), strict=True))
 
 
 def _refuse_failures(values: Sequence[Any]) -> None:
@@ -109,12 +113,17 @@ def _refuse_failures(values: Sequence[Any]) -> None:
         raise GraphError(f"the module has ops that cannot be imported:\n  {lines}")
 
 
-def _check_shapes(values: Sequence[Value], inputs: Sequence[Symbol]) -> None:
-    """Refuse a translation that does not give PyTorch's shapes."""
-    nodes = walk_from(value.as_output for value in values)
+def _infer_example(heads: Sequence[Output], inputs: Sequence[Symbol]) -> dict[Operation, Types]:
+    """Return the types for as many rows as were traced."""
+    nodes = walk_from(heads)
     ours = set(walk_from(symbol.as_output for symbol in inputs)).intersection(nodes)
     shapes = {n.name: (EXAMPLE_ROWS, *n.op.shape()[1:]) for n in ours if n.is_variable}
-    types = infer_types(nodes, shapes)
+    return infer_types(nodes, shapes)
+
+
+def _check_shapes(values: Sequence[Value], inputs: Sequence[Symbol]) -> None:
+    """Refuse a translation that does not give PyTorch's shapes."""
+    types = _infer_example([value.as_output for value in values], inputs)
     for value in values:
         node, index = value.as_output
         sizes = [
