@@ -16,7 +16,7 @@ PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 def test_the_examples_run(tmp_path):
     for seed, path in enumerate(["flights/1.csv", "flights/2.parquet", "held-out.csv"]):
         table = for_label(make_table(500, seed), "high").rename_columns({"high": "late"})
-        write(table, tmp_path / path)
+        write(table.append_column("carrier", table["city"].fill_null("other")), tmp_path / path)
     examples = re.findall(r"(?s)```python\n(.*?)```", "".join(p.read_text() for p in PAGES))
     examples += [(EXAMPLES / name).read_text() for name in ("flights.py", "custom_op.py")]
     assert len(examples) >= 6
