@@ -16,7 +16,7 @@ from ..accumulators.accumulator import AccumulatorRegistry
 from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Array, Floats2, Ints
 from ..core.cpu.threads import ThreadPool, run_cancellable
-from ..core.errors import LinkError
+from ..core.errors import DeviceError, LinkError, SettingError
 from ..core.hashing import derive_key, uniforms
 from ..core.settings import ObjectiveSettings
 from ..core.stamps import first_stamp
@@ -33,6 +33,7 @@ from ..tables.shards.shard import Shard, ShardCache
 from ..tables.shards.spans import Span
 from ..tables.shards.targets import read_keys
 from ..tables.trained_model import score_shard
+from ..trees.devices import place_model
 from .families import find_family
 from .mesh import Mesh, Topology
 from .scoring import PackedModel, PredictionRows, Scorer
@@ -51,6 +52,7 @@ class WorkerState:
 
     pool: ThreadPool
     tables: TableStore
+    device: str = "cpu"
     accumulators: AccumulatorRegistry = field(default_factory=AccumulatorRegistry)
     graph_parts: "dict[str, HostedPart]" = field(default_factory=dict)
 
@@ -92,6 +94,9 @@ class Job:
             return run_cancellable((self._is_closed,), getattr(self, method), *arguments)
         except CancelledError:
             raise LinkError("the worker's job has ended") from None
+        except DeviceError as error:
+            error.rank = self._data.rank
+            raise
 
     def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
         self.mesh.connect(addresses)
@@ -102,6 +107,25 @@ class Job:
 
     def describe_arithmetic(self, family: str) -> str:
         return find_family(family).describe_arithmetic()
+
+    def open_device(self, may_use_cpu: bool) -> tuple[str, bool]:
+        """Use this worker's GPU, if it has one. Return a notice, and whether it is a warning."""
+        worker, device = f"Worker {self._data.rank}", self._state.device
+        if device == "cpu":
+            return f"{worker} uses its CPUs.", False
+        from .devices import open_device
+
+        try:
+            description = open_device(device)
+        except (DeviceError, SettingError) as error:
+            if not may_use_cpu:
+                raise
+            return f"{worker.lower()} goes on with its CPUs, for the same result: {error}", True
+        self._data = replace(self._data, device=device)
+        return f"{worker} uses {device} ({description}).", False
+
+    def list_notices(self) -> list[str]:
+        return self._data.notices
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         return self._pool.map(function, items)
@@ -212,6 +236,7 @@ class Job:
         self, packed: PackedModel, offsets: Sequence[str], rows: PredictionRows
     ) -> None:
         """Prepare to predict a table, span by span."""
+        packed = replace(packed, model=place_model(packed.model, self._data.device))
         self._scorer = Scorer(packed, offsets, rows)
 
     def score(self, spans: Sequence[Span]) -> list[tuple[Parcel, Counter[str]]]:
@@ -239,6 +264,7 @@ def describe_version() -> str:
     for layer in _WORKER_LAYERS:
         spec = importlib.util.find_spec(f"{package.__name__}.{layer}")
         assert spec is not None
-        for path in sorted(Path(str(spec.origin)).parent.rglob("*.py")):
+        folder = Path(str(spec.origin)).parent
+        for path in sorted([*folder.rglob("*.py"), *folder.rglob("*.cu")]):
             digest.update(path.read_bytes())
     return f"{package.__version__} (source {digest.hexdigest()[:8]})"

@@ -28,10 +28,14 @@ class Worker(Owner):
     """
 
     def __init__(
-        self, threads: int, owns_process: bool = False, tables: TableStore | None = None
+        self,
+        threads: int,
+        owns_process: bool = False,
+        tables: TableStore | None = None,
+        device: str = "cpu",
     ) -> None:
         super().__init__()
-        self._state = WorkerState(ThreadPool(threads), tables or TableStore())
+        self._state = WorkerState(ThreadPool(threads), tables or TableStore(), device)
         #: An actor's calls come on any of its threads, and each would grow a heap of a job's size.
         self._job_thread = ThreadPoolExecutor(1, "stampflow-job") if owns_process else None
         self._job_lock = threading.Lock()

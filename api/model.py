@@ -21,7 +21,7 @@ from .cluster.datasets import DatasetHandle
 from .cluster.loading import evaluate_model
 from .cluster.recovery import Recovery
 from .core.archive import Archive, decode_archive, encode_archive, read_archive, write_archive
-from .core.checks import check_choice, check_integer, number
+from .core.checks import check_choice, check_device, check_integer, number
 from .core.cpu.jit import Array, Floats2, announcing_compiles
 from .core.cpu.threads import ThreadPool, resolve_threads
 from .core.errors import ArchiveError, SettingError, UnknownOpError, warn
@@ -32,7 +32,7 @@ from .core.tensors import hash_table
 from .dataset import borrow_dataset, choose_cluster, unwrap_table
 from .objectives.registry import check_stored_target, find_objective
 from .progress import ProgressLogger, say, to_json
-from .running import borrow_workers
+from .running import borrow_workers, check_runs_on
 from .tables.few_rows import FewRowsReader
 from .tables.index import Scanner
 from .tables.matching import index_for_scoring
@@ -41,6 +41,7 @@ from .tables.schema.serialization import restore_schema, store_schema
 from .tables.shards.shard import Shard
 from .tables.table_spec import TableSpec
 from .tables.trained_model import TrainedModel, score_shard
+from .trees.devices import place_model
 from .trees.model.ensemble import Ensemble
 from .trees.model.explainer import Explainer
 
@@ -70,6 +71,7 @@ class Model:
         self._link_function = find_objective(self.objective).link_function
         self._explainer: Explainer | None = None
         self._shorter: tuple[int, Model] | None = None
+        self._on_gpus: dict[str, Model] = {}
 
     @property
     def objective(self) -> str:
@@ -136,16 +138,18 @@ class Model:
         threads: int | None = None,
         rounds: int | None = None,
         output: str | None = None,
+        device: str | None = None,
     ) -> Array:
         """Return each row's likeliest class, or its value; (rows, outputs) if it has several.
 
         If training had offsets, `offset` is by default the same columns. With `rounds`, only the
         trees of that many are used. `output` names another output or an inner layer of a network.
+        `device="cuda"` scores with trees on a GPU.
         """
         if output is not None or self.objective == OWN_LOSS:
             name = ".prediction" if output is None else output
-            return self._cut(rounds)._compute_output(data, name, offset, threads)
-        predictions = self._predict(data, offset, threads, rounds)
+            return self._cut(rounds)._place(device)._compute_output(data, name, offset, threads)
+        predictions = self._predict(data, offset, threads, rounds, device)
         if self.classes is None:
             return _by_rows(predictions)
         return np.asarray(self._classes[predictions.argmax(axis=0)])
@@ -162,11 +166,12 @@ class Model:
         offset: Any = None,
         threads: int | None = None,
         rounds: int | None = None,
+        device: str | None = None,
     ) -> Array:
         """Return probabilities of shape (rows, classes), in the order of `classes`."""
         if self.classes is None:
             raise SettingError(f"a {self.objective} model has no probabilities; use predict")
-        return _by_rows(self._predict(data, offset, threads, rounds))
+        return _by_rows(self._predict(data, offset, threads, rounds, device))
 
     def predict_raw(
         self,
@@ -175,11 +180,13 @@ class Model:
         offset: Any = None,
         threads: int | None = None,
         rounds: int | None = None,
+        device: str | None = None,
     ) -> Array:
         """Return the scores, before any sigmoid, softmax, `exp` or sorting of quantiles."""
+        model = self._cut(rounds)._place(device)
         if "" in getattr(self._learned, "outputs", ()) and not self._schema.offsets:
-            return self._cut(rounds)._compute_output(data, "", offset, threads)
-        return _by_rows(self._cut(rounds)._score_table(data, offset, threads))
+            return model._compute_output(data, "", offset, threads)
+        return _by_rows(model._score_table(data, offset, threads))
 
     def _compute_output(self, data: Any, name: str, offset: Any, threads: int | None) -> Array:
         network: Any = self._learned
@@ -367,8 +374,11 @@ class Model:
         }
         return Archive("model", info, tables | self._learned.store())
 
-    def _predict(self, data: Any, offset: Any, threads: int | None, rounds: int | None) -> Floats2:
-        return self._link_function.inverse(self._cut(rounds)._score_table(data, offset, threads))
+    def _predict(
+        self, data: Any, offset: Any, threads: int | None, rounds: int | None, device: str | None
+    ) -> Floats2:
+        model = self._cut(rounds)._place(device)
+        return self._link_function.inverse(model._score_table(data, offset, threads))
 
     def _cut(self, rounds: int | None) -> "Model":
         """Return the model of the first rounds. The last one that was asked for is kept."""
@@ -381,6 +391,19 @@ class Model:
             learned = self._learned.keep_rounds(rounds)
             kept = self._shorter = rounds, Model(self._schema, learned, self._settings, {})
         return kept[1]
+
+    def _place(self, device: str | None) -> "Model":
+        """Return the model that scores on this device. It lives as long as this one."""
+        if device is None or check_device(device) == "cpu":
+            return self
+        if device not in self._on_gpus:
+            from .actors.devices import open_device
+
+            check_runs_on(self._settings, device)
+            open_device(device)
+            learned = place_model(self._learned, device)
+            self._on_gpus[device] = Model(self._schema, learned, self._settings, {})
+        return self._on_gpus[device]
 
     @functools.cached_property
     def _few_rows(self) -> FewRowsReader:

@@ -24,7 +24,7 @@ from .model import Model, load
 from .objectives.registry import AUTO_OBJECTIVES, find_objective
 from .progress import ProgressLogger
 from .report import RunRecorder
-from .running import borrow_workers, exiting_on_sigterm
+from .running import borrow_workers, check_runs_on, exiting_on_sigterm
 from .tables.schema.schema import OWN_LOSS
 from .tables.table_spec import TableSpec
 from .trees import BoostedTrees
@@ -55,6 +55,7 @@ def train(
     init_model: Model | str | os.PathLike[str] | None = None,
     callbacks: Sequence[Callback] | Callback = (),
     threads: int | None = None,
+    device: str | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     log: str | os.PathLike[str] | None = None,
@@ -62,7 +63,7 @@ def train(
     tensorboard: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Model:
-    """Train a model. `cluster` and `threads` change how long that takes, and nothing else.
+    """Train a model. `cluster`, `threads` and `device` change how long that takes, and no more.
 
     Args:
         data: A `Dataset`, which has its own label and other columns; a path, folder, glob, URI
@@ -91,6 +92,7 @@ def train(
         callbacks: Each is called in this process as `callback(step, losses)`, after each round or
             epoch. If one returns True, training ends there.
         threads: For training in this process; by default, all the CPUs that it was granted.
+        device: "cuda", or such as "cuda:1", trains trees on a GPU of this process.
         checkpoint_dir: A folder or URI to save the job's state in, and to resume it from.
         checkpoint_every: Rounds or optimizer steps between checkpoints; by default, a minute.
         log: A file to append JSON Lines to as things happen.
@@ -103,6 +105,7 @@ def train(
         model = dataclasses.replace(initial.settings, metric=metric or initial.settings.metric)
     shared = {"early_stopping": early_stopping, "metric": metric, "positive": positive}
     settings = resolve_settings(model, **shared)
+    check_runs_on(settings, device)
     valid = choose_valid(valid, valid_fraction, split, by, settings.seed)
     table = TableSpec(data, label, weight, offset, query, ignore, categorical, drop_missing_labels)
     began = time.monotonic()
@@ -116,7 +119,8 @@ def train(
         recorder = enter(contextlib.closing(RunRecorder(report, tensorboard)))
         shown = tables.valid_name if spec.measured_on == "valid" else "train"
         logger = enter(ProgressLogger(log, shown, quiet, recorder.record))
-        workers = enter(borrow_workers(choose_cluster(data, cluster), threads, logger.say))
+        cluster = choose_cluster(data, cluster)
+        workers = enter(borrow_workers(cluster, threads, logger.say, device=device))
         checkpoints = None
         if checkpoint_dir is not None:
             checkpoints = enter(contextlib.closing(Checkpoints(checkpoint_dir, logger)))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ..accumulators.accumulator import Accumulator, StatsAccumulator
 from ..accumulators.sharded import Coordinator, Owner, ShardedAccumulator
 from ..actors.mesh import REMOTE_LINKS
-from ..core.checks import check_choice, check_flag, check_integer, check_number
+from ..core.checks import check_choice, check_device, check_flag, check_integer, check_number
 from ..core.cpu.threads import available_cpus
 from ..core.errors import ClusterError, SettingError, StampflowWarning, WorkerLostError
 from ..core.remote import ActorGroup
@@ -34,6 +34,7 @@ class Cluster:
         threads: Threads per worker. By default the workers of a private Ray divide the cores
             among them, and those of a joined one take one CPU each.
         address: A Ray head's "host:port", or "auto".
+        device: "cuda" has each worker claim a GPU for its trees. A list has one device for each.
         link: How workers exchange tensors. "auto" is "shared_memory" between the workers of one
             host and "tcp" between hosts. The third is "flight".
         ports: The first and the last port on which workers listen for other hosts. By default, any.
@@ -51,6 +52,7 @@ class Cluster:
         threads: int | None = None,
         address: str | None = None,
         *,
+        device: str | Sequence[str] = "cpu",
         link: str = "auto",
         ports: tuple[int, int] | None = None,
         timeout_s: float = 30.0,
@@ -65,6 +67,7 @@ class Cluster:
         min_workers = check_integer("min_workers", min_workers, 1, self._n_workers)
         max_retries = check_integer("max_retries", max_retries, 0)
         check_choice("link", link, ("auto", *REMOTE_LINKS))
+        self._devices = _check_devices(device, self._n_workers)
         ports = None if ports is None else _check_ports(ports)
         if not (tls := check_flag("tls", tls)) and tls_dir is not None:
             raise SettingError("tls_dir (--tls-dir) has no use with tls=False (--no-tls)")
@@ -78,7 +81,7 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             stack.enter_context(CONNECTION.use(address))
             threads = self._share_cores(threads) if CONNECTION.is_private else threads or 1
-            self._pool = RayWorkerPool(self._n_workers, min_workers, threads, timeout_s)
+            self._pool = RayWorkerPool(self._devices, min_workers, threads, timeout_s)
             stack.callback(self._pool.close)
             self._pool.fill()
             tls_dir = None if tls_dir is None else os.path.abspath(tls_dir)
@@ -184,6 +187,20 @@ class Cluster:
 
     def __repr__(self) -> str:
         return f"Cluster(workers={self._n_workers}, threads={self.threads})"
+
+
+def _check_devices(device: Any, n_workers: int) -> list[str]:
+    devices = list(
+        map(check_device, device if isinstance(device, list | tuple) else [device] * n_workers)
+    )
+    if len(devices) != n_workers:
+        raise SettingError(f"device lists {len(devices)} device(s) for {n_workers} worker(s)")
+    if numbered := [name for name in devices if ":" in name]:
+        raise SettingError(
+            f'Ray chooses each worker\'s GPU, so give "cuda", not {numbered[0]!r}; '
+            "CUDA_VISIBLE_DEVICES limits its choice"
+        )
+    return devices
 
 
 def _check_ports(ports: Any) -> tuple[int, int]:

@@ -22,7 +22,7 @@ from ..tables.trained_model import TrainedModel
 from .checkpoints import CheckpointFolderError, Checkpoints
 from .history import find_best_step, tabulate_history
 from .loading import DataLoader, LoadedData, TrainingData
-from .preflight import check_arithmetic
+from .preflight import check_arithmetic, open_devices
 from .recovery import Recovery
 from .worker_group import JobProxy, WorkerGroup
 
@@ -119,6 +119,8 @@ class Driver:
 
     def _attempt(self, job: JobProxy) -> TrainResult | None:
         """Go on from the last commit. Return None to ask for another attempt, with no failure."""
+        family = self._spec.settings.family
+        open_devices(job, family, self._logger, is_under_way=self._strategy is not None)
         data = self._loader.load(job)
         strategy = self._strategy = self._strategy or self._make_strategy(job, data)
         state = self._state = self._state or self._find_first_state(job, data, strategy)
@@ -224,6 +226,9 @@ class Driver:
             for rank, (plan, learned) in enumerate(strategy.plan_ranks(len(job), state))
         }
         counts = job.call(Job.start, arguments)
+        for notices in job.call_all(Job.list_notices) if self._workers.pool.has_gpus else ():
+            for notice in notices:
+                self._logger.say(notice)
         if not self._has_started:
             self._has_started = True
             if unseen := sum(counts, Counter[str]()):

@@ -76,6 +76,17 @@ def _hash_once(file: File, _version: object) -> str:
     return file.hash_bytes()
 
 
+def open_devices(job: JobProxy, family: str, logger: EventLogger, *, is_under_way: bool) -> None:
+    """Have workers with a GPU check it and use it. Once a job is under way, a CPU can stand in."""
+    if not job.workers.pool.has_gpus:
+        return
+    if family != "trees":
+        logger.say("Only BoostedTrees use a GPU, so this job runs on the workers' CPUs.")
+        return
+    for notice, is_warning in job.call_all(Job.open_device, is_under_way):
+        (logger.warn if is_warning else logger.say)(notice)
+
+
 def check_arithmetic(job: JobProxy, family: str, logger: EventLogger) -> None:
     """Warn if the workers' CPUs would give a model of this family different bits."""
     kinds = sorted(set(job.call_all(Job.describe_arithmetic, family))) if len(job) > 1 else ()

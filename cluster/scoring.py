@@ -22,7 +22,7 @@ from ..tables.schema.schema import describe_unseen
 from ..tables.shards.spans import Span, cut_spans
 from ..tables.table_spec import TableSpec
 from ..tables.writing import ParquetAppender, encode_csv_header
-from .preflight import check_arithmetic, check_nodes
+from .preflight import check_arithmetic, check_nodes, open_devices
 from .recovery import Recovery
 from .worker_group import JobProxy, WorkerGroup
 
@@ -73,9 +73,11 @@ class ScoringDriver:
     def _attempt(self, job: JobProxy, file: BinaryIO, stack: contextlib.ExitStack) -> int | None:
         """Write the remaining spans. Return None at once if more workers have come."""
         check_nodes(job, self._table.data)
+        family = self._packed.model.family
+        open_devices(job, family, self._logger, is_under_way=self._spans is not None)
         if self._spans is None:
             self._spans = self._begin(job, file, stack)
-        check_arithmetic(job, self._packed.model.family, self._logger)
+        check_arithmetic(job, family, self._logger)
         job.call_all(Job.start_scoring, self._packed, self._offsets, self._rows)
         while self._spans:
             self._run_round(job, self._spans, file)

@@ -29,6 +29,9 @@ class WorkerPool:
     The defaults are those of a pool that never loses a worker.
     """
 
+    #: Whether any worker is meant to have one.
+    has_gpus = False
+
     def assign_ranks(self) -> tuple[ActorGroup[Worker], Sequence[WorkerAddress]]:
         """Take in the replacements that are ready, and return all the workers in rank order."""
         raise NotImplementedError
@@ -51,8 +54,11 @@ class WorkerPool:
 class LocalWorkerPool(WorkerPool):
     """Workers that are objects in this process. A sole one can be given its `tables`."""
 
-    def __init__(self, size: int, threads: int, tables: TableStore | None = None) -> None:
-        self.workers = [Worker(threads, tables=tables) for _ in range(size)]
+    def __init__(
+        self, size: int, threads: int, tables: TableStore | None = None, device: str = "cpu"
+    ) -> None:
+        self.workers = [Worker(threads, tables=tables, device=device) for _ in range(size)]
+        self.has_gpus = device != "cpu"
 
     def assign_ranks(self) -> tuple[ActorGroup[Worker], Sequence[WorkerAddress]]:
         address = WorkerAddress("127.0.0.1", "local", os.getpid())

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Collection
 from functools import partial
 from numbers import Integral, Real
@@ -44,6 +45,12 @@ def check_flag(name: str, value: object) -> bool:
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise SettingError(f"there is no {name} {value!r}; {list_choices(str(value), choices)}")
+    return value
+
+
+def check_device(value: object) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", value):
+        raise SettingError(f'device must be "cpu", "cuda" or such as "cuda:1", not {value!r}')
     return value
 
 

@@ -74,6 +74,10 @@ class WorkerLostError(ClusterError):
         self.rank = rank
 
 
+class DeviceError(WorkerLostError):
+    """A GPU failed. CUDA can do no more in that process, so its worker counts as lost."""
+
+
 class LinkError(ClusterError):
     """A link to a peer broke or timed out. The cause usually lies with that peer."""
 

@@ -50,6 +50,7 @@ _PEER_KEYWORDS = {
     "categorical": "cat_features categorical_feature categorical_features enable_categorical",
     "init_model": "xgb_model",
     "threads": "n_jobs nthread num_threads thread_count",
+    "device": "device_type task_type gpu_id gpu_device_id",
     "quiet": "verbose verbosity silent verbose_eval",
     "folds": "nfold fold_count n_splits cv",
     "split": "stratified",

@@ -44,6 +44,21 @@ class Derivatives:
     peaks: Floats2
 
 
+#: The kinds of `Formula`. Huber's takes a limit, and with none is half the squared error. The
+#: pinball loss takes a quantile, half the deviance a power, and the log loss a factor for hessians.
+HUBER, PINBALL, DEVIANCE, LOG_LOSS = range(4)
+
+
+class Formula(NamedTuple):
+    """Derivatives that each row has by itself, in a form that any device can compute."""
+
+    kind: int
+    #: One for each output.
+    parameters: Floats
+    #: For each label, the error at which the gradient has half its size, or 0.
+    kink_widths: Floats
+
+
 class LossInputs(NamedTuple):
     """What a network's loss is built from. With one output, both symbols are (rows,)."""
 
@@ -163,6 +178,23 @@ class Objective(abc.ABC):
 
         `leaves` has each row's, or -1. `factors` multiply the weights.
         """
+        raise NotImplementedError
+
+    @property
+    def n_outputs(self) -> int:
+        return self._target.n_outputs
+
+    @property
+    def rows(self) -> Targets:
+        return self._rows
+
+    @property
+    def has_formula(self) -> bool:
+        """Whether `find_formula` describes its derivatives. If not, a GPU leaves them to it."""
+        return False
+
+    def find_formula(self) -> Formula:
+        """All ranks call this, or `differentiate`, together."""
         raise NotImplementedError
 
     def differentiate(self, scores: Floats2) -> Derivatives:

@@ -11,7 +11,16 @@ from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, log, logs, softmax, softplus
 from ..core.steps import Scored
 from ..tables.shards.targets import Targets
-from .base import LEAST_HESSIAN, TASK_ROWS, LossInputs, Objective, XGBoostObjective, apply_weights
+from .base import (
+    LEAST_HESSIAN,
+    LOG_LOSS,
+    TASK_ROWS,
+    Formula,
+    LossInputs,
+    Objective,
+    XGBoostObjective,
+    apply_weights,
+)
 from .link_functions import Logit
 from .metrics.of_classes import CLASS_METRICS
 
@@ -51,6 +60,14 @@ class Classification(Objective):
         is_binary = self._target.n_outputs == 1
         start = np.asarray(logits[1:] - logits[0] if is_binary else logits - logits.max())
         return start if self._rows.offsets is None else self._optimize_constant(start)
+
+    @property
+    def has_formula(self) -> bool:
+        is_diagonal = self._n_hessians == self._target.n_outputs
+        return is_diagonal and type(self)._derive is Classification._derive
+
+    def find_formula(self) -> Formula:
+        return Formula(LOG_LOSS, np.full(self._target.n_outputs, self._factor), np.zeros(1))
 
     def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         inputs = scores, self._rows.labels[0], self._weights, self._factor

@@ -10,7 +10,18 @@ from ..core.cpu.intrinsics import shared_range
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
 from ..core.cpu.portable import exp, exps, logs
 from ..tables.schema.label_stats import LabelRange
-from .base import LEAST_HESSIAN, TASK_ROWS, LossInputs, Objective, XGBoostObjective, apply_weights
+from .base import (
+    DEVIANCE,
+    HUBER,
+    LEAST_HESSIAN,
+    PINBALL,
+    TASK_ROWS,
+    Formula,
+    LossInputs,
+    Objective,
+    XGBoostObjective,
+    apply_weights,
+)
 from .link_functions import Log, Sorted
 from .metrics.of_values import VALUE_METRICS, mean_of
 from .weighted_rows import WeightedRows
@@ -19,10 +30,7 @@ if TYPE_CHECKING:
     from ..graph import Symbol
 
 #: Where counts are rare, Newton's steps overshoot. This is `exp(0.7)`, as in XGBoost and LightGBM.
-_POISSON_DAMPING = 2.0137527074704766
-#: The formulas of `_differentiate`. Huber's takes a limit, and with none is half the squared error.
-#: The pinball loss takes a quantile, and half the deviance a power.
-_HUBER, _PINBALL, _DEVIANCE = range(3)
+POISSON_DAMPING = 2.0137527074704766
 
 
 class Regression(Objective):
@@ -45,11 +53,17 @@ class Regression(Objective):
         """Return for each label the error at which the gradient has half its size, or 0."""
         return np.zeros(len(self._rows.labels))
 
+    @property
+    def has_formula(self) -> bool:
+        return type(self)._derive is Regression._derive
+
+    def find_formula(self) -> Formula:
+        kind, parameter = self._choose_formula()
+        return Formula(kind, np.full(self._target.n_outputs, parameter), self._choose_kink_widths())
+
     def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
-        formula, parameter = self._choose_formula()
-        rule = formula, np.full(len(scores), parameter), self._choose_kink_widths()
         inputs = scores, self._rows.labels, self._weights
-        self._pool.run(_differentiate, *rule, *inputs, gradients, hessians, peaks)
+        self._pool.run(_differentiate, *self.find_formula(), *inputs, gradients, hessians, peaks)
 
     def _compute_loss(self, scores: Floats2) -> float:
         return mean_of(self._compute_row_losses, scores, self._rows.labels, self._weighted)
@@ -69,7 +83,7 @@ class SquaredError(Regression):
         return self._weighted.mean_by_output(labels - self._add_offsets(np.zeros_like(labels)))
 
     def _choose_formula(self) -> tuple[int, float | Floats]:
-        return _HUBER, np.inf
+        return HUBER, np.inf
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         return np.square(scores - labels)
@@ -115,7 +129,7 @@ class RobustRegression(Regression):
         return steps
 
     def _choose_formula(self) -> tuple[int, float | Floats]:
-        return _PINBALL, self._quantiles
+        return PINBALL, self._quantiles
 
 
 class AbsoluteError(RobustRegression):
@@ -164,7 +178,7 @@ class Huber(RobustRegression):
         return steps + rows.mean_by_group(pulls, leaves, len(steps))
 
     def _choose_formula(self) -> tuple[int, float | Floats]:
-        return _HUBER, self._settings.huber_delta
+        return HUBER, self._settings.huber_delta
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         sizes = np.abs(labels - scores)
@@ -222,7 +236,7 @@ class Deviance(Regression):
         return start if self._rows.offsets is None else self._optimize_constant(start)
 
     def _choose_formula(self) -> tuple[int, float | Floats]:
-        return _DEVIANCE, self.power or self._settings.tweedie_power
+        return DEVIANCE, self.power or self._settings.tweedie_power
 
     def _compute_row_losses(self, scores: Floats2, labels: Floats2) -> Floats2:
         power = self.power or self._settings.tweedie_power
@@ -287,15 +301,15 @@ def _differentiate(
         for k in range(len(scores)):
             s, g, h = scores[k, start:stop], gradients[k, start:stop], hessians[k, start:stop]
             y, parameter = labels[k % len(labels), start:stop], parameters[k]
-            if formula == _HUBER:
+            if formula == HUBER:
                 for i in range(len(y)):
                     g[i], h[i] = min(max(s[i] - y[i], -parameter), parameter), 1.0
-            elif formula == _PINBALL:
+            elif formula == PINBALL:
                 for i in range(len(y)):
                     g[i], h[i] = (1.0 if s[i] >= y[i] else 0.0) - parameter, 1.0
             else:
                 a, b = 1.0 - parameter, 2.0 - parameter
-                damping = _POISSON_DAMPING if a == 0.0 else 1.0
+                damping = POISSON_DAMPING if a == 0.0 else 1.0
                 for i in range(len(y)):
                     pull, push = y[i] * exp(a * s[i]), exp(b * s[i])
                     g[i], h[i] = push - pull, max(damping * (b * push - a * pull), LEAST_HESSIAN)

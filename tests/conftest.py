@@ -51,7 +51,8 @@ def fail_if_skipped(report, config):
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(item):
-    return fail_if_skipped((yield), item.config)
+    report = yield
+    return report if item.get_closest_marker("gpu") else fail_if_skipped(report, item.config)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

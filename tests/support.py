@@ -16,6 +16,7 @@ import stampflow as sf
 from stampflow.accumulators.sharded import Coordinator, Owner, ShardedAccumulator
 from stampflow.actors.calls import LocalActorGroup
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
+from stampflow.actors.worker import Worker
 from stampflow.cluster.worker_group import LocalWorkerPool, WorkerGroup
 
 LINKS = ["in_process", "shared_memory", "tcp", "flight"]
@@ -77,11 +78,20 @@ class InProcessCluster(sf.Cluster):
     """A cluster whose workers are threads. It runs the same driver and workers, without Ray."""
 
     def __init__(self, workers, threads=1, link="in_process"):
-        self._n_workers = workers
+        self._n_workers, self._devices = workers, ["cpu"] * workers
         self._workers = WorkerGroup(LocalWorkerPool(workers, threads), threads, link)
 
     def _borrow_workers(self, announce):
         return self._workers
+
+
+def mix_devices(*devices):
+    """Return a cluster of threads, with a worker on each of these devices."""
+    cluster = InProcessCluster(len(devices))
+    pool, cluster._devices = cluster._workers.pool, devices
+    pool.workers, pool.has_gpus = [Worker(1, device=name) for name in devices], True
+    cluster._workers.assign_ranks()
+    return cluster
 
 
 def fit(data, label, settings=SAMPLED, *, workers=None, link="in_process", **keywords):

@@ -88,7 +88,7 @@ class Booster:
         objective, weights = self._objective, weighted.weights
         if exchange.max(np.array([weights is not None]))[0] and settings.rounds:
             self._check_weights(np.empty(0) if weights is None else weights, compute_base_gradients)
-        self._backend: Backend = CpuBackend(plan, dataset, objective, weights, exchange, pool)
+        self._backend = self._make_backend(weights)
         self._restore_scores(Ensemble(self._start, nodes))
         self._rounds = BoostingLoop(plan, dataset.bins, objective, self._backend, exchange)
 
@@ -156,6 +156,20 @@ class Booster:
         schema = pa.unify_schemas([self._start.schema, training.schema])
         row = pa.table(self._start.columns + training.columns, schema=schema)
         return Parcel(row) if exchange.rank == 0 else None
+
+    def _make_backend(self, weights: Floats | None) -> Backend:
+        cache, dataset = self._cache, self._dataset
+        parts = self._plan, dataset, self._objective, weights, self._exchange, cache.pool
+        if cache.device == "cpu":
+            return CpuBackend(*parts)
+        if not all(isinstance(shard.columns, np.ndarray) for shard in dataset.shards.values()):
+            cache.notices.append("A sparse table is trained on the CPU. The model is the same.")
+            return CpuBackend(*parts)
+        from .backends.cuda.backend import CudaBackend
+
+        backend = CudaBackend(*parts, cache.device)
+        cache.notices.extend(backend.notices)
+        return backend
 
     def _check_weights(self, weights: Floats, compute_gradients: Callable[[], Derivatives]) -> None:
         """Refuse weights so small that no tree could split, such as those that sum to 1."""

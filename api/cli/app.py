@@ -77,6 +77,9 @@ ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A file that tr
 Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
 Log = Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")]
 Threads = Annotated[int | None, option("Threads per process. By default, the CPUs granted.")]
+Device = Annotated[
+    str | None, option("cuda or cuda:N, for trees on a GPU. Workers take cuda, or a list.")
+]
 Ops = Annotated[list[Path] | None, option("A file that registers custom ops.", metavar="FILE.py")]
 DropMissing = Annotated[
     bool, typer.Option("--drop-missing-labels", help="Leave out and count rows with no label.")
@@ -150,6 +153,7 @@ def train(
     by: By = None,
     drop_missing_labels: DropMissing = False,
     threads: Threads = None,
+    device: Device = None,
     log: Log = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
@@ -191,8 +195,8 @@ def train(
     inputs = [*data, *itertools.chain(*named.values()), *filter(None, [config])]
     check_destinations([out, log, run_flags.get("report")], inputs)
     run_flags |= {"valid": tables, "valid_fraction": valid_fraction, "split": split, "by": by}
-    run_flags |= {"log": log, "quiet": quiet}
-    with start_cluster(cluster_flags, threads, quiet) as cluster:
+    run_flags |= {"log": log, "quiet": quiet, "device": None if cluster_flags else device}
+    with start_cluster(cluster_flags, threads, device, quiet) as cluster:
         trained = training.train(
             data, model=settings, cluster=cluster, threads=threads, **columns, **run_flags
         )
@@ -251,6 +255,7 @@ def cv(
     ] = None,
     drop_missing_labels: DropMissing = False,
     threads: Threads = None,
+    device: Device = None,
     log: Log = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
@@ -271,7 +276,8 @@ def cv(
     columns |= {"label": _as_names(label), "offset": _as_names(columns.get("offset"))}
     run_flags |= {"folds": folds, "split": split, "by": by, "seed": seed or 0, "threads": threads}
     run_flags |= {"valid_fraction": valid_fraction, "drop_missing_labels": drop_missing_labels}
-    with start_cluster(cluster_flags, threads, quiet) as cluster:
+    run_flags["device"] = None if cluster_flags else device
+    with start_cluster(cluster_flags, threads, device, quiet) as cluster:
         result = cross_validate(
             data, model=settings, cluster=cluster, log=log, quiet=quiet, **columns, **run_flags
         )
@@ -314,6 +320,7 @@ def predict(
     offset: Columns = None,
     ops: Ops = None,
     threads: Threads = None,
+    device: Device = None,
     log: Log = None,
     quiet: Quiet = False,
     *,
@@ -331,8 +338,8 @@ def predict(
     check_destinations([out, log], [model, *data])
     with (
         ProgressLogger(log, "", quiet) as logger,
-        start_cluster(cluster_flags, threads, quiet) as cluster,
-        borrow_workers(cluster, threads, logger.say) as group,
+        start_cluster(cluster_flags, threads, device, quiet) as cluster,
+        borrow_workers(cluster, threads, logger.say, device=None if cluster else device) as group,
         exiting_on_sigterm(),  # So that the unfinished file is removed.
     ):
         driver = ScoringDriver(trained._packed, table, group, logger, keep=keep or (), raw=raw)

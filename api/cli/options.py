@@ -64,7 +64,7 @@ def to_table(paths: list[str], reading: Flags) -> list[Any]:
 
 
 def start_cluster(
-    flags: Flags, threads: int | None, quiet: bool
+    flags: Flags, threads: int | None, device: str | None, quiet: bool
 ) -> "AbstractContextManager[Cluster | None]":
     """Start the cluster that a command's flags ask for, if they ask for one."""
     if not flags:
@@ -78,6 +78,8 @@ def start_cluster(
         if not (match := re.fullmatch(r"(\d+)[-,:](\d+)", flags["ports"])):
             raise SettingError(f"--ports is a range such as 9000-9100, not {flags['ports']!r}")
         flags = flags | {"ports": tuple(map(int, match.groups()))}
+    if device is not None:
+        flags = flags | {"device": device.split(",") if "," in device else device}
     if not quiet:
         say(f"Starting {flags['workers']} worker(s) on {flags.get('address', 'a private Ray')}.")
     return Cluster(threads=threads, **flags)

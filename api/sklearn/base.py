@@ -119,6 +119,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             categorical=self.categorical,
             cluster=cluster,
             threads=self.threads,
+            device=getattr(self, "device", None),
             quiet=self.quiet,
         )
         return self

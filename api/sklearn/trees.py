@@ -23,6 +23,7 @@ class _Trees(Estimator):
     _settings_class = BoostedTrees
 
     max_depth: int | str | None = "auto"
+    device: str | None = None
 
     def _make_settings(self, objective: Any) -> BoostedTrees:
         keywords = self._list_keywords() | {"objective": objective}
@@ -44,7 +45,8 @@ class BoostedTreesClassifier(Classifier, _Trees):
     """Gradient-boosted trees for two or more classes.
 
     Its parameters are those of `stampflow.BoostedTrees`, and `valid_fraction`, `categorical`,
-    `threads` and `quiet` of `stampflow.train`. `max_depth="auto"` is 6, or with `max_leaves` none.
+    `threads`, `device` and `quiet` of `stampflow.train`. `max_depth="auto"` is 6, or with
+    `max_leaves` none.
     """
 
     expected_failed_checks: ClassVar[dict[str, str]] = {

@@ -31,6 +31,10 @@ class Placement:
     def count_free_cpus(self) -> int:
         return int(ray.available_resources().get("CPU", 0))
 
+    def count_gpus(self, resources: dict[str, float]) -> int:
+        """Return how many GPUs among Ray's resources, all or the free ones, workers can claim."""
+        return int(resources.get("GPU", 0))
+
     def make_options(self, slot: int, avoided_nodes: set[str]) -> dict[str, Any]:
         """Return Ray's options for the actor of a slot, on any node but these."""
         options: dict[str, Any] = {"num_cpus": self._threads, "scheduling_strategy": "SPREAD"}
@@ -75,6 +79,9 @@ class _GroupPlacement(Placement):
     def count_free_cpus(self) -> int:
         free = ray.available_resources().get(f"CPU_group_{self._group.id.hex()}", 0)
         return int(free + self._held)
+
+    def count_gpus(self, resources: dict[str, float]) -> int:
+        return int(resources.get(f"GPU_group_{self._group.id.hex()}", 0))
 
     def make_options(self, slot: int, avoided_nodes: set[str]) -> dict[str, Any]:
         claims = slot < sum(cpus // self._threads for cpus in self._free)

@@ -76,7 +76,11 @@ _LOG_FILTER = _RayLogFilter()
 class RayWorkerPool(WorkerPool):
     """The `WorkerPool` on Ray. An empty slot has a pending actor, which an autoscaler sees."""
 
-    def __init__(self, n_workers: int, min_workers: int, threads: int, timeout_s: float) -> None:
+    def __init__(
+        self, devices: Sequence[str], min_workers: int, threads: int, timeout_s: float
+    ) -> None:
+        """`devices` has "cpu" or "cuda" for each worker."""
+        n_workers, self._devices, self.has_gpus = len(devices), devices, "cuda" in devices
         self._min_workers, self._threads, self._timeout_s = min_workers, threads, timeout_s
         self._placement = choose_placement(n_workers, threads)
         self._slots = [_Slot(index) for index in range(n_workers)]
@@ -91,6 +95,8 @@ class RayWorkerPool(WorkerPool):
         """Start all the workers."""
         n_workers, threads = len(self._slots), self._threads
         n_free = self._placement.count_free_cpus()
+        if self.has_gpus:
+            self._wait_for_gpus(self._devices.count("cuda"))
         for slot in self._slots:
             self._request_worker(slot, slot.avoided_nodes)
         if not self._wait(self._is_full, self._timeout_s) and n_free < n_workers * threads:
@@ -100,6 +106,19 @@ class RayWorkerPool(WorkerPool):
             )
         if not self._wait(self._is_full, _START_DEADLINE_S):
             raise ClusterError(f"the workers did not start within {_START_DEADLINE_S:g} s")
+
+    def _wait_for_gpus(self, n_gpus: int) -> None:
+        count, place = self._placement.count_gpus, self._placement.name
+        need = f'{n_gpus} worker(s) with device="cuda" need {n_gpus} GPU(s)'
+        if (total := count(ray.cluster_resources())) < n_gpus:
+            raise ClusterError(
+                f"{need}, but {place} has {total}; ask for fewer, or list each worker's device"
+            )
+        if not self._wait(lambda: count(ray.available_resources()) >= n_gpus, self._timeout_s):
+            n_free = count(ray.available_resources())
+            raise ClusterError(
+                f"{need}, but only {n_free} were free in {place} for {self._timeout_s:g} s"
+            )
 
     def assign_ranks(self) -> tuple[RayActorGroup[Worker], Sequence[WorkerAddress]]:
         self._poll()
@@ -186,7 +205,9 @@ class RayWorkerPool(WorkerPool):
         """Start a candidate for a slot, on any node but these."""
         options = self._placement.make_options(slot.index, avoided_nodes)
         options["max_concurrency"] = _MAX_CONCURRENCY
-        actor = start_actor(options, self._threads, Worker, self._threads, True)
+        if (device := self._devices[slot.index]) == "cuda":
+            options["num_gpus"] = 1
+        actor = start_actor(options, self._threads, Worker, self._threads, True, None, device)
         slot.candidates[actor.get_address.remote()] = actor
 
     def _poll(self) -> int:

@@ -170,6 +170,10 @@ class ShardCache:
     #: What one fit keeps through a recovery that leaves the rank its shards, such as its scores.
     job_state: dict[str, Any] = field(default_factory=dict)
     rank: int = 0
+    #: Where trees do their work: "cpu", or a GPU that has passed its check.
+    device: str = "cpu"
+    #: What the user should be told of how that device is used.
+    notices: list[str] = field(default_factory=list)
 
 
 class OnWorkers(Protocol):

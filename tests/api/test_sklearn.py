@@ -81,7 +81,7 @@ def test_the_parameters_and_their_defaults_are_the_settings_own(kind, settings, 
     parameters, names = kind().get_params(), {f.name for f in dataclasses.fields(settings)}
     assert names - parameters.keys() == {"ndcg_at", *absent.split()}
     others = {"valid_fraction", "categorical", "threads", "quiet", "learning_rate"}
-    assert parameters.keys() - names <= others | {"split", "random_state", "callbacks"}
+    assert parameters.keys() - names <= others | {"split", "random_state", "callbacks", "device"}
     assert kind()._make_settings("auto") == settings()
 
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import special
 
 import stampflow as sf
-from stampflow.trees.backends.cpu import quantize
+from stampflow.trees.backends import precision
 from support import fit, for_label, make_table
 
 
@@ -65,7 +65,7 @@ def boost(x, y, w, settings):
 def test_the_same_trees_as_an_exhaustive_search(objective, sums, changes, monkeypatch):
     """Leaf values come from wide sums, so equal splits give nearly equal predictions."""
     if sums == "wide":
-        monkeypatch.setattr(quantize, "_WIDEST_PACKED_WEIGHTS", 0)
+        monkeypatch.setattr(precision, "_WIDEST_PACKED_WEIGHTS", 0)
     rng = np.random.default_rng(4)
     x = rng.integers(0, 9, (900, 5)).astype(float)
     x[:, :2][rng.random((900, 2)) < 0.15] = np.nan

@@ -7,6 +7,7 @@ from sklearn import datasets, metrics
 
 import stampflow as sf
 from stampflow.demo import split_flights
+from stampflow.trees.backends import precision
 from stampflow.trees.backends.cpu import quantize
 from support import fit
 
@@ -86,7 +87,7 @@ def test_outliers_and_skewed_weights_cost_nothing_beside_wide_sums(case, n_rows,
 
     def clean_error(*, force=None):
         if force is not None:
-            monkeypatch.setattr(quantize, "_WIDEST_PACKED_WEIGHTS", np.inf)
+            monkeypatch.setattr(precision, "_WIDEST_PACKED_WEIGHTS", np.inf)
             monkeypatch.setattr(quantize.Quantizer, "_is_too_coarse", lambda *_: force == "wide")
         settings = sf.BoostedTrees(rounds=60, learning_rate=0.3, l2=0.1)
         model = fit(x, y, settings, weight=weights, workers=2)

@@ -74,8 +74,9 @@ class BinMapper:
         if len(self.wide):
             _bin_wide_columns(values, source_rows, self.wide, start, columns)
 
-    def mark_unstable(self, values: Floats2, start: int, columns: Bytes2, marks: Bytes) -> None:
-        """After `transform`, mark each row with a value that float32 would put in another bin."""
+    def bin_block(self, values: Floats2, start: int, columns: Bytes2, marks: Bytes) -> None:
+        """`transform`, and mark each row with a value that float32 would put in another bin."""
+        self.transform(values, start, columns)
         _mark_unstable(values, self.edges, start, columns, marks)
 
     @functools.cached_property

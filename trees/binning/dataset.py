@@ -15,6 +15,7 @@ from ...objectives.base import Derivatives
 from ...tables.schema.schema import Feature
 from ...tables.shards.shard import Shard, ShardCache
 from ...tables.shards.sparse import SparseRows
+from ..devices import make_binner
 from ..settings import BoostedTrees
 from .bins import BinMapper, count_sample_rows, fit_bins
 from .categories import CategoryGroups, assign_folds, count_grouped, fit_groups
@@ -134,7 +135,7 @@ def load_dataset(
         if binned is None or binned.bins is not bins:
             binned = shard.prepared[CACHE_NAME] = None  # Free the old bins first.
             own_folds = folds if shard is train else None
-            binned = bin_shard(shard, features, key, bins, groups, own_folds)
+            binned = bin_shard(shard, features, key, bins, groups, own_folds, cache.device)
         shards[part] = shard.prepared[CACHE_NAME] = binned
     return BinnedDataset(bins, groups, row_ids, n_rows, shards)
 
@@ -146,17 +147,17 @@ def bin_shard(
     bins: BinMapper,
     groups: CategoryGroups,
     folds: Bytes | None,
+    device: str,
 ) -> BinnedShard:
     unstable = np.zeros(shard.n_rows, np.uint8)
     if shard.is_sparse(features):
         sparse = _bin_sparse_shard(features, shard, bins, unstable)
         return BinnedShard(key, bins, groups, sparse, folds, Counter(), unstable)
-    columns = bins.allocate(shard.n_rows)
+    columns, binner = bins.allocate(shard.n_rows), make_binner(bins, device)
 
     def bin_block(start: int, values: Floats2) -> None:
         groups.to_levels(values, folds, start)
-        bins.transform(values, start, columns)
-        bins.mark_unstable(values, start, columns, unstable)
+        binner.bin_block(values, start, columns, unstable)
 
     unseen = shard.stream(features, bin_block)
     return BinnedShard(key, bins, groups, columns, folds, unseen, unstable)

@@ -11,8 +11,6 @@ int64 to itself. Leaf values always come from wide sums. Histograms use them whe
 round the signal away.
 """
 
-import math
-
 import numpy as np
 
 from ....accumulators.exchange import Exchange
@@ -23,19 +21,9 @@ from ....core.cpu.threads import ThreadPool
 from ....core.hashing import hash32
 from ....objectives.base import Derivatives
 from ..base import Scale
+from ..precision import Precision
 
-_PACKED_BITS = 15
-#: The lightest rows would be left with fewer than five bits by weights that span more than this.
-_WIDEST_PACKED_WEIGHTS = 1000.0
-#: Packing is too coarse if this share of the rows have gradients within 8 steps of each other.
-_CROWDED_SHARE = 0.1
 TASK_ROWS = 8192
-
-
-def _fit_scale(derivatives: Derivatives, bits: int) -> Scale:
-    """Return the scale that takes the largest gradient and hessian to just below 2**bits."""
-    exponents = [bits - math.frexp(max(peaks))[1] for peaks in derivatives.peaks.T.tolist()]
-    return Scale(2.0 ** min(exponents[0], 500), 2.0 ** min(exponents[1], 500))
 
 
 class Quantizer:
@@ -51,16 +39,9 @@ class Quantizer:
         pool: ThreadPool,
     ) -> None:
         """`has_outliers` says that the loss does not bound the gradients."""
-        self._first_id, self._n_rows = row_ids.start, n_rows
-        self._wide_bits = min(50, 62 - n_rows.bit_length())
-        self._has_outliers = has_outliers
-        self._exchange, self._pool = exchange, pool
+        self._first_id, self._has_outliers, self._pool = row_ids.start, has_outliers, pool
+        self._precision = Precision(n_rows, weights, exchange)
         self._values = np.empty((1, len(row_ids)), np.int64)
-        self._always_wide = False
-        if weights is not None:
-            extremes = np.array([weights.max(initial=0.0), -weights.min(initial=np.inf)])
-            heaviest, negated_lightest = exchange.max(extremes)
-            self._always_wide = heaviest > _WIDEST_PACKED_WEIGHTS * -negated_lightest
 
     def quantize(self, derivatives: Derivatives, key: int) -> tuple[Ints2, Scale]:
         """Round the derivatives of one tree's outputs. The result is valid until the next call.
@@ -69,12 +50,13 @@ class Quantizer:
         """
         gradients, hessians = derivatives.gradients, derivatives.hessians
         self._derivatives, (n_outputs, n_rows) = derivatives, gradients.shape
-        if not self._always_wide and n_outputs == 1:
-            scale, packed = _fit_scale(derivatives, _PACKED_BITS), self._values[0]
+        if self._precision.may_pack and n_outputs == 1:
+            scale = self._precision.fit_scale(derivatives.peaks, is_packed=True)
+            packed = self._values[0]
             self._pool.run(_pack, gradients[0], hessians[0], *scale, key, self._first_id, packed)
             if not self._is_too_coarse(packed):
                 return self._values[:1], scale
-        scale = _fit_scale(derivatives, self._wide_bits)
+        scale = self._precision.fit_scale(derivatives.peaks, is_packed=False)
         if len(self._values) == 1:
             self._values = np.empty((n_outputs + len(hessians), n_rows), np.int64)
         self._pool.run(_widen, gradients, scale.gradient, self._values[:n_outputs])
@@ -84,7 +66,7 @@ class Quantizer:
     def sum_leaves(self, quantized: Ints2, leaf_ids: Indices, n_leaves: int) -> tuple[Ints2, Scale]:
         """`Backend.sum_leaves`. A row that is in no leaf has the id `n_leaves`."""
         n_channels, derivatives = len(quantized), self._derivatives
-        scale = _fit_scale(derivatives, self._wide_bits)
+        scale = self._precision.fit_scale(derivatives.peaks, is_packed=False)
         sums = np.zeros((self._pool.threads, n_leaves + 1, max(2, n_channels)), np.int64)
         if n_channels == 1:
             gradients, hessians = derivatives.gradients[0], derivatives.hessians[0]
@@ -94,17 +76,11 @@ class Quantizer:
         return sums.sum(axis=0)[:-1], scale
 
     def _is_too_coarse(self, packed: Ints) -> bool:
-        """Whether many gradients were rounded to nearly one value.
-
-        That value need not be 0: an outlier also drags the starting score away from all other rows.
-        """
         if not self._has_outliers:
             return False
         counts = np.zeros((self._pool.threads, 256), np.int64)
         self._pool.run(_count_gradients, packed, counts)
-        total = self._exchange.sum(counts.sum(axis=0))
-        most = max((total[1:] + total[:-1]).max(), total[0] + total[-1])
-        return bool(most > _CROWDED_SHARE * self._n_rows)
+        return self._precision.is_too_coarse(counts.sum(axis=0))
 
 
 @kernel

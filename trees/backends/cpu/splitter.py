@@ -16,7 +16,7 @@ L1, L2, MIN_HESSIAN, MIN_GAIN, MIN_ROWS, N_CUTS, KEY = range(7)
 #: The columns of a search's `features`, which has a row for each that this rank owns.
 FEATURE_ID, OFFSET, BIN_COUNT, IS_CATEGORICAL, DIRECTION = range(5)
 #: A gain below this share of the node's score is rounding error.
-_NOISE = 2.0**-40
+NOISE = 2.0**-40
 #: A category is ordered as if it had this many more rows with a gradient of 0. That keeps
 #: rare ones away from the ends of the order, where they would be cut off and overfitted.
 PRIOR_ROWS = 50.0
@@ -92,7 +92,7 @@ class Splitter:
 @inline
 def update_gain(gain: float, node_score: float, min_gain: float, split: Ints) -> bool:
     """If `gain` is large enough and beats that of `split`, write it there and return True."""
-    if gain > max(min_gain, abs(node_score) * _NOISE, bits_to_float(split[GAIN])):
+    if gain > max(min_gain, abs(node_score) * NOISE, bits_to_float(split[GAIN])):
         split[GAIN] = float_to_bits(gain)
         return True
     return False
