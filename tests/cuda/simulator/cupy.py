@@ -72,6 +72,14 @@ def launch(library, name, grid, block, arguments):
     assert not fault, f"{name}: {fault.decode()}"
 
 
+def _fail_if_broken():
+    """While this file exists, launches fail. If it is empty, one does."""
+    if "SIMULATED_FAULT" in os.environ and (fault := Path(os.environ["SIMULATED_FAULT"])).exists():
+        if not fault.read_text():
+            fault.unlink()
+        raise CUDARuntimeError("cudaErrorECCUncorrectable")
+
+
 class RawModule:
     def __init__(self, code, *, options):
         assert "--fmad=false" in options
@@ -82,6 +90,7 @@ class RawModule:
 
         def call(grid, block, args):
             assert _local.device == device
+            _fail_if_broken()
             state.before_launch(name)
             calls[name] += 1
             calls_by_device[device] += 1
@@ -90,20 +99,37 @@ class RawModule:
         return call
 
 
-class Memory:
+class MemoryPointer:
     def __init__(self, size):
-        if size > state.memory - state.used:
-            raise MemoryError
         self.ptr = _call(build(read_source()).sim_malloc, size) if size else 0
+
+
+class MemoryPool:
+    """Like CuPy's, it keeps what is freed until it is told otherwise, even once it is garbage."""
+
+    def __init__(self):
+        self._idle = 0
+
+    def malloc(self, size):
         with _lock:
-            state.used += size
-        weakref.finalize(self, _free, self.ptr, size)
+            reused = min(size, self._idle)
+            if size - reused > state.memory - state.used:
+                raise MemoryError
+            self._idle -= reused
+            state.used += size - reused
+        pointer = MemoryPointer(size)
+        weakref.finalize(pointer, self._free, pointer.ptr, size)
+        return pointer
 
+    def _free(self, address, size):
+        with _lock:
+            self._idle += size
+            _call(build(read_source()).sim_free, address)
 
-def _free(address, size):
-    with _lock:
-        state.used -= size
-        _call(build(read_source()).sim_free, address)
+    def free_all_blocks(self):
+        assert _local.device is not None
+        with _lock:
+            state.used, self._idle = state.used - self._idle, 0
 
 
 def _copy(dst, src, size, kind, stream):
@@ -120,11 +146,6 @@ def _fill(ptr, value, size, stream):
 
 @contextlib.contextmanager
 def _use_device(index):
-    # While this file exists, the GPU fails. If it is empty, it does so once.
-    if "SIMULATED_FAULT" in os.environ and (fault := Path(os.environ["SIMULATED_FAULT"])).exists():
-        if not fault.read_text():
-            fault.unlink()
-        raise CUDARuntimeError("cudaErrorECCUncorrectable")
     before, _local.device = getattr(_local, "device", None), index
     try:
         yield
@@ -134,7 +155,7 @@ def _use_device(index):
 
 cuda = SimpleNamespace(
     Device=_use_device,
-    MemoryPool=lambda: SimpleNamespace(malloc=Memory, free_all_blocks=lambda: None),
+    MemoryPool=MemoryPool,
     get_current_stream=lambda: SimpleNamespace(ptr=0),
     compiler=SimpleNamespace(CompileException=subprocess.CalledProcessError),
     driver=SimpleNamespace(CUDADriverError=CUDARuntimeError),

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import math
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,10 +28,17 @@ _INSTALL = "pip install 'stampflow[cuda]'"
 
 
 @dataclass(frozen=True, eq=False)
+class _Allocation:
+    """What the views of one array share. Its memory is held for as long as this lives."""
+
+    device: "Device"
+
+
+@dataclass(frozen=True, eq=False)
 class DeviceArray:
     """A C-contiguous array in a GPU's memory, which is freed with its last view."""
 
-    memory: Any
+    allocation: _Allocation
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -70,6 +78,9 @@ class Device:
         self._errors = self._runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError
         self._check_index()
         self._pool = self._cuda.MemoryPool()
+        self._pointers: dict[int, Any] = {}
+        held = self._cuda, self._index, self._pool, self._pointers
+        weakref.finalize(self, _empty_pool, *held).atexit = False
 
     def _check_index(self) -> None:
         try:
@@ -120,10 +131,12 @@ class Device:
         n_bytes = int(math.prod(shape)) * np.dtype(dtype).itemsize
         with self._using():
             try:
-                memory = self._pool.malloc(n_bytes)
+                pointer = self._pool.malloc(n_bytes)
             except MemoryError:
                 raise self._describe_shortage(n_bytes, "the next buffer") from None
-        return DeviceArray(memory, memory.ptr, tuple(map(int, shape)), np.dtype(dtype))
+        self._pointers[id(pointer)], allocation = pointer, _Allocation(self)
+        weakref.finalize(allocation, self._pointers.pop, id(pointer), None).atexit = False
+        return DeviceArray(allocation, pointer.ptr, tuple(map(int, shape)), np.dtype(dtype))
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
         if (array := self.empty(shape, dtype)).nbytes:
@@ -181,6 +194,13 @@ class Device:
         with self._using():
             function = _load_kernel(self._cupy, self._index, kernel, self._errors)
             function(tuple(map(int, grid)), (THREADS,), tuple(words))
+
+
+def _empty_pool(cuda: Any, index: int, pool: Any, pointers: dict[int, Any]) -> None:
+    """Give all of a pool's memory back, which CuPy does not do when a pool becomes garbage."""
+    pointers.clear()
+    with contextlib.suppress(cuda.runtime.CUDARuntimeError), cuda.Device(index):
+        pool.free_all_blocks()
 
 
 def _to_word(argument: Any) -> np.generic:
