@@ -10,7 +10,7 @@ import stampflow as sf
 from stampflow.actors.calls import LocalActorGroup
 from stampflow.actors.mesh import WorkerAddress
 from stampflow.actors.worker import Worker
-from stampflow.cluster.worker_group import WorkerGroup
+from stampflow.cluster.worker_group import WorkerGroup, WorkerPool
 from support import SAMPLED
 
 LINK_FAULTS = ("drop", "repeat", "delay", "stale", "cut", "crash")
@@ -104,7 +104,7 @@ class FaultyWorker(Worker):
             raise sf.WorkerLostError(f"worker {self._rank} died", self._rank) from None
 
 
-class FaultyPool:
+class FaultyPool(WorkerPool):
     """A slot that is emptied may stay empty for a few commits, or for good."""
 
     def __init__(self, size, schedule, waits=(0, 0, 1, 99)):
