@@ -67,7 +67,7 @@ def compare_with_torch(module, *inputs, keywords=None, backend="numpy", toleranc
 
     def check(actual, expected, name):
         expected = expected.detach().numpy()
-        limit = tolerance * max(np.abs(expected).max(), 1)
+        limit = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=1)
         np.testing.assert_allclose(actual, expected, 0, limit, err_msg=name)
 
     for is_train in False, True:

@@ -4,7 +4,7 @@ Needs `torch` and `transformers`. Arguments name the models, and `compile` adds 
 """
 
 import copy
-import runpy
+import importlib
 import statistics
 import sys
 import time
@@ -21,7 +21,8 @@ sys.path.remove(str(Path(__file__).resolve().parent))
 
 
 def make_gpt():
-    gpt = runpy.run_path(Path(__file__).parents[2] / "examples" / "char_gpt.py")["GPT"]
+    sys.path.append(str(Path(__file__).parents[2] / "examples"))
+    gpt = importlib.import_module("char_gpt").GPT
     return gpt(128, n_layers=4, context=128), *torch.randint(128, (2, 16, 128))
 
 
