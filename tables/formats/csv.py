@@ -13,7 +13,7 @@ import pyarrow.csv
 
 from ...core.errors import DataError
 from ..limits import MAX_LINE_BYTES, TOO_LONG
-from ..schema.column_stats import profile_strings, shift_rows
+from ..schema.column_stats import profile_fields, shift_rows
 from ..schema.kinds import ColumnStats
 from ..shards.batch import to_one_array
 from . import csv_cuts
@@ -65,8 +65,8 @@ class CsvChunk(FileChunk):
                 columns = dict(zip(parsed, map(to_one_array, table.columns), strict=False))
                 if save is not None:
                     save(n_rows, columns)
-                for name in names:
-                    found = profile_strings(file.name, columns[name], file.options.missing)
+                fields = {name: columns[name] for name in names}
+                for name, found in profile_fields(file.name, fields, file.options.missing).items():
                     stats[name] += shift_rows(found, n_rows)
                 warnings |= {
                     f"column {position + 1} has no name, and is left out"
@@ -107,15 +107,16 @@ class CsvChunk(FileChunk):
         return self._read_blocks()
 
     def _read_blocks(self) -> Iterator[bytes]:
+        chunk_bytes = _widen(CHUNK_BYTES, len(self.header))
         with self.text.open() as stream:
             if self.stop is not None:
-                if self.stop - self.start > MAX_LINE_BYTES + CHUNK_BYTES + 2:
+                if self.stop - self.start > MAX_LINE_BYTES + chunk_bytes + 2:
                     raise BadRowError(0, f"it or a later row never ends: {TOO_LONG}; check quotes")
                 before = stream.read_at(1, self.start - 1) if self.start else b""
                 yield _join_line_end(before, stream.read_at(self.stop - self.start, self.start))
                 return
             before, rest = stream.read(self.start)[-1:], b""
-            while more := stream.read(CHUNK_BYTES):
+            while more := stream.read(chunk_bytes):
                 data, before = rest + more if rest else _join_line_end(before, more), more[-1:]
                 length, _ = csv_cuts.whole_records(data, self.dialect)
                 yield data[:length]
@@ -169,6 +170,11 @@ class CsvChunk(FileChunk):
         )
 
 
+def _widen(chunk_bytes: int, n_columns: int) -> int:
+    """Each column of a chunk has a cost of its own, so a wide table gets larger chunks."""
+    return chunk_bytes * min(4, 1 + n_columns // 1000)
+
+
 def _check_no_header(table: pa.Table, names: Sequence[str]) -> None:
     """Refuse a row that repeats the header, as one in files that were joined does."""
     if len(names) > 1 and pc.index(table[0], names[0]).as_py() >= 0:
@@ -209,6 +215,7 @@ def _read_fields(block: bytes, delimiter: str, n_fields: int, wanted: list[str])
 def open_csv(text: Text, wanted: Set[str], chunk_bytes: int) -> Source:
     """Read the first lines. The chunks are plain byte ranges until `align_chunks` has seen them."""
     layout = find_layout(text, wanted)
+    chunk_bytes = _widen(chunk_bytes, len(layout.names))
     ranges = text.cut(layout.start, chunk_bytes) if layout.names else []
     if ranges and text.file.options.skip_footer:
         ranges = [(layout.start, None)]

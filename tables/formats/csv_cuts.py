@@ -56,6 +56,8 @@ def _transitions(dialect: Dialect) -> Bytes2:
 
 
 def scan(data: bytes, dialect: Dialect) -> Scan:
+    if b'"' not in data:  # Only a quote makes one line bear on the next.
+        data = data[: data.find(b"\n") + 1] + data[data.rfind(b"\n") + 1 :]
     ends, firsts = np.arange(len(_STATES)), np.empty(len(_STATES), np.int64)
     _scan(np.frombuffer(data, np.uint8), _transitions(dialect), ends, firsts)
     return Scan(tuple(ends.tolist()), tuple(firsts.tolist()))

@@ -2,16 +2,19 @@
 
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...core.cpu.jit import Array
 from ..formats.arrays import decode
 from . import dates, numerals
-from .column_format import trim_and_nullify
+from .column_format import BLANKS, trim_and_nullify
 from .kinds import FEW_WORDS, ColumnStats, Kind, Notation, is_binary, is_text, profile_type
+from .stacking import group_columns, stack_columns
 
 _HEAD = 64
 _UNIT = r"(\p{Sc}|%|\p{Z}\pL{1,3})?"
@@ -32,22 +35,53 @@ _PATTERNS = [
 _MAYBE = r"(?i)[0-9\x{660}-\x{669}\x{ff10}-\x{ff19}]|^[-+]?(inf|true|false)"
 _MAYBE_DATE = re.compile(r"(?i)\d[-/.]\d\d?[-/.]\d|\d{4}|[a-z]\W+\d.*\d\d\b|^\s*\d\d?:\d\d")
 _DATE = f"(?i)^({'|'.join(re.sub(r'[?]P<[a-z_]+>', '', p) for p in dates.PATTERNS.values())})$"
+_PLAIN = re.compile(r" *[-+]?\d*\.?\d*([eE][-+]?\d+)? *")
 #: A plain number that could not be a whole one with a point between its thousands.
 _SURE_POINT = r"\.(\d{0,2}$|\d{4}|\d*[eE])|(^[-+]?(0\d*)?|\d{4})\."
+
+
+def profile_fields(
+    source: str, columns: Mapping[str, pa.Array], missing: Sequence[str] | None
+) -> dict[str, list[ColumnStats]]:
+    """`profile_strings` for each of a block's columns. Those of numbers are parsed together."""
+    n_rows = max(map(len, columns.values()), default=0)
+    names = [n for n, x in columns.items() if n_rows and _may_be_plain(x[0].as_py(), missing)]
+    found: dict[str, list[ColumnStats]] = {}
+    for group in group_columns(names, n_rows):
+        if len(group) > 1:
+            strings, numbers = _parse_plain(stack_columns([columns[n] for n in group]), missing)
+            if numbers is not None:
+                stats = _profile_plain_numbers(source, strings, numbers.reshape(-1, n_rows))
+                found.update(zip(group, stats, strict=True))
+    return {
+        name: found[name] if name in found else profile_strings(source, strings, missing)
+        for name, strings in columns.items()
+    }
+
+
+def _may_be_plain(field: str | None, missing: Sequence[str] | None) -> bool:
+    is_blank = not field or field.lower() in BLANKS or field in (missing or ())
+    return is_blank or bool(_PLAIN.fullmatch(field or ""))
+
+
+def _parse_plain(strings: pa.Array, missing: Sequence[str] | None) -> tuple[pa.Array, Array | None]:
+    """Return the strings, trimmed if need be, and their numbers if all are plain or missing."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        return strings, numerals.parse_plain(strings).to_numpy(zero_copy_only=False)
+    trimmed = trim_and_nullify(strings, missing)
+    with contextlib.suppress(pa.ArrowInvalid):
+        return trimmed, numerals.parse_plain(trimmed).to_numpy(zero_copy_only=False)
+    return trimmed, None
 
 
 def profile_strings(
     source: str, strings: pa.Array, missing: Sequence[str] | None
 ) -> list[ColumnStats]:
     """Return the evidence of raw fields: the count and the first of each kind and form."""
-    try:
-        return _profile_plain_numbers(source, strings, numerals.parse_plain(strings))
-    except pa.ArrowInvalid:
-        trimmed = trim_and_nullify(strings, missing)
-    try:
-        return _profile_plain_numbers(source, trimmed, numerals.parse_plain(trimmed))
-    except pa.ArrowInvalid:
-        encoded = trimmed.dictionary_encode()
+    trimmed, numbers = _parse_plain(strings, missing)
+    if numbers is not None:
+        return next(_profile_plain_numbers(source, trimmed, numbers[None])) if len(numbers) else []
+    encoded = trimmed.dictionary_encode()
     distinct, stats = encoded.dictionary, []
 
     def record(kind: Kind, notation: Notation, matches_form: pa.Array) -> None:
@@ -73,24 +107,49 @@ def profile_strings(
     return stats
 
 
-def _profile_plain_numbers(source: str, strings: pa.Array, numbers: pa.Array) -> list[ColumnStats]:
-    """Return one `ColumnStats`, with the value that best shows the decimal mark."""
-    is_number = pc.invert(pc.is_nan(numbers))
-    if not (count := pc.sum(is_number).as_py()):
-        return []
-    notation, row = Notation.CLEAR, pc.index(is_number, True).as_py()
-    if re.search(_SURE_POINT, strings[row].as_py()):
-        notation = Notation.POINT
-    elif b"." in strings.buffers()[2].to_pybytes():
-        index = _find(strings[:_HEAD], _SURE_POINT)
-        if index >= 0 or (index := _find(strings, _SURE_POINT)) >= 0:
-            notation, row = Notation.POINT, index
-        elif (index := _find(strings, r"\.")) >= 0:
-            notation, row = Notation.POINT_OR_GROUP, index
-    value = strings[row].as_py()[:60]
-    total = pc.sum(numbers).as_py()
-    stats = ColumnStats(Kind.NUMBER, count, source, value, row, notation=notation, total=total)
-    return [_with_range(stats, numbers, is_whole=notation is Notation.CLEAR)]
+def _profile_plain_numbers(
+    source: str, strings: pa.Array, numbers: Array
+) -> Iterator[list[ColumnStats]]:
+    """Yield the evidence of each of (columns, rows) numbers, whose strings lie end to end.
+
+    It is one `ColumnStats`, with the value that best shows the decimal mark.
+    """
+    is_number, n_rows = numbers == numbers, numbers.shape[1]
+    counts, rows = np.count_nonzero(is_number, 1).tolist(), is_number.argmax(1).tolist()
+    with np.errstate(all="ignore"):
+        totals = np.where(is_number, numbers, 0).sum(1).tolist()
+    lows, highs = np.fmin.reduce(numbers, 1).tolist(), np.fmax.reduce(numbers, 1).tolist()
+    for i, (count, row) in enumerate(zip(counts, rows, strict=True)):
+        if not count:
+            yield []
+            continue
+        notation, value = Notation.POINT, strings[i * n_rows + row].as_py()
+        if not re.search(_SURE_POINT, value):
+            column = strings[i * n_rows : (i + 1) * n_rows]
+            notation, row = _find_point(column) or (Notation.CLEAR, row)
+            value = column[row].as_py()
+        stats = ColumnStats(
+            Kind.NUMBER, count, source, value[:60], row, notation=notation, total=totals[i]
+        )
+        is_whole = notation is Notation.CLEAR
+        has_range = is_whole or lows[i] == highs[i]
+        yield [stats.with_range(lows[i], highs[i], is_whole=is_whole) if has_range else stats]
+
+
+def _find_point(strings: pa.Array) -> tuple[Notation, int] | None:
+    """Return the form and the row of the first sure decimal point, or else of any point."""
+    _, offsets, data = strings.buffers()
+    ends = np.frombuffer(offsets, np.int32 if strings.type == pa.string() else np.int64)
+    start, stop = ends[strings.offset], ends[strings.offset + len(strings)]
+    if b"." not in data[start:stop].to_pybytes():
+        return None
+    for row, value in enumerate(strings[:_HEAD]):  # Arrow compiles a pattern anew for each call.
+        if re.search(_SURE_POINT, value.as_py() or ""):
+            return Notation.POINT, row
+    for notation, pattern in (Notation.POINT, _SURE_POINT), (Notation.POINT_OR_GROUP, r"\."):
+        if (row := _find(strings, pattern)) >= 0:
+            return notation, row
+    return None
 
 
 def _find(strings: pa.Array, pattern: str) -> int:
@@ -148,4 +207,4 @@ def profile_typed(source: str, column: pa.Array | pa.ChunkedArray) -> list[Colum
 
 def shift_rows(stats: Sequence[ColumnStats], n_rows: int) -> list[ColumnStats]:
     """Return evidence whose rows count from `n_rows` earlier."""
-    return [s if s.row is None else replace(s, row=n_rows + s.row) for s in stats]
+    return [s if s.row is None or not n_rows else replace(s, row=n_rows + s.row) for s in stats]

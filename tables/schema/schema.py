@@ -1,6 +1,7 @@
 """The schema that a model is trained with, and reads every later table by."""
 
 import functools
+import itertools
 import math
 import unicodedata
 from collections import Counter
@@ -216,10 +217,15 @@ def encode_features(features: Sequence[Feature], batch: Batch) -> tuple[Floats2,
     if isinstance(matrix, np.ndarray) and matrix.dtype.kind == "f" and is_plain:
         _transpose(matrix, [batch.positions[feature.name] for feature in features], out)
         return out, unseen
-    start = 0
-    for feature in features:
-        out[start : start + feature.size], unseen[feature.name] = feature.encode(batch)
-        start += feature.size
+    starts = list(itertools.accumulate((feature.size for feature in features), initial=0))
+    pending = dict(zip(starts, features, strict=False))
+    numbers = {at: f.name for at, f in pending.items() if f.kind is Kind.NUMBER and not f.dtype}
+    for places, values in batch.stack_numbers(numbers):
+        out[places] = values
+        for at in places:
+            del pending[at]
+    for at, feature in pending.items():
+        out[at : at + feature.size], unseen[feature.name] = feature.encode(batch)
     return out, +unseen
 
 

@@ -1,8 +1,10 @@
 """A run of rows from one source, and the reading of its columns as numbers or as categories."""
 
+import contextlib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
@@ -10,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...core.cpu.jit import Array, Floats
+from ...core.cpu.jit import Array, Floats, Floats2
 from ...core.errors import DataError
 from ..formats.arrays import decode, to_arrow
 from ..formats.read_options import name_option
@@ -18,9 +20,11 @@ from ..schema.column_format import MISSING_WORDS, PLAIN, ColumnFormat, parse
 from ..schema.identity import spell
 from ..schema.kinds import Kind, advise_missing, find_shape, is_text, kind_of_type
 from ..schema.numerals import GAPS
+from ..schema.stacking import group_columns, stack_columns
 from .sparse import SparseRows
 
 _EXACT_INTEGERS = 2.0**53
+_STACKED_TYPES = {pa.type_for_alias(x).id for x in ("string", "double", "float", "int64", "int32")}
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
@@ -117,6 +121,25 @@ class Batch:
             is_missing = np.isin(values, np.array(column_format.missing_numbers, narrow))
             return np.where(is_missing, np.nan, values)
         return values
+
+    def stack_numbers(self, names: Mapping[int, str]) -> Iterator[tuple[Sequence[int], Floats2]]:
+        """Read short columns of one type and format together. Yield their keys and their numbers.
+
+        The rest are left to `numbers`, and so is any stack with a value that it must refuse.
+        """
+        alike: dict[tuple[int, ColumnFormat], list[int]] = defaultdict(list)
+        for key, name in names.items():
+            if name in self.columns and (type_id := self.columns[name].type.id) in _STACKED_TYPES:
+                alike[type_id, self.column_formats.get(name, PLAIN)].append(key)
+        for (_, column_format), keys in alike.items():
+            for group in group_columns(keys, len(self)):
+                if len(group) == 1:
+                    continue
+                columns = {"": stack_columns([self.columns[names[key]] for key in group])}
+                rows = np.broadcast_to(0, len(columns[""]))
+                stack = Batch(self.source, rows, columns, column_formats={"": column_format})
+                with contextlib.suppress(DataError):
+                    yield group, stack.numbers("", Kind.NUMBER).reshape(len(group), len(self))
 
     def tensors(self, name: str, shape: tuple[int, ...]) -> Array:
         """Return a tensor column as float64 of shape (rows, elements), with NaN for missing."""

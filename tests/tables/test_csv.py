@@ -163,3 +163,26 @@ def test_an_empty_line_is_a_row_in_a_file_of_one_column(tmp_path, monkeypatch, c
     for chunk_bytes in range(1, 24):
         monkeypatch.setattr(csv, "CHUNK_BYTES", chunk_bytes)
         assert read_rows(tmp_path / "t.csv", 2) == (["x"], list(enumerate([v] for v in values)))
+
+
+def test_short_columns_that_are_parsed_together_read_as_each_does_alone(tmp_path, monkeypatch):
+    rng = random.Random(0)
+    forms = [["1", "-7", ""], ["0.5", "2", "NA"], ["1.234", "5"], ["3"], [""], [" 2.5", "1e3"]]
+    forms += [["nan", "2.25", "inf"], ["1", "a", "b", "c", "d", "e"], ["7", '"1,234.5"']]
+    columns = {f"c{i}": rng.choices(forms[i // 3], k=40) for i in range(3 * len(forms))}
+    columns["y"] = [str(rng.random()) for _ in range(40)]
+    lines = [",".join(row) for row in (columns, *zip(*columns.values(), strict=True))]
+    (path := tmp_path / "wide.csv").write_text("\n".join(lines))
+    (bad := tmp_path / "bad.csv").write_text("\n".join([*lines, "1,x" + "," * (len(columns) - 2)]))
+    results = []
+    for n_cells in 1, 120, 1 << 16:
+        monkeypatch.setattr("stampflow.tables.schema.stacking._STACK_CELLS", n_cells)
+        with ThreadPool(1) as pool:
+            index = index_table(open_sources(path, pool.map), list(columns), Scanner(pool.map))
+        model = sf.train(path, "y", sf.BoostedTrees(rounds=0), quiet=True)
+        values = model._read_features(path, 1)
+        results.append((index.stats, model.fingerprint, values.tobytes()))
+        with pytest.raises(sf.DataError, match="column 'c1', row 41: 'x' is not a number"):
+            model.predict(bad)
+    assert results[0] == results[1] == results[2]
+    assert values[6].tolist() == list(map(float, columns["c6"]))
