@@ -189,22 +189,10 @@ class Model:
         return _by_rows(model._score_table(data, offset, threads))
 
     def _compute_output(self, data: Any, name: str, offset: Any, threads: int | None) -> Array:
-        network: Any = self._learned
-        if network.family != "network" or offset is not None:
-            raise SettingError("only a network has named outputs, and they take no offset")
-        features, threads = network.list_features(name), resolve_threads(threads)
-        schema = dataclasses.replace(self._schema, features=tuple(features), offsets=())
-        names, blocks = {feature.name for feature in features}, list[Array]()
-
-        def compute(_start: int, values: Floats2) -> None:
-            blocks.append(network.compute(name, values, names, threads))
-
+        network, schema = self._packed.select_output(name, offset)
         with _thread_pool(1) as pool:  # The graph has the threads.
             shard, _ = _open(unwrap_table(data, None).data, None, schema, pool)
-            unseen = shard.stream(features, compute, finite=True)
-            if not blocks:
-                compute(0, np.empty((sum(feature.size for feature in features), 0)))
-        return _report_unseen(blocks[0] if len(blocks) == 1 else np.concatenate(blocks), unseen)
+            return _report_unseen(*network.compute(name, shard, resolve_threads(threads)))
 
     def to_torch(self, module: _Result) -> _Result:
         """Write the weights and buffers into a module like the one imported, and return it."""

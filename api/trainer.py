@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 from typing import Any, Self
 
 from .actors.families import find_family
 from .cluster import Cluster
-from .cluster.loading import DataLoader, read_batch
+from .cluster.loading import DataLoader, LoadedData, read_batch
 from .cluster.stepping import StepDriver
+from .cluster.worker_group import JobProxy
 from .core.checks import check_integer
 from .core.cpu.threads import ThreadPool
 from .core.errors import SettingError
@@ -39,6 +41,7 @@ class Trainer:
     Args:
         model: A `Network` or an `MLP`. Its `epochs` and `batch_size` are not used.
         label: The name of a column of each batch, a list of names, or None.
+        weight: The name of a column of weights. A step's loss is its batch's weighted mean.
         steps: The steps over which a `Cosine` rate falls.
         cluster, threads, init_model, quiet: As for `train`.
     """
@@ -48,6 +51,7 @@ class Trainer:
         model: Network | MLP,
         label: Any = None,
         *,
+        weight: str | None = None,
         cluster: Cluster | None = None,
         threads: int | None = None,
         steps: int | None = None,
@@ -72,7 +76,9 @@ class Trainer:
         if self._initial is not None:
             check_init_model(self._initial, model)
             find_family(model.family).check_job(model, self._initial.settings)
-        self._settings, self._label = model, label
+        if not isinstance(weight, str | None):
+            raise SettingError(f"weight must name a column of each batch, not {weight!r:.80}")
+        self._settings, self._label, self._weight = model, label, weight
         self._steps, self._n_rows, self._loss = 0, 0, math.nan
         self._driver: StepDriver | None = None
         self._is_closed = self._has_warned = False
@@ -95,7 +101,7 @@ class Trainer:
         weight has changed, and training can go on with another batch.
         """
         self._check_open()
-        table = TableSpec(batch, self._label)
+        table = TableSpec(batch, self._label, self._weight)
         driver = self._driver = self._driver or self._start(table)
         shard = read_batch(table, self._schema, self._pool)
         fields, unseen = encode_batch(self._strategy.traced, shard)
@@ -139,16 +145,17 @@ class Trainer:
             borrow_workers(None, 1, logger.say, limits_libraries=False) as local,
             local.job() as job,
         ):
-            loaded = DataLoader(data, self._settings, logger, initial).load(job)
-            self._schema, n_rows = loaded.schema, loaded.label_stats["train"].n_rows
-            check_target(self._settings, self._schema.target)
-            changes: dict[str, Any] = {"holdout": 0.0} if isinstance(self._settings, MLP) else {}
-            size = max(n_rows, self._settings.micro_batches or 1)
-            settings = dataclasses.replace(self._settings, epochs=1, batch_size=size, **changes)
-            network: Any = initial and initial.model
-            self._strategy = NetworkStrategy(
-                settings, network, self._schema, size, job.on_workers, logger
-            )
+            loader = DataLoader(data, self._settings, logger, initial)
+            loaded, self._strategy = loader.load_for(job, functools.partial(self._plan, job))
+        self._schema = loaded.schema
         driver = StepDriver(self._workers, logger, self._strategy, self._schema, self._horizon)
         self._stack.callback(driver.close)
         return driver
+
+    def _plan(self, job: JobProxy, loaded: LoadedData) -> NetworkStrategy:
+        check_target(self._settings, loaded.schema.target)
+        changes: dict[str, Any] = {"holdout": 0.0} if isinstance(self._settings, MLP) else {}
+        size = max(loaded.label_stats["train"].n_rows, self._settings.micro_batches or 1)
+        settings = dataclasses.replace(self._settings, epochs=1, batch_size=size, **changes)
+        network: Any = self._initial and self._initial._packed.model
+        return NetworkStrategy(settings, network, loaded.schema, size, job.on_workers, self._logger)

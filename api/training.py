@@ -188,7 +188,8 @@ def check_init_model(model: Model, settings: Settings) -> None:
         raise SettingError(
             f"init_model and model must both be trees or both networks, unlike {model!r}"
         )
-    allowed = model.objective, "auto" if model.objective in (*AUTO_OBJECTIVES, OWN_LOSS) else None
+    allowed = {model.objective, "multiclass"} if model.objective == OWN_LOSS else {model.objective}
+    allowed |= {"auto"} if model.objective in (*AUTO_OBJECTIVES, OWN_LOSS) else set()
     quantiles = model.settings.output_quantiles
     if settings.objective_name not in allowed or settings.output_quantiles != quantiles:
         more = f" and the quantiles {list(quantiles)}" if quantiles else ""

@@ -121,8 +121,10 @@ class Driver:
         """Go on from the last commit. Return None to ask for another attempt, with no failure."""
         family = self._spec.settings.family
         open_devices(job, family, self._logger, is_under_way=self._strategy is not None)
-        data = self._loader.load(job)
-        strategy = self._strategy = self._strategy or self._make_strategy(job, data)
+        data, strategy = self._loader.load_for(
+            job, lambda data: self._strategy or self._make_strategy(job, data)
+        )
+        self._strategy = strategy
         state = self._state = self._state or self._find_first_state(job, data, strategy)
         if job.generation < state.generation:  # A checkpoint's stamps were greater than ours.
             return None

@@ -2,9 +2,9 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,7 @@ from ..objectives import find_objective
 from ..tables.formats.chunks import FileChunk
 from ..tables.formats.sources import list_columns, list_locations
 from ..tables.index import Scanner
+from ..tables.limits import ManyClassesError
 from ..tables.matching import index_for_schema
 from ..tables.schema.label_stats import LabelRange, LabelStats, TargetColumns
 from ..tables.schema.schema import Column, Schema, describe_unseen
@@ -37,6 +38,7 @@ from .schemas import adopt_roles, check_column_lists
 from .splits import settle_split
 from .worker_group import JobProxy
 
+_Plan = TypeVar("_Plan")
 _SHARES = LabelRange(0, 1, "from 0 to 1, as binary's labels are when they have over two values")
 
 
@@ -103,6 +105,29 @@ class DataLoader:
     initial: PackedModel | None = None
     _schema: Schema | None = None
     _raw_schema: Schema | None = None
+    _n_raw_classes: int = 0
+
+    def load_for(
+        self, job: JobProxy, plan: Callable[[LoadedData], _Plan]
+    ) -> tuple[LoadedData, _Plan]:
+        """Load the tables, and plan the job for them.
+
+        If a `Network` turns out to have more classes than an objective takes, that is done again
+        with their numbers as they are.
+        """
+        try:
+            return (data := self.load(job)), plan(data)
+        except ManyClassesError:
+            if self.initial or not hasattr(self.settings, "raw"):
+                raise
+            from .raw_schemas import count_raw_classes
+
+            settings: Any = self.settings
+            self._n_raw_classes = count_raw_classes(settings, self.data.train.open(job)[1])
+            if not self._n_raw_classes:
+                raise
+        self._schema = None
+        return (data := self.load(job)), plan(data)
 
     def load(self, job: JobProxy) -> LoadedData:
         """Load the tables. The first call learns the schema, and later ones keep it."""
@@ -175,9 +200,10 @@ class DataLoader:
             )
             return loader.load("train", view, replace(view.columns, categorical=counted), rows)
 
-        if not isinstance(self.settings, Network) or not needs_raw_schema(self.settings, opened):
-            return None
-        return learn_raw_schema(self.settings, opened, job, scan)
+        settings, n_classes = self.settings, self._n_raw_classes
+        if isinstance(settings, Network) and (n_classes or needs_raw_schema(settings, opened)):
+            return learn_raw_schema(settings, opened, job, scan, n_classes)
+        return None
 
 
 def _list_parts(dataset: DatasetHandle, view: TableView) -> dict[Hashable, str]:

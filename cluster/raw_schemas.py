@@ -34,8 +34,21 @@ def needs_raw_schema(settings: Network, opened: OpenedTable) -> bool:
     return bool(settings.raw or settings.shared or not labels or opened.has_nested_label)
 
 
+def count_raw_classes(settings: Network, opened: OpenedTable) -> int:
+    """Return 1 more than the largest label, or 0 unless the labels can be positions of logits."""
+    (name, *more), is_open = opened.roles.names["label"], ("auto", "multiclass")
+    ends = [seen.ends or (-1, -1) for seen in opened.index.stats[name]]
+    if more or settings.objective not in is_open or min(ends)[0] < 0:
+        return 0
+    return int(max(high for _, high in ends)) + 1
+
+
 def learn_raw_schema(
-    settings: Network, opened: OpenedTable, job: JobProxy, scan: Callable[[Schema], LabelStats]
+    settings: Network,
+    opened: OpenedTable,
+    job: JobProxy,
+    scan: Callable[[Schema], LabelStats],
+    n_raw_classes: int,
 ) -> Schema:
     """`scan` counts the labels and the categories of the training rows, as a schema reads them."""
     roles, index, fn = opened.roles, opened.index, settings.fn
@@ -55,9 +68,9 @@ def learn_raw_schema(
 
     weight = next(iter(set(roles.names["weight"]) - roles.arrays.keys()), None)
     features = tuple(map(describe, names))
-    schema = Schema(features, _OWN_TARGET, weight, raw_labels=labels)
-    stats = None
-    if labels and not opened.has_nested_label and set(labels).isdisjoint(settings.raw):
+    schema = Schema(features, _OWN_TARGET, weight, raw_labels=labels, n_raw_classes=n_raw_classes)
+    stats, is_raw = None, n_raw_classes or not set(labels).isdisjoint(settings.raw)
+    if labels and not opened.has_nested_label and not is_raw:
         first, *more = (opened.infer_column(name, is_label=True) for name in labels)
         plain = replace(schema, offsets=roles.names["offset"], raw_labels=())
         stats = scan(replace(plain, target=Target(first, "squared_error", (), tuple(more))))
@@ -68,7 +81,7 @@ def learn_raw_schema(
     if schema.target is _OWN_TARGET:
         if not roles.arrays.keys().isdisjoint(labels):
             raise SettingError("this network's label must be a column of the table, given by name")
-        if settings.objective != "auto":
+        if settings.objective not in ("auto", "multiclass"):
             raise SettingError(f"the objective {settings.objective!r} needs one number as a label")
         features += tuple(describe(name) for name in labels if name not in names)
         schema = replace(schema, features=features)

@@ -6,6 +6,7 @@ from the first span that is not written. So memory follows the number of threads
 """
 
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -13,12 +14,12 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..actors.job import Job
-from ..actors.scoring import PackedModel, PredictionRows, choose_kept_types
+from ..actors.scoring import PackedModel, PredictionRows, TensorOutput, choose_kept_types
 from ..core.events import EventLogger
 from ..core.files import as_archive_error, write_atomically
 from ..tables.index import Scanner
 from ..tables.matching import index_for_scoring
-from ..tables.schema.schema import describe_unseen
+from ..tables.schema.schema import OWN_LOSS, describe_unseen
 from ..tables.shards.spans import Span, cut_spans
 from ..tables.table_spec import TableSpec
 from ..tables.writing import ParquetAppender, encode_csv_header
@@ -32,7 +33,10 @@ _NOTICE_INTERVAL_S = 5.0
 
 
 class ScoringDriver:
-    """Runs one job that predicts a table. `keep` lists input columns to copy to the output."""
+    """Runs one job that predicts a table. `keep` lists input columns to copy to the output.
+
+    `output` names an output or an inner layer of a network, to be written as the prediction.
+    """
 
     def __init__(
         self,
@@ -43,9 +47,16 @@ class ScoringDriver:
         *,
         keep: Sequence[str] = (),
         raw: bool = False,
+        output: str | None = None,
     ) -> None:
         self._packed, self._table, self._workers, self._logger = packed, table, workers, logger
         self._keep, self._is_raw = list(dict.fromkeys(keep)), raw
+        if output is None and packed.schema.target.objective == OWN_LOSS:
+            output = "" if raw else ".prediction"
+        self._schema, self._tensor = packed.schema, None
+        if output is not None:
+            network, self._schema = packed.select_output(output, table.offset)
+            self._tensor = TensorOutput.find(network, output)
         self._recovery = Recovery(workers, logger)
         #: Those that are not written yet, or None until the table is indexed.
         self._spans: list[Span] | None = None
@@ -87,17 +98,18 @@ class ScoringDriver:
 
     def _begin(self, job: JobProxy, file: BinaryIO, stack: contextlib.ExitStack) -> list[Span]:
         """Index the table, start the file, and return the spans."""
-        schema, keep = self._packed.schema, self._keep
+        schema, keep, tensor = self._schema, self._keep, self._tensor
         index, self._offsets = index_for_scoring(self._table, schema, Scanner(job.map), keep)
         kept = choose_kept_types(index, keep, self._is_csv, job.map, self._logger.warn)
-        self._rows = rows = PredictionRows(schema.target, self._is_raw, self._is_csv, kept)
+        self._rows = rows = PredictionRows(schema.target, self._is_raw, self._is_csv, kept, tensor)
         self._n_rows = index.n_rows
         if self._is_csv:
             file.write(encode_csv_header(rows.schema.names))
         else:
             self._parquet = ParquetAppender(file, rows.schema)
             stack.callback(self._parquet.close)
-        return list(cut_spans(index, max(1, min(SPAN_ROWS, SPAN_CELLS // len(rows.schema)))))
+        width = max(len(rows.schema), math.prod(tensor.shape) if tensor else 0)
+        return list(cut_spans(index, max(1, min(SPAN_ROWS, SPAN_CELLS // width))))
 
     def _run_round(self, job: JobProxy, spans: list[Span], file: BinaryIO) -> None:
         """Score and write the first spans, and take them off the list."""

@@ -33,8 +33,13 @@ class NetworkFamily:
     restore_settings = staticmethod(restore_settings)
 
     def check_job(self, settings: object, initial_settings: object) -> None:
-        if initial_settings is not None and TabularNet in (type(settings), type(initial_settings)):
-            raise SettingError("a TabularNet is built from its table, so it takes no init_model")
+        if initial_settings is None or TabularNet not in (type(settings), type(initial_settings)):
+            return
+        if type(settings) is not type(initial_settings):
+            raise SettingError("a TabularNet goes on only from a TabularNet, and only as one")
+        for name in "members", "hidden", "dropout":
+            if getattr(settings, name) != (value := getattr(initial_settings, name)):
+                raise SettingError(f"init_model has {name}={value}, which cannot change")
 
     def make_learner(
         self, plan: Any, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume, /

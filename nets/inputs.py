@@ -39,7 +39,7 @@ class Inputs(Mapping[str, Symbol]):
                 for name, kind in scaling.types.items()
             }
         #: The scores that a row needs: one, or one per class if the objective is multiclass.
-        self.n_outputs = scaling.schema.target.n_outputs
+        self.n_outputs = scaling.schema.n_raw_classes or scaling.schema.target.n_outputs
         #: The number of ids of each categorical column.
         self.categories = {
             features[i].name: len(features[i].vocabulary or ()) + 1 for i in scaling.categories

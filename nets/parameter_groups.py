@@ -63,4 +63,4 @@ def select_names(keyword: str, patterns: Sequence[str], names: Collection[str]) 
 
 
 #: A layer names its parameters after itself.
-_LAYER_PARAMETERS = "weight", "bias", "gamma", "beta"
+_LAYER_PARAMETERS = "weight", "bias", "gamma", "beta", "moving_mean", "moving_var"

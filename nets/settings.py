@@ -149,6 +149,7 @@ class Network(NetworkSettings):
         max_length: The length to which lists are padded; by default, the longest in training.
         shared: Lists of categorical columns that have one vocabulary, and one embedding.
         frozen: Parameters that keep their values: names, layers, or patterns such as "*.bias".
+            A batch norm among them keeps its running statistics, and normalises by those.
         groups: `ParameterGroup`s with their own rate or decay. The first that matches counts.
     """
 
@@ -172,6 +173,7 @@ class Network(NetworkSettings):
             inputs: The columns that `forward` is given, with their values as they are: a list, or
                 a dict by keyword. A list of columns among them is one float32 matrix. For a column
                 of lists, "NAME:mask" is true where it has values, and "NAME:length" counts them.
+                An `EmbeddingBag` takes "NAME:flat" and "NAME:offsets".
             loss: A PyTorch function of (output, label) that gives each row's loss. By default,
                 cross-entropy for classes, and otherwise the squared error.
             settings: As for any `Network`.

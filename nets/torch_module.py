@@ -25,7 +25,7 @@ class TorchModule:
 
     def __init__(self, module: Any, inputs: Any, loss: Callable[..., Any] | None) -> None:
         require_torch("from_torch")
-        from ..graph.interop.torch.importer import read_weights
+        from ..graph.interop.torch.importer import read_weights, widen
 
         self._keywords = check_names("inputs", inputs) if isinstance(inputs, Mapping) else None
         listed = list(inputs.values()) if self._keywords else inputs
@@ -35,6 +35,7 @@ class TorchModule:
         self._inputs = [x if isinstance(x, str) else check_names("inputs", x) for x in listed]
         if not self._inputs or not all(self._inputs):
             raise SettingError("inputs must name the columns that forward is given")
+        module = widen(module)
         self.weights, self.frozen = read_weights(module)
         self._module, self.loss, self.__name__ = module, loss, type(module).__name__
 
@@ -50,6 +51,13 @@ class TorchModule:
             name for x in self._inputs for name in ([_split(x)[0]] if isinstance(x, str) else x)
         )
         return tuple(dict.fromkeys(names))
+
+    def list_idle(self) -> list[str]:
+        """Return the outermost submodules that stay in evaluation mode while it trains."""
+        from ..graph.interop.torch.exporting import find_idle
+
+        idle = find_idle(self._module)
+        return [name for name in idle if name.rpartition(".")[0] not in idle]
 
     def try_on(self, features: Sequence["Feature"]) -> tuple[int, ...]:
         """Return the shape of one row's output, given these columns."""
@@ -73,9 +81,8 @@ class TorchModule:
             if not isinstance(entry, str):
                 return graph.stack([graph.cast(inputs[name], "float32") for name in entry], 1)
             name, part = _split(entry)
-            return {"": inputs.__getitem__, "mask": inputs.mask, "length": inputs.lengths}[part](
-                name
-            )
+            readers = {"mask": inputs.mask, "length": inputs.lengths, "offsets": inputs.lengths}
+            return readers.get(part, inputs.__getitem__)(name)
 
         labels = labels if self.loss else []
         call = self._describe_call(features, [_describe_row(label.type) for label in labels])
@@ -101,17 +108,21 @@ class TorchModule:
                 return TensorType((len(entry), *by_name[entry[0]].shape), "float32")
             name, part = _split(entry)
             shape, dtype = by_name[name].shape, str(by_name[name].dtype).replace("uint8", "int64")
-            others = {"mask": TensorType(shape, "bool"), "length": TensorType((), "int64")}
-            return others.get(part, TensorType(shape, dtype))
+            if part in ("length", "offsets"):
+                return TensorType((), "int64")
+            return TensorType(shape, "bool" if part == "mask" else dtype)
 
         types, loss = list(map(describe, self._inputs)), None if labels is None else self.loss
-        return Call(self._module, self._keywords, types, labels or (), loss)
+        parts = {i: _split(x) for i, x in enumerate(self._inputs) if isinstance(x, str)}
+        flat = [i for i, (_, part) in parts.items() if part == "flat"]
+        offsets = {i: by_name[name].size for i, (name, part) in parts.items() if part == "offsets"}
+        return Call(self._module, self._keywords, types, labels or (), loss, flat, offsets)
 
 
 def _split(entry: str) -> tuple[str, str]:
-    """Return an input's column, and "mask" or "length" if it asks for that of its lists."""
+    """Return an input's column, and the form in which it asks for its lists, if any."""
     name, _, part = entry.rpartition(":")
-    return (name, part) if name and part in ("mask", "length") else (entry, "")
+    return (name, part) if name and part in ("mask", "length", "flat", "offsets") else (entry, "")
 
 
 def _describe_row(kind: "TensorType") -> "TensorType":

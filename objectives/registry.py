@@ -8,7 +8,7 @@ from ..accumulators.exchange import Exchange
 from ..core.cpu.threads import ThreadPool
 from ..core.errors import DataError, SettingError, list_choices
 from ..core.settings import ModelSettings, NotSaved, ObjectiveSettings
-from ..tables.limits import MAX_CLASSES
+from ..tables.limits import MAX_CLASSES, ManyClassesError
 from ..tables.schema.kinds import Kind
 from ..tables.schema.schema import OWN_LOSS, SURVIVAL, ClassLabel, Column, Target
 from ..tables.shards.targets import Targets
@@ -176,7 +176,10 @@ def _list_classes(
     """Return the classes in sorted order, and with the type that they have in the table."""
     what = f"the label {label.name!r}"
     if labels is None or len(labels) > MAX_CLASSES:
-        raise DataError(f"{what} has more than {MAX_CLASSES:,} values, too many to be classes")
+        raise ManyClassesError(
+            f"{what} has more than {MAX_CLASSES:,} values, too many to be classes; only a Network "
+            "takes more, in a column that numbers them from 0"
+        )
     kind: Callable[[Any], ClassLabel] = str if label.kind is Kind.TEXT else bool
     if label.kind not in (Kind.TEXT, Kind.BOOLEAN):
         is_whole = all(x == math.floor(x) and abs(x) < 2**63 for x in map(float, labels))

@@ -12,6 +12,10 @@ LARGEST = 1e100
 TOO_LONG = f"it is longer than {MAX_LINE_BYTES >> 20} MiB, the limit for one line"
 
 
+class ManyClassesError(DataError):
+    """A label has more than `MAX_CLASSES` classes. A `Network` can still take their numbers."""
+
+
 def check_width(source: str, n_columns: int, *, is_sparse: bool = False) -> None:
     limit = MAX_SPARSE_COLUMNS if is_sparse else MAX_COLUMNS
     if n_columns > limit:

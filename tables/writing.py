@@ -86,7 +86,7 @@ class ParquetAppender:
 
     def append(self, table: pa.Table) -> None:
         self._waiting.append(table)
-        self._n_cells += table.num_rows * table.num_columns
+        self._n_cells += max(table.num_rows * table.num_columns, table.nbytes // 32)
         if self._n_cells >= _ROW_GROUP_CELLS:
             self._flush()
 

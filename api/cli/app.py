@@ -317,6 +317,7 @@ def predict(
     out: Annotated[Path, option("A .parquet file, or else CSV.", metavar="FILE")],
     keep: Annotated[list[str] | None, option("A column to copy to --out.", metavar="COL")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Write scores, not predictions.")] = False,
+    output: Annotated[str | None, option("A network's output or layer.", metavar="NAME")] = None,
     offset: Columns = None,
     ops: Ops = None,
     threads: Threads = None,
@@ -342,7 +343,9 @@ def predict(
         borrow_workers(cluster, threads, logger.say, device=None if cluster else device) as group,
         exiting_on_sigterm(),  # So that the unfinished file is removed.
     ):
-        driver = ScoringDriver(trained._packed, table, group, logger, keep=keep or (), raw=raw)
+        driver = ScoringDriver(
+            trained._packed, table, group, logger, keep=keep or (), raw=raw, output=output
+        )
         n_rows = driver.write(out)
     _announce(out, f"Wrote {n_rows:,} rows to {out}")
 

@@ -1,5 +1,6 @@
 """Optimizer updates. Each updates a variable and its own state, and returns the new weight."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -8,14 +9,14 @@ import numpy as np
 from ...core.cpu.jit import Array
 from ...core.errors import GraphError
 from ..ir.op import register_op
-from ..ir.shapes import NamedShapes, Shape, Shapes
+from ..ir.shapes import NamedShapes, Shape, Shapes, check_rank, merge_shapes
 from ..ir.types import TensorType
 from ..native.tasks import Plan
 from ..symbol import Operand, Symbol, apply
 from .arithmetic import maximum
 from .base import Op, SameShapeOp
 from .elementwise import share_shape
-from .indexing import ScatterAdd, check_indices
+from .indexing import Gather, ScatterAdd, check_indices
 from .logic import cast
 from .unary import sqrt
 
@@ -86,36 +87,59 @@ class SgdUpdate(_Update):
         weight, gradient, rate = inputs
         if self.weight_decay or gradient.operation.op != ScatterAdd(0, wrap=False):
             return super().expand(*inputs)
-        return [apply(UpdateRows(), weight, *gradient.operation.inputs[:2], rate)] * 2
+        ids = Symbol(gradient.operation.input(1))
+        (rows,) = self.step(_Symbols, _take_rows(weight, ids), _take_rows(gradient, ids), rate)
+        return [apply(PutRows(), weight, rows, ids)] * 2
 
 
-@register_op("sf.update_rows")
-class UpdateRows(SameShapeOp):
-    """`weight - rate * scatter_add(rows, ids)`. In the weight's own memory, it costs by the ids."""
+def _take_rows(x: Symbol, ids: Symbol) -> Symbol:
+    """The gradient of a lookup of these ids gives its rows without ever being made whole."""
+    if x.operation.op == ScatterAdd(0, wrap=False) and x.operation.input(1) == ids.as_output:
+        return apply(SumById(), Symbol(x.operation.input(0)), ids)
+    return apply(Gather(0, wrap=False), x, ids)
 
-    inputs = ("weight", "rows", "ids", "rate")
+
+@register_op("sf.sum_by_id")
+class SumById(SameShapeOp):
+    """For each of `rows`, the sum of all those that have its id."""
+
+    inputs = ("rows", "ids")
+    differentiable = False
+
+    def shape(self, x: Shape, *others: Shape) -> Shape:
+        merge_shapes(x[: len(others[0])], others[0])
+        return x
+
+    def kernel(self, rows: Array, ids: Array) -> Any:
+        distinct, places = np.unique(ids, return_inverse=True)
+        sums = np.zeros((len(distinct), *rows.shape[ids.ndim :]), rows.dtype)
+        np.add.at(sums, places.reshape(ids.shape), rows)
+        return sums[places.reshape(ids.shape)]
+
+
+@register_op("sf.put_rows")
+class PutRows(SameShapeOp):
+    """`x` with `rows` at `ids`. In the memory of `x`, it costs by the ids."""
+
+    inputs = ("x", "rows", "ids")
     differentiable = False
 
     def shape(self, x: Shape, *others: Shape) -> Shape:
         return ScatterAdd().shape(others[0], others[1], x)
 
     def kernel(self, *arrays: Array) -> Array:
-        self._update(out := np.empty_like(arrays[0]), *arrays)
+        self._put(out := np.empty_like(arrays[0]), *arrays)
         return out
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        return [lambda: self._update(outputs[0], *inputs)]
+        return [lambda: self._put(outputs[0], *inputs)]
 
-    def _update(self, out: Array, weight: Array, rows: Array, ids: Array, rate: Array) -> None:
-        positions = check_indices(ids, len(weight), wrap=False)
-        touched, places = np.unique(positions, return_inverse=True)
-        sums = np.zeros((len(touched), *weight.shape[1:]), weight.dtype)
-        with np.errstate(all="ignore"):
-            np.add.at(sums, places.reshape(ids.shape), rows)
-            updated = weight[touched] - rate * sums
-        if not np.may_share_memory(out, weight):
-            np.copyto(out, weight)
-        out[touched] = updated
+    def _put(self, out: Array, x: Array, rows: Array, ids: Array) -> None:
+        positions = check_indices(ids, len(x), wrap=False)
+        if not np.may_share_memory(out, x):
+            positions, rows = positions.copy(), rows.copy()  # It may have their memory instead.
+            np.copyto(out, x)
+        out[positions] = rows
 
 
 @register_op("momentum_update")
@@ -149,6 +173,31 @@ class AdamUpdate(_Update):
         correction = xp.astype(1 / xp.sqrt(1 - powers[1]), w.dtype)
         w = w * (1 - rate * self.weight_decay) if self.weight_decay else w
         return [w - size * m / (xp.sqrt(v) * correction + self.epsilon), m, v]
+
+
+@register_op("sparse_adam_update")
+class SparseAdamUpdate(AdamUpdate):
+    """Adam on the rows at `ids` alone. The other rows keep their weights and their moments."""
+
+    inputs = (*AdamUpdate.inputs, "ids")  # type: ignore[assignment]
+
+    def input_shapes(self, inputs: Shapes, outputs: Shapes) -> NamedShapes:
+        return {**super().input_shapes(inputs, outputs), "ids": inputs[-1]}
+
+    def shape(self, x: Shape, *others: Shape) -> Shape:
+        check_rank("the weight", x, 1, or_more=True)
+        return x
+
+    def operand_dtypes(self, *types: TensorType) -> tuple[str, ...]:
+        return *super().operand_dtypes(*types)[:-1], types[-1].dtype
+
+    def step(self, xp: Any, w: Any, g: Any, rate: Any, m: Any, v: Any, *rest: Any) -> list[Any]:
+        *powers, ids = rest
+        take: Any = _take_rows if xp is _Symbols else Gather(0, wrap=False).kernel
+        put: Any = functools.partial(apply, PutRows()) if xp is _Symbols else PutRows().kernel
+        w_rows, g_rows, m_rows, v_rows = (take(x, ids) for x in (w, g, m, v))
+        new = AdamUpdate.step(self, xp, w_rows, g_rows, rate, m_rows, v_rows, *powers)
+        return [put(x, rows, ids) for x, rows in zip((w, m, v), new, strict=True)]
 
 
 @register_op("adamax_update")
@@ -244,14 +293,16 @@ def adam_update(
     variance: Symbol | None = None,
     beta1_power: Operand = None,
     beta2_power: Operand = None,
+    ids: Operand = None,
     name: str | None = None,
 ) -> Symbol:
     """Adam, with the decoupled weight decay of AdamW.
 
     A power, `beta ** t`, that is given is the caller's to advance. One left out advances itself.
+    With `ids`, only those rows of a table move, as in PyTorch's `SparseAdam`.
     """
-    op = AdamUpdate(beta1, beta2, epsilon, weight_decay)
-    states = mean, variance, beta1_power, beta2_power
+    op = (AdamUpdate if ids is None else SparseAdamUpdate)(beta1, beta2, epsilon, weight_decay)
+    states = mean, variance, beta1_power, beta2_power, *([] if ids is None else [ids])
     return _update(op, weight, gradient, learning_rate, *states, name=name)
 
 

@@ -47,7 +47,7 @@ class Schedule:
 
 def is_loop(node: Operation) -> bool:
     """Return whether the node may write over its input, as a pure elementwise op may."""
-    return (node.op.is_elementwise and not node.op.stateful) or node.op.name == "sf.update_rows"
+    return (node.op.is_elementwise and not node.op.stateful) or node.op.name == "sf.put_rows"
 
 
 def make_schedule(graph: LoweredGraph) -> Schedule:

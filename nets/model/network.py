@@ -3,7 +3,8 @@
 import functools
 import math
 import queue
-from collections.abc import Container, Hashable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ from ...graph.ir.inference import infer_types
 from ...graph.ir.node import walk_from
 from ...graph.ir.types import TensorType
 from ...tables.schema.schema import Feature, Schema, non_null_schema
+from ...tables.shards.shard import Shard
 from .scaling import LENGTH, RAW, Scaling
 
 WEIGHT_SCHEMA = non_null_schema(
@@ -149,12 +151,24 @@ class TrainedNetwork:
             if not feature.dtype or used & {f"{RAW}{i}", f"{LENGTH}{i}"}
         ] or list(features)
 
-    def compute(self, output: str, values: Floats2, names: Container[str], threads: int) -> Array:
-        """Return an output or an inner layer, for a block of the features that have these names."""
-        features = self.scaling.schema.features
-        whole = np.zeros((sum(feature.size for feature in features), values.shape[1]))
-        whole[np.repeat([f.name in names for f in features], [f.size for f in features])] = values
-        return self._run(output, self.scaling.encode(whole), values.shape[1], threads)
+    def compute(self, output: str, shard: Shard, threads: int) -> tuple[Array, Counter[str]]:
+        """Return an output or an inner layer, and the counts of unseen categories.
+
+        The shard must stream on one thread, so that its blocks come in order.
+        """
+        features, wanted = self.scaling.schema.features, self.list_features(output)
+        names, blocks = {feature.name for feature in wanted}, list[Array]()
+        is_read = np.repeat([f.name in names for f in features], [f.size for f in features])
+
+        def compute_block(_start: int, values: Floats2) -> None:
+            whole = np.zeros((len(is_read), values.shape[1]))
+            whole[is_read] = values
+            blocks.append(self._run(output, self.scaling.encode(whole), values.shape[1], threads))
+
+        unseen = shard.stream(wanted, compute_block, finite=True)
+        if not blocks:
+            compute_block(0, np.empty((is_read.sum(), 0)))
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks), unseen
 
     def _find(self, output: str | None) -> Symbol:
         if output is None or output in self.outputs:

@@ -66,6 +66,8 @@ class Plan:
     holdout: Holdout | None
     #: The rows that are scored at a time.
     scored_rows: int
+    #: Whether the last column of the scores is the row's loss, by the user's own function.
+    scores_loss: bool
     #: The steps over which the learning rate falls.
     horizon: int = 0
 
@@ -115,6 +117,7 @@ def make_plan(
         schedules=schedules,
         holdout=traced.holdout,
         scored_rows=traced.scored_rows,
+        scores_loss=traced.scores_loss,
         objective=settings.extract_objective(),
         settings=NetworkSettings(**{name: getattr(settings, name) for name in _SHARED_SETTINGS}),
     )

@@ -14,7 +14,7 @@ from ...core.errors import SettingError
 from ...core.events import EventLogger
 from ...core.steps import Commit, State
 from ...core.tensors import Parcel, hash_table
-from ...graph import Symbol
+from ...graph import Symbol, group
 from ...graph.ir.code_hash import hash_custom_ops
 from ...graph.ir.node import walk_from
 from ...graph.ops.normalization import Assign
@@ -70,15 +70,19 @@ class NetworkStrategy:
         self._inherits_scaling = scaling.table != own_scaling.table
         self._memory_limit = min(on_workers(_find_memory_limit))
         profile = None
-        if isinstance(settings, TabularNet):
+        if isinstance(settings, TabularNet) and initial_model is None:
             profile = measure_profile(schema, settings.seed, on_workers)
             scaling = profile.make_robust(scaling)
         holdout = choose_holdout(settings, schema, n_rows)
-        initial, mean_weight = (
-            initial_model.weights if initial_model else None,
-            find_mean_weight(moments),
-        )
-        self.traced = trace_network(settings, scaling, mean_weight, holdout, profile, initial)
+        mean_weight = find_mean_weight(moments)
+        self.traced = trace_network(settings, scaling, mean_weight, holdout, profile, initial_model)
+        if isinstance(fn := getattr(settings, "fn", None), TorchModule) and (
+            idle := fn.list_idle()
+        ):
+            logger.say(
+                f"These submodules are in evaluation mode, and stay so: {', '.join(idle[:5])}"
+                f"{', ...' * (len(idle) > 5)}. Call train() on the module to change that."
+            )
         self._batching = self._choose_batching(n_rows)
         self.n_steps = settings.epochs * self._batching.steps_per_epoch
         self.period = self._batching.steps_per_epoch
@@ -103,6 +107,8 @@ class NetworkStrategy:
 
     def identify(self) -> dict[str, Any]:
         settings, symbol = store_settings(self._settings), self.traced.symbol
+        if self.traced.scores_loss and self._settings.early_stopping is None:
+            symbol = group(symbol[0], self.traced.scores[0])  # The rows' losses decide nothing.
         untagged = regroup(symbol, [""] * len(walk_from(symbol.heads)))
         digest = hashlib.sha256(untagged.to_json().encode())
         for parameter in self.traced.parameters:

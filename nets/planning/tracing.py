@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,10 +26,11 @@ from ...graph.runtime.arrays import find_initializers
 from ...objectives import find_objective
 from ...objectives.base import LossInputs
 from ...objectives.custom import TracedLoss
+from ...tables.limits import MAX_CLASSES, ManyClassesError
 from ...tables.schema.schema import OWN_LOSS
 from .. import initializers
 from ..inputs import Inputs
-from ..model.network import OUTPUT, PREDICTION, choose_block
+from ..model.network import OUTPUT, PREDICTION, TrainedNetwork, choose_block
 from ..model.scaling import CODES, HELD_OUT, LABEL, OFFSET, WEIGHT, Scaling
 from ..parameter_groups import Style, select_names
 from ..settings import NetworkSettings, TabularNet
@@ -47,6 +48,10 @@ from .own_loss import (
 )
 from .profile import Profile
 from .warm_start import match_embeddings
+
+
+class _WideScoresError(ShapeError, ManyClassesError):
+    """The scores do not fit the objective, and may be the logits of more classes than it takes."""
 
 
 class Role(enum.Enum):
@@ -89,7 +94,7 @@ class TracedNetwork:
     """A network's graph with its loss, before it is differentiated or cut into stages."""
 
     #: The weighted sum of a micro-batch's losses, and its (rows, outputs) scores. Those of
-    #: any members follow them, as more columns.
+    #: any members follow them, as more columns, or with `scores_loss` each row's loss does.
     symbol: Symbol
     #: The scores of the trained model, and then its named outputs.
     scores: Symbol
@@ -101,6 +106,8 @@ class TracedNetwork:
     holdout: Holdout | None
     #: The parameters that only a named output reads. They keep their first values.
     spare: Sequence[Parameter] = ()
+    #: Whether it has an objective, but trains on a loss of the user's own.
+    scores_loss: bool = False
 
     @functools.cached_property
     def scored_rows(self) -> int:
@@ -127,13 +134,14 @@ def trace_network(
     mean_weight: float | None,
     holdout: Holdout | None = None,
     profile: Profile | None = None,
-    initial: Mapping[str, Array] | None = None,
+    initial: TrainedNetwork | None = None,
 ) -> TracedNetwork:
     """Build the graph of the scores and the loss, and find its parameters.
 
-    `initial` has the weights of a model to go on from, whose scaling this is.
+    `initial` is a model to go on from, whose scaling this is.
     """
     outputs: dict[str, Symbol] = {}
+    own_losses = None
     module = fn if isinstance(fn := getattr(settings, "fn", None), TorchModule) else None
     has_own_loss = scaling.schema.target.objective == OWN_LOSS
     types, n_outputs = _list_input_types(scaling, holdout), scaling.schema.target.n_outputs
@@ -149,8 +157,11 @@ def trace_network(
 
     with fresh_name_scope():
         if isinstance(settings, TabularNet):
-            assert profile is not None
-            members = build_members(settings, scaling, profile)
+            if initial is None:
+                assert profile is not None
+                members = build_members(settings, scaling, profile)
+            else:  # Its graph has the bins and the ranks that its first table gave.
+                members = Symbol(initial.symbol[0].operation.input(0))
             scores = graph.mean(members, 1)
 
             def repeat(x: Symbol) -> Symbol:
@@ -176,31 +187,51 @@ def trace_network(
             watched = scores = _check_row_values("fn", main, types, n_outputs)
             losses = build_losses(scores) if own is None else average_by_row(own, types)
             losses = _check_row_values("loss", losses, types, 1)
+            if own is not None or callable(getattr(settings, "loss", None)):
+                own_losses = losses
         if holdout:
             losses = graph.mean(graph.where(read(HELD_OUT), 0, losses), 1) / holdout.trained_share
         else:
             losses = graph.reshape(losses, -1)
         if mean_weight is not None:
             losses = losses * graph.variable(WEIGHT, (None,))
-        symbol = graph.group(graph.sum(losses), watched)
+        total = graph.sum(losses)
         named = [graph.identity(x, name=OUTPUT + name) for name, x in outputs.items()]
+        watched = watched if own_losses is None else graph.concat([watched, own_losses], 1)
+    whole = graph.group(total, watched, scores, *named)
+    names = whole.list_inputs()
+    learned = dict.fromkeys(
+        [*(n for n in names if n not in types), *getattr(module, "weights", ())]
+    )
+    frozen = select_names("frozen", getattr(settings, "frozen", ()), learned)
+    total, watched, scores, *named = whole = _hold_states(whole, frozen)
+    symbol = graph.group(total, watched)
     nodes, used = walk_from(symbol.heads), set(symbol.list_inputs())
     inputs = {name: kind for name, kind in types.items() if name in used}
     if LABEL not in inputs and not has_own_loss:
         raise GraphError("the loss does not depend on the labels")
     for node in nodes:
         _check_node(node)
-    whole = graph.group(symbol, *named)
-    names = whole.list_inputs()
     weights = {n: x for n, x in module.weights.items() if n in names} if module else {}
-    weights |= initial or match_embeddings(getattr(settings, "weights", None) or {}, nodes, scaling)
+    given_weights = getattr(settings, "weights", None) or {}
+    weights |= initial.weights if initial else match_embeddings(given_weights, nodes, scaling)
     listed = _list_parameters(whole, {n: kind for n, kind in types.items() if n in names}, weights)
-    listed = _apply_groups(settings, listed, module)
+    listed = _apply_groups(settings, listed, learned, frozen.union(module.frozen if module else ()))
     parameters = [parameter for parameter in listed if parameter.name in used]
     if all(parameter.role in (Role.STATE, Role.FROZEN) for parameter in parameters):
         raise GraphError("the network has no variable to learn")
     spare, scores = [p for p in listed if p.name not in used], graph.group(scores, *named)
-    return TracedNetwork(symbol, scores, inputs, parameters, scaling, mean_weight, holdout, spare)
+    parts = parameters, scaling, mean_weight, holdout, spare
+    return TracedNetwork(symbol, scores, inputs, *parts, scores_loss=own_losses is not None)
+
+
+def _hold_states(symbol: Symbol, frozen: Set[str]) -> Symbol:
+    """Return the graph in which an op with a frozen state, such as a batch norm, only infers."""
+    held = symbol.copy() if frozen else symbol
+    for node in walk_from(held.heads):
+        if any(state.name in frozen for state in node.list_states()):
+            node.op = node.op.in_mode(False)
+    return held
 
 
 def _is_plain(settings: NetworkSettings) -> bool:
@@ -232,12 +263,12 @@ def _build_own_loss(
 
 
 def _apply_groups(
-    settings: NetworkSettings, parameters: Sequence[Parameter], module: TorchModule | None
+    settings: NetworkSettings,
+    parameters: Sequence[Parameter],
+    names: Collection[str],
+    frozen: Set[str],
 ) -> list[Parameter]:
     """Return the parameters with the frozen ones marked, and each in the style of its group."""
-    names = dict.fromkeys([*(p.name for p in parameters), *(module.weights if module else ())])
-    frozen = select_names("frozen", getattr(settings, "frozen", ()), names)
-    frozen.update(module.frozen if module else ())
     styles: dict[str, Style] = {}
     for group in reversed(getattr(settings, "groups", ())):
         style = group.find_style(settings.optimizer.rate.rate)
@@ -345,7 +376,8 @@ def _check_row_values(
         raise GraphError(f"{keyword} must return a Symbol with one output, not {symbol!r:.80}")
     node, kind = symbol.operation, find_type(symbol, types, TRIAL_ROWS)
     if kind.shape not in [(TRIAL_ROWS, width), *[(TRIAL_ROWS,)] * (width == 1)]:
-        raise ShapeError(
+        is_wide = keyword == "fn" and kind.is_static and kind.size > TRIAL_ROWS * MAX_CLASSES
+        raise (_WideScoresError if is_wide else ShapeError)(
             f"{keyword} must give {width} value(s) for each row, but for {TRIAL_ROWS} rows {node} "
             f"gives {kind}"
         )

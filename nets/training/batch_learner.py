@@ -1,5 +1,6 @@
 """Training on batches that come from the driver: its encoding of one, and each rank's step."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from ...core.tensors import Parcel
 from ...graph.runtime.lowered import LoweredGraph
 from ...tables.shards.shard import Shard
 from ..model.network import weights_to_table
-from ..model.scaling import LABEL
+from ..model.scaling import LABEL, OFFSET, WEIGHT
 from ..planning.grid import split_evenly
 from ..planning.plan import Plan
 from ..planning.tracing import TracedNetwork
@@ -49,9 +50,15 @@ def encode_batch(traced: TracedNetwork, shard: Shard) -> tuple[dict[str, Array],
             if name in fields:
                 fields[name][start : start + len(block)] = block
 
+    targets = shard.read_targets(scaling.schema.target)
     if LABEL in fields:
-        labels = scaling.scale_labels(shard.read_targets(scaling.schema.target).labels)
+        labels = scaling.scale_labels(targets.labels)
         fields[LABEL][...] = labels.T if len(labels) > 1 else labels[0]
+    if WEIGHT in fields:
+        weights = np.ones(shard.n_rows) if targets.weights is None else targets.weights
+        fields[WEIGHT][...] = weights / (math.fsum(weights) / shard.n_rows)
+    if targets.offsets is not None:
+        fields[OFFSET][...] = targets.offsets.T / scaling.label_scales
     return fields, shard.stream(scaling.schema.features, store, finite=True)
 
 

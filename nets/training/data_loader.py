@@ -52,8 +52,9 @@ class ReplicaRows:
 def _find_bounds(plan: Plan, n_rows: int, shuffle: bool) -> list[int]:
     """Return the position of each replica's first row, and then `n_rows`."""
     grid = plan.grid
-    if not shuffle:
-        return [n_rows * i // grid.n_replicas for i in range(grid.n_replicas + 1)]
+    if not shuffle:  # A loss may compare a block's rows, so blocks are the same on any workers.
+        size, n = plan.scored_rows, grid.n_replicas
+        return [min(n_rows, -(-n_rows * i // (n * size)) * size) for i in range(n + 1)]
     starts = plan.batching.list_subset_starts()
     return [starts[grid.find_micro_batches(i).start] for i in range(grid.n_replicas + 1)]
 

@@ -16,6 +16,7 @@ from ...core.tensors import Parcel
 from ...objectives import make_objective
 from ...objectives.base import Objective
 from ...objectives.monitor import Monitor, find_watched, name_losses
+from ...objectives.weighted_rows import WeightedRows
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import ShardCache
 from ...tables.shards.targets import Targets
@@ -50,9 +51,16 @@ class NetworkLearner:
         self.unseen = sum((state[part].unseen for part in data.shards), Counter[str]())
         self._objective = self._bind_objective(self._scored_rows.read_targets(schema.target))
         targets = {k: state[k].read_targets(schema.target) for k in data.shards if k != "train"}
+        #: The losses of the rows that were scored last, if the network has a loss of its own.
+        self._row_losses, own_loss = np.empty(0), None
+        if plan.scores_loss and self._has_valid:
+            valid = targets["valid"]
+            weighted = WeightedRows(valid.n_rows, valid.weights, exchange, data.pool)
+            own_loss = "network_loss", lambda _: weighted.mean(self._row_losses.__getitem__)
         self._monitor = Monitor(
             {part: self._bind_objective(rows) for part, rows in targets.items()},
             stops_early=plan.settings.early_stopping is not None,
+            own_loss=own_loss,
         )
         #: The held-out rows and their objective, if those decide which epoch is the best.
         self._watched: tuple[ReplicaRows, Objective] | None = None
@@ -194,7 +202,8 @@ class NetworkLearner:
         stamp = self._exchange.next_stamp()
         if self._runner is None:
             return np.empty((1, self._plan.scaling.schema.target.n_outputs, 0))
-        return self._runner.stage.score(rows, stamp)
+        scores, self._row_losses = self._runner.stage.score(rows, stamp)
+        return scores
 
     def _compare_replicas(self) -> str:
         """Return a digest of the whole model, once each stage's replicas are seen to agree."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.cpu.jit import Array, Ints
+from ...core.cpu.jit import Array, Floats, Ints
 from ...core.group import Group
 from ...core.hashing import derive_key
 from ...graph.runtime.communication import GroupTransport
@@ -54,6 +54,7 @@ class Stage:
         self.graphs, self._scored_rows = dict(self.plan.training), plan.scored_rows
         self._programs: dict[tuple[int, int, int], BoundGraph] = {}
         self._scoring: BoundGraph | None = None
+        self._scores_loss = plan.scores_loss
 
     def load(self, micro_batch: int, rows: ReplicaRows, indices: Ints, grads: Array) -> BoundGraph:
         """Return a program that has these rows as its inputs, and will write into `grads`."""
@@ -79,15 +80,15 @@ class Stage:
         self.transport.first_tag, bound.program.on_notify = tag_values(micro_batch), notify
         bound.program.run(is_backward=True)
 
-    def score(self, rows: ReplicaRows, stamp: int) -> Array:
+    def score(self, rows: ReplicaRows, stamp: int) -> tuple[Array, Floats]:
         """Return the network's (outputs, rows) scores, stacked on those of any members.
 
-        Stages other than the scoring one have no rows.
+        Also return the rows' losses, if the plan scores those. Only one stage has any rows.
         """
         self._scoring = self._scoring or self._bind(self.plan.scoring, self._workspaces[0], {})
         bound, self.transport.stamp = self._scoring, stamp
         has_scores, n_outputs = SCORES in bound.arrays, self._scaling.schema.target.n_outputs
-        width = bound.arrays[SCORES].shape[1] if has_scores else n_outputs
+        width = bound.arrays[SCORES].shape[1] if has_scores else n_outputs + self._scores_loss
         scores = np.empty((rows.count * has_scores, width), np.float32)
         for block, start in enumerate(range(0, rows.count, size := self._scored_rows)):
             fill_block(bound.inputs, rows.fields, start)
@@ -95,7 +96,11 @@ class Stage:
             bound.program.run(is_backward=False)
             if has_scores:
                 scores[start : start + size] = bound.arrays[SCORES][: rows.count - start]
-        return np.array([*map(self._scaling.unscale_scores, np.hsplit(scores, width // n_outputs))])
+        width -= self._scores_loss
+        members = map(
+            self._scaling.unscale_scores, np.hsplit(scores[:, :width], width // n_outputs)
+        )
+        return np.array([*members]), scores[:, width:].astype(np.float64).ravel()
 
     def _bind(self, part: LoweredGraph, workspace: Workspace, targets: _Arrays) -> BoundGraph:
         arrays = {**self.parameters, **targets, LOSS_SCALE: self.loss_scale}

@@ -189,6 +189,8 @@ class Schema:
     column_formats: Mapping[str, ColumnFormat] = field(default_factory=dict)
     #: With `OWN_LOSS`, the features that are labels.
     raw_labels: tuple[str, ...] = ()
+    #: If the one such label numbers more classes than an objective takes, their count.
+    n_raw_classes: int = 0
 
     @property
     def matrix_positions(self) -> list[int]:

@@ -38,6 +38,7 @@ def store_schema(schema: Schema) -> tuple[dict[str, Any], dict[str, pa.Table]]:
         "offsets": list(schema.offsets),
         "query": schema.query,
         "raw_labels": list(schema.raw_labels),
+        "n_raw_classes": schema.n_raw_classes,
         "spellings": {name: _store_format(used) for name, used in schema.column_formats.items()},
     }
     stored |= {key: value for key, value in optional.items() if value}
@@ -97,9 +98,8 @@ def restore_schema(stored: Mapping[str, Any], tables: Mapping[str, pa.Table]) ->
     if width is not None and not (type(width) is int and 0 < width <= MAX_SPARSE_COLUMNS):
         raise ValueError("the width of its array is not valid")
     raw_labels = tuple(map(str, stored.get("raw_labels", ())))
-    return Schema(
-        tuple(features), target, weight, width, offsets, query, column_formats, raw_labels
-    )
+    raw = raw_labels, operator.index(stored.get("n_raw_classes", 0))
+    return Schema(tuple(features), target, weight, width, offsets, query, column_formats, *raw)
 
 
 def _store_format(used: ColumnFormat) -> dict[str, Any]:

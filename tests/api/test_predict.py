@@ -332,3 +332,24 @@ def test_a_network_with_a_custom_op_outlives_a_killed_actor(command, tmp_path, m
     assert (tmp_path / "ray.parquet").read_bytes() == (tmp_path / "alone.parquet").read_bytes()
     found = pq.read_table("ray.parquet")["probability_top"]
     np.testing.assert_array_equal(found, network.predict_proba(TABLE)[:, 2])
+
+
+def test_a_network_s_tensors_are_lists_in_parquet_and_columns_in_csv(command):
+    def tag(inputs):
+        return sf.nets.embedding(inputs["words"], 9, 3, name="vectors")
+
+    words = np.random.default_rng(0).integers(0, 9, (150, 2))
+    model = fit({"words": words, "y": words % 3}, "y", sf.Network(tag, raw="words", epochs=1))
+    model.save("model")
+    pq.write_table(
+        pa.table({"words": pa.array(words.tolist(), pa.list_(pa.int64(), 2)), "id": range(150)}),
+        "rows.parquet",
+    )
+    rows = {"words": words}
+    command("predict model rows.parquet --out out.csv --keep id")
+    written = pyarrow.csv.read_csv("out.csv")
+    assert written.column_names == ["id", "prediction_0", "prediction_1"]
+    assert written["prediction_1"].to_pylist() == model.predict(rows)[:, 1].tolist()
+    for flags, column in ("--raw", "score"), ("--output vectors", "prediction"):
+        command(f"predict model rows.parquet --out out.parquet {flags}")
+        assert pq.read_table("out.parquet")[column].to_pylist() == model.predict_raw(rows).tolist()

@@ -20,8 +20,10 @@ WITHOUT_GRADIENT = {
     "next_power",
     "sf.from_tiles",
     "sf.to_tiles",
-    "sf.update_rows",
+    "sf.put_rows",
+    "sf.sum_by_id",
     "sgd_update",
+    "sparse_adam_update",
     "stop_gradient",
     *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
 }

@@ -107,3 +107,25 @@ def test_a_bag_pools_only_the_ids_of_its_mask():
 def test_a_custom_op_can_have_the_name_of_a_newer_function():
     assert "silu" not in sg.list_ops()
     assert sg.create("silu", sg.arange(3.0)).operation.op.name == "sf.silu"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["numpy", "fused"])
+def test_adam_on_the_rows_of_a_batch_is_pytorch_s_sparse_adam(backend):
+    torch = pytest.importorskip("torch")
+    twin = torch.nn.Embedding(5000, 4, sparse=True)
+    table, ids = sg.variable("table", (5000, 4)), sg.variable("ids", (2, 3), "int64")
+    gradient = sg.grad(sg.sum(sg.embedding(ids, weight=table) ** 2), table)
+    with sg.control_dependencies(sg.adam_update(table, gradient, 0.1, ids=ids)):
+        step = sg.identity(False)
+    executor = step.simple_bind(
+        backend=backend, grad_req="null", table=twin.weight.detach().numpy().copy()
+    )
+    optimizer = torch.optim.SparseAdam(twin.parameters(), 0.1)
+    for batch in np.random.default_rng(0).integers(0, 8, (5, 2, 3)):
+        executor.forward(ids=batch)
+        optimizer.zero_grad()
+        twin(torch.tensor(batch)).square().sum().backward()
+        optimizer.step()
+    np.testing.assert_allclose(executor.aux_dict["table"], twin.weight.detach(), atol=1e-5)
+    assert executor._last.memory.arena_bytes < 2000

@@ -83,6 +83,10 @@ def mutate(m, x):
             m.level.mul_(0.5).add_(y.mean())
     out = torch.zeros(x.shape[0], 6)
     out[:, :4] = view[:, 1]
+    mask, places = x[:, :, 0] > 0, torch.arange(12).view(2, 6)
+    mask[:, 1] = True
+    places[:, 1:] -= 1
+    out = (out * mask)[:, places[0]]
     return flat(view, before, held * y.clone(), before.detach() * before, out, y.relu_() + m.level)
 
 

@@ -130,3 +130,32 @@ def test_losses_of_the_input_itself_of_several_labels_and_of_none(tmp_path):
         record = {"callbacks": lambda _, losses, seen=seen: seen.append(losses["batch_loss"])}
         fit(table, label, net, checkpoint_dir=tmp_path / str(label), **record)
         assert seen == [pytest.approx(expected.mean().item(), abs=1e-5)]
+
+
+def test_a_pretrained_body_of_16_bits_trains_with_its_dropout_and_a_frozen_norm_stays():
+    class Body(nn.Sequential):
+        from_pretrained = None
+
+    body = Body(nn.Embedding(12, 4), nn.Dropout(0.25), nn.Flatten(), nn.BatchNorm1d(24))
+    module = nn.Sequential(body.bfloat16().eval(), nn.Dropout(0.5).eval(), nn.Linear(24, 3))
+    model = fit(TABLE, "y", sf.Network.from_torch(module, "tokens", epochs=1, frozen="0.3"))
+    ops = [node.operation.op for node in model._learned.symbol.get_internals()]
+    assert [op.rate for op in ops if op.name == "dropout" and op.training is None] == [0.25]
+    before = copy.deepcopy(module.state_dict())
+    for name, tensor in model.to_torch(module).state_dict().items():
+        assert tensor.dtype == before[name].dtype
+        assert torch.equal(tensor, before[name]) == name.startswith("0.3"), name
+    assert not body.training
+
+
+def test_a_bag_takes_lists_end_to_end_with_their_offsets():
+    table = {"ids": [[0, 2, 3], [4], [], [8, 0]], "y": [0, 1, 1, 0]}
+    bag, inputs = nn.EmbeddingBag(9, 2), ["ids:flat", "ids:offsets"]
+    model = fit(table, "y", sf.Network.from_torch(bag, inputs, optimizer=sf.nets.SGD(1), epochs=1))
+    flat, offsets = torch.tensor([0, 2, 3, 4, 8, 0]), torch.tensor([0, 3, 4, 4])
+    F.cross_entropy(bag(flat, offsets), torch.tensor(table["y"])).backward()
+    expected = (bag.weight - bag.weight.grad).detach()
+    np.testing.assert_allclose(model.weights["weight"], expected, atol=1e-6)
+    odd = Lambda(lambda m, ids, offsets: m.bag(ids, offsets + 0), bag=bag)
+    with pytest.raises(sf.graph.GraphError, match="only an EmbeddingBag can read offsets"):
+        fit(table, "y", sf.Network.from_torch(odd, inputs))

@@ -1,5 +1,6 @@
 """Columns and labels as they are, named outputs, frozen parameters, `init_model` and `Trainer`."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -148,3 +149,61 @@ def test_a_trainer_has_the_same_bits_on_any_workers_through_losses_and_bad_batch
     assert runs[0][1].recoveries == 2
     for other_losses, model in runs:
         assert (other_losses, model.fingerprint) == (losses, alone.fingerprint)
+
+
+@pytest.mark.parametrize(("objective", "width"), [("auto", 3000), ("multiclass", None)])
+def test_one_label_for_each_row_among_more_classes_than_an_objective_takes(objective, width):
+    def look_up(inputs):
+        return nets.dense(nets.embedding(inputs["x"], 1200, 8), width or inputs.n_outputs)
+
+    table = {"x": np.arange(1200), "y": 2 * np.arange(1200)}
+    keywords = {"objective": objective, "batch_size": 1200, "micro_batches": 1, "raw": "x"}
+    net = sf.Network(look_up, epochs=30, optimizer=nets.Adam(0.3), **keywords)
+    model = pickle.loads(pickle.dumps(fit(table, "y", net)))
+    assert (model.predict({"x": table["x"]}) == table["y"]).mean() > 0.95
+    kept = fit(table, "y", replace(net, epochs=0), init_model=model)
+    assert kept.predict_raw({"x": [1]}).shape == (1, width or 2399)
+    with pytest.raises(sf.DataError, match="must give 1 value|numbers them from 0"):
+        fit(table | {"y": table["y"] + 0.5}, "y", net)
+
+
+def test_early_stopping_watches_a_loss_of_one_s_own_even_if_it_compares_rows():
+    def loss(scores, labels):  # Its least lies where the squared error is large.
+        scores = graph.reshape(scores, -1)
+        return (scores - labels - 3) ** 2 + 1e-3 * graph.mean(scores)
+
+    x = rng.normal(size=(600, 1))
+    table = {"x": x[:, 0], "y": 0.1 * x[:, 0], "w": rng.random(600)}
+    keywords = {"epochs": 6, "batch_size": 300, "micro_batches": 2, "early_stopping": 2}
+    net = sf.Network(lambda i: nets.dense(i.numbers, 1), loss, optimizer=nets.SGD(0.1), **keywords)
+    model, other = (fit(table, "y", net, valid=table, weight="w", workers=n) for n in (1, 2))
+    history = model.history["valid"]
+    assert model.best_round == 6
+    assert history["rmse"][-1] > history["rmse"][1]
+    expected = np.average((model.predict(table) - table["y"] - 3) ** 2, weights=table["w"])
+    assert history["network_loss"][-1] == pytest.approx(expected, abs=0.004)
+    assert other.history == model.history
+
+
+def test_a_frozen_batch_norm_keeps_its_statistics_and_normalises_by_them():
+    def normalize(inputs):
+        return nets.dense(graph.batch_norm(inputs["x"] + 0, name="norm"), 1, name="last")
+
+    table = {"x": rng.normal(5, 1, (32, 2)), "y": rng.normal(size=32)}
+    net, seen = sf.Network(normalize, raw="x", frozen="norm", epochs=1), []
+    first = fit(table, "y", replace(net, epochs=0))
+    model = fit(table, "y", net, callbacks=lambda _, losses: seen.append(losses["batch_loss"]))
+    for name, start in first.weights.items():
+        assert np.array_equal(model.weights[name], start) == name.startswith("norm")
+    error = np.mean((first.predict(table) - table["y"]) ** 2) / table["y"].var()
+    assert seen == [pytest.approx(error, 1e-4)]
+
+
+def test_a_trainer_takes_weights_and_the_offsets_of_its_init_model():
+    table = {name: rng.random(32) for name in ("x", "y", "w", "base")}
+    net = sf.Network(lambda i: nets.dense(i.numbers, 1), optimizer=nets.SGD(0.1), epochs=1)
+    first = fit(table, "y", net, weight="w", offset="base")
+    with sf.Trainer(net, "y", weight="w", init_model=first, quiet=True) as trainer:
+        trainer.step(table)
+        expected = fit(table, "y", net, weight="w", offset="base", init_model=first)
+        np.testing.assert_allclose(trainer.model().predict(table), expected.predict(table), 1e-5)

@@ -156,3 +156,14 @@ def test_three_rows_of_one_kind_of_column(columns):
     table = pa.table(columns)
     model = fit(table, [1.0, 2.0, 4.0], sf.TabularNet(members=3, hidden=(), epochs=1))
     assert model.predict(table) == pytest.approx([7 / 3] * 3, abs=0.5)
+
+
+def test_init_model_goes_on_with_the_first_table_s_bins(alone):
+    later, loaded = make_mixed(384, seed=1), pickle.loads(pickle.dumps(alone))
+    kept = fit(later, "grade", replace(SMALL, epochs=0), init_model=loaded)
+    np.testing.assert_array_equal(kept.predict_raw(MIXED), alone.predict_raw(MIXED))
+    one, two = (fit(later, "grade", None, init_model=loaded, workers=n) for n in (1, 2))
+    assert one.fingerprint == two.fingerprint
+    assert one.metrics["log_loss"] < kept.metrics["log_loss"]
+    with pytest.raises(sf.SettingError, match="init_model has members=4"):
+        fit(later, "grade", replace(SMALL, members=5), init_model=alone)

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,16 @@ EXAMPLE_ROWS = 3
 OUTPUT, LOSS = ".output", ".loss"
 
 
+# The rule of a bag knows its offsets by this op, and leaves the padding out by their lengths.
+_bag_offsets = torch.library.custom_op(
+    "stampflow::bag_offsets",
+    lambda lengths, size: torch.arange(len(lengths)) * size,
+    mutates_args=(),
+    schema="(Tensor lengths, int size) -> Tensor",
+)
+_bag_offsets.register_fake(lambda lengths, size: torch.empty_like(lengths))
+
+
 @dataclass(frozen=True)
 class Call:
     """A module, and how it and its loss are called."""
@@ -31,10 +41,17 @@ class Call:
     inputs: Sequence[TensorType]
     labels: Sequence[TensorType] = ()
     loss: Callable[..., Any] | None = None
+    #: The inputs that are lists to be given end to end, and the padded length of each input that
+    #: has the lengths of such lists and stands for their offsets. Both are by position.
+    flat: Collection[int] = ()
+    offsets: Mapping[int, int] = field(default_factory=dict)
 
     def run(self, tensors: Sequence[Any]) -> dict[str, Any]:
         """Return the outputs by name, with the main one first, and then the loss."""
         given, labels = tensors[: len(self.inputs)], tensors[len(self.inputs) :]
+        given = [x.flatten() if i in self.flat else x for i, x in enumerate(given)]
+        for i, size in self.offsets.items():
+            given[i] = _bag_offsets(given[i], size)
         if self.keywords is None:
             result = self.module(*given)
         else:
@@ -82,15 +99,32 @@ def _call_loss(loss: Callable[..., Any], output: Any, labels: Sequence[Any]) -> 
     return losses
 
 
+def find_idle(module: Any) -> dict[str, Any]:
+    """Return the parts that the user set to evaluate, in a module that is in training mode.
+
+    `from_pretrained` sets a whole model to evaluate. If that has weights to learn, it trains.
+    """
+    loaded = {
+        inner
+        for part in module.modules()
+        if hasattr(part, "from_pretrained") and not part.training
+        if any(parameter.requires_grad for parameter in part.parameters())
+        for inner in part.modules()
+    }
+    parts = module.named_modules() if module.training else ()
+    return {name: part for name, part in parts if not part.training and part not in loaded}
+
+
 @contextlib.contextmanager
 def _in_mode(module: Any, is_training: bool) -> Iterator[None]:
-    """A module that is in training already keeps those parts that the user set to evaluate."""
     flags = [(part, part.training) for part in module.modules()]
+    idle = find_idle(module).values()
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        if not (is_training and module.training):
-            module.train(is_training)
+        module.train(is_training)
+        for part in idle:
+            part.training = False
         with torch.enable_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield

@@ -1,5 +1,6 @@
 """A module as one graph for both modes, and its weights going out and coming back."""
 
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,13 @@ def _list_tensors(module: Any) -> dict[str, Any]:
     if not isinstance(module, torch.nn.Module):
         raise SettingError(f"module must be a torch.nn.Module, not {module!r:.80}")
     return dict([*module.named_parameters(), *module.named_buffers()])
+
+
+def widen(module: Any) -> Any:
+    """Return the module, or a float32 copy of it if it has weights of 16 bits."""
+    dtypes = {tensor.dtype for tensor in _list_tensors(module).values()}
+    is_narrow = dtypes & {torch.float16, torch.bfloat16} and torch.float64 not in dtypes
+    return copy.deepcopy(module).float() if is_narrow else module
 
 
 def read_weights(module: Any) -> tuple[dict[str, Array], list[str]]:

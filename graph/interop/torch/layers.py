@@ -25,7 +25,7 @@ from ...ops.sequences import pad
 from ...ops.shaping import expand_dims, identity, reshape, squeeze, stop_gradient, transpose
 from ...ops.unary import relu, rsqrt, sigmoid, tanh
 from ...symbol import Symbol, apply
-from .values import Context, Rows, Value
+from .values import OFFSETS, Context, Value
 
 _BAG_MODES: tuple[Mode, ...] = ("sum", "mean", "max")
 
@@ -53,15 +53,20 @@ def _embed_bags(
     by_count, mode, sparse, factors, has_end = args[:5]
     padding = args[5] if len(args) > 5 else None
     (n_ids,), (n_bags,) = flat.dims, offsets.dims
-    is_even = isinstance(n_ids, Rows) and isinstance(n_bags, Rows) and offsets.origin == "arange"
-    if not is_even or has_end:
-        raise GraphError("offsets are not imported; give it (rows, ids), with a padding_idx")
-    assert isinstance(n_ids, Rows)
-    assert isinstance(n_bags, Rows)
-    ids = reshape(flat, (-1, size := n_ids.factor // n_bags.factor))
+    size = getattr(n_ids, "factor", 0) // getattr(n_bags, "factor", 1)
+    if has_end or not size or offsets.origin not in (OFFSETS, f"arange by {size}"):
+        raise GraphError(
+            'give it (rows, ids), or the inputs "NAME:flat" and "NAME:offsets" of a column of '
+            "lists, without include_last_offset"
+        )
+    ids = reshape(flat, (-1, size))
+    mask = None if padding is None else ids != padding
+    if offsets.origin == OFFSETS:
+        is_inside = expand_dims(offsets, 1) > np.arange(size)
+        mask = is_inside if mask is None else is_inside & mask
     vectors = _embed(ctx, table, ids, None, by_count, sparse)
     vectors = vectors if factors is None else vectors * reshape(factors, (-1, size, 1))
-    return [pool_bags(vectors, _BAG_MODES[mode], None if padding is None else ids != padding)]
+    return [pool_bags(vectors, _BAG_MODES[mode], mask)]
 
 
 def _fill_affine(gamma: Any, beta: Any, size: int) -> tuple[Any, Any]:
@@ -284,6 +289,7 @@ LAYER_RULES: dict[str, Callable[..., Any]] = {
     **{f"{kind}_cell": functools.partial(_cell, kind) for kind in _STEPS},
     **{name: functools.partial(_resize, name=name) for name in _RESIZES},
     **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_avg_pool2d"), _adaptive_avg_pool),
+    OFFSETS: lambda ctx, lengths, size: identity(lengths),
     "batch_norm": _batch_norm,
     "bernoulli": _bernoulli,
     "bilinear": lambda ctx, *operands: bilinear(*operands),

@@ -27,7 +27,7 @@ from ...ops.shaping import identity, stop_gradient
 from ...passes.autodiff import backpropagate
 from ...symbol import Symbol, apply
 from .rules import RULES
-from .values import Context, Rows, Value, name_kind, read_size
+from .values import OFFSETS, Context, Rows, Value, name_kind, read_size
 
 #: Keywords that say nothing which the result's own type does not.
 _IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
@@ -79,6 +79,8 @@ class Translator:
         self._without_gradient: set[Node] = set()
         self._block_results: dict[Node, Sequence[Any]] = {}
         self._buffers: dict[Node, str] = {}
+        #: Whether views are being taken of floats that stand in for another dtype.
+        self._is_placing = False
         #: Each translated value, to check its shape by.
         self.results: list[Value] = []
 
@@ -169,12 +171,21 @@ class Translator:
 
     def _write_view(self, node: Node, owner: Node, view: Node, new: Any) -> Any:
         """Return the owner's new value. The gradient of a view puts each element in its place."""
+        self._writes[owner] += 1
+        if isinstance(self._values[owner], Known) and isinstance(new, Known):
+            self._values[owner] = Known(self._values[owner].tensor.clone())
+            if isinstance(known := self._read(view), Known):
+                known.tensor.copy_(new.tensor)
+                return self._values[owner]
+            self._writes[owner] += 1
         old, tensor = self._lift(self._values[owner]), owner.meta["val"]
         if isinstance(old, Failure):
             return old
-        self._values[owner] = whole = Value.of(identity(old), tensor)
-        self._writes[owner] += 1
-        part, new = self._read(view), self._lift(new)
+        kind = old.kind if tensor.is_floating_point() else "float64"
+        self._values[owner] = whole = Value.of(identity(cast(old, kind)), tensor)
+        self._is_placing = True
+        part, new = self._read(view), cast(self._lift(new), kind)
+        self._is_placing = False
         if isinstance(part, Failure):
             return part
         placed, marks = (
@@ -183,7 +194,7 @@ class Translator:
         )
         if placed is None or marks is None:
             return _fail(node, "it writes to a view that is detached")
-        return Value.of(where(marks, placed, old), tensor)
+        return Value.of(cast(where(marks, placed, whole), old.kind), tensor)
 
     def _evaluate(self, node: Node) -> Any:
         name, result = _name_op(node), node.meta.get("val")
@@ -202,6 +213,8 @@ class Translator:
             reasons = [reason for x in leaves if isinstance(x, Failure) for reason in x.reasons]
             if name not in RULES:
                 reasons += _fail(node, "it has no rule").reasons
+            if name != "embedding_bag" and any(getattr(x, "origin", "") == OFFSETS for x in leaves):
+                reasons += _fail(node, "only an EmbeddingBag can read offsets").reasons
             if reasons:
                 return Failure(tuple(dict.fromkeys(reasons)))
             with ScopeOverride(location=_locate(node)):
@@ -217,13 +230,15 @@ class Translator:
             built = RULES[name](context, *args, **kwargs)
         except TypeError as error:
             raise GraphError(f"its rule does not take these arguments ({error})") from error
+        is_stepped = name == "arange" and len(args) == 3 and args[0] == 0
+        origin = f"arange by {args[2] if is_stepped else 1}" if name == "arange" else name
         kinds = {x.kind for x in _flatten(args) if isinstance(x, Value)}
 
         def finish(symbol: Symbol, tensor: Any) -> Value:
-            if kinds != {"float32"} or tensor.dtype != torch.float32:
+            if not self._is_placing and (kinds != {"float32"} or tensor.dtype != torch.float32):
                 symbol = cast(symbol, name_kind(tensor.dtype))
             symbol = stop_gradient(symbol) if node in self._without_gradient else symbol
-            self.results.append(Value.of(symbol, tensor, name))
+            self.results.append(Value.of(symbol, tensor, origin))
             return self.results[-1]
 
         if not isinstance(result, list | tuple):

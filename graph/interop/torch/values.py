@@ -16,6 +16,9 @@ from ...ops.sequences import arange_like
 from ...ops.shaping import expand_dims, reshape, reshape_like
 from ...symbol import Operand, Symbol
 
+#: The origin of a bag's offsets. In our graph they are the lengths of padded lists.
+OFFSETS = "stampflow.bag_offsets"
+
 
 @dataclass(frozen=True)
 class Rows:
