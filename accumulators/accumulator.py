@@ -3,7 +3,9 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
+from typing import Self
 
 from numpy.typing import ArrayLike
 
@@ -11,7 +13,7 @@ from ..core.checks import check_integer
 from ..core.errors import DataError, SettingError, list_choices
 from ..core.stamps import check_stamp
 from .stamp_state import StampState, encode_sender
-from .stats import Shape, Shapes, Stats, check_rows, check_shapes
+from .stats import Rows, Shape, Shapes, Stats, check_rows, check_shapes
 from .summary import SlotSums, sum_rows
 
 
@@ -51,6 +53,39 @@ class Accumulator(ABC):
         """
         rows = check_rows(partition_ids, feature_ids, gradients, hessians, self._shapes)
         return self._add_sums(check_stamp(stamp), sum_rows(rows), encode_sender(sender))
+
+    def add_async(
+        self,
+        stamp: int,
+        partition_ids: ArrayLike,
+        feature_ids: ArrayLike,
+        gradients: ArrayLike,
+        hessians: ArrayLike,
+        sender: Hashable | None = None,
+    ) -> Future[bool]:
+        """Check the rows and begin an `add`. On a cluster, the adds that wait travel together.
+
+        The arrays may be changed once it returns.
+        """
+        rows = check_rows(partition_ids, feature_ids, gradients, hessians, self._shapes)
+        return self._begin_add(check_stamp(stamp), rows, encode_sender(sender))
+
+    def wait(self) -> None:  # noqa: B027
+        """Wait for the adds that were begun on this object, and raise if one failed."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free the slots that a cluster holds. A local accumulator needs no closing."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _begin_add(self, stamp: int, rows: Rows, sender: str | None) -> Future[bool]:
+        outcome = Future[bool]()
+        outcome.set_result(self._add_sums(stamp, sum_rows(rows), sender))
+        return outcome
 
     def deserialize(self, stats: Stats) -> None:
         """Replace the stamp, the count and the slots by those of `stats`. Duplicates are summed."""

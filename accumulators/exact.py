@@ -48,6 +48,19 @@ class ExactSums:
         start = other._first_limb - self._first_limb
         _add_limbs(slots, other._limbs, start, self._limbs)
 
+    def pack(self, slots: Ints) -> list[Ints]:
+        """Return some rows as words, which `unpack` takes joined."""
+        header = np.array([self._first_limb, self._uncarried, *self._limbs.shape[1:]])
+        return [header, self._limbs.take(slots, axis=0).reshape(-1)]
+
+    @classmethod
+    def unpack(cls, words: Ints, n_slots: int) -> Self:
+        """Return sums that can only be read or merged from."""
+        sums = cls(0)
+        sums._first_limb, sums._uncarried, *shape = words[:4].tolist()
+        sums._limbs = words[4:].reshape(n_slots, *shape)
+        return sums
+
     def round(self, n_slots: int) -> Floats2:
         """Return the first `n_slots` rows, each sum rounded to the nearest float64."""
         _, width, n_limbs = self._limbs.shape

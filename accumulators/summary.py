@@ -4,13 +4,15 @@ import functools
 import math
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from ..core.cpu.jit import Array
+from ..core.cpu.jit import Array, Ints, Ints2
 from ..core.cpu.threads import ThreadPool, available_cpus, check_cancelled
 from ..core.errors import DataError
+from ..core.tensors import Parcel
 from .exact import ExactSums
-from .slots import SlotIndex
+from .slots import SlotIndex, assign_owners
 from .stats import Rows, Shapes, Stats, check_rows
 
 #: Values that are converted, checked and summed together, while they are in the cache.
@@ -55,9 +57,27 @@ class SlotSums:
             self._exact.add(self._index.n_slots, slots, values)
 
     def merge(self, other: "SlotSums") -> None:
-        keys = other._index.keys
+        self._merge(other._index.keys, other._exact)
+
+    def split(self, n_owners: int) -> list[Parcel]:
+        """Return each owner's slots, unrounded, for `merge_part`. With none, a part is empty."""
+        keys = self._index.keys
+        owners = assign_owners(keys[:, 0].copy(), keys[:, 1:].copy(), n_owners)
+
+        def pack(slots: Ints) -> Parcel:
+            words = [np.array([len(slots)]), keys.take(slots, 0).ravel(), *self._exact.pack(slots)]
+            return Parcel(pa.table({"words": np.concatenate(words) if len(slots) else slots}))
+
+        return [pack(np.flatnonzero(owners == owner)) for owner in range(n_owners)]
+
+    def merge_part(self, part: Parcel) -> None:
+        if len(words := part.table["words"].to_numpy()):
+            keys, sums = np.split(words[1:], [3 * words[0]])
+            self._merge(keys.reshape(-1, 3), ExactSums.unpack(sums, words[0]))
+
+    def _merge(self, keys: Ints2, sums: ExactSums) -> None:
         slots = self._index.assign(keys[:, 0], keys[:, 1:])
-        self._exact.merge(self._index.n_slots, slots, other._exact)
+        self._exact.merge(self._index.n_slots, slots, sums)
 
     def check_range(self) -> None:
         """Raise `DataError` for a sum that no float64 can hold."""

@@ -30,8 +30,8 @@ class LinkedGroup:
         #: The stamp, tag and array of the messages that each peer has sent early.
         self._pending: dict[int, list[tuple[int, int, Array]]] = {p: [] for p in self._channels}
         self._is_closed = False
-        #: The time that `receive` has spent waiting.
-        self.waited_s = 0.0
+        #: The time that `receive` has spent waiting, and the size of all that was sent.
+        self.waited_s, self.sent_bytes = 0.0, 0
 
     def allocate(self, size: int, dtype: str) -> Array:
         if any(isinstance(channel, SharedMemoryChannel) for channel in self._channels.values()):
@@ -41,6 +41,7 @@ class LinkedGroup:
     def send(
         self, peer: int, stamp: int, array: Array, tag: int = 0, *, lend: bool = False
     ) -> None:
+        self.sent_bytes += array.nbytes
         try:
             self._channels[peer].send(Message.wrap(stamp, tag, array, lend), self._timeout_s)
         except OSError as error:

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..accumulators.accumulator import AccumulatorRegistry
 from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Array, Floats2, Ints
+from ..core.cpu.memory import SPILL_OR_SPREAD, check_memory, machine_memory
+from ..core.cpu.spill import MemoryLimit, spilling
 from ..core.cpu.threads import ThreadPool, run_cancellable
 from ..core.errors import DeviceError, LinkError, SettingError
 from ..core.hashing import derive_key, uniforms
@@ -86,12 +88,16 @@ class Job:
         self.generation, self.mesh = generation, Mesh(rank, topology)
         self._state, self._pool = state, state.pool
         self._is_closed = threading.Event()
+        self._memory: MemoryLimit | None = None
+        nodes = [address.node for address in topology.addresses]
+        self._n_on_node = nodes.count(nodes[rank])
         self._data = ShardCache(state.pool, job_state=job_state, rank=rank)
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """Call one of the methods below. If the job is closed meanwhile, its work stops."""
         try:
-            return run_cancellable((self._is_closed,), getattr(self, method), *arguments)
+            with spilling(self._memory):
+                return run_cancellable((self._is_closed,), getattr(self, method), *arguments)
         except CancelledError:
             raise LinkError("the worker's job has ended") from None
         except DeviceError as error:
@@ -101,6 +107,20 @@ class Job:
     def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
         self.mesh.connect(addresses)
         self._exchange = Exchange(self.mesh.group, first_stamp(self.generation))
+
+    def limit_memory(self, limit: MemoryLimit) -> None:
+        """Keep the later calls within this limit."""
+        limit.check_disk(0, "the job")
+        self._memory = limit
+
+    def check_room(self, n_bytes: int, what: str) -> None:
+        """Refuse rows that take each rank so many bytes, if they fit neither memory nor disk."""
+        on_node = n_bytes * self._n_on_node
+        if self._memory:
+            self._memory.check_disk(on_node - self._memory.n_bytes * self._n_on_node, what)
+        else:
+            check_memory(n_bytes, what, SPILL_OR_SPREAD)
+            check_memory(on_node, what, f"{SPILL_OR_SPREAD}, on other nodes", machine_memory())
 
     def describe_version(self) -> str:
         return describe_version()
@@ -183,9 +203,10 @@ class Job:
 
     def run(self, window: Window) -> Commit:
         group = self.mesh.group
-        began, waited_s = time.monotonic(), group.waited_s
+        began, waited_s, sent_bytes = time.monotonic(), group.waited_s, group.sent_bytes
         commit = self._learner.run(window)
-        return replace(commit, seconds=(time.monotonic() - began, group.waited_s - waited_s))
+        seconds = time.monotonic() - began, group.waited_s - waited_s
+        return replace(commit, seconds=seconds, sent_bytes=group.sent_bytes - sent_bytes)
 
     def measure(self) -> dict[str, float]:
         return self._learner.measure()

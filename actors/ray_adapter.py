@@ -46,6 +46,10 @@ class ActorWrapper:
             outcome.error.add_note(f"In the worker with pid {os.getpid()}:\n{trace}")
         return outcome
 
+    def call_with(self, method: str, argument: Any) -> Any:
+        """`call` with one argument, which may be the result of another actor's call."""
+        return self.call(method, (argument,))
+
     def heartbeat(self) -> list[str]:
         """Show that the process is alive, and return its new notices for the user."""
         return [self._notices.pop(0) for _ in range(len(self._notices))]

@@ -3,13 +3,18 @@
 import contextlib
 import ctypes
 import gc
+import importlib
+import sys
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from ..accumulators.sharded import Owner
+from ..core.cpu.jit import is_compiled, load_kernel
 from ..core.cpu.threads import STEP_DEADLINE_S, ThreadPool
 from ..core.errors import LinkError
 from .calls import holding
@@ -102,6 +107,23 @@ class Worker(Owner):
             self._state.graph_parts.pop(key, None)
         else:
             self._state.graph_parts[key] = HostedPart(part, self._state.pool.threads)
+
+    def list_modules(self) -> list[str]:
+        """Return the modules of Stampflow and of Arrow that this process has needed."""
+        packages = __name__.partition(".")[0], pa.__name__
+        return [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+
+    def warm_up(self, modules: Sequence[str]) -> None:
+        """Import these modules, and load those of their kernels that have been compiled."""
+        for module in map(importlib.import_module, modules):
+            for value in list(vars(module).values()):
+                if (
+                    isinstance(value, FunctionType)
+                    and "is_kernel" in vars(value)
+                    and is_compiled(value)
+                ):
+                    load_kernel(value)
+        pa.array([0])  # Its first array makes Arrow import pandas, if that is installed.
 
     def _release_memory(self) -> None:
         """Give freed memory back to the system, once any call that is still running has ended."""

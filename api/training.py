@@ -15,6 +15,7 @@ from .cluster.driver import Callback, Driver, JobSpec
 from .cluster.loading import DataLoader, TrainingData
 from .core.checks import check_integer
 from .core.cpu.ahead import compiling_ahead
+from .core.cpu.spill import MemoryLimit, spilling
 from .core.cpu.threads import resolve_threads
 from .core.errors import SettingError
 from .core.peer_keywords import checks_keywords
@@ -56,6 +57,8 @@ def train(
     callbacks: Sequence[Callback] | Callback = (),
     threads: int | None = None,
     device: str | None = None,
+    memory_limit: int | str | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int | None = None,
     log: str | os.PathLike[str] | None = None,
@@ -93,6 +96,9 @@ def train(
             epoch. If one returns True, training ends there.
         threads: For training in this process; by default, all the CPUs that it was granted.
         device: "cuda", or such as "cuda:1", trains trees on a GPU of this process.
+        memory_limit: The most memory for each process, as bytes or as a size such as "4GB". Rows
+            that do not fit go to disk, and the model is the same.
+        spill_dir: A local folder for them; by default, `TMPDIR` or /var/tmp.
         checkpoint_dir: A folder or URI to save the job's state in, and to resume it from.
         checkpoint_every: Rounds or optimizer steps between checkpoints; by default, a minute.
         log: A file to append JSON Lines to as things happen.
@@ -108,7 +114,7 @@ def train(
     check_runs_on(settings, device)
     valid = choose_valid(valid, valid_fraction, split, by, settings.seed)
     table = TableSpec(data, label, weight, offset, query, ignore, categorical, drop_missing_labels)
-    began = time.monotonic()
+    began, memory = time.monotonic(), MemoryLimit.parse(memory_limit, spill_dir)
     with contextlib.ExitStack() as stack:
         enter = stack.enter_context
         if settings.family in ("trees", "auto"):  # Workers on this host share the cache.
@@ -125,7 +131,8 @@ def train(
         if checkpoint_dir is not None:
             checkpoints = enter(contextlib.closing(Checkpoints(checkpoint_dir, logger)))
             enter(exiting_on_sigterm())
-        spec = dataclasses.replace(spec, traces=recorder.is_on)
+        enter(spilling(memory))
+        spec = dataclasses.replace(spec, traces=recorder.is_on, memory=memory)
         result = Driver(spec, workers, logger, checkpoints, checkpoint_every).train()
         trained = Model(result.schema, result.model, settings, result.run, result.recoveries)
         ending = {"fingerprint": trained.fingerprint, "seconds": time.monotonic() - began}

@@ -40,7 +40,12 @@ class Cluster:
         ports: The first and the last port on which workers listen for other hosts. By default, any.
         timeout_s: How long a worker may be silent before it counts as lost, and how long to wait
             for free CPUs. A worker that is only slow is not silent.
-        min_workers: A job whose lost workers cannot be replaced goes on with as few as this.
+        start_timeout_s: How long the workers may take to start, with any nodes that an autoscaler
+            must add for them.
+        min_workers: A job whose lost workers cannot be replaced goes on with as few as this. With
+            an autoscaler, it also begins with as few.
+        spares: Whether a job that has run for 10 s starts a spare process on each node, which takes
+            a lost worker's place at once.
         max_retries: How many times in a row a job goes back to one commit before it gives up.
         tls: Whether to encrypt links between hosts. Their keys are made for each job.
         tls_dir: A folder on every node with ca.pem, cert.pem and key.pem, to use in their place.
@@ -56,7 +61,9 @@ class Cluster:
         link: str = "auto",
         ports: tuple[int, int] | None = None,
         timeout_s: float = 30.0,
+        start_timeout_s: float = 600.0,
         min_workers: int = 1,
+        spares: bool = True,
         max_retries: int = 5,
         tls: bool = True,
         tls_dir: str | os.PathLike[str] | None = None,
@@ -64,8 +71,10 @@ class Cluster:
         self._n_workers = check_integer("workers", workers, 1, 10_000)
         threads = None if threads is None else check_integer("threads", threads, 1, 1024)
         timeout_s = check_number("timeout_s", timeout_s, zero=False)
+        start_timeout_s = check_number("start_timeout_s", start_timeout_s, zero=False)
         min_workers = check_integer("min_workers", min_workers, 1, self._n_workers)
         max_retries = check_integer("max_retries", max_retries, 0)
+        spares = check_flag("spares", spares) and max_retries > 0
         check_choice("link", link, ("auto", *REMOTE_LINKS))
         self._devices = _check_devices(device, self._n_workers)
         ports = None if ports is None else _check_ports(ports)
@@ -83,10 +92,10 @@ class Cluster:
             threads = self._share_cores(threads) if CONNECTION.is_private else threads or 1
             self._pool = RayWorkerPool(self._devices, min_workers, threads, timeout_s)
             stack.callback(self._pool.close)
-            self._pool.fill()
+            self._pool.fill(start_timeout_s)
             tls_dir = None if tls_dir is None else os.path.abspath(tls_dir)
             self._workers = WorkerGroup(
-                self._pool, threads, link, timeout_s, max_retries, tls, tls_dir, ports
+                self._pool, threads, link, timeout_s, max_retries, tls, tls_dir, ports, spares
             )
             nodes = {worker.node for worker in self._workers.addresses}
             if link == "shared_memory" and len(nodes) > 1:
@@ -121,7 +130,7 @@ class Cluster:
     ) -> Accumulator:
         """Return a new accumulator whose slots are spread over the workers.
 
-        It has the methods of `StatsAccumulator`, and lasts as long as the cluster. It can be passed
+        It has the methods of `StatsAccumulator`, and lasts until it is closed. It can be passed
         to Ray tasks and actors, whose adds go straight to the owners, and land whole or not at all.
         Once a worker is lost, it raises until `deserialize` has been called on this very object.
         """

@@ -11,6 +11,7 @@ import numpy as np
 from ..actors.families import Settings, find_family
 from ..actors.job import Job
 from ..actors.scoring import PackedModel
+from ..core.cpu.spill import MemoryLimit
 from ..core.errors import ClusterError, SettingError, TrainingError
 from ..core.events import EventLogger
 from ..core.settings import list_settings
@@ -24,6 +25,7 @@ from .history import find_best_step, tabulate_history
 from .loading import DataLoader, LoadedData, TrainingData
 from .preflight import check_arithmetic, open_devices
 from .recovery import Recovery
+from .stragglers import StragglerWatch
 from .worker_group import JobProxy, WorkerGroup
 
 #: Long enough that a call to the workers costs nothing, short enough to show progress.
@@ -56,6 +58,7 @@ class JobSpec:
     callbacks: Sequence[Callback] = ()
     #: Whether to report learning curves and the workers' times, and to keep some scored rows.
     traces: bool = False
+    memory: MemoryLimit | None = None
 
     @property
     def measured_on(self) -> str:
@@ -121,6 +124,8 @@ class Driver:
         """Go on from the last commit. Return None to ask for another attempt, with no failure."""
         family = self._spec.settings.family
         open_devices(job, family, self._logger, is_under_way=self._strategy is not None)
+        if self._spec.memory:
+            job.call_all(Job.limit_memory, self._spec.memory)
         data, strategy = self._loader.load_for(
             job, lambda data: self._strategy or self._make_strategy(job, data)
         )
@@ -241,11 +246,12 @@ class Driver:
         self._recovery.note_start(state.progress.step)
 
     def _run_windows(self, job: JobProxy, strategy: TrainingStrategy, state: State) -> bool:
-        """Run and commit the remaining steps. Return False at once if more workers have come."""
+        """Run and commit the remaining steps. Return False at once if workers come or go."""
         step, callbacks = state.progress.step, self._spec.callbacks
         periods = [n for n in (self._checkpoint_every, strategy.period * bool(callbacks)) if n]
         saves = self._checkpoints is not None or self._workers.can_fail
         window = Window(step, min(step + 1, strategy.n_steps), saves, self._spec.traces)
+        pool, stragglers = self._workers.pool, StragglerWatch(self._workers.addresses, self._logger)
         while window.start < window.stop and not state.stopped:
             began = time.monotonic()
             commits = job.call_all(Job.run, window)
@@ -257,6 +263,8 @@ class Driver:
             )
             step = state.progress.step
             self._recovery.note_progress()
+            pool.record(commits, window.start, strategy.n_steps)
+            stragglers.note(commits)
             self._first_losses = self._first_losses or dict(commit.loss)
             if window.traces:
                 self._trace(commits)
@@ -272,7 +280,8 @@ class Driver:
             moved = sum(c.learned.table.nbytes for c in commits if c.learned)
             window = next_window(window, seconds, min(due, strategy.n_steps), moved)
             goes_on = window.start < window.stop and not state.stopped
-            if goes_on and self._workers.pool.has_replacement():
+            if goes_on and (pool.has_replacement() or pool.has_notice()):
+                self._save()  # The driver's node may be about to go too.
                 return False
         return True
 

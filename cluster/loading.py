@@ -143,6 +143,7 @@ class DataLoader:
             for warning in opened.list_warnings():
                 self.logger.warn(warning)
             view, name = train.view_as_itself(job), self.settings.objective_name
+            self._check_room(job, view, len(opened.feature_names))
             label_range = None if name == "auto" else find_objective(name).label_range
             stats = loader.load("train", view, replace(view.columns, label_range=label_range), rows)
             if label := opened.retype_label(stats, self.settings):
@@ -182,6 +183,16 @@ class DataLoader:
             parts = _list_parts(train, view), _list_parts(valid, valid_view)
             _refuse_overlap(*parts, stops_early=self.settings.early_stopping is not None)
         return LoadedData(schema, loader.label_stats)
+
+    def _check_room(self, job: JobProxy, view: TableView, n_features: int) -> None:
+        """Before any row is loaded, refuse a table that the workers cannot hold."""
+        index, table = view.index, self.data.train.table
+        # Only loading shows how many rows are dropped, or how many entries a sparse one has.
+        if not (table.drop_missing_labels or table.weight is not None):
+            n_dense = 0 if any(piece.is_sparse for piece in index.pieces) else n_features
+            n_rows = index.n_rows // len(job)
+            what = f"a worker's {n_rows:,} rows of {n_features:,} features"
+            job.call_all(Job.check_room, n_rows * self.settings.count_row_bytes(n_dense), what)
 
     def _learn_raw_schema(
         self, job: JobProxy, loader: "_ShardLoader", rows: RowSplit | None

@@ -13,6 +13,9 @@ from .worker_group import JobProxy, WorkerGroup
 
 _Result = TypeVar("_Result")
 
+#: A shorter job would lose more to the start of spare workers than it could gain.
+_SPARES_AFTER_S = 10.0
+
 
 class Recovery:
     """Counts the failures since the last commit, and gives up after `workers.max_retries`."""
@@ -24,6 +27,7 @@ class Recovery:
         self._suspects: Counter[int] = Counter()
         self._announced: list[WorkerAddress] = []
         self._failed_at: float | None = None
+        self._spares_at = time.monotonic() + _SPARES_AFTER_S
         #: How many times the job has gone on after a failure.
         self.count = 0
 
@@ -39,6 +43,8 @@ class Recovery:
                 try:
                     with self.link(name, after()) as job:
                         result = attempt(job)
+                    if result is None:
+                        self._leave_drained_nodes()
                     self._workers.assign_ranks()
                     if result is not None:
                         return result
@@ -64,6 +70,17 @@ class Recovery:
     def note_progress(self) -> None:
         self._failures = 0
         self._suspects.clear()
+        if self._workers.keeps_spares and time.monotonic() > self._spares_at:
+            self._workers.pool.start_spares()
+
+    def _leave_drained_nodes(self) -> None:
+        leaving = self._workers.pool.find_leaving()
+        for rank, reason in leaving.items():
+            self._logger.event("worker_left", rank=rank, reason=reason)
+            self._logger.say(f"Moving on from the last commit, since {reason}.")
+            self._workers.pool.remove(rank, avoid_node=True)
+        if leaving:
+            self._workers.wait_for_workers()
 
     def _announce_workers(self) -> None:
         addresses = list(self._workers.addresses)

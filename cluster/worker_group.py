@@ -16,6 +16,7 @@ from ..actors.table_store import TableStore
 from ..actors.worker import Worker
 from ..core.errors import ClusterError
 from ..core.remote import ActorGroup
+from ..core.steps import Commit
 from ..tables.shards.shard import ShardCache
 
 _Item = TypeVar("_Item")
@@ -39,6 +40,20 @@ class WorkerPool:
     def has_replacement(self) -> bool:
         """Whether a replacement is ready."""
         return False
+
+    def has_notice(self) -> bool:
+        """Whether `find_leaving` would find any. It is cheap, and may be a moment late."""
+        return False
+
+    def find_leaving(self) -> Mapping[int, str]:
+        """Return the ranks whose nodes are about to go, each with the reason."""
+        return {}
+
+    def record(self, commits: Sequence[Commit], start: int, n_steps: int) -> None:
+        """Publish the progress of a window that began at `start`, in a job of `n_steps`."""
+
+    def start_spares(self) -> None:
+        """Start workers ahead, where there are none yet, to take the place of lost ones."""
 
     def find_lost(self, known: Sequence[int]) -> Mapping[int, str]:
         """Ping every rank but these, and return why each that does not answer is lost."""
@@ -77,6 +92,7 @@ class WorkerGroup:
     tls: bool = True
     tls_dir: str | None = None
     ports: tuple[int, int] | None = None
+    keeps_spares: bool = False
 
     def __post_init__(self) -> None:
         self._generation = 0

@@ -126,3 +126,8 @@ def as_archive_error(action: str) -> Iterator[None]:
     except OSError as error:
         # With no cause, whose own message quotes the path, which may be a URI with credentials.
         raise ArchiveError(f"cannot {action}: {error.strerror or error}") from None
+
+
+def format_bytes(n_bytes: int) -> str:
+    level = min(max(n_bytes.bit_length() - 1, 0) // 10, 4)
+    return f"{n_bytes / 1024**level:,.{min(level, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[level]}"

@@ -206,6 +206,10 @@ class ModelSettings(ObjectiveSettings):
         """The family whose arithmetic decides whether unlike CPUs give the same bits."""
         return self.family
 
+    def count_row_bytes(self, n_features: int) -> int:
+        """Return the least that a dense row takes in training."""
+        return 16 + n_features
+
 
 def to_keywords(settings: ModelSettings) -> dict[str, Any]:
     """Return a model's settings in the order in which they are shown: the shared ones last."""

@@ -78,6 +78,8 @@ class Commit:
     curve: Sequence[Point] = ()
     #: How long this rank ran the window, and how much of that it waited for its peers.
     seconds: tuple[float, float] = (0.0, 0.0)
+    #: What it sent to its peers in the window.
+    sent_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from ..accumulators.exchange import Exchange
 from ..core.cpu.jit import Floats, Floats2
-from ..core.cpu.memory import check_memory
+from ..core.cpu.memory import SPILL_OR_SPREAD, check_memory
+from ..core.cpu.spill import current_limit
 from ..core.errors import SettingError
 from ..core.steps import VALID, Commit, Point, Resume, Scored, Window
 from ..core.tensors import Parcel, hash_table
@@ -25,6 +26,7 @@ from ..tables.shards.sparse import SparseRows
 from ..tables.shards.targets import Targets
 from .backends.base import Backend
 from .backends.cpu.backend import CpuBackend
+from .backends.cpu.by_columns import pays_by_columns
 from .binning.categories import count_grouped
 from .binning.dataset import load_dataset
 from .boosting_loop import BoostingLoop
@@ -160,8 +162,10 @@ class Booster:
     def _make_backend(self, weights: Floats | None) -> Backend:
         cache, dataset = self._cache, self._dataset
         parts = self._plan, dataset, self._objective, weights, self._exchange, cache.pool
+        has_gpus = self._exchange.max(np.array([cache.device != "cpu"]))[0]
         if cache.device == "cpu":
-            return CpuBackend(*parts)
+            by_columns = not has_gpus and pays_by_columns(self._plan, dataset, self._exchange)
+            return CpuBackend(*parts, by_columns)
         if not all(isinstance(shard.columns, np.ndarray) for shard in dataset.shards.values()):
             cache.notices.append("A sparse table is trained on the CPU. The model is the same.")
             return CpuBackend(*parts)
@@ -192,11 +196,12 @@ class Booster:
         is_full = width > 1 and settings.multiclass == "full_hessian"
         n_hessians = n_outputs * (n_outputs + 1) // 2 if is_full else n_outputs
         n_channels = n_outputs + n_hessians if width > 1 else 1
-        row_bytes = 8 * (2 * n_outputs + n_hessians + n_channels)
-        row_bytes += 0 if train.is_sparse(features) else len(features)
-        n_bytes = train.n_rows * row_bytes + 8 * n_channels * int(settings.colsample * n_bins)
+        row_bytes = 8 * (2 * n_outputs + n_hessians + n_channels - 4)  # Beyond one output's.
+        row_bytes += settings.count_row_bytes(0 if train.is_sparse(features) else len(features))
+        n_bytes = 0 if current_limit() else train.n_rows * row_bytes
+        n_bytes += 8 * n_channels * int(settings.colsample * n_bins)
         what = f"{train.n_rows:,} rows of {len(features):,} features and {n_outputs:,} output(s)"
-        remedy = "use more workers, or fewer classes, quantiles or labels"
+        remedy = f"{SPILL_OR_SPREAD}, or fewer classes, quantiles or labels"
         check_memory(n_bytes, what, remedy + ', or multiclass="tree_per_class"' * (width > 1))
 
     def _find_class_factors(self, targets: Targets) -> Floats | None:

@@ -137,6 +137,10 @@ class BoostedTrees(ModelSettings):
     def __setstate__(self, state: dict[str, Any]) -> None:
         BoostedTrees.__init__(self, **_restore_keywords(state))
 
+    def count_row_bytes(self, n_features: int) -> int:
+        """Its bins, the copy of those that a tree samples, and its label, score and gradients."""
+        return n_features + int(self.colsample * n_features) + 46
+
     @property
     def depth_limit(self) -> int:
         return int(self.max_depth or MAX_DEPTH)

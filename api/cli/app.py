@@ -98,10 +98,12 @@ _WORKER_FLAGS = {
     "workers": flag(int, "Run on this many Ray actors.", "Cluster"),
     "address": flag(str, "Join the Ray at host:port.", "Cluster"),
     "timeout_s": flag(float, "Seconds until a silent worker is lost.", "Cluster", default=30),
+    "start_timeout_s": flag(float, "Seconds to wait for an autoscaler.", "Cluster", default=600),
     "min_workers": flag(int, "Go on with as few as this.", "Cluster", default=1),
     "max_retries": flag(int, "Failures in a row to recover from.", "Cluster", default=5),
 }
 _CLUSTER_FLAGS = _WORKER_FLAGS | {
+    "spares": flag(bool, "Keep a spare worker on each node.", "Cluster", default="spares"),
     "link": flag(str, "Or shared_memory, tcp, flight.", "Cluster", default="auto"),
     "ports": flag(str, "For links between hosts. By default, any.", "Cluster", "FIRST-LAST"),
     "tls": flag(bool, "Encrypt links between hosts.", "Cluster", default="tls"),
@@ -118,6 +120,8 @@ _COLUMN_FLAGS = {
 #: The keywords of `train` that `plan` has no use for.
 _RUN_FLAGS = {
     "init_model": flag(Path, "Trees to add rounds to.", "Trees", "FILE"),
+    "memory_limit": flag(str, "The most memory for each process, such as 4GB.", metavar="SIZE"),
+    "spill_dir": flag(Path, "A local folder for the rows beyond that limit.", metavar="DIR"),
     "checkpoint_dir": flag(str, "Save the state here, and resume from it.", metavar="DIR"),
     "checkpoint_every": flag(int, "Rounds or steps between checkpoints. By default, a minute."),
     "report": flag(Path, "Write a page of curves, importances and more.", metavar="FILE.html"),
@@ -233,7 +237,10 @@ def _name_tables(words: list[str], reading: Flags) -> dict[str, list[Any]]:
 @with_flags(
     columns=_COLUMN_FLAGS,
     model_flags={name: kind for name, kind in MODEL_FLAGS.items() if name != "seed"},
-    run_flags={name: _RUN_FLAGS[name] for name in ("checkpoint_dir", "checkpoint_every")},
+    run_flags={
+        name: _RUN_FLAGS[name]
+        for name in ("memory_limit", "spill_dir", "checkpoint_dir", "checkpoint_every")
+    },
     cluster_flags=_CLUSTER_FLAGS,
     reading=READING_FLAGS,
 )

@@ -14,6 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ...core.errors import ClusterError, SettingError, hide_credentials
+from ..launch import restarts
 from ..launch.node_state import NodeState, read_token, token_environment
 from ..launch.nodes import find_node
 from ..launch.tls import derive_from_token, probe_tls
@@ -52,7 +53,9 @@ class Jobs:
         if "workers" not in flags and arguments[0] in _PARALLEL_COMMANDS:
             n_cpus = self._choose_cpus(str(flags.get("threads", "")))
             resources = {"entrypoint_num_cpus": n_cpus, "entrypoint_resources": _ON_HEAD}
-        command = shlex.join(["exec", "python", "-m", "stampflow", *arguments])
+        resumes = flags.keys() & {"checkpoint-dir", "checkpoint_dir"}
+        module = restarts.__name__ if resumes else "stampflow"
+        command = shlex.join(["exec", "python", "-m", module, *arguments])
         return str(
             self._client.submit_job(
                 entrypoint=f"cd {shlex.quote(folder)} && {command}" if folder else command,

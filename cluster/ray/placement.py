@@ -3,10 +3,14 @@
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from ...core.errors import ClusterError
 from .connection import CONNECTION, WORKER_RESOURCE
+from .nodes import has_autoscaler, list_usable_nodes
 
 _NODE_LABEL = "ray.io/node-id"
 
@@ -16,13 +20,19 @@ class Placement:
 
     #: What has the CPUs, for messages.
     name = "the cluster"
+    #: Whether workers claim the CPUs of nodes, and not those of a group or none.
+    _claims_nodes = True
 
     def __init__(self, n_workers: int, threads: int) -> None:
         self._n_workers, self._threads = n_workers, threads
 
     def list_cpus(self) -> list[float]:
         """Return the CPUs of each place that is alive. A worker must fit into one."""
-        return [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        return list(list_usable_nodes().values())
+
+    def can_grow(self) -> bool:
+        """Whether more places come when workers wait for them."""
+        return self._claims_nodes and has_autoscaler()
 
     def count_capacity(self) -> int:
         """Return how many workers those places could hold."""
@@ -42,9 +52,16 @@ class Placement:
             options["label_selector"] = {_NODE_LABEL: f"!in({','.join(sorted(avoided_nodes))})"}
         return options
 
+    def make_spare_options(self, node: str, claims_cpus: bool) -> dict[str, Any]:
+        beside = NodeAffinitySchedulingStrategy(node, soft=False)
+        n_cpus = self._threads * (claims_cpus and self._claims_nodes)
+        return {"num_cpus": n_cpus, "scheduling_strategy": beside}
+
 
 class _PrivatePlacement(Placement):
     """The workers of a private Ray share the cores, and leave its CPUs to the user's tasks."""
+
+    _claims_nodes = False
 
     def count_capacity(self) -> int:
         return self._n_workers
@@ -63,7 +80,7 @@ class _GroupPlacement(Placement):
     waits.
     """
 
-    name = "this process's placement group"
+    name, _claims_nodes = "this process's placement group", False
 
     def __init__(self, n_workers: int, threads: int, group: Any) -> None:
         super().__init__(n_workers, threads)
@@ -97,11 +114,11 @@ def choose_placement(n_workers: int, threads: int) -> Placement:
         is_confined = ray.get_runtime_context().should_capture_child_tasks_in_placement_group
         if is_confined or inside.count_capacity() >= n_workers:
             placement = inside
-    if placement.count_capacity() < n_workers:
+    if placement.count_capacity() < n_workers and not placement.can_grow():
         cpus = placement.list_cpus()
         raise ClusterError(
             f"{describe_need(n_workers, threads)}, but {placement.name} has {sum(cpus):g} (at most "
-            f"{max(cpus):g} in one place); ask for fewer workers or threads"
+            f"{max(cpus, default=0):g} in one place); ask for fewer workers or threads"
         )
     return placement
 

@@ -1,14 +1,14 @@
 """Workers as Ray actors: placing them, and replacing those that are lost."""
 
 import contextlib
-import re
+import secrets
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray._private import worker as ray_worker
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -18,11 +18,18 @@ from ...actors.ray_adapter import RayActorGroup, start_actor
 from ...actors.worker import Worker
 from ...core.errors import ClusterError
 from ...core.remote import ActorGroup
+from ...core.steps import Commit
 from ..worker_group import WorkerPool
+from .log_filter import LOG_FILTER
+from .metrics import JobMetrics
+from .nodes import list_draining_nodes, list_usable_nodes
 from .placement import choose_placement, describe_need
+from .spares import Spare
 
 _START_DEADLINE_S = 180.0
-_POLL_S = 0.05
+_POLL_S, _PROGRESS_S = 0.05, 15.0
+#: How often Ray is asked which nodes are draining.
+_NOTICE_S = 0.5
 #: Calls that one worker serves at once: a job's step, the end of that job, and accumulator adds.
 _MAX_CONCURRENCY = 8
 
@@ -38,39 +45,8 @@ class _Slot:
     candidates: dict[Any, Any] = field(default_factory=dict)
     #: Nodes that the other workers could not reach.
     avoided_nodes: set[str] = field(default_factory=set)
-
-
-class _RayLogFilter:
-    """Keeps Ray's notices of dead workers and nodes off standard output, which is for results.
-
-    While a pool is open, such notices go to standard error. Those of our own workers are dropped,
-    since the job tells of them in its own words.
-    """
-
-    def __init__(self) -> None:
-        self._print = ray_worker.print_to_stdstream
-        #: The pids that each open `RayWorkerPool` has had.
-        self._pids: dict[object, set[int]] = {}
-
-    def divert(self, pool: object, pids: set[int]) -> None:
-        self._pids[pool] = pids
-        vars(ray_worker)["print_to_stdstream"] = self._relay
-
-    def restore(self, pool: object) -> None:
-        self._pids.pop(pool, None)
-        if not self._pids:
-            ray_worker.print_to_stdstream = self._print
-
-    def _relay(self, data: dict[str, Any], ignore_prefix: bool) -> None:
-        if data.get("pid") == "raylet":
-            match = re.search(r"Worker PID: (\d+)", "".join(data["lines"]))
-            if match and any(int(match[1]) in pids for pids in list(self._pids.values())):
-                return
-            data = data | {"is_err": True}
-        self._print(data, ignore_prefix)
-
-
-_LOG_FILTER = _RayLogFilter()
+    #: Whether its actor claims CPUs. One that was a spare may not.
+    claims_cpus: bool = True
 
 
 class RayWorkerPool(WorkerPool):
@@ -87,25 +63,48 @@ class RayWorkerPool(WorkerPool):
         self._ranks: list[_Slot] = []
         self._names: list[str] = []
         self._coordinators: list[Any] = []
+        self._spares: dict[str, Spare] = {}
+        self._metrics, self._asked_at = JobMetrics(secrets.token_hex(4)), 0.0
         self._pids: set[int] = set()
         self._is_closed = False
-        _LOG_FILTER.divert(self, self._pids)
+        LOG_FILTER.divert(self, self._pids)
 
-    def fill(self) -> None:
-        """Start all the workers."""
+    def fill(self, deadline_s: float) -> None:
+        """Start all the workers, or if an autoscaler must first add nodes, the fewest that do."""
         n_workers, threads = len(self._slots), self._threads
         n_free = self._placement.count_free_cpus()
-        if self.has_gpus:
-            self._wait_for_gpus(self._devices.count("cuda"))
+        n_gpus = self._devices.count("cuda")
+        lacks_gpus = n_gpus and self._placement.count_gpus(ray.available_resources()) < n_gpus
+        must_grow = (n_free < n_workers * threads or lacks_gpus) and self._placement.can_grow()
+        if n_gpus and not must_grow:
+            self._wait_for_gpus(n_gpus)
         for slot in self._slots:
             self._request_worker(slot, slot.avoided_nodes)
+        if must_grow:
+            self._wait_for_autoscaler(deadline_s)
+            return
         if not self._wait(self._is_full, self._timeout_s) and n_free < n_workers * threads:
             raise ClusterError(
                 f"{describe_need(n_workers, threads)}, but only {n_free} were free in "
                 f"{self._placement.name} for {self._timeout_s:g} s"
             )
-        if not self._wait(self._is_full, _START_DEADLINE_S):
-            raise ClusterError(f"the workers did not start within {_START_DEADLINE_S:g} s")
+        if not self._wait(self._is_full, deadline_s):
+            raise ClusterError(f"the workers did not start within {deadline_s:g} s")
+
+    def _wait_for_autoscaler(self, deadline_s: float) -> None:
+        began, n_workers = time.monotonic(), len(self._slots)
+        while (n_started := self._poll()) < self._min_workers:
+            if (waited_s := time.monotonic() - began) >= deadline_s:
+                raise ClusterError(
+                    f"{describe_need(n_workers, self._threads)}, and in {deadline_s:g} s the "
+                    f"autoscaler has made room for {n_started}, where min_workers is "
+                    f"{self._min_workers}; see `ray status`, or raise start_timeout_s"
+                )
+            progress = f"{n_started} of {n_workers} worker(s) after {waited_s:.0f} s"
+            print(f"Waiting for the autoscaler: {progress}.", file=sys.stderr, flush=True)
+            self._wait(
+                lambda: self._poll() >= self._min_workers, min(_PROGRESS_S, deadline_s - waited_s)
+            )
 
     def _wait_for_gpus(self, n_gpus: int) -> None:
         count, place = self._placement.count_gpus, self._placement.name
@@ -132,6 +131,34 @@ class RayWorkerPool(WorkerPool):
     def has_replacement(self) -> bool:
         return self._poll() > len(self._ranks)
 
+    def has_notice(self) -> bool:
+        if time.monotonic() < self._asked_at + _NOTICE_S:
+            return False
+        self._asked_at = time.monotonic()
+        return bool(self.find_leaving())
+
+    def find_leaving(self) -> Mapping[int, str]:
+        draining = list_draining_nodes()
+        return {
+            rank: f"the node of {self._names[rank]} is being drained"
+            for rank, slot in enumerate(self._ranks)
+            if slot.address and slot.address.node in draining
+        }
+
+    def record(self, commits: Sequence[Commit], start: int, n_steps: int) -> None:
+        addresses = [slot.address for slot in self._ranks if slot.address]
+        self._metrics.record(commits, addresses, start, n_steps)
+
+    def start_spares(self) -> None:
+        slots = [(slot.address.node, slot) for slot in self._ranks if slot.address]
+        for node, slot in slots:
+            if node not in self._spares and self._devices[slot.index] == "cpu":
+                claims = any(at == node and not other.claims_cpus for at, other in slots)
+                actor = self._start_worker(self._placement.make_spare_options(node, claims))
+                loaded = slot.actor.call.remote(Worker.list_modules.__name__, ())
+                actor.call_with.remote(Worker.warm_up.__name__, loaded)
+                self._spares[node] = Spare(actor, claims)
+
     def find_lost(self, known: Sequence[int]) -> Mapping[int, str]:
         self._check_open()
         answers = {
@@ -149,7 +176,7 @@ class RayWorkerPool(WorkerPool):
         return lost
 
     def remove(self, rank: int, *, avoid_node: bool = False) -> None:
-        """Kill a worker, and ask for a replacement, on other nodes too.
+        """Kill a worker. Take its node's spare, or else ask for a replacement, on other nodes too.
 
         Ray takes a minute to see that a node is cut off, and would place it there again.
         """
@@ -160,7 +187,13 @@ class RayWorkerPool(WorkerPool):
         node = slot.address.node
         _kill([slot.actor])
         slot.actor = slot.address = None
-        has_other_nodes = any(n["Alive"] and n["NodeID"] != node for n in ray.nodes())
+        if spare := self._spares.pop(node, None):
+            can_serve = not avoid_node and self._devices[slot.index] == "cpu"
+            if can_serve and (address := spare.find_address()):
+                slot.actor, slot.address, slot.claims_cpus = spare.actor, address, spare.claims_cpus
+                return
+            _kill([spare.actor])
+        slot.claims_cpus, has_other_nodes = True, bool(list_usable_nodes().keys() - {node})
         if avoid_node and has_other_nodes:
             slot.avoided_nodes.add(node)
         elif has_other_nodes:
@@ -195,20 +228,23 @@ class RayWorkerPool(WorkerPool):
 
     def close(self) -> None:
         self._is_closed = True
-        _LOG_FILTER.restore(self)
+        LOG_FILTER.restore(self)
         if ray.is_initialized():
             for slot in self._slots:
                 _kill([slot.actor, *slot.candidates.values()])
-            _kill(self._coordinators)
+            _kill([*self._coordinators, *(spare.actor for spare in self._spares.values())])
 
     def _request_worker(self, slot: _Slot, avoided_nodes: set[str]) -> None:
         """Start a candidate for a slot, on any node but these."""
         options = self._placement.make_options(slot.index, avoided_nodes)
-        options["max_concurrency"] = _MAX_CONCURRENCY
-        if (device := self._devices[slot.index]) == "cuda":
-            options["num_gpus"] = 1
-        actor = start_actor(options, self._threads, Worker, self._threads, True, None, device)
+        actor = self._start_worker(options, self._devices[slot.index])
         slot.candidates[actor.get_address.remote()] = actor
+
+    def _start_worker(self, options: dict[str, Any], device: str = "cpu") -> Any:
+        options = options | {"max_concurrency": _MAX_CONCURRENCY}
+        if device == "cuda":
+            options["num_gpus"] = 1
+        return start_actor(options, self._threads, Worker, self._threads, True, None, device)
 
     def _poll(self) -> int:
         """Fill slots with the candidates that have answered, and return the number of workers."""

@@ -4,15 +4,24 @@ import os
 import resource
 
 from ..errors import SettingError, StampflowError
+from ..files import format_bytes
+from .spill import current_limit
 from .threads import CGROUP_PATHS, read_cgroups
 
 #: Any process that has loaded Stampflow can have this much, so smaller needs skip the look-up.
 _SMALL_BYTES = 1 << 26
+#: The remedy for rows that do not fit.
+SPILL_OR_SPREAD = "set memory_limit (--memory-limit) to spill rows to disk, or use more workers"
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def memory_limit() -> int:
-    """Return the least of the machine's memory, the cgroup's limit and the process's own limits."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    """Return the least of the machine's memory, and the cgroup's, process's and job's limits."""
+    limits = [machine_memory()]
+    limits += [asked.n_bytes] if (asked := current_limit()) else []
     cgroups = read_cgroups(*CGROUP_PATHS, "memory", ["memory.max"], ["memory.limit_in_bytes"])
     limits += [limit for (limit,) in cgroups]
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
@@ -32,8 +41,3 @@ def check_memory(
             f"{what} would need {n_bytes:,} bytes ({format_bytes(n_bytes)}) of memory, and there "
             f"is {format_bytes(most)}; {remedy}"
         )
-
-
-def format_bytes(n_bytes: int) -> str:
-    level = min(max(n_bytes.bit_length() - 1, 0) // 10, 4)
-    return f"{n_bytes / 1024**level:,.{min(level, 1)}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[level]}"

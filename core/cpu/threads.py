@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -269,7 +269,8 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
         events = (*_cancel_events.get(), has_left)
         helpers = range(1, min(self.threads, len(pending)))
         try:
-            futures = [self._helpers.submit(run_cancellable, events, drain) for _ in helpers]
+            submit = self._helpers.submit
+            futures = [submit(copy_context().run, run_cancellable, events, drain) for _ in helpers]
             drain()
             for future in futures:
                 if not future.cancel():

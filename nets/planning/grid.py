@@ -12,6 +12,7 @@ _STEPS_PER_EPOCH, _SMALLEST_BATCH, _LARGEST_BATCH = 128, 32, 4096
 _FEWEST_STEPS = 24
 #: A micro-batch costs a pass over the weights and their gradients, which its rows must outweigh.
 _LEAST_MICRO_ROWS, _MOST_MICRO_ROWS, _USUAL_MICRO_BATCHES = 128, 512, 4
+_MOST_IMBALANCE = 1.125
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,22 @@ class Grid:
 
     def find_micro_batches(self, replica: int) -> range:
         """Return the micro-batches of each step that a replica computes."""
-        return split_evenly(self.n_micro_batches, replica, self.n_replicas)
+        grain = self._find_grain()
+        run = split_evenly(-(-self.n_micro_batches // grain), replica, self.n_replicas)
+        return range(*(min(at * grain, self.n_micro_batches) for at in (run.start, run.stop)))
+
+    def _find_grain(self) -> int:
+        """Return how many micro-batches are dealt together, as a whole subtree.
+
+        A replica sends a sum for each subtree, so larger ones are worth a little imbalance.
+        """
+        count, n_replicas, grain = self.n_micro_batches, self.n_replicas, 1
+        most = _MOST_IMBALANCE * -(-count // n_replicas)
+        while (n_runs := -(-count // (2 * grain))) >= max(n_replicas, 2):
+            if 2 * grain * -(-n_runs // n_replicas) > most:
+                break
+            grain *= 2
+        return grain
 
     def list_subtrees(self, replica: int) -> list[range]:
         """Return the runs of micro-batches whose gradients a replica can sum by itself."""

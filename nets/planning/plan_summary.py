@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...core.cpu.memory import check_memory, format_bytes
+from ...core.cpu.memory import SPILL_OR_SPREAD, check_memory
+from ...core.cpu.spill import current_limit
+from ...core.files import format_bytes
 from ...graph import Symbol
 from ...graph.ir.leaves import LeafOp
 from ...graph.ir.node import walk_from
@@ -19,6 +21,8 @@ from .plan import GRADIENT, IDS, Plan
 from .tracing import Role
 
 _FLOAT_BYTES = 4
+#: The work that a thread does in the time that a step's messages to one peer take, on one host.
+_WORK_PER_PEER = 600_000
 
 
 def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
@@ -47,6 +51,21 @@ def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
     }
 
 
+def count_paying_replicas(plan: Plan, threads: int, worker_limit: int) -> int:
+    """Return the replicas that a step is fastest on, or all if the rows need their memory."""
+    grid, parts = plan.grid, _list_full_parts(plan)
+    row_bytes = sum(kind.nbytes for kind in plan.stage_inputs[0].values())
+    work = max(sum(estimate_work(_list_ops(part))) for part in parts) / threads
+    if 8 * row_bytes * plan.batching.n_rows > worker_limit:
+        return grid.n_replicas
+
+    def estimate_step(n_replicas: int) -> float:
+        exchanging = _WORK_PER_PEER * (n_replicas - 1)
+        return float(work * -(-grid.n_micro_batches // n_replicas) + exchanging)
+
+    return min(range(1, grid.n_replicas + 1), key=estimate_step)
+
+
 def check_plan_fits(plan: Plan, settings: NetworkSettings, worker_limit: int) -> None:
     """Refuse a plan that a worker has no memory for, or weights that the driver cannot hold."""
     parameters = [p for stage in plan.stages.values() for p in stage.layout.parameters]
@@ -60,13 +79,14 @@ def check_plan_fits(plan: Plan, settings: NetworkSettings, worker_limit: int) ->
     remedies = {
         "activations": f"lower batch_size, which is {plan.batching.batch_size:,}, or raise "
         f"micro_batches, or {shrink}",
-        "rows": "use more workers, or fewer rows or columns",
+        "rows": SPILL_OR_SPREAD,
     }
     parts = _list_full_parts(plan)
     for rank in range(plan.grid.size):
         needs = _describe_worker(plan, rank, parts)["memory_bytes"]
         scoring = plan.stages[rank % plan.grid.n_stages].scoring
         needs["activations"] = max(needs["activations"], _count_arena_bytes(scoring))
+        needs["rows"] *= current_limit() is None
         remedy = remedies.get(max(needs, key=needs.get), shrink)
         check_memory(sum(needs.values()), "a worker of this network", remedy, worker_limit)
     check_memory(_FLOAT_BYTES * sum(p.size for p in parameters), "the trained weights", shrink)

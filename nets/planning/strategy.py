@@ -31,7 +31,7 @@ from ..training.snapshots import BEST, FRAGMENT_SCHEMA
 from .grid import Batching, Grid
 from .holdout import choose_holdout
 from .plan import Plan, cut_training, make_plan
-from .plan_summary import check_plan_fits, describe_plan
+from .plan_summary import check_plan_fits, count_paying_replicas, describe_plan
 from .profile import measure_profile
 from .tracing import Role, check_rows_apart, trace_network
 from .warm_start import inherit_scaling
@@ -68,7 +68,7 @@ class NetworkStrategy:
         else:
             scaling = Scaling(schema, initial_model.scaling.table)
         self._inherits_scaling = scaling.table != own_scaling.table
-        self._memory_limit = min(on_workers(_find_memory_limit))
+        self._memory_limit, self._threads = min(on_workers(_describe_worker))
         profile = None
         if isinstance(settings, TabularNet) and initial_model is None:
             profile = measure_profile(schema, settings.seed, on_workers)
@@ -199,8 +199,19 @@ class NetworkStrategy:
     def _plan_for(self, n_workers: int) -> tuple[Plan, Symbol]:
         if n_workers not in self._plans:
             plan, placed = make_plan(self._settings, self.traced, self._batching, n_workers)
+            n_used, grid = n_workers, plan.grid
+            if self._settings.micro_batches is None and grid.n_replicas > 1:
+                n_replicas = count_paying_replicas(plan, self._threads, self._memory_limit)
+                if n_replicas < grid.n_replicas:
+                    n_used = n_replicas * grid.n_stages
+                    plan, placed = make_plan(self._settings, self.traced, self._batching, n_used)
+                    self._logger.say(
+                        f"The network uses {n_used} of the {n_workers} workers, since more would "
+                        "spend longer on messages than they save. The model is the same. To use "
+                        f"more, set micro_batches={grid.n_micro_batches} (--micro-batches)."
+                    )
             self._plans[n_workers] = plan, placed
-            self._announce(plan.grid, n_workers)
+            self._announce(plan.grid, n_used)
         return self._plans[n_workers]
 
     def _announce(self, grid: Grid, n_workers: int) -> None:
@@ -228,5 +239,5 @@ class NetworkStrategy:
             )
 
 
-def _find_memory_limit(_data: ShardCache) -> int:
-    return memory_limit()
+def _describe_worker(data: ShardCache) -> tuple[int, int]:
+    return memory_limit(), data.pool.threads

@@ -1,5 +1,6 @@
 """Loading: encoding and shuffling each shard's rows, and sending them to those who use them."""
 
+import functools
 import threading
 from collections import Counter
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ import numpy as np
 
 from ...accumulators.exchange import Exchange
 from ...core.cpu.jit import Array, Floats2, Ints, Out, kernel
+from ...core.cpu.spill import current_limit
 from ...core.hashing import derive_key, hash64
 from ...graph.ir.types import TensorType
 from ...tables.schema.schema import Target
@@ -17,6 +19,7 @@ from ...tables.shards.shard import Shard
 from ...tables.shards.targets import Targets
 from ..model.scaling import HELD_OUT, LABEL, OFFSET, WEIGHT
 from ..planning.plan import Plan
+from .row_pages import PAGES_IN_LIMIT, RowPages
 
 #: The labels, the weights and the offsets before scaling, for the metrics.
 _RAW_LABELS, _RAW_WEIGHTS, _RAW_OFFSETS = "raw labels", "raw weights", "raw offsets"
@@ -109,14 +112,16 @@ def distribute_rows(
     count = int(np.diff(bounds)[rank // grid.n_stages]) if rank < grid.size else 0
     local = {name: np.zeros((count, *t.sizes), t.dtype) for name, t in wanted[rank].items()}
     outboxes: list[list[dict[str, Array]]] = [[] for _ in wanted]
-    lock = threading.Lock()
+    lock, pages = threading.Lock(), RowPages.open(local)
 
     def store(block: Mapping[str, Array]) -> None:
+        with lock:
+            slots = pages.deal(block[_POSITION]) if pages else block[_POSITION]
         for name, array in local.items():
-            array[block[_POSITION]] = block[name]
+            array[slots] = block[name]
 
-    def route(start: int, values: Floats2) -> None:
-        rows = slice(start, start + values.shape[1])
+    def route(first: int, start: int, values: Floats2) -> None:
+        rows = slice(first + start, first + start + values.shape[1])
         fields = plan.scaling.encode(values)
         scaled = plan.scaling.scale_labels(labels[:, rows])
         fields |= {
@@ -147,14 +152,24 @@ def distribute_rows(
                 with lock:
                     outboxes[other].append(block)
 
-    unseen = shard.stream(plan.scaling.schema.features, route, finite=True)
+    features, unseen = plan.scaling.schema.features, Counter[str]()
     names = [_POSITION, *sorted({name for fields in wanted for name in fields})]
-    while exchange.max(np.array([any(outboxes)]))[0]:
-        messages = list(map(_take_message, outboxes))
-        arrived = [exchange.all_to_all([m.get(n, np.empty(0)) for m in messages]) for n in names]
-        for arrays in zip(*arrived, strict=True):
-            if len(arrays[0]):
-                store(dict(zip(names, arrays, strict=True)))
+    step = most_rows = max(1, int(sizes.max()))
+    if (limit := current_limit()) and exchange.size > 1:  # The outboxes must fit in memory.
+        step = max(1, limit.n_bytes // PAGES_IN_LIMIT // (8 * sum(f.size for f in features) + 32))
+    for first in range(0, most_rows, step):
+        part = None if step >= most_rows else np.zeros(shard.n_rows, bool)
+        if part is not None:
+            part[first : first + step] = True
+        unseen += shard.stream(features, functools.partial(route, first), part, finite=True)
+        while exchange.max(np.array([any(outboxes)]))[0]:
+            sent = list(map(_take_message, outboxes))
+            arrived = [exchange.all_to_all([m.get(n, np.empty(0)) for m in sent]) for n in names]
+            for arrays in zip(*arrived, strict=True):
+                if len(arrays[0]):
+                    store(dict(zip(names, arrays, strict=True)))
+    if pages:
+        pages.move_from_slots(local.values())
     return cached or ReplicaRows(count, local, unseen)
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ..planning.plan import Plan
 from .data_loader import ReplicaRows, permute
 from .grad_reducer import GradientReducer
 from .optimizer_step import OptimizerStep
+from .row_pages import RowPages
 from .snapshots import WEIGHTS, Fragment
 from .sparse_embeddings import SparseTables
 from .stage import BoundGraph, Stage
@@ -39,7 +41,7 @@ class StepRunner:
             SparseTables(self.stage, ranks, group, optimizer, style, SPARSE_TAG + 2 * i)
             for i, style in enumerate(styles)
         ]
-        self._is_first_replica = replica == 0
+        self._is_first_replica, self._input_names = replica == 0, plan.stage_inputs[stage]
         self._epoch, self._orders = -1, dict[int, Ints]()
 
     def step(self, step: int, stamp: int, rows: ReplicaRows) -> list[float]:
@@ -47,9 +49,9 @@ class StepRunner:
         batching = self._plan.batching
         epoch, at = divmod(step, batching.steps_per_epoch)
         if epoch != self._epoch:
-            self._shuffle(epoch)
+            self._shuffle(epoch, rows)
         picks = {i: order[batching.find_rows(i, at)] for i, order in self._orders.items()}
-        return self.run(step, stamp, rows, picks, batching.count_batch_rows(at))
+        return self.run(step, stamp, self._rows, picks, batching.count_batch_rows(at))
 
     def run(
         self, step: int, stamp: int, rows: ReplicaRows, picks: Mapping[int, Ints], batch_size: int
@@ -125,13 +127,18 @@ class StepRunner:
             raise self._diverged("the gradients are not finite", step)
         return norm
 
-    def _shuffle(self, epoch: int) -> None:
+    def _shuffle(self, epoch: int, rows: ReplicaRows) -> None:
+        self._rows, pages = rows, RowPages.open(rows.fields)
         starts = self._plan.batching.list_subset_starts()
         for micro_batch in self._micro_batches:
             first = starts[micro_batch] - starts[self._micro_batches.start]
             size = starts[micro_batch + 1] - starts[micro_batch]
             key = derive_key(self._plan.settings.seed, "order", epoch, micro_batch)
             self._orders[micro_batch] = first + permute(key, size, range(size))
+        if pages:
+            self._orders = {i: pages.deal(order) for i, order in self._orders.items()}
+            fields = {name: pages.copy_to_slots(rows.fields[name]) for name in self._input_names}
+            self._rows = replace(rows, fields=fields)
         self._epoch = epoch
 
     def _diverged(self, what: str, step: int) -> TrainingError:

@@ -29,7 +29,7 @@ class CopyGradients:
 
     n_states = 0
 
-    def bind(self, weights, gradients, states):
+    def bind(self, weights, gradients, states, style):
         return functools.partial(np.copyto, weights, gradients)
 
 

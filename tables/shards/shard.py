@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar, TypeVarTuple
 import numpy as np
 
 from ...core.cpu.jit import Array, Floats2, Ints
+from ...core.cpu.spill import current_limit
 from ...core.cpu.threads import ThreadPool
 from ..index import Piece
 from ..limits import LARGEST
@@ -38,8 +39,9 @@ class Shard:
     def __init__(self, pieces: Sequence[Piece], pool: ThreadPool) -> None:
         self._pieces = pieces
         self._pool = pool
-        self._is_used = [np.ones(piece.stop - piece.start, bool) for piece in pieces]
-        self._targets: list[BatchTargets] = []
+        self._is_used = [np.broadcast_to(True, piece.stop - piece.start) for piece in pieces]
+        #: Each piece's, unless memory is limited. They are then read again.
+        self._targets: list[list[BatchTargets]] = []
         self._columns = TargetColumns(())
         #: What a model family has made of these rows and a later fit can use, such as their bins.
         self.prepared: dict[str, Any] = {}
@@ -56,16 +58,20 @@ class Shard:
 
     def scan_labels(self, columns: TargetColumns) -> LabelStats:
         """Read and check all that is not a feature, and count the categories."""
+        self._is_used, self._targets, self._columns = [], [], columns
+        total, step = LabelStats(), self._pool.threads if current_limit() else len(self._pieces) + 1
+        for start in range(0, len(self._pieces), step):
+            by_piece = self._pool.map(self._scan_targets, self._pieces[start : start + step])
+            for mask in (np.concatenate([part.is_used for part in parts]) for parts in by_piece):
+                self._is_used.append(np.broadcast_to(True, len(mask)) if mask.all() else mask)
+            self._targets += [] if current_limit() else by_piece
+            total = merge_label_stats([total, *(p.label_stats for p in itertools.chain(*by_piece))])
+        return total
 
-        def scan_piece(piece: Piece) -> list[BatchTargets]:
-            shift = piece.position - piece.offset - piece.start
-            batches = piece.read(columns.list_columns())
-            return [scan_targets(batch, columns, batch.rows + shift) for batch in batches]
-
-        by_piece = self._pool.map(scan_piece, self._pieces)
-        self._is_used = [np.concatenate([part.is_used for part in parts]) for parts in by_piece]
-        self._targets, self._columns = list(itertools.chain(*by_piece)), columns
-        return merge_label_stats(part.label_stats for part in self._targets)
+    def _scan_targets(self, piece: Piece) -> list[BatchTargets]:
+        shift, columns = piece.position - piece.offset - piece.start, self._columns
+        batches = piece.read(columns.list_columns())
+        return [scan_targets(batch, columns, batch.rows + shift) for batch in batches]
 
     def keep(self, rows: RowSplit, query: str | None) -> Ints:
         """In place of `scan_labels`, use all the rows of a split. Return their positions."""
@@ -78,7 +84,9 @@ class Shard:
 
     def read_targets(self, target: Target) -> Targets:
         """Return the labels, weights, offsets and queries that `scan_labels` read."""
-        return join_targets(self._targets, self._columns, target)
+        by_piece = self._targets or map(self._scan_targets, self._pieces)
+        parts = itertools.chain.from_iterable(by_piece)
+        return join_targets(parts, self.n_rows, self._columns, target)
 
     def read_offsets(self, names: Sequence[str]) -> Floats2:
         """Return (columns, rows) offsets. This needs no `scan_labels`."""
@@ -113,7 +121,8 @@ class Shard:
 
         def scan_piece(index: int) -> list[_Result]:
             start, mask, results = int(starts[index]), masks[index], []
-            for whole in self._pieces[index].read(names):
+            is_skipped = index and wanted is not None and not mask.any()
+            for whole in () if is_skipped else self._pieces[index].read(names):
                 batch, mask = whole.filter(mask[: len(whole)]), mask[len(whole) :]
                 results.append(visit(start, batch))
                 start += len(batch)

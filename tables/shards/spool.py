@@ -8,7 +8,6 @@ when its process ends in any way. If it cannot be written, the table's own files
 import contextlib
 import functools
 import mmap
-import os
 import shutil
 import tempfile
 import threading
@@ -21,6 +20,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from ...core.cpu.spill import find_temporary_folder
 from ...core.tensors import table_from_buffer
 from ..formats.chunks import ChunkInfo, Columns, FileChunk
 from ..formats.csv import CsvChunk
@@ -80,8 +80,7 @@ class Spool:
 
     def write(self, block: Block, rows: pa.Table) -> None:
         """Keep a block's rows, unless it would take over half of the disk's free space."""
-        # Unlike /tmp, /var/tmp is never in memory.
-        folder = os.environ.get("TMPDIR") or "/var/tmp"
+        folder = find_temporary_folder()
         with self._lock:
             if self.is_full or block in self._extents[block.chunk]:
                 return

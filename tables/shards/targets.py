@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,17 +49,24 @@ class BatchTargets:
     label_stats: LabelStats
 
 
-def join_targets(parts: Sequence[BatchTargets], columns: TargetColumns, target: Target) -> Targets:
-    def join(blocks: list[Array], *shape: int, dtype: str = "float64") -> Array:
-        return np.concatenate([np.empty((*shape, 0), dtype), *blocks], axis=-1)
-
-    labels = [np.stack([target.encode(column) for column in part.labels]) for part in parts]
-    return Targets(
-        join(labels, len(columns.labels)),
-        None if columns.weight is None else join([part.weights for part in parts]),
-        join([part.offsets for part in parts], len(columns.offsets)) if columns.offsets else None,
-        None if columns.query is None else join([part.queries for part in parts], dtype="int64"),
+def join_targets(
+    parts: Iterable[BatchTargets], n_rows: int, columns: TargetColumns, target: Target
+) -> Targets:
+    joined = Targets(
+        np.empty((len(columns.labels), n_rows)),
+        None if columns.weight is None else np.empty(n_rows),
+        np.empty((len(columns.offsets), n_rows)) if columns.offsets else None,
+        None if columns.query is None else np.empty(n_rows, np.int64),
     )
+    start = 0
+    for part in parts:
+        labels = np.stack([target.encode(column) for column in part.labels])
+        blocks = labels, part.weights, part.offsets, part.queries
+        for array, block in zip(vars(joined).values(), blocks, strict=True):
+            if array is not None:
+                array[..., start : start + labels.shape[1]] = block
+        start += labels.shape[1]
+    return joined
 
 
 def scan_targets(batch: Batch, columns: TargetColumns, positions: Ints) -> BatchTargets:

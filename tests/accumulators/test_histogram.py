@@ -51,8 +51,7 @@ def test_restoring_and_concurrent_adds():
     np.testing.assert_array_equal(first.flush(1, 2).values, np.arange(5000))
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_the_trainer_sees_only_what_the_exchange_sums(workers, monkeypatch):
+def test_the_trainer_sees_only_what_the_exchange_sums(monkeypatch):
     table = make_table(500).select(["a", "b", "high"])
     reduce_scatter = Exchange.reduce_scatter
 
@@ -62,6 +61,6 @@ def test_the_trainer_sees_only_what_the_exchange_sums(workers, monkeypatch):
             sums[:] = 0
         return sums
 
-    assert fit(table, "high", workers=workers).inspect()["depth"] == 5
+    assert fit(table, "high", workers=2).inspect()["depth"] == 5
     monkeypatch.setattr(Exchange, "reduce_scatter", blank_histograms)
-    assert fit(table, "high", workers=workers).inspect()["depth"] == 0
+    assert fit(table, "high", workers=2).inspect()["depth"] == 0

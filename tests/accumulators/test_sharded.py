@@ -1,10 +1,13 @@
 """Faults at each step of the sharded accumulator's protocol."""
 
+import copy
+import threading
+
 import numpy as np
 import pytest
 
 import stampflow as sf
-from support import make_sharded
+from support import make_rows, make_sharded
 
 ONES = np.arange(40), np.zeros((40, 2), int), np.ones(40), np.ones(40)
 
@@ -90,3 +93,57 @@ def test_a_flush_that_an_owner_fails_never_leads_to_a_partial_sum():
         accumulator.flush(0, 1)
     accumulator.deserialize(saved)
     assert accumulator.flush(0, 1).gradients.tolist() == [1.0] * 40
+
+
+def hold_first_batch(coordinator):
+    """Return an event until which the first batch waits, so that the later adds gather."""
+    is_free = threading.Event()
+    inject(coordinator, "register", lambda: is_free.wait(60))
+    return is_free
+
+
+@pytest.mark.parametrize("shapes", [((), ()), ((2,), (2, 2))])
+def test_adds_that_travel_together_are_judged_and_summed_as_local_ones_in_turn(shapes):
+    accumulator, coordinator, _ = make_sharded(3, 0, *shapes)
+    local, is_free = sf.accumulators.StatsAccumulator(0, *shapes), hold_first_batch(coordinator)
+    rng, outcomes, expected = np.random.default_rng(0), [], []
+    for seed in range(80):
+        rows = make_rows(rng.choice([0, 5, 100, 20_000], p=[0.1, 0.4, 0.45, 0.05]), seed, *shapes)
+        stamp, sender = int(rng.random() < 0.2), None if seed % 3 else int(rng.integers(8))
+        outcomes.append(accumulator.add_async(stamp, *rows, sender=sender))
+        expected.append(local.add_async(stamp, *rows, sender=sender).result())
+        rows[2][:] = np.nan
+    is_free.set()
+    assert accumulator.serialize() == local.serialize()
+    assert [outcome.result(0) for outcome in outcomes] == expected
+    assert len(coordinator._rounds["sums"].registered) <= 2 < sum(expected) < 70
+
+
+def test_a_batch_that_fails_counts_nothing_and_is_never_silent():
+    accumulator, _, owners = make_sharded(3, 0)
+    with pytest.raises(sf.DataError, match=r"hessians\[0\] holds inf"):
+        accumulator.add_async(0, [0], [[0, 0]], [1.0], [np.inf])
+    inject(owners[1], "stage", die)
+    outcome = accumulator.add_async(0, *ONES, sender="task")
+    with pytest.raises(DeathError):
+        accumulator.flush(0, 1)
+    assert isinstance(outcome.exception(), DeathError)
+    accumulator.add_async(0, *ONES, sender="task")
+    assert accumulator.flush(0, 1).gradients.tolist() == [1.0] * 40
+
+
+def test_closing_frees_the_slots_and_ends_every_copy():
+    accumulator, coordinator, owners = make_sharded(2, 0)
+    other, saved = copy.copy(accumulator), accumulator.serialize()
+    with accumulator:
+        accumulator.add_async(0, *ONES)
+    accumulator.close()
+    for call in (
+        lambda: other.add(0, *ONES),
+        lambda: other.flush(0, 1),
+        lambda: accumulator.add_async(0, *ONES),
+        lambda: accumulator.deserialize(saved),
+    ):
+        with pytest.raises(sf.ClusterError, match="has been closed"):
+            call()
+    assert [coordinator._rounds, *(owner._shards for owner in owners)] == [{}] * 3

@@ -18,7 +18,10 @@ def test_the_examples_run(tmp_path):
         table = for_label(make_table(500, seed), "high").rename_columns({"high": "late"})
         write(table.append_column("carrier", table["city"].fill_null("other")), tmp_path / path)
     examples = re.findall(r"(?s)```python\n(.*?)```", "".join(p.read_text() for p in PAGES))
-    examples += [(EXAMPLES / name).read_text() for name in ("flights.py", "custom_op.py")]
+    examples += [
+        (EXAMPLES / name).read_text()
+        for name in ("flights.py", "custom_op.py", "tree_from_tasks.py")
+    ]
     assert len(examples) >= 6
     # An outer cluster keeps one private Ray alive for them all, which saves starting each its own.
     program = f"""

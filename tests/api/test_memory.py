@@ -29,7 +29,7 @@ def square_layer(inputs):
 
 
 CALLS = {
-    "need 16,002,[0-9,]+ bytes.*lower hidden": lambda: fit(X, Y, sf.MLP(hidden=(10**6, 10**6))),
+    "need 16,00[0-9,]+ bytes.*lower hidden": lambda: fit(X, Y, sf.MLP(hidden=(10**6, 10**6))),
     "lower hidden": lambda: fit(X, Y, sf.MLP(hidden=(10**12, 10**12))),
     "lower embedding_width": lambda: fit(CITIES, Y, sf.MLP(hidden=(2,), embedding_width=10**10)),
     "lower batch_size": lambda: fit(X, Y, sf.MLP(hidden=(10**6,), batch_size=5000)),

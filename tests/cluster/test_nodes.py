@@ -9,16 +9,17 @@ import json
 import os
 import re
 import select
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from namespaces import ADDRESS, HEAD, HEAD_V6, OTHERS, TOKEN_FILE, ip, read_events, run_isolated
 
 import stampflow as sf
 from stampflow.cluster.ray.jobs import has_jobs_extra
@@ -27,46 +28,12 @@ from support import (
     REPOSITORY,
     SAMPLED,
     fit,
-    for_label,
     in_threads,
     is_alive,
-    make_table,
     wait_until,
-    write,
 )
 
 pytestmark = pytest.mark.slow
-
-ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
-HEAD, OTHERS = "10.7.0.1", ["10.7.0.2", "10.7.0.3"]
-ADDRESS = f"{HEAD}:6379"
-HEAD_V6 = "fd07::1"
-TOKEN_FILE = Path(HEAD, "token")
-
-
-def run_isolated(scenario, folder):
-    if not all(map(shutil.which, ("unshare", "ip"))):
-        pytest.skip("needs unshare and ip")
-    probe = "mount -t tmpfs none /run && ip netns add host && ip link add switch type bridge"
-    if subprocess.run([*ISOLATE, "sh", "-c", probe], capture_output=True).returncode:
-        pytest.skip("network namespaces are not allowed here")
-    (folder / "home").mkdir()
-    table = for_label(make_table(2000), "high")
-    for host in (".", *(f"{host}-disk" for host in OTHERS)):
-        write(table, folder / host / "data" / "t.csv")
-        write(table if host == "." else table[::-1], folder / host / "data" / "stale.csv")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    paths = filter(None, [env.get("PYTHONPATH"), str(REPOSITORY / "tests")])
-    env |= {"HOME": str(folder / "home"), "STAMPFLOW_STATE_DIR": str(folder / HEAD)}
-    env |= {"PYTHONPATH": os.pathsep.join(paths)}
-    command = [*ISOLATE, sys.executable, __file__, scenario.__name__]
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert os.listdir(folder / "home") == []
-
-
-def ip(words):
-    return subprocess.check_output(["ip", *words.split()], text=True, timeout=30)
 
 
 def make_network():
@@ -125,11 +92,6 @@ def assert_encrypted():
     assert len(traffic) > 10_000
     for secret in (TOKEN_FILE.read_bytes(), b"town ", b"t.csv", b"x-stampflow-secret"):
         assert secret not in traffic, secret
-
-
-def read_events(name, log=Path("log")):
-    lines = log.read_text().split("\n")[:-1] if log.exists() else []
-    return [event for event in map(json.loads, lines) if event["event"] == name]
 
 
 def read_command_lines():
@@ -202,6 +164,27 @@ def survive_faults():
     assert ADDRESS in stampflow(HEAD, "cluster status")
 
 
+def kill_driver():
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if b"-m\0stampflow\0train" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                os.kill(int(pid), signal.SIGKILL)
+
+
+def scrape_metrics():
+    """Return what the head's agent gives Prometheus."""
+    folder = Path(json.loads(Path(HEAD, "node.json").read_text())["ray_folder"])
+    (listed,) = json.loads((folder / "prom_metrics_service_discovery.json").read_text())
+    texts = []
+    for target in listed["targets"]:
+        with (
+            contextlib.suppress(OSError),
+            urllib.request.urlopen(f"http://{target}", None, 9) as got,
+        ):
+            texts.append(got.read().decode())
+    return "".join(texts)
+
+
 def submit_jobs():
     def describe(job):
         return json.loads(stampflow(HEAD, f"job status {job} --json"))["status"]
@@ -218,6 +201,16 @@ def submit_jobs():
     wait_until(lambda: describe(job) not in ("pending", "running"), 150)
     assert "1 worker(s) of 2 thread(s)" in stampflow(HEAD, f"job logs {job}")
     assert "hush" not in stampflow(HEAD, "submit train s4://key:hush@bucket --label y", status=2)
+
+    Path("log").unlink()
+    job = stampflow(HEAD, f"submit {train} 3000 --checkpoint-dir run --checkpoint-every 9").strip()
+    wait_until(lambda: len(read_events("checkpointed")) > 1, 100)
+    kill_driver()
+    wait_until(lambda: read_events("resumed"), 100)
+    scraped = wait_until(lambda: re.findall(r"(?m)^ray_stampflow_step{.*} (.+)", scrape_metrics()))
+    assert 0 < float(scraped[0]) <= 3000
+    assert stampflow(HEAD, f"job cancel {job}").split()[1] in ("stopped", "succeeded")
+    assert stampflow(HEAD, f"job logs {job}").count("The driver died of SIGKILL") == 1
 
     Path("log").unlink()
     remote = f"--url http://{HEAD}:8265 --token-file"

@@ -245,6 +245,25 @@ def test_a_lost_worker_is_replaced_and_the_model_is_the_same(monkeypatch, settin
     assert model.recoveries == 1
 
 
+def test_a_spare_takes_the_place_of_each_lost_worker(monkeypatch):
+    monkeypatch.setattr("stampflow.cluster.recovery._SPARES_AFTER_S", 0)
+    spares, settings = [], replace(SAMPLED, rounds=6)
+
+    def strike(step, _losses):
+        if step in (2, 4):
+            (spare,) = mortal._pool._spares.values()
+            spares.append(wait_until(spare.find_address))
+            os.kill(mortal._workers.addresses[step // 4].pid, signal.SIGKILL)
+
+    with sf.Cluster(2, 1) as mortal:
+        model = train_on(mortal, settings=settings, callbacks=strike)
+        assert mortal._workers.addresses == spares
+        spares += [wait_until(spare.find_address) for spare in mortal._pool._spares.values()]
+    assert (model.recoveries, len(spares)) == (2, 3)
+    assert model.fingerprint == train_on(None, settings=settings).fingerprint
+    wait_until(lambda: not any(is_alive(spare.pid) for spare in spares))
+
+
 def test_a_slow_worker_is_not_lost():
     with sf.Cluster(1, 1, timeout_s=2) as patient, patient._workers.job() as job:
         assert job.map(time.sleep, [5]) == [None]

@@ -127,7 +127,8 @@ class Backend(Protocol):
         """Sum this rank's rows. Return each owner's share, as (slots, its bins), to be reduced.
 
         `nodes[i]` gets the slots `first_slots[i]` to `first_slots[i + 1]`. The next call reuses
-        the arrays. A rank with no peers may keep its histograms, and return a share with no bins.
+        the arrays. One that has summed the rows of all ranks returns only its own share. A rank
+        with no peers may keep its histograms, and return a share with no bins.
         """
 
     def find_splits(

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ...accumulators.exchange import Exchange
 from ...core.cpu.jit import Bytes, Bytes2, Floats2, Indices, Ints, Out, kernel
+from ...core.cpu.spill import current_limit
 from ...core.tensors import hash_table
 from ...objectives.base import Derivatives
 from ...tables.schema.schema import Feature
@@ -105,6 +106,7 @@ def load_dataset(
     is_sampled = not n_levels.all() and count_sample_rows(features) < n_rows
     key = (
         (max_bins, *narrow),
+        current_limit(),  # Bins that were made under another may not fit.
         seed if is_sampled or derivatives else None,
         # They stand for the objective, its settings, the class weights and the base scores.
         _hash_gradients(derivatives, exchange) if derivatives else None,
@@ -193,7 +195,7 @@ def _bin_sparse_shard(
 ) -> SparseBins:
     zero_bins, offsets = bins.find_zero_bins(), np.concatenate([[0], np.cumsum(bins.n_bins)])
 
-    def bin_batch(start: int, rows: SparseRows) -> tuple[Ints, Indices, Ints]:
+    def bin_batch(start: int, rows: SparseRows) -> Indices:
         entry_bins = bins.transform_entries(rows.columns, rows.values)
         with np.errstate(over="ignore"):
             rounded = rows.values.astype(np.float32).astype(np.float64)
@@ -202,20 +204,36 @@ def _bin_sparse_shard(
             moved = np.flatnonzero(bins.transform_entries(rows.columns, rounded) != entry_bins)
             unstable[start + rows.starts.searchsorted(moved, "right") - 1] = 1
         is_stored = entry_bins != zero_bins[rows.columns]
-        columns = rows.columns[is_stored]
-        sizes = np.diff(np.concatenate([[0], np.cumsum(is_stored)])[rows.starts])
-        cells = (offsets[columns] + entry_bins[is_stored]).astype(np.uint32)
-        return sizes, cells, np.bincount(columns, minlength=len(features))
+        ends = np.concatenate([[0], np.cumsum(is_stored)])[rows.starts]
+        sizes[start : start + len(rows)] = np.diff(ends)
+        return np.asarray(offsets[rows.columns[is_stored]] + entry_bins[is_stored], np.uint32)
 
-    sizes, cells, counts = zip(*shard.stream_sparse(features, bin_batch), strict=True)
-    row_starts = np.concatenate([[0], np.cumsum(np.concatenate(sizes))])
-    column_starts = np.concatenate([[0], np.cumsum(sum(counts))])
-    joined = np.concatenate(cells)
+    def place_batch(start: int, rows: SparseRows) -> None:
+        joined[row_starts[start] : row_starts[start + len(rows)]] = bin_batch(start, rows)
+
+    sizes, row_starts = np.empty(shard.n_rows, np.int64), np.zeros(shard.n_rows + 1, np.int64)
+    if current_limit():  # The batches' cells would not fit side by side, so they are made twice.
+        n_cells = sum(shard.stream_sparse(features, lambda *batch: len(bin_batch(*batch))))
+        joined = np.empty(n_cells, np.uint32)
+        np.cumsum(sizes, out=row_starts[1:])
+        shard.stream_sparse(features, place_batch)
+    else:
+        joined = np.concatenate(shard.stream_sparse(features, bin_batch))
+        np.cumsum(sizes, out=row_starts[1:])
+    counts = np.zeros(offsets[-1], np.int64)
+    _count_cells(joined, counts)
+    column_starts = np.concatenate([[0], np.cumsum(counts)])[offsets]
     rows, flipped = np.empty(len(joined), np.uint32), np.empty(len(joined), np.uint8)
     cell_features = np.repeat(np.arange(len(features), dtype=np.uint32), bins.n_bins)
     ends = column_starts.copy()
     _transpose(row_starts, joined, cell_features, offsets, zero_bins, ends, rows, flipped)
     return SparseBins(zero_bins, offsets, row_starts, joined, column_starts, rows, flipped)
+
+
+@kernel
+def _count_cells(cells: Indices, counts: Out[Ints]) -> None:
+    for cell in cells:
+        counts[cell] += 1
 
 
 @kernel

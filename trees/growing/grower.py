@@ -11,6 +11,7 @@ import numpy as np
 
 from ...accumulators.exchange import Exchange
 from ...core.cpu.jit import Ints, Ints2, Out, kernel
+from ...core.cpu.spill import current_limit
 from ..backends.base import Backend, HistogramLayout
 from ..plan import TreePlan
 from ..structure import GAIN, TreeStructure, best_splits, count_split_fields, make_room
@@ -23,6 +24,7 @@ from .histogram_pool import IS_CACHED, NODE, PARENT_NODE, SIBLING_NODE, Histogra
 _EXCHANGE_BYTES = 8 << 20
 #: The histograms that wait on one rank. A node whose histogram is evicted has both children built.
 _CACHE_BYTES = 256 << 20
+_BATCHES_IN_LIMIT = 12
 _INITIAL_NODES = 512
 
 
@@ -84,8 +86,11 @@ class TreeGrower:
     def _reset_histograms(self, n_channels: int) -> None:
         self._histograms.reset(n_channels, self._layout.counts_rows, len(self._lefts))
         slot_bytes = 8 * int(self._layout.offsets[-1])
-        self._batch_size = max(1, _EXCHANGE_BYTES // (self._histograms.min_channels * slot_bytes))
-        self._max_slots = _CACHE_BYTES * self._exchange.size // slot_bytes
+        batch_bytes, cache_bytes = _EXCHANGE_BYTES, _CACHE_BYTES
+        if limit := current_limit():  # Each batch may cost a pass over the disk.
+            batch_bytes = cache_bytes = min(cache_bytes, limit.n_bytes // _BATCHES_IN_LIMIT)
+        self._batch_size = max(1, batch_bytes // (self._histograms.min_channels * slot_bytes))
+        self._max_slots = cache_bytes * self._exchange.size // slot_bytes
 
     def _split(self, nodes: Ints) -> Ints2:
         """Give the nodes children, and return the pairs of those that may be split again."""
@@ -121,8 +126,9 @@ class TreeGrower:
         smaller = np.empty(len(pairs), np.int64)
         put_smaller_first(pairs, n_rows, smaller)
         first_slots, slots = pool.assign(pairs, n_rows)
+        shares = backend.build_histograms(smaller, first_slots)
         # A peer has read its share by the time its splits arrive, and so before the next build.
-        built = exchange.reduce_scatter(backend.build_histograms(smaller, first_slots), lend=True)
+        built = exchange.reduce_scatter(shares, lend=True) if len(shares) > 1 else shares[0]
 
         constraints = self._constraints.for_pairs(pairs, self._depths)
         local_best = backend.find_splits(built, slots, n_rows, constraints)

@@ -13,8 +13,9 @@ from ...binning.dataset import BinnedDataset
 from ...plan import TreePlan
 from ...structure import TreeStructure, make_room
 from ..base import HistogramLayout, NodeConstraints, Scale
+from .by_columns import ColumnBuilder
 from .histograms import HistogramBuilder, add_dense_rows
-from .partition import RowPartition, split_rows
+from .partition import RowPartition, choose_chunk_rows, split_rows
 from .quantize import TASK_ROWS, Quantizer
 from .sampling import RowSampler
 from .splitter import Splitter, search_pairs
@@ -37,14 +38,19 @@ class CpuBackend:
         weights: Floats | None,
         exchange: Exchange,
         pool: ThreadPool,
+        by_columns: bool = False,
     ) -> None:
+        """With `by_columns`, which all ranks must have, they exchange rows and not histograms."""
         self._objective, self._exchange, self._pool = objective, exchange, pool
         self._scores: dict[str, Floats2] = {}
         self._scores_before_preview: Floats2 | None = None
         self._layout: HistogramLayout | None = None
         columns = dataset.shards["train"].columns
         make_partition = partial(RowPartition, high_rows=dataset.bins.high_rows, pool=pool)
-        self._rows = make_partition(columns)
+        chunk_rows = choose_chunk_rows(columns.shape[1], pool.threads)
+        if by_columns:
+            chunk_rows = int(exchange.max(np.array([chunk_rows]))[0])
+        self._rows = make_partition(columns, chunk_rows=chunk_rows)
         self._unsampled = make_partition(columns) if plan.settings.subsample < 1 else None
         #: For each row, the position of its leaf among those of the newest tree.
         self._leaf_ids = np.zeros(columns.shape[1], np.uint32)
@@ -58,6 +64,9 @@ class CpuBackend:
         ids, has_outliers = dataset.row_ids, objective.has_outliers
         self._quantizer = Quantizer(ids, dataset.n_rows, weights, has_outliers, exchange, pool)
         self._builder = HistogramBuilder(self._rows, exchange.group, pool)
+        self._columns = None
+        if by_columns:
+            self._columns = ColumnBuilder(self._rows, dataset.bins, exchange, pool)
         self._has_vector_leaves = plan.tree_width > 1
         splitter = VectorSplitter if self._has_vector_leaves else Splitter
         self._splitter = splitter(dataset.bins, plan, exchange.rank, pool)
@@ -97,7 +106,10 @@ class CpuBackend:
         self._rows.reset(self._sample)
         if layout is not self._layout:
             self._layout = layout
-            self._builder.set_layout(layout)
+            if self._columns:
+                layout = self._columns.set_layout(layout)
+            else:
+                self._builder.set_layout(layout)
             self._splitter.set_layout(layout)
             if self._wide:
                 self._wide.set_layout(layout)
@@ -108,6 +120,9 @@ class CpuBackend:
             gradients, hessians = derivatives.gradients[outputs], derivatives.hessians[outputs]
             derivatives = Derivatives(gradients, hessians, derivatives.peaks[outputs])
         self._quantized, scale = self._quantizer.quantize(derivatives, key)
+        self._summed = self._quantized
+        if self._columns:
+            self._summed = self._columns.share_gradients(self._quantized)
         self._splitter.set_scale(scale, len(self._quantized), key)
         if self._wide:
             self._wide.set_scale(self._splitter, measure_noise(derivatives, scale, self._exchange))
@@ -124,7 +139,7 @@ class CpuBackend:
         self._splitter.cache = make_room(self._splitter.cache, n_slots)
 
     def build_histograms(self, nodes: Ints, first_slots: Ints) -> list[Ints2]:
-        return self._builder.build(self._quantized, nodes, first_slots)
+        return (self._columns or self._builder).build(self._summed, nodes, first_slots)
 
     def find_splits(
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints

@@ -15,7 +15,19 @@ import itertools
 import numpy as np
 
 from ....core.cpu.intrinsics import Pointer, atomic_swap, pointer, prefetch, shared_range
-from ....core.cpu.jit import Bytes, Bytes2, Indices, Ints, Ints2, Out, Shorts2, inline, kernel
+from ....core.cpu.jit import (
+    Array,
+    Bytes,
+    Bytes2,
+    Indices,
+    Ints,
+    Ints2,
+    Out,
+    Shorts2,
+    inline,
+    kernel,
+)
+from ....core.cpu.spill import current_limit, read_ahead
 from ....core.cpu.threads import ThreadPool
 from ....core.group import Group
 from ....core.tensors import allocate
@@ -29,6 +41,8 @@ _STRIP, _BLOCK = 64, 16
 _BATCH_ROWS = 4096
 #: How far ahead a row's data is asked for: from memory, and from the L2 cache.
 _PREFETCH_ROWS, _NEAR_ROWS = 48, 8
+#: Under a limit of memory, the rows are gone through in pages of this part of it.
+_PAGES_IN_LIMIT = 20
 #: The states of a lock.
 _UNTOUCHED, _BUSY, _WRITTEN = range(3)
 
@@ -36,8 +50,10 @@ _UNTOUCHED, _BUSY, _WRITTEN = range(3)
 class HistogramBuilder:
     """Sums the quantized gradients of a partition's rows, by node, feature and bin."""
 
-    def __init__(self, rows: RowPartition, group: Group, pool: ThreadPool) -> None:
-        self._rows, self._group, self._pool = rows, group, pool
+    def __init__(self, rows: RowPartition, group: Group | None, pool: ThreadPool) -> None:
+        """`group` is that to which the histograms are sent, if they are."""
+        self._rows, self._pool = rows, pool
+        self._allocate = group.allocate if group else lambda size, dtype: allocate((size,), dtype)
         self._out, self._strips = np.empty(0, np.int64), np.empty(0, np.uint8)
         self._row_lists = np.zeros((pool.threads, MAX_CHUNK_ROWS + _PREFETCH_ROWS), np.int64)
         if isinstance(rows.columns, SparseBins):
@@ -45,6 +61,15 @@ class HistogramBuilder:
         else:
             self._sums = allocate((pool.threads, _STRIP * N_BINS), "int64")
             self._gathered = np.empty((pool.threads, MAX_CHUNK_ROWS), np.int64)
+        #: Runs of chunks. All the nodes go through one before the next, so each is read only once.
+        self._pages, self._spare = [range(len(rows.order))], 2
+        if (limit := current_limit()) and len(rows.order):
+            bins, self._spare = rows.columns, 1
+            n_bytes = (
+                bins.cells if isinstance(bins, SparseBins) else bins
+            ).nbytes + 8 * bins.shape[1]
+            step = max(1, limit.n_bytes // _PAGES_IN_LIMIT * len(rows.order) // n_bytes)
+            self._pages = [self._pages[0][at : at + step] for at in self._pages[0][::step]]
 
     def set_layout(self, layout: HistogramLayout) -> None:
         spans, is_wide = layout.spans, layout.spans[:, 3] > N_BINS
@@ -65,25 +90,38 @@ class HistogramBuilder:
     def build(self, gradients: Ints2, nodes: Ints, first_slots: Ints) -> list[Ints2]:
         """`Backend.build_histograms`, for (channels, rows) quantized gradients."""
         n_slots, cuts, rows, layout = int(first_slots[-1]), self._cuts, self._rows, self._layout
+        pool = self._pool
         if len(self._out) < n_slots * cuts[-1]:
-            self._out = self._group.allocate(2 * n_slots * cuts[-1], "int64")
-        tasks = np.empty((len(nodes) * (len(rows.order) + 1), 4), np.int64)
-        tasks = tasks[: plan_tasks(rows.ranges, nodes, self._pool.threads, tasks)]
+            self._out = np.empty(0, np.int64)  # Free it first.
+            self._out = self._allocate(self._spare * n_slots * cuts[-1], "int64")
         locks = np.zeros((n_slots, count_strips(len(self._spans))), np.int64)
-        work = gradients, layout.counts_rows, rows.order, rows.ranges, nodes, first_slots, tasks
+        work = gradients, layout.counts_rows, rows.order, rows.ranges, nodes, first_slots
         buffers = self._spans, self._row_lists, self._sums, locks, self._out
-        if isinstance(bins := rows.columns, SparseBins):
-            entries = bins.row_starts, bins.cells, bins.offsets, bins.zero_bins
-            self._pool.run(_add_sparse_rows, *entries, layout.features, *work, *buffers)
-        else:
-            self._pool.run(add_dense_rows, self._strips, self._gathered, *work, *buffers)
+        for page in read_ahead(self._pages, self._list_page):
+            tasks = np.empty((len(nodes) * (len(page) + 1), 4), np.int64)
+            n_tasks = plan_tasks(rows.ranges, nodes, page.start, page.stop, pool.threads, tasks)
+            planned = *work, tasks[:n_tasks], *buffers
+            if isinstance(bins := rows.columns, SparseBins):
+                entries = bins.row_starts, bins.cells, bins.offsets, bins.zero_bins
+                pool.run(_add_sparse_rows, *entries, layout.features, *planned)
+            else:
+                pool.run(add_dense_rows, self._strips, self._gathered, *planned)
         if len(self._wide):
             columns = rows.columns, rows.high_rows, self._wide, self._wide_spans
-            self._pool.run(_add_wide_rows, *columns, *work[:-1], self._out)
+            pool.run(_add_wide_rows, *columns, *work, self._out)
         return [
             self._out[start * n_slots : stop * n_slots].reshape(n_slots, stop - start)
             for start, stop in itertools.pairwise(cuts)
         ]
+
+    def _list_page(self, page: range) -> list[Array]:
+        """Return the bins of a page's rows."""
+        bins, n_rows = self._rows.columns, self._rows.columns.shape[1]
+        start, stop = (min(at * self._rows.chunk_rows, n_rows) for at in (page.start, page.stop))
+        if isinstance(bins, SparseBins):
+            return [bins.cells[bins.row_starts[start] : bins.row_starts[stop]]]
+        strips = np.split(self._strips, range(0, len(self._strips), _STRIP * n_rows)[1:])
+        return [strip.reshape(n_rows, -1)[start:stop] for strip in strips]
 
 
 def count_strips(n_features: int) -> int:
@@ -91,23 +129,25 @@ def count_strips(n_features: int) -> int:
 
 
 @kernel
-def plan_tasks(ranges: Ranges, nodes: Ints, threads: int, tasks: Out[Ints2]) -> int:
+def plan_tasks(
+    ranges: Ranges, nodes: Ints, start: int, stop: int, threads: int, tasks: Out[Ints2]
+) -> int:
     """Write tasks (index of the node, first chunk, stop chunk, rows), and return their number.
 
-    A large node is shared among threads by rows. A small one is a single task. None has so many
-    rows that packed sums could overflow.
+    They cover the chunks `start` to `stop`. A large node is shared among threads by rows, and a
+    small one is a single task. None has so many rows that packed sums could overflow.
     """
-    n_chunks, total = ranges.shape[2], 0
+    total = 0
     for node in nodes:
-        for chunk in range(n_chunks):
+        for chunk in range(start, stop):
             total += count_rows(ranges, node, chunk)
     limit = MAX_CHUNK_ROWS if threads == 1 else min(MAX_CHUNK_ROWS, total // (4 * threads))
     n_tasks = 0
     for index in range(len(nodes)):
-        first, n_rows = 0, 0
-        for chunk in range(n_chunks + 1):
-            more = count_rows(ranges, nodes[index], chunk) if chunk < n_chunks else 0
-            if chunk == n_chunks or (n_rows and n_rows + more > limit):
+        first, n_rows = start, 0
+        for chunk in range(start, stop + 1):
+            more = count_rows(ranges, nodes[index], chunk) if chunk < stop else 0
+            if chunk == stop or (n_rows and n_rows + more > limit):
                 task = tasks[n_tasks]
                 task[0], task[1], task[2], task[3] = index, first, chunk, n_rows
                 n_tasks, first, n_rows = n_tasks + 1, chunk, 0
@@ -193,15 +233,16 @@ def _fill_strips(
 ) -> None:
     """Copy some features of (features, rows) `columns` into row-major strips."""
     n_rows = columns.shape[1]
-    for start in shared_range(tickets, n_rows, 256):
-        for strip in range(-(-len(features) // _STRIP)):
-            size, shift = _measure_strip(len(features), strip)
-            for j in range((size + 3) & ~3):
-                # Padding repeats the last feature: equal bins would make each addition wait.
-                source = pointer(columns[features[strip * _STRIP + min(j, size - 1)]], start)
-                out = pointer(strips, strip * _STRIP * n_rows + (start << shift) + j)
-                for i in range(min(256, n_rows - start)):
-                    out[i << shift] = source[i]
+    n_blocks = -(-n_rows // 256)
+    for task in shared_range(tickets, n_blocks * -(-len(features) // _STRIP), 1):
+        strip, start = task // n_blocks, task % n_blocks * 256
+        size, shift = _measure_strip(len(features), strip)
+        for j in range((size + 3) & ~3):
+            # Padding repeats the last feature: equal bins would make each addition wait.
+            source = pointer(columns[features[strip * _STRIP + min(j, size - 1)]], start)
+            out = pointer(strips, strip * _STRIP * n_rows + (start << shift) + j)
+            for i in range(min(256, n_rows - start)):
+                out[i << shift] = source[i]
 
 
 @inline

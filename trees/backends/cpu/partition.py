@@ -31,17 +31,22 @@ _MIN_CHUNK_ROWS = 1 << 12
 _RUN_ROWS = 1024
 
 
+def choose_chunk_rows(n_rows: int, threads: int) -> int:
+    """Return a size that gives the threads equal numbers of equal chunks."""
+    n_chunks = -(-n_rows // (MAX_CHUNK_ROWS * threads)) * threads
+    return max(_MIN_CHUNK_ROWS, -(-n_rows // max(n_chunks, 1)))
+
+
 class RowPartition:
     """Some of a shard's rows, spread over the nodes of one tree. Node 0 is the root."""
 
-    def __init__(self, columns: Bytes2 | SparseBins, high_rows: Ints, pool: ThreadPool) -> None:
+    def __init__(
+        self, columns: Bytes2 | SparseBins, high_rows: Ints, pool: ThreadPool, chunk_rows: int = 0
+    ) -> None:
         """`high_rows` is that of the `BinMapper`."""
         self.columns, self.high_rows, self._pool = columns, high_rows, pool
-        n_rows = columns.shape[1]
-        # Threads get equal numbers of equal chunks.
-        n_chunks = -(-n_rows // (MAX_CHUNK_ROWS * pool.threads)) * pool.threads
-        self.chunk_rows = max(_MIN_CHUNK_ROWS, -(-n_rows // max(n_chunks, 1)))
-        n_chunks = -(-n_rows // self.chunk_rows)
+        self.chunk_rows = chunk_rows or choose_chunk_rows(columns.shape[1], pool.threads)
+        n_chunks = -(-columns.shape[1] // self.chunk_rows)
         self.order = np.empty((n_chunks, self.chunk_rows), np.uint16)
         self.ranges = np.zeros((1, 2, n_chunks), np.uint32)
         #: For each thread: rows that go right, the sides of a run of rows, and a chunk's bins.
