@@ -5,9 +5,8 @@ import time
 
 import ray
 from ray._private import ray_constants, state
-from ray._private import worker as ray_worker
 from ray.autoscaler.v2.utils import is_autoscaler_v2
-from ray.experimental.internal_kv import _internal_kv_get
+from ray.experimental.internal_kv import _internal_kv_get, internal_kv_get_gcs_client
 
 _REQUEST_TIMEOUT_S = 10.0
 #: A first report comes within this time of the head's start.
@@ -32,7 +31,7 @@ def has_autoscaler() -> bool:
     Its second autoscaler gives each node a cloud's id. Its first reports the nodes' types, for
     which it makes up names if it only watches.
     """
-    client = ray_worker.global_worker.gcs_client
+    client = internal_kv_get_gcs_client()
     if any(node.instance_id for node in client.get_all_node_info(_REQUEST_TIMEOUT_S).values()):
         return True
     has_first = not is_autoscaler_v2() and _internal_kv_get(b"AutoscalerMetricsAddress")

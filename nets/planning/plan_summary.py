@@ -21,8 +21,8 @@ from .plan import GRADIENT, IDS, Plan
 from .tracing import Role
 
 _FLOAT_BYTES = 4
-#: The work that a thread does in the time that a step's messages to one peer take, on one host.
-_WORK_PER_PEER = 600_000
+#: The work that a thread does, on one host, while a step waits for its peers and messages each.
+_WORK_PER_WAIT, _WORK_PER_PEER = 1_200_000, 600_000
 
 
 def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def count_paying_replicas(plan: Plan, threads: int, worker_limit: int) -> int:
         return grid.n_replicas
 
     def estimate_step(n_replicas: int) -> float:
-        exchanging = _WORK_PER_PEER * (n_replicas - 1)
+        exchanging = _WORK_PER_WAIT * (n_replicas > 1) + _WORK_PER_PEER * (n_replicas - 1)
         return float(work * -(-grid.n_micro_batches // n_replicas) + exchanging)
 
     return min(range(1, grid.n_replicas + 1), key=estimate_step)

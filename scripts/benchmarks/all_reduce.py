@@ -81,16 +81,16 @@ def reduce_on_gloo(reduction, rank, n_bytes):
     return step
 
 
-def open_meshes(rank, state):
-    workers = [WorkerAddress("127.0.0.1", "local", 0)] * 2
-    for link in LINKS:  # Gloo does not encrypt.
+def open_meshes(rank, state, links, hosts):
+    workers = [WorkerAddress(host, host, 0) for host in hosts]
+    for link in links:  # Gloo does not encrypt.
         name, _, tls = link.partition("+")
         state[link] = Mesh(rank, Topology(workers, name, b"s" * 32, 30, tls=bool(tls)))
-    return {link: state[link].addresses for link in LINKS}
+    return {link: state[link].addresses for link in links}
 
 
 def connect(rank, state, addresses):
-    for link in LINKS:
+    for link in addresses[0]:
         state[link].connect([by_link[link] for by_link in addresses])
         state[link, "exchange"] = Exchange(state[link].group, 0)
 
@@ -104,28 +104,32 @@ def time_calls(rank, state, reduction, link, kib):
             state[key] = reduction(state[link, "exchange"], kib << 10)
         assert (state[key]() == 3).all()
     times = []
-    for _ in range(100 if kib <= 1024 else 8):
+    for _ in range(40 if kib <= 1024 else 4):
         began = time.perf_counter()
         state[key]()
         times.append(time.perf_counter() - began)
     return 1e3 * statistics.median(times)
 
 
+def measure(call, links=LINKS, hosts=("127.0.0.1",) * 2, sizes_kib=SIZES_KIB, repeats=5):
+    call(connect, call(open_meshes, links, hosts))
+    for reduction in (reduce_gradients, reduce_histograms):
+        print(f"\n{reduction.__name__}")
+        for kib in sizes_kib:
+            turns = [
+                [max(call(time_calls, reduction, link, kib)) for link in ("gloo", *links)]
+                for _ in range(repeats)
+            ]
+            gloo, *ours = np.median(turns, axis=0)
+            pairs = zip(links, ours, strict=True)
+            row = "".join(f"  {link} {ms:7.3f} ms ({gloo / ms:5.2f}x)" for link, ms in pairs)
+            print(f"{kib:>6} KiB: gloo {gloo:7.3f} ms{row}", flush=True)
+
+
 def main():
     describe_machine("pyarrow", "torch")
     with start_pair() as call:
-        call(connect, call(open_meshes))
-        for reduction in (reduce_gradients, reduce_histograms):
-            print(f"\n{reduction.__name__}")
-            for kib in SIZES_KIB:
-                turns = [
-                    [max(call(time_calls, reduction, link, kib)) for link in ("gloo", *LINKS)]
-                    for _ in range(5)
-                ]
-                gloo, *ours = np.median(turns, axis=0)
-                pairs = zip(LINKS, ours, strict=True)
-                row = "".join(f"  {link} {ms:7.3f} ms ({gloo / ms:5.2f}x)" for link, ms in pairs)
-                print(f"{kib:>6} KiB: gloo {gloo:7.3f} ms{row}", flush=True)
+        measure(call)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,16 @@ import multiprocessing
 import os
 import tempfile
 
+import hosts
+
 _DEADLINE_S = 600
 
 
-def _serve(rank, store, pipe):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+def _serve(rank, store, pipe, on_hosts):
+    if on_hosts:
+        hosts.enter(hosts.HOSTS[rank])
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0" if on_hosts else "lo"
+    os.environ |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     import torch.distributed
 
     torch.set_num_threads(1)
@@ -21,7 +26,7 @@ def _serve(rank, store, pipe):
 
 
 @contextlib.contextmanager
-def start_pair():
+def start_pair(on_hosts=False):
     """Yield `call(function, *args)`, which runs `function(rank, state, *args)` on both ranks."""
     context, pipes, processes = multiprocessing.get_context("spawn"), [], []
 
@@ -35,7 +40,7 @@ def start_pair():
         for rank in range(2):
             parent_end, child_end = context.Pipe()
             processes.append(
-                context.Process(target=_serve, args=(rank, f"{folder}/store", child_end))
+                context.Process(target=_serve, args=(rank, f"{folder}/store", child_end, on_hosts))
             )
             processes[-1].start()
             child_end.close()

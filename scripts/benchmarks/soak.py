@@ -27,6 +27,7 @@ import ray
 from harness import SHAPES, describe_machine, make_binary
 
 import stampflow as sf
+from stampflow.cluster import recovery
 from stampflow.cluster.launch.processes import current_process, find_process, list_process_tree
 
 TREES = sf.BoostedTrees(rounds=100, max_depth=8, subsample=0.9)
@@ -81,9 +82,9 @@ def follow(log, has_ended):
     raise TimeoutError(f"the job has logged nothing for {DEADLINE_S} s")
 
 
-def inject_faults(log, has_ended, victim, kinds, longest_delay_s, rng):
+def inject_faults(log, has_ended, victim, kinds, longest_delay_s, pause_s, rng):
     """Inject as many of these faults as a job lasts for. Return them, and the workers' pids."""
-    faults, pids, n_steps, fault = [], {}, 0, None
+    faults, pids, n_steps, fault, due = [], {}, 0, None, 0
     for event, is_latest in follow(log, has_ended):
         if event["event"] == "worker_started":
             pids[event["rank"]] = event["pid"]
@@ -99,7 +100,8 @@ def inject_faults(log, has_ended, victim, kinds, longest_delay_s, rng):
         elif event["event"] == "committed":
             if fault and fault.is_noticed:
                 fault.seconds_to_commit, fault = event["time"] - fault.injected_at, None
-            has_time = is_latest and event["step"] < 0.7 * n_steps
+                due = event["time"] + pause_s
+            has_time = is_latest and event["time"] > due and event["step"] < 0.7 * n_steps
             if not fault and has_time and len(faults) < len(kinds):
                 time.sleep(rng.uniform(0, longest_delay_s))
                 faults.append(fault := Fault(kinds[len(faults)], pids[victim], time.time()))
@@ -172,6 +174,7 @@ def run_trial(trial, data, kinds, references, options):
             settings = trial.settings if before else FIRST_JOBS[trial.settings]
             expected, baseline_s = references[settings]
             remaining = kinds[len(faults) :] if before else kinds[:1]
+            time.sleep(options.pause_s)
             model, injected, pids = train_with_faults(
                 cluster,
                 data,
@@ -179,6 +182,7 @@ def run_trial(trial, data, kinds, references, options):
                 victim=trial.victim,
                 kinds=remaining,
                 longest_delay_s=min(0.3, baseline_s / 30),
+                pause_s=options.pause_s,
                 rng=rng,
             )
             if not injected:
@@ -188,7 +192,7 @@ def run_trial(trial, data, kinds, references, options):
                 problems.append(f"the fingerprint is {model.fingerprint}, and not {expected}")
             if before is None:
                 survivor = pids[1 - trial.victim]
-                time.sleep(0.5)  # The workers let go of the job after `train` has returned.
+                time.sleep(0.5 + options.pause_s)  # The workers let go after `train` has returned.
                 before = measure_resources(survivor)
         if pids[1 - trial.victim] != survivor:
             sys.exit("the worker that was spared was taken for lost; raise --timeout-s")
@@ -230,7 +234,9 @@ def main():
     parser.add_argument("--rows", type=int, default=n_rows)
     parser.add_argument("--timeout-s", type=float, default=2.0)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--pause-s", type=float, default=5.0, help="lets the next spare start")
     options = parser.parse_args()
+    recovery._SPARES_AFTER_S = 0  # These jobs stand for long ones.
     describe_machine("ray", "pyarrow")
     began = time.monotonic()
     x, y = make_binary(options.rows, n_features)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import ray
 from namespaces import ip, read_events, run_isolated
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node import node_provider
 
 import stampflow as sf
 from support import SAMPLED, fit
@@ -25,12 +25,13 @@ CONFIG = {
     "idle_timeout_minutes": 5,
     "upscaling_speed": 1.0,
     "provider": {
-        "type": "fake_multinode",
+        "type": "external",  # Ray's wheel lacks the defaults of the type "fake_multinode".
+        "module": f"{node_provider.__name__}.FakeMultiNodeProvider",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
         "disable_launch_config_check": True,
         "launch_multiple": True,
-        "head_node_id": FAKE_HEAD_NODE_ID,
+        "head_node_id": node_provider.FAKE_HEAD_NODE_ID,
     },
     "head_node_type": "ray.head.default",
     "available_node_types": {
@@ -52,14 +53,15 @@ CONFIG = {
 def start_head(version):
     """Start it as Ray's `AutoscalingCluster` does, in a home of its own and with no probes."""
     ip("link set lo up")
-    os.environ.update(HOME=os.getcwd(), RAY_USAGE_STATS_ENABLED="0")
+    subprocess.run(["mount", "-t", "tmpfs", "none", "/run"], check=True, timeout=30)
+    os.environ.update(HOME=os.getcwd(), RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR="/run")
     Path("ray_bootstrap_config.yaml").write_text("{}")
     Path("config").write_text(json.dumps(CONFIG))
     env = {"AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_FAKE_CLUSTER": "1"}
     env["RAY_enable_autoscaler_v2"] = str(version - 1)
     if version == 2:
         names = "RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"
-        env |= dict.fromkeys(names, FAKE_HEAD_NODE_ID)
+        env |= dict.fromkeys(names, node_provider.FAKE_HEAD_NODE_ID)
     flags = "--head --autoscaling-config=config --num-cpus=0 --include-dashboard=false"
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", *flags.split()]
     subprocess.run(command, env=os.environ | env, check=True, timeout=120)
@@ -78,7 +80,7 @@ def grow_and_drain():
             subprocess.run([*command, "--deadline-remaining-seconds=600"], check=True, timeout=60)
             time.sleep(0.6)
 
-    with sf.Cluster(2, min_workers=2, timeout_s=200) as cluster:
+    with sf.Cluster(2, min_workers=2, start_timeout_s=60) as cluster:
         before = cluster._workers.addresses
         model = sf.train(
             "data/t.csv", "high", settings, cluster=cluster, log="log", callbacks=drain

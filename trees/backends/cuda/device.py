@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ....core.cpu.jit import Array
-from ....core.cpu.memory import format_bytes
 from ....core.cpu.threads import check_cancelled
 from ....core.errors import DeviceError, SettingError
+from ....core.files import format_bytes
 from .source import OPTIONS, THREADS, read_source
 
 #: This many blocks fill the largest GPU. More rows than their threads are shared out among those.
