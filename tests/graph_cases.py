@@ -148,6 +148,7 @@ add("bilinear", real(3, 2), real(3, 4), real(2, 2, 4), real(1, 2), use_bias=True
 add("dropout", real(3, 4), 5, rate=0.4)
 add("dropout", real(3, 4), 5, rate=0.4, training=False)
 add("keep_mask", 5, real(3, 4), rate=0.4)
+add("sf.uniform_like", 5, real(3, 4))
 add("by_mode", real(3), real(3))
 add("layer_norm", real(3, 4), real(4), real(4))
 add("layer_norm", real(2, 3, 2), real(3), real(3), axis=1)

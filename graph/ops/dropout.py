@@ -71,6 +71,24 @@ def _draw_mask(start: int, stop: int, out: Pointer, key: Pointer, rate: Pointer)
     return 0
 
 
+@register_op("sf.uniform_like")
+class UniformLike(KeepMask):
+    """Multiples of 2**-24 from 0 to below 1, in the shape of `x`. It has no use for a rate."""
+
+    rate: float = 0.0
+
+    def dtype(self, key: str, x: str) -> str:
+        self.check_key(key)
+        return "float32"
+
+    def kernel(self, key: Array, x: Array) -> Array:
+        draws = np.floor(uniforms(int(key), 0, x.size) * 2**24) / 2**24
+        return np.asarray(draws.reshape(x.shape), np.float32)
+
+    def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
+        return None
+
+
 @register_op("dropout")
 class Dropout(_Random, SameShapeOp):
     training: bool | None = None

@@ -106,7 +106,23 @@ def lose(m, x):
     )
 
 
-@pytest.mark.parametrize("function", [pointwise, rearrange, mutate, lose])
+def less_common(m, x):
+    y, at = m.linear(x), x.argmax(2, keepdim=True)
+    image, gains = y.view(-1, 1, 6, 4), m.linear.bias[:, None]
+    return flat(
+        *(y.tan(), y.sinh(), y.cosh(), y.exp().log10(), y.isfinite(), F.celu(y, 0.5)),
+        *(F.threshold(y, 0.1, 2), y.logaddexp(x[:, :1]), y.addcdiv(y, x.exp()), y.diff(2, 1)),
+        *(*torch.var_mean(y, 1), F.pairwise_distance(y, x), y.tile(2), *y.tensor_split(4, 1)),
+        *(y.scatter(2, at, 2.0), y.scatter_add(2, at, y[..., :1]), F.unfold(image, 3, 1, 1, 2)),
+        *(y.index_add(1, torch.tensor([1, 1]), y[:, :2]), F.pixel_unshuffle(image, 2)),
+        *(F.adaptive_max_pool1d(y, 2), F.adaptive_max_pool2d(image, (3, 1))),
+        F.interpolate(y, 7, mode="linear"),
+        F.interpolate(image, (4, 3), mode="bicubic", antialias=True),
+        y @ torch._weight_norm(m.linear.weight, gains, 0),
+    )
+
+
+@pytest.mark.parametrize("function", [pointwise, rearrange, mutate, lose, less_common])
 def test_families_of_ops(function):
     parts = {"linear": nn.Linear(4, 4), "prelu": nn.PReLU(6), "level": torch.ones(())}
     compare_with_torch(Lambda(function, **parts), torch.randn(5, 6, 4))
@@ -148,6 +164,22 @@ def test_dropout_follows_the_mode_in_every_layer_that_has_it():
     symbol, _ = translate(Lambda(run, lstm=nn.LSTM(4, 3, 2, batch_first=True, dropout=0.4)), [x])
     ops = [node.operation.op for node in symbol.get_internals()]
     assert [op.rate for op in ops if getattr(op, "training", False) is None] == [0.4, 0.3]
+
+
+def test_random_numbers_are_drawn_in_training_alone():
+    def run(m, x):
+        if not m.training:
+            return x.repeat(1, 4)
+        kept = (0.8 + torch.rand(x.shape[0], 1)).floor_()  # Stochastic depth, as ViTs write it.
+        return flat(kept, torch.randn_like(x), x.clone().normal_(3, 2), x.bernoulli())
+
+    x = torch.full((4000, 1), 0.25).numpy()
+    executor = translate(Lambda(run), [x])[0].simple_bind(backend="numpy", x0=x)
+    draws = executor.forward(True)[0].copy()
+    assert draws.mean(0) == pytest.approx([0.8, 0, 3, 0.25], rel=0.04, abs=0.04)
+    assert draws.std(0) == pytest.approx([0.4, 1, 2, 0.433], rel=0.05)
+    assert abs(torch.tensor(draws).T.corrcoef().triu(1)).max() < 0.06
+    assert (executor.forward(False)[0] == 0.25).all()
 
 
 def test_bags_and_a_transformer_with_tied_weights_and_padding():

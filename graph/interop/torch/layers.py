@@ -13,7 +13,7 @@ from ...build import constant
 from ...ops.attention import attention
 from ...ops.bags import Mode, pool_bags
 from ...ops.convolution import Convolve, conv2d
-from ...ops.dropout import dropout
+from ...ops.dropout import UniformLike, dropout
 from ...ops.indexing import Gather, embedding, gather
 from ...ops.joining import concat, slice, split, stack
 from ...ops.linear import bilinear, dense
@@ -23,7 +23,7 @@ from ...ops.pooling import avg_pool, max_pool
 from ...ops.reduction import mean
 from ...ops.sequences import pad
 from ...ops.shaping import expand_dims, identity, reshape, squeeze, stop_gradient, transpose
-from ...ops.unary import relu, rsqrt, sigmoid, tanh
+from ...ops.unary import cos, log, relu, rsqrt, sigmoid, sqrt, tanh
 from ...symbol import Symbol, apply
 from .values import OFFSETS, Context, Value
 
@@ -119,11 +119,28 @@ def _drop_channels(ctx: Context, x: Value, rate: float, is_on: bool) -> Symbol:
     return x * _dropout(ctx, ctx.fill(1, [*x.dims[:2], *[1] * (len(x.dims) - 2)]), rate, is_on)
 
 
-def _bernoulli(ctx: Context, _x: Symbol, chance: Any = None, **_: Any) -> Symbol:
+def _bernoulli(ctx: Context, x: Symbol, chance: Any = None, **_: Any) -> Symbol:
     """As stochastic depth draws its mask."""
-    if not isinstance(chance, float):
-        raise GraphError("it is imported only with one number as its chance")
-    return _dropout(ctx, ctx.fill(1), 1 - chance, True) != 0
+    if isinstance(chance, float):
+        return _dropout(ctx, ctx.fill(1), 1 - chance, True) != 0
+    return _draw_uniform(ctx) < (x if chance is None else chance)
+
+
+def _draw_uniform(ctx: Context, *_: Any, **__: Any) -> Symbol:
+    if not ctx.is_training:
+        raise GraphError("it draws random numbers in evaluation mode")
+    return apply(UniformLike(), None, ctx.zeros(ctx.dims))
+
+
+def _draw_normal(ctx: Context, *_: Any, **__: Any) -> Symbol:
+    """By the method of Box and Muller."""
+    return sqrt(-2 * log(1 - _draw_uniform(ctx))) * cos(2 * math.pi * _draw_uniform(ctx))
+
+
+def _normal(ctx: Context, *args: Any, **_: Any) -> Symbol:
+    """Its overloads have (mean, std), (mean, std, size) or, in place, (x, mean, std)."""
+    center, scale = args[:2] if isinstance(args[-1], list) else args[-2:]
+    return stop_gradient(_draw_normal(ctx) * scale + center)
 
 
 def _attention(
@@ -212,15 +229,25 @@ def _adaptive_avg_pool(ctx: Context, x: Value, sizes: Sequence[int]) -> Symbol:
     return pooled
 
 
+def _adaptive_max_pool(ctx: Context, x: Value, sizes: Sequence[int]) -> list[Symbol]:
+    taps, rests = zip(
+        *(divmod(x.size(i), n) for i, n in enumerate(sizes, -len(sizes))), strict=True
+    )
+    if any(rests):
+        raise GraphError("its output's sizes must divide those of its input")
+    return [ctx.reshape(max_pool(*_read_window(len(sizes), x, taps, taps, [0])))]
+
+
 def _resize(ctx: Context, x: Value, *args: Any, name: str) -> Symbol:
     """Each axis is resized by a matrix, which PyTorch's own op makes from an identity."""
 
     (sizes, *options, factors), function = args, getattr(torch.ops.aten, name).vec
     resized: Symbol = x
-    for i, axis in enumerate((-2, -1)):
-        probe = torch.eye(x.size(axis)).reshape(1, x.size(axis), -1, 1)
-        steps = sizes and [sizes[i], 1], *options, factors and [factors[i], 1.0]
-        matrix = constant(function(probe, *steps)[0, :, :, 0].T.numpy())
+    more = [1] * (len(x.dims) - 3)
+    for axis in range(2 - len(x.dims), 0):
+        probe = torch.eye(size := x.size(axis)).reshape(1, size, *more, size)
+        steps = sizes and [*more, sizes[axis]], *options, factors and [*more, factors[axis]]
+        matrix = constant(function(probe, *steps).reshape(size, -1).T.numpy())
         resized = matrix @ resized if axis == -2 else dense(resized, weight=matrix, use_bias=False)
     return resized
 
@@ -281,7 +308,9 @@ def _recur(kind: str, ctx: Context, x: Value, first: Any, weights: Any, *args: A
 
 _WINDOWED = {"conv": _convolve, "conv_transpose": _deconvolve}
 _WINDOWED |= {"max_pool": _max_pool, "avg_pool": _avg_pool}  # type: ignore[dict-item]
-_RESIZES = (f"upsample_{how}2d" for how in ("nearest", "bilinear", "bicubic"))
+_RESIZES = [f"upsample_{how}2d" for how in ("nearest", "bilinear", "bicubic")]
+_RESIZES += ["upsample_nearest1d", "upsample_linear1d", "_upsample_nearest_exact2d"]
+_RESIZES += ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 
 LAYER_RULES: dict[str, Callable[..., Any]] = {
     **{f"{name}{n}d": functools.partial(f, n) for name, f in _WINDOWED.items() for n in (1, 2)},
@@ -289,6 +318,11 @@ LAYER_RULES: dict[str, Callable[..., Any]] = {
     **{f"{kind}_cell": functools.partial(_cell, kind) for kind in _STEPS},
     **{name: functools.partial(_resize, name=name) for name in _RESIZES},
     **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_avg_pool2d"), _adaptive_avg_pool),
+    **dict.fromkeys(("rand", "rand_like"), _draw_uniform),
+    **dict.fromkeys(("randn", "randn_like"), _draw_normal),
+    **dict.fromkeys(("adaptive_max_pool1d", "adaptive_max_pool2d"), _adaptive_max_pool),
+    "normal": _normal,
+    "uniform": lambda ctx, x, low, high, **_: _draw_uniform(ctx) * (high - low) + low,
     OFFSETS: lambda ctx, lengths, size: identity(lengths),
     "batch_norm": _batch_norm,
     "bernoulli": _bernoulli,

@@ -10,13 +10,13 @@ from typing import Any
 
 from ....core.errors import GraphError
 from ...ops.arithmetic import clip
-from ...ops.joining import split
+from ...ops.joining import concat, slice, split, stack
 from ...ops.logic import cast, where
 from ...ops.reduction import count, logsumexp, max, mean, sum
 from ...ops.sequences import argmax, cumsum, take_along_axis
 from ...ops.shaping import expand_dims, identity, stop_gradient
 from ...ops.softmax import log_softmax, softmax
-from ...ops.unary import exp, floor, gelu, log, normal_cdf, sigmoid, softplus, sqrt, tanh
+from ...ops.unary import cos, exp, floor, gelu, log, normal_cdf, sigmoid, sin, softplus, sqrt, tanh
 from ...symbol import Symbol, apply
 from .layers import LAYER_RULES
 from .losses import LOSS_RULES
@@ -141,6 +141,23 @@ def _cosine(ctx: Context, a: Symbol, b: Symbol, axis: int, epsilon: float) -> Sy
     return sum(a * b, axis)
 
 
+def _weight_norm(ctx: Context, weight: Value, lengths: Symbol, axis: int) -> Symbol:
+    others = [i for i in range(len(weight.dims)) if i != axis]
+    return weight * (lengths / _norm(ctx, weight, 2, others, True))
+
+
+def _difference(ctx: Context, x: Symbol, count: int, axis: int, *ends: Any) -> Symbol:
+    x = concat([part for part in (ends[0], x, ends[1]) if part is not None], axis)
+    for _ in range(count):
+        x = slice(x, 1, None, axis=axis) - slice(x, None, -1, axis=axis)
+    return x
+
+
+def _with_mean(ctx: Context, x: Symbol, *args: Any, **keywords: Any) -> list[Symbol]:
+    axes = None if isinstance(args[0], bool) else _read_axes(args[0])
+    return [_variance(ctx, x, *args, **keywords), ctx.reshape(mean(x, axes))]
+
+
 def _add_product(
     ctx: Context, x: Symbol, a: Symbol, b: Symbol, beta: float = 1, alpha: float = 1
 ) -> Symbol:
@@ -150,7 +167,13 @@ def _add_product(
 
 _SAME_NAME = "abs exp log log1p sqrt tanh sigmoid relu round maximum minimum matmul where"
 _RENAMED = {name: f"sf.{name}" for name in ("sin", "cos", "rsqrt", "silu", "floor")}
-_RENAMED |= {"neg": "negative", "mul": "multiply", "pow": "power", "remainder": "mod"}
+_RENAMED |= {
+    "neg": "negative",
+    "mul": "multiply",
+    "multiply": "multiply",
+    "pow": "power",
+    "remainder": "mod",
+}
 _RENAMED |= {"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"}
 _RENAMED |= {"gt": "greater", "ge": "greater_equal"}
 _RENAMED |= dict.fromkeys(("mm", "bmm", "mv", "dot"), "matmul")
@@ -170,7 +193,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("hardtanh", "relu6"), _hardtanh),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
     **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
+    **dict.fromkeys(("div", "divide", "true_divide"), _divide),
+    "_weight_norm": _weight_norm,
     "add": lambda ctx, a, b, alpha=1: a + _scaled(ctx, b, alpha),
+    "addcdiv": lambda ctx, x, a, b, value=1: x + _scaled(ctx, a / b, value),
     "addcmul": lambda ctx, x, a, b, value=1: x + _scaled(ctx, a * b, value),
     "all": _reduce(lambda x, *where: sum(x == 0, *where) == 0),
     "amax": _reduce(max),
@@ -179,11 +205,13 @@ RULES: dict[str, Rule] = {
     "argmax": _argmax,
     "argmin": lambda ctx, x, *where: _argmax(ctx, -x, *where),
     "ceil": lambda ctx, x: -floor(-x),
+    "celu": lambda ctx, x, alpha: _elu(ctx, x, alpha, 1, 1 / alpha),
     "clamp_max": lambda ctx, x, high: _clamp(ctx, x, None, high),
+    "cosh": lambda ctx, x: (exp(x) + exp(-x)) / 2,
     "cosine_similarity": _cosine,
     "cumsum": lambda ctx, x, axis: cumsum(x, axis),
     "detach": lambda ctx, x: stop_gradient(x),
-    "div": _divide,
+    "diff": _difference,
     "elu": _elu,
     "erf": lambda ctx, x: 2 * normal_cdf(x * math.sqrt(2)) - 1,
     "expm1": lambda ctx, x: cast(exp(cast(x, "float64")) - 1, "float32"),
@@ -192,13 +220,16 @@ RULES: dict[str, Rule] = {
     "glu": _glu,
     "hardsigmoid": lambda ctx, x: clip(x / 6 + 0.5, 0, 1),
     "hardswish": lambda ctx, x: x * clip(x / 6 + 0.5, 0, 1),
+    "isfinite": lambda ctx, x: abs(x) < math.inf,
     "isinf": lambda ctx, x: abs(x) == math.inf,
     "isnan": lambda ctx, x: x != x,
     "leaky_relu": lambda ctx, x, slope: where(x > 0, x, x * slope),
     "lerp": lambda ctx, a, b, share: a + share * (b - a),
+    "log10": lambda ctx, x: log(x) / math.log(10),
     "log2": lambda ctx, x: log(x) / math.log(2),
     "log_sigmoid": lambda ctx, x: -softplus(-x),
     "log_softmax": lambda ctx, x, axis, *_: log_softmax(x, axis),
+    "logaddexp": lambda ctx, a, b: logsumexp(stack([ctx.fill(a), ctx.fill(b)]), 0),
     "logsumexp": _reduce(logsumexp),
     "masked_fill": lambda ctx, x, mask, value: where(mask, value, x),
     "max": _extreme(1, "maximum"),
@@ -207,16 +238,21 @@ RULES: dict[str, Rule] = {
     "mish": lambda ctx, x: x * tanh(softplus(x)),
     "nan_to_num": _nan_to_num,
     "outer": lambda ctx, a, b: expand_dims(a, 1) * b,
+    "pairwise_distance": lambda ctx, a, b, p, gap, keep: _norm(ctx, a - b + gap, p, -1, keep),
     "prelu": _prelu,
     "reciprocal": lambda ctx, x: 1 / x,
     "rsub": lambda ctx, a, b, alpha=1: ctx.number(b) - _scaled(ctx, a, alpha),
     "selu": lambda ctx, x: _elu(ctx, x, 1.6732632423543772, 1.0507009873554805),
     "sign": lambda ctx, x: cast(x > 0, "float32") - (x < 0),
+    "sinh": lambda ctx, x: tanh(x) * (exp(x) + exp(-x)) / 2,
     "softmax": lambda ctx, x, axis, *_: softmax(x, axis),
     "softplus": lambda ctx, x, beta, limit: where(x * beta > limit, x, softplus(x * beta) / beta),
     "square": lambda ctx, x: x * x,
     "std": lambda ctx, *args, **kwargs: sqrt(_variance(ctx, *args, **kwargs)),
     "sub": lambda ctx, a, b, alpha=1: a - _scaled(ctx, b, alpha),
     "sum": _reduce(sum),
+    "tan": lambda ctx, x: sin(x) / cos(x),
+    "threshold": lambda ctx, x, limit, value: where(x <= limit, value, x),
     "var": _variance,
+    "var_mean": _with_mean,
 }

@@ -1,20 +1,22 @@
 """The rules of ops that make, rearrange or index tensors."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from ....core.errors import GraphError
 from ...build import constant
 from ...ops.arithmetic import add
-from ...ops.indexing import gather, one_hot
+from ...ops.indexing import ScatterAdd, gather, one_hot
 from ...ops.joining import concat, slice, split, stack
 from ...ops.logic import where
 from ...ops.reduction import sum
-from ...ops.sequences import arange, arange_like, pad, take_along_axis
+from ...ops.sequences import AddAlongAxis, arange, arange_like, pad, take_along_axis
 from ...ops.shaping import expand_dims, identity, reshape, squeeze, transpose
 from ...symbol import Symbol, apply
 from .values import Context, Rows, Size, Value, read_size
@@ -149,6 +151,23 @@ def _unfold(ctx: Context, x: Value, axis: int, size: int, step: int) -> Symbol:
     return transpose(gather(x, constant(starts[:, None] + np.arange(size)), axis), order)
 
 
+def _move_elements(ctx: Context, x: Value, *args: Any, name: str) -> Symbol:
+    """For an op that only moves or pads each row's elements. PyTorch's own shows where they go."""
+    sizes = [x.size(axis) for axis in range(1, len(x.dims))]
+    if len(sizes) < 3:
+        raise GraphError("its input needs an axis for the rows, and one for the channels")
+    probe = torch.arange(1, math.prod(sizes) + 1, dtype=torch.float64).reshape(1, *sizes)
+    places = getattr(torch.ops.aten, name)(probe, *args)[0].long().numpy()
+    return gather(pad(reshape(x, (-1, math.prod(sizes))), [(1, 0)]), constant(places), 1)
+
+
+def _scatter(ctx: Context, x: Value, axis: int, indices: Value, value: Any) -> Symbol:
+    if isinstance(value, Value):
+        raise GraphError("it is imported only with one number as its value")
+    counts = apply(AddAlongAxis(axis), ctx.fill(1, indices.dims, "float32"), indices, x)
+    return where(counts > 0, value, x)
+
+
 def _einsum(ctx: Context, equation: str, operands: Sequence[Value], **_: Any) -> Symbol:
     """Operands are contracted from the left, each pair by one product of stacks."""
     given, arrow, wanted = equation.replace(" ", "").partition("->")
@@ -187,6 +206,7 @@ def _einsum(ctx: Context, equation: str, operands: Sequence[Value], **_: Any) ->
 
 
 _VIEWS = "view reshape _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze"
+_MOVES = "im2col", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"
 _ZEROS = "zeros zero zeros_like new_zeros empty empty_like new_empty"
 
 SHAPE_RULES: dict[str, Callable[..., Any]] = {
@@ -195,8 +215,11 @@ SHAPE_RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda ctx, *_: ctx.fill(1)),
     **dict.fromkeys(("full", "full_like", "new_full", "fill"), lambda ctx, *a: ctx.fill(a[-1])),
     **dict.fromkeys(("expand", "expand_as", "broadcast_to"), lambda ctx, x, *_: ctx.fill(x)),
-    **dict.fromkeys(("transpose", "swapaxes", "t", "mT"), _swap),
+    **dict.fromkeys(("transpose", "swapaxes", "swapdims", "t", "mT"), _swap),
     **dict.fromkeys(("split", "split_with_sizes", "chunk", "unsafe_chunk"), _split),
+    **dict.fromkeys(("tensor_split", "unsafe_split"), _split),
+    **dict.fromkeys(("movedim", "moveaxis"), lambda ctx, *args: move_axis(*args)),
+    **{name: functools.partial(_move_elements, name=name) for name in _MOVES},
     **dict.fromkeys(("cat", "concat", "concatenate"), _concat),
     "arange": _arange,
     "broadcast_tensors": lambda ctx, xs: [ctx.fill(x, kind=x.kind) for x in xs],
@@ -206,9 +229,9 @@ SHAPE_RULES: dict[str, Callable[..., Any]] = {
     "flip": lambda ctx, x, axes: slice(x, step=-1, axis=axes),
     "gather": _gather,
     "index": _index,
+    "index_add": lambda ctx, x, axis, at, parts: x + apply(ScatterAdd(axis), parts, at, x),
     "index_put": _index_put,
     "index_select": lambda ctx, x, axis, indices: gather(x, reshape(indices, -1), axis),
-    "movedim": lambda ctx, *args: move_axis(*args),
     "narrow": lambda ctx, x, axis, at, n: _slice(ctx, x, axis, at, at + n or None),
     "numpy_T": lambda ctx, x: transpose(x),
     "one_hot": lambda ctx, indices, depth: one_hot(indices, depth, "int64"),
@@ -217,10 +240,13 @@ SHAPE_RULES: dict[str, Callable[..., Any]] = {
     "repeat": _repeat,
     "repeat_interleave": _interleave,
     "roll": _roll,
+    "scatter": _scatter,
+    "scatter_add": lambda ctx, x, axis, at, parts: x + apply(AddAlongAxis(axis), parts, at, x),
     "select": lambda ctx, x, axis, at: squeeze(slice(x, at, at + 1 or None, axis=axis), axis),
     "slice": _slice,
     "stack": lambda ctx, parts, axis: stack(parts, axis),
     "take_along_dim": lambda ctx, x, indices, axis: take_along_axis(x, indices, axis),
+    "tile": lambda ctx, x, counts: _repeat(ctx, x, [*[1] * (len(x.dims) - len(counts)), *counts]),
     "tril": _triangle("less_equal"),
     "triu": _triangle("greater_equal"),
     "unbind": _unbind,
