@@ -12,7 +12,7 @@ from .actors.families import Settings, find_family
 from .cluster import Cluster
 from .cluster.checkpoints import Checkpoints
 from .cluster.driver import Callback, Driver, JobSpec
-from .cluster.loading import DataLoader, TrainingData
+from .cluster.loading import DataLoader, LoadedData, TrainingData
 from .core.checks import check_integer
 from .core.cpu.ahead import compiling_ahead
 from .core.cpu.spill import MemoryLimit, spilling
@@ -228,7 +228,10 @@ def plan(
         borrow_workers(None, threads, logger.say) as workers,
         workers.job() as job,
     ):
-        loaded = DataLoader(data, settings, logger).load(job)
-        n_rows = loaded.label_stats["train"].n_rows
-        strategy = NetworkStrategy(settings, None, loaded.schema, n_rows, job.on_workers, logger)
+
+        def make_strategy(loaded: LoadedData) -> NetworkStrategy:
+            n_rows = loaded.label_stats["train"].n_rows
+            return NetworkStrategy(settings, None, loaded.schema, n_rows, job.on_workers, logger)
+
+        _, strategy = DataLoader(data, settings, logger).load_for(job, make_strategy)
         return strategy.describe(n_workers)

@@ -136,7 +136,7 @@ class Batch:
                 if len(group) == 1:
                     continue
                 columns = {"": stack_columns([self.columns[names[key]] for key in group])}
-                rows = np.broadcast_to(0, len(columns[""]))
+                rows = np.tile(self.rows, len(group))
                 stack = Batch(self.source, rows, columns, column_formats={"": column_format})
                 with contextlib.suppress(DataError):
                     yield group, stack.numbers("", Kind.NUMBER).reshape(len(group), len(self))

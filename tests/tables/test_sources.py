@@ -93,7 +93,7 @@ def test_each_worker_reads_only_its_own_rows(tmp_path, monkeypatch):
     rows, numbers = {}, Batch.numbers
 
     def watch(batch, name, kind):
-        rows.setdefault(threading.current_thread().name, set()).add(len(batch))
+        rows.setdefault(threading.current_thread().name, set()).add(len(set(batch.rows)))
         return numbers(batch, name, kind)
 
     monkeypatch.setattr(Batch, "numbers", watch)
