@@ -32,6 +32,13 @@ def fit_xgboost(x, y, settings, n_classes, threads):
     return xgboost.train(parameters, matrix, settings.rounds).inplace_predict
 
 
+def fit_hessboost(x, y, settings, n_classes, threads):
+    import hessboost
+
+    parameters = xgboost_parameters(settings, n_classes, threads)
+    return hessboost.train(parameters, hessboost.DMatrix(x, label=y), settings.rounds).predict
+
+
 def fit_lightgbm(x, y, settings, n_classes, threads, quantized=False):
     parameters = {
         "objective": {0: "regression", 2: "binary"}.get(n_classes, "multiclass"),
