@@ -146,8 +146,9 @@ class TableIndex:
         for whole in self.pieces:
             start, stop = max(low - first, 0), min(high - first, whole.stop)
             chunk = whole.chunk
-            in_memory = isinstance(chunk, MemoryChunk)
-            step = rows_per_batch(len(self.stats)) if in_memory else whole.stop
+            step, width = whole.stop, len(self.stats)
+            if isinstance(chunk, MemoryChunk):
+                step = rows_per_batch(min(width, chunk.row_cells) if whole.is_sparse else width)
             for a in range(start, stop, step):
                 b, at = min(a + step, stop), first + a
                 arrays = Parcel(attached[at : first + b]) if self.attached else None

@@ -92,7 +92,7 @@ class Booster:
             self._check_weights(np.empty(0) if weights is None else weights, compute_base_gradients)
         self._backend = self._make_backend(weights)
         self._restore_scores(Ensemble(self._start, nodes))
-        self._rounds = BoostingLoop(plan, dataset.bins, objective, self._backend, exchange)
+        self._rounds = BoostingLoop(plan, dataset, objective, self._backend, exchange)
 
     def run(self, window: Window) -> Commit:
         """Boost the rounds of a window, unless early stopping ends it sooner."""

@@ -8,7 +8,7 @@ from ..core.errors import TrainingError
 from ..core.hashing import derive_key
 from ..objectives.base import Objective
 from .backends.base import Backend, Scale
-from .binning.bins import BinMapper
+from .binning.dataset import BinnedDataset
 from .growing.constraints import divide_bounds
 from .growing.grower import TreeGrower
 from .plan import TreePlan
@@ -25,14 +25,14 @@ class BoostingLoop:
     def __init__(
         self,
         plan: TreePlan,
-        bins: BinMapper,
+        dataset: BinnedDataset,
         objective: Objective,
         backend: Backend,
         exchange: Exchange,
     ) -> None:
         self._plan, self._settings, self._objective = plan, plan.settings, objective
         self._backend, self._exchange = backend, exchange
-        self._grower = TreeGrower(plan, bins.n_bins, backend, exchange)
+        self._grower = TreeGrower(plan, dataset, backend, exchange)
 
     def boost(self, round_index: int) -> list[Tree]:
         """Grow a tree for each output, or one with vector leaves, and add them to the scores."""

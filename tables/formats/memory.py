@@ -32,6 +32,13 @@ class MemoryChunk:
     def is_sparse(self) -> bool:
         return isinstance(self.values, SparseRows)
 
+    @property
+    def row_cells(self) -> int:
+        """The size of a row, in dense cells. Working on a sparse entry takes the room of four."""
+        if isinstance(self.values, SparseRows):
+            return 1 + 4 * len(self.values.values) // max(len(self.values), 1)
+        return len(self.columns)
+
     def cut(self, start: int, stop: int) -> "MemoryChunk":
         if isinstance(self.values, SparseRows):
             return MemoryChunk(self.name, self.columns, self.values.select(slice(start, stop)))

@@ -157,6 +157,16 @@ def test_a_sparse_matrix_gives_the_model_of_its_dense_twin(changes, tmp_path):
     np.testing.assert_array_equal(wanted.predict_raw(sparse), wanted.predict_raw(dense))
 
 
+@pytest.mark.parametrize("changes", [{}, {"subsample": 0.7, "min_leaf_rows": 3, "colsample": 0.9}])
+def test_a_tall_and_very_sparse_matrix_gives_the_model_of_its_dense_twin(changes):
+    rng = np.random.default_rng(0)
+    dense = rng.normal(size=(70_000, 30)) * (rng.random((70_000, 30)) < np.geomspace(1e-4, 0.1, 30))
+    y = dense @ np.geomspace(30, 0.3, 30) + rng.logistic(size=len(dense)) > 0
+    settings = sf.BoostedTrees(rounds=2, max_leaves=60, min_child_weight=0.1, **changes)
+    sparse = scipy.sparse.csr_array(dense)
+    assert fit(sparse, y, settings, threads=3).fingerprint == fit(dense, y, settings).fingerprint
+
+
 def test_a_sparse_matrix_is_never_made_dense(monkeypatch, tmp_path):
     monkeypatch.delattr("stampflow.tables.shards.sparse.SparseRows.to_block")
     monkeypatch.delattr("stampflow.tables.shards.sparse.SparseRows.take_column")

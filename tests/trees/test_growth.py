@@ -302,3 +302,18 @@ def test_random_cuts_vary_with_the_seed_and_not_with_the_workers():
     assert min(cuts) < 80 < 170 < max(cuts)
     assert find_cut(0, 1, workers=3) == cuts[0]
     assert all(abs(find_cut(seed, 25) - 99) <= 10 for seed in range(4))
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"l2": 0.0, "min_child_weight": 0.0}, {"min_leaf_rows": 9, "random_cuts": 3}]
+)
+def test_screening_features_changes_no_tree(changes, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(70_000, 4))  # The root's sums are not packed.
+    y = x[:, 0] * x[:, 1] + rng.logistic(size=len(x)) > 0
+    x[rng.random(x.shape) < [0, 0.1, 0, 0.5]] = np.nan
+    x = np.hstack([x.round(), -x, x])  # Many gains are equal, or differ only by rounding.
+    settings = sf.BoostedTrees(rounds=2, max_depth=11, **changes)
+    wanted = fit(x, y, settings).fingerprint
+    monkeypatch.setattr("stampflow.trees.backends.cpu.splitter.LARGEST_L2", -1.0)
+    assert fit(x, y, settings).fingerprint == wanted

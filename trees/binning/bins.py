@@ -135,8 +135,11 @@ def fit_bins(
 
     def find_owned_edges(index: int) -> None:
         received = [part[index] for part in parts]
-        values = np.concatenate([*received, np.zeros(n_sampled - sum(map(len, received)))])
+        values = np.concatenate(received)
         values.sort()
+        if n_zeros := n_sampled - len(values):
+            at = np.searchsorted(values, 0.0)
+            values = np.concatenate([values[:at], np.zeros(n_zeros), values[at:]])
         values = values[: np.searchsorted(values, np.nan)]
         _find_edges(values, settings.max_bins, np.empty(len(values), np.int64), owned_edges[index])
 
@@ -301,8 +304,14 @@ def _mark_unstable(
 
 @kernel
 def _bin_entries(features: Ints, values: Floats, edges: Floats2, bins: Out[Bytes]) -> None:
-    for i in range(len(values)):
-        feature_edges, below = pointer(edges, features[i] * N_BINS), 0
+    """The binary searches of a run of values go in step, so that their cache misses overlap."""
+    for start in range(0, len(values), 64):
+        ids, run, below = pointer(features, start), values[start : start + 64], pointer(bins, start)
+        for i in range(len(run)):
+            below[i] = 0
         for bit in range(7, -1, -1):
-            below |= int(feature_edges[below + (1 << bit) - 1] < values[i]) << bit
-        bins[i] = below + (values[i] == values[i])
+            middles = pointer(edges, (1 << bit) - 1)
+            for i in range(len(run)):
+                below[i] |= int(middles[ids[i] * N_BINS + below[i]] < run[i]) << bit
+        for i in range(len(run)):
+            below[i] += run[i] == run[i]

@@ -45,6 +45,11 @@ class SparseBins:
     def shape(self) -> tuple[int, int]:
         return len(self.zero_bins), len(self.row_starts) - 1
 
+    @property
+    def rows_per_histogram(self) -> int:
+        """About how many rows have as many entries as a histogram has bins."""
+        return int(self.offsets[-1]) * self.shape[1] // max(len(self.cells), 1)
+
 
 @dataclass(frozen=True, eq=False)
 class BinnedShard:
@@ -203,10 +208,9 @@ def _bin_sparse_shard(
         if (rounded != rows.values).any():
             moved = np.flatnonzero(bins.transform_entries(rows.columns, rounded) != entry_bins)
             unstable[start + rows.starts.searchsorted(moved, "right") - 1] = 1
-        is_stored = entry_bins != zero_bins[rows.columns]
-        ends = np.concatenate([[0], np.cumsum(is_stored)])[rows.starts]
-        sizes[start : start + len(rows)] = np.diff(ends)
-        return np.asarray(offsets[rows.columns[is_stored]] + entry_bins[is_stored], np.uint32)
+        entries = rows.starts, rows.columns.view(np.uint32), entry_bins
+        cells = np.empty(len(entry_bins), np.uint32)
+        return cells[: _list_cells(*entries, offsets, zero_bins, sizes[start:], cells)]
 
     def place_batch(start: int, rows: SparseRows) -> None:
         joined[row_starts[start] : row_starts[start + len(rows)]] = bin_batch(start, rows)
@@ -228,6 +232,27 @@ def _bin_sparse_shard(
     ends = column_starts.copy()
     _transpose(row_starts, joined, cell_features, offsets, zero_bins, ends, rows, flipped)
     return SparseBins(zero_bins, offsets, row_starts, joined, column_starts, rows, flipped)
+
+
+@kernel
+def _list_cells(
+    starts: Ints,
+    features: Indices,
+    bins: Bytes,
+    offsets: Ints,
+    zero_bins: Bytes,
+    sizes: Out[Ints],
+    cells: Out[Indices],
+) -> int:
+    """Write the cells of the entries outside the bin for 0. Count them by row and in all."""
+    count = 0
+    for row in range(len(starts) - 1):
+        before = count
+        for entry in range(starts[row], starts[row + 1]):
+            cells[count] = offsets[features[entry]] + bins[entry]
+            count += bins[entry] != zero_bins[features[entry]]
+        sizes[row] = count - before
+    return count
 
 
 @kernel

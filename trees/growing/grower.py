@@ -13,6 +13,7 @@ from ...accumulators.exchange import Exchange
 from ...core.cpu.jit import Ints, Ints2, Out, kernel
 from ...core.cpu.spill import current_limit
 from ..backends.base import Backend, HistogramLayout
+from ..binning.dataset import BinnedDataset, SparseBins
 from ..plan import TreePlan
 from ..structure import GAIN, TreeStructure, best_splits, count_split_fields, make_room
 from .best_first import plan_best_first
@@ -31,10 +32,18 @@ _INITIAL_NODES = 512
 class TreeGrower:
     """Decides which nodes to split, and reduces their histograms. The backend has the rows."""
 
-    def __init__(self, plan: TreePlan, n_bins: Ints, backend: Backend, exchange: Exchange) -> None:
+    def __init__(
+        self, plan: TreePlan, dataset: BinnedDataset, backend: Backend, exchange: Exchange
+    ) -> None:
+        n_bins, columns = dataset.bins.n_bins, dataset.shards["train"].columns
+        #: A sparse table's small nodes cost by their bins, not their rows. So best-first growth on
+        #: one rank does not cache them, since few are split, and expands fewer nodes on a guess.
+        self._is_thrifty, least_rows = False, 0
+        if plan.settings.max_leaves and exchange.size == 1 and isinstance(columns, SparseBins):
+            self._is_thrifty, least_rows = True, columns.rows_per_histogram
         self._plan, self._n_bins, self._backend, self._exchange = plan, n_bins, backend, exchange
         self._max_depth, self._n_fields = plan.settings.depth_limit, count_split_fields(n_bins)
-        self._histograms, self._features = HistogramPool(backend), np.empty(0, np.int64)
+        self._histograms, self._features = HistogramPool(backend, least_rows), np.empty(0, np.int64)
 
     @property
     def structure(self) -> TreeStructure:
@@ -86,7 +95,7 @@ class TreeGrower:
     def _reset_histograms(self, n_channels: int) -> None:
         self._histograms.reset(n_channels, self._layout.counts_rows, len(self._lefts))
         slot_bytes = 8 * int(self._layout.offsets[-1])
-        batch_bytes, cache_bytes = _EXCHANGE_BYTES, _CACHE_BYTES
+        batch_bytes, cache_bytes = _EXCHANGE_BYTES // (16 if self._is_thrifty else 1), _CACHE_BYTES
         if limit := current_limit():  # Each batch may cost a pass over the disk.
             batch_bytes = cache_bytes = min(cache_bytes, limit.n_bytes // _BATCHES_IN_LIMIT)
         self._batch_size = max(1, batch_bytes // (self._histograms.min_channels * slot_bytes))

@@ -25,8 +25,9 @@ def list_channels(n_channels: int, counts_rows: bool) -> Bytes2:
 class HistogramPool:
     """Hands out slots, alike on all ranks. The histograms themselves stay in the backend."""
 
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self.n_slots = backend, 0
+    def __init__(self, backend: Backend, least_rows: int) -> None:
+        """A node that is built from fewer than `least_rows` rows is not cached."""
+        self._backend, self._least_rows, self.n_slots = backend, least_rows, 0
 
     def reset(self, n_channels: int, counts_rows: bool, n_nodes: int) -> None:
         """Free all slots, for histograms of quantized gradients with that many channels."""
@@ -48,8 +49,8 @@ class HistogramPool:
         first_slots = np.empty(n_pairs + 1, np.int64)
         slots = np.empty((n_pairs, 4, n_channels), np.int64)
         self.n_free = assign_slots(
-            pairs, n_rows, self._has_channel, MAX_PACKED_ROWS, self.node_slots, self._free,
-            self.n_free, first_slots, slots,
+            pairs, n_rows, self._has_channel, MAX_PACKED_ROWS, self._least_rows, self.node_slots,
+            self._free, self.n_free, first_slots, slots,
         )  # fmt: skip
         return first_slots, slots
 
@@ -66,6 +67,7 @@ def assign_slots(
     n_rows: Ints2,
     has_channel: Bytes2,
     max_packed_rows: int,
+    least_rows: int,
     node_slots: Out[Ints2],
     free: Out[Ints],
     n_free: int,
@@ -80,7 +82,7 @@ def assign_slots(
             built, cached = -1, -1
             if has_channel[int(n_rows[i, 0] > max_packed_rows), channel]:
                 built, n_built = n_built, n_built + 1
-                if pairs[i, IS_CACHED]:
+                if pairs[i, IS_CACHED] and n_rows[i, 0] >= least_rows:
                     cached, n_free = free[n_free - 1], n_free - 1
             slots[i, BUILT, channel], slots[i, CACHED, channel] = built, cached
             node_slots[pairs[i, NODE], channel] = cached

@@ -56,7 +56,10 @@ class HistogramBuilder:
         self._allocate = group.allocate if group else lambda size, dtype: allocate((size,), dtype)
         self._out, self._strips = np.empty(0, np.int64), np.empty(0, np.uint8)
         self._row_lists = np.zeros((pool.threads, MAX_CHUNK_ROWS + _PREFETCH_ROWS), np.int64)
+        #: A task ends with a pass over all the bins, which would outweigh fewer rows than these.
+        self._least_rows = 0
         if isinstance(rows.columns, SparseBins):
+            self._least_rows = rows.columns.rows_per_histogram
             self._sums = np.zeros((pool.threads, rows.columns.offsets[-1]), np.int64)
         else:
             self._sums = allocate((pool.threads, _STRIP * N_BINS), "int64")
@@ -99,7 +102,8 @@ class HistogramBuilder:
         buffers = self._spans, self._row_lists, self._sums, locks, self._out
         for page in read_ahead(self._pages, self._list_page):
             tasks = np.empty((len(nodes) * (len(page) + 1), 4), np.int64)
-            n_tasks = plan_tasks(rows.ranges, nodes, page.start, page.stop, pool.threads, tasks)
+            limits = page.start, page.stop, pool.threads, self._least_rows
+            n_tasks = plan_tasks(rows.ranges, nodes, *limits, tasks)
             planned = *work, tasks[:n_tasks], *buffers
             if isinstance(bins := rows.columns, SparseBins):
                 entries = bins.row_starts, bins.cells, bins.offsets, bins.zero_bins
@@ -130,18 +134,18 @@ def count_strips(n_features: int) -> int:
 
 @kernel
 def plan_tasks(
-    ranges: Ranges, nodes: Ints, start: int, stop: int, threads: int, tasks: Out[Ints2]
+    ranges: Ranges, nodes: Ints, start: int, stop: int, threads: int, least: int, tasks: Out[Ints2]
 ) -> int:
     """Write tasks (index of the node, first chunk, stop chunk, rows), and return their number.
 
-    They cover the chunks `start` to `stop`. A large node is shared among threads by rows, and a
-    small one is a single task. None has so many rows that packed sums could overflow.
+    They cover the chunks `start` to `stop`. A large node is shared among threads by rows, and one
+    of up to `least` rows is a single task. None has so many rows that packed sums could overflow.
     """
     total = 0
     for node in nodes:
         for chunk in range(start, stop):
             total += count_rows(ranges, node, chunk)
-    limit = MAX_CHUNK_ROWS if threads == 1 else min(MAX_CHUNK_ROWS, total // (4 * threads))
+    limit = min(MAX_CHUNK_ROWS, total if threads == 1 else max(least, total // (4 * threads)))
     n_tasks = 0
     for index in range(len(nodes)):
         first, n_rows = start, 0
@@ -382,20 +386,29 @@ def _add_sparse_rows(
     locks: Out[Ints2],
     out: Out[Ints],
 ) -> None:
-    """`add_dense_rows` for sparse bins. The bin for 0 gets what the others leave of the total."""
-    rows, sums = pointer(row_scratch[thread], 0), pointer(sum_scratch[thread], 0)
-    starts, entries = pointer(row_starts, 0), pointer(cells, 0)
-    n_channels = len(gradients) + counts_rows
+    """`add_dense_rows` for sparse bins. The bin for 0 gets what the others leave of the total.
+
+    A task that has all of a node's rows sums them right in the slot, if that is laid out as the
+    cells are. That saves a flush of all the bins, most of which a small node does not touch.
+    """
+    rows, starts = pointer(row_scratch[thread], 0), pointer(row_starts, 0)
+    n_channels, n_cells, entries = len(gradients) + counts_rows, offsets[-1], pointer(cells, 0)
     for ticket in shared_range(tickets, len(tasks), 1):
-        index = tasks[ticket, 0]
-        count = _list_rows(order, ranges, nodes[index], tasks[ticket], rows)
+        index, task = tasks[ticket, 0], tasks[ticket]
+        count = _list_rows(order, ranges, nodes[index], task, rows)
         for channel in range(n_channels):
             slot, unpack = _find_slot(first_slots, index, channel, n_channels)
+            in_place = task[2] - task[1] == len(order) and spans[0, 1] == n_cells and not unpack
+            sums = pointer(out, slot * n_cells) if in_place else pointer(sum_scratch[thread], 0)
+            for b in range(n_cells if in_place else 0):
+                sums[b] = 0
             values, total = pointer(gradients, channel * gradients.shape[1]), 0
             for i in range(count):
+                near = rows[i + _PREFETCH_ROWS // 4]
                 prefetch(starts, rows[i + _PREFETCH_ROWS // 2])
-                prefetch(values, rows[i + _PREFETCH_ROWS // 4])
-                prefetch(entries, starts[rows[i + _PREFETCH_ROWS // 4]])
+                prefetch(values, near)
+                prefetch(entries, starts[near])
+                prefetch(entries, starts[near] + 16)
                 value = 1 if channel == len(gradients) else values[rows[i]]
                 total += value
                 for entry in range(starts[rows[i]], starts[rows[i] + 1]):
@@ -407,7 +420,8 @@ def _add_sparse_rows(
                     for b in range(spans[j, 3]):
                         rest -= bins[b]
                     bins[zero_bins[features[j]]] = rest
-                    _flush(bins, spans[j], slot, first_slots[-1], out, unpack, keep)
+                    if not in_place:
+                        _flush(bins, spans[j], slot, first_slots[-1], out, unpack, keep)
                 _unlock(locks, slot, strip)
-            for b in range(offsets[-1] if len(features) < len(zero_bins) else 0):
+            for b in range(n_cells if len(features) < len(zero_bins) else 0):
                 sums[b] = 0

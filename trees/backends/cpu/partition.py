@@ -8,12 +8,14 @@ need no merge step, a row's number takes 16 bits, and a chunk's bins and scores 
                 BEGIN     END                     in `ranges`; a node's children divide its range
 """
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
-from ....core.cpu.intrinsics import Pointer, pointer, shared_range
+from ....core.cpu.intrinsics import Pointer, intrinsic, pointer, shared_range
 from ....core.cpu.jit import Bytes, Bytes2, Indices, Ints, Ints2, Out, Shorts2, inline, kernel
 from ....core.cpu.simd import PARTITION_WIDTH, partition_vector
 from ....core.cpu.threads import ThreadPool
@@ -29,6 +31,8 @@ MAX_CHUNK_ROWS = 1 << 15
 _MIN_CHUNK_ROWS = 1 << 12
 #: The rows whose sides are looked up before any of them is moved.
 _RUN_ROWS = 1024
+#: In a node with this many rows for each entry of a sparse feature, the entries' rows are sought.
+_ROWS_PER_SEARCH = 64
 
 
 def choose_chunk_rows(n_rows: int, threads: int) -> int:
@@ -115,6 +119,15 @@ def _move(
 
 
 @inline
+def _divide_range(task: tuple[int, int, int], n_left: int, ranges: Ranges) -> None:
+    """Give the children their rows in a chunk. `task` is (node, its left child, chunk)."""
+    node, left, chunk = task
+    middle = ranges[node, BEGIN, chunk] + n_left
+    ranges[left, BEGIN, chunk], ranges[left, END, chunk] = ranges[node, BEGIN, chunk], middle
+    ranges[left + 1, BEGIN, chunk], ranges[left + 1, END, chunk] = middle, ranges[node, END, chunk]
+
+
+@inline
 def _split_chunk(
     bins: Pointer,
     table: Pointer,
@@ -124,7 +137,7 @@ def _split_chunk(
     scratch: tuple[Pointer, Pointer],
 ) -> None:
     """Partition one chunk's rows of one node, stably. `table` has 1 for a bin that goes left."""
-    node, left, chunk = task
+    node, _, chunk = task
     start, stop = np.int64(ranges[node, BEGIN, chunk]), np.int64(ranges[node, END, chunk])
     rows = pointer(order, chunk * order.shape[1] + start)
     rights, sides = scratch
@@ -149,8 +162,7 @@ def _split_chunk(
         n_left = _move(rows[i], table[bins[rows[i]]], i, n_left, rows, rights)
     for i in range(stop - start - n_left):
         rows[n_left + i] = rights[i]
-    ranges[left, BEGIN, chunk], ranges[left, END, chunk] = start, start + n_left
-    ranges[left + 1, BEGIN, chunk], ranges[left + 1, END, chunk] = start + n_left, stop
+    _divide_range(task, n_left, ranges)
 
 
 @kernel
@@ -190,11 +202,42 @@ def split_rows(
 
 
 @inline
-def _lower_bound(rows: Indices, low: int, high: int, row: int) -> int:
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if rows[middle] < row else (low, middle)
-    return low
+def _lower_bound(rows: Pointer, low: int, high: int, row: int) -> int:
+    """Return the first position in a range whose row is not below `row`. No branch is missed."""
+    size = high - low
+    while size > 1:
+        half = size >> 1
+        low, size = low + (half & -int(rows[low + half - 1] < row)), size - half
+    return low + int(size > 0 and rows[low] < row)
+
+
+@intrinsic
+def _copy(_typing: Any, target: Any, source: Any, _count: Any) -> Any:
+    """`_copy(target, source, count)`: C's `memmove`, for row numbers of two bytes."""
+    signature = types.void(target, source, types.int64)
+    return signature, lambda _c, builder, _s, args: cgutils.raw_memmove(builder, *args, 2)
+
+
+@inline
+def _pull_out(rows: Pointer, size: int, movers: Pointer, n_movers: int, to_front: bool) -> int:
+    """Move those of `movers` that are among `rows` to one end, stably. Return their number.
+
+    Both ascend. The rows between two movers are copied as one run.
+    """
+    n_found, done = 0, 0
+    for i in range(n_movers):
+        gap = np.int64(movers[i]) - np.int64(rows[done])  # It cannot lie further on than that.
+        at = _lower_bound(rows, done, min(size, done + max(gap, 0)), movers[i])
+        if at < size and rows[at] == movers[i]:
+            _copy(pointer(rows, done - n_found), pointer(rows, done), at - done)
+            movers[n_found], n_found, done = movers[i], n_found + 1, at + 1
+            if done == size:
+                break
+    _copy(pointer(rows, done - n_found), pointer(rows, done), size - done)
+    if to_front:
+        _copy(pointer(rows, n_found), rows, size - n_found)
+    _copy(pointer(rows, 0 if to_front else size - n_found), movers, n_found)
+    return n_found
 
 
 @kernel
@@ -217,17 +260,26 @@ def _split_sparse_rows(
     """`split_rows` for sparse bins. A chunk of a feature is made dense in `spread`, then wiped."""
     n_chunks, chunk_rows = order.shape
     scratch = pointer(rights[thread], 0), pointer(sides[thread], 0)
-    bins = pointer(spread[thread], 0)
+    bins, listed = pointer(spread[thread], 0), pointer(entry_rows, 0)
     for chunk in shared_range(tickets, n_chunks, 1):
         first = chunk * chunk_rows
-        for split in range(len(nodes)):
+        for split, node in enumerate(nodes):
             last = column_starts[features[split] + 1]
-            start = _lower_bound(entry_rows, column_starts[features[split]], last, first)
-            stop = _lower_bound(entry_rows, start, last, first + chunk_rows)
+            start = _lower_bound(listed, column_starts[features[split]], last, first)
+            stop = _lower_bound(listed, start, last, first + chunk_rows)
+            table, task = pointer(goes_left[split], 0), (node, lefts[node], chunk)
+            size = count_rows(ranges, node, chunk)
+            if size > _ROWS_PER_SEARCH * (stop - start):
+                movers, n_movers = scratch[0], 0  # The rows that part from those with a 0.
+                for i in range(start, stop):
+                    movers[n_movers] = entry_rows[i] - first
+                    n_movers += table[entry_bins[i]] != table[0]
+                rows = pointer(order[chunk], ranges[node, BEGIN, chunk])
+                n_moved = _pull_out(rows, size, movers, n_movers, not table[0])
+                _divide_range(task, size - n_moved if table[0] else n_moved, ranges)
+                continue
             for i in range(start, stop):
                 bins[entry_rows[i] - first] = entry_bins[i]
-            table = pointer(goes_left, split * goes_left.shape[1])
-            task = nodes[split], lefts[nodes[split]], chunk
             _split_chunk(bins, table, task, order, ranges, scratch)
             for i in range(start, stop):
                 bins[entry_rows[i] - first] = 0

@@ -10,9 +10,11 @@ from ...binning.bins import N_BINS, BinMapper
 from ...plan import TreePlan
 from ...structure import FEATURE, GAIN, LAST_BIN, MASK, MID_STEP, SPLIT_SIZE, best_splits
 from ..base import BUILT, CACHED, PARENT, SIBLING, HistogramLayout, NodeConstraints, Scale
+from .screening import LARGEST_L2, MARGIN, estimate_score
 
-#: The entries of a search's `params`: settings in quantized units, and the key of random cuts.
-L1, L2, MIN_HESSIAN, MIN_GAIN, MIN_ROWS, N_CUTS, KEY = range(7)
+#: The entries of a search's `params`: settings in quantized units, the key of random cuts, and
+#: whether features may be screened by a bound on their gain.
+L1, L2, MIN_HESSIAN, MIN_GAIN, MIN_ROWS, N_CUTS, KEY, SCREENS = range(8)
 #: The columns of a search's `features`, which has a row for each that this rank owns.
 FEATURE_ID, OFFSET, BIN_COUNT, IS_CATEGORICAL, DIRECTION = range(5)
 #: A gain below this share of the node's score is rounding error.
@@ -22,6 +24,9 @@ NOISE = 2.0**-40
 PRIOR_ROWS = 50.0
 #: `sums` has a run of `N_BINS` running sums for gradients, one for hessians, and one for rows.
 _HESSIANS, _ROWS, _SUMS = N_BINS, 2 * N_BINS, 3 * N_BINS
+#: In a thread's scratch, the bounds on the gains of a pair's features follow the search's floats.
+_GAIN_BOUNDS = 2 * _SUMS + N_BINS
+_TASKS_PER_THREAD = 8
 
 #: Gradient and hessian.
 _Pair = tuple[float, float]
@@ -40,15 +45,16 @@ def list_features(layout: HistogramLayout, rank: int, bins: BinMapper, direction
 class Splitter:
     """Searches for splits into leaves of one value, and caches histograms for subtraction."""
 
-    #: The features that one thread searches at a time.
+    #: The features that one thread searches at a time, unless there are very many.
     _task_features = 16
 
     def __init__(self, bins: BinMapper, plan: TreePlan, rank: int, pool: ThreadPool) -> None:
         self._bins, self._plan, self._rank, self._pool = bins, plan, rank, pool
+        self._is_plain = not plan.settings.l1 and not plan.directions.any()
         #: (slots, this rank's bins).
         self.cache = np.empty((0, 0), np.int64)
         self.scratch = (
-            np.empty((pool.threads, 2 * _SUMS + N_BINS)),
+            np.empty((pool.threads, _GAIN_BOUNDS + 2 * len(bins.n_bins))),
             np.empty((pool.threads, 2 * N_BINS), np.int64),
         )
 
@@ -69,6 +75,7 @@ class Splitter:
             settings.min_leaf_rows,
             settings.random_cuts or 0,
             key >> 11,
+            self._is_plain and n_sums == 1 and settings.l2 * scale.hessian < LARGEST_L2,
         )
         self.params = np.minimum(params, 1e100)
 
@@ -77,6 +84,7 @@ class Splitter:
     ) -> Ints2:
         """`Backend.find_splits`."""
         n_groups = max(1, -(-len(self.features) // self._task_features))
+        n_groups = min(n_groups, _TASKS_PER_THREAD * self._pool.threads)
         splits = np.zeros((n_groups, 2 * len(slots), SPLIT_SIZE), np.int64)
         self._run_kernel(built, slots, n_rows, constraints, splits)
         return best_splits(splits)
@@ -151,11 +159,12 @@ def subtract(built: Ints2, cache: Ints2, slots: Ints2, offset: int, n_bins: int)
     hessians = pointer(cache[slots[PARENT, 1]], offset)
     is_packed = slots[BUILT, 1] < 0
     child_hessians = child if is_packed else pointer(built[slots[BUILT, 1]], offset)
+    shift, mask = (32, 0xFFFFFFFF) if is_packed else (0, -1)
     for b in range(n_bins):
-        parent[b] -= child[b] >> 32 if is_packed else child[b]
-        hessians[b] -= child[b] & 0xFFFFFFFF if is_packed else child_hessians[b]
-        if slots[SIBLING, 1] < 0:
-            parent[b] = (parent[b] << 32) + hessians[b]
+        parent[b] -= child[b] >> shift
+        hessians[b] -= child_hessians[b] & mask
+    for b in range(n_bins if slots[SIBLING, 1] < 0 else 0):
+        parent[b] = (parent[b] << 32) + hessians[b]
 
 
 @inline
@@ -375,6 +384,38 @@ def _search_feature(
             write_threshold(feature[FEATURE_ID], last, goes_left, split)
 
 
+@inline
+def _sum_node(histograms: Ints2, slots: Ints, feature: Ints) -> tuple[int, int]:
+    """Return a node's gradient and hessian: the sums of any one feature's bins."""
+    first = pointer(histograms[slots[0]], feature[OFFSET])
+    last = pointer(histograms[slots[0] if slots[1] < 0 else slots[1]], feature[OFFSET])
+    total, hessian = 0, 0
+    for b in range(feature[BIN_COUNT]):
+        total, hessian = total + first[b], hessian + last[b]
+    return (total >> 32, total & 0xFFFFFFFF) if slots[1] < 0 else (total, hessian)
+
+
+@inline
+def _bound_gain(
+    histograms: Ints2, slots: Ints, feature: Ints, totals: tuple[int, int], params: Floats
+) -> float:
+    """Return a number that no gain of a numeric feature exceeds, if its steps have no bounds."""
+    l2, min_hessian, score, is_packed = params[L2], params[MIN_HESSIAN], 0.0, slots[1] < 0
+    if totals[1] < 2.0 * min_hessian:
+        return 0.0
+    first = pointer(histograms[slots[0]], feature[OFFSET])
+    second = first if is_packed else pointer(histograms[slots[1]], feature[OFFSET])
+    # Missing values are in bin 0, so they go right if the running sums start after that.
+    for start in range(2 if first[0] | second[0] else 1):
+        bins, n_bins = (pointer(first, start), pointer(second, start)), feature[BIN_COUNT] - start
+        if is_packed:
+            packed = (totals[0] << 32) + totals[1]
+            score = max(score, estimate_score(bins[:1], n_bins, (packed,), l2, min_hessian))
+        else:
+            score = max(score, estimate_score(bins, n_bins, totals, l2, min_hessian))
+    return float(score * MARGIN - float(totals[0]) ** 2 / (totals[1] + l2))
+
+
 @kernel
 def search_pairs(
     thread: int,
@@ -391,15 +432,19 @@ def search_pairs(
     int_scratch: Out[Ints2],
     splits: Out[Ints3],
 ) -> None:
-    """For each pair and group of features: cache, subtract, and search the node and its sibling."""
+    """For each pair and group of features: cache, subtract, and search the node and its sibling.
+
+    A node's feature with the highest bound on its gain is searched first. That rules most out.
+    """
     sums, work = pointer(float_scratch[thread], 0), pointer(int_scratch[thread], 0)
     for b in range(N_BINS):  # Without row counts, these stay 0.
         sums[_ROWS + b] = 0.0
-    n_groups = len(splits)
+    n_groups, gain_bounds = len(splits), pointer(sums, _GAIN_BOUNDS)
     for task in shared_range(tickets, len(slots) * n_groups, 1):
         index, group = task // n_groups, task % n_groups
-        pair_slots = slots[index]
-        for j in range(len(features) * group // n_groups, len(features) * (group + 1) // n_groups):
+        pair_slots, has_parent = slots[index], slots[index, PARENT, 0] >= 0
+        first, stop = len(features) * group // n_groups, len(features) * (group + 1) // n_groups
+        for j in range(first, stop):
             feature, offset, n_bins = features[j], features[j, OFFSET], features[j, BIN_COUNT]
             for channel in range(3):
                 if pair_slots[CACHED, channel] >= 0:
@@ -407,16 +452,39 @@ def search_pairs(
                     target = pointer(cache[pair_slots[CACHED, channel]], offset)
                     for b in range(n_bins):
                         target[b] = source[b]
-            has_parent = pair_slots[PARENT, 0] >= 0
             if has_parent:
                 subtract(built, cache, pair_slots, offset, n_bins)
-            for side in range(2 if has_parent else 1):
-                node, count = 2 * index + side, n_rows[index, side]
-                is_barred = len(allowed) > 0 and not allowed[node, feature[FEATURE_ID]]
-                if count < 2 * params[MIN_ROWS] or is_barred:
-                    continue
+            for side in range(1 + has_parent):
+                node, totals = 2 * index + side, pointer(work, 2 * side)
                 histograms, row = (cache, SIBLING) if side else (built, BUILT)
+                if j == first:
+                    totals[0], totals[1] = _sum_node(histograms, pair_slots[row], feature)
+                is_barred = len(allowed) > 0 and not allowed[node, feature[FEATURE_ID]]
+                if n_rows[index, side] < 2 * params[MIN_ROWS] or is_barred:
+                    bound = 0.0
+                elif feature[IS_CATEGORICAL] or not params[SCREENS]:
+                    bound = np.inf
+                else:
+                    whole = totals[0], totals[1]
+                    bound = _bound_gain(histograms, pair_slots[row], feature, whole, params)
+                gain_bounds[2 * j + side] = bound
+        for side in range(1 + has_parent if first < stop else 0):
+            node, count = 2 * index + side, n_rows[index, side]
+            split = splits[group, node]
+            histograms, row = (cache, SIBLING) if side else (built, BUILT)
+            low, high = (bounds[node, 0], bounds[node, 1]) if len(bounds) else (-np.inf, np.inf)
+            top, highest = first, 0.0
+            for j in range(first, stop):
+                if highest < gain_bounds[2 * j + side] < np.inf:
+                    top, highest = j, gain_bounds[2 * j + side]
+            for turn in range(first, stop):
+                j = top if turn == first else turn - (turn <= top)
+                feature, gain = features[j], split[GAIN]
+                if gain_bounds[2 * j + side] <= bits_to_float(gain):
+                    continue
+                # An earlier feature wins a tie, so it must only beat the float below the best gain.
+                split[GAIN] -= gain > 0 and feature[FEATURE_ID] < split[FEATURE]
                 _accumulate(histograms, pair_slots[row], feature, work, sums)
-                low, high = (bounds[node, 0], bounds[node, 1]) if len(bounds) else (-np.inf, np.inf)
-                node_bounds, split = (low, high, float(feature[DIRECTION])), splits[group, node]
+                node_bounds = low, high, float(feature[DIRECTION])
                 _search_feature(feature, count, sums, work, params, node_bounds, split)
+                split[GAIN] = max(split[GAIN], gain)

@@ -125,10 +125,10 @@ def _grow(
         count_pairs(ranges, pairs, n_rows)
         put_smaller_first(pairs, n_rows, smaller)
         n_free = assign_slots(
-            pairs, n_rows, has_channel, max_packed, node_slots, free, n_free, first_slots, slots
+            pairs, n_rows, has_channel, max_packed, 0, node_slots, free, n_free, first_slots, slots
         )
         nodes, starts = smaller[: len(pairs)], first_slots[: len(pairs) + 1]
-        planned = tasks[: plan_tasks(ranges, nodes, 0, len(order), 1, tasks)]
+        planned = tasks[: plan_tasks(ranges, nodes, 0, len(order), 1, 0, tasks)]
         tickets[0], locks[: starts[-1]] = 0, 0
         add_dense_rows(
             0, tickets, strips, gathered, gradients, counts_rows, order, ranges, nodes, starts,

@@ -19,7 +19,16 @@ from ....objectives.base import Derivatives
 from ...binning.bins import N_BINS, BinMapper
 from ...structure import FEATURE, GAIN, LAST_BIN, MASK, count_split_fields, unpack_masks
 from ..base import BUILT, CACHED, PARENT, SIBLING, HistogramLayout, NodeConstraints, Scale
-from .splitter import BIN_COUNT, FEATURE_ID, N_CUTS, OFFSET, Splitter, list_features, subtract
+from .splitter import (
+    BIN_COUNT,
+    FEATURE_ID,
+    N_CUTS,
+    OFFSET,
+    SCREENS,
+    Splitter,
+    list_features,
+    subtract,
+)
 
 #: The share of the differences that noise alone would make which is put down to it. Leaves are
 #: fitted to the same rows, so what is left of the noise shrinks as training goes on.
@@ -54,7 +63,8 @@ class WideSplitter:
     def set_scale(self, narrow: Splitter, noise: Floats) -> None:
         """Take the settings of the splitter of the other features, and `measure_noise`."""
         self._inner.params, self._inner.n_sums = narrow.params.copy(), narrow.n_sums
-        self._inner.params[N_CUTS], self._noise = 0, noise
+        self._inner.params[N_CUTS] = self._inner.params[SCREENS] = 0
+        self._noise = noise
 
     def improve(
         self,
