@@ -17,6 +17,7 @@ from ..actors.mesh import WorkerAddress
 from ..actors.scoring import PackedModel
 from ..actors.table_store import LOCAL_TABLES, TableId
 from ..core.cpu.jit import Array, Floats2, Ints
+from ..core.cpu.spill import current_limit
 from ..core.errors import DataError
 from ..core.storage import map_requests
 from ..tables.formats.chunks import ChunkInfo, FileChunk
@@ -53,9 +54,7 @@ class TableView:
         shard_id = ShardId(self.id, use, (self.token, replace(unchecked, label_range=None)))
         sizes = job.call_all(Job.reuse_shard, shard_id)
         ranks = [rank for rank, size in enumerate(sizes) if size is None or label_stats is None]
-        # To evaluate is to read each column once, which for Parquet costs less than keeping it.
-        is_direct = use == "evaluate" and all(s.format == "parquet" for s in self.index.sources)
-        if ranks and not is_direct:
+        if ranks and not self._is_read_directly(use):
             _spool_table(job, self.id, self.index)
         scanned = columns if label_stats is None else unchecked
         shards = {rank: (shard_id, self.index.shard(rank, len(job)), scanned) for rank in ranks}
@@ -69,6 +68,17 @@ class TableView:
                 f"has {n_rows:,}"
             )
         return label_stats
+
+    def _is_read_directly(self, use: str) -> bool:
+        """Whether its files are Parquet, and cost less to read again than to keep parsed.
+
+        To evaluate is to read each column once. Under a limit of memory, no spool stays cached.
+        """
+        sources = self.index.sources
+        chunks = (chunk for source in sources for chunk in source.chunks[:1])
+        is_local = all(isinstance(chunk, FileChunk) and chunk.file.is_local for chunk in chunks)
+        is_cheap = use == "evaluate" or (is_local and current_limit() is not None)
+        return is_cheap and all(source.format == "parquet" for source in sources)
 
     def score(self, job: JobProxy, packed: PackedModel, rows: RowSplit) -> tuple[Ints, Floats2]:
         """After `load`, return the positions of some rows in the table, and their scores."""

@@ -49,8 +49,9 @@ class Server:
         self.process.wait(60)
 
 
-def upload(table):
-    store, deadline = pyarrow.fs.S3FileSystem(allow_bucket_creation=True), time.monotonic() + 90
+def upload(table, url):
+    store = pyarrow.fs.S3FileSystem(endpoint_override=url, allow_bucket_creation=True)
+    deadline = time.monotonic() + 60
     while True:
         try:
             store.create_dir("bucket")
@@ -67,7 +68,7 @@ def upload(table):
 def check(server, log):
     x = np.random.default_rng(0).normal(size=(20_000, 8))
     table = pa.table({f"f{i}": column for i, column in enumerate(x.T)} | {"y": x[:, 0] * x[:, 1]})
-    upload(table)
+    upload(table, server.url)
 
     def restart(step, _losses):
         if step == 15:

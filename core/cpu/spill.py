@@ -35,7 +35,8 @@ _LEAST_LIMIT = 500_000_000
 _LARGE_BYTES = 16 << 20
 #: What is kept free of arrays, for the libraries' code and for the spilled pages that are in use.
 _RESERVED_BYTES, _RESERVED_SHARE = 160 << 20, 0.15
-_WATCH_S = 0.004
+#: Pages are mapped so fast that most of the free memory is needed for those between two looks.
+_MAPPED_SHARE, _WATCH_S = 0.25, 0.003
 
 
 @dataclass(frozen=True)
@@ -119,15 +120,12 @@ def spilling(limit: MemoryLimit | None) -> Iterator[None]:
         return
     spiller, has_ended = _open_allocator(limit), threading.Event()
     spiller.state[allocator.LARGE] = _LARGE_BYTES
-
-    def watch() -> None:
-        while not has_ended.wait(_WATCH_S):
-            _measure_room(spiller, limit)
-
-    _measure_room(spiller, limit)
+    (watch := _Watch(spiller, limit)).look()
     with contextlib.ExitStack() as stack:
         stack.callback(has_ended.set)
-        threading.Thread(target=watch, name="stampflow-memory", daemon=True).start()
+        threading.Thread(
+            None, watch.run_until, "stampflow-memory", [has_ended], daemon=True
+        ).start()
         stack.callback(_limit.reset, _limit.set(limit))
         stack.callback(allocator.install, allocator.install(spiller.handle))
         try:
@@ -145,13 +143,33 @@ def _open_allocator(limit: MemoryLimit) -> allocator.Allocator:
     return allocator.Allocator(limit.folder)
 
 
-def _measure_room(spiller: allocator.Allocator, limit: MemoryLimit) -> None:
+class _Watch:
+    """Tells an allocator how much room there is, and keeps its mapped pages to a part of that."""
+
+    def __init__(self, spiller: allocator.Allocator, limit: MemoryLimit) -> None:
+        self._spiller, self._limit = spiller, limit.n_bytes
+        #: The pages of files that unmapping leaves, such as the libraries' code.
+        self._code_bytes = 0
+
+    def look(self) -> None:
+        own, of_files = _measure_memory()
+        room = int(self._limit * (1 - _RESERVED_SHARE)) - _RESERVED_BYTES - own
+        self._spiller.state[allocator.ROOM] = room
+        free = self._limit - own - self._code_bytes
+        if of_files - self._code_bytes > max(free * _MAPPED_SHARE, _LARGE_BYTES):
+            self._spiller.unmap_pages()
+            self._code_bytes = _measure_memory()[1]
+
+    def run_until(self, has_ended: threading.Event) -> None:
+        while not has_ended.wait(_WATCH_S):
+            self.look()
+
+
+def _measure_memory() -> tuple[int, int]:
+    """Return the bytes in this process's memory that are its own, and those that are of files."""
     pages = Path("/proc/self/statm").read_bytes().split()
     resident, of_files = (int(count) * mmap.PAGESIZE for count in pages[1:3])
-    usable = int(limit.n_bytes * (1 - _RESERVED_SHARE))
-    spiller.state[allocator.ROOM] = usable - _RESERVED_BYTES - (resident - of_files)
-    if resident > usable:
-        spiller.unmap_pages()
+    return resident - of_files, of_files
 
 
 def read_ahead(

@@ -175,14 +175,10 @@ def scrape_metrics():
     """Return what the head's agent gives Prometheus."""
     folder = Path(json.loads(Path(HEAD, "node.json").read_text())["ray_folder"])
     (listed,) = json.loads((folder / "prom_metrics_service_discovery.json").read_text())
-    texts = []
-    for target in listed["targets"]:
-        with (
-            contextlib.suppress(OSError),
-            urllib.request.urlopen(f"http://{target}", None, 9) as got,
-        ):
-            texts.append(got.read().decode())
-    return "".join(texts)
+    headers = {"Authorization": f"Bearer {TOKEN_FILE.read_text()}"}
+    request = urllib.request.Request(f"http://{listed['targets'][0]}", headers=headers)
+    with urllib.request.urlopen(request, timeout=30) as reply:
+        return reply.read().decode()
 
 
 def submit_jobs():
@@ -203,21 +199,16 @@ def submit_jobs():
     assert "hush" not in stampflow(HEAD, "submit train s4://key:hush@bucket --label y", status=2)
 
     Path("log").unlink()
-    job = stampflow(HEAD, f"submit {train} 3000 --checkpoint-dir run --checkpoint-every 9").strip()
+    remote = f"--url http://{HEAD}:8265 --token-file"
+    words = f"submit {remote} {TOKEN_FILE} --folder {Path.cwd()} {train} 99999"
+    job = stampflow(OTHERS[0], f"{words} --checkpoint-dir run --checkpoint-every 99").strip()
     wait_until(lambda: len(read_events("checkpointed")) > 1, 100)
     kill_driver()
     wait_until(lambda: read_events("resumed"), 100)
     scraped = wait_until(lambda: re.findall(r"(?m)^ray_stampflow_step{.*} (.+)", scrape_metrics()))
-    assert 0 < float(scraped[0]) <= 3000
-    assert stampflow(HEAD, f"job cancel {job}").split()[1] in ("stopped", "succeeded")
-    assert stampflow(HEAD, f"job logs {job}").count("The driver died of SIGKILL") == 1
-
-    Path("log").unlink()
-    remote = f"--url http://{HEAD}:8265 --token-file"
-    words = f"submit {remote} {TOKEN_FILE} --folder {Path.cwd()} {train} 1000000"
-    job = stampflow(OTHERS[0], words).strip()
-    wait_until(lambda: read_events("committed"), 100)
+    assert 0 < float(scraped[0]) <= 99999
     assert stampflow(HEAD, f"job cancel {job}").split() == [job, "stopped"]
+    assert stampflow(HEAD, f"job logs {job}").count("The driver died of SIGKILL") == 1
     assert "there is no job" in stampflow(HEAD, "job logs other", status=2)
     Path("wrong").write_text("0" * 64)
     assert "missing or wrong" in stampflow(OTHERS[0], f"job status {remote} wrong", status=3)

@@ -100,6 +100,7 @@ class HistogramBuilder:
         locks = np.zeros((n_slots, count_strips(len(self._spans))), np.int64)
         work = gradients, layout.counts_rows, rows.order, rows.ranges, nodes, first_slots
         buffers = self._spans, self._row_lists, self._sums, locks, self._out
+        self._pages.reverse()  # The last ones may still be in memory.
         for page in read_ahead(self._pages, self._list_page):
             tasks = np.empty((len(nodes) * (len(page) + 1), 4), np.int64)
             limits = page.start, page.stop, pool.threads, self._least_rows
