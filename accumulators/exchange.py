@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from ..core.cpu.jit import Array, Floats
 from ..core.group import Group
 from .exact import round_limbs, sum_to_limbs
 from .histogram import add_in_place
+
+_TIMED_BYTES = 4 << 20
 
 
 class Exchange:
@@ -39,6 +42,33 @@ class Exchange:
             if sender != self.rank:
                 add_in_place(sums, part, sender)
         return sums
+
+    def reduce_scatter_stream(self, batches: Iterable[Sequence[Array]]) -> Array:
+        """`reduce_scatter` each batch of parts, and join the sums along their first axis.
+
+        A batch is on its way while the next is being made, which may reuse its arrays.
+        """
+        stamp, sums = self.next_stamp(), []
+        peers = [(self.rank + distance) % self.size for distance in range(1, self.size)]
+        for tag, parts in enumerate(batches):
+            for peer in peers:
+                self.group.send(peer, stamp, parts[peer], tag)
+            sums.append(parts[self.rank].copy())
+        for (tag, own), peer in itertools.product(enumerate(sums), reversed(peers)):
+            add_in_place(own, self.group.receive(peer, stamp, tag), peer)
+        return np.concatenate(sums)
+
+    def time_links(self) -> tuple[float, float]:
+        """Return the seconds that an exchange takes, and those that each byte sent adds to it."""
+
+        def time_exchange(n_bytes: int) -> float:
+            parts, began = [np.zeros(n_bytes // self.size, np.uint8)] * self.size, time.monotonic()
+            self.all_to_all(parts)
+            return time.monotonic() - began
+
+        small, large = (np.median([time_exchange(n) for _ in range(5)]) for n in (0, _TIMED_BYTES))
+        sent = _TIMED_BYTES * (1 - 1 / self.size)
+        return float(small), float(max(large - small, 0) / max(sent, 1))
 
     def sum(self, values: Array) -> Array:
         """All-reduce: return the sum of every rank's small int64 array."""

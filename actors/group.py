@@ -23,8 +23,9 @@ class LinkedGroup:
         rank: int = 0,
         channels: Mapping[int, Channel] | None = None,
         timeout_s: float = STEP_DEADLINE_S,
+        is_networked: bool = False,
     ) -> None:
-        self._channels = dict(channels or {})
+        self._channels, self.is_networked = dict(channels or {}), is_networked
         self.rank, self.size = rank, len(self._channels) + 1
         self._timeout_s = timeout_s
         #: The stamp, tag and array of the messages that each peer has sent early.

@@ -107,6 +107,8 @@ class Job:
     def connect(self, addresses: Sequence[dict[str, Any]]) -> None:
         self.mesh.connect(addresses)
         self._exchange = Exchange(self.mesh.group, first_stamp(self.generation))
+        if self._n_on_node < self._exchange.size:
+            self._data = replace(self._data, time_links=self._exchange.time_links)
 
     def limit_memory(self, limit: MemoryLimit) -> None:
         """Keep the later calls within this limit."""

@@ -110,7 +110,10 @@ class Mesh:
                 if isinstance(error, UnreachableError):
                     reasons = error.reasons
                 raise self._failure(link, reasons) from error
-        self.group = LinkedGroup(self._rank, channels, self._topology.message_timeout_s)
+        is_networked = bool(_BETWEEN_HOSTS & self._transports.keys())
+        self.group = LinkedGroup(
+            self._rank, channels, self._topology.message_timeout_s, is_networked
+        )
 
     def _failure(self, link: str, reasons: dict[int, str]) -> LinkError:
         """Return the error for peers that could not be reached, with the reason for each."""

@@ -25,6 +25,10 @@ class Group(Protocol):
     @property
     def size(self) -> int: ...
 
+    @property
+    def is_networked(self) -> bool:
+        """Whether some of its links are those for between hosts. It is the same on every rank."""
+
     def allocate(self, size: int, dtype: str) -> Array:
         """Return zeros that peers on this host can read in place, if they are lent."""
 

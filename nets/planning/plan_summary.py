@@ -21,15 +21,13 @@ from .plan import GRADIENT, IDS, Plan
 from .tracing import Role
 
 _FLOAT_BYTES = 4
-#: The work that a thread does, on one host, while a step waits for its peers and messages each.
-_WORK_PER_WAIT, _WORK_PER_PEER = 1_200_000, 600_000
 
 
 def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
     """Return a plan as JSON values. Bytes are for a step with a full batch."""
     batching, grid = plan.batching, plan.grid
     parts = _list_full_parts(plan)
-    work = [sum(estimate_work(_list_ops(part))) for part in parts]
+    work = list_work(plan)
     ops = [node for node in walk_from(placed.heads) if not isinstance(node.op, LeafOp)]
     stages = [
         {
@@ -51,19 +49,9 @@ def describe_plan(plan: Plan, placed: Symbol, n_workers: int) -> dict[str, Any]:
     }
 
 
-def count_paying_replicas(plan: Plan, threads: int, worker_limit: int) -> int:
-    """Return the replicas that a step is fastest on, or all if the rows need their memory."""
-    grid, parts = plan.grid, _list_full_parts(plan)
-    row_bytes = sum(kind.nbytes for kind in plan.stage_inputs[0].values())
-    work = max(sum(estimate_work(_list_ops(part))) for part in parts) / threads
-    if 8 * row_bytes * plan.batching.n_rows > worker_limit:
-        return grid.n_replicas
-
-    def estimate_step(n_replicas: int) -> float:
-        exchanging = _WORK_PER_WAIT * (n_replicas > 1) + _WORK_PER_PEER * (n_replicas - 1)
-        return float(work * -(-grid.n_micro_batches // n_replicas) + exchanging)
-
-    return min(range(1, grid.n_replicas + 1), key=estimate_step)
+def list_work(plan: Plan) -> list[int]:
+    """Return each stage's work for a micro-batch."""
+    return [sum(estimate_work(_list_ops(part))) for part in _list_full_parts(plan)]
 
 
 def check_plan_fits(plan: Plan, settings: NetworkSettings, worker_limit: int) -> None:

@@ -31,8 +31,9 @@ from ..training.snapshots import BEST, FRAGMENT_SCHEMA
 from .grid import Batching, Grid
 from .holdout import choose_holdout
 from .plan import Plan, cut_training, make_plan
-from .plan_summary import check_plan_fits, count_paying_replicas, describe_plan
+from .plan_summary import check_plan_fits, describe_plan
 from .profile import measure_profile
+from .replicas import count_paying_replicas, measure_speeds
 from .tracing import Role, check_rows_apart, trace_network
 from .warm_start import inherit_scaling
 
@@ -68,7 +69,8 @@ class NetworkStrategy:
         else:
             scaling = Scaling(schema, initial_model.scaling.table)
         self._inherits_scaling = scaling.table != own_scaling.table
-        self._memory_limit, self._threads = min(on_workers(_describe_worker))
+        self._memory_limit = min(on_workers(_find_memory_limit))
+        self._speeds = max(on_workers(measure_speeds))
         profile = None
         if isinstance(settings, TabularNet) and initial_model is None:
             profile = measure_profile(schema, settings.seed, on_workers)
@@ -201,7 +203,7 @@ class NetworkStrategy:
             plan, placed = make_plan(self._settings, self.traced, self._batching, n_workers)
             n_used, grid = n_workers, plan.grid
             if self._settings.micro_batches is None and grid.n_replicas > 1:
-                n_replicas = count_paying_replicas(plan, self._threads, self._memory_limit)
+                n_replicas = count_paying_replicas(plan, self._speeds, self._memory_limit)
                 if n_replicas < grid.n_replicas:
                     n_used = n_replicas * grid.n_stages
                     plan, placed = make_plan(self._settings, self.traced, self._batching, n_used)
@@ -239,5 +241,5 @@ class NetworkStrategy:
             )
 
 
-def _describe_worker(data: ShardCache) -> tuple[int, int]:
-    return memory_limit(), data.pool.threads
+def _find_memory_limit(_data: ShardCache) -> int:
+    return memory_limit()

@@ -80,6 +80,8 @@ FITS = {
     "Auto": fit_stampflow(sf.Auto),
     "Auto-best": fit_stampflow(functools.partial(sf.Auto, effort="best")),
     "BoostedTrees": fit_stampflow(sf.BoostedTrees),
+    "TabularNet": fit_stampflow(sf.TabularNet),
+    "MLP": fit_stampflow(sf.MLP),
     "LightGBM": fit_lightgbm,
     "ChimeraBoost": fit_chimeraboost,
 }

@@ -56,12 +56,12 @@ def measure_networks(call, cluster, repeats):
     for name, n_steps in (("small", 256), ("medium", 64), ("large", 32)):
         widths, batch_size, _ = networks.MLPS[name]
         shape = widths, batch_size, n_steps
-        turns = [
-            (networks.with_stampflow(cluster, *shape), min(call(networks.with_ddp, *shape)))
-            for _ in range(repeats)
-        ]
-        ours, ddp = map(statistics.median, zip(*turns, strict=True))
-        print(f"MLP {widths}: {ours:,.0f} rows/s, DDP {ddp:,.0f} ({ours / ddp:.2f}x)", flush=True)
+        ours = partial(networks.with_stampflow, cluster, *shape)
+        both = partial(ours, micro_batches=networks.count_micro_batches(batch_size))
+        turns = [(ours(), both(), min(call(networks.with_ddp, *shape))) for _ in range(repeats)]
+        *rates, ddp = map(statistics.median, zip(*turns, strict=True))
+        chosen, forced = (f"{rate:,.0f} ({rate / ddp:.2f}x)" for rate in rates)
+        print(f"MLP {widths}, rows/s: {chosen}; on 2 replicas {forced}; DDP {ddp:,.0f}", flush=True)
 
 
 def main():

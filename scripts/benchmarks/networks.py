@@ -29,6 +29,11 @@ def make_rows(widths, batch_size):
     return rng.standard_normal((n_rows, widths[0]), "float32"), rng.integers(0, widths[-1], n_rows)
 
 
+def count_micro_batches(batch_size):
+    """Return the default. Given as a setting, it keeps all the workers in use."""
+    return min(batch_size // 128, 4)
+
+
 def with_stampflow(cluster, widths, batch_size, n_steps, **keywords):
     """Time the steps between the job's first commit and its last, as its log has them."""
     epochs = n_steps // STEPS_PER_EPOCH
@@ -67,7 +72,7 @@ def with_ddp(rank, state, widths, batch_size, n_steps):
 
 
 def measure(name, one, two, call):
-    shape = MLPS[name]
+    shape, parts = MLPS[name], count_micro_batches(MLPS[name][1])
     if name == "deep":
         contenders = {
             "2 stages, 1F1B": lambda: with_stampflow(two, *shape, stages=2),
@@ -75,7 +80,7 @@ def measure(name, one, two, call):
         }
     else:
         contenders = {
-            "2 replicas": lambda: with_stampflow(two, *shape),
+            "2 replicas": lambda: with_stampflow(two, *shape, micro_batches=parts),
             "PyTorch DDP": lambda: min(call(with_ddp, *shape)),
         }
     contenders["1 worker"] = lambda: with_stampflow(one, *shape)

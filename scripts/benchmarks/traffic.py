@@ -20,7 +20,8 @@ from stampflow.actors.group import LinkedGroup
 from stampflow.actors.job import Job
 from stampflow.cluster.worker_group import LocalWorkerPool, WorkerGroup
 
-RANKS = 2, 4, 8, 16, 32, 64
+RANKS = 2, 3, 4, 8, 16, 32, 64
+KINDS = "histograms", "splits", "small sums"
 
 
 class InProcessCluster(sf.Cluster):
@@ -94,9 +95,9 @@ def count_bytes(size, x, y, settings):
 def measure_trees(size, x, y, settings):
     """Return the busiest rank's traffic of each kind in histograms per node built, and in bytes."""
     _, counts = count_bytes(size, x, y, settings)
-    built = counts.pop("built")
+    built = counts.pop("built", [0])
     counts["all"] = [sum(by_kind) for by_kind in zip(*counts.values(), strict=True)]
-    shares = {kind: max(by_rank) / built[0] for kind, by_rank in counts.items()}
+    shares = {kind: max(counts[kind]) / built[0] if built[0] else 0 for kind in KINDS}
     return shares | {"bytes per tree": max(counts["all"]) / settings.rounds}
 
 
@@ -119,9 +120,7 @@ def main():
         print(f"\nTrees on {name}: workers, histograms, splits, small sums, MB per tree")
         for size in options.ranks:
             tree = measure_trees(size, x, y, trees)
-            shares = "".join(
-                f"{tree[kind]:8.3f}" for kind in ("histograms", "splits", "small sums")
-            )
+            shares = "".join(f"{tree[kind]:8.3f}" for kind in KINDS)
             print(f"{size:4}{shares}{tree['bytes per tree'] / 1e6:8.1f}", flush=True)
     x, y = make_binary(4 * 4096, 28)
     network = sf.MLP(hidden=(512, 512), epochs=1, batch_size=4096, micro_batches=64)

@@ -183,6 +183,8 @@ class ShardCache:
     device: str = "cpu"
     #: What the user should be told of how that device is used.
     notices: list[str] = field(default_factory=list)
+    #: `Exchange.time_links`, if the ranks are on several hosts.
+    time_links: Callable[[], tuple[float, float]] | None = None
 
 
 class OnWorkers(Protocol):

@@ -8,7 +8,9 @@ import pytest
 
 import stampflow as sf
 from stampflow.accumulators.exchange import Exchange
-from support import REPOSITORY, InProcessCluster, run_ranks
+from stampflow.nets.planning import strategy
+from stampflow.nets.planning.replicas import Speeds
+from support import REPOSITORY, InProcessCluster, fit, for_label, make_table, run_ranks
 
 
 @pytest.fixture
@@ -46,7 +48,7 @@ def test_three_replicas_send_whole_subtrees(load_benchmark):
     assert sent == pytest.approx(2, abs=0.1)
 
 
-def test_a_small_network_leaves_out_the_workers_that_would_slow_it(capsys):
+def test_a_network_leaves_out_the_workers_that_would_slow_it(capsys, monkeypatch):
     x, small = (
         np.random.default_rng(0).normal(size=(512, 8)),
         sf.MLP(hidden=(32,), epochs=1, batch_size=256),
@@ -61,3 +63,14 @@ def test_a_small_network_leaves_out_the_workers_that_would_slow_it(capsys):
     assert len(fingerprints) == 1
     sf.train(x, x[:, 0], replace(small, hidden=(512, 512)), cluster=InProcessCluster(2))
     assert "2 replica(s)" in capsys.readouterr().err
+    monkeypatch.setattr(strategy, "measure_speeds", lambda _: Speeds(8e-9, 1e-3, 2.5e-10))
+    sf.train(x, x[:, 0], replace(small, hidden=(512, 512)), cluster=InProcessCluster(2))
+    assert "uses 1 of the 2 workers" in capsys.readouterr().err
+
+
+def test_histograms_that_are_sent_while_others_are_built_give_the_same_trees(monkeypatch):
+    calls, stream = [], Exchange.reduce_scatter_stream
+    monkeypatch.setattr(Exchange, "reduce_scatter_stream", lambda *a: calls.append(1) or stream(*a))
+    table = for_label(make_table(), "high")
+    assert fit(table, "high", workers=3, link="tcp").fingerprint == fit(table, "high").fingerprint
+    assert calls

@@ -7,6 +7,8 @@ To expand a set of nodes takes three rounds of the exchange:
 3. Each owner subtracts them from their parents' and searches both. The best splits are gathered.
 """
 
+import itertools
+
 import numpy as np
 
 from ...accumulators.exchange import Exchange
@@ -26,6 +28,7 @@ _EXCHANGE_BYTES = 8 << 20
 #: The histograms that wait on one rank. A node whose histogram is evicted has both children built.
 _CACHE_BYTES = 256 << 20
 _BATCHES_IN_LIMIT = 12
+_OVERLAPPED_PARTS = 4
 _INITIAL_NODES = 512
 
 
@@ -44,6 +47,8 @@ class TreeGrower:
         self._plan, self._n_bins, self._backend, self._exchange = plan, n_bins, backend, exchange
         self._max_depth, self._n_fields = plan.settings.depth_limit, count_split_fields(n_bins)
         self._histograms, self._features = HistogramPool(backend, least_rows), np.empty(0, np.int64)
+        #: Whether histograms cross a network, so that some can be sent while others are built.
+        self._overlaps = False
 
     @property
     def structure(self) -> TreeStructure:
@@ -135,9 +140,7 @@ class TreeGrower:
         smaller = np.empty(len(pairs), np.int64)
         put_smaller_first(pairs, n_rows, smaller)
         first_slots, slots = pool.assign(pairs, n_rows)
-        shares = backend.build_histograms(smaller, first_slots)
-        # A peer has read its share by the time its splits arrive, and so before the next build.
-        built = exchange.reduce_scatter(shares, lend=True) if len(shares) > 1 else shares[0]
+        built = self._build_histograms(smaller, first_slots)
 
         constraints = self._constraints.for_pairs(pairs, self._depths)
         local_best = backend.find_splits(built, slots, n_rows, constraints)
@@ -149,6 +152,20 @@ class TreeGrower:
         if (excess := pool.n_slots - pool.n_free - self._max_slots) > 0:
             self._evict(excess)
         return sorted_nodes[0, :n_splits]
+
+    def _build_histograms(self, nodes: Ints, first_slots: Ints) -> Ints2:
+        """Return this rank's share of the nodes' histograms, summed over all ranks."""
+        build, exchange = self._backend.build_histograms, self._exchange
+        if self._overlaps and len(nodes) >= _OVERLAPPED_PARTS:
+            cuts = np.arange(_OVERLAPPED_PARTS + 1) * len(nodes) // _OVERLAPPED_PARTS
+            return exchange.reduce_scatter_stream(
+                build(nodes[a:b], first_slots[a : b + 1] - first_slots[a])
+                for a, b in itertools.pairwise(cuts)
+            )
+        shares = build(nodes, first_slots)
+        self._overlaps = len(shares) > 1 and exchange.group.is_networked and not current_limit()
+        # A peer has read its share by the time its splits arrive, and so before the next build.
+        return exchange.reduce_scatter(shares, lend=True) if len(shares) > 1 else shares[0]
 
     def _evict(self, n_slots: int) -> None:
         """Free that many slots, of the nodes that would wait longest: the oldest, or the worst."""

@@ -22,15 +22,18 @@ from ..base import HistogramLayout
 from .histograms import HistogramBuilder
 from .partition import BEGIN, END, Ranges, RowPartition, count_rows
 
-#: With fewer, the work that every rank repeats for each row outweighs that for its features.
-_LEAST_FEATURES_PER_RANK = 8
+#: Every rank goes through all the rows. With few features, that outweighs the histograms that it
+#: saves, unless the rows are few too.
+_LEAST_FEATURES_PER_RANK, _FEW_ROWS_PER_FEATURE = 8, 2000
 _MESSAGE_BYTES = 8 << 20
 
 
 def pays_by_columns(plan: TreePlan, dataset: BinnedDataset, exchange: Exchange) -> bool:
     """Whether a tree's rows take under half the bytes of its histograms. All ranks agree."""
     settings, n_bins, size = plan.settings, dataset.bins.n_bins, exchange.size
-    if size == 1 or len(n_bins) * settings.colsample < _LEAST_FEATURES_PER_RANK * size:
+    n_features = len(n_bins) * settings.colsample
+    least = 2 if dataset.n_rows < _FEW_ROWS_PER_FEATURE * n_features else _LEAST_FEATURES_PER_RANK
+    if size == 1 or n_features < max(least * size, 2 * _LEAST_FEATURES_PER_RANK):
         return False
     n_built = min(settings.max_leaves or 2 ** (settings.depth_limit - 1), dataset.n_rows // 4)
     row_bytes = 10 + n_built.bit_length()
