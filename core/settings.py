@@ -208,7 +208,7 @@ class ModelSettings(ObjectiveSettings):
 
     def count_row_bytes(self, n_features: int) -> int:
         """Return the least that a dense row takes in training."""
-        return 16 + n_features
+        return 16 + 2 * n_features
 
 
 def to_keywords(settings: ModelSettings) -> dict[str, Any]:
