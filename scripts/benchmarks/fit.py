@@ -145,9 +145,6 @@ def main():
         shared = len(np.unique(y)), options.threads
         for fit in fits.values():  # Load kernels and libraries.
             fit(x[:2000], y[:2000], replace(settings, rounds=1), *shared)
-        fit_stampflow(
-            *generated(100, 2)[:2], sf.BoostedTrees(rounds=500), 2, 1
-        )  # See whole_tree.py.
         contenders = {name: partial(fit, x, y, settings, *shared) for name, fit in fits.items()}
         times, predictors = interleave(contenders, options.repeats)
         notes = {

@@ -3,11 +3,11 @@
 import functools
 import itertools
 import math
-import unicodedata
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from ...core.cpu.jit import Array, Floats, Floats2
 from ..shards.batch import Batch, matrix_column_name
 from ..shards.sparse import SparseRows
 from .column_format import MISSING_WORDS, ColumnFormat, fold_case
-from .identity import Matcher
+from .identity import Matcher, compose_accents
 from .kinds import Kind
 
 ClassLabel: TypeAlias = str | bool | int | float
@@ -28,6 +28,7 @@ SURVIVAL = "cox", "aft"
 OWN_LOSS, NO_LABEL = "network", "<label none>"
 #: The dtypes in which a network can take a column as it is, with the range of those that are whole.
 RAW_DTYPES = {"float32": None, "int64": (-(2**53), 2**53), "uint8": (0, 255), "bool": (0, 1)}
+_TEXT = pa.string(), pa.large_string()
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,10 @@ class Feature(Column):
     @functools.cached_property
     def matcher(self) -> Matcher:
         assert self.vocabulary is not None
-        names = (unicodedata.normalize("NFC", name) for name in self.vocabulary.to_pylist())
-        return Matcher({**{name: code for code, name in enumerate(names)}, **self.spellings})
+        names = compose_accents(self.vocabulary).to_numpy(zero_copy_only=False).tolist()
+        codes = dict(zip(names, itertools.count()))
+        codes.update(self.spellings)
+        return Matcher(codes)
 
     def list_as_written(self) -> list[str]:
         """Return each category as training's table most often wrote it."""
@@ -76,15 +79,36 @@ class Feature(Column):
             return batch.tensors(self.name, self.shape).T, 0
         if self.vocabulary is None:
             return batch.numbers(self.name, self.kind), 0
+        stored = batch.columns.get(self.name)
+        if _has_long_dictionary(stored):
+            codes, unseen = self._encode_dictionary(batch, stored.dictionary)
+            indices = stored.indices.cast(pa.int64()).fill_null(len(codes) - 1).to_numpy()
+        else:
+            codes, unseen, indices = self._encode_distinct(batch)
+        return codes[indices], int(unseen[indices].sum())
+
+    def _encode_distinct(self, batch: Batch) -> tuple[Floats, Array, Array]:
+        """Return the distinct values' codes, which of them are unseen, and each row's index."""
         distinct, indices = batch.categories(self.name)
         is_number = self.kind is Kind.CODE or batch.holds_numbers(self.name)
-        find = self.matcher.find
-        codes = np.array(
-            [*(find(x, is_number=is_number) for x in distinct.to_pylist()), None], float
-        )
+        texts, matcher = distinct.to_numpy(zero_copy_only=False).tolist(), self.matcher
+        codes = np.array([*map(matcher.codes.get, texts), None], float)
+        for i in np.flatnonzero(np.isnan(codes[:-1])).tolist():  # These are spelled anew, or new.
+            codes[i] = matcher.find(texts[i], is_number=is_number)
         is_word = batch.is_missing_word(self.name, distinct, MISSING_WORDS)
-        unseen = np.append(np.isnan(codes[:-1]) & ~is_word, False)
-        return codes[indices], int(unseen[indices].sum())
+        return codes, np.append(np.isnan(codes[:-1]) & ~is_word, False), indices
+
+    def _encode_dictionary(self, batch: Batch, dictionary: pa.Array) -> tuple[Floats, Array]:
+        """Return the code of each entry and then of a null, and which of them are unseen."""
+        key = batch.is_raw_text, batch.column_formats.get(self.name), dictionary
+        last = _last_dictionaries.get(self)
+        if last is None or last[0] != key:
+            rows = np.arange(len(dictionary))
+            entries = replace(batch, rows=rows, columns={self.name: dictionary})
+            codes, unseen, indices = self._encode_distinct(entries)
+            indices = np.append(indices, -1)
+            last = _last_dictionaries[self] = key, codes[indices], unseen[indices]
+        return last[1:]
 
     def _read_raw(self, batch: Batch) -> Array:
         if self.is_ragged:
@@ -102,6 +126,17 @@ class Feature(Column):
                 shown = "a missing value" if np.isnan(values[row, at]) else values[row, at]
                 batch.refuse(self.name, row, f"the network takes {self.dtype}, and not {shown}")
         return values
+
+
+#: The batches of a table mostly share one dictionary, so each feature's last is kept, encoded.
+_last_dictionaries = weakref.WeakKeyDictionary[Feature, tuple[object, Floats, Array]]()
+
+
+def _has_long_dictionary(column: pa.Array | None) -> TypeGuard[pa.DictionaryArray]:
+    """Whether it is a large batch of text, whose dictionary is worth encoding once and whole."""
+    if not isinstance(column, pa.DictionaryArray) or column.type.value_type not in _TEXT:
+        return False
+    return 1024 <= len(column.dictionary) <= 64 * len(column)
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -5,10 +7,12 @@ from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.group import LinkedGroup
 from stampflow.core.cpu.threads import ThreadPool
 from stampflow.objectives.base import Derivatives
-from stampflow.trees.backends.base import MAX_PACKED_ROWS, HistogramLayout
+from stampflow.trees.backends.base import MAX_PACKED_ROWS, HistogramLayout, Scale
+from stampflow.trees.backends.cpu.bundles import BYTE
 from stampflow.trees.backends.cpu.histograms import HistogramBuilder
 from stampflow.trees.backends.cpu.partition import RowPartition
 from stampflow.trees.backends.cpu.quantize import Quantizer
+from stampflow.trees.backends.cpu.wide_splitter import measure_noise
 from stampflow.trees.binning.bins import BinMapper, _find_edges
 from stampflow.trees.structure import MASK, SPLIT_SIZE
 
@@ -106,3 +110,29 @@ def test_rounding_has_no_bias_and_follows_the_rows_id(pool):
     assert np.mean(quantized >> 32) == pytest.approx(-3.3, abs=0.004)
     assert np.mean(quantized & 0xFFFFFFFF) == pytest.approx(0.01, abs=0.001)
     np.testing.assert_array_equal(pack(range(777, 800)), quantized[777:800])
+
+
+@pytest.mark.parametrize("n_features", [2, 150])
+def test_bundled_features_have_the_histograms_of_bincount(pool, n_features):
+    rng, n_rows = np.random.default_rng(1), 40_000
+    n_bins = rng.choice([2, 3, 7, 17, 100, 256], n_features) if n_features > 2 else np.array([3, 3])
+    lowest = rng.integers(0, 2, (n_features, 1))  # Some have no missing values.
+    columns = rng.integers(lowest, n_bins[:, None], (n_features, n_rows)).astype(np.uint8)
+    rows, values = RowPartition(columns, 0 * n_bins, pool), rng.integers(0, 2**15, (1, n_rows))
+    rows.reset()
+    builder = HistogramBuilder(rows, LinkedGroup(), pool)
+    for features in np.arange(n_features), np.arange(n_features)[1::2], np.arange(n_features):
+        builder.set_layout(HistogramLayout.make(features, n_bins, n_ranks=2, counts_rows=False))
+        histograms = np.hstack(builder.build(values, np.array([0]), np.array([0, 1])))
+        wanted = [np.bincount(columns[f], values[0], n_bins[f]) for f in features]
+        np.testing.assert_array_equal(histograms[0], np.concatenate(wanted))
+    assert builder.list_buffers()[1][-1, BYTE] + 1 < 0.8 * n_features
+
+
+@pytest.mark.parametrize("spread", [0, 30, 1100])
+def test_the_noise_is_from_exact_sums(pool, spread):
+    rng = np.random.default_rng(0)
+    g, h = np.ldexp(rng.random((2, 1, 2500)), -rng.integers(0, spread + 1, (2, 1, 2500)))
+    derivatives, exchange = Derivatives(g, h, np.ones((1, 2))), Exchange(LinkedGroup(), 0)
+    noise = measure_noise(derivatives, Scale(8.0, 2.0**20), exchange, pool)
+    assert noise.tolist() == [math.fsum((8 * g[0]) ** 2) / (math.fsum(h[0]) * 2.0**20)]

@@ -63,3 +63,20 @@ def test_rare_categories_of_a_large_column_stay_missing():
     with pytest.warns(sf.StampflowWarning, match="for init_model, categories not seen"):
         model = fit(make_shops(np.arange(5000), 1000, 1), "y", TREES, init_model=first)
     assert model.inspect()["features"][0]["categories"] == 8
+
+
+@pytest.mark.filterwarnings("ignore::stampflow.StampflowWarning")
+def test_a_long_dictionary_is_read_as_its_text_would_be():
+    rng = np.random.default_rng(0)
+    words = [*(f"id{i}" for i in range(1200)), " id7", "", "NA", None, "caf\u00e9", "cafe\u0301"]
+
+    def draw(words):
+        indices = pa.array(rng.integers(0, len(words), 9000), mask=rng.random(9000) < 0.01)
+        column = pa.DictionaryArray.from_arrays(indices, pa.array(words))
+        y = np.sin(indices.fill_null(0).to_numpy())
+        return [pa.table({"id": ids, "y": y}) for ids in (column, column.cast(pa.string()))]
+
+    model, twin = (fit(table, "y", categorical=["id"]) for table in draw(words))
+    assert model.fingerprint == twin.fingerprint
+    for later in words[::-1], [*words[100:], "new", "id8 "]:
+        np.testing.assert_array_equal(*map(model.predict, draw(later)))

@@ -152,7 +152,7 @@ def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int, may_widen: boo
     # One key orders them by the output that they most favour, and then by how much.
     spread = 2.5 * np.abs(effects).max(initial=0.0) or 1.0
     keys = effects.argmin(axis=1) + effects.min(axis=1) / spread
-    order = np.argsort(keys[1:], axis=None, kind="stable")
+    order = np.argsort(keys[1:], axis=None)  # The order of equal keys moves no edge.
     running = np.cumsum(by_fold[:, 0, n_frequent:].reshape(-1)[order])
     cuts = np.searchsorted(running, running[-1] * np.arange(1, n_groups) // n_groups)
     edges = np.unique(keys[1:].reshape(-1)[order[cuts]])

@@ -125,7 +125,8 @@ class CpuBackend:
             self._summed = self._columns.share_gradients(self._quantized)
         self._splitter.set_scale(scale, len(self._quantized), key)
         if self._wide:
-            self._wide.set_scale(self._splitter, measure_noise(derivatives, scale, self._exchange))
+            noise = measure_noise(derivatives, scale, self._exchange, self._pool)
+            self._wide.set_scale(self._splitter, noise)
         return scale, len(self._quantized)
 
     def grow_whole(self) -> TreeStructure | None:

@@ -7,7 +7,8 @@ Each rank owns a run of the features, and its share of all the slots is contiguo
 A *strip* holds the dense bins of up to 64 features row by row, so a row is one cache line. The sums
 of 16 of them, a *block*, fit the L1 cache. So a batch of rows is gone through once for each block
 of the strip, and only the first pass waits for memory. A thread sums into its scratch, and then
-flushes that into the slot, under a lock for each strip.
+flushes that into the slot, under a lock for each strip. A bundle of features with few bins takes
+the place of one feature in all this.
 """
 
 import itertools
@@ -34,7 +35,8 @@ from ....core.tensors import allocate
 from ...binning.bins import N_BINS
 from ...binning.dataset import SparseBins
 from ..base import HistogramLayout
-from .partition import BEGIN, END, MAX_CHUNK_ROWS, Ranges, RowPartition, count_rows
+from .bundles import BYTE, FEATURE, LOWEST, PLACE, Bundler, take_digit
+from .partition import BEGIN, MAX_CHUNK_ROWS, Ranges, RowPartition, count_rows
 
 _STRIP, _BLOCK = 64, 16
 #: Their lines of one strip stay in the L2 cache.
@@ -62,7 +64,9 @@ class HistogramBuilder:
             self._least_rows = rows.columns.rows_per_histogram
             self._sums = np.zeros((pool.threads, rows.columns.offsets[-1]), np.int64)
         else:
-            self._sums = allocate((pool.threads, _STRIP * N_BINS), "int64")
+            self._bundler = Bundler(rows.columns)
+            # The last run is for one feature of a bundle.
+            self._sums = allocate((pool.threads, (_STRIP + 1) * N_BINS), "int64")
             self._gathered = np.empty((pool.threads, MAX_CHUNK_ROWS), np.int64)
         #: Runs of chunks. All the nodes go through one before the next, so each is read only once.
         self._pages, self._spare = [range(len(rows.order))], 2
@@ -79,12 +83,16 @@ class HistogramBuilder:
         self._spans, self._wide_spans = spans[~is_wide], spans[is_wide]
         narrow, self._wide = layout.features[~is_wide], layout.features[is_wide]
         self._layout, self._cuts = layout, layout.offsets[layout.rank_bounds].tolist()
+        width = len(narrow)
         if not isinstance(columns := self._rows.columns, SparseBins):
-            n_whole, rest = divmod(max(len(narrow) - 1, 0), _STRIP)
+            self._spans = self._bundler.arrange(narrow, self._spans)
+            width = int(self._spans[-1, BYTE]) + 1 if width else 0
+            n_whole, rest = divmod(max(width - 1, 0), _STRIP)
             n_bytes = (n_whole * _STRIP + max(4, 1 << rest.bit_length())) * columns.shape[1]
             if len(self._strips) != n_bytes:
                 self._strips = allocate((n_bytes,), "uint8")
-            self._pool.run(_fill_strips, columns, narrow, self._strips)
+            self._pool.run(_fill_strips, columns, self._spans, width, self._strips)
+        self.n_strips = -(-width // _STRIP)
 
     def list_buffers(self) -> tuple[Bytes, Ints2, Ints2, Ints2, Ints2]:
         """Return the strips, the spans, and the scratch that `add_dense_rows` takes."""
@@ -97,7 +105,7 @@ class HistogramBuilder:
         if len(self._out) < n_slots * cuts[-1]:
             self._out = np.empty(0, np.int64)  # Free it first.
             self._out = self._allocate(self._spare * n_slots * cuts[-1], "int64")
-        locks = np.zeros((n_slots, count_strips(len(self._spans))), np.int64)
+        locks = np.zeros((n_slots, self.n_strips), np.int64)
         work = gradients, layout.counts_rows, rows.order, rows.ranges, nodes, first_slots
         buffers = self._spans, self._row_lists, self._sums, locks, self._out
         self._pages.reverse()  # The last ones may still be in memory.
@@ -127,10 +135,6 @@ class HistogramBuilder:
             return [bins.cells[bins.row_starts[start] : bins.row_starts[stop]]]
         strips = np.split(self._strips, range(0, len(self._strips), _STRIP * n_rows)[1:])
         return [strip.reshape(n_rows, -1)[start:stop] for strip in strips]
-
-
-def count_strips(n_features: int) -> int:
-    return -(-n_features // _STRIP)
 
 
 @kernel
@@ -234,20 +238,31 @@ def _measure_strip(n_features: int, strip: int) -> tuple[int, int]:
 
 @kernel
 def _fill_strips(
-    thread: int, tickets: Out[Ints], columns: Bytes2, features: Ints, strips: Out[Bytes]
+    thread: int, tickets: Out[Ints], columns: Bytes2, spans: Ints2, width: int, strips: Out[Bytes]
 ) -> None:
-    """Copy some features of (features, rows) `columns` into row-major strips."""
+    """Copy the features of `spans` into row-major strips, which have `width` bytes of a row."""
     n_rows = columns.shape[1]
     n_blocks = -(-n_rows // 256)
-    for task in shared_range(tickets, n_blocks * -(-len(features) // _STRIP), 1):
+    for task in shared_range(tickets, n_blocks * -(-width // _STRIP), 1):
         strip, start = task // n_blocks, task % n_blocks * 256
-        size, shift = _measure_strip(len(features), strip)
-        for j in range((size + 3) & ~3):
-            # Padding repeats the last feature: equal bins would make each addition wait.
-            source = pointer(columns[features[strip * _STRIP + min(j, size - 1)]], start)
-            out = pointer(strips, strip * _STRIP * n_rows + (start << shift) + j)
-            for i in range(min(256, n_rows - start)):
-                out[i << shift] = source[i]
+        (size, shift), count = _measure_strip(width, strip), min(256, n_rows - start)
+        block, j = pointer(strips, strip * _STRIP * n_rows + (start << shift)), strip * _STRIP
+        while spans[j, BYTE] < strip * _STRIP:
+            j += 1
+        for byte in range(size):
+            out, first = pointer(block, byte), j
+            while j < len(spans) and spans[j, BYTE] == strip * _STRIP + byte:
+                source = pointer(columns[spans[j, FEATURE]], start)
+                place, lowest, keep = spans[j, PLACE], spans[j, LOWEST], -int(j > first)
+                for i in range(0 if place else count):
+                    out[i << shift] = source[i]
+                for i in range(count if place else 0):
+                    out[i << shift] = (out[i << shift] & keep) + (source[i] - lowest) * place
+                j += 1
+        # Padding repeats the last byte: equal bins would make each addition wait.
+        for byte in range(size, (size + 3) & ~3):
+            for i in range(count):
+                block[(i << shift) + byte] = block[(i << shift) + size - 1]
 
 
 @inline
@@ -299,8 +314,9 @@ def add_dense_rows(
             values, is_count = pointer(gradients, channel * n_rows), channel == len(gradients)
             for i in range(count if is_count else 0):
                 gathered[i] = 1
+            j = 0
             for strip in range(locks.shape[1]):
-                size, shift = _measure_strip(len(spans), strip)
+                size, shift = _measure_strip(spans[-1, BYTE] + 1, strip)
                 for start in range(0, count, _BATCH_ROWS):
                     stop = min(start + _BATCH_ROWS, count)
                     for first in range(0, size, _BLOCK):
@@ -318,8 +334,14 @@ def add_dense_rows(
                             value = gathered[i] = values[rows[i]]
                             _add_row(block, width, pointer(bins, rows[i] << shift), value)
                 keep = _lock(locks, slot, strip)
-                for j in range(size):
-                    span, feature_sums = spans[strip * _STRIP + j], pointer(sums, j * N_BINS)
+                while j < len(spans) and spans[j, BYTE] < (strip + 1) * _STRIP:
+                    span, j = spans[j], j + 1
+                    feature_sums = byte_sums = pointer(sums, span[BYTE] % _STRIP * N_BINS)
+                    if span[PLACE]:
+                        feature_sums = pointer(sums, _STRIP * N_BINS)
+                        take_digit(byte_sums, span, feature_sums)
+                        if j == len(spans) or spans[j, BYTE] > span[BYTE]:
+                            byte_sums[0] = 0  # The node's total is all that the last one leaves.
                     _flush(feature_sums, span, slot, first_slots[-1], out, unpack, keep)
                 _unlock(locks, slot, strip)
                 for b in range(size * N_BINS, ((size + 3) & ~3) * N_BINS):
@@ -350,19 +372,25 @@ def _add_wide_rows(
         for channel in range(n_channels):
             slot, unpack = _find_slot(first_slots, index, channel, n_channels)
             sums = pointer(out, share * first_slots[-1] + slot * stride + offset)
+            hessians = pointer(sums, unpack * stride)
             for b in range(n_bins):
-                sums[b] = sums[unpack * stride + b] = 0
+                sums[b] = hessians[b] = 0
             for chunk in range(len(order)):
-                first = chunk * order.shape[1]
+                first, count = chunk * order.shape[1], count_rows(ranges, node, chunk)
                 lows = pointer(columns[features[j]], first)
                 highs = pointer(columns[high_rows[features[j]]], first)
                 values = pointer(gradients, channel * gradients.shape[1] + first)
-                for row in order[chunk, ranges[node, BEGIN, chunk] : ranges[node, END, chunk]]:
+                rows = pointer(order[chunk], ranges[node, BEGIN, chunk])
+                for i in range(count):
+                    row, later = rows[i], rows[min(i + _PREFETCH_ROWS, count - 1)]
+                    prefetch(lows, later)
+                    prefetch(highs, later)
+                    prefetch(values, later)
                     b = np.int64(highs[row]) << 8 | lows[row]
                     value = 1 if channel == len(gradients) else values[row]
                     sums[b] += value >> 32 if unpack else value
                     if unpack:
-                        sums[stride + b] += value & 0xFFFFFFFF
+                        hessians[b] += value & 0xFFFFFFFF
 
 
 @kernel

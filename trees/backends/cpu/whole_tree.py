@@ -28,7 +28,7 @@ from ...growing.histogram_pool import IS_CACHED, NODE, assign_slots, list_channe
 from ...plan import TreePlan
 from ...structure import SPLIT_SIZE, TreeStructure, make_room
 from ..base import MAX_PACKED_ROWS, HistogramLayout
-from .histograms import HistogramBuilder, add_dense_rows, count_strips, plan_tasks
+from .histograms import HistogramBuilder, add_dense_rows, plan_tasks
 from .partition import Ranges, RowPartition, count_pairs, split_rows
 from .splitter import Splitter, search_pairs
 
@@ -84,7 +84,7 @@ class WholeTreeGrower:
         self._histograms = make_room(self._histograms, 2 * self._n_slots * n_bins)
         flat = self._histograms[: 2 * self._n_slots * n_bins]
         built, cache = flat.reshape(2, self._n_slots, n_bins)
-        locks = np.empty((self._n_slots, count_strips(len(layout.features))), np.int64)
+        locks = np.empty((self._n_slots, self._builder.n_strips), np.int64)
         arguments: tuple[Any, ...] = (
             self._depth, MAX_PACKED_ROWS, list_channels(len(gradients), layout.counts_rows),
             gradients, rows.columns, rows.high_rows, rows.order, rows.ranges, *rows.scratch,

@@ -90,7 +90,7 @@ class CudaBackend:
         splitter = VectorSplitter if plan.tree_width > 1 else Splitter
         self._splitter, inner = (splitter(bins, plan, exchange.rank, pool) for _ in range(2))
         if len(bins.wide):
-            self._wide = WideSplitter(inner, bins, exchange.rank, pool)
+            self._wide, self._pool = WideSplitter(inner, bins, exchange.rank, pool), pool
 
     def write_scores(self, name: str, scores: Floats2) -> None:
         self._scores[name] = self._device.upload(scores)
@@ -136,7 +136,8 @@ class CudaBackend:
         n_channels = len(self._gradients.quantized)
         self._splitter.set_scale(scale, n_channels, key)
         if self._wide:
-            noise = measure_noise(self._gradients.download(self._outputs), scale, self._exchange)
+            derivatives = self._gradients.download(self._outputs)
+            noise = measure_noise(derivatives, scale, self._exchange, self._pool)
             self._wide.set_scale(self._splitter, noise)
         return scale, n_channels
 
