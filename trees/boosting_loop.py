@@ -32,6 +32,7 @@ class BoostingLoop:
     ) -> None:
         self._plan, self._settings, self._objective = plan, plan.settings, objective
         self._backend, self._exchange = backend, exchange
+        self._is_monotone = bool(plan.directions.any())
         self._grower = TreeGrower(plan, dataset, backend, exchange)
 
     def boost(self, round_index: int) -> list[Tree]:
@@ -47,10 +48,10 @@ class BoostingLoop:
             key = derive_key(seed, "colsample", round_index, output)
             self._grower.start_tree(slice(output, output + width), key)
             tree = grow((round_index * n_outputs + output) // width, output)
-            if self._plan.directions.any():
+            if self._is_monotone:
                 make_monotone(tree.structure, self._plan.directions, tree.values[:, 0])
-            tree.values[:] += 0.0  # So that zero has one sign.
-            backend.add_tree(tree.structure, tree.values[tree.structure.leaves])
+            np.add(tree.values, 0.0, out=tree.values)  # So that zero has one sign.
+            backend.add_tree(tree.structure, tree.values.take(tree.structure.leaves, axis=0))
             trees.append(tree)
         return trees
 

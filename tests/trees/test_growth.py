@@ -317,3 +317,13 @@ def test_screening_features_changes_no_tree(changes, monkeypatch):
     wanted = fit(x, y, settings).fingerprint
     monkeypatch.setattr("stampflow.trees.backends.cpu.splitter.LARGEST_L2", -1.0)
     assert fit(x, y, settings).fingerprint == wanted
+
+
+@pytest.mark.parametrize("changes", [{}, {"colsample": 0.5, "subsample": 0.8, "min_leaf_rows": 5}])
+def test_threads_in_one_kernel_grow_the_trees_of_single_steps(changes, monkeypatch):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20_000, 10))
+    y, settings = x[:, 0] * x[:, 1] + x[:, 2], sf.BoostedTrees(rounds=30, **changes)
+    models = [fit(x, y, settings, threads=threads) for threads in (1, 2, 5)]
+    monkeypatch.setattr("stampflow.trees.backends.cpu.whole_tree._MOST_DEPTH", 0)
+    assert {model.fingerprint for model in models} == {fit(x, y, settings).fingerprint}

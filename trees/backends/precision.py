@@ -29,7 +29,8 @@ class Precision:
     def fit_scale(self, peaks: Floats2, *, is_packed: bool) -> Scale:
         """Return the scale that takes the largest gradient and hessian to just below 2**bits."""
         bits = _PACKED_BITS if is_packed else min(50, 62 - self._n_rows.bit_length())
-        exponents = [bits - math.frexp(max(column))[1] for column in peaks.T.tolist()]
+        gradient, hessian = (peaks[0] if len(peaks) == 1 else peaks.max(axis=0)).tolist()
+        exponents = bits - math.frexp(gradient)[1], bits - math.frexp(hessian)[1]
         return Scale(2.0 ** min(exponents[0], 500), 2.0 ** min(exponents[1], 500))
 
     def is_too_coarse(self, counts: Ints) -> bool:

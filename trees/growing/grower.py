@@ -19,7 +19,7 @@ from ..binning.dataset import BinnedDataset, SparseBins
 from ..plan import TreePlan
 from ..structure import GAIN, TreeStructure, best_splits, count_split_fields, make_room
 from .best_first import plan_best_first
-from .constraints import Constraints
+from .constraints import Constraints, is_constrained
 from .histogram_pool import IS_CACHED, NODE, PARENT_NODE, SIBLING_NODE, HistogramPool
 
 #: The histograms built for one exchange. Larger sets of nodes are expanded in batches, deepest
@@ -44,6 +44,7 @@ class TreeGrower:
         self._is_thrifty, least_rows = False, 0
         if plan.settings.max_leaves and exchange.size == 1 and isinstance(columns, SparseBins):
             self._is_thrifty, least_rows = True, columns.rows_per_histogram
+        self._are_trees_alike = plan.settings.colsample == 1 and not is_constrained(plan)
         self._plan, self._n_bins, self._backend, self._exchange = plan, n_bins, backend, exchange
         self._max_depth, self._n_fields = plan.settings.depth_limit, count_split_fields(n_bins)
         self._histograms, self._features = HistogramPool(backend, least_rows), np.empty(0, np.int64)
@@ -56,7 +57,8 @@ class TreeGrower:
 
     def start_tree(self, outputs: slice, key: int) -> None:
         """Begin a tree for these outputs. `key` decides its samples of features."""
-        self._constraints = Constraints(self._plan, key)
+        if not self._are_trees_alike or not len(self._features):
+            self._constraints = Constraints(self._plan, key)
         if (features := self._constraints.features).tobytes() != self._features.tobytes():
             self._features, counts_rows = features, self._plan.settings.min_leaf_rows > 1
             n_ranks = self._exchange.size

@@ -72,9 +72,11 @@ def to_node_table(trees: Sequence[Tree], bins: BinMapper) -> pa.Table:
         return NODE_SCHEMA.empty_table()
 
     def join(read: Callable[[Tree], Array]) -> Array:
-        return np.concatenate([read(tree).take(tree.structure.nodes, axis=0) for tree in trees])
+        return np.asarray(np.concatenate([*map(read, trees)]).take(reached, axis=0))
 
-    sizes = np.array([len(tree.structure.nodes) for tree in trees])
+    listed = [tree.structure.nodes for tree in trees]
+    sizes, lengths = np.array([*map(len, listed)]), [len(tree.covers) for tree in trees]
+    reached = np.concatenate(listed) + np.repeat(np.cumsum(lengths) - lengths, sizes)
     splits, is_split = join(lambda t: t.structure.splits), join(lambda t: t.structure.lefts) > 0
     features, values = splits[:, FEATURE], join(lambda t: t.values)
     on_category = is_split & bins.is_categorical[features]

@@ -20,7 +20,7 @@ from .quantize import TASK_ROWS, Quantizer
 from .sampling import RowSampler
 from .splitter import Splitter, search_pairs
 from .vector_splitter import VectorSplitter
-from .whole_tree import WholeTreeGrower, fits_one_kernel
+from .whole_tree import LEAST_CELLS_FOR_THREADS, WholeTreeGrower, fits_one_kernel
 from .wide_splitter import WideSplitter, measure_noise
 
 #: The kernels that take longest to compile, and that nearly every fit needs.
@@ -46,6 +46,11 @@ class CpuBackend:
         self._scores_before_preview: Floats2 | None = None
         self._layout: HistogramLayout | None = None
         columns = dataset.shards["train"].columns
+        is_alone = exchange.size == 1 and isinstance(columns, np.ndarray)
+        is_whole = is_alone and fits_one_kernel(plan, dataset.bins, dataset.n_rows)
+        n_rows = sum(shard.columns.shape[1] for shard in dataset.shards.values())
+        if is_whole and n_rows * columns.shape[0] < LEAST_CELLS_FOR_THREADS:
+            pool = self._pool = ThreadPool(1)
         make_partition = partial(RowPartition, high_rows=dataset.bins.high_rows, pool=pool)
         chunk_rows = choose_chunk_rows(columns.shape[1], pool.threads)
         if by_columns:
@@ -74,9 +79,8 @@ class CpuBackend:
         if len(dataset.bins.wide):
             inner = splitter(dataset.bins, plan, exchange.rank, pool)
             self._wide = WideSplitter(inner, dataset.bins, exchange.rank, pool)
-        is_alone = exchange.size == 1 and isinstance(columns, np.ndarray)
-        if is_alone and fits_one_kernel(plan, dataset.bins, dataset.n_rows, pool.threads):
-            parts = self._rows, self._builder, self._splitter
+        if is_whole:
+            parts = self._rows, self._builder, self._splitter, pool
             self._whole = WholeTreeGrower(plan.settings.depth_limit, *parts)
 
     def write_scores(self, name: str, scores: Floats2) -> None:
@@ -113,6 +117,8 @@ class CpuBackend:
             self._splitter.set_layout(layout)
             if self._wide:
                 self._wide.set_layout(layout)
+            if self._whole:
+                self._whole.set_layout(layout)
 
     def quantize_gradients(self, key: int) -> tuple[Scale, int]:
         derivatives, outputs = self._derivatives, self._outputs
@@ -130,8 +136,7 @@ class CpuBackend:
         return scale, len(self._quantized)
 
     def grow_whole(self) -> TreeStructure | None:
-        assert self._layout is not None
-        return self._whole.grow(self._quantized, self._layout) if self._whole else None
+        return self._whole.grow(self._quantized) if self._whole else None
 
     def count_rows(self, pairs: Ints2) -> Ints2:
         return self._rows.count(pairs)

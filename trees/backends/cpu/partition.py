@@ -226,7 +226,7 @@ def _pull_out(rows: Pointer, size: int, movers: Pointer, n_movers: int, to_front
     """
     n_found, done = 0, 0
     for i in range(n_movers):
-        gap = np.int64(movers[i]) - np.int64(rows[done])  # It cannot lie further on than that.
+        gap = int(np.int64(movers[i]) - rows[done])  # It cannot lie further on than that.
         at = _lower_bound(rows, done, min(size, done + max(gap, 0)), movers[i])
         if at < size and rows[at] == movers[i]:
             _copy(pointer(rows, done - n_found), pointer(rows, done), at - done)

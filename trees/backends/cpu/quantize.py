@@ -73,7 +73,7 @@ class Quantizer:
             self._pool.run(_round_and_sum, gradients, hessians, *scale, leaf_ids, sums)
         else:
             self._pool.run(_sum_wide, quantized, leaf_ids, sums)
-        return sums.sum(axis=0)[:-1], scale
+        return (sums[0] if len(sums) == 1 else sums.sum(axis=0))[:-1], scale
 
     def _is_too_coarse(self, packed: Ints) -> bool:
         if not self._has_outliers:

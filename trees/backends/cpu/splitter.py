@@ -77,7 +77,7 @@ class Splitter:
             key >> 11,
             self._is_plain and n_sums == 1 and settings.l2 * scale.hessian < LARGEST_L2,
         )
-        self.params = np.minimum(params, 1e100)
+        self.params = np.minimum(np.array(params, float), 1e100)
 
     def find_splits(
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints

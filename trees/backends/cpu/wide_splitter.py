@@ -179,7 +179,7 @@ def _list_present(histograms: Ints2, slots: Ints, feature: Ints, marks: Pointer,
             marks[b] |= sums[b] != 0
     for b in range(n_bins):
         listed[count] = b
-        count, marks[b] = count + np.int64(marks[b]), 0
+        count, marks[b] = count + int(marks[b] > 0), 0
     return count
 
 
