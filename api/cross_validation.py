@@ -49,7 +49,7 @@ class CrossValidation:
 
     @property
     def classes(self) -> list[ClassLabel] | None:
-        """Those of all the models, in the order of the columns of `predictions`."""
+        """The classes of all the models, in the order of the columns of `predictions`."""
         first, *others = (model.classes or [] for model in self.models)
         are_alike = all(other == first for other in others)
         return (first if are_alike else sorted({*first}.union(*others))) or None
@@ -62,12 +62,12 @@ class CrossValidation:
 
     @property
     def mean(self) -> dict[str, float]:
-        """Over the folds, which count alike. It is NaN if the metric is undefined on one."""
+        """Each metric's unweighted mean over the folds, or NaN if it is undefined on one."""
         return {name: statistics.fmean(values) for name, values in self.metrics.items()}
 
     @property
     def std(self) -> dict[str, float]:
-        """The sample standard deviation over the folds."""
+        """Each metric's sample standard deviation over the folds."""
         return {
             name: statistics.stdev(values) if all(map(math.isfinite, values)) else math.nan
             for name, values in self.metrics.items()
@@ -116,7 +116,7 @@ def cross_validate(
     that are not listed here are those of `train`.
 
     Args:
-        folds: They are of about equal size.
+        folds: The number of folds, which are of about equal size.
         split: "random", which keeps queries whole; "stratified"; "group", which keeps the rows of
             one `by` together; or "time", where each model trains on the rows before its fold.
         by: A column's name, or an array. "stratified" takes the label by default.

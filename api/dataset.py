@@ -19,19 +19,20 @@ from .tables.table_spec import TableSpec
 
 @public
 class Dataset:
-    """A table that is opened, indexed and parsed once, and kept where that was done.
+    """A table that is read once and kept, in this process or on a cluster, for many fits.
 
     Pass it as `data` or `valid` to `train`, or to `cross_validate` or `Model.evaluate`. They give
     what they would give for the table itself, but read no file again. A fit that needs the bins of
     the fit before does not bin again either. A table in memory is not copied, so leave it as it is.
 
-    Its rows are freed by `close`, at the end of a `with` block, or when it is garbage.
+    Its rows are freed by `close`, at the end of a `with` block, or by garbage collection.
+
+    `data`, `label`, `weight`, `offset`, `query`, `ignore`, `categorical` and `drop_missing_labels`
+    mean what they do in `train`. A table that is only used for measuring needs just `data`.
 
     Args:
-        data, label, weight, offset, query, ignore, categorical, drop_missing_labels: As for
-            `train`. A table that is only measured on can leave the roles to the model.
         cluster: The workers that read and keep the rows, and by default run the jobs on them.
-        threads: For reading in this process; by default, all the CPUs that it was granted.
+        threads: The threads to read on in this process; by default, one for each CPU it may use.
     """
 
     def __init__(

@@ -50,7 +50,7 @@ _Result = TypeVar("_Result")
 
 @public
 class Model:
-    """What `train` and `load` return. It does not change, so threads can share it.
+    """A trained model, as `train` and `load` return it. Threads can share it.
 
     Its methods take any `data` that `train` does. Columns are matched by name, and an array's by
     position. A category that training did not see is treated as missing, with a warning.
@@ -75,6 +75,7 @@ class Model:
 
     @property
     def objective(self) -> str:
+        """The name of the objective that it was trained with."""
         return self._schema.target.objective
 
     @property
@@ -84,10 +85,12 @@ class Model:
 
     @property
     def features(self) -> list[str]:
+        """The names of the columns that it predicts from, in order."""
         return [feature.name for feature in self._schema.features]
 
     @property
     def settings(self) -> Settings:
+        """The settings that it was trained with, such as a `BoostedTrees`."""
         return self._settings
 
     @property
@@ -103,7 +106,7 @@ class Model:
 
     @property
     def history(self) -> dict[str, dict[str, list[float]]]:
-        """By validation table and metric, its value after each round or epoch of the job."""
+        """The value after each round or epoch, as `history[table][metric]`."""
         return {
             table: {name: np.array(values, float).tolist() for name, values in metrics.items()}
             for table, metrics in self._run.get("history", {}).items()

@@ -32,7 +32,7 @@ from .validation import borrow_training_data
 
 @public
 class Trainer:
-    """Takes a step on each batch that it is given. The workers change no bit of the result.
+    """Trains a network on batches that you bring, with the same result on any workers.
 
     The first batch decides the columns and their shapes, the default number of micro-batches, and,
     without `init_model`, any scaling, categories and classes. Later ones can have any number of
@@ -43,7 +43,10 @@ class Trainer:
         label: The name of a column of each batch, a list of names, or None.
         weight: The name of a column of weights. A step's loss is its batch's weighted mean.
         steps: The steps over which a `Cosine` rate falls.
-        cluster, threads, init_model, quiet: As for `train`.
+        cluster: The workers to train on; by default, this process.
+        threads: The threads to train on in this process.
+        init_model: A trained network, or its file, to go on from.
+        quiet: Write no notices to standard error.
     """
 
     def __init__(
@@ -95,7 +98,7 @@ class Trainer:
         return self._steps
 
     def step(self, batch: Any) -> float:
-        """Take an optimizer step on a table, such as a dict of arrays. Return its mean loss before.
+        """Take an optimizer step on a table, and return the mean loss from before that step.
 
         If a worker is lost, the steps since the last commit are taken again. If it raises, no
         weight has changed, and training can go on with another batch.

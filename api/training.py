@@ -66,7 +66,9 @@ def train(
     tensorboard: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> Model:
-    """Train a model. `cluster`, `threads` and `device` change how long that takes, and no more.
+    """Train a model on a table, and return it.
+
+    `cluster`, `threads` and `device` change how long training takes, but not the model.
 
     Args:
         data: A `Dataset`, which has its own label and other columns; a path, folder, glob, URI
@@ -77,28 +79,32 @@ def train(
         model: Settings, such as `Auto()`, `TabularNet()` or, by default, `BoostedTrees()`.
         cluster: The workers to train on; by default, those of a `Dataset`, or this process.
         valid: A table or a `Dataset` to measure the model on, or a tuple `(data, label)`, which may
-            go on with its weight, offset and query. A dict of those is reported by name, and its
-            last is watched.
+            go on with its weight, offset and query. For several tables, give a dict by name. Early
+            stopping watches the last one.
         valid_fraction: Instead of `valid`, the share of `data` to hold out. A hash of the model's
             seed and of each row's position, or of its query, chooses the rows.
-        split: How else they can be chosen: "stratified", "group", or "time" for the latest.
+        split: How those rows are chosen: "random", "stratified", "group", or "time", which holds
+            out the latest.
         by: The column, or an array, that `split` goes by. "stratified" takes the label by default.
-        weight: Like `label`. A row of weight 0 is left out.
-        offset: Like `label`. It is added to each row's score, in prediction too.
-        query: Like `label`. For "lambdarank", it says which rows are ranked together.
+        weight: A column's name, or an array, with the rows' weights.
+            A row of weight 0 is left out.
+        offset: A column's name, or an array, that is added to the scores, in prediction too.
+        query: A column's name, or an array, that says which rows "lambdarank" ranks together.
         ignore: Columns that are not features, by name or by position.
         categorical: Columns to read as categories, whatever they hold. Text always is.
         drop_missing_labels: Leave out and count the rows with no label, rather than refuse them.
-        early_stopping, metric, positive: Each sets the model's setting of its name.
+        early_stopping: Stop after this many rounds or epochs with no better validation metric.
+        metric: A metric's name, a function, or a list of those. Early stopping watches the first.
+        positive: Which of two classes is the positive one.
         init_model: A model, or its file, to train for more rounds or epochs. Its columns, scaling
             and objective are kept, and by default its settings. Trees learn new categories.
         callbacks: Each is called in this process as `callback(step, losses)`, after each round or
             epoch. If one returns True, training ends there.
-        threads: For training in this process; by default, all the CPUs that it was granted.
-        device: "cuda", or such as "cuda:1", trains trees on a GPU of this process.
+        threads: The threads to train on in this process; by default, one for each CPU it may use.
+        device: "cuda", or a numbered GPU such as "cuda:1", trains trees there, in this process.
         memory_limit: The most memory for each process, as bytes or as a size such as "4GB". Rows
             that do not fit go to disk, and the model is the same.
-        spill_dir: A local folder for them; by default, `TMPDIR` or /var/tmp.
+        spill_dir: A local folder for those rows; by default, `TMPDIR` or /var/tmp.
         checkpoint_dir: A folder or URI to save the job's state in, and to resume it from.
         checkpoint_every: Rounds or optimizer steps between checkpoints; by default, a minute.
         log: A file to append JSON Lines to as things happen.

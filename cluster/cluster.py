@@ -25,12 +25,13 @@ if TYPE_CHECKING:
 
 
 class Cluster:
-    """Starts `workers` Ray actors. Use it in a `with` block, or call `close`.
+    """A group of workers to train on. Use it in a `with` block, or call `close`.
 
     It joins the Ray at `address`, or else the one that this process has initialised. Otherwise it
     starts a private Ray on this machine, which is on loopback only and ends with the cluster.
 
     Args:
+        workers: The number of workers. Each is a Ray actor.
         threads: Threads per worker. By default the workers of a private Ray divide the cores
             among them, and those of a joined one take one CPU each.
         address: A Ray head's "host:port", or "auto".
@@ -118,6 +119,7 @@ class Cluster:
 
     @property
     def workers(self) -> int:
+        """The number of workers that were asked for."""
         return self._n_workers
 
     @property

@@ -147,7 +147,7 @@ class ObjectiveSettings(SettingsBase):
     aft_distribution: str = setting(
         "normal",
         one_of("normal", "logistic", "extreme"),
-        "For aft: that of the logarithm of the time, normal, logistic or extreme.",
+        "For aft: the distribution of the log of the time: normal, logistic or extreme.",
     )
     aft_scale: float = setting(1.0, number(), "For aft: the scale of that distribution.")
     positive: Any = setting(

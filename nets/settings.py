@@ -43,7 +43,7 @@ class NetworkSettings(ModelSettings):
 
     family: ClassVar[str] = "network"
 
-    epochs: int = setting(10, integer(0), "Passes over the rows.")
+    epochs: int = setting(10, integer(0), "The number of passes over the rows.")
     batch_size: int | None = setting(
         None, integer(1), "Rows per optimizer step. By default it follows the table's size."
     )
@@ -51,11 +51,16 @@ class NetworkSettings(ModelSettings):
         Adam(), _check_optimizer, "SGD, Adam, AdamW, Adamax or Adadelta."
     )
     micro_batches: int | None = setting(
-        None, integer(1, 4096), "Parts of a batch, and the most replicas. By default, by its size."
+        None,
+        integer(1, 4096),
+        "The number of parts in a batch, which is also the most replicas. "
+        "By default it follows the batch's size.",
     )
     stages: int = setting(1, integer(1), "The workers to cut the graph over. It changes no result.")
     schedule: str = setting(
-        "1f1b", one_of("1f1b", "gpipe"), "Orders a stage's passes: gpipe, or 1f1b for less memory."
+        "1f1b",
+        one_of("1f1b", "gpipe"),
+        "The order of a stage's passes: gpipe, or 1f1b, which needs less memory.",
     )
     clip_norm: float | None = setting(
         None, number(), "Scale each step's gradients down to this norm, taken over them all."
@@ -88,13 +93,18 @@ class MLP(NetworkSettings):
     """A multi-layer perceptron: dense layers on all of a table's features."""
 
     hidden: Sequence[int] = setting((256, 128), _check_widths, "The widths of the hidden layers.")
-    activation: str = setting("relu", one_of(*ACTIVATIONS), f"One of {', '.join(ACTIVATIONS)}.")
+    activation: str = setting(
+        "relu", one_of(*ACTIVATIONS), "relu, gelu, tanh, sigmoid or softplus."
+    )
     dropout: float = setting(0.0, check_below_one, "The rate of dropout after each activation.")
     batch_norm: bool = setting(
         False, check_flag, "Normalise before each activation, within each micro-batch."
     )
     embedding_width: int | None = setting(
-        None, integer(1), "Of each categorical column. By default it follows the categories."
+        None,
+        integer(1),
+        "The width of each categorical column's embedding. By default it follows the number of "
+        "categories.",
     )
     holdout: float | None = setting(
         None,
@@ -122,7 +132,7 @@ class TabularNet(NetworkSettings):
     Each member holds out a share of the rows, and the loss on those decides when training ends.
     """
 
-    epochs: int = setting(32, integer(0), "Passes over the rows, at most.")
+    epochs: int = setting(32, integer(0), "The most passes over the rows.")
     optimizer: Optimizer = setting(
         AdamW(Cosine(0.01, 50, floor=0.02), beta2=0.99, weight_decay=0.1),
         _check_optimizer,

@@ -11,9 +11,10 @@ from ...core.settings import ModelSettings, setting, to_keywords
 @public
 @dataclass(frozen=True, kw_only=True)
 class Auto(ModelSettings):
-    """Chooses features and settings by validation, and blends the best models.
+    """Settings for a model that needs no tuning. Pass them to `train` as `model`.
 
-    It counts work and never seconds, so it gives one model on any workers.
+    Training then derives features, chooses settings by validation, and blends the best models. Its
+    budgets count work and never seconds, so it gives the same model on any number of workers.
     """
 
     family: ClassVar[str] = "auto"
@@ -22,7 +23,7 @@ class Auto(ModelSettings):
     effort: str = setting(
         "default",
         one_of("default", "best"),
-        "default, for trees alone; or best, which tries more of them, and networks too.",
+        "default blends trees only. best tries more kinds of trees, and networks too.",
     )
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ try:
 except ImportError as error:
     raise ImportError(
         "stampflow.sklearn needs scikit-learn, which Stampflow's `sklearn` extra installs: "
-        'pip install "scikit-learn>=1.9"',
+        'pip install "scikit-learn>=1.7.2"',
         name="sklearn",
     ) from error
 

@@ -102,7 +102,7 @@ class ReadOptions(SettingsBase):
 @public
 @dataclass(frozen=True, repr=False)
 class Files(ReadOptions):
-    """Files, with what their contents leave open. It can stand wherever a path can.
+    """Files with options that say how to read them. Pass it wherever a path can go.
 
     An option that is not given is found from the files, or from how the model's training read them.
 
