@@ -21,6 +21,7 @@ plugins:
             allow_inspection: false
             extensions: [scripts/manual.py]
             docstring_section_style: list
+            filters: ["!^_", "!^op$"]
             heading_level: 3
             inherited_members: true
             members_order: source
