@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from stampflow.nets.planning import strategy
 from stampflow.trees.backends.cpu import whole_tree
 from support import REPOSITORY
 
@@ -16,6 +17,9 @@ whole_tree._ROUNDS_BEFORE_COMPILING = 0
 
 # MLflow would report to its makers.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+# The tests' networks are tiny, and must still be spread over all the workers that they are given.
+strategy.count_paying_replicas = lambda plan, *_: plan.grid.n_replicas
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' programs would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import unicodedata
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from ...core.cpu.jit import Array, Floats, Floats2
 from ..shards.batch import Batch, matrix_column_name
 from ..shards.sparse import SparseRows
 from .column_format import MISSING_WORDS, ColumnFormat, fold_case
-from .identity import Matcher, compose_accents
+from .identity import Matcher
 from .kinds import Kind
 
 ClassLabel: TypeAlias = str | bool | int | float
@@ -60,7 +61,8 @@ class Feature(Column):
     @functools.cached_property
     def matcher(self) -> Matcher:
         assert self.vocabulary is not None
-        names = compose_accents(self.vocabulary).to_numpy(zero_copy_only=False).tolist()
+        # Arrow would do this with pandas, which a process that only predicts need not await.
+        names = [unicodedata.normalize("NFC", name) for name in self.vocabulary.to_pylist()]
         codes = dict(zip(names, itertools.count()))
         codes.update(self.spellings)
         return Matcher(codes)

@@ -79,7 +79,8 @@ def restore_schema(stored: Mapping[str, Any], tables: Mapping[str, pa.Table]) ->
         raise ValueError("it has no features")
     is_text = stored["label"]["kind"] == Kind.TEXT
     allowed = [{str}] if is_text else [{bool}, {int}, {float}]
-    if classes and set(map(type, classes)) not in allowed:
+    is_too_large = any(type(c) is int and not -(2**63) <= c < 2**63 for c in classes)
+    if is_too_large or (classes and set(map(type, classes)) not in allowed):
         raise ValueError("its classes are not valid")
     more_labels = tuple(map(_restore_column, stored.get("more_labels", ())))
     quantiles = tuple(map(float, stored.get("quantiles", ())))

@@ -9,7 +9,7 @@ import pytest
 import stampflow as sf
 from stampflow.accumulators.exchange import Exchange
 from stampflow.nets.planning import strategy
-from stampflow.nets.planning.replicas import Speeds
+from stampflow.nets.planning.replicas import Speeds, count_paying_replicas
 from support import REPOSITORY, InProcessCluster, fit, for_label, make_table, run_ranks
 
 
@@ -49,6 +49,7 @@ def test_three_replicas_send_whole_subtrees(load_benchmark):
 
 
 def test_a_network_leaves_out_the_workers_that_would_slow_it(capsys, monkeypatch):
+    monkeypatch.setattr(strategy, "count_paying_replicas", count_paying_replicas)
     x, small = (
         np.random.default_rng(0).normal(size=(512, 8)),
         sf.MLP(hidden=(32,), epochs=1, batch_size=256),
