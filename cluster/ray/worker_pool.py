@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...accumulators.sharded import Coordinator, Owner
@@ -27,6 +27,8 @@ from .placement import choose_placement, describe_need
 from .spares import Spare
 
 _START_DEADLINE_S = 180.0
+#: How often a first worker may die as it starts, as it does if an autoscaler takes its node back.
+_MAX_STARTS = 5
 _POLL_S, _PROGRESS_S = 0.05, 15.0
 #: How often Ray is asked which nodes are draining.
 _NOTICE_S = 0.5
@@ -47,6 +49,7 @@ class _Slot:
     avoided_nodes: set[str] = field(default_factory=set)
     #: Whether its actor claims CPUs. One that was a spare may not.
     claims_cpus: bool = True
+    n_failed_starts: int = 0
 
 
 class RayWorkerPool(WorkerPool):
@@ -255,7 +258,9 @@ class RayWorkerPool(WorkerPool):
                 try:
                     slot.actor, slot.address = actor, ray.get(answer, timeout=self._timeout_s)
                 except RayError as error:
-                    if not self._ranks:
+                    slot.n_failed_starts += 1
+                    is_lost = isinstance(error, RayActorError) and not error.actor_init_failed
+                    if not self._ranks and not (is_lost and slot.n_failed_starts < _MAX_STARTS):
                         raise ClusterError(
                             "a worker could not start; is the same Stampflow installed on every "
                             f"node? Ray says: {error}"

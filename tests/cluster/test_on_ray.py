@@ -14,6 +14,7 @@ import ray
 
 import stampflow as sf
 import stampflow.graph as sg
+from stampflow.cluster.ray.worker_pool import RayWorkerPool
 from stampflow.progress import ProgressLogger
 from support import (
     BUSY_MLP,
@@ -262,6 +263,24 @@ def test_a_spare_takes_the_place_of_each_lost_worker(monkeypatch):
     assert (model.recoveries, len(spares)) == (2, 3)
     assert model.fingerprint == train_on(None, settings=settings).fingerprint
     wait_until(lambda: not any(is_alive(spare.pid) for spare in spares))
+
+
+def test_a_worker_that_dies_as_it_starts_is_asked_for_again_but_not_for_ever(monkeypatch):
+    start, doomed = RayWorkerPool._start_worker, [1, 2]
+
+    def start_and_kill(pool, *arguments):
+        actor = start(pool, *arguments)
+        if doomed and doomed.pop():
+            ray.kill(actor)
+        return actor
+
+    monkeypatch.setattr(RayWorkerPool, "_start_worker", start_and_kill)
+    with sf.Cluster(1, 1) as cluster:
+        assert is_alive(cluster._workers.addresses[0].pid)
+    assert not doomed
+    doomed += range(1, 100)
+    with pytest.raises(sf.ClusterError, match="a worker could not start"):
+        sf.Cluster(1, 1)
 
 
 def test_a_slow_worker_is_not_lost():
