@@ -80,7 +80,8 @@ class Booster:
         #: The trees so far. Each window adds a table.
         self.nodes = [*([init_model.nodes] if init_model else []), resume.learned.table]
         nodes = pa.concat_tables(self.nodes)
-        narrow = list_narrow(nodes, count_grouped(schema.features, settings.max_bins).nonzero()[0])
+        grouped = np.flatnonzero(count_grouped(schema.features, settings.category_bins))
+        narrow = list_narrow(nodes, grouped)
         self._dataset = dataset = load_dataset(
             schema.features, settings, inherited, narrow, compute_base_gradients, cache, exchange
         )

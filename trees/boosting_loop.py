@@ -32,6 +32,7 @@ class BoostingLoop:
     ) -> None:
         self._plan, self._settings, self._objective = plan, plan.settings, objective
         self._backend, self._exchange = backend, exchange
+        self._directions = plan.directions[dataset.bins.sources]
         self._is_monotone = bool(plan.directions.any())
         self._grower = TreeGrower(plan, dataset, backend, exchange)
 
@@ -49,7 +50,7 @@ class BoostingLoop:
             self._grower.start_tree(slice(output, output + width), key)
             tree = grow((round_index * n_outputs + output) // width, output)
             if self._is_monotone:
-                make_monotone(tree.structure, self._plan.directions, tree.values[:, 0])
+                make_monotone(tree.structure, self._directions, tree.values[:, 0])
             np.add(tree.values, 0.0, out=tree.values)  # So that zero has one sign.
             backend.add_tree(tree.structure, tree.values.take(tree.structure.leaves, axis=0))
             trees.append(tree)

@@ -46,7 +46,7 @@ class TreeStrategy:
         self.n_steps = settings.rounds
         self.empty = NODE_SCHEMA.empty_table()
         for feature in schema.features if initial_model is None else ():
-            if (count := len(feature.vocabulary or ())) > settings.max_bins:
+            if (count := len(feature.vocabulary or ())) > settings.category_bins:
                 logger.say(
                     f"Column {feature.name!r} has {count:,} categories. Any that are too rare to "
                     "judge alone are grouped by their effect on the label."

@@ -19,7 +19,7 @@ from ..tables.schema.schema import Feature, Schema
 from ..tables.schema.vocabulary import make_feature
 from .binning.categories import CategoryGroups
 from .model.ensemble import Ensemble, pack_start
-from .settings import MAX_BINS, MAX_LEVELS
+from .settings import BYTE_BINS, MAX_LEVELS
 
 #: If a column would have more categories than bins, a new one needs this many rows.
 _LEAST_ROWS = 10
@@ -57,7 +57,7 @@ def _extend_vocabulary(feature: Feature, stats: LabelStats, n_levels: int) -> Fe
     values = counts["value"].to_pylist()
     is_new = [x.strip() not in MISSING_WORDS and find(x, is_number=True) is None for x in values]
     counts = counts.filter(pa.array(is_new, pa.bool_()))
-    if n_levels + len(counts) > MAX_BINS:
+    if n_levels + len(counts) > BYTE_BINS:
         counts = counts.filter(pc.greater_equal(counts["count"], _LEAST_ROWS))
     if not len(counts):
         return feature

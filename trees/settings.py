@@ -9,7 +9,9 @@ from ..core.errors import SettingError
 from ..core.public import public
 from ..core.settings import ModelSettings, list_types, setting, to_keywords
 
-MAX_BINS = 255
+#: The bins for values that a byte can number, beside the one for missing values.
+BYTE_BINS = 255
+MAX_BINS = 4095
 #: The most categories, or groups of them, that trees tell apart in one column.
 MAX_LEVELS = (1 << 14) - 1
 MAX_DEPTH = 1024
@@ -83,7 +85,7 @@ class BoostedTrees(ModelSettings):
     )
     max_leaves: int | None = setting(None, integer(2), "Grow best first, to this many leaves.")
     max_bins: int = setting(
-        MAX_BINS, integer(2, MAX_BINS), "The most bins for a feature. Missing values have one more."
+        BYTE_BINS, integer(2, MAX_BINS), "The most bins for a feature. Missing values get one more."
     )
     l2: float = setting(1.0, _PENALTY, "The L2 penalty on leaf values.")
     l1: float = setting(0.0, _PENALTY, "The L1 penalty on leaf values.")
@@ -98,7 +100,7 @@ class BoostedTrees(ModelSettings):
     colsample_level: float = setting(1.0, _SHARE, "The share of a tree's features for each depth.")
     colsample_node: float = setting(1.0, _SHARE, "The share of a depth's features for each node.")
     random_cuts: int | None = setting(
-        None, integer(1, MAX_BINS), "Try only this many random cuts of each number at each node."
+        None, integer(1, BYTE_BINS), "Try only this many random cuts of each number at each node."
     )
     monotone: Mapping[Any, int] | None = setting(
         None, _check_monotone, "1 if predictions may only rise with a column, -1 if only fall."
@@ -127,6 +129,8 @@ class BoostedTrees(ModelSettings):
             raise SettingError('sampling="gradient" needs a subsample below 1, such as 0.3')
         if self.random_cuts and self.multiclass != "tree_per_class":
             raise SettingError("random_cuts cannot be had with vector leaves")
+        if self.random_cuts and self.max_bins > BYTE_BINS:
+            raise SettingError(f"random_cuts cannot be had with max_bins over {BYTE_BINS}")
         if self.layer_by_layer and self.max_leaves:
             raise SettingError("layer_by_layer grows whole depths, so it cannot have max_leaves")
 
@@ -140,6 +144,11 @@ class BoostedTrees(ModelSettings):
     def count_row_bytes(self, n_features: int) -> int:
         """Its bins, the copy of those that a tree samples, and its label, score and gradients."""
         return n_features + int(self.colsample * n_features) + 46
+
+    @property
+    def category_bins(self) -> int:
+        """The most categories that a column may have before its rare ones are grouped."""
+        return min(self.max_bins, BYTE_BINS)
 
     @property
     def depth_limit(self) -> int:

@@ -52,6 +52,7 @@ ON_DEVICE = {
     "by layers": ("high", {"layer_by_layer": True, "subsample": 0.7, "rounds": 2}, {}),
     "poisson": ("size", {"objective": "poisson", "max_depth": 2}, {"offset": "c"}),
     "tweedie": ("size", {"objective": "tweedie", "max_depth": 2, "max_bins": 5}, {}),
+    "many bins": ("value", {"max_bins": 600, "max_depth": 2, "monotone": {"a": 1}}, {}),
     "soft labels": ("share", {"objective": "binary", "max_depth": 1}, {}),
     "two labels": (["value", "size"], {"max_depth": 2}, {}),
     "no split": ("value", {"min_child_weight": 1e6}, {}),

@@ -44,6 +44,7 @@ CASES = {
     "full": ("grade", {"multiclass": "full_hessian", "sampling": "gradient"}, {}),
     "layers": ("grade", {"layer_by_layer": True, "class_weight": "balanced"}, {"offset": "value"}),
     "leaves": ("high", {"max_leaves": 6, "min_leaf_rows": 9, "colsample_node": 0.7}, {}),
+    "fine": ("grade", {"max_bins": 600, "multiclass": "diagonal_hessian"}, {"categorical": "id"}),
     "groups": ("grade", {"max_bins": 16, "colsample_level": 0.7}, {"categorical": "id"}),
 }
 
@@ -80,7 +81,7 @@ def test_workers_resumes_continuations_and_files(name, tmp_path):
     assert model.settings == settings
 
 
-@pytest.mark.parametrize("name", ["ranking", "groups", "quantiles"])
+@pytest.mark.parametrize("name", ["ranking", "groups", "quantiles", "fine"])
 def test_a_lost_worker_changes_nothing(name):
     table, label, settings, keywords = prepare(name)
     schedule = Schedule(0, {}, 0)

@@ -188,7 +188,7 @@ def test_a_tree_may_have_more_thresholds_than_bins():
     options = {"num_leaves": 900, "min_data_in_leaf": 1, "min_data_in_bin": 1, "max_bin": 2000}
     booster = train_lightgbm(x, VALUE + x[:, 1] % 2 * 9, 2, {"categorical_feature": [1]}, **options)
     model = sf.import_model(booster)
-    assert "TreeWalker" in repr(model._learned._predictors)
+    assert len(np.unique(model._learned.keep_rounds(1).nodes["threshold"])) > 255
     x[::7, 0], x[::5, 1] = np.nan, np.nan
     np.testing.assert_allclose(model.predict(x), booster.predict(x), **CLOSE)
     booster = train_lightgbm(X[:, 1:2], VALUE, 2, **options)

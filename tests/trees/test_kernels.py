@@ -48,7 +48,7 @@ def test_bins_are_those_of_searchsorted(n_edges):
     edges = np.arange(n_edges, dtype=float)
     values = np.concatenate([edges, edges + 0.5, [-np.inf, np.inf, np.nan]])
     out = np.zeros((1, len(values) + 2), np.uint8)
-    BinMapper.from_edges([edges], np.array([False])).transform(values[None], 2, out)
+    BinMapper.from_edges({0: edges}, np.array([False])).transform(values[None], 2, out)
     wanted = np.where(np.isnan(values), 0, np.searchsorted(edges, values) + 1)
     np.testing.assert_array_equal(out[0], [0, 0, *wanted])
 
@@ -61,7 +61,7 @@ def test_bins_are_those_of_searchsorted_however_the_edges_are_spread(seed):
     edges = np.unique([*extremes, *usual])
     values = np.concatenate([edges, np.nextafter(edges, np.inf), [-np.inf, 0, np.inf]])
     out = np.zeros((1, len(values)), np.uint8)
-    BinMapper.from_edges([edges], np.array([False])).transform(values[None], 0, out)
+    BinMapper.from_edges({0: edges}, np.array([False])).transform(values[None], 0, out)
     np.testing.assert_array_equal(out[0], np.searchsorted(edges, values) + 1)
 
 

@@ -3,10 +3,14 @@
 Bin 0 holds missing values. Bin `b` above it holds the values in `(edges[b - 2], edges[b - 1]]`.
 A category's level is binned like a number, by edges at 0.5, 1.5 and so on. A feature with more
 levels than a byte can number is *wide*: its bins' high bytes take one more row of the columns.
+
+A number with more bins than that is binned as several *copies*, among which its edges are dealt
+like cards. Each of its cuts is then a cut of one copy, so the code that grows and applies trees
+need not know: it takes each copy for a feature. `BinMapper.sources` leads back to the table's.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +22,7 @@ from ...core.cpu.threads import ThreadPool
 from ...core.hashing import derive_key, uniforms
 from ...tables.schema.schema import Feature
 from ...tables.shards.shard import Shard
+from ...tables.shards.sparse import SparseRows
 from ..settings import BoostedTrees
 
 #: The most bins of a feature that is not wide.
@@ -38,14 +43,27 @@ class BinMapper:
     #: For each feature, the number of its bins, including the one for missing values.
     n_bins: Ints
     is_categorical: Array
+    #: For each feature, the one of the table that it is a copy of. They ascend.
+    sources: Ints
 
     @classmethod
-    def from_edges(cls, edges: Sequence[Floats], is_categorical: Array) -> "BinMapper":
-        padded = np.full((len(edges), N_BINS), np.inf)
-        for row, feature_edges in zip(padded, edges, strict=True):
+    def from_edges(cls, edges: Mapping[int, Floats], is_categorical: Array) -> "BinMapper":
+        """Bin those of a table's features that have `edges`. `is_categorical` is of them all."""
+        sources, dealt = [], []
+        for source, whole in edges.items():
+            n_copies = 1 if is_categorical[source] else count_copies(len(whole))
+            sources += [source] * n_copies
+            dealt += [whole[copy::n_copies] for copy in range(n_copies)]
+        padded = np.full((len(dealt), N_BINS), np.inf)
+        for row, feature_edges in zip(padded, dealt, strict=True):
             row[: min(len(feature_edges), N_BINS - 2)] = feature_edges[: N_BINS - 2]
-        n_bins = np.array([len(feature_edges) + 2 for feature_edges in edges], np.int64)
-        return cls(padded, n_bins, is_categorical)
+        n_bins = np.array([len(feature_edges) + 2 for feature_edges in dealt], np.int64)
+        return cls(padded, n_bins, is_categorical[sources], np.array(sources, np.int64))
+
+    @functools.cached_property
+    def first_copies(self) -> Ints:
+        """Where the copies of each of the table's features start, and then twice their end."""
+        return np.searchsorted(self.sources, np.arange(self.sources[-1] + 3))
 
     @functools.cached_property
     def wide(self) -> Ints:
@@ -62,22 +80,16 @@ class BinMapper:
         """Return columns for `transform` to fill."""
         return np.empty((len(self.n_bins) + len(self.wide), n_rows), np.uint8)
 
-    def transform(
-        self, values: Floats2, start: int, columns: Bytes2, source_rows: Ints | None = None
-    ) -> None:
-        """Write the bins of (features, rows) `values` into `columns`, from row `start` on.
-
-        `source_rows` has the row of `values` for each feature, if that has others too.
-        """
-        source_rows = np.arange(len(self.n_bins)) if source_rows is None else source_rows
-        _bin_columns(values, source_rows, self.edges, *self._grids, start, columns)
+    def transform(self, values: Floats2, start: int, columns: Bytes2) -> None:
+        """Write the bins of a table's (features, rows) `values` into `columns`, from `start` on."""
+        _bin_columns(values, self.sources, self.edges, *self._grids, start, columns)
         if len(self.wide):
-            _bin_wide_columns(values, source_rows, self.wide, start, columns)
+            _bin_wide_columns(values, self.sources, self.wide, start, columns)
 
     def bin_block(self, values: Floats2, start: int, columns: Bytes2, marks: Bytes) -> None:
         """`transform`, and mark each row with a value that float32 would put in another bin."""
         self.transform(values, start, columns)
-        _mark_unstable(values, self.edges, start, columns, marks)
+        _mark_unstable(values, self.sources, self.edges, start, columns, marks)
 
     @functools.cached_property
     def _grids(self) -> tuple[Floats2, Bytes2]:
@@ -87,6 +99,15 @@ class BinMapper:
         _fill_grids(self.edges, self.n_bins, grids, firsts)
         return grids, firsts
 
+    def copy_entries(self, rows: SparseRows) -> SparseRows:
+        """Return a table's rows with each entry once for each copy of its feature, if any."""
+        columns = np.minimum(rows.columns, len(self.first_copies) - 2)
+        firsts = self.first_copies[columns]
+        counts = self.first_copies[columns + 1] - firsts
+        ends = np.concatenate([[0], np.cumsum(counts)])
+        copies = np.repeat(firsts - ends[:-1], counts) + np.arange(ends[-1])
+        return SparseRows(ends[rows.starts], copies.astype(np.int32), rows.values.repeat(counts))
+
     def transform_entries(self, features: Array, values: Floats) -> Bytes:
         """Return the bin of each `values[i]`, which is a value of the feature `features[i]`."""
         bins = np.empty(len(values), np.uint8)
@@ -95,6 +116,10 @@ class BinMapper:
 
     def find_zero_bins(self) -> Bytes:
         return self.transform_entries(np.arange(len(self.n_bins)), np.zeros(len(self.n_bins)))
+
+
+def count_copies(n_edges: int) -> int:
+    return max(1, -(-n_edges // (N_BINS - 2)))
 
 
 def category_edges(n_levels: int) -> Floats:
@@ -131,7 +156,7 @@ def fit_bins(
     arrived = exchange.all_to_all(np.split(values, cuts)), exchange.all_to_all(shares)
     parts = [np.split(part, np.cumsum(share)) for part, share in zip(*arrived, strict=True)]
     n_sampled = int(exchange.sum(np.array([sampled.sum()]))[0])
-    owned_edges = np.full((len(shares[exchange.rank]), N_BINS), np.nan)
+    owned_edges = np.full((len(shares[exchange.rank]), settings.max_bins), np.nan)
 
     def find_owned_edges(index: int) -> None:
         received = [part[index] for part in parts]
@@ -147,7 +172,7 @@ def fit_bins(
     all_edges = np.concatenate(exchange.all_gather(owned_edges))
     numeric_edges = (row[~np.isnan(row)] for row in all_edges)
     edges = [category_edges(count) if count else next(numeric_edges) for count in n_levels]
-    return BinMapper.from_edges(edges, n_levels > 0)
+    return BinMapper.from_edges(dict(enumerate(edges)), n_levels > 0)
 
 
 def _read_sample(features: Sequence[Feature], shard: Shard, sampled: Array) -> tuple[Floats, Ints]:
@@ -243,7 +268,7 @@ def _fill_grids(edges: Floats2, n_bins: Ints, grids: Out[Floats2], firsts: Out[B
 @kernel
 def _bin_columns(
     values: Floats2,
-    source_rows: Ints,
+    sources: Ints,
     edges: Floats2,
     grids: Floats2,
     firsts: Bytes2,
@@ -252,9 +277,9 @@ def _bin_columns(
 ) -> None:
     """Write each value's bin, by a binary search that starts at its cell's first edge."""
     n_rows = values.shape[1]
-    for feature in range(len(source_rows)):
+    for feature in range(len(sources)):
         feature_edges, first = pointer(edges[feature], 0), pointer(firsts[feature], 0)
-        source, out = pointer(values[source_rows[feature]], 0), pointer(columns[feature], start)
+        source, out = pointer(values[sources[feature]], 0), pointer(columns[feature], start)
         low, scale, n_steps = grids[feature, 0], grids[feature, 1], int(grids[feature, 2])
         # Four binary searches at once hide each other's latency. Each comparison is shifted in as
         # a bit: written as a choice between two values, LLVM would make a branch of it.
@@ -274,12 +299,12 @@ def _bin_columns(
 
 @kernel
 def _bin_wide_columns(
-    values: Floats2, source_rows: Ints, wide: Ints, start: int, columns: Out[Bytes2]
+    values: Floats2, sources: Ints, wide: Ints, start: int, columns: Out[Bytes2]
 ) -> None:
     """Write the two bytes of each level's bin. The high ones follow the rows of all features."""
     for k in range(len(wide)):
-        source = pointer(values[source_rows[wide[k]]], 0)
-        low, high = pointer(columns[wide[k]], start), pointer(columns[len(source_rows) + k], start)
+        source = pointer(values[sources[wide[k]]], 0)
+        low, high = pointer(columns[wide[k]], start), pointer(columns[len(sources) + k], start)
         for i in range(values.shape[1]):
             b = int(source[i] + 1 if source[i] >= 0 else 0.0)
             low[i], high[i] = b & 255, b >> 8
@@ -287,10 +312,10 @@ def _bin_wide_columns(
 
 @kernel
 def _mark_unstable(
-    values: Floats2, edges: Floats2, start: int, columns: Bytes2, marks: Out[Bytes]
+    values: Floats2, sources: Ints, edges: Floats2, start: int, columns: Bytes2, marks: Out[Bytes]
 ) -> None:
-    for feature in range(len(values)):
-        source, bins = pointer(values[feature], 0), pointer(columns[feature], start)
+    for feature in range(len(sources)):
+        source, bins = pointer(values[sources[feature]], 0), pointer(columns[feature], start)
         n_inexact = 0
         for i in range(values.shape[1]):
             n_inexact += abs(np.float32(source[i]) - source[i]) > 0

@@ -20,7 +20,7 @@ from ...core.hashing import derive_key, uniforms
 from ...objectives.base import Derivatives
 from ...tables.schema.schema import Feature
 from ...tables.shards.shard import Shard
-from ..settings import MAX_BINS, MAX_LEVELS
+from ..settings import BYTE_BINS, MAX_LEVELS
 
 _FOLDS = 5
 #: The fewest rows of a category that has a level to itself, if its feature is not wide.
@@ -109,7 +109,7 @@ def fit_groups(
         for totals, column in zip(sums, (np.ones(len(cells)), *terms), strict=True):
             np.add.at(totals, cells, column.astype(np.int64))
         by_fold = exchange.sum(sums).reshape(len(sums), -1, _FOLDS)[:, :-1].transpose(2, 0, 1)
-        may_widen = max_bins == MAX_BINS and i not in narrow
+        may_widen = max_bins == BYTE_BINS and i not in narrow
         levels.append(_choose_levels(by_fold, squares, max_bins, may_widen))
     return CategoryGroups(sizes, np.concatenate(levels, axis=1))
 
@@ -143,7 +143,7 @@ def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int, may_widen: boo
     least = min(_find_least_rows(whole[0], *sums) for sums in by_output)
     if may_widen and (n_apart := int((whole[0] >= least).sum())) > n_frequent:
         n_frequent = min(n_apart, MAX_LEVELS - n_groups)
-        first_group = max(n_frequent, MAX_BINS + 1)
+        first_group = max(n_frequent, BYTE_BINS + 1)
         if n_frequent == whole.shape[1]:
             return np.tile(np.arange(n_frequent, dtype=np.uint16), (1 + _FOLDS, 1))
     tables = whole, *(whole - fold for fold in by_fold)
@@ -158,7 +158,7 @@ def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int, may_widen: boo
     edges = np.unique(keys[1:].reshape(-1)[order[cuts]])
     frequent_levels = np.broadcast_to(np.arange(n_frequent), (len(keys), n_frequent))
     levels = np.hstack([frequent_levels, first_group + np.searchsorted(edges, keys)])
-    return levels.astype(np.uint16 if first_group > MAX_BINS else np.uint8)
+    return levels.astype(np.uint16 if first_group > BYTE_BINS else np.uint8)
 
 
 def _find_prior(n_rows: Ints, gradients: Ints, hessians: Ints, square: float) -> float:

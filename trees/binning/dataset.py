@@ -97,7 +97,7 @@ def load_dataset(
     lists the grouped features that must not be wide, since earlier trees did not have them so.
     `compute_base_gradients` is called if categories must be grouped.
     """
-    train, max_bins, seed = cache.shards["train"], settings.max_bins, settings.seed
+    train, max_bins, seed = cache.shards["train"], settings.category_bins, settings.seed
     sizes = np.concatenate(exchange.all_gather(np.array([train.n_rows])))
     first_id, n_rows = int(sizes[: exchange.rank].sum()), int(sizes.sum())
     row_ids = range(first_id, first_id + train.n_rows)
@@ -110,7 +110,7 @@ def load_dataset(
         folds, derivatives = assign_folds(seed, row_ids), compute_base_gradients()
     is_sampled = not n_levels.all() and count_sample_rows(features) < n_rows
     key = (
-        (max_bins, *narrow),
+        (settings.max_bins, *narrow),
         current_limit(),  # Bins that were made under another may not fit.
         seed if is_sampled or derivatives else None,
         # They stand for the objective, its settings, the class weights and the base scores.
@@ -185,14 +185,15 @@ def _borrow_bins(
     has_bins = np.concatenate(exchange.all_gather(np.array([cached is not None])))
     if not has_bins.any():
         return None
-    lender, arrays = int(has_bins.argmax()), [np.empty(0)] * 5
+    lender, arrays = int(has_bins.argmax()), [np.empty(0)] * 6
     if cached is not None and exchange.rank == lender:
         bins, groups = cached.bins, cached.groups
-        arrays = [bins.edges, bins.n_bins, bins.is_categorical, groups.sizes, groups.levels]
+        arrays = [bins.edges, bins.n_bins, bins.is_categorical, bins.sources]
+        arrays += groups.sizes, groups.levels
     lent = [exchange.all_gather(array)[lender].copy() for array in arrays]
     if cached is not None:
         return cached.bins, cached.groups
-    return BinMapper(*lent[:3]), CategoryGroups(*lent[3:])
+    return BinMapper(*lent[:4]), CategoryGroups(*lent[4:])
 
 
 def _bin_sparse_shard(
@@ -201,6 +202,7 @@ def _bin_sparse_shard(
     zero_bins, offsets = bins.find_zero_bins(), np.concatenate([[0], np.cumsum(bins.n_bins)])
 
     def bin_batch(start: int, rows: SparseRows) -> Indices:
+        rows = bins.copy_entries(rows) if len(zero_bins) > len(features) else rows
         entry_bins = bins.transform_entries(rows.columns, rows.values)
         with np.errstate(over="ignore"):
             rounded = rows.values.astype(np.float32).astype(np.float64)
@@ -228,7 +230,7 @@ def _bin_sparse_shard(
     _count_cells(joined, counts)
     column_starts = np.concatenate([[0], np.cumsum(counts)])[offsets]
     rows, flipped = np.empty(len(joined), np.uint32), np.empty(len(joined), np.uint8)
-    cell_features = np.repeat(np.arange(len(features), dtype=np.uint32), bins.n_bins)
+    cell_features = np.repeat(np.arange(len(zero_bins), dtype=np.uint32), bins.n_bins)
     ends = column_starts.copy()
     _transpose(row_starts, joined, cell_features, offsets, zero_bins, ends, rows, flipped)
     return SparseBins(zero_bins, offsets, row_starts, joined, column_starts, rows, flipped)

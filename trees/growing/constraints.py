@@ -31,11 +31,14 @@ class Constraints:
     A node's constraints follow from the path to it, so the order of growth does not matter.
     """
 
-    def __init__(self, plan: TreePlan, key: int) -> None:
-        settings = plan.settings
-        self._plan, self._key = plan, key
+    def __init__(self, plan: TreePlan, sources: Ints, key: int) -> None:
+        """`sources` is that of the `BinMapper`. The copies of a feature are sampled together."""
+        settings, n_features = plan.settings, len(plan.directions)
+        self._plan, self._sources, self._key = plan, sources, key
         self._level_share, self._node_share = settings.colsample_level, settings.colsample_node
-        self.features = _sample_features(np.arange(len(plan.directions)), settings.colsample, key)
+        self._sampled = _sample_features(np.arange(n_features), settings.colsample, key)
+        #: The binned features that the tree may split on.
+        self.features = np.flatnonzero(np.bincount(self._sampled, minlength=n_features)[sources])
         self._is_monotone = bool(plan.directions.any())
         is_sampled = self._level_share < 1 or self._node_share < 1
         self._limits_features = is_sampled or len(plan.interactions) > 0
@@ -53,18 +56,19 @@ class Constraints:
             return
         plan, stop = self._plan, len(all_lefts)
         lefts, splits = all_lefts[parents], all_splits[parents]
+        features = self._sources[splits[:, FEATURE]]
         if self._node_share < 1:
             for parent, left in zip(parents.tolist(), lefts.tolist(), strict=True):
                 for side in range(2):
                     self._keys[left + side] = derive_key(self._keys[parent], "child", side)
         if len(plan.interactions):
             self._groups = make_room(self._groups, stop)
-            remaining = self._groups[parents] & plan.interactions.T[splits[:, FEATURE]]
+            remaining = self._groups[parents] & plan.interactions.T[features]
             self._groups[lefts] = self._groups[lefts + 1] = remaining
         if self._is_monotone:
             self._bounds = make_room(self._bounds, stop)
             # Each layer of a tree that is boosted by layers has units, and steps, of its own.
-            directions = plan.directions[splits[:, FEATURE]] * (not plan.settings.layer_by_layer)
+            directions = plan.directions[features] * (not plan.settings.layer_by_layer)
             divide_bounds(self._bounds, parents, lefts, directions, splits[:, MID_STEP].view(float))
 
     def for_pairs(self, pairs: Ints2, all_depths: Ints) -> NodeConstraints:
@@ -80,7 +84,7 @@ class Constraints:
         for node_allowed, node in zip(allowed, limited.tolist(), strict=True):
             if (depth := int(all_depths[node])) not in by_depth:
                 key = derive_key(self._key, "level", depth)
-                by_depth[depth] = _sample_features(self.features, self._level_share, key)
+                by_depth[depth] = _sample_features(self._sampled, self._level_share, key)
             features = by_depth[depth]
             if len(interactions):
                 features = features[interactions[self._groups[node]].any(axis=0)[features]]
@@ -88,7 +92,7 @@ class Constraints:
                 key = derive_key(self._keys[node], "")
                 features = _sample_features(features, self._node_share, key)
             node_allowed[features] = 1
-        return NodeConstraints(allowed, bounds)
+        return NodeConstraints(allowed.take(self._sources, axis=1), bounds)
 
 
 def divide_bounds(

@@ -46,6 +46,7 @@ class TreeGrower:
             self._is_thrifty, least_rows = True, columns.rows_per_histogram
         self._are_trees_alike = plan.settings.colsample == 1 and not is_constrained(plan)
         self._plan, self._n_bins, self._backend, self._exchange = plan, n_bins, backend, exchange
+        self._sources = dataset.bins.sources
         self._max_depth, self._n_fields = plan.settings.depth_limit, count_split_fields(n_bins)
         self._histograms, self._features = HistogramPool(backend, least_rows), np.empty(0, np.int64)
         #: Whether histograms cross a network, so that some can be sent while others are built.
@@ -58,7 +59,7 @@ class TreeGrower:
     def start_tree(self, outputs: slice, key: int) -> None:
         """Begin a tree for these outputs. `key` decides its samples of features."""
         if not self._are_trees_alike or not len(self._features):
-            self._constraints = Constraints(self._plan, key)
+            self._constraints = Constraints(self._plan, self._sources, key)
         if (features := self._constraints.features).tobytes() != self._features.tobytes():
             self._features, counts_rows = features, self._plan.settings.min_leaf_rows > 1
             n_ranks = self._exchange.size

@@ -10,7 +10,7 @@ import numpy as np
 from ...core.cpu.jit import Array, Floats
 from ...core.cpu.portable import logs
 from ...tables.limits import MAX_CLASSES, MAX_SPARSE_COLUMNS
-from ..settings import MAX_BINS
+from ..settings import BYTE_BINS
 from .foreign import CategorySplit, ForeignModel, ForeignTree, refuse, stand_in
 
 _OBJECTIVES = {
@@ -165,7 +165,7 @@ def _read_categories(
     doubts = {}
     for i, top in tops.items():
         # The file does not say how many codes there were, and those beyond the last listed go left.
-        categories[i] = range(max(MAX_BINS, 2 * top))
+        categories[i] = range(max(BYTE_BINS, 2 * top))
         if i not in stored or not len(stored[i]["values"]):
             if has_names and "cats" not in model:
                 doubts[i] = "XGBoost stores the names of categories only from version 3.1 on"

@@ -22,8 +22,7 @@ from ..binning.bins import N_BINS, BinMapper
 from ..binning.categories import CategoryGroups
 from ..settings import MAX_DEPTH, MAX_LEVELS
 from ..structure import FEATURE, LAST_BIN, MASK, Tree
-from .predictor import TreePredictor, make_predictors
-from .walker import TreeWalker
+from .predictor import TreePredictor
 
 #: Threads share a small batch if its blocks of rows, times the trees, are this many.
 _SHARED_BLOCK_TREES = 200
@@ -87,7 +86,7 @@ def to_node_table(trees: Sequence[Tree], bins: BinMapper) -> pa.Table:
         np.repeat(np.array([tree.number for tree in trees], np.int32), sizes),
         np.repeat(np.array([tree.output for tree in trees], np.int32), sizes),
         np.where(is_split, lefts, 0).astype(np.int32),
-        np.where(is_split, features, -1).astype(np.int32),
+        np.where(is_split, bins.sources[features], -1).astype(np.int32),
         np.where(is_split & ~on_category, bins.edges[features, splits[:, LAST_BIN] - 1], 0.0),
         is_split & (splits[:, MASK] & 1).astype(bool),
         _pack_categories(splits, (bins.n_bins[features] - 1) * on_category),
@@ -112,7 +111,8 @@ def _pack_categories(splits: Ints2, n_levels: Ints) -> pa.Array:
 
 
 def make_start_table(base_scores: Floats, bins: BinMapper, groups: CategoryGroups) -> pa.Table:
-    return pack_start(base_scores, np.where(bins.is_categorical, bins.n_bins - 1, 0), groups)
+    levels = np.where(bins.is_categorical, bins.n_bins - 1, 0)
+    return pack_start(base_scores, levels[bins.first_copies[:-2]], groups)
 
 
 def pack_start(base_scores: Floats, levels: Ints, groups: CategoryGroups) -> pa.Table:
@@ -244,19 +244,19 @@ class Ensemble:
     def score_levels(self, values: Floats2) -> Floats2:
         """`score` for values whose categories are levels already."""
         scores = self.base_scores[:, None].repeat(values.shape[1], axis=1)
-        for predictor in self._predictors:
-            predictor.add_scores(values, scores)
+        if self._predictor:
+            self._predictor.add_scores(values, scores)
         return scores
 
     def score_sparse(self, rows: SparseRows) -> Floats2:
         scores = np.repeat(self.base_scores[:, None], len(rows), axis=1)
-        for predictor in self._predictors:
-            predictor.add_sparse_scores(rows, scores)
+        if self._predictor:
+            self._predictor.add_sparse_scores(rows, scores)
         return scores
 
     @functools.cached_property
-    def _predictors(self) -> list[TreePredictor | TreeWalker]:
-        return make_predictors(self.levels, self.nodes, self._depths)
+    def _predictor(self) -> TreePredictor | None:
+        return TreePredictor(self.levels, self.nodes, self._depths) if self.n_trees else None
 
     def sum_gains(self) -> Floats:
         """Return each feature's gain over all its splits."""

@@ -20,8 +20,7 @@ from ...core.cpu.simd import ROUTED_ROWS, route_rows
 from ...core.cpu.threads import check_cancelled
 from ...core.tensors import from_numpy, to_numpy
 from ...tables.shards.sparse import SparseRows
-from ..binning.bins import N_BINS, BinMapper, category_edges
-from .walker import TreeWalker
+from ..binning.bins import N_BINS, BinMapper, category_edges, count_copies
 
 _BLOCK_ROWS = ROUTED_ROWS
 #: A row leaves the top by an *exit*, whose number is a byte.
@@ -36,53 +35,32 @@ _SPARSE_CELLS = 1 << 22
 _STEPS_PER_CALL = 1 << 25
 
 
-class _TooManyThresholdsError(ValueError):
-    pass
-
-
-def make_predictors(
-    levels: Ints, nodes: pa.Table, depths: Ints
-) -> "list[TreePredictor | TreeWalker]":
-    """Return predictors for runs of the trees. One is enough for those of one job."""
-    try:
-        return [TreePredictor(levels, nodes, depths)] if len(depths) else []
-    except _TooManyThresholdsError:
-        if (half := len(depths) // 2) == 0:
-            return [TreeWalker(levels, nodes)]
-    trees = to_numpy(nodes["tree"])
-    cut = int(np.searchsorted(trees, trees[0] + half))
-    first = make_predictors(levels, nodes[:cut], depths[:half])
-    return first + make_predictors(levels, nodes[cut:], depths[half:])
-
-
 class TreePredictor:
-    """A run of trees, laid out for the kernel. `levels` is `Ensemble.levels`."""
+    """Trees, laid out for the kernel. `levels` is `Ensemble.levels`."""
 
     def __init__(self, levels: Ints, nodes: pa.Table, depths: Ints) -> None:
         names = "tree", "output", "left", "feature", "threshold", "missing_left"
         arrays = (to_numpy(nodes[name]) for name in names)
         trees, outputs, lefts, features, thresholds, missing_left = arrays
-        trees = trees - trees[0]
         roots = np.searchsorted(trees, np.arange(len(depths)))
         tree_table = np.zeros((len(depths), 6), np.int64)
         tree_table[:, :3] = np.stack([roots, depths, outputs[roots]], axis=1)
         values = to_numpy(nodes["value"].combine_chunks().flatten()).reshape(len(nodes), -1)
         # Only the features that have splits are binned. A leaf reads the first.
-        self._used, used_ids = np.unique(np.maximum(features, 0).astype(int), return_inverse=True)
-        self._used_ids = np.full(len(levels), -1)
-        self._used_ids[self._used] = np.arange(len(self._used))
+        sources = np.maximum(features, 0).astype(int)
+        used = np.unique(sources)
 
         goes_right = np.zeros((len(nodes), N_BINS // 8), np.uint8)
         tails = np.packbits(~np.tri(N_BINS, dtype=bool), axis=1, bitorder="little")
         by_feature = np.argsort(features, kind="stable")
-        starts, stops = np.searchsorted(features[by_feature], [self._used, self._used + 1])
-        edges, last_bins = [], np.zeros(len(nodes), np.int64)
+        starts, stops = np.searchsorted(features[by_feature], [used, used + 1])
+        edges, (last_bins, copies) = {}, np.zeros((2, len(nodes)), np.int64)
         # The mask of a split on a wide feature is longer, and follows those of all the nodes.
         all_masks, mask_starts = [goes_right], np.arange(len(nodes)) * (N_BINS // 32)
-        for feature, start, stop in zip(self._used, starts, stops, strict=True):
+        for feature, start, stop in zip(used.tolist(), starts, stops, strict=True):
             splits, n_levels = by_feature[start:stop], levels[feature]
             if n_levels:
-                edges.append(category_edges(n_levels))
+                edges[feature] = category_edges(n_levels)
                 inverted = _invert_categories(
                     nodes["categories"].take(from_numpy(splits)), n_levels
                 )
@@ -95,14 +73,15 @@ class TreePredictor:
                 all_masks.append(inverted)
                 continue
             # Nothing exceeds infinity, so that threshold needs no edge.
-            edges.append(np.unique(thresholds[splits][thresholds[splits] < np.inf]))
-            if len(edges[-1]) > N_BINS - 2:
-                raise _TooManyThresholdsError
-            last_bins[splits] = np.searchsorted(edges[-1], thresholds[splits]) + 1
+            edges[feature] = np.unique(thresholds[splits][thresholds[splits] < np.inf])
+            positions = np.searchsorted(edges[feature], thresholds[splits])
+            n_copies = count_copies(len(edges[feature]))
+            last_bins[splits], copies[splits] = positions // n_copies + 1, positions % n_copies
             goes_right[splits] = tails[last_bins[splits]]
         goes_right[:, 0] |= (lefts > 0) & ~missing_left
         masks = np.concatenate(all_masks, axis=None).view("<u4").astype(np.uint32, copy=False)
-        self._bins = BinMapper.from_edges(edges, levels[self._used] > 0)
+        self._bins = BinMapper.from_edges(edges, levels > 0)
+        used_ids = self._bins.first_copies[sources] + copies
         wide = np.stack([self._bins.high_rows[used_ids] * (lefts > 0), mask_starts], axis=1)
         wide = wide[: len(nodes) * bool(len(self._bins.wide))].astype(np.uint32)
         following = np.where(lefts > 0, roots[trees] + lefts, np.arange(len(nodes)))
@@ -118,17 +97,17 @@ class TreePredictor:
     def add_scores(self, values: Floats2, scores: Floats2) -> None:
         """Add the trees' values to (outputs, rows) scores, for (features, rows) levels."""
         columns = self._bins.allocate(values.shape[1])
-        self._bins.transform(values, 0, columns, self._used)
+        self._bins.transform(values, 0, columns)
         self._add(columns, 0, scores)
 
     def add_sparse_scores(self, rows: SparseRows, scores: Floats2) -> None:
-        zero_bins, step = self._bins.find_zero_bins(), max(1, _SPARSE_CELLS // len(self._used))
+        zero_bins = self._bins.find_zero_bins()
+        step = max(1, _SPARSE_CELLS // len(zero_bins))
         for start in range(0, len(rows), step):
-            batch = rows.select(slice(start, start + step))
-            used_ids = self._used_ids[batch.columns]
-            is_used, columns = used_ids >= 0, np.repeat(zero_bins[:, None], len(batch), axis=1)
-            bins = self._bins.transform_entries(used_ids[is_used], batch.values[is_used])
-            columns[used_ids[is_used], batch.list_rows()[is_used]] = bins
+            batch = self._bins.copy_entries(rows.select(slice(start, start + step)))
+            columns = np.repeat(zero_bins[:, None], len(batch), axis=1)
+            bins = self._bins.transform_entries(batch.columns, batch.values)
+            columns[batch.columns, batch.list_rows()] = bins
             self._add(columns, start, scores)
 
     def _add(self, columns: Bytes2, first: int, scores: Floats2) -> None:

@@ -38,7 +38,7 @@ def list_features(layout: HistogramLayout, rank: int, bins: BinMapper, direction
     """Return a search's `features`, for all that a rank owns."""
     owned = slice(layout.rank_bounds[rank], layout.rank_bounds[rank + 1])
     ids, spans = layout.features[owned], layout.spans[owned]
-    columns = ids, spans[:, 2], spans[:, 3], bins.is_categorical[ids], directions[ids]
+    columns = ids, spans[:, 2], spans[:, 3], bins.is_categorical[ids], directions[bins.sources[ids]]
     return np.array(columns).T.copy()
 
 

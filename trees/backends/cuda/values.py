@@ -16,11 +16,13 @@ class DeviceBinner:
 
     def __init__(self, device_name: str, bins: BinMapper) -> None:
         self._device = device = Device(device_name)
+        self._sources = bins.sources
         self._tables = device.upload(bins.edges), device.upload(bins.high_rows)
         device.synchronize()
 
     def bin_block(self, values: Floats2, start: int, columns: Bytes2, marks: Bytes) -> None:
         device, n_rows = self._device, values.shape[1]
+        values = values[self._sources] if len(self._sources) > len(values) else values
         out = device.empty((len(columns) + 1, n_rows), np.uint8)
         inputs = device.upload(values), *values.shape, *self._tables
         device.launch("bin_values", (count_blocks(n_rows),), *inputs, out, out[-1:])
