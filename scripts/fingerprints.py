@@ -15,6 +15,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,7 @@ def list_jobs(folder: Path) -> Iterator[tuple[str, object, object, object, dict]
         "gradient sampling": {"sampling": "gradient", "subsample": 0.4},
         "constraints": {"monotone": {"count": 1}, "interactions": [["a", "b"]]},
         "node columns": {"colsample_level": 0.7, "colsample_node": 0.7, "min_leaf_rows": 20},
+        "many bins": {"max_bins": 1023},
         "few bins": {"max_bins": 8, "l1": 0.5, "min_split_gain": 0.1},
     }.items():
         yield f"trees {name}", high, "high", trees(**settings), {}
@@ -89,7 +91,8 @@ def list_jobs(folder: Path) -> Iterator[tuple[str, object, object, object, dict]
     tall = rng.normal(size=(150_000, 70)).astype("float32")
     yield "trees tall", tall, tall[:, 0] * tall[:, 69] > 0, trees(rounds=3), {}
     sparse = scipy.sparse.random(4000, 300, 0.03, "csr", rng=rng)
-    yield "trees sparse", sparse, sparse @ rng.normal(size=300), trees(max_leaves=15), {}
+    sums = (sparse @ rng.normal(size=300)).round(3)  # Their last bits depend on the CPU.
+    yield "trees sparse", sparse, sums, trees(max_leaves=15), {}
     ids = value.append_column("id", pa.array(rng.integers(0, 600, len(value)).astype(str)))
     for name in "ids.csv", "ids.parquet":
         yield f"trees {name}", write(ids, folder / name), "value", trees(), {"categorical": ["id"]}
@@ -105,6 +108,12 @@ def list_jobs(folder: Path) -> Iterator[tuple[str, object, object, object, dict]
     yield "network residual", value, "value", sf.Network(residual, epochs=2), {}
     absolute = sf.Network(residual, loss=lambda s, y: sg.abs(sg.reshape(s, (-1,)) - y), epochs=1)
     yield "network loss", value, "value", absolute, {}
+    # Its optimizer's second moments are subnormal numbers, which compiled updates take for 0.
+    faint = sf.Network(residual, loss=lambda s, y: 1e-19 * (sg.reshape(s, (-1,)) - y) ** 2)
+    faint = replace(faint, epochs=1, optimizer=sf.nets.Adam(1e-8, epsilon=1e-24))
+    yield "network subnormal", value, "value", faint, {}
+    yield "network tabular", grade[:600], "grade", sf.TabularNet(epochs=1), {}
+    yield "auto", high[:600], "high", sf.Auto(), {}
     pixels = rng.normal(size=(600, 1, 8, 8)).astype("float32")
     image = pa.FixedShapeTensorArray.from_numpy_ndarray(pixels)
     images = pa.table({"image": image, "y": pixels.mean((1, 2, 3)) > 0})
@@ -135,10 +144,12 @@ if __name__ == "__main__":
     parser.add_argument("--against", type=Path, help="an earlier output, to compare with")
     options = parser.parse_args()
     warnings.simplefilter("ignore", sf.StampflowWarning)
-    lines = list(describe_jobs(options.only))
-    if options.against is None:
-        print(*lines, sep="\n")
-    elif changed := sorted(set(lines) - set(options.against.read_text().splitlines())):
-        sys.exit("These differ:\n" + "\n".join(changed))
-    else:
-        print(f"All {len(lines)} are the same.")
+    earlier = options.against and options.against.read_text().splitlines()
+    are_same = []
+    for line in describe_jobs(options.only):
+        are_same.append(not options.against or line in earlier)
+        print(line + " DIFFERS" * (not are_same[-1]), flush=True)
+    if not all(are_same):
+        sys.exit(f"{are_same.count(False)} of {len(are_same)} differ.")
+    if options.against:
+        print(f"All {len(are_same)} are the same.")

@@ -227,13 +227,22 @@ def call_address(_typing: Any, _address: Any, task_args: Any, _scratch: Any) -> 
 
 @intrinsic
 def flush_subnormals(_typing: Any, _mode: Any) -> Any:
-    """`before = flush_subnormals(-1)` makes this thread treat subnormal numbers as 0, on x86.
+    """`before = flush_subnormals(-1)` makes this thread treat subnormal numbers as 0.
 
     `flush_subnormals(before)` undoes it. Some CPUs take a hundred times as long over such a number.
     """
 
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        if not context.codegen().magic_tuple()[0].startswith("x86_64"):
+        triple = context.codegen().magic_tuple()[0]
+        if triple.startswith(("aarch64", "arm64")):
+            before, bit = (
+                call_by_name(builder, "llvm.aarch64.get.fpcr", _INT64, []),
+                _INT64(1 << 24),
+            )
+            mode = builder.or_(builder.and_(before, builder.not_(bit)), builder.and_(args[0], bit))
+            call_by_name(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), [mode])
+            return before
+        if not triple.startswith("x86_64"):
             return _INT64(0)
         slot, both_bits = cgutils.alloca_once(builder, _INT32), _INT32(0x8040)
         address = builder.bitcast(slot, cgutils.voidptr_t)

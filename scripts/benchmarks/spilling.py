@@ -94,10 +94,11 @@ def run_capped(cap, *arguments):
         context = multiprocessing.get_context("spawn")
         (process := context.Process(target=enter_cgroup, args=(group, *arguments))).start()
         process.join(arguments[3].deadline_s)
+        cause = "deadline" if process.is_alive() else "cap"
         process.kill()
         process.join(60)
         if process.exitcode:
-            print(f"{arguments[0]}: killed at the cap, or at the deadline", flush=True)
+            print(f"{arguments[0]}: killed at the {cause}", flush=True)
     finally:
         group.rmdir()
 
@@ -105,6 +106,7 @@ def run_capped(cap, *arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--limit", type=float, default=1e9)
+    parser.add_argument("--peer-cap", type=float, help="XGBoost's, if it is not the limit")
     parser.add_argument("--features", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--depth", type=int, default=6)
@@ -122,7 +124,7 @@ def main():
         (data := Path(folder, "data")).mkdir()
         write_table(data, n_rows, options.features)
         for name in options.fits:
-            fit, cap = fits.get(name, (fit_xgboost, limit))
+            fit, cap = fits.get(name, (fit_xgboost, int(options.peer_cap or limit)))
             run_capped(cap, name, fit, data, options, cap)
 
 
