@@ -141,9 +141,12 @@ class Search:
         recipes = [self._make_recipe("the columns as they are", self._plain)]
         if parts := list_calendar_parts(self._rows):
             recipes.append(self._make_recipe("calendar parts", [*self._plain, *parts]))
-        encoded = encode_categories(recipes[-1].formulas, self._rows.schema)
-        if tuple(encoded) != recipes[-1].formulas:
-            recipes.append(self._make_recipe("target means and counts", encoded))
+        formulas = recipes[-1].formulas
+        # A split of categories can fit noise. If they matter little, their means alone do better.
+        for name, alone in ("target means and counts", False), ("target means alone", True):
+            encoded = encode_categories(formulas, self._rows.schema, replaces_all=alone)
+            if tuple(encoded) != recipes[-1].formulas:
+                recipes.append(self._make_recipe(name, encoded))
         return recipes
 
     def _list_interactions(self) -> list[Recipe]:

@@ -67,6 +67,15 @@ def test_it_finds_a_ratio():
 
 
 @pytest.mark.filterwarnings("ignore:the model is worse than a constant")
+def test_categories_that_are_noise_give_way_to_their_means():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame(rng.integers(0, 60, (1500, 3)).astype(str)).add_prefix("noise")
+    x["a"] = rng.normal(size=len(x))
+    trials = fit(x, np.sin(3 * x["a"]) + rng.normal(size=len(x)), sf.Auto()).inspect()["trials"]
+    losses = {trial["name"]: trial["rmse"] for trial in trials}
+    assert losses["target means alone"] < 0.99 * losses["target means and counts"]
+
+
 def test_a_random_label_and_ids_teach_nothing():
     def draw(seed):
         rng = np.random.default_rng(seed)

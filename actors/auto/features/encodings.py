@@ -24,12 +24,14 @@ def list_calendar_parts(rows: Rows) -> list[Formula]:
     return [f for f, x in zip(parts, values, strict=True) if np.fmin.reduce(x) < np.fmax.reduce(x)]
 
 
-def encode_categories(formulas: Sequence[Formula], schema: Schema) -> list[Formula]:
+def encode_categories(
+    formulas: Sequence[Formula], schema: Schema, *, replaces_all: bool
+) -> list[Formula]:
     """Return these with means and counts of their categories, which replace those with many."""
-    kept, added = [], []
+    kept, added, most_kept = [], [], _FEW_CATEGORIES - 1 if replaces_all else _MANY_CATEGORIES
     for formula in formulas:
         n_categories = formula.count_categories(schema.features)
-        kept += [formula] * (n_categories <= _MANY_CATEGORIES)
+        kept += [formula] * (n_categories <= most_kept)
         added += describe_key([formula], schema) * (n_categories >= _FEW_CATEGORIES)
     return kept + added
 
