@@ -53,7 +53,7 @@ PORTFOLIOS = {
     ),
     "best": Portfolio(
         _SHAPES | _MORE_SHAPES, {"network": {}}, sample_rows=1 << 19, sample_cells=1 << 25,
-        held_out_rows=2000, rate=0.1, rounds=600, members=8, member_rounds=1000, least_rate=0.015,
+        held_out_rows=10000, rate=0.1, rounds=600, members=8, member_rounds=1000, least_rate=0.015,
         large_rounds=3000,
     ),
 }  # fmt: skip

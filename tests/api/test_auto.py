@@ -71,7 +71,9 @@ def test_categories_that_are_noise_give_way_to_their_means():
     rng = np.random.default_rng(0)
     x = pd.DataFrame(rng.integers(0, 60, (1500, 3)).astype(str)).add_prefix("noise")
     x["a"] = rng.normal(size=len(x))
-    trials = fit(x, np.sin(3 * x["a"]) + rng.normal(size=len(x)), sf.Auto()).inspect()["trials"]
+    trials = fit(x, np.sin(3 * x["a"].values) + rng.normal(size=len(x)), sf.Auto()).inspect()[
+        "trials"
+    ]
     losses = {trial["name"]: trial["rmse"] for trial in trials}
     assert losses["target means alone"] < 0.99 * losses["target means and counts"]
 
