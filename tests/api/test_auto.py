@@ -66,18 +66,17 @@ def test_it_finds_a_ratio():
     assert {"f0 / f2", "f2 / f0"} & set(derived)
 
 
-@pytest.mark.filterwarnings("ignore:the model is worse than a constant")
 def test_categories_that_are_noise_give_way_to_their_means():
     rng = np.random.default_rng(0)
     x = pd.DataFrame(rng.integers(0, 60, (1500, 3)).astype(str)).add_prefix("noise")
     x["a"] = rng.normal(size=len(x))
-    trials = fit(x, np.sin(3 * x["a"].values) + rng.normal(size=len(x)), sf.Auto()).inspect()[
-        "trials"
-    ]
+    y = np.sin(3 * x["a"].to_numpy()) + rng.normal(size=len(x))
+    trials = fit(x, y, sf.Auto()).inspect()["trials"]
     losses = {trial["name"]: trial["rmse"] for trial in trials}
     assert losses["target means alone"] < 0.99 * losses["target means and counts"]
 
 
+@pytest.mark.filterwarnings("ignore:the model is worse than a constant")
 def test_a_random_label_and_ids_teach_nothing():
     def draw(seed):
         rng = np.random.default_rng(seed)

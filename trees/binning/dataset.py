@@ -189,7 +189,7 @@ def _borrow_bins(
     if cached is not None and exchange.rank == lender:
         bins, groups = cached.bins, cached.groups
         arrays = [bins.edges, bins.n_bins, bins.is_categorical, bins.sources]
-        arrays += groups.sizes, groups.levels
+        arrays += [groups.sizes, groups.levels]
     lent = [exchange.all_gather(array)[lender].copy() for array in arrays]
     if cached is not None:
         return cached.bins, cached.groups
