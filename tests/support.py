@@ -1,5 +1,6 @@
 """What several test modules share: tables, and ways to run ranks in this process."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -140,6 +141,15 @@ def wait_until(condition, timeout_s=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return result
+
+
+def list_open_files(pid="self"):
+    """Return the paths that a process has open. A file that it closes meanwhile is left out."""
+    paths = []
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            paths.append(os.readlink(descriptor))
+    return paths
 
 
 def make_sharded(n_owners, stamp, gradient_shape=(), hessian_shape=()):

@@ -1,6 +1,5 @@
 """A `Dataset` gives the results of its table, and saves reading and binning it again."""
 
-import contextlib
 import gc
 import gzip
 import os
@@ -24,6 +23,7 @@ from support import (
     fit,
     for_label,
     in_threads,
+    list_open_files,
     make_table,
     write,
 )
@@ -199,11 +199,7 @@ def test_rows_are_freed_with_the_dataset_and_with_a_plain_call(monkeypatch, tmp_
     monkeypatch.setenv("TMPDIR", str(spools))
 
     def count_open():
-        names = []
-        for number in os.listdir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                names.append(os.readlink(f"/proc/self/fd/{number}"))
-        return sum(name.startswith(str(spools)) for name in names)
+        return sum(name.startswith(str(spools)) for name in list_open_files())
 
     gc.collect()
     before = set(LOCAL_TABLES._datasets)

@@ -22,6 +22,7 @@ from support import (
     fit,
     for_label,
     is_alive,
+    list_open_files,
     make_rows,
     make_table,
     wait_until,
@@ -366,10 +367,9 @@ def test_a_dataset_stays_on_its_workers_and_outlives_one(tmp_path):
         os.kill(mortal._workers.addresses[0].pid, signal.SIGKILL)
         model = sf.train(data, model=SAMPLED, quiet=True)
         assert (model.fingerprint, model.recoveries) == (wanted.fingerprint, 1)
-        descriptors = Path(f"/proc/{mortal._workers.addresses[1].pid}/fd")
 
         def count_spools():
-            links = map(os.path.realpath, descriptors.iterdir())
+            links = list_open_files(mortal._workers.addresses[1].pid)
             return sum(
                 link.startswith(os.environ.get("TMPDIR", "/var/tmp") + "/") and "/ray/" not in link
                 for link in links
