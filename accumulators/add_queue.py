@@ -19,6 +19,8 @@ _MOST_VALUES, _LEAST_VALUES = 1 << 22, 1 << 8
 
 
 class Add(NamedTuple):
+    """One call of `add`: its rows, or their sums by slot."""
+
     stamp: int
     sender: str | None
     values: Rows | SlotSums

@@ -113,8 +113,7 @@ class PredictionRows:
         if self.tensor:
             return self.tensor.list_fields("score" if self.is_raw else "prediction", self.is_csv)
         if target.classes and not self.is_raw:
-            names = (str(c).lower() if isinstance(c, bool) else c for c in target.classes)
-            shares = [pa.field(f"probability_{name}", pa.float64()) for name in names]
+            shares = [pa.field(f"probability_{name}", pa.float64()) for name in target.class_texts]
             return [pa.field("prediction", pa.array(target.classes).type), *shares]
         stem, outputs = "score" if self.is_raw else "prediction", target.output_names
         if is_array_name(outputs[0]) and not target.classes:

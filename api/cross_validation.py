@@ -16,8 +16,8 @@ from .cluster import Cluster
 from .cluster.driver import Callback
 from .cluster.loading import score_fold
 from .core.checks import check_integer
-from .core.cpu.jit import Floats2
-from .core.errors import DataError, SettingError, StampflowError
+from .core.cpu.jit import Array, Ints
+from .core.errors import SettingError, StampflowError
 from .core.files import as_archive_error, write_atomically
 from .core.hashing import derive_key
 from .core.peer_keywords import checks_keywords
@@ -28,7 +28,7 @@ from .progress import describe_metrics, say
 from .tables.schema.schema import ClassLabel
 from .tables.shards.row_split import RowSplit
 from .tables.table_spec import TableSpec
-from .tables.writing import encode_csv, encode_csv_header
+from .tables.writing import encode_csv, encode_csv_header, is_parquet_path
 from .training import resolve_settings, train
 from .validation import borrow_training_data, check_share, check_split
 
@@ -49,10 +49,8 @@ class CrossValidation:
 
     @property
     def classes(self) -> list[ClassLabel] | None:
-        """The classes of all the models, in the order of the columns of `predictions`."""
-        first, *others = (model.classes or [] for model in self.models)
-        are_alike = all(other == first for other in others)
-        return (first if are_alike else sorted({*first}.union(*others))) or None
+        """The classes, in the order of the columns of `predictions`."""
+        return self.models[0].classes
 
     @property
     def metrics(self) -> dict[str, list[float]]:
@@ -166,18 +164,16 @@ def cross_validate(
                 error.add_note(f"This was in fold {fold + 1} of {folds}.")
                 raise
             models.append(trained)
-            if trained.metrics.keys() != models[0].metrics.keys():
-                raise DataError(
-                    f"the labels lead to the objective {models[0].objective} in fold 1 and to "
-                    f"{trained.objective} in fold {fold + 1}; name the objective in the model"
-                )
             if not quiet:
                 say(f"Fold {fold + 1} of {folds}: {describe_metrics(trained.metrics)}")
-    return _add_predictions(CrossValidation(tuple(models)), n_rows, scored)
+    return CrossValidation(tuple(models), *_join_predictions(models[0], n_rows, scored))
 
 
 def _plan_fold(whole: RowSplit, fold: int, n_folds: int, share: float) -> tuple[RowSplit, RowSplit]:
-    """Return a fold, and that share of its model's rows. Each leaves out what must not train."""
+    """Return the rows of a fold, and the `share` of the other rows that early stopping watches.
+
+    The `without` of each is the rows that are kept from training too.
+    """
     if whole.kind == "time":  # The first of one more parts only trains.
         low, high = (fold + 1) / (n_folds + 1), (fold + 2) / (n_folds + 1)
         held_out = replace(whole, low=low, high=high, without=replace(whole, low=high))
@@ -188,16 +184,13 @@ def _plan_fold(whole: RowSplit, fold: int, n_folds: int, share: float) -> tuple[
     return held_out, replace(whole, seed=seed, high=share, without=held_out)
 
 
-def _add_predictions(result: CrossValidation, n_rows: int, scored: list[Any]) -> CrossValidation:
-    """`scored` has each fold's positions and scores. A class that a model lacks gets 0."""
-    classes, folds = result.classes, np.full(n_rows, -1)
-    predictions: Floats2 = np.full((n_rows, len(classes or scored[0][1])), np.nan)
-    for fold, (model, (positions, scores)) in enumerate(zip(result.models, scored, strict=True)):
-        columns = list(map(classes.index, model.classes or ())) if classes else range(len(scores))
-        folds[positions], predictions[positions] = fold, 0.0
-        predictions[np.ix_(positions, columns)] = model._link_function.inverse(scores).T
-    values = predictions if predictions.shape[1] > 1 else predictions[:, 0]
-    return replace(result, predictions=values, folds=folds)
+def _join_predictions(model: Model, n_rows: int, scored: list[Any]) -> tuple[Array, Ints]:
+    """Return each row's prediction and its fold, given each fold's positions and scores."""
+    predictions = np.full((n_rows, len(model.classes or scored[0][1])), np.nan)
+    folds = np.full(n_rows, -1)
+    for fold, (positions, scores) in enumerate(scored):
+        folds[positions], predictions[positions] = fold, model._link_function.inverse(scores).T
+    return predictions if predictions.shape[1] > 1 else predictions[:, 0], folds
 
 
 def _name_folder(root: Any, fold: int) -> Any:
@@ -210,14 +203,14 @@ def _name_folder(root: Any, fold: int) -> Any:
 
 
 def write_predictions(result: CrossValidation, path: os.PathLike[str]) -> None:
-    """Write each row's fold and predictions, as Parquet or, unless its name says so, as CSV."""
+    """Write each row's fold and predictions, as Parquet if the name says so, and else as CSV."""
     target, outputs = result.models[0]._schema.target, np.atleast_2d(result.predictions.T)
-    names = [f"probability_{label}" for label in result.classes or ()]
+    names = [f"probability_{label}" for label in target.class_texts]
     names = names or [f"prediction_{name}" for name in target.output_names]
     columns = [pa.array(array, mask=result.folds < 0) for array in (result.folds, *outputs)]
     table = pa.table(columns, ["fold", *(names if len(names) > 1 else ["prediction"])])
     with as_archive_error(f"write {path}"), write_atomically(path) as file:
-        if os.fspath(path).lower().endswith(".parquet"):
+        if is_parquet_path(path):
             pq.write_table(table, file)
         else:
             file.writelines([encode_csv_header(table.column_names), encode_csv(columns)])

@@ -1,4 +1,4 @@
-"""What any job needs around it, whether it trains or predicts."""
+"""Setting up any job, whether it trains or predicts: its workers, its device and SIGTERM."""
 
 import contextlib
 import signal

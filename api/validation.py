@@ -1,4 +1,4 @@
-"""From the keywords `valid`, `valid_fraction`, `split` and `by` to the tables of a job."""
+"""Turning the keywords `valid`, `valid_fraction`, `split` and `by` into the tables of a job."""
 
 import contextlib
 import numbers
@@ -28,7 +28,7 @@ def borrow_training_data(
             yield TrainingData(train, valid)
             return
         named = valid if _names_tables(valid, train.table) else {"valid": valid}
-        others = {n: stack.enter_context(borrow_dataset(_describe(t))) for n, t in named.items()}
+        others = {n: stack.enter_context(borrow_dataset(_to_spec(t))) for n, t in named.items()}
         name, watched = others.popitem()
         yield TrainingData(train, watched, name, others)
 
@@ -77,7 +77,7 @@ def _names_tables(valid: Any, train: TableSpec) -> bool:
     return True
 
 
-def _describe(valid: Any) -> TableSpec:
+def _to_spec(valid: Any) -> TableSpec:
     several = 'for several, give a dict such as {"may": ..., "june": ...}'
     if isinstance(valid, list) and any(isinstance(item, tuple) for item in valid):
         raise SettingError(f"valid takes one (data, label), not a list of them; {several}")

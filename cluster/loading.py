@@ -250,7 +250,7 @@ def read_batch(table: TableSpec, schema: Schema, pool: ThreadPool) -> Shard:
     """Return a small table as one shard in this process, with its labels read and checked."""
     index, columns = index_for_schema(table, schema, Scanner(pool.map), "the batch")
     shard = Shard(index.shard(0, 1), pool)
-    shard.scan_labels(_columns_for(columns, schema)).review("the batch")
+    shard.scan_labels(_columns_for(columns, schema)).check("the batch")
     return shard
 
 
@@ -267,7 +267,7 @@ class _ShardLoader:
         columns = replace(columns, drop_missing_labels=self._drops, rows=rows)
         stats = self.label_stats[use] = view.load(self._job, use, columns, _name_table(use))
         name = _name_table(use) + (" (the rows chosen for it)" if rows else "")
-        for warning in (*view.index.list_guesses(), *stats.review(name)):
+        for warning in (*view.index.list_encoding_warnings(), *stats.check(name)):
             self._logger.warn(warning)
         return stats
 

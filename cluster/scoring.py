@@ -22,7 +22,7 @@ from ..tables.matching import index_for_scoring
 from ..tables.schema.schema import OWN_LOSS, describe_unseen
 from ..tables.shards.spans import Span, cut_spans
 from ..tables.table_spec import TableSpec
-from ..tables.writing import ParquetAppender, encode_csv_header
+from ..tables.writing import ParquetAppender, encode_csv_header, is_parquet_path
 from .preflight import check_arithmetic, check_nodes, open_devices
 from .recovery import Recovery
 from .worker_group import JobProxy, WorkerGroup
@@ -68,7 +68,7 @@ class ScoringDriver:
 
         Whatever was at `out` stays until the new file is complete.
         """
-        self._is_csv = out.suffix.lower() not in (".parquet", ".pq")
+        self._is_csv = not is_parquet_path(out)
         began = self._said_at = time.monotonic()
         with (
             as_archive_error(f"write {out}"),

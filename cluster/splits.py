@@ -22,7 +22,7 @@ def settle_split(rows: RowSplit, dataset: DatasetHandle, job: JobProxy) -> RowSp
     keys = _read_keys(rows.by, dataset, job, allows_missing=rows.kind == "stratified")
     if rows.kind == "time" and keys.dtype.kind != "f":
         raise SettingError('split="time" needs a by that holds dates, times or numbers, not text')
-    settled, positions = rows.settle(keys), np.arange(len(keys))
+    settled, positions = rows.with_mask(keys), np.arange(len(keys))
     is_kept = settled.keeps(positions)
     if is_kept.all() or not is_kept.any():
         raise DataError(

@@ -32,7 +32,7 @@ class NewerFormatError(ArchiveError):
 
 @dataclass(frozen=True)
 class Archive:
-    """`kind` says what is stored, `info` holds plain JSON values, and `tables` the bulk."""
+    """The contents of a saved model, checkpoint or graph: JSON values, and Arrow tables."""
 
     kind: str
     info: Mapping[str, Any]

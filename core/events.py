@@ -4,6 +4,8 @@ from typing import Any, Protocol
 
 
 class EventLogger(Protocol):
+    """Takes the events, the notices and the warnings of a job."""
+
     def event(self, name: str, **fields: Any) -> None:
         """Record an event in the job's log."""
 

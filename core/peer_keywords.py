@@ -1,4 +1,4 @@
-"""Errors for unknown keywords, which name ours for those of XGBoost, LightGBM and CatBoost."""
+"""Errors for unknown keywords. One of XGBoost, LightGBM or CatBoost is answered with ours."""
 
 import functools
 import inspect
@@ -60,7 +60,7 @@ OUR_KEYWORDS = {word: ours for ours, words in _PEER_KEYWORDS.items() for word in
 
 
 class KeywordError(SettingError, TypeError):
-    """An unknown keyword, which Python itself takes for a `TypeError`."""
+    """An unknown keyword. It is a `TypeError` too, as Python's own error for that is."""
 
 
 def check_keywords(owner: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -171,7 +171,7 @@ class ObjectiveSettings(SettingsBase):
 
     @property
     def objective_name(self) -> str:
-        """A function's is "custom", or "gradients" if it gives those and not a loss."""
+        """The objective's name. A function is "custom", or "gradients" if it returns those."""
         objective = self.objective
         return objective if isinstance(objective, str) else getattr(objective, "kind", "custom")
 
@@ -189,6 +189,8 @@ class ObjectiveSettings(SettingsBase):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(ObjectiveSettings):
+    """The settings that every model family has."""
+
     #: The name of its `ModelFamily`.
     family: ClassVar[str]
     #: Whether it holds out rows to measure the model on, if it is given no validation table.

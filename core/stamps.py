@@ -19,7 +19,7 @@ def first_stamp(generation: int) -> int:
 
 
 def check_stamp(stamp: object, name: str = "stamp") -> int:
-    """Accept any integer that fits an int64."""
+    """Return a stamp as an int, or raise if it is no integer that fits an int64."""
     if type(stamp) is int and 0 <= stamp < 2**63:  # A tree takes hundreds of these checks.
         return stamp
     return check_integer(name, stamp, -(2**63), 2**63 - 1)

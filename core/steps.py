@@ -16,7 +16,7 @@ VALID = "valid"
 
 @dataclass(frozen=True)
 class Window:
-    """Steps `start` to `stop`, which the workers run without the driver. Its end commits."""
+    """Steps `start` to `stop`, which the workers run without the driver, up to one commit."""
 
     start: int
     stop: int
@@ -44,6 +44,8 @@ class Progress:
 
 
 class Point(NamedTuple):
+    """One point of a learning curve: a metric's value on a table, after a step."""
+
     step: int
     #: "train", `VALID`, or "valid:NAME" for another validation table.
     table: str
@@ -54,7 +56,7 @@ class Point(NamedTuple):
 
 
 class Scored(NamedTuple):
-    """Rows of the table that the metrics are from. The last axis is the rows."""
+    """Scores and labels of the rows that the metrics are from. The last axis is the rows."""
 
     scores: Floats2
     labels: Floats2

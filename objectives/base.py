@@ -44,12 +44,13 @@ class Derivatives:
     peaks: Floats2
 
 
-#: The kinds of `Formula`. Huber's takes a limit, and with none is half the squared error. The
-#: pinball loss takes a quantile, half the deviance a power, and the log loss a factor for hessians.
+#: The kinds of `GradientFormula`, each with one parameter. Huber's loss takes a limit, and with
+#: none is half the squared error. The pinball loss takes a quantile, half the deviance a
+#: power, and the log loss a factor for hessians.
 HUBER, PINBALL, DEVIANCE, LOG_LOSS = range(4)
 
 
-class Formula(NamedTuple):
+class GradientFormula(NamedTuple):
     """Derivatives that each row has by itself, in a form that any device can compute."""
 
     kind: int
@@ -193,8 +194,8 @@ class Objective(abc.ABC):
         """Whether `find_formula` describes its derivatives. If not, a GPU leaves them to it."""
         return False
 
-    def find_formula(self) -> Formula:
-        """All ranks call this, or `differentiate`, together."""
+    def find_formula(self) -> GradientFormula:
+        """Return the formula of the derivatives. All ranks call this together."""
         raise NotImplementedError
 
     def differentiate(self, scores: Floats2) -> Derivatives:
@@ -301,7 +302,7 @@ class Objective(abc.ABC):
 
         least, n_outputs = self.loss(spread(start)), len(start)
         for _ in range(_START_ITERATIONS):
-            slopes = self.differentiate(spread(start))
+            slopes = self.differentiate_constant(start)
             sums = self._exchange.sum_floats([*slopes.gradients, *slopes.hessians[:n_outputs]])
             step = -sums[:n_outputs] / np.maximum(sums[n_outputs:], 1e-300)
             loss = self.loss(spread(start + step))

@@ -15,7 +15,7 @@ from .base import (
     LEAST_HESSIAN,
     LOG_LOSS,
     TASK_ROWS,
-    Formula,
+    GradientFormula,
     LossInputs,
     Objective,
     XGBoostObjective,
@@ -66,8 +66,8 @@ class Classification(Objective):
         is_diagonal = self._n_hessians == self._target.n_outputs
         return is_diagonal and type(self)._derive is Classification._derive
 
-    def find_formula(self) -> Formula:
-        return Formula(LOG_LOSS, np.full(self._target.n_outputs, self._factor), np.zeros(1))
+    def find_formula(self) -> GradientFormula:
+        return GradientFormula(LOG_LOSS, np.full(self._target.n_outputs, self._factor), np.zeros(1))
 
     def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         inputs = scores, self._rows.labels[0], self._weights, self._factor

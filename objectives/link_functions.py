@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Identity:
-    """Scores are the predictions. The other link functions override what differs."""
+    """The link function whose scores are the predictions. The others override what differs."""
 
     #: The prediction that a score of 0 stands for.
     neutral = 0.0

@@ -10,7 +10,7 @@ from .base import Objective
 
 
 class Monitor:
-    """Holds an objective for each validation table. The first metric of `VALID` is watched."""
+    """Measures the validation tables. Early stopping watches the first metric of `VALID`."""
 
     def __init__(
         self,

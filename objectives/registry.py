@@ -38,6 +38,7 @@ def list_objectives() -> list[str]:
 def make_objective(
     target: Target, settings: ObjectiveSettings, rows: Targets, exchange: Exchange, pool: ThreadPool
 ) -> Objective:
+    """Return the target's objective, bound to this rank's rows."""
     kind = SoftBinary if target.is_soft else find_objective(target.objective)
     return kind(target, settings, rows, exchange, pool)
 

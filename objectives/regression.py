@@ -16,7 +16,7 @@ from .base import (
     LEAST_HESSIAN,
     PINBALL,
     TASK_ROWS,
-    Formula,
+    GradientFormula,
     LossInputs,
     Objective,
     XGBoostObjective,
@@ -57,9 +57,11 @@ class Regression(Objective):
     def has_formula(self) -> bool:
         return type(self)._derive is Regression._derive
 
-    def find_formula(self) -> Formula:
+    def find_formula(self) -> GradientFormula:
         kind, parameter = self._choose_formula()
-        return Formula(kind, np.full(self._target.n_outputs, parameter), self._choose_kink_widths())
+        return GradientFormula(
+            kind, np.full(self._target.n_outputs, parameter), self._choose_kink_widths()
+        )
 
     def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         inputs = scores, self._rows.labels, self._weights

@@ -26,7 +26,10 @@ _MOST_SCALES = 200.0
 
 
 class Survival(Objective):
-    """Its labels are a time and an event, two bounds, or a time that is negative if censored."""
+    """The base of the objectives for the time until an event.
+
+    Its labels are a time and an event, two bounds, or a time that is negative if censored.
+    """
 
     link_function = Log()
     label_range = LabelRange(-math.inf, math.inf, "a time", takes_infinity=True)
@@ -62,7 +65,7 @@ class Survival(Objective):
 
 
 class Cox(Survival):
-    """The partial likelihood, with Breslow's rule for ties. A score is a log hazard ratio."""
+    """Cox's partial likelihood, with Breslow's rule for ties. A score is a log hazard ratio."""
 
     name = "cox"
     xgboost = XGBoostObjective("survival:cox")
@@ -117,7 +120,7 @@ class Cox(Survival):
 
 
 class Aft(Survival):
-    """The logarithm of the time is the score, plus noise of a known distribution and scale."""
+    """Accelerated failure time: a time's logarithm is the score, plus noise of a known kind."""
 
     name = "aft"
     xgboost = XGBoostObjective(

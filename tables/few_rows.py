@@ -1,4 +1,4 @@
-"""A short way from a few rows in memory to a model's values, for serving.
+"""The fast path that reads a few rows in memory as a model's features, for serving.
 
 Indexing them as a table would take far longer than scoring them. Only what needs no parsing is read
 here. All else, and whatever must be refused, is left to the index.
@@ -7,7 +7,6 @@ here. All else, and whatever must be refused, is left to the index.
 import functools
 import math
 import sys
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import UTC, date, datetime
@@ -19,7 +18,7 @@ import pyarrow as pa
 from ..core.cpu.jit import Array, Floats, Floats2
 from .formats.arrays import ARROW_ERRORS
 from .schema.column_format import MISSING_WORDS, PLAIN, ColumnFormat
-from .schema.identity import spell_float
+from .schema.identity import compose_accents, spell_float
 from .schema.kinds import Kind
 from .schema.schema import Feature, Schema, are_plain_numbers
 
@@ -37,7 +36,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class _UnusualError(Exception):
-    pass
+    """The rows need more than this path can do, and must be indexed."""
 
 
 class FewRowsReader:
@@ -54,13 +53,13 @@ class FewRowsReader:
             if (convert := _choose_converter(feature, used))
         }
         self._categorical = [i for i, f in enumerate(features) if f.kind.is_categorical]
-        self._is_able = not schema.offsets and not any(f.shape or f.dtype for f in features)
+        self._suits_schema = not schema.offsets and not any(f.shape or f.dtype for f in features)
         is_whole = schema.matrix_width in (None, len(features))
         self._takes_arrays = is_whole and are_plain_numbers(features, schema.column_formats)
 
     def read(self, data: Any) -> tuple[Floats2, Counter[str] | None] | None:
         """Return (features, rows) values and any counts of unseen categories, or else None."""
-        if not self._is_able:
+        if not self._suits_schema:
             return None
         try:
             values = self._read_values(data)
@@ -168,7 +167,7 @@ def _find_code(
 ) -> float:
     """Return what `Feature.encode` does for one value, but `_UNSEEN` for a new one."""
     if (kind := type(value)) is str:
-        text = value if value.isascii() else unicodedata.normalize("NFC", value)
+        text = value if value.isascii() else compose_accents(value)
     elif kind in _INTEGERS:
         text = str(value)
     elif kind in _FLOATS or value is None:

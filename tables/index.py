@@ -1,4 +1,4 @@
-"""The indexing pass: record-aligned chunks, their row counts, and evidence on each column."""
+"""The indexing pass: a table's chunks, their row counts, and the stats of each column."""
 
 import functools
 import itertools
@@ -28,7 +28,7 @@ from .formats.csv_edges import LAST_ROWS
 from .formats.memory import MemoryChunk
 from .formats.read_options import name_option
 from .formats.sources import with_rows
-from .formats.text import NAME_IT
+from .formats.text import ENCODING_HINT
 from .schema.column_format import ColumnFormat
 from .schema.column_stats import profile_strings, shift_rows
 from .schema.kinds import ColumnStats, profile_type
@@ -99,7 +99,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class TableIndex:
-    """What is known of a table without holding it."""
+    """Where a table's rows are, and the stats of its columns. It holds no rows of files."""
 
     #: The whole table, in order: one piece for each chunk.
     pieces: Sequence[Piece]
@@ -107,16 +107,17 @@ class TableIndex:
     attached: Mapping[str, pa.Array] = field(default_factory=dict)
     sources: Sequence[Source] = ()
     #: The files in which rows follow lines of bare delimiters, and no option says what those are.
-    gapped: Sequence[str] = ()
+    with_gaps: Sequence[str] = ()
 
     @property
     def n_rows(self) -> int:
         return sum(piece.stop for piece in self.pieces)
 
-    def list_guesses(self) -> list[str]:
+    def list_encoding_warnings(self) -> list[str]:
         """Return a warning if an encoding was guessed. Those of Unicode are certain."""
         return [
-            f"{source.name} is not UTF-8, and is read as Windows-1252; if that is wrong, {NAME_IT}"
+            f"{source.name} is not UTF-8, and is read as Windows-1252; "
+            f"if that is wrong, {ENCODING_HINT}"
             for source in self.sources
             if source.encoding == "cp1252"
         ][:1]
@@ -164,7 +165,7 @@ class InspectTask(NamedTuple):
     """A chunk to inspect. Its number and `spooled_names` are those that its `Piece` will have."""
 
     chunk: Chunk
-    #: The columns on which evidence is needed.
+    #: The columns whose stats are needed.
     names: Sequence[str]
     number: int
     spooled_names: Sequence[str]
@@ -191,7 +192,7 @@ def index_table(
 ) -> TableIndex:
     """Index a table whose sources must all have the columns `names`.
 
-    `profiled` gives the columns of a source on which evidence is needed; by default, all `names`.
+    `profiled` gives the columns of a source whose stats are needed; by default, all `names`.
     """
     sources = csv.align_chunks(_fill_columns(sources, names), scanner.map)
     asked = [names if profiled is None else profiled(source) for source in sources]
@@ -203,7 +204,7 @@ def index_table(
     remote_infos = iter(scanner.inspect(remote_tasks))
     pieces: list[Piece] = []
     stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
-    annotated, gapped = [], []
+    annotated, with_gaps = [], []
     for source, source_tasks, listed in zip(sources, tasks, asked, strict=True):
         infos = [next(remote_infos) if source.needs_scan else task.run() for task in source_tasks]
         offsets = list_offsets(source.name, infos)
@@ -217,11 +218,12 @@ def index_table(
             stats[name] += more
         annotated.append(_add_edge_rows(_add_notes(source, infos), infos, offsets))
         blank = functools.reduce(lambda b, i: b.extend(i.blank, i.n_rows), infos, BlankRows())
-        gapped += [source.name] * (blank.inner > 0 and source.options.keep_blank_rows is None)
-    return TableIndex(pieces, stats, sources=annotated, gapped=gapped)
+        with_gaps += [source.name] * (blank.inner > 0 and source.options.keep_blank_rows is None)
+    return TableIndex(pieces, stats, sources=annotated, with_gaps=with_gaps)
 
 
 def _as_stored(source: Source, names: Sequence[str]) -> list[str]:
+    """Return the names that the source's chunks have for these columns."""
     return [source.aliases.get(name, name) for name in names if name not in source.constants]
 
 
@@ -234,7 +236,7 @@ def _choose_spooled(source: Source, names: Sequence[str]) -> Sequence[str]:
 def _gather_stats(
     source: Source, infos: Sequence[ChunkInfo], offsets: Sequence[int], names: Sequence[str]
 ) -> Iterator[tuple[str, Sequence[ColumnStats]]]:
-    """Yield each column's evidence, with rows counted from the source's start."""
+    """Yield each column's stats, with rows counted from the source's start."""
     for offset, chunk in zip(offsets, infos, strict=True):
         for name in names if chunk.stats else ():
             stats = chunk.stats.get(source.aliases.get(name, name), ())
@@ -251,7 +253,9 @@ def _add_notes(source: Source, infos: Sequence[ChunkInfo]) -> Source:
     notes, encodings = list(source.notes), {name for chunk in infos for name in chunk.encodings}
     if len(encodings) > 1:
         listed = " and ".join(sorted(encodings))
-        raise DataError(f"parts of {source.name} seem to be {listed}; correct that, or {NAME_IT}")
+        raise DataError(
+            f"parts of {source.name} seem to be {listed}; correct that, or {ENCODING_HINT}"
+        )
     encoding = None if source.options.encoding else next(iter(encodings), source.encoding)
     if encoding not in (None, "utf-8"):
         notes.append(f"it is read as {encoding}")

@@ -63,9 +63,9 @@ def _index_as_trained(
     scanner: Scanner,
     known: TableIndex | None = None,
 ) -> TableIndex:
-    """Index a later table. Evidence is gathered only where training's formats may not do.
+    """Index a later table. Columns are profiled only where training's formats may not do.
 
-    If an index of these columns is `known`, the evidence is taken from that.
+    If an index of these columns is `known`, their stats are taken from that.
     """
     target, trained = schema.target, dict(schema.column_formats)
     kinds = dict.fromkeys(roles.stored, Kind.NUMBER) | {f.name: f.kind for f in schema.features}
@@ -107,11 +107,11 @@ def index_for_scoring(
     names, stored = dict.fromkeys([*(f.name for f in schema.features), *carried]), roles.stored
     others = [name for name in names if name not in stored]
     index = _index_as_trained(sources, roles, others, schema, scanner)
-    for warning in index.list_guesses():
+    for warning in index.list_encoding_warnings():
         warn(warning)
-    if index.gapped:
+    if index.with_gaps:
         raise DataError(
-            f"{index.gapped[0]} has lines of bare delimiters between its rows. If they got no "
+            f"{index.with_gaps[0]} has lines of bare delimiters between its rows. If they got no "
             "predictions, those of the later lines would shift. Say whether they are rows: "
             f"{name_option('keep_blank_rows', True)}, or False (--no-keep-blank-rows)"
         )

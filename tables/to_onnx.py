@@ -1,4 +1,4 @@
-"""The two ends of an ONNX model: raw columns in, and the predictions that scores stand for out."""
+"""The inputs and outputs of an exported ONNX model: raw columns in, and predictions out."""
 
 import itertools
 import unicodedata
@@ -9,6 +9,7 @@ import numpy as np
 from ..core.cpu.jit import Array, Ints
 from ..core.onnx_graph import OnnxGraph
 from .schema.column_format import PLAIN
+from .schema.identity import spell_float
 from .schema.kinds import Kind
 from .schema.schema import Feature, Schema
 
@@ -17,7 +18,7 @@ MATRIX = "features"
 
 
 class OnnxTable:
-    """Declares the inputs. Each is float64 with NaN for missing, or text."""
+    """Adds a schema's columns to an ONNX graph. Each is text, or float64 with NaN for missing."""
 
     def __init__(self, graph: OnnxGraph, schema: Schema) -> None:
         self._graph, self._schema = graph, schema
@@ -108,7 +109,6 @@ def _list_keys(feature: Feature) -> tuple[Array, Ints] | None:
 
 def _is_float64(word: str) -> bool:
     try:
-        number = float(word)
+        return word == spell_float(float(word))
     except ValueError:
         return False
-    return word == (str(int(number)) if number.is_integer() else repr(number))

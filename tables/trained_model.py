@@ -1,4 +1,4 @@
-"""What a model of any family is, once it has been trained on a table."""
+"""`TrainedModel`, the interface of what any family has learned, and scoring a shard with it."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,5 +1,6 @@
 """Writing tables: as CSV that a spreadsheet opens safely, or as Parquet, which is exact."""
 
+import os
 from collections.abc import Collection, Sequence
 from typing import BinaryIO
 
@@ -7,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from .formats.arrays import decode
 from .schema.kinds import is_text
 
 _TEXT = pa.large_string()
@@ -16,6 +18,11 @@ _SIGNED_NUMBER = r"^[+-][.,]?\d[\d.,]*([eE][+-]?\d+)? *$"
 #: Some spreadsheets also cut at semicolons and tabs.
 _NEEDS_QUOTES = r'[",;\t\r\n]|^ | $|^$'
 _ROW_GROUP_CELLS = 1 << 19
+
+
+def is_parquet_path(path: os.PathLike[str]) -> bool:
+    """Whether a file of predictions is to be Parquet. Any other is CSV."""
+    return os.fspath(path).lower().endswith((".parquet", ".pq"))
 
 
 def plain_type(arrow_type: pa.DataType) -> pa.DataType:
@@ -33,9 +40,8 @@ def has_text_form(arrow_type: pa.DataType) -> bool:
 
 def convert(column: pa.Array, arrow_type: pa.DataType) -> pa.Array:
     """Cast without loss. Arrow itself would take a UUID's 16 bytes for its text."""
-    if column.type == pa.uuid() and is_text(arrow_type):
-        return pa.array([value and str(value) for value in column.to_pylist()], arrow_type)
-    return column.cast(arrow_type)
+    is_uuid_to_text = column.type == pa.uuid() and is_text(arrow_type)
+    return (decode(column) if is_uuid_to_text else column).cast(arrow_type)
 
 
 def encode_csv_header(names: Sequence[str]) -> pa.Buffer:

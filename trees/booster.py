@@ -209,7 +209,8 @@ class Booster:
         if self._plan.settings.class_weight != "balanced":
             return self._plan.class_weights
         totals = sum_classes(targets, len(self._schema.target.classes), self._exchange)
-        return np.asarray(math.fsum(totals) / (len(totals) * np.where(totals > 0, totals, 1.0)))
+        total = math.fsum(totals)  # A class that only validation rows have gets the factor 1.
+        return np.asarray(total / np.where(totals > 0, len(totals) * totals, total))
 
     def _save_scores(self, committed: int) -> None:
         """Save the present scores, which may never be committed, beside the last commit's."""

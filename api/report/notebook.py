@@ -9,7 +9,7 @@ _BAR = '<div style="background:#4878a8;height:0.8em;width:{:.1f}em"></div>'
 
 
 def describe_model(about: Mapping[str, Any], size: str, gains: Mapping[str, float]) -> str:
-    """`about` is what `Model.inspect` returns. `gains` is by feature, or empty."""
+    """Return the HTML for what `Model.inspect` gave. `gains` is by feature, or empty."""
     facts = {
         "Model": f"{about['objective']}, {size}",
         "Label": about["label"],
@@ -38,7 +38,7 @@ def _list_some(items: Any) -> str:
 
 
 def _tabulate(caption: str, rows: Iterable[tuple[str, ...]]) -> str:
-    """Each row is a name as text, and then cells as HTML."""
+    """Return a table. Each row is a name as text, and then cells as HTML."""
     lines = (
         f"<tr><th>{escape(name)}</th>"
         + "".join(f'<td style="text-align:left">{cell}</td>' for cell in cells)

@@ -1,7 +1,6 @@
 """What the estimators share: checking inputs, fitting, and predicting classes or numbers."""
 
 import numbers
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
@@ -22,6 +21,7 @@ from ..core.settings import list_settings
 from ..objectives import find_objective
 from ..objectives.base import OBJECTIVES, Objective
 from ..tables.formats.sources import is_location
+from ..tables.schema.identity import compose_accents
 from ..tables.shards.batch import matrix_column_name
 from ..training import train
 
@@ -306,8 +306,8 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
 
     def _for_all_classes(self, values: Array, fill: float) -> Array:
-        """Add a column of `fill` for each class whose rows were all held out or had no weight."""
-        ours = [unicodedata.normalize("NFC", c) if isinstance(c, str) else c for c in self.classes_]
+        """Add a column of `fill` for each class whose rows all had a weight of 0."""
+        ours = [compose_accents(c) if isinstance(c, str) else c for c in self.classes_]
         positions = {label: position for position, label in enumerate(ours)}
         whole = np.full((len(values), len(self.classes_)), fill)
         whole[:, [positions[label] for label in self.model_.classes or ()]] = values

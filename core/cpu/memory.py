@@ -18,7 +18,7 @@ def machine_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def memory_limit() -> int:
+def available_memory() -> int:
     """Return the least of the machine's memory, and the cgroup's, process's and job's limits."""
     limits = [machine_memory()]
     limits += [asked.n_bytes] if (asked := current_limit()) else []
@@ -36,7 +36,7 @@ def check_memory(
     error: type[StampflowError] = SettingError,
 ) -> None:
     """Raise if `what` cannot fit even with all else freed. `limit` is that of another process."""
-    if n_bytes > _SMALL_BYTES and n_bytes > (most := limit or memory_limit()):
+    if n_bytes > _SMALL_BYTES and n_bytes > (most := limit or available_memory()):
         raise error(
             f"{what} would need {n_bytes:,} bytes ({format_bytes(n_bytes)}) of memory, and there "
             f"is {format_bytes(most)}; {remedy}"

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...core.cpu.memory import memory_limit
+from ...core.cpu.memory import available_memory
 from ...core.errors import SettingError
 from ...core.events import EventLogger
 from ...core.steps import Commit, State
@@ -242,4 +242,4 @@ class NetworkStrategy:
 
 
 def _find_memory_limit(_data: ShardCache) -> int:
-    return memory_limit()
+    return available_memory()

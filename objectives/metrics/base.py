@@ -17,7 +17,7 @@ from ..weighted_rows import WeightedRows
 
 @dataclass(frozen=True, eq=False)
 class Predicted:
-    """This rank's rows. The last axis is the rows."""
+    """The labels and the predictions of this rank's rows. The last axis is the rows."""
 
     #: Values, or class numbers.
     labels: Floats2
@@ -40,6 +40,8 @@ class Predicted:
 
 
 class Metric(NamedTuple):
+    """A built-in metric: its function, and which way is better."""
+
     compute: Callable[[Predicted], float]
     #: -1 if more is better.
     sign: float = 1.0
@@ -69,7 +71,7 @@ def _call(
     predictions: Floats2,
     weights: Floats,
 ) -> float:
-    """With two classes, it gets the probability of the positive one."""
+    """Call a user's metric. With two classes, it gets the probability of the positive one."""
     predictions = predictions[1:] if classifies and len(predictions) == 2 else predictions
     arrays = [array[0] if len(array) == 1 else array.T for array in (labels, predictions)]
     if classifies and not (labels % 1).any():

@@ -9,9 +9,10 @@ from .base import Predicted
 
 
 def compute_concordance(predicted: Predicted, direction: float) -> float:
-    """The labels are two bounds of a time, and `direction` is 1 if predictions rise with it.
+    """Return the concordance index of all ranks' rows.
 
-    A pair counts, by the product of its weights, if one row's event is known to come first. Equal
+    The labels are two bounds of a time, and `direction` is 1 if predictions rise with it. A pair
+    counts, by the product of its weights, if one row's event is known to come first. Equal
     predictions count as one half.
     """
 

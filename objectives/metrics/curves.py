@@ -22,7 +22,7 @@ _POSITIVES, _NEGATIVES = range(2)
 _Side = tuple[Floats, Ints | None]
 
 
-class Ranking:
+class SortedScores:
     """The positive and the negative rows of all ranks, in the order of their scores."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Ranking:
             sampled = scores[:: max(1, len(scores) // _SAMPLES_PER_RANK)]
             samples = np.sort(np.concatenate(exchange.all_gather(np.ascontiguousarray(sampled))))
             splitters = samples[np.arange(1, exchange.size) * len(samples) // exchange.size]
-            sides = [_deal(exchange, side, splitters) for side in sides]
+            sides = [_send_to_owners(exchange, side, splitters) for side in sides]
         own_totals = [len(values) if masses is None else masses.sum() for values, masses in sides]
         totals = np.stack(exchange.all_gather(np.array(own_totals)))
         self._exchange, self._sides = exchange, sides
@@ -83,7 +83,7 @@ def _sort(scores: Floats, weights: Ints | None) -> _Side:
     return scores[order], weights[order]
 
 
-def _deal(exchange: Exchange, side: _Side, splitters: Floats) -> _Side:
+def _send_to_owners(exchange: Exchange, side: _Side, splitters: Floats) -> _Side:
     scores, weights = side
     cuts = np.searchsorted(scores, splitters)
     scores = np.concatenate(exchange.all_to_all(np.split(scores, cuts)))

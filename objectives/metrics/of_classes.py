@@ -6,15 +6,15 @@ import numpy as np
 
 from ...core.cpu.jit import Floats, Ints
 from .base import Metric, Predicted, average
-from .curves import Ranking
+from .curves import SortedScores
 
 
-def _rank_classes(p: Predicted) -> Iterator[Ranking]:
+def _sort_by_class(p: Predicted) -> Iterator[SortedScores]:
     # A rank with no rows may not know whether the others have weights.
     is_weighted = p.exchange.max(np.array([p.rows.is_weighted]))[0]
     weights = p.rows.integer_weights if is_weighted else None
     for k in [1] if len(p.predictions) == 2 else range(len(p.predictions)):
-        yield Ranking(p.exchange, p.predictions[k], p.labels[0] == k, weights)
+        yield SortedScores(p.exchange, p.predictions[k], p.labels[0] == k, weights)
 
 
 def _weigh_outcomes(p: Predicted) -> Ints:
@@ -54,8 +54,8 @@ def _brier(p: Predicted) -> float:
 
 
 CLASS_METRICS = {
-    "auc": Metric(lambda p: average([*map(Ranking.compute_auc, _rank_classes(p))]), -1),
-    "pr_auc": Metric(lambda p: average([*map(Ranking.compute_pr_auc, _rank_classes(p))]), -1),
+    "auc": Metric(lambda p: average([*map(SortedScores.compute_auc, _sort_by_class(p))]), -1),
+    "pr_auc": Metric(lambda p: average([*map(SortedScores.compute_pr_auc, _sort_by_class(p))]), -1),
     "accuracy": Metric(_accuracy, -1),
     "balanced_accuracy": Metric(_balanced_accuracy, -1),
     "f1": Metric(_f1, -1),

@@ -40,7 +40,7 @@ def _r2(p: Predicted) -> float:
 
 
 def _rmsle(p: Predicted) -> float:
-    """A prediction of -1 or less has no logarithm, and counts as one just above."""
+    """Return the RMSE of `log(1 + x)`. A prediction of -1 or less counts as one just above."""
     if p.exchange.max(np.array([(p.labels <= -1).any()]))[0]:
         raise DataError("the metric rmsle needs labels above -1; use rmse")
     predicted, actual = (

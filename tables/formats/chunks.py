@@ -41,7 +41,7 @@ class EdgeRow(NamedTuple):
 
 
 class BlankRows(NamedTuple):
-    """Lines of bare delimiters, which are not among the rows."""
+    """Counts of the lines of bare delimiters, which are not among the rows."""
 
     total: int = 0
     #: Those that a row follows.
@@ -71,6 +71,8 @@ class ChunkInfo:
 
 
 class Readable(Protocol):
+    """Rows that can be read as batches: a chunk, or a copy of it in a spool."""
+
     def read(self, names: Sequence[str]) -> Iterator[Batch]:
         """Yield these columns. Row numbers count from the chunk's start."""
 
@@ -79,7 +81,7 @@ class Chunk(Readable, Protocol):
     """A run of whole rows of one source."""
 
     def inspect(self, names: Sequence[str]) -> ChunkInfo:
-        """Count the rows, and profile these columns. By default they are read, and are typed."""
+        """Count the rows, and profile these columns. This default reads them as typed columns."""
         n_rows = 0
         stats: dict[str, list[ColumnStats]] = {name: [] for name in names}
         for batch in self.read(names):
@@ -141,7 +143,7 @@ class Source:
     aliases: Mapping[str, str] = field(default_factory=dict)
     #: Whether inspecting a chunk reads its rows. If not, the driver can do it.
     needs_scan: bool = False
-    #: False if its first rows have numbers or dates that need evidence to be read.
+    #: False if its first rows have numbers or dates whose format must be inferred.
     is_plain: bool = True
     #: Whether its columns have no names of their own, as an array's have none.
     is_positional: bool = False

@@ -22,7 +22,7 @@ from .csv_cuts import Dialect
 from .csv_edges import LAST_ROWS, drop_footer, find_edge_rows
 from .csv_head import OPEN_QUOTE, find_layout
 from .read_options import name_option
-from .text import NAME_IT, BadRowError, Text
+from .text import ENCODING_HINT, BadRowError, TextFile
 
 CHUNK_BYTES = 8 << 20
 _RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.DOTALL)
@@ -31,11 +31,11 @@ _DELIMITER_NAMES = {";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 
 @dataclass(frozen=True)
 class CsvChunk(FileChunk):
-    """Bytes `start` to `stop` of a file. One that must be streamed is one chunk, with no `stop`."""
+    """Bytes `start` to `stop` of a CSV file. A file that must be streamed has no `stop`."""
 
     is_text = True
 
-    text: Text
+    text: TextFile
     dialect: Dialect
     header: tuple[str, ...]
     start: int
@@ -135,7 +135,7 @@ class CsvChunk(FileChunk):
             return *self.text.decode(block), blank
         except UnicodeDecodeError as error:
             length, _ = csv_cuts.whole_records(block[: error.start], self.dialect)
-            reason = f"it is not {self.text.encoding or 'utf-8'} text; {NAME_IT}"
+            reason = f"it is not {self.text.encoding or 'utf-8'} text; {ENCODING_HINT}"
             raise BadRowError(len(self._parse(block[:length], ())), reason) from None
 
     def _check_length(self, block: bytes) -> None:
@@ -171,7 +171,7 @@ class CsvChunk(FileChunk):
 
 
 def _widen(chunk_bytes: int, n_columns: int) -> int:
-    """Each column of a chunk has a cost of its own, so a wide table gets larger chunks."""
+    """Return a larger size of chunk for a wide table, since each column has a cost of its own."""
     return chunk_bytes * min(4, 1 + n_columns // 1000)
 
 
@@ -212,7 +212,7 @@ def _read_fields(block: bytes, delimiter: str, n_fields: int, wanted: list[str])
     return table[1:] if is_padded and not skips_empty_lines else table
 
 
-def open_csv(text: Text, wanted: Set[str], chunk_bytes: int) -> Source:
+def open_csv(text: TextFile, wanted: Set[str], chunk_bytes: int) -> Source:
     """Read the first lines. The chunks are plain byte ranges until `align_chunks` has seen them."""
     layout = find_layout(text, wanted)
     chunk_bytes = _widen(chunk_bytes, len(layout.names))

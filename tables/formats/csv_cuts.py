@@ -19,6 +19,8 @@ RECORD_START, _FIELD_START, _UNQUOTED, QUOTED, _AFTER_QUOTE = _STATES = range(5)
 
 
 class Dialect(NamedTuple):
+    """How the fields of a CSV file are separated."""
+
     delimiter: str
     #: Whether spaces may come before a field's opening quote.
     is_padded: bool = False
@@ -30,9 +32,10 @@ class Dialect(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """For each state that a range might start in: how it ends, and where records begin in it.
+    """What a range of bytes does to the automaton, for each state that it might start in.
 
-    Offsets are -1 if no record begins in the range or at its end.
+    That is the state in which it ends, and the offset of its first record. An offset is -1 if no
+    record begins in the range or at its end.
     """
 
     end_states: tuple[int, ...]

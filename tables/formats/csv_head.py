@@ -14,7 +14,7 @@ from ..shards.batch import matrix_column_name
 from . import csv_cuts
 from .csv_cuts import Dialect
 from .read_options import ReadOptions, name_option
-from .text import HEAD_BYTES, NAME_IT, Text
+from .text import ENCODING_HINT, HEAD_BYTES, TextFile
 
 OPEN_QUOTE = "a quote opens here and is never closed"
 #: In a tie the first wins, since commas are also found inside numbers and sentences.
@@ -48,7 +48,7 @@ class _Record(NamedTuple):
     stop: int
 
 
-def find_layout(text: Text, wanted: Set[str]) -> CsvLayout:
+def find_layout(text: TextFile, wanted: Set[str]) -> CsvLayout:
     """Infer a file's layout. `wanted` has the folded names that a header would have."""
     options, n_bytes = text.file.options, HEAD_BYTES
     while True:
@@ -100,7 +100,7 @@ def _are_even(records: Sequence[_Record]) -> bool:
 
 
 def _read_records(
-    text: Text, head: bytes, start: int, dialect: Dialect, is_whole: bool
+    text: TextFile, head: bytes, start: int, dialect: Dialect, is_whole: bool
 ) -> Iterator[_Record]:
     """Yield the first records that are not blank."""
     view, n_records = memoryview(head), 0
@@ -117,7 +117,7 @@ def _read_records(
         start = stop
 
 
-def _decode(text: Text, line: bytes, *, is_first: bool) -> str:
+def _decode(text: TextFile, line: bytes, *, is_first: bool) -> str:
     """Return a line as text. A later fault is left to the pass that can number its row."""
     if is_first and re.search(rb"[\0-\x08]", line) and not text.file.options.delimiter:
         raise DataError(f"{text.file.name} is not a table: it holds binary data of no known format")
@@ -125,7 +125,9 @@ def _decode(text: Text, line: bytes, *, is_first: bool) -> str:
         return text.decode(line)[0].decode()
     except UnicodeDecodeError as error:
         if is_first:
-            raise DataError(f"{text.file.name} is not {error.encoding} text; {NAME_IT}") from None
+            raise DataError(
+                f"{text.file.name} is not {error.encoding} text; {ENCODING_HINT}"
+            ) from None
         return line.decode(errors="replace")
 
 
@@ -204,7 +206,7 @@ def _find_header(records: Sequence[_Record], wanted: Set[str]) -> int:
     return max(choices, key=lambda i: _count_wanted(records[i], wanted))
 
 
-def _has_header(text: Text, records: Sequence[_Record], wanted: Set[str]) -> bool:
+def _has_header(text: TextFile, records: Sequence[_Record], wanted: Set[str]) -> bool:
     """Whether the first record names the columns. If that cannot be told, refuse the file."""
     first, folded = records[0], set(map(fold_name, records[0].fields))
     are_positions = len(first.fields) > 2 and first.fields == list(map(str, range(len(folded))))
@@ -224,7 +226,12 @@ def _has_header(text: Text, records: Sequence[_Record], wanted: Set[str]) -> boo
 
 
 def _lay_out(
-    text: Text, dialect: Dialect, records: Sequence[_Record], wanted: Set[str], *, is_given: bool
+    text: TextFile,
+    dialect: Dialect,
+    records: Sequence[_Record],
+    wanted: Set[str],
+    *,
+    is_given: bool,
 ) -> CsvLayout:
     """Return the layout of a file whose first records, in this dialect, are these."""
     file, options, notes = text.file.name, text.file.options, []

@@ -26,7 +26,7 @@ _COPIES: set[tuple[str, Hashable, Hashable]] = set()
 
 @dataclass(frozen=True)
 class File:
-    """`path` holds on any machine that shares the file system. Messages use `name`."""
+    """One data file. `path` holds on any machine that shares it, and messages use `name`."""
 
     filesystem: pyarrow.fs.FileSystem = field(compare=False)
     path: str

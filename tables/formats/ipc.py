@@ -15,6 +15,8 @@ _CHUNK_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class IpcChunk(FileChunk):
+    """Some record batches of an Arrow file."""
+
     #: Its record batches. A stream has no footer that lists them, so it is one chunk.
     batches: range | None
 

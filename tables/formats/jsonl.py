@@ -14,7 +14,7 @@ from ..limits import MAX_COLUMNS
 from ..schema.column_stats import profile_strings, profile_typed, shift_rows
 from ..schema.kinds import ColumnStats
 from .chunks import ChunkInfo, Columns, Source
-from .text import BadRowError, LineChunk, Text
+from .text import BadRowError, LineChunk, TextFile
 
 #: Arrow's reader recurses, and would exhaust the stack on a line with very many more brackets.
 _MOST_BRACKETS = 500
@@ -67,7 +67,7 @@ def _widen(one: pa.DataType | None, other: pa.DataType) -> pa.DataType:
 
 
 def _parse_quickly(block: bytes, schema: pa.Schema, others: str) -> pa.Table | None:
-    """Return None if Arrow cannot: a line is faulty, or a key has values of several types."""
+    """Parse with Arrow. Return None if a line is faulty, or a key has values of several types."""
     if b"[" in block or block.count(b"{") > block.count(b"\n") + _MOST_BRACKETS // 2:
         lines = (line for line in block.split(b"\n") if len(line) > _MOST_BRACKETS)
         if any(line.count(b"[") + line.count(b"{") > _MOST_BRACKETS for line in lines):
@@ -143,7 +143,7 @@ def _to_text(values: list[Any]) -> pa.Array:
     return pa.array([json.dumps(v) if isinstance(v, bool) else v for v in values], pa.string())
 
 
-def open_jsonl(text: Text, chunk_bytes: int) -> Source:
+def open_jsonl(text: TextFile, chunk_bytes: int) -> Source:
     """Return a source with no columns yet. `finish_jsonl` adds them once it is discovered."""
     if text.head().lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
         raise DataError(

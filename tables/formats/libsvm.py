@@ -20,7 +20,7 @@ from ..schema.kinds import ColumnStats, Kind
 from ..shards.batch import Batch, find_first_invalid, matrix_column_name
 from ..shards.sparse import SparseRows
 from .chunks import ChunkInfo, Columns, Source
-from .text import HEAD_BYTES, BadRowError, LineChunk, Text
+from .text import HEAD_BYTES, BadRowError, LineChunk, TextFile
 
 LABEL, QUERY = "label", "qid"
 _LINE = re.compile(rb"[-+.,\deE]*(\s+qid:\S+)?(\s*\b\d+:[-+.\w]+)*+")
@@ -141,7 +141,7 @@ def looks_like_libsvm(head: bytes) -> bool:
     )
 
 
-def open_libsvm(text: Text, chunk_bytes: int) -> Source:
+def open_libsvm(text: TextFile, chunk_bytes: int) -> Source:
     """Return a source with no columns yet. `finish_libsvm` adds them once it is discovered."""
     return Source(text.file.name, (), LibsvmChunk.cut(text, chunk_bytes), "libsvm")
 

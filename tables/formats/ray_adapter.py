@@ -17,6 +17,8 @@ from .chunks import Chunk, Mapper, Source, rows_per_batch, split_columns
 
 @dataclass(frozen=True, eq=False)
 class BlockChunk(Chunk):
+    """One block of a Ray Dataset."""
+
     name: str
     block: Any
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ...core.checks import Check, check_flag, integer, to_python
-from ...core.errors import SettingError, hide_credentials, list_choices
+from ...core.checks import check_flag, integer, one_of, to_python
+from ...core.errors import SettingError, hide_credentials
 from ...core.public import public
 from ...core.settings import SettingsBase, setting
 
@@ -21,19 +21,6 @@ def name_option(name: str, value: object) -> str:
         return f"Files({name}={value}) (--{'' if value else 'no-'}{flag})"
     shown = value if str(value).isalnum() else repr(value)
     return f"Files({name}={value!r}) (--{flag} {shown})"
-
-
-def _one_of(*choices: str) -> Check:
-    def check(name: str, value: Any) -> Any:
-        if value not in choices:
-            raise SettingError(f"{name} cannot be {value!r}; {list_choices(str(value), choices)}")
-        return value
-
-    return check
-
-
-def _check_switch(name: str, value: Any) -> bool:
-    return value is not None and check_flag(name, value)
 
 
 def _check_encoding(name: str, value: Any) -> str:
@@ -63,7 +50,7 @@ def _check_words(name: str, value: Any) -> tuple[str, ...]:
 class ReadOptions(SettingsBase):
     """The options of `Files`. None leaves a matter to the file's contents."""
 
-    format: str | None = setting(None, _one_of(*FORMATS), "csv, parquet, arrow, jsonl or libsvm.")
+    format: str | None = setting(None, one_of(*FORMATS), "csv, parquet, arrow, jsonl or libsvm.")
     encoding: str | None = setting(None, _check_encoding, "A Python codec, such as cp1251.")
     delimiter: str | None = setting(None, _check_delimiter, "One character, or tab.")
     skip_rows: int | None = setting(None, integer(0), "The number of lines above the header.")
@@ -79,11 +66,11 @@ class ReadOptions(SettingsBase):
         "Names for the columns. The file then has no header, unless header says so.",
         commas=True,
     )
-    decimal: str | None = setting(None, _one_of(".", ","), "The decimal mark: a point or a comma.")
+    decimal: str | None = setting(None, one_of(".", ","), "The decimal mark: a point or a comma.")
     thousands: str | None = setting(
-        None, _one_of(",", ".", " ", "'"), "Between thousands: a comma, point, space or apostrophe."
+        None, one_of(",", ".", " ", "'"), "Between thousands: a comma, point, space or apostrophe."
     )
-    date_order: str | None = setting(None, _one_of("dmy", "mdy", "ymd"), "dmy, mdy or ymd.")
+    date_order: str | None = setting(None, one_of("dmy", "mdy", "ymd"), "dmy, mdy or ymd.")
     missing: Sequence[str] | None = setting(
         None,
         _check_words,
@@ -91,7 +78,7 @@ class ReadOptions(SettingsBase):
         "category like any other. Among numbers it is always missing.",
     )
     keep_blank_rows: bool | None = setting(None, check_flag, "A line of bare delimiters is a row.")
-    fill_absent: bool = setting(False, _check_switch, "A column that a file lacks is missing.")
+    fill_absent: bool | None = setting(False, check_flag, "A column that a file lacks is missing.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

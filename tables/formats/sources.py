@@ -1,4 +1,4 @@
-"""From what the user calls data to sources, whose columns have the names that will be asked for."""
+"""Opening the argument `data` as sources: detecting each file's format, and matching names."""
 
 import functools
 import os
@@ -22,7 +22,7 @@ from .listing import find_files, natural_key
 from .memory import open_memory
 from .parquet import open_parquet
 from .read_options import Files
-from .text import LineChunk, Text
+from .text import LineChunk, TextFile
 
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _ENDINGS = {
@@ -109,7 +109,7 @@ def _open(file: File, wanted: Set[str], chunk_bytes: int) -> Source:
     if format in ("parquet", "arrow"):
         source = open_parquet(file) if format == "parquet" else open_ipc(file)
         return replace(source, options=file.options)
-    text = Text.detect(file)
+    text = TextFile.detect(file)
     format = format or _sniff(text.head())
     if format == "csv":
         source = csv.open_csv(text, wanted, chunk_bytes)
@@ -158,7 +158,7 @@ def _add_folder_columns(sources: Sequence[Source], files: Sequence[File]) -> lis
 
 
 def _by_fold(names: Iterable[str]) -> dict[str, str]:
-    """Leave out the names that are alike, since nothing could choose between them."""
+    """Return names by their folded form. Those that share one are left out, as ambiguous."""
     groups = defaultdict(list)
     for name in names:
         groups[fold_name(name)].append(name)

@@ -19,7 +19,7 @@ from .read_options import name_option
 
 HEAD_BYTES = 1 << 16
 _STEP_BYTES = 1 << 12
-NAME_IT = f"name its encoding, as in {name_option('encoding', 'cp1251')}"
+ENCODING_HINT = f"name its encoding, as in {name_option('encoding', 'cp1251')}"
 
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd": "zstd", rb"BZh\d1AY&SY": "bz2"}
 _LINE_END = re.compile(rb"[\r\n]")
@@ -51,7 +51,7 @@ def detect_encoding(data: bytes) -> str:
 
 
 @dataclass(frozen=True)
-class Text:
+class TextFile:
     """A text file, with its compression and its encoding."""
 
     file: File
@@ -60,7 +60,7 @@ class Text:
     encoding: str | None
 
     @classmethod
-    def detect(cls, file: File) -> "Text":
+    def detect(cls, file: File) -> "TextFile":
         with file.open() as raw:
             magic = raw.read(10)
         compression = next((name for m, name in _COMPRESSIONS.items() if re.match(m, magic)), None)
@@ -94,7 +94,7 @@ class Text:
                 yield stream
             except UnicodeError as error:
                 problem = f"{self.file.name} is not {self.encoding} text ({error})"
-                raise DataError(f"{problem}; {NAME_IT}") from None
+                raise DataError(f"{problem}; {ENCODING_HINT}") from None
 
     def head(self, n_bytes: int = HEAD_BYTES) -> bytes:
         with self.open() as stream:
@@ -118,10 +118,10 @@ class Text:
 class LineChunk(FileChunk):
     """The lines that begin from byte `start` to `stop`, in a format with one row to a line.
 
-    Only a whole pass shows which columns such a file has. `discover` makes it, when it is opened.
+    Only a whole pass shows which columns such a file has. `discover` makes that pass.
     """
 
-    text: Text
+    text: TextFile
     start: int
     stop: int | None
     block_bytes: int
@@ -129,7 +129,7 @@ class LineChunk(FileChunk):
     info: ChunkInfo = ChunkInfo(0, {})
 
     @classmethod
-    def cut(cls, text: Text, size: int) -> tuple[Self, ...]:
+    def cut(cls, text: TextFile, size: int) -> tuple[Self, ...]:
         text = replace(text, encoding=text.encoding or "utf-8")
         return tuple(cls(text.file, text, start, stop, size) for start, stop in text.cut(0, size))
 
@@ -171,7 +171,9 @@ class LineChunk(FileChunk):
                 yield self.text.decode(block)[0]
             except UnicodeDecodeError as error:
                 n_rows = sum(bool(line.strip()) for line in block[: error.start].split(b"\n")[:-1])
-                raise BadRowError(n_rows, f"it is not {error.encoding} text; {NAME_IT}") from None
+                raise BadRowError(
+                    n_rows, f"it is not {error.encoding} text; {ENCODING_HINT}"
+                ) from None
 
     def _read_all(self) -> Iterator[bytes]:
         with self.text.open() as stream:

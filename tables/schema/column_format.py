@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from . import dates, numerals
+from .identity import compose_accents
 from .kinds import Kind
 
 #: Besides an empty field, these are missing values in every column of a text file.
@@ -78,8 +78,9 @@ def parse(strings: pa.Array, kind: Kind, column_format: ColumnFormat) -> pa.Arra
 
 def fold_case(text: str) -> str:
     """Return what two spellings of one name have in common: no case, and no stray spaces."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return " ".join(compose_accents(text).casefold().split())
 
 
 def fold_name(name: str) -> str:
+    """`fold_case` for the name of a column, in which an underscore is a space."""
     return fold_case(name.replace("_", " "))

@@ -77,7 +77,7 @@ def _parse_plain(strings: pa.Array, missing: Sequence[str] | None) -> tuple[pa.A
 def profile_strings(
     source: str, strings: pa.Array, missing: Sequence[str] | None
 ) -> list[ColumnStats]:
-    """Return the evidence of raw fields: the count and the first of each kind and form."""
+    """Return the stats of raw fields: the count and the first of each kind and form."""
     trimmed, numbers = _parse_plain(strings, missing)
     if numbers is not None:
         return next(_profile_plain_numbers(source, trimmed, numbers[None])) if len(numbers) else []
@@ -110,7 +110,7 @@ def profile_strings(
 def _profile_plain_numbers(
     source: str, strings: pa.Array, numbers: Array
 ) -> Iterator[list[ColumnStats]]:
-    """Yield the evidence of each of (columns, rows) numbers, whose strings lie end to end.
+    """Yield the stats of each of (columns, rows) numbers, whose strings lie end to end.
 
     It is one `ColumnStats`, with the value that best shows the decimal mark.
     """
@@ -192,7 +192,7 @@ def _profile_typed_text(like: ColumnStats, column: pa.ChunkedArray) -> list[Colu
 
 
 def profile_typed(source: str, column: pa.Array | pa.ChunkedArray) -> list[ColumnStats]:
-    """Return the evidence of a typed column. Its strings may spell dates or numbers."""
+    """Return the stats of a typed column. Its strings may spell dates or numbers."""
     stats = profile_type(source, column.type, len(column) - column.null_count)
     if not stats:
         return []
@@ -206,5 +206,5 @@ def profile_typed(source: str, column: pa.Array | pa.ChunkedArray) -> list[Colum
 
 
 def shift_rows(stats: Sequence[ColumnStats], n_rows: int) -> list[ColumnStats]:
-    """Return evidence whose rows count from `n_rows` earlier."""
+    """Return stats whose rows count from `n_rows` earlier."""
     return [s if s.row is None or not n_rows else replace(s, row=n_rows + s.row) for s in stats]

@@ -35,15 +35,19 @@ def spell(values: pa.Array) -> pa.Array:
         return pa.array(map(spell_float, values.cast(pa.float64()).to_pylist()), pa.string())
     if pa.types.is_timestamp(values.type):  # One instant has one text in every unit.
         values = values.cast(pa.timestamp("us"), safe=False)
-    return compose_accents(values.cast(pa.string()))
+    return _compose_all_accents(values.cast(pa.string()))
 
 
-def compose_accents(strings: pa.Array) -> pa.Array:
+def compose_accents(text: str) -> str:
     """Return text in Unicode's composed form, NFC, so that an accent has one spelling."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _compose_all_accents(strings: pa.Array) -> pa.Array:
     if not pc.any(is_other := pc.invert(pc.string_is_ascii(strings))).as_py():
         return strings
     is_other = is_other.fill_null(False)
-    composed = [unicodedata.normalize("NFC", s) for s in strings.filter(is_other).to_pylist()]
+    composed = list(map(compose_accents, strings.filter(is_other).to_pylist()))
     return pc.replace_with_mask(strings, is_other, pa.array(composed, strings.type))
 
 
@@ -133,6 +137,7 @@ def _spell_value(text: str) -> str | None:
 
 
 def spell_float(number: float) -> str | None:
+    """Return a number as text, with no point if it is whole. NaN is None."""
     if math.isnan(number):
         return None
     return str(int(number)) if number.is_integer() else repr(number)

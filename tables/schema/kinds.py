@@ -1,4 +1,4 @@
-"""What kind of values a column holds, decided from evidence on all of its rows."""
+"""What kind of values a column holds, decided from the stats of all its rows."""
 
 import enum
 from collections import Counter
@@ -100,7 +100,7 @@ def find_shape(arrow_type: pa.DataType) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class ColumnStats:
-    """`count` values of one kind in one column of a chunk.
+    """What is known of the `count` values of one kind in one column of a chunk.
 
     In a CSV file, `row` and `value` give the first of them. In a typed file, `value` names the
     column's type and `row` is None.
@@ -140,7 +140,7 @@ class ColumnStats:
 
 
 def profile_type(source: str, arrow_type: pa.DataType, count: int) -> list[ColumnStats]:
-    """Return the evidence of a typed column that has `count` values."""
+    """Return the stats of a typed column that has `count` values."""
     if count == 0 or pa.types.is_null(arrow_type):
         return []
     floats = pa.types.is_floating(getattr(arrow_type, "value_type", arrow_type))
@@ -217,7 +217,7 @@ def advise_missing(value: str) -> str:
 
 
 def _reread_by_neighbours(stats: Sequence[ColumnStats]) -> Sequence[ColumnStats]:
-    """Return the evidence with those kinds changed that only the whole column can settle."""
+    """Return the stats with those kinds changed that only the whole column can settle."""
     notations = {seen.notation for seen in stats}
     as_text = Notation.AS_TEXT, Notation.AS_TEXT_WITH_SPACES
     if Notation.AS_TEXT_WITH_SPACES in notations and all(
@@ -231,7 +231,7 @@ def _reread_by_neighbours(stats: Sequence[ColumnStats]) -> Sequence[ColumnStats]
 
 
 def _find_disagreeing_files(stats: Sequence[ColumnStats]) -> tuple[ColumnStats, ColumnStats] | None:
-    """Return the evidence of two files that each hold one kind, but not the same one."""
+    """Return the stats of two files that each hold one kind, but not the same one."""
     by_source: dict[str, dict[Kind, ColumnStats]] = {}
     for seen in stats:
         by_source.setdefault(seen.source, {}).setdefault(seen.kind, seen)

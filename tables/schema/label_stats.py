@@ -1,4 +1,4 @@
-"""What a scan of a table's labels and categories counts."""
+"""The counts of a table's labels and categories, and the columns that they are counted from."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -53,32 +53,23 @@ class LabelStats:
 
     n_rows: int = 0
     n_unlabelled: int = 0
-    #: The rows of each distinct label, or None once there are more than `MOST_LABELS`.
+    #: The rows of each distinct label, or None once there are more than `MOST_LABELS`. While the
+    #: classes are being learned, held-out rows count here too.
     labels: Counter[str | float] | None = field(default_factory=Counter)
     #: For each categorical column, tables of `value` and `count`. A value may be in several.
     counts: dict[str, list[Parcel]] = field(default_factory=dict)
-    #: Held-out rows that were dropped, by their class, which no training row has.
-    unseen_classes: Counter[str] = field(default_factory=Counter)
     #: By categorical column and word, the values such as NA that were taken for missing.
     blanks: Counter[tuple[str, str]] = field(default_factory=Counter)
     #: How the labels were written, if they are numbers in a text file and `labels` is not None.
     spellings: frozenset[str] = frozenset()
 
-    def review(self, table: str) -> list[str]:
+    def check(self, table: str) -> list[str]:
         """Refuse a table in which no row counts. Otherwise return what to warn of."""
         if not self.n_rows:
-            known = "a class that training saw" if self.unseen_classes else "a label"
-            raise DataError(f"{table} has no row with {known} and a weight above 0")
-        warnings = []
+            raise DataError(f"{table} has no row with a label and a weight above 0")
         if self.n_unlabelled:
-            warnings.append(f"dropped {self.n_unlabelled:,} rows of {table} that have no label")
-        if self.unseen_classes:
-            names = ", ".join(sorted(self.unseen_classes)[:10])
-            warnings.append(
-                f"only held-out rows have the class {names}, so the model cannot predict it; "
-                f"those {self.unseen_classes.total():,} rows are left out of its metrics"
-            )
-        return warnings
+            return [f"dropped {self.n_unlabelled:,} rows of {table} that have no label"]
+        return []
 
 
 def merge_label_stats(parts: Iterable[LabelStats]) -> LabelStats:
@@ -91,7 +82,6 @@ def merge_label_stats(parts: Iterable[LabelStats]) -> LabelStats:
             total.n_rows + part.n_rows,
             total.n_unlabelled + part.n_unlabelled,
             labels if is_few else None,
-            unseen_classes=total.unseen_classes + part.unseen_classes,
             blanks=total.blanks + part.blanks,
             spellings=total.spellings | part.spellings if is_few else frozenset(),
         )

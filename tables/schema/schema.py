@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import unicodedata
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,7 +17,7 @@ from ...core.cpu.jit import Array, Floats, Floats2
 from ..shards.batch import Batch, matrix_column_name
 from ..shards.sparse import SparseRows
 from .column_format import MISSING_WORDS, ColumnFormat, fold_case
-from .identity import Matcher
+from .identity import Matcher, compose_accents
 from .kinds import Kind
 
 ClassLabel: TypeAlias = str | bool | int | float
@@ -34,6 +33,8 @@ _TEXT = pa.string(), pa.large_string()
 
 @dataclass(frozen=True)
 class Column:
+    """A column's name, and the kind of its values."""
+
     name: str
     kind: Kind
 
@@ -61,9 +62,7 @@ class Feature(Column):
     @functools.cached_property
     def matcher(self) -> Matcher:
         assert self.vocabulary is not None
-        # Arrow would do this with pandas, which a process that only predicts need not await.
-        names = [unicodedata.normalize("NFC", name) for name in self.vocabulary.to_pylist()]
-        codes = dict(zip(names, itertools.count()))
+        codes = dict(zip(map(compose_accents, self.vocabulary.to_pylist()), itertools.count()))
         codes.update(self.spellings)
         return Matcher(codes)
 
@@ -172,10 +171,15 @@ class Target:
         return 1 if self.objective in SURVIVAL else len(self.quantiles or self.labels)
 
     @property
+    def class_texts(self) -> list[str]:
+        """The classes as they stand in the names of columns."""
+        return [str(c).lower() if isinstance(c, bool) else str(c) for c in self.classes]
+
+    @property
     def output_names(self) -> list[str]:
         """What each output stands for: a class, a quantile or a label."""
         if self.objective == "multiclass":
-            return [str(c).lower() if isinstance(c, bool) else str(c) for c in self.classes]
+            return self.class_texts
         return list(map(str, self.quantiles)) or [x.name for x in self.labels[: self.n_outputs]]
 
     def encode(self, labels: pa.Array) -> Floats:

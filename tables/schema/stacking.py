@@ -1,4 +1,4 @@
-"""Short columns, end to end. A call for each column of a wide table costs more than its values."""
+"""Joining short columns end to end, so that one call of Arrow can parse many of them."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar

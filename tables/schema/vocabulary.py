@@ -18,6 +18,7 @@ _NUMBER, _FRACTION = r"^[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?$", r"[.,]\d*[1-9]"
 
 
 def make_feature(column: Column, label_stats: LabelStats, stats: Sequence[ColumnStats]) -> Feature:
+    """Return a column as a feature. Its vocabulary has the most frequent categories first."""
     if not column.kind.is_categorical:
         return Feature(column.name, column.kind, shape=stats[0].shape if stats else ())
     counts = _count_spellings(column.name, label_stats)
@@ -34,7 +35,10 @@ def make_feature(column: Column, label_stats: LabelStats, stats: Sequence[Column
 
 
 def _count_spellings(name: str, label_stats: LabelStats) -> pa.Table:
-    """Among codes such as US, NA is one too if the column has another way to leave a value out."""
+    """Return a column's spellings with their counts.
+
+    Among codes such as US, NA is one too if the column has another way to leave a value out.
+    """
     (parcel,) = label_stats.counts[name]
     counts, n_na = parcel.table, label_stats.blanks[name, "NA"]
     if n_na and 0 < (pc.sum(counts["count"]).as_py() or 0) < label_stats.n_rows - n_na:

@@ -33,7 +33,7 @@ def matrix_column_name(position: int) -> str:
 
 
 def _take(column: pa.Array, rows: Array) -> pa.Array:
-    """Older Arrows cannot take from the views that Polars makes."""
+    """Return some rows of a column. Older Arrows cannot take from the views of Polars."""
     if pa.types.is_string_view(column.type):
         column = column.cast(pa.large_string())
     elif pa.types.is_binary_view(column.type):

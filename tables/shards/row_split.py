@@ -15,11 +15,12 @@ _MOST_STRATA, _STRATUM_ROWS = 100, 50
 
 @dataclass(frozen=True)
 class RowSplit:
-    """The rows whose *draw* is in [`low`, `high`), or with `inside=False` all the others.
+    """A choice of a table's rows, such as those that are held out.
 
-    A draw is a number in [0, 1). For "random" it is a hash of `seed` and a row's position in the
-    whole table, before any row is dropped, or of its query, which so stays whole. The other kinds
-    need a column of the whole table, so `settle` makes a mask of them.
+    Each row has a *draw*, a number in [0, 1). Those in [`low`, `high`) are chosen, or with
+    `inside=False` all the others. For "random" the draw is a hash of `seed` and a row's position
+    in the whole table, before any row is dropped, or of its query, which so stays whole. The other
+    kinds need a column of the whole table, so `with_mask` makes a mask of them.
     """
 
     seed: int
@@ -43,11 +44,11 @@ class RowSplit:
         is_kept: Array = is_inside == self.inside
         return is_kept & ~self.without.keeps(ids) if self.without else is_kept
 
-    def settle(self, keys: Array) -> "RowSplit":
-        """Return it with its mask, given every row's value of the column."""
+    def with_mask(self, keys: Array) -> "RowSplit":
+        """Return the split with its mask, given every row's value of the column `by`."""
         draw = {"stratified": _draw_strata, "group": _draw_groups, "time": _draw_times}[self.kind]
         mask = np.packbits(self._has(draw(keys, derive_key(self.seed, "rows")))).tobytes()
-        without = self.without and self.without.settle(keys)
+        without = self.without and self.without.with_mask(keys)
         return replace(self, mask=mask, by=None, without=without)
 
     def _has(self, draws: Floats) -> Array:

@@ -40,7 +40,7 @@ class Shard:
         self._pieces = pieces
         self._pool = pool
         self._is_used = [np.broadcast_to(True, piece.stop - piece.start) for piece in pieces]
-        #: Each piece's, unless memory is limited. They are then read again.
+        #: Each piece's targets. With a memory limit they are not kept, but read again.
         self._targets: list[list[BatchTargets]] = []
         self._columns = TargetColumns(())
         #: What a model family has made of these rows and a later fit can use, such as their bins.
@@ -188,6 +188,8 @@ class ShardCache:
 
 
 class OnWorkers(Protocol):
+    """How the driver runs a function on the `ShardCache` of every rank."""
+
     def __call__(
         self, function: Callable[[ShardCache, *_Arguments], _Result], /, *arguments: *_Arguments
     ) -> list[_Result]:

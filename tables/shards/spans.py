@@ -11,21 +11,21 @@ from .sparse import SparseRows
 
 @dataclass(frozen=True)
 class Span:
-    """Rows `start` to `stop` of a piece, which is number `position` in its table."""
+    """Rows `start` to `stop` of a piece, which is number `piece_index` in its table."""
 
     piece: Piece
-    position: int
+    piece_index: int
     start: int
     stop: int
 
 
 def cut_spans(index: TableIndex, most_rows: int) -> Iterator[Span]:
     """Yield the whole table in order. The cuts follow from the files and `most_rows` alone."""
-    for position, piece in enumerate(index.pieces):
+    for piece_index, piece in enumerate(index.pieces):
         n_rows = piece.stop - piece.start
         n_spans = -(-n_rows // most_rows)
         cuts = (n_rows * i // n_spans for i in range(n_spans + 1))
-        yield from (Span(piece, position, *ends) for ends in itertools.pairwise(cuts))
+        yield from (Span(piece, piece_index, *ends) for ends in itertools.pairwise(cuts))
 
 
 class SpanReader:
@@ -37,15 +37,15 @@ class SpanReader:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
-        self._position: int | None = None
+        self._piece_index: int | None = None
         self._batches: Iterator[Batch] = iter(())
         self._batch: Batch | None = None
         #: The rows of the piece that `_batch` holds.
         self._start = self._stop = 0
 
     def read(self, span: Span) -> Iterator[Batch]:
-        if span.position != self._position or span.start < self._start:
-            self._position, self._batches = span.position, span.piece.read(self._names)
+        if span.piece_index != self._piece_index or span.start < self._start:
+            self._piece_index, self._batches = span.piece_index, span.piece.read(self._names)
             self._start = self._stop = 0
         at = span.start
         while at < span.stop:

@@ -22,7 +22,7 @@ from .batch import Batch
 
 @dataclass(frozen=True, eq=False)
 class Targets:
-    """What a shard's rows have beside their features."""
+    """The labels, weights, offsets and queries of a shard's rows."""
 
     #: (labels, rows): values, or class numbers.
     labels: Floats2
@@ -70,7 +70,7 @@ def join_targets(
 
 
 def scan_targets(batch: Batch, columns: TargetColumns, positions: Ints) -> BatchTargets:
-    """Read and check a batch's targets. `positions` are its rows' in the whole table."""
+    """Read and check a batch's targets. `positions` numbers its rows in the whole table."""
     if columns.rows is None:
         return _scan_chosen_rows(batch, columns)
     query = columns.query if columns.rows.mask is None else None
@@ -78,7 +78,12 @@ def scan_targets(batch: Batch, columns: TargetColumns, positions: Ints) -> Batch
     is_used = columns.rows.keeps(ids)
     scanned = _scan_chosen_rows(batch.filter(is_used), columns)
     is_used[is_used.copy()] = scanned.is_used
-    return replace(scanned, is_used=is_used)
+    stats = scanned.label_stats
+    if columns.target is None and stats.labels is not None:
+        # Held-out rows name classes too. A class that the model lacked could not be measured.
+        of_all = _scan_chosen_rows(batch, replace(columns, categorical=())).label_stats
+        stats = replace(stats, labels=of_all.labels, spellings=of_all.spellings)
+    return replace(scanned, is_used=is_used, label_stats=stats)
 
 
 def _scan_chosen_rows(batch: Batch, columns: TargetColumns) -> BatchTargets:
@@ -98,13 +103,6 @@ def _scan_chosen_rows(batch: Batch, columns: TargetColumns) -> BatchTargets:
         is_good = ~is_used | ((weights >= 0) & (weights <= LARGEST))
         _require(batch, columns.weight, weights, is_good, "weight", f"from 0 to {LARGEST:g}")
         is_used &= weights > 0
-    unseen_classes: Counter[str] = Counter()
-    if columns.rows and columns.rows.inside and columns.target and columns.target.has_hard_classes:
-        # The user did not pick these rows, so a rare class among them is no mistake.
-        is_unseen = is_used & np.isnan(columns.target.encode(labels[0]))
-        unseen_classes.update(map(_show_class, labels[0].filter(is_unseen).to_pylist()))
-        is_used &= ~is_unseen
-    if columns.weight is not None:
         weights = weights[is_used]
     batch, labels = batch.filter(is_used), [values.filter(is_used) for values in labels]
     for label, values in zip(columns.labels, labels, strict=True):
@@ -113,15 +111,11 @@ def _scan_chosen_rows(batch: Batch, columns: TargetColumns) -> BatchTargets:
     counts = {c.name: [_count_categories(batch, c, blanks)] for c in columns.categorical}
     queries = np.empty(0, int) if columns.query is None else _hash_queries(batch, columns.query)
     classes, offsets = _count_labels(labels[0]), read_offsets(batch, columns.offsets)
-    label_stats = LabelStats(len(batch), n_unlabelled, classes, counts, unseen_classes, blanks)
+    label_stats = LabelStats(len(batch), n_unlabelled, classes, counts, blanks)
     if classes and batch.is_raw_text and columns.labels[0].kind in (Kind.NUMBER, Kind.CODE):
         spellings = pc.utf8_trim_whitespace(batch.categories(columns.labels[0].name)[0])
         label_stats = replace(label_stats, spellings=frozenset(spellings.to_pylist()))
     return BatchTargets(is_used, labels, weights, offsets, queries, label_stats)
-
-
-def _show_class(label: str | float) -> str:
-    return repr(label) if isinstance(label, str) else repr(label).removesuffix(".0")
 
 
 def read_offsets(batch: Batch, names: Sequence[str]) -> Floats2:
@@ -160,7 +154,7 @@ def _check_labels(batch: Batch, label: Column, labels: pa.Array, columns: Target
             _require(batch, name, y, is_inside, "label", allowed.description)
     if columns.target is not None and np.isnan(encoded := columns.target.encode(labels)).any():
         index = int(np.isnan(encoded).argmax())
-        shown = _show_class(labels[index].as_py())
+        shown = repr(labels[index].as_py()).removesuffix(".0")
         batch.refuse(name, index, f"the class {shown} was not seen in training")
 
 

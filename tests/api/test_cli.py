@@ -110,7 +110,7 @@ def test_every_keyword_is_a_flag_with_the_same_default():
         (f"{TRAIN} --monotone a=1 --monotone a=-1", 2, "once for each name"),
         ("inspect t.csv", 1, "t.csv is not a Stampflow model"),
         ("evaluate m t.csv", 1, "cannot read m"),
-        (f"{TRAIN} --date-order dym", 2, "date_order cannot be 'dym'"),
+        (f"{TRAIN} --date-order dym", 2, "there is no date_order 'dym'"),
         (f"{TRAIN} --valid-fraction 2", 2, "valid_fraction must be"),
         (f"{TRAIN} --report t.csv", 2, "also uses it for something else"),
         (f"{TRAIN} --config job.toml", 2, "cannot read job.toml"),

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import stampflow as sf
+from stampflow.cross_validation import write_predictions
 from stampflow.tables.shards.row_split import RowSplit
 from support import InProcessCluster, fit, for_label, make_table, run_python, write
 
@@ -86,7 +87,16 @@ def test_a_metric_that_is_undefined_on_a_fold_has_no_mean():
     assert result.std["log_loss"] > 0
 
 
-@pytest.mark.filterwarnings("ignore:only held-out rows have the class")
+@pytest.mark.parametrize("split", ["random", "stratified"])
+def test_a_class_that_only_one_fold_has_counts_as_an_error(split):
+    labels = np.append(np.where(np.arange(399) % 2, "a", "c"), "b")
+    result = validate(label=labels, split=split)
+    assert [model.classes for model in result.models] == [["a", "b", "c"]] * 3
+    is_right = np.take(result.classes, result.predictions.argmax(axis=1)) == labels
+    assert result.metrics["accuracy"] == [is_right[result.folds == k].mean() for k in range(3)]
+    assert result.predictions[-1, 1] < 1e-9
+
+
 def test_mistakes():
     with pytest.raises(sf.SettingError, match="folds must be a whole number from 2"):
         validate(folds=1)
@@ -94,8 +104,6 @@ def test_mistakes():
         validate(TABLE[:20].drop_columns("city"), folds=50)
     with pytest.raises(sf.SettingError, match="valid_fraction is for early_stopping"):
         validate(valid_fraction=0.2)
-    with pytest.raises(sf.DataError, match="name the objective"):
-        validate(label=np.append(np.arange(399) % 2, 7))
 
 
 def make_visits(n_rows=1200):
@@ -176,6 +184,14 @@ def test_early_stopping_by_time_sees_no_later_row():
 def test_a_split_that_cannot_be_made_is_refused(keywords, message):
     with pytest.raises(sf.StampflowError, match=message):
         sf.cross_validate(VISITS, "y", sf.BoostedTrees(rounds=1), quiet=True, **keywords)
+
+
+def test_out_of_fold_predictions_are_written_as_predict_writes_its_own(tmp_path):
+    result = validate(for_label(make_table(400), "high"), "high")
+    write_predictions(result, tmp_path / "out.pq")
+    written = pd.read_parquet(tmp_path / "out.pq")
+    assert list(written) == ["fold", "probability_false", "probability_true"]
+    assert (written["probability_true"] == result.predictions[:, 1]).all()
 
 
 def test_the_command_line_cross_validates_and_names_its_tables(tmp_path):

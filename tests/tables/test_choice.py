@@ -7,6 +7,7 @@ import pytest
 
 import stampflow as sf
 from stampflow.tables.shards.row_split import RowSplit
+from support import fit
 
 TREES = sf.BoostedTrees(rounds=3, seed=5)
 HELD = RowSplit(5, 0.0, 0.25).keeps(np.arange(400))
@@ -45,12 +46,24 @@ def test_a_query_is_held_out_whole():
     assert n_rows in range(200, 400, 20)
 
 
-def test_a_class_that_only_held_out_rows_have():
-    labels = make_table()["y"].to_pylist()
+@pytest.mark.parametrize("workers", [None, 3])
+@pytest.mark.parametrize("settings", [TREES, sf.MLP(epochs=1, micro_batches=3, seed=5)])
+def test_a_class_that_only_held_out_rows_have_counts_in_the_metrics(settings, workers):
+    table, labels = make_table().select(["x"]), np.array(make_table()["y"].to_pylist())
+    labels[np.flatnonzero(HELD)[:5]] = "rare"
+    model = fit(table, labels, settings, valid_fraction=0.25, workers=workers)
+    assert model.classes == ["down", "rare", "up"]
+    shares, truth = model.predict_proba(table.filter(HELD)), labels[HELD]
+    assert model.metrics["accuracy"] == np.mean(model.predict(table.filter(HELD)) == truth)
+    own_shares = shares[truth[:, None] == model.classes]
+    assert model.metrics["log_loss"] == pytest.approx(-np.log(own_shares).mean())
+
+
+def test_a_class_that_only_held_out_rows_have_is_not_balanced():
+    table, labels = make_table().select(["x"]), np.array(make_table()["y"].to_pylist())
     labels[HELD.argmax()] = "rare"
-    with pytest.warns(sf.StampflowWarning, match="only held-out rows have the class 'rare'"):
-        model = sf.train(make_table().select(["x"]), pa.array(labels), TREES, valid_fraction=0.25)
-    assert model.classes == ["down", "up"]
+    settings = sf.BoostedTrees(rounds=20, seed=5, class_weight="balanced", early_stopping=3)
+    assert fit(table, labels, settings, valid_fraction=0.25).best_round == 20
 
 
 def test_bad_fractions():

@@ -27,7 +27,7 @@ class DeviceGradients:
         self._targets: list[DeviceArray | None] = []
 
     def differentiate(self, scores: DeviceArray) -> None:
-        """Compute the objective's `Formula` at these scores."""
+        """Compute the objective's `GradientFormula` at these scores."""
         device, rows, (n_outputs, n_rows) = self._device, self._objective.rows, scores.shape
         if not self._targets:
             arrays = rows.labels, rows.weights, rows.offsets
