@@ -13,11 +13,13 @@ import numpy as np
 
 from ...core.cpu.intrinsics import select
 from ...core.cpu.jit import Array, compile_source
-from ..ir.types import name_dtype
+from ..ir.types import FLOATS, name_dtype
 from .scalars import FUNCTIONS
 from .tasks import BASE_NAMESPACE, SCALAR_CLASSES, ParallelFor, plan_copy, point_to
+from .vectors import xor_bits
 
 _NAMESPACE = {**BASE_NAMESPACE, **FUNCTIONS, "math": math, "np": np, "select": select}
+_NAMESPACE["xor_bits"] = xor_bits
 #: A smaller copy is not worth compiling a loop for.
 _LEAST_MOVED = 1 << 15
 
@@ -98,7 +100,16 @@ def _write_body(
         expression = template.format(*(f"v{operand:d}" for operand in operands), T=dtype)
         yield f"v{number} = {dtype}({expression})"
     for result, target in zip(results, targets, strict=True):
-        yield f"p{target:d}[i] = v{result:d}"
+        value = f"v{result:d}"
+        if target < n_inputs <= result and _selects_floats(formulas[result - n_inputs]):
+            # In place, as ReLU's gradient is, this would become a masked store, which is four times
+            # slower on AMD's CPUs. The compiler cannot tell that the mask here is 0.
+            value = f"xor_bits({value}, args[0] >> 63)"
+        yield f"p{target:d}[i] = {value}"
+
+
+def _selects_floats(formula: Formula) -> bool:
+    return formula.template.startswith("select(") and formula.dtype in FLOATS
 
 
 def _write_loops(

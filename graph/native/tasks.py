@@ -13,6 +13,7 @@ import numpy as np
 
 from ...core.cpu.intrinsics import (
     Pointer,
+    address_of,
     address_to,
     call_address,
     flush_subnormals,
@@ -184,15 +185,31 @@ class TaskList:
         self._scratch_bytes = max(loop.scratch_bytes for loop in loops)
         self._loops = loops  # They keep alive the arrays that the records point to.
 
-    def run(self) -> int | None:
-        """Return None, or the number of a loop that refused its input. Later ones are skipped."""
+    def run(self) -> None:
         self._progress.fill(0)
         pool, runner = local_pool(self._n_threads), _compile_runner()
         for first, stop in itertools.pairwise(self._calls):
             self._table[_COUNTER], self._table[_STOP] = first, stop
             pool.run_function(runner, self._address, self._n_threads, self._scratch_bytes)
+
+    def find_failed(self) -> int | None:
+        """Return the number of a loop that refused its input. Later ones were skipped."""
         failed = self._table[_FAILED]
         return int(np.searchsorted(self._first_tasks, failed)) - 1 if failed else None
+
+    def as_one_task(self) -> ParallelFor:
+        """Return a loop of one task, in which a single thread runs this whole list."""
+        scratch, work = Scratch(np.uint8, self._scratch_bytes), sum(x.work for x in self._loops)
+        return _run_list.bind(1, work, _compile_runner(), self._table, scratch)
+
+
+@TaskKernel
+def _run_list(_start: int, _stop: int, runner: int, table: Pointer, scratch: Pointer) -> int:
+    for i in range(_FAILED, _HEADER_SIZE + table[_N_TASKS]):
+        table[i] = 0
+    table[_STOP] = table[_N_TASKS]
+    call_address(runner, table, address_of(scratch))
+    return 0
 
 
 @functools.cache

@@ -115,6 +115,18 @@ def multiply_add(_typing: Any, a: Any, _b: Any, _total: Any) -> Any:
 
 
 @intrinsic
+def xor_bits(_typing: Any, x: Any, _mask: Any) -> Any:
+    """`xor_bits(x, mask)`: the float `x`, with the bits of the integer `mask` flipped."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        bits = ir.IntType(x.bitwidth)
+        flipped = builder.xor(builder.bitcast(args[0], bits), builder.trunc(args[1], bits))
+        return builder.bitcast(flipped, args[0].type)
+
+    return x(x, types.int64), emit
+
+
+@intrinsic
 def power_of_low_bits(_typing: Any, _rounded: Any) -> Any:
     """`2**k` as a float32, given the float32 `k + 1.5 * 2**23`, whose low bits are `k`."""
 

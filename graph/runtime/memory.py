@@ -18,7 +18,8 @@ from ...core.tensors import ALIGNMENT
 from ..ir.leaves import LeafOp
 from ..ir.node import Operation, Output
 from ..ir.types import DTYPES, TensorType
-from .schedule import Phase, Schedule, is_loop
+from .lowered import LoweredGraph
+from .schedule import Phase, Schedule, is_loop, make_schedule
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> Array:
@@ -93,6 +94,11 @@ def plan_memory(schedule: Schedule) -> MemoryPlan:
             allocator.free(blocks[value])
     starts = [0, *itertools.accumulate(allocator.sizes)]
     return MemoryPlan(targets, {v: starts[b] for v, b in blocks.items()}, starts[-1], last_uses)
+
+
+def count_arena_bytes(graph: LoweredGraph) -> int:
+    """Return the memory that a graph's intermediate values take."""
+    return plan_memory(make_schedule(graph)).arena_bytes
 
 
 def _choose_targets(

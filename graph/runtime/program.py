@@ -36,6 +36,25 @@ class _Step(NamedTuple):
     is_fence: bool = False
 
 
+class _Loops(NamedTuple):
+    """A call of consecutive compiled loops, with the node of each and the program's values."""
+
+    tasks: TaskList
+    nodes: Sequence[Operation]
+    values: Mapping[Output, Array]
+
+    def __call__(self) -> None:
+        self.tasks.run()
+        self.check()
+
+    def check(self) -> None:
+        """If a loop refused its input, have its node's NumPy kernel raise the reason."""
+        if (failed := self.tasks.find_failed()) is not None:
+            node = self.nodes[failed]
+            evaluate(node, [self.values[value] for value in node.inputs])
+            raise AssertionError(f"the task of {node} refused what its kernel takes")
+
+
 class Program:
     """Runs the forward and backward passes of a lowered graph.
 
@@ -173,7 +192,7 @@ class Program:
         else:
             self._arrays[name] = self._values[value]
 
-    def _make_task_list(self, steps: Sequence[_Step]) -> Callable[[], None]:
+    def _make_task_list(self, steps: Sequence[_Step]) -> _Loops:
         """Make consecutive loops one call, in which each waits only for those that it must."""
         loops = [step.action for step in steps if isinstance(step.action, ParallelFor)]
         nodes = [step.node for step in steps if step.node is not None]
@@ -190,18 +209,27 @@ class Program:
                 wait -= 1
             waits.append(wait)
         first_update = next((i for i, step in enumerate(steps) if step.is_fence), len(steps))
-        tasks = TaskList(loops, waits, self._threads, first_update)
-        values = self._values
-
-        def run() -> None:
-            if (failed := tasks.run()) is not None:
-                evaluate(nodes[failed], [values[value] for value in nodes[failed].inputs])
-                raise AssertionError(f"the task of {nodes[failed]} refused what its kernel takes")
-
-        return run
+        return _Loops(TaskList(loops, waits, self._threads, first_update), nodes, self._values)
 
     def _list_spans(self, values: Sequence[Output]) -> list[tuple[int, int]]:
         return [np.lib.array_utils.byte_bounds(self._values[value]) for value in values]
+
+
+def merge_passes(
+    passes: Sequence[Sequence[Callable[[], object]]], threads: int
+) -> list[Callable[[], object]]:
+    """Return calls that run passes of programs which share no memory, a thread to each.
+
+    The programs have one thread. Their Python calls take turns on the caller's.
+    """
+    calls: list[Callable[[], object]] = []
+    for turn in itertools.zip_longest(*passes):
+        calls += [call for call in turn if call and not isinstance(call, _Loops)]
+        if loops := [call for call in turn if isinstance(call, _Loops)]:
+            tasks = [call.tasks.as_one_task() for call in loops]
+            calls.append(TaskList(tasks, [0] * len(tasks), threads, len(tasks)).run)
+            calls += [call.check for call in loops]
+    return calls
 
 
 def _overlap(first: Sequence[tuple[int, int]], second: Sequence[tuple[int, int]]) -> bool:

@@ -1,23 +1,19 @@
 """Turning a table's values into a network's inputs, by statistics of all the training rows."""
 
 import functools
-import math
-import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
-from fractions import Fraction
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
-from ...accumulators.exact import ExactSums
-from ...core.cpu.jit import Array, Floats, Floats2, Ints
+from ...core.cpu.intrinsics import pointer, select
+from ...core.cpu.jit import Array, Floats, Floats2, Floats32, Ints, Out, kernel
 from ...graph.ir.types import TensorType
 from ...objectives import find_objective
 from ...tables.schema.kinds import Kind
-from ...tables.schema.schema import Feature, Schema, non_null_schema
-from ...tables.shards.shard import ShardCache
+from ...tables.schema.schema import Schema, non_null_schema
+from .moments import Moments, compute_mean_and_deviation, list_row_features
 
 #: The names of the graph's inputs. A tensor column's has its position among the features.
 NUMBERS, CODES, TIMES, TENSOR = (f"input:{x}" for x in ("numbers", "codes", "times", "tensor"))
@@ -27,74 +23,11 @@ RAW, LENGTH = "input:raw", "input:length"
 LABEL, WEIGHT, OFFSET, HELD_OUT = (f"input:{x}" for x in ("label", "weight", "offset", "held out"))
 #: No training row is this many deviations from the mean. A later one is clipped to it.
 MAX_DEVIATIONS = 1e6
-_CELLS_IN_CACHE = 1 << 15
+#: The rows that are standardised at a time.
+_TILE = 64
 
 #: A row per feature, and then one for each label.
 SCALING_SCHEMA = non_null_schema(center=pa.float64(), scale=pa.float64(), has_missing=pa.bool_())
-
-
-@dataclass(frozen=True)
-class Moments:
-    """One shard's exact sums for each feature, and then for each label and for the weight."""
-
-    n_present: Ints
-    n_missing: Ints
-    #: Terms whose exact total is each column's sum of values and of squares: (terms, columns, 2).
-    sums: Array
-
-
-def _list_row_features(features: Sequence[Feature]) -> Ints:
-    """Return the feature of each row of a streamed block. A tensor has a row per element."""
-    return np.repeat(np.arange(len(features)), [feature.size for feature in features])
-
-
-def measure_moments(data: ShardCache, schema: Schema) -> Moments:
-    """Sum the columns of one rank's training rows."""
-    shard = data.shards["train"]
-    targets = shard.read_targets(schema.target)
-    labels, weights = targets.labels, targets.weights
-    if (offsets := targets.offsets) is not None:
-        offsets = offsets if len(offsets) == len(labels) else offsets[:1]
-        link_function = find_objective(schema.target.objective).link_function
-        labels = link_function.remove_offsets(labels, offsets)
-    n_columns = len(schema.features) + len(labels) + 1
-    counts, sums = np.zeros((2, n_columns), np.int64), ExactSums(2)
-    lock = threading.Lock()
-
-    def add(row_features: Ints, values: Floats2) -> None:
-        block_sums, is_missing = ExactSums(2), np.isnan(values)
-        step = max(1, _CELLS_IN_CACHE // len(values))
-        for start in range(0, values.shape[1], step):
-            x = np.nan_to_num(values[:, start : start + step].T, nan=0.0, posinf=0.0, neginf=0.0)
-            slots = np.tile(row_features.astype(np.uint32), len(x))
-            for terms in _list_terms(x.ravel()):
-                block_sums.add(n_columns, slots, terms)
-        with lock:
-            sums.merge(n_columns, np.arange(n_columns, dtype=np.uint32), block_sums)
-            np.add.at(counts[1], row_features, n_missing := is_missing.sum(1))
-            np.add.at(counts[0], row_features, values.shape[1] - n_missing)
-
-    positions = np.flatnonzero([f.vocabulary is None and not f.dtype for f in schema.features])
-    if numeric := [schema.features[i] for i in positions]:
-        row_features = positions[_list_row_features(numeric)]
-        shard.stream(numeric, lambda _, values: add(row_features, values), finite=True)
-    for column, values in enumerate((*labels, weights), len(schema.features)):
-        if values is not None and len(values):
-            add(np.array([column]), values[None])
-    terms = sums.expand(n_columns) if counts.any() else [np.zeros((n_columns, 2))]
-    return Moments(counts[0], counts[1], np.array(terms))
-
-
-def _list_terms(x: Floats) -> list[Floats2]:
-    """Return (value, square) pairs. A second array has what rounding took from the squares."""
-    square = x * x
-    terms = [np.column_stack([x, square])]
-    scaled = x * (2.0**27 + 1)
-    high = scaled - (scaled - x)  # The first 26 bits, whose products are exact.
-    if (low := x - high).any():
-        lost = ((high * high - square) + 2 * high * low) + low * low
-        terms.append(np.column_stack([np.zeros_like(x), lost]))
-    return terms
 
 
 class Scaling:
@@ -144,7 +77,7 @@ class Scaling:
         n_present = np.sum([shard.n_present for shard in shards], axis=0).tolist()
         n_missing = np.sum([shard.n_missing for shard in shards], axis=0)
         sums = np.concatenate([shard.sums for shard in shards])
-        pairs = [_compute_mean_and_deviation(n, sums[:, i]) for i, n in enumerate(n_present[:-1])]
+        pairs = [compute_mean_and_deviation(n, sums[:, i]) for i, n in enumerate(n_present[:-1])]
         link_function = find_objective(schema.target.objective).link_function
         for i in range(len(schema.features), len(pairs)):
             pairs[i] = link_function.choose_score_scaling(*pairs[i]) if scales_label else (0.0, 1.0)
@@ -156,8 +89,10 @@ class Scaling:
             raise ValueError("its scaling is not valid")
 
     @functools.cached_property
-    def _row_features(self) -> Ints:
-        return _list_row_features(self.schema.features)
+    def _by_row(self) -> tuple[Floats, Floats]:
+        """The center and the scale of each row of a streamed block."""
+        features = list_row_features(self.schema.features)
+        return self.centers[features], self.scales[features]
 
     def encode(self, values: Floats2) -> dict[str, Array]:
         """Return the inputs for a streamed block."""
@@ -169,25 +104,22 @@ class Scaling:
                 inputs[f"{LENGTH}{i}"], flat = is_inside.sum(1), np.where(is_inside, flat, 0)
             with np.errstate(over="ignore"):
                 inputs[f"{RAW}{i}"] = flat.astype(feature.dtype).reshape(len(flat), *feature.shape)
-        is_all_raw = len(self.raw) == len(self.schema.features)
-        return inputs | self._standardize(values[:0] if is_all_raw else values)
-
-    def _standardize(self, values: Floats2) -> dict[str, Array]:
-        n_rows, first_rows = values.shape[1], self._first_rows
+        values, n_numbers = np.ascontiguousarray(values), len(self.numbers)
+        numbers = self._standardize(values, first_rows[self.numbers], self.types[NUMBERS].size)
+        numbers[:, n_numbers:] = np.isnan(values[first_rows[self.flagged]]).T
         codes = np.nan_to_num(values[first_rows[self.categories]].T + 1, nan=0.0).astype(np.int32)
-        is_missing = np.isnan(values)
-        by_row = self._row_features[: len(values)], None
-        with np.errstate(over="ignore"):
-            scaled = (values - self.centers[by_row]) / self.scales[by_row]
-        rows = np.clip(scaled, -MAX_DEVIATIONS, MAX_DEVIATIONS, out=scaled).astype(np.float32)
-        rows[is_missing] = 0
-        numbers = rows[first_rows[self.numbers]], is_missing[first_rows[self.flagged]]
-        inputs = {NUMBERS: np.concatenate(numbers).T, CODES: codes}
-        inputs[TIMES] = np.nan_to_num(values[first_rows[self.times]].T, nan=0.0)
+        times = np.nan_to_num(values[first_rows[self.times]].T, nan=0.0)
         for i in self.tensors:
-            flat = rows[first_rows[i] : first_rows[i + 1]].T
-            inputs[f"{TENSOR}{i}"] = flat.reshape(n_rows, *self.schema.features[i].shape)
-        return inputs
+            rows, shape = np.arange(first_rows[i], first_rows[i + 1]), self.schema.features[i].shape
+            flat = self._standardize(values, rows, len(rows))
+            inputs[f"{TENSOR}{i}"] = flat.reshape(len(flat), *shape)
+        return inputs | {NUMBERS: numbers, CODES: codes, TIMES: times}
+
+    def _standardize(self, values: Floats2, rows: Ints, width: int) -> Array:
+        """Return a matrix of this width, whose first columns are these rows of a block, scaled."""
+        out, tile = np.empty((values.shape[1], width), np.float32), np.empty(_TILE, np.float32)
+        _standardize(values, rows, *self._by_row, tile, out.reshape(-1), width)
+        return out
 
     def scale_values(self, position: int, values: Floats) -> Array:
         """Return one feature's values as `encode` scales them."""
@@ -206,15 +138,20 @@ class Scaling:
         return wide * self.label_scales[:, None] + self.label_centers[:, None]
 
 
-def _compute_mean_and_deviation(count: int, terms: Array) -> tuple[float, float]:
-    """Return the mean and the standard deviation, which is taken as 1 for equal values."""
-    total, squares = (sum(map(Fraction, column.tolist()), Fraction()) for column in terms.T)
-    mean = total / max(count, 1)
-    return float(mean), math.sqrt(max(squares / max(count, 1) - mean * mean, Fraction())) or 1.0
-
-
-def find_mean_weight(shards: Sequence[Moments]) -> float | None:
-    """Return the mean of the rows' weights, or None if they have none."""
-    count = sum(int(shard.n_present[-1]) for shard in shards)
-    terms = np.concatenate([shard.sums[:, -1] for shard in shards])
-    return _compute_mean_and_deviation(count, terms)[0] if count else None
+@kernel
+def _standardize(
+    values: Floats2, rows: Ints, centers: Floats, scales: Floats, tile: Out[Floats32],
+    out: Out[Floats32], width: int,
+) -> None:  # fmt: skip
+    """Write these rows of `values`, scaled, as the first columns of the flat matrix `out`."""
+    n = values.shape[1]
+    for start in range(0, n, len(tile)):
+        count = min(len(tile), n - start)
+        for j, row in enumerate(rows):
+            source, center, scale = pointer(values, row * n + start), centers[row], scales[row]
+            for i in range(count):
+                x = min(max((source[i] - center) / scale, -MAX_DEVIATIONS), MAX_DEVIATIONS)
+                tile[i] = select(source[i] == source[i], x, 0.0)
+            target = pointer(out, start * width + j)
+            for i in range(count):
+                target[i * width] = tile[i]

@@ -13,8 +13,7 @@ from ...graph.ir.node import walk_from
 from ...graph.partition.placement import count_bytes, estimate_work
 from ...graph.runtime.communication import CommunicationOp, Send
 from ...graph.runtime.lowered import LoweredGraph
-from ...graph.runtime.memory import plan_memory
-from ...graph.runtime.schedule import make_schedule
+from ...graph.runtime.memory import count_arena_bytes
 from ..settings import MLP, NetworkSettings, TabularNet
 from .pipeline import count_in_flight
 from .plan import GRADIENT, IDS, Plan
@@ -73,7 +72,7 @@ def check_plan_fits(plan: Plan, settings: NetworkSettings, worker_limit: int) ->
     for rank in range(plan.grid.size):
         needs = _describe_worker(plan, rank, parts)["memory_bytes"]
         scoring = plan.stages[rank % plan.grid.n_stages].scoring
-        needs["activations"] = max(needs["activations"], _count_arena_bytes(scoring))
+        needs["activations"] = max(needs["activations"], count_arena_bytes(scoring))
         needs["rows"] *= current_limit() is None
         remedy = remedies.get(max(needs, key=needs.get), shrink)
         check_memory(sum(needs.values()), "a worker of this network", remedy, worker_limit)
@@ -83,10 +82,6 @@ def check_plan_fits(plan: Plan, settings: NetworkSettings, worker_limit: int) ->
 def _list_full_parts(plan: Plan) -> list[LoweredGraph]:
     """Return each stage's training graph for the largest micro-batch."""
     return [stage.training[max(stage.training)] for stage in plan.stages.values()]
-
-
-def _count_arena_bytes(part: LoweredGraph) -> int:
-    return plan_memory(make_schedule(part)).arena_bytes
 
 
 def _list_ops(part: LoweredGraph) -> list[Any]:
@@ -119,7 +114,7 @@ def _describe_worker(plan: Plan, rank: int, parts: Sequence[LoweredGraph]) -> di
             "weights": _FLOAT_BYTES * n_copies * sum(p.size for p in layout.parameters),
             "gradients": _FLOAT_BYTES * n_buffers * layout.size,
             "optimizer": _FLOAT_BYTES * n_states * (updated + sum(t.size for t in layout.tables)),
-            "activations": _count_arena_bytes(part) * count_in_flight(plan.schedules[rank]),
+            "activations": count_arena_bytes(part) * count_in_flight(plan.schedules[rank]),
             "rows": row_bytes * (starts[micro_batches.stop] - starts[micro_batches.start]),
         },
         "sent_bytes": {

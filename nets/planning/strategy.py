@@ -23,8 +23,9 @@ from ...graph.runtime.lowered import LoweredGraph
 from ...tables.schema.schema import Schema
 from ...tables.shards.shard import OnWorkers, ShardCache
 from ..lr_schedules import Cosine
+from ..model.moments import find_mean_weight, measure_moments
 from ..model.network import TrainedNetwork, weights_from_table
-from ..model.scaling import Scaling, find_mean_weight, measure_moments
+from ..model.scaling import Scaling
 from ..settings import Network, NetworkSettings, TabularNet, store_settings
 from ..torch_module import TorchModule
 from ..training.snapshots import BEST, FRAGMENT_SCHEMA

@@ -144,7 +144,9 @@ def distribute_rows(
             replica = other // grid.n_stages
             chosen = slice(None) if grid.n_replicas == 1 else np.flatnonzero(replicas == replica)
             with np.errstate(over="ignore"):
-                block = {n: fields[n][chosen].astype(t.dtype) for n, t in wanted[other].items()}
+                block = {
+                    n: np.asarray(fields[n][chosen], t.dtype) for n, t in wanted[other].items()
+                }
             block[_POSITION] = positions[chosen] - bounds[replica]
             if other == rank:
                 store(block)
@@ -153,6 +155,7 @@ def distribute_rows(
                     outboxes[other].append(block)
 
     features, unseen = plan.scaling.schema.features, Counter[str]()
+    checks = not shuffle or bool(plan.scaling.raw)  # `measure_moments` has checked the others.
     names = [_POSITION, *sorted({name for fields in wanted for name in fields})]
     step = most_rows = max(1, int(sizes.max()))
     if (limit := current_limit()) and exchange.size > 1:  # The outboxes must fit in memory.
@@ -161,7 +164,7 @@ def distribute_rows(
         part = None if step >= most_rows else np.zeros(shard.n_rows, bool)
         if part is not None:
             part[first : first + step] = True
-        unseen += shard.stream(features, functools.partial(route, first), part, finite=True)
+        unseen += shard.stream(features, functools.partial(route, first), part, finite=checks)
         while exchange.max(np.array([any(outboxes)]))[0]:
             sent = list(map(_take_message, outboxes))
             arrived = [exchange.all_to_all([m.get(n, np.empty(0)) for m in sent]) for n in names]
@@ -186,21 +189,31 @@ def _take_message(outbox: list[dict[str, Array]]) -> dict[str, Array]:
 def permute(key: int, size: int, numbers: range) -> Ints:
     """Return where a permutation of `range(size)` sends each of these numbers, each alone."""
     out = np.empty(len(numbers), np.int64)
-    _permute(key, size, max(1, (size - 1).bit_length() + 1 >> 1), numbers.start, out)
+    half_bits = max(1, (size - 1).bit_length() + 1 >> 1)
+    table = np.empty(_ROUNDS << half_bits if len(out) > 1 << half_bits else 0, np.int64)
+    _permute(key, size, half_bits, numbers.start, table, out)
     return out
 
 
 @kernel
-def _permute(key: int, size: int, half_bits: int, start: int, out: Out[Ints]) -> None:
-    """A Feistel network permutes a power of 4. It is applied again until it lands in range."""
+def _permute(
+    key: int, size: int, half_bits: int, start: int, table: Out[Ints], out: Out[Ints]
+) -> None:
+    """A Feistel network permutes a power of 4. It is applied again until it lands in range.
+
+    The hashes are looked up in `table`, unless that is empty: for a few numbers it would not pay.
+    """
     mask = (1 << half_bits) - 1
+    for i in range(len(table)):
+        table[i] = hash64(key, i)
     for i in range(len(out)):
         number = start + i
         while True:
             left, right = number >> half_bits, number & mask
             for turn in range(_ROUNDS):
-                noise = int(np.int64(hash64(key, right * _ROUNDS + turn))) & mask
-                left, right = right, left ^ noise
+                at = right * _ROUNDS + turn
+                noise = table[at] if len(table) else np.int64(hash64(key, at))
+                left, right = right, left ^ (int(noise) & mask)
             number = left << half_bits | right
             if number < size:
                 break

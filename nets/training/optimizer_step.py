@@ -28,7 +28,7 @@ class OptimizerStep:
         self.n_states = optimizer.n_states
         self._scalars: dict[str, Array] = {beta: np.zeros(()) for beta in optimizer.betas}
         self._scalars["scale"] = np.ones((), np.float32)
-        self._rate = 0.0
+        self._schedule, self._rate = optimizer.rate, 0.0
         #: For each style that is in use, the update and its learning rate.
         self._styles: dict[Style, tuple[graph.Symbol, Array]] = {}
 
@@ -51,7 +51,7 @@ class OptimizerStep:
     def begin_step(self, step: int) -> None:
         """Set the learning rate and the powers of the betas, for a step counted from 0."""
         plan, optimizer = self._plan, self._plan.settings.optimizer
-        rate = optimizer.rate.at(step, plan.batching.steps_per_epoch, plan.horizon)
+        rate = self._schedule.at(step, plan.batching.steps_per_epoch, plan.horizon)
         self._rate = rate
         for style, (_, own_rate) in self._styles.items():
             own_rate[...] = rate * style.rate_factor

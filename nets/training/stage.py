@@ -29,6 +29,11 @@ class BoundGraph(NamedTuple):
     #: The inputs among the arrays.
     inputs: _Arrays
 
+    def load(self, rows: ReplicaRows, indices: Ints) -> None:
+        """Copy these rows into the inputs."""
+        for name, array in self.inputs.items():
+            rows.fields[name].take(indices, 0, array, "clip")
+
 
 class Stage:
     """Runs one pipeline stage's passes. Each micro-batch in flight has a workspace to itself."""
@@ -60,17 +65,23 @@ class Stage:
         """Return a program that has these rows as its inputs, and will write into `grads`."""
         workspace = self._workspaces[micro_batch % len(self._workspaces)]
         if (key := (len(indices), id(workspace), id(grads))) not in self._programs:
-            targets = {GRADIENT + name: g for name, g in self.plan.layout.view(grads).items()}
-            self._programs[key] = self._bind(self.graphs[len(indices)], workspace, targets)
-        for name, array in self._programs[key].inputs.items():
-            rows.fields[name].take(indices, 0, array, "clip")
+            self._programs[key] = self.bind(len(indices), workspace, grads, self._threads)
+        self._programs[key].load(rows, indices)
         return self._programs[key]
 
-    def forward(self, bound: BoundGraph, micro_batch: int, step: int) -> float:
-        """Run a forward pass. Return the rows' weighted loss, or 0 if another stage has that."""
+    def bind(self, n_rows: int, workspace: Workspace, grads: Array, threads: int) -> BoundGraph:
+        """Compile the training graph for a micro-batch of this size, to write into `grads`."""
+        targets = {GRADIENT + name: g for name, g in self.plan.layout.view(grads).items()}
+        return self._bind(self.graphs[n_rows], workspace, targets, threads)
+
+    def set_random_keys(self, bound: BoundGraph, micro_batch: int, step: int) -> None:
         for name, stream in bound.program.random_keys.items():
             key = derive_key(self._seed, "random key", step, micro_batch, stream)
             bound.arrays[name][...] = key
+
+    def forward(self, bound: BoundGraph, micro_batch: int, step: int) -> float:
+        """Run a forward pass. Return the rows' weighted loss, or 0 if another stage has that."""
+        self.set_random_keys(bound, micro_batch, step)
         self.transport.first_tag = tag_values(micro_batch)
         bound.program.run(is_backward=False)
         return float(bound.arrays.get(LOSS, 0.0))
@@ -85,7 +96,8 @@ class Stage:
 
         Also return the rows' losses, if the plan scores those. Only one stage has any rows.
         """
-        self._scoring = self._scoring or self._bind(self.plan.scoring, self._workspaces[0], {})
+        if self._scoring is None:
+            self._scoring = self._bind(self.plan.scoring, self._workspaces[0], {}, self._threads)
         bound, self.transport.stamp = self._scoring, stamp
         has_scores, n_outputs = SCORES in bound.arrays, self._scaling.schema.target.n_outputs
         width = bound.arrays[SCORES].shape[1] if has_scores else n_outputs + self._scores_loss
@@ -102,11 +114,13 @@ class Stage:
         )
         return np.array([*members]), scores[:, width:].astype(np.float64).ravel()
 
-    def _bind(self, part: LoweredGraph, workspace: Workspace, targets: _Arrays) -> BoundGraph:
+    def _bind(
+        self, part: LoweredGraph, workspace: Workspace, targets: _Arrays, threads: int
+    ) -> BoundGraph:
         arrays = {**self.parameters, **targets, LOSS_SCALE: self.loss_scale}
         values = part.list_variables() | part.forward.writes | part.backward.writes
         for name in values.keys() - arrays.keys():
             arrays[name] = allocate(values[name].type.sizes, values[name].type.dtype)
-        program = Program(part, arrays, workspace, self._threads)
+        program = Program(part, arrays, workspace, threads)
         program.transport = self.transport
         return BoundGraph(program, arrays, {n: arrays[n] for n in self._input_names & arrays})

@@ -12,10 +12,12 @@ from ...core.cpu.jit import Ints
 from ...core.errors import TrainingError
 from ...core.group import Group
 from ...core.hashing import derive_key
-from ..planning.plan import Plan
+from ..planning.grid import Grid
+from ..planning.plan import LOSS, Plan
 from .data_loader import ReplicaRows, permute
 from .grad_reducer import GradientReducer
 from .optimizer_step import OptimizerStep
+from .parallel_passes import ParallelPasses, suits_parallel_passes
 from .row_pages import RowPages
 from .snapshots import WEIGHTS, Fragment
 from .sparse_embeddings import SparseTables
@@ -35,7 +37,15 @@ class StepRunner:
         layout, ranks = self.stage.plan.layout, grid.list_stage_ranks(stage)
         self._buckets = range(len(layout.buckets))
         self._optimizer = optimizer = OptimizerStep(plan, threads)
-        self._reducer = GradientReducer(layout, self.stage.flat, grid, group, optimizer)
+        self._parallel: ParallelPasses | None = None
+        if suits_parallel_passes(plan, threads):  # They sum into the reducer's only buffer.
+            self._reducer = GradientReducer(
+                layout, self.stage.flat, Grid(1, 1, 1), group, optimizer
+            )
+            total = self._reducer.targets[0]
+            self._parallel = ParallelPasses(self.stage, grid.n_micro_batches, total, threads)
+        else:
+            self._reducer = GradientReducer(layout, self.stage.flat, grid, group, optimizer)
         styles = dict.fromkeys(table.style for table in layout.tables)
         self._sparse = [
             SparseTables(self.stage, ranks, group, optimizer, style, SPARSE_TAG + 2 * i)
@@ -60,10 +70,30 @@ class StepRunner:
 
         Return each micro-batch's summed loss, which is 0 on all stages but one.
         """
-        stage, reducer, loss_scale, losses = self.stage, self._reducer, 1 / batch_size, []
+        self.stage.transport.stamp, self.stage.loss_scale[...] = stamp, 1 / batch_size
+        run_passes = self._run_in_parallel if self._parallel else self._run_schedule
+        losses = run_passes(step, rows, picks, 1 / batch_size)
+        self._update(step, stamp)
+        return losses
+
+    def _run_in_parallel(
+        self, step: int, rows: ReplicaRows, picks: Mapping[int, Ints], loss_scale: float
+    ) -> list[float]:
+        assert self._parallel is not None
+        graphs = self._parallel.forward(step, rows, picks).values()
+        losses = [self._check_loss(float(bound.arrays[LOSS]), step) for bound in graphs]
+        self._parallel.backward(loss_scale)
+        for bound in graphs:
+            for tables in self._sparse:
+                tables.add(bound.arrays)
+        return losses
+
+    def _run_schedule(
+        self, step: int, rows: ReplicaRows, picks: Mapping[int, Ints], loss_scale: float
+    ) -> list[float]:
+        stage, reducer, losses = self.stage, self._reducer, []
         in_flight: dict[int, BoundGraph] = {}
-        stage.transport.stamp, stage.loss_scale[...] = stamp, loss_scale
-        reducer.begin(stamp)
+        reducer.begin(stage.transport.stamp)
         for is_backward, micro_batch in self._plan.schedules[self._group.rank]:
             indices = picks[micro_batch]
             if not len(indices):
@@ -77,11 +107,14 @@ class StepRunner:
             else:
                 gradients = reducer.targets[micro_batch]
                 in_flight[micro_batch] = stage.load(micro_batch, rows, indices, gradients)
-                losses.append(stage.forward(in_flight[micro_batch], micro_batch, step))
-                if not math.isfinite(losses[-1]):
-                    raise self._diverged(f"the loss is {losses[-1]}", step)
-        self._update(step, stamp)
+                loss = stage.forward(in_flight[micro_batch], micro_batch, step)
+                losses.append(self._check_loss(loss, step))
         return losses
+
+    def _check_loss(self, loss: float, step: int) -> float:
+        if not math.isfinite(loss):
+            raise self._diverged(f"the loss is {loss}", step)
+        return loss
 
     def list_fragments(self, *, to_save: bool) -> list[Fragment]:
         """Return all the state that this worker holds, or that part which no other one saves."""
@@ -102,13 +135,14 @@ class StepRunner:
         self._optimizer.begin_step(step)
         for tables in sparse:
             tables.reduce(stamp)
+        collect = (lambda _: None) if self._parallel else reducer.collect
         if max_norm is not None:
             for bucket in self._buckets:
-                reducer.collect(bucket)
+                collect(bucket)
             self._optimizer.clip(self._find_norm(step, stamp), max_norm)
         for bucket in self._buckets:
             if max_norm is None:
-                reducer.collect(bucket)
+                collect(bucket)
             reducer.apply(bucket)
         for tables in sparse:
             tables.apply()

@@ -1,7 +1,9 @@
 """What a network makes of a table, of its settings and of a user's function."""
 
+import math
 import pickle
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
@@ -163,3 +165,18 @@ def test_a_saved_network_of_format_1_opens_whole():
     assert model.fingerprint.startswith("3c501b81306b8249")
     assert (model.settings.hidden, model.classes) == ((4,), ["low", "mid", "top"])
     assert model.evaluate(TABLE) == pytest.approx(model.metrics, 1e-5)
+
+
+def test_means_and_deviations_are_exact_over_any_range_of_sizes():
+    rng, n_rows = np.random.default_rng(0), 2500
+    sizes = [10.0 ** rng.integers(-100, 99, n_rows), 1, 1e-30, 1e9]
+    x = np.column_stack([rng.normal(size=n_rows) * size for size in sizes] * 40)
+    x[:, 3] += 1e22
+    x[::7, 1] = np.nan
+    model = fit(x, rng.normal(size=n_rows), sf.MLP(hidden=(2,), epochs=0))
+    features = model.inspect()["features"]
+    for i in 0, 1, 2, 3, 156:
+        values = [Fraction(value) for value in x[:, i] if not np.isnan(value)]
+        mean = sum(values) / len(values)
+        deviation = math.sqrt(sum((value - mean) ** 2 for value in values) / len(values))
+        assert (features[i]["center"], features[i]["scale"]) == (float(mean), deviation)

@@ -1,5 +1,6 @@
 """One fingerprint on every grid of replicas and stages."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import stampflow as sf
 import stampflow.graph as sg
+from stampflow.nets.training.parallel_passes import ParallelPasses
 from stampflow.nets.training.stage import Stage
 from support import BUSY_MLP, fit, for_label, make_table, write
 
@@ -43,6 +45,32 @@ def test_dropout_batch_norm_embeddings_clipping_and_weights(grid, link):
     spread = on_grid(TABLE, "grade", BUSY_MLP, *grid, weight="w", link=link)
     assert (spread.fingerprint, spread.metrics) == (alone.fingerprint, alone.metrics)
     assert alone.evaluate(TABLE) == alone.metrics
+
+
+@pytest.mark.parametrize(("n_rows", "micro_batches", "threads"), [(900, 6, 3), (101, 4, 2)])
+def test_a_thread_to_each_micro_batch(monkeypatch, n_rows, micro_batches, threads):
+    """With 101 rows, the last batch leaves three micro-batches empty."""
+    steps, backward = [], ParallelPasses.backward
+    monkeypatch.setattr(ParallelPasses, "backward", lambda *args: steps.append(backward(*args)))
+    table, settings = TABLE[:n_rows], replace(BUSY_MLP, batch_size=100, micro_batches=micro_batches)
+    alone = fit(table, "grade", settings, weight="w", threads=1)
+    assert not steps
+    parallel = fit(table, "grade", settings, weight="w", threads=threads)
+    assert len(steps) == parallel.inspect()["steps"]
+    assert (parallel.fingerprint, parallel.history) == (alone.fingerprint, alone.history)
+
+
+def test_a_micro_batch_on_its_own_thread_refuses_what_any_would():
+    def build(inputs):
+        return sf.nets.dense(sf.nets.embedding(inputs["id"], 50, 4), 1)
+
+    table = {"id": np.arange(51), "y": np.linspace(0, 1, 51)}
+    settings = sf.Network(build, raw=["id"], batch_size=64, micro_batches=2)
+    with pytest.raises(sf.StampflowError) as alone:
+        fit(table, "y", settings, threads=1)
+    with pytest.raises(type(alone.value), match=re.escape(str(alone.value))):
+        fit(table, "y", settings, threads=2)
+    assert "50" in str(alone.value)
 
 
 def test_what_matters_changes_the_fingerprint():
