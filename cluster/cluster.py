@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import secrets
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -77,6 +78,8 @@ class Cluster:
         max_retries = check_integer("max_retries", max_retries, 0)
         spares = check_flag("spares", spares) and max_retries > 0
         check_choice("link", link, ("auto", *REMOTE_LINKS))
+        if link == "shared_memory" and sys.platform != "linux":
+            raise SettingError('link="shared_memory" needs Linux; "auto" uses TCP here')
         self._devices = _check_devices(device, self._n_workers)
         ports = None if ports is None else _check_ports(ports)
         if not (tls := check_flag("tls", tls)) and tls_dir is not None:
