@@ -1,15 +1,13 @@
-"""A trained model: prediction, evaluation, explanation, saving, exporting and loading."""
+"""`Model`, which is what users see of a trained model, and its saved file."""
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import io
 import json
 import math
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,28 +19,21 @@ from .cluster.datasets import DatasetHandle
 from .cluster.loading import evaluate_model
 from .cluster.recovery import Recovery
 from .core.archive import Archive, decode_archive, encode_archive, read_archive, write_archive
-from .core.checks import check_choice, check_device, check_integer, number
-from .core.cpu.jit import Array, Floats2, announcing_compiles
-from .core.cpu.threads import ThreadPool, resolve_threads
-from .core.errors import ArchiveError, SettingError, UnknownOpError, warn
-from .core.files import as_archive_error, check_writable, write_atomically
+from .core.cpu.jit import Array, Floats2
+from .core.errors import ArchiveError, SettingError, UnknownOpError
 from .core.public import public
 from .core.settings import to_json_values
 from .core.tensors import hash_table
-from .dataset import borrow_dataset, choose_cluster, unwrap_table
+from .dataset import borrow_dataset, choose_cluster
+from .exporting import export_model
 from .objectives.registry import check_stored_target, find_objective
+from .predictor import Predictor, open_features, open_table, warn_of_unseen
 from .progress import ProgressLogger, say, to_json
-from .running import borrow_workers, check_runs_on
-from .tables.few_rows import FewRowsReader
-from .tables.index import Scanner
-from .tables.matching import index_for_scoring
-from .tables.schema.schema import OWN_LOSS, ClassLabel, Schema, describe_unseen
+from .running import borrow_workers
+from .tables.schema.schema import OWN_LOSS, ClassLabel, Schema
 from .tables.schema.serialization import restore_schema, store_schema
-from .tables.shards.shard import Shard
 from .tables.table_spec import TableSpec
-from .tables.trained_model import TrainedModel, score_shard
-from .trees.devices import place_model
-from .trees.model.ensemble import Ensemble
+from .tables.trained_model import TrainedModel
 from .trees.model.explainer import Explainer
 
 _Result = TypeVar("_Result")
@@ -70,8 +61,7 @@ class Model:
         self._packed, self._family = PackedModel(schema, learned), find_family(learned.family)
         self._link_function = find_objective(self.objective).link_function
         self._explainer: Explainer | None = None
-        self._shorter: tuple[int, Model] | None = None
-        self._on_gpus: dict[str, Model] = {}
+        self._predictor = Predictor(schema, learned, settings)
 
     @property
     def objective(self) -> str:
@@ -149,10 +139,11 @@ class Model:
         trees of that many are used. `output` names another output or an inner layer of a network.
         `device="cuda"` scores with trees on a GPU.
         """
+        predictor = self._predictor.keep_rounds(rounds).to_device(device)
         if output is not None or self.objective == OWN_LOSS:
             name = ".prediction" if output is None else output
-            return self._cut(rounds)._place(device)._compute_output(data, name, offset, threads)
-        predictions = self._predict(data, offset, threads, rounds, device)
+            return predictor.compute_output(data, name, offset, threads)
+        predictions = self._link_function.inverse(predictor.score(data, offset, threads))
         if self.classes is None:
             return _by_rows(predictions)
         return np.asarray(self._classes[predictions.argmax(axis=0)])
@@ -174,7 +165,8 @@ class Model:
         """Return probabilities of shape (rows, classes), in the order of `classes`."""
         if self.classes is None:
             raise SettingError(f"a {self.objective} model has no probabilities; use predict")
-        return _by_rows(self._predict(data, offset, threads, rounds, device))
+        scores = self._predictor.keep_rounds(rounds).to_device(device).score(data, offset, threads)
+        return _by_rows(self._link_function.inverse(scores))
 
     def predict_raw(
         self,
@@ -186,16 +178,10 @@ class Model:
         device: str | None = None,
     ) -> Array:
         """Return the scores, before any sigmoid, softmax, `exp` or sorting of quantiles."""
-        model = self._cut(rounds)._place(device)
+        predictor = self._predictor.keep_rounds(rounds).to_device(device)
         if "" in getattr(self._learned, "outputs", ()) and not self._schema.offsets:
-            return model._compute_output(data, "", offset, threads)
-        return _by_rows(model._score_table(data, offset, threads))
-
-    def _compute_output(self, data: Any, name: str, offset: Any, threads: int | None) -> Array:
-        network, schema = self._packed.select_output(name, offset)
-        with _thread_pool(1) as pool:  # The graph has the threads.
-            shard, _ = _open(unwrap_table(data, None).data, None, schema, pool)
-            return _report_unseen(*network.compute(name, shard, resolve_threads(threads)))
+            return predictor.compute_output(data, "", offset, threads)
+        return _by_rows(predictor.score(data, offset, threads))
 
     def to_torch(self, module: _Result) -> _Result:
         """Write the weights and buffers into a module like the one imported, and return it."""
@@ -256,9 +242,8 @@ class Model:
         The last is the bias, which includes any offset.
         """
         explainer = self._get_explainer("explain")
-        with _thread_pool(threads) as pool:
-            shard, offsets = _open(data, offset, self._schema, pool)
-            values = _report_unseen(*explainer.explain(shard, pool))
+        with open_table(data, offset, self._schema, threads) as (shard, offsets, pool):
+            values = warn_of_unseen(*explainer.explain(shard, pool))
             if offsets:
                 values[:, :, -1] += shard.read_offsets(offsets).T
         return values if values.shape[1] > 1 else values[:, 0]
@@ -266,10 +251,8 @@ class Model:
     def leaf_indices(self, data: Any, *, threads: int | None = None) -> Array:
         """Return int32 (rows, trees): the node in which each row ends, as `dump` numbers it."""
         explainer = self._get_explainer("leaf_indices")
-        schema = dataclasses.replace(self._schema, offsets=())
-        with _thread_pool(threads) as pool:
-            shard, _ = _open(unwrap_table(data, None).data, None, schema, pool)
-            return _report_unseen(*explainer.find_leaves(shard, pool))
+        with open_features(data, self._schema, threads) as (shard, pool):
+            return warn_of_unseen(*explainer.find_leaves(shard, pool))
 
     def dump(self, tree: int = 0) -> str:
         """Return one tree as text, with a line per node."""
@@ -322,37 +305,8 @@ class Model:
         rounds its input to float32, would predict otherwise for more than the share `tolerance` of
         the training rows.
         """
-        check_choice("format", format, ("onnx", "xgboost"))
-        tolerance = number(zero=True, high=1)("tolerance", tolerance)
-        check_writable(path)
-        if os.fspath(path).lower().endswith(".ubj"):
-            raise SettingError(f"XGBoost would read {path} as UBJSON; end the name in .json")
-        attributes = {"stampflow_fingerprint": self.fingerprint}
-        if self.classes:
-            attributes["stampflow_classes"] = json.dumps(self.classes)
-        if format == "onnx":
-            parts = self._to_onnx(attributes)
-        else:
-            parts = self._family.to_xgboost(
-                self._learned, self._schema, self._settings, attributes, tolerance
-            )
-        with as_archive_error(f"write {path}"), write_atomically(path) as file:
-            file.writelines(parts)
-
-    def _to_onnx(self, attributes: dict[str, str]) -> Iterable[bytes]:
-        try:
-            from .core.onnx_graph import OnnxGraph
-        except ModuleNotFoundError as error:
-            raise SettingError(
-                f"the format 'onnx' needs the package {error.name}: pip install 'stampflow[onnx]'"
-            ) from error
-        from .tables.to_onnx import OnnxTable
-
-        graph = OnnxGraph()
-        table = OnnxTable(graph, self._schema)
-        scores = self._family.add_to_onnx(self._learned, self._schema, graph, table)
-        table.add_outputs(scores, self._link_function.inverse_in_onnx)
-        return [graph.encode(attributes)]
+        parts = self._schema, self._learned, self._settings, self.fingerprint
+        export_model(*parts, path, format, tolerance)
 
     def _to_archive(self) -> Archive:
         schema, tables = store_schema(self._schema)
@@ -364,70 +318,6 @@ class Model:
             "run": json.loads(to_json(self._run)),
         }
         return Archive("model", info, tables | self._learned.store())
-
-    def _predict(
-        self, data: Any, offset: Any, threads: int | None, rounds: int | None, device: str | None
-    ) -> Floats2:
-        model = self._cut(rounds)._place(device)
-        return self._link_function.inverse(model._score_table(data, offset, threads))
-
-    def _cut(self, rounds: int | None) -> "Model":
-        """Return the model of the first rounds. The last one that was asked for is kept."""
-        if rounds is None:
-            return self
-        if not isinstance(self._learned, Ensemble):
-            raise SettingError(f"rounds is for BoostedTrees, not {type(self._settings).__name__}")
-        rounds = check_integer("rounds", rounds, 0, self._learned.n_rounds)
-        if (kept := self._shorter) is None or kept[0] != rounds:
-            learned = self._learned.keep_rounds(rounds)
-            kept = self._shorter = rounds, Model(self._schema, learned, self._settings, {})
-        return kept[1]
-
-    def _place(self, device: str | None) -> "Model":
-        """Return the model that scores on this device. It lives as long as this one."""
-        if device is None or check_device(device) == "cpu":
-            return self
-        if device not in self._on_gpus:
-            from .actors.devices import open_device
-
-            check_runs_on(self._settings, device)
-            open_device(device)
-            learned = place_model(self._learned, device)
-            self._on_gpus[device] = Model(self._schema, learned, self._settings, {})
-        return self._on_gpus[device]
-
-    @functools.cached_property
-    def _few_rows(self) -> FewRowsReader:
-        return FewRowsReader(self._schema)
-
-    @functools.cached_property
-    def _default_threads(self) -> int:
-        """Counting the CPUs takes longer than predicting a row."""
-        return resolve_threads(None)
-
-    def _read_features(self, data: Any, threads: int | None) -> Floats2:
-        """Return (features, rows) numbers, with codes for categories and NaN for missing."""
-        schema = dataclasses.replace(self._schema, offsets=())
-        with _thread_pool(threads) as pool:
-            shard, _ = _open(unwrap_table(data, None).data, None, schema, pool)
-            values = np.empty((len(schema.features), shard.n_rows))
-
-            def store(start: int, block: Floats2) -> None:
-                values[:, start : start + block.shape[1]] = block
-
-            shard.stream(schema.features, store)
-        return values
-
-    def _score_table(self, data: Any, offset: Any, threads: int | None) -> Floats2:
-        if offset is None and (few := self._few_rows.read(data)) is not None:
-            values, unseen = few
-            threads = self._default_threads if threads is None else resolve_threads(threads)
-            if isinstance(self._learned, Ensemble):
-                return _report_unseen(self._learned.score_on(values, threads), unseen)
-            return _report_unseen(self._learned.score(values), unseen)
-        with _thread_pool(threads) as pool:
-            shard, offsets = _open(data, offset, self._schema, pool)
-            return _report_unseen(*score_shard(self._learned, self._schema, shard, offsets))
 
     def _store_settings(self) -> dict[str, Any]:
         return dict(to_json_values(self._family.store_settings(self._settings)))
@@ -455,26 +345,8 @@ class Model:
         )
 
 
-def _open(data: Any, offset: Any, schema: Schema, pool: ThreadPool) -> tuple[Shard, Sequence[str]]:
-    """Return a table to predict, and the names of its offsets."""
-    index, offsets = index_for_scoring(unwrap_table(data, offset), schema, Scanner(pool.map))
-    return Shard(index.shard(0, 1), pool), offsets
-
-
-def _report_unseen(result: Array, unseen: Counter[str] | None) -> Array:
-    if unseen:
-        warn(describe_unseen(unseen))
-    return result
-
-
 def _by_rows(values: Floats2) -> Array:
     return np.ascontiguousarray(values.T if len(values) > 1 else values[0])
-
-
-@contextlib.contextmanager
-def _thread_pool(threads: int | None) -> Iterator[ThreadPool]:
-    with announcing_compiles(say), ThreadPool(resolve_threads(threads)) as pool:
-        yield pool
 
 
 def load(path: str | os.PathLike[str]) -> Model:

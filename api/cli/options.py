@@ -13,10 +13,11 @@ import typer
 from ..core.errors import SettingError
 from ..core.files import check_writable
 from ..tables.formats.read_options import Files
-from .flags import parse_flags, spell_flag
+from .flags import flag, parse_flags, spell_flag
 
 if TYPE_CHECKING:
     from ..cluster import Cluster
+    from ..tables.table_spec import ColumnNames
 
 #: The values of those flags of a group that were given. See `with_flags`.
 Flags: TypeAlias = dict[str, Any]
@@ -28,6 +29,33 @@ def option(text: str, panel: str | None = None, metavar: str | None = None, **mo
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Data = Annotated[list[str], typer.Argument(help="Files, folders, globs or URIs of a table.")]
+Quiet = Annotated[bool, typer.Option("--quiet", help="Show no progress.")]
+Log = Annotated[Path | None, option("Append events as JSON Lines.", metavar="FILE")]
+Threads = Annotated[int | None, option("Threads per process. By default, the CPUs granted.")]
+Device = Annotated[
+    str | None, option("cuda or cuda:N, for trees on a GPU. Workers take cuda, or a list.")
+]
+DropMissing = Annotated[
+    bool, typer.Option("--drop-missing-labels", help="Leave out and count rows with no label.")
+]
+
+#: The keywords of `Cluster`, without and with those for the links between workers.
+WORKER_FLAGS = {
+    "workers": flag(int, "Run on this many Ray actors.", "Cluster"),
+    "address": flag(str, "Join the Ray at host:port.", "Cluster"),
+    "timeout_s": flag(float, "Seconds until a silent worker is lost.", "Cluster", default=30),
+    "start_timeout_s": flag(float, "Seconds to wait for an autoscaler.", "Cluster", default=600),
+    "min_workers": flag(int, "Go on with as few as this.", "Cluster", default=1),
+    "max_retries": flag(int, "Failures in a row to recover from.", "Cluster", default=5),
+}
+CLUSTER_FLAGS = WORKER_FLAGS | {
+    "spares": flag(bool, "Keep a spare worker on each node.", "Cluster", default="spares"),
+    "link": flag(str, "Or shared_memory, tcp, flight.", "Cluster", default="auto"),
+    "ports": flag(str, "For links between hosts. By default, any.", "Cluster", "FIRST-LAST"),
+    "tls": flag(bool, "Encrypt links between hosts.", "Cluster", default="tls"),
+    "tls_dir": flag(Path, "Your own certificates for them.", "Cluster", "DIR"),
+}
 
 
 def with_flags(**groups: Mapping[str, Any]) -> Callable[[_Command], _Command]:
@@ -61,6 +89,13 @@ def with_flags(**groups: Mapping[str, Any]) -> Callable[[_Command], _Command]:
 def to_table(paths: list[str], reading: Flags) -> list[Any]:
     """Return the table that these paths make, with the options of `Files` that were given."""
     return [Files(paths, **parse_flags(reading))] if reading else paths
+
+
+def to_column_names(columns: list[str] | None) -> "ColumnNames | None":
+    """Return a repeated flag's values, marked as names so that they are not taken for an array."""
+    from ..tables.table_spec import ColumnNames
+
+    return ColumnNames(columns) if columns else None
 
 
 def start_cluster(

@@ -18,7 +18,7 @@ def explain(model: Model, data: Any, *, offset: Any = None, threads: int | None 
     numbers, with codes for categories, and its `display_data` has their names.
     """
     shares = model.explain(data, offset=offset, threads=threads)
-    numbers = model._read_features(data, threads).T
+    numbers = model._predictor.read_features(data, threads).T
     shown = numbers.astype(object)
     for i, feature in enumerate(model._schema.features):
         if feature.vocabulary is not None:

@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from ...core.cpu.spill import find_temporary_folder
 from ...core.tensors import table_from_buffer
 from ..formats.chunks import ChunkInfo, Columns, FileChunk
 from ..formats.csv import CsvChunk
-from ..index import InspectTask, Piece
+from ..index import InspectTask, Piece, Scanner
 from .batch import Batch
 
 
@@ -113,6 +113,20 @@ class Spool:
         if len(table):
             self.write(Block(chunk, start, start + len(table)), table)
         return start + len(table)
+
+
+@dataclass(frozen=True)
+class SpoolingScanner(Scanner):
+    """Indexes a table in this process, and keeps what it parses in `spool`.
+
+    That saves the third pass over a CSV file that had to be cut. A sole chunk is parsed again,
+    which takes less time than writing it.
+    """
+
+    spool: Spool = field(default_factory=Spool)
+
+    def inspect(self, tasks: Sequence[InspectTask]) -> list[ChunkInfo]:
+        return self.map(self.spool.inspect if len(tasks) > 1 else InspectTask.run, tasks)
 
 
 def _close_quietly(file: BinaryIO) -> None:

@@ -11,6 +11,7 @@ import pytest
 
 import stampflow as sf
 from stampflow.cli import app as cli
+from stampflow.cli import training_commands
 from support import BUSY_MLP, REPOSITORY, SAMPLED, fit, for_label, make_table, run_python, write
 
 TABLE, VALID = (for_label(make_table(900, seed), "grade", weighted=True) for seed in (0, 1))
@@ -85,7 +86,7 @@ def test_a_terminal_gets_a_bar_with_the_metric_and_quiet_gets_nothing(run, monke
 
 
 def test_every_keyword_is_a_flag_with_the_same_default():
-    flags = inspect.signature(cli.train).parameters
+    flags = inspect.signature(training_commands.train).parameters
     for field in (*dataclasses.fields(sf.BoostedTrees), *dataclasses.fields(sf.MLP)):
         shown = flags[field.name].annotation.__metadata__[0].show_default
         is_plain = isinstance(field.default, int | float | str) and field.default is not False

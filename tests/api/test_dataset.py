@@ -90,8 +90,9 @@ def test_no_call_makes_more_than_two_passes(count_passes, tmp_path, name, worker
     assert count_passes(path) < most
     sf.cross_validate(path, "high", settings, folds=2, **keywords)
     assert count_passes(path) < most
-    model.evaluate(path)
-    assert count_passes(path) < most
+    for method in model.evaluate, model.predict, model.explain:
+        method(path)
+        assert count_passes(path) < most
     sf.train(path, "high", sf.MLP(hidden=(4,), epochs=1, batch_size=2000), **keywords)
     assert count_passes(path) < most
 

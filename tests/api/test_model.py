@@ -182,8 +182,8 @@ def test_a_few_rows_of_an_array_get_the_scores_that_they_have_in_a_table(setting
     labels = np.where(x[:, 0] > x[:, 1], "up", "down")
     x[::4, 1] = np.nan
     model = fit(x, labels, settings)
-    assert model._few_rows.read(x) is None
+    assert model._predictor.few_rows.read(x) is None
     for rows in (slice(1), slice(3, 40, 2)):
-        assert model._few_rows.read(x[rows]) is not None
+        assert model._predictor.few_rows.read(x[rows]) is not None
         np.testing.assert_array_equal(model.predict_proba(x[rows]), model.predict_proba(x)[rows])
         np.testing.assert_array_equal(model.predict(x[rows]), model.predict(x)[rows])

@@ -180,7 +180,7 @@ def test_short_columns_that_are_parsed_together_read_as_each_does_alone(tmp_path
         with ThreadPool(1) as pool:
             index = index_table(open_sources(path, pool.map), list(columns), Scanner(pool.map))
         model = sf.train(path, "y", sf.BoostedTrees(rounds=0), quiet=True)
-        values = model._read_features(path, 1)
+        values = model._predictor.read_features(path, 1)
         results.append((index.stats, model.fingerprint, values.tobytes()))
         with pytest.raises(sf.DataError, match="column 'c1', row 41: 'x' is not a number"):
             model.predict(bad)

@@ -44,16 +44,17 @@ def observe(model, data, *, is_short):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if not is_short:
-            patch.setattr(model._few_rows, "read", lambda data: None)
+            patch.setattr(model._predictor.few_rows, "read", lambda data: None)
         try:
-            values = model._few_rows.read(data)[0] if is_short else model._read_features(data, 1)
+            reader = model._predictor
+            values = reader.few_rows.read(data)[0] if is_short else reader.read_features(data, 1)
             return model.predict(data).tobytes(), values.tobytes(), [str(w.message) for w in caught]
         except sf.StampflowError as error:
             return str(error)
 
 
 def is_taken(model, data):
-    if model._few_rows.read(data) is None:
+    if model._predictor.few_rows.read(data) is None:
         return False
     assert observe(model, data, is_short=True) == observe(model, data, is_short=False), data
     return True
