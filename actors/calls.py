@@ -46,7 +46,7 @@ def raise_root_cause(outcomes: list[Any]) -> list[Any]:
 
 @contextlib.contextmanager
 def holding(lock: "threading.Lock | threading.RLock", complaint: str) -> Iterator[None]:
-    """Hold a lock that keeps calls apart. If it is not free in time, raise the complaint."""
+    """Hold a lock for the block. If it is not free in time, raise `ClusterError(complaint)`."""
     if not lock.acquire(timeout=STEP_DEADLINE_S):
         raise ClusterError(complaint)
     try:

@@ -1,4 +1,4 @@
-"""Opening a GPU: before its first use in a process, it must give the CPU's bits."""
+"""Checking, before a process first uses a GPU, that it trains the same trees as the CPU."""
 
 import functools
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`LinkedGroup`: the implementation of `core.group.Group`."""
+"""Sending and receiving stamped arrays between the ranks of a job."""
 
 import time
 from collections.abc import Mapping, Sequence

@@ -161,7 +161,7 @@ class Job:
         spool_pieces(pieces, self._state.tables[table].spool, self._exchange, self._pool)
 
     def reuse_shard(self, shard_id: ShardId) -> int | None:
-        """Take up a shard that an earlier job or attempt left, and return its number of rows."""
+        """Reuse the shard of an earlier job or attempt. Return its rows, or None if it is gone."""
         shards = self._state.tables[shard_id.table].shards
         key, shard = shards.get(shard_id.use, (None, None))
         if shard is None or key != self._make_key(shard_id):
@@ -238,7 +238,7 @@ class Job:
     def read_keys(
         self, table: TableId, pieces: Sequence[Piece], column: Column, allows_missing: bool
     ) -> list[Array]:
-        """Return what a split goes by, for each of these pieces."""
+        """Return, for each piece, the values of the column that the rows are split by."""
         read = functools.partial(read_keys, column=column, allows_missing=allows_missing)
         return self._pool.map(read, map(self._state.tables[table].spool.redirect, pieces))
 
@@ -250,7 +250,7 @@ class Job:
         columns: TargetColumns,
         rows: RowSplit,
     ) -> tuple[Ints, Floats2]:
-        """Return the positions and the scores of all those rows of these pieces that are chosen."""
+        """Return the positions and the scores of the rows of these pieces that `rows` keeps."""
         shard = Shard(list(map(self._state.tables[table].spool.redirect, pieces)), self._pool)
         positions = shard.keep(rows, columns.query)
         return positions, score_shard(packed.model, packed.schema, shard, columns.offsets)[0]

@@ -1,4 +1,4 @@
-"""A worker's part in predicting a table: from its spans to the rows of a file of predictions."""
+"""A worker's part in predicting a table: scoring runs of rows, and encoding them for a file."""
 
 import math
 from collections import Counter

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from .actors.families import find_family
 from .cluster import Cluster
-from .cluster.loading import DataLoader, LoadedData, read_batch
+from .cluster.loading import LoadedData, TableLoader, read_batch
 from .cluster.stepping import StepDriver
 from .cluster.worker_group import JobProxy
 from .core.checks import check_integer
@@ -148,7 +148,7 @@ class Trainer:
             borrow_workers(None, 1, logger.say, limits_libraries=False) as local,
             local.job() as job,
         ):
-            loader = DataLoader(data, self._settings, logger, initial)
+            loader = TableLoader(data, self._settings, logger, initial)
             loaded, self._strategy = loader.load_for(job, functools.partial(self._plan, job))
         self._schema = loaded.schema
         driver = StepDriver(self._workers, logger, self._strategy, self._schema, self._horizon)

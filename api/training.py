@@ -12,7 +12,7 @@ from .actors.families import Settings, find_family
 from .cluster import Cluster
 from .cluster.checkpoints import Checkpoints
 from .cluster.driver import Callback, Driver, JobSpec
-from .cluster.loading import DataLoader, LoadedData, TrainingData
+from .cluster.loading import LoadedData, TableLoader, TrainingData
 from .core.checks import check_integer
 from .core.cpu.ahead import compiling_ahead
 from .core.cpu.spill import MemoryLimit, spilling
@@ -239,5 +239,5 @@ def plan(
             n_rows = loaded.label_stats["train"].n_rows
             return NetworkStrategy(settings, None, loaded.schema, n_rows, job.on_workers, logger)
 
-        _, strategy = DataLoader(data, settings, logger).load_for(job, make_strategy)
+        _, strategy = TableLoader(data, settings, logger).load_for(job, make_strategy)
         return strategy.describe(n_workers)

@@ -1,4 +1,4 @@
-"""A job's commits in a folder on any file system, from which the same job can go on."""
+"""Checkpoints: a job's commits, saved in a folder on any file system, so that it can resume."""
 
 import contextlib
 import functools

@@ -35,7 +35,7 @@ from .worker_group import JobProxy, WorkerGroup
 
 @dataclass(frozen=True, eq=False)
 class TableView:
-    """A table as one model reads it. It is enough to give any workers their shards."""
+    """A table's index and columns as one model reads them, from which workers load shards."""
 
     id: TableId
     index: TableIndex
@@ -96,7 +96,7 @@ def _spool_table(job: JobProxy, table: TableId, index: TableIndex) -> None:
 
 
 class DatasetHandle:
-    """A table that is read at most once for each way in which models read it.
+    """The driver's record of a `Dataset`. It is read once for each way in which models read it.
 
     The workers keep its rows until `close` is called or it is garbage. Nothing is read before a
     job needs it, and it can serve any workers: those that lack their rows read them.

@@ -22,7 +22,7 @@ from ..tables.schema.schema import Schema, describe_unseen
 from ..tables.trained_model import TrainedModel
 from .checkpoints import CheckpointFolderError, Checkpoints
 from .history import find_best_step, tabulate_history
-from .loading import DataLoader, LoadedData, TrainingData
+from .loading import LoadedData, TableLoader, TrainingData
 from .preflight import check_arithmetic, open_devices
 from .recovery import Recovery
 from .stragglers import StragglerWatch
@@ -66,6 +66,8 @@ class JobSpec:
 
 
 class TrainResult(NamedTuple):
+    """The model that a job trained, and the record of its training."""
+
     schema: Schema
     model: TrainedModel
     #: What the model records of its training, as JSON values.
@@ -75,9 +77,14 @@ class TrainResult(NamedTuple):
     scored: Sequence[Scored]
 
 
+def choose_window_s(commit_bytes: int) -> float:
+    """Return how long to train between two commits of this size."""
+    return max(_WINDOW_S, commit_bytes / _COMMIT_BYTES_PER_S)
+
+
 def next_window(last: Window, seconds: float, n_steps: int, commit_bytes: int = 0) -> Window:
     """Return the window that follows one which took `seconds`."""
-    length, wanted_s = last.stop - last.start, max(_WINDOW_S, commit_bytes / _COMMIT_BYTES_PER_S)
+    length, wanted_s = last.stop - last.start, choose_window_s(commit_bytes)
     fitting = max(1, min(int(length * wanted_s / max(seconds, 1e-9)), _WINDOW_GROWTH * length))
     return replace(last, start=last.stop, stop=min(n_steps, last.stop + fitting))
 
@@ -96,7 +103,7 @@ class Driver:
         self._workers, self._logger, self._spec = workers, logger, spec
         self._checkpoints, self._checkpoint_every = checkpoints, checkpoint_every
         self._recovery = Recovery(workers, logger)
-        self._loader = DataLoader(spec.data, spec.settings, logger, spec.initial)
+        self._loader = TableLoader(spec.data, spec.settings, logger, spec.initial)
         self._strategy: TrainingStrategy | None = None
         #: The last commit. It is replaced whole, so an interrupt never finds half of one.
         self._state: State | None = None
@@ -280,7 +287,7 @@ class Driver:
             moved = sum(c.learned.table.nbytes for c in commits if c.learned)
             window = next_window(window, seconds, min(due, strategy.n_steps), moved)
             goes_on = window.start < window.stop and not state.stopped
-            if goes_on and (pool.has_replacement() or pool.has_notice()):
+            if goes_on and (pool.has_replacement() or pool.is_draining()):
                 self._save()  # The driver's node may be about to go too.
                 return False
         return True

@@ -1,4 +1,4 @@
-"""What a model records of its validation tables, from the points that were committed."""
+"""Turning a job's validation metrics into the model's `history` and its best round."""
 
 import math
 from collections.abc import Callable, Sequence

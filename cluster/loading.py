@@ -94,7 +94,7 @@ class LoadedData:
 
 
 @dataclass
-class DataLoader:
+class TableLoader:
     """Gives the workers their shards, at the start of each attempt at a training job."""
 
     data: TrainingData
@@ -165,10 +165,7 @@ class DataLoader:
             schema = adopt_roles(initial, view.columns)
             columns, model = _columns_for(view.columns, schema), self.initial and self.initial.model
             if isinstance(model, Ensemble) and self._schema is None:
-                counted = (Column(f.name, f.kind) for f in schema.features if f.kind.is_categorical)
-                stats = loader.load(
-                    "train", view, replace(columns, categorical=tuple(counted)), rows
-                )
+                stats = loader.load("train", view, _with_categories(columns, schema), rows)
                 schema, model = add_categories(schema, model, stats)
                 self.initial = PackedModel(replace(initial, features=schema.features), model)
             else:
@@ -206,10 +203,7 @@ class DataLoader:
         def scan(schema: Schema) -> LabelStats:
             keep_order = rows is None or train.table.has_arrays
             view = train.view_by_schema(job, schema, _name_table("train"), keep_order=keep_order)
-            counted = tuple(
-                Column(f.name, f.kind) for f in schema.features if f.kind.is_categorical
-            )
-            return loader.load("train", view, replace(view.columns, categorical=counted), rows)
+            return loader.load("train", view, _with_categories(view.columns, schema), rows)
 
         settings, n_classes = self.settings, self._n_raw_classes
         if isinstance(settings, Network) and (n_classes or needs_raw_schema(settings, opened)):
@@ -246,6 +240,12 @@ def _columns_for(columns: TargetColumns, schema: Schema) -> TargetColumns:
     return replace(columns, categorical=(), label_range=label_range, target=target)
 
 
+def _with_categories(columns: TargetColumns, schema: Schema) -> TargetColumns:
+    """Return the target columns with a schema's categorical features, which a scan then counts."""
+    counted = (Column(f.name, f.kind) for f in schema.features if f.kind.is_categorical)
+    return replace(columns, categorical=tuple(counted))
+
+
 def read_batch(table: TableSpec, schema: Schema, pool: ThreadPool) -> Shard:
     """Return a small table as one shard in this process, with its labels read and checked."""
     index, columns = index_for_schema(table, schema, Scanner(pool.map), "the batch")
@@ -262,9 +262,16 @@ class _ShardLoader:
         self.label_stats: dict[str, LabelStats] = {}
 
     def load(
-        self, use: str, view: TableView, columns: TargetColumns, rows: RowSplit | None = None
+        self,
+        use: str,
+        view: TableView,
+        columns: TargetColumns,
+        rows: RowSplit | None = None,
+        *,
+        drops: bool = False,
     ) -> LabelStats:
-        columns = replace(columns, drop_missing_labels=self._drops, rows=rows)
+        """Load a table's shards. `drops` is that table's own `drop_missing_labels`."""
+        columns = replace(columns, drop_missing_labels=self._drops or drops, rows=rows)
         stats = self.label_stats[use] = view.load(self._job, use, columns, _name_table(use))
         name = _name_table(use) + (" (the rows chosen for it)" if rows else "")
         for warning in (*view.index.list_encoding_warnings(), *stats.check(name)):
@@ -277,8 +284,8 @@ class _ShardLoader:
         dataset.attach(self._job)
         keep_order = None if rows is None else dataset.table.has_arrays  # As for training.
         view = dataset.view_by_schema(self._job, schema, _name_table(use), keep_order=keep_order)
-        self._drops |= dataset.table.drop_missing_labels
-        self.load(use, view, _columns_for(view.columns, schema), rows)
+        columns = _columns_for(view.columns, schema)
+        self.load(use, view, columns, rows, drops=dataset.table.drop_missing_labels)
         return view
 
 

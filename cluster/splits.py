@@ -1,4 +1,4 @@
-"""Settling a split that goes by a column: stratified, by groups, or by time."""
+"""Choosing the rows of a split that depends on a column: stratified, by groups or by time."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The driver of a network whose batches the user brings, one at a time.
+"""The driver of a `Trainer`, which takes one step on each batch that the user gives it.
 
 It keeps the last commit and the batches since. After a failure it starts the workers from that
 commit, and gives them those batches again.
@@ -19,19 +19,18 @@ from ..nets.model.network import TrainedNetwork
 from ..nets.planning.strategy import NetworkStrategy
 from ..nets.training.batch_learner import BatchPlan, deal_batch
 from ..tables.schema.schema import Schema
+from .driver import choose_window_s
 from .preflight import check_arithmetic
 from .recovery import Recovery
 from .worker_group import JobProxy, WorkerGroup
 
 _Result = TypeVar("_Result")
-#: A commit follows a second of steps, or one for each this many bytes that it moves.
-_COMMIT_BYTES_PER_S = 8 << 20
-#: It comes sooner if the batches that are kept grow to this size.
+#: A commit comes early if the batches that are kept grow to this size.
 _MOST_KEPT_BYTES = 256 << 20
 
 
 class StepDriver:
-    """Holds the workers until `close`. A step that raises has changed nothing."""
+    """Sends batches to the workers, which it holds until `close`. A failed step changes nothing."""
 
     def __init__(
         self,
@@ -55,7 +54,7 @@ class StepDriver:
     def step(self, fields: Mapping[str, Array]) -> float:
         """Take a step on these inputs of the network, and return their mean loss."""
         before, n_kept = self._state, len(self._kept)
-        wanted_s = max(1.0, self._strategy.n_bytes / _COMMIT_BYTES_PER_S)
+        wanted_s = choose_window_s(self._strategy.n_bytes)
         saves = self._kept_s > wanted_s or self._kept_bytes > _MOST_KEPT_BYTES
         step, began = before.progress.step + n_kept, time.monotonic()
         commits = self._retry(lambda job: self._run(job, step, fields, saves))

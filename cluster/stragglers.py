@@ -1,4 +1,4 @@
-"""Naming a worker for which the others keep waiting."""
+"""Detecting and reporting a straggler: a worker that the others keep waiting for."""
 
 from collections.abc import Sequence
 

@@ -41,8 +41,8 @@ class WorkerPool:
         """Whether a replacement is ready."""
         return False
 
-    def has_notice(self) -> bool:
-        """Whether `find_leaving` would find any. It is cheap, and may be a moment late."""
+    def is_draining(self) -> bool:
+        """Whether a worker's node is being drained. It is cheap, and may be a moment late."""
         return False
 
     def find_leaving(self) -> Mapping[int, str]:

@@ -1,4 +1,4 @@
-"""Networks as a `ModelFamily`."""
+"""How the API, the driver and the workers train, restore and export a network."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn

@@ -1,4 +1,4 @@
-"""How a parameter starts. Draws are hashes of a key, so they are the same on every machine."""
+"""Initializers of parameters. Their draws are hashes, and so are the same on every machine."""
 
 import json
 import math

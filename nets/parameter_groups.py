@@ -9,8 +9,8 @@ from ..core.checks import number
 from ..core.errors import SettingError, list_choices
 
 
-class Style(NamedTuple):
-    """How the optimizer treats a parameter. With None, its own decay holds."""
+class ParameterOptions(NamedTuple):
+    """A parameter's multiple of the learning rate, and its weight decay or None for the usual."""
 
     rate_factor: float = 1.0
     weight_decay: float | None = None
@@ -36,9 +36,9 @@ class ParameterGroup:
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, number(zero=True)(name, value))
 
-    def find_style(self, usual_rate: float) -> Style:
+    def find_options(self, usual_rate: float) -> ParameterOptions:
         factor = 1.0 if self.learning_rate is None else self.learning_rate / usual_rate
-        return Style(factor, self.weight_decay)
+        return ParameterOptions(factor, self.weight_decay)
 
 
 def check_names(keyword: str, value: Any) -> tuple[str, ...]:

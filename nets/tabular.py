@@ -81,7 +81,7 @@ class _Columns:
             (self.many if count > _FEW_CATEGORIES else self.few).append((ids, count))
 
     def add_category(self, ids: Symbol, counts: Ints) -> None:
-        """A category of one row counts as new, so that the id of a new one is trained too."""
+        """Add a categorical column. A category seen once gets the id of new ones, to train it."""
         size = int((counts > 1).sum()) + 1
         ids = graph.where(ids < size, ids, 0)
         (self.many if len(counts) > _FEW_CATEGORIES else self.few).append((ids, size))

@@ -52,12 +52,12 @@ class TorchModule:
         )
         return tuple(dict.fromkeys(names))
 
-    def list_idle(self) -> list[str]:
+    def list_eval_submodules(self) -> list[str]:
         """Return the outermost submodules that stay in evaluation mode while it trains."""
-        from ..graph.interop.torch.exporting import find_idle
+        from ..graph.interop.torch.exporting import find_eval_submodules
 
-        idle = find_idle(self._module)
-        return [name for name in idle if name.rpartition(".")[0] not in idle]
+        names = find_eval_submodules(self._module)
+        return [name for name in names if name.rpartition(".")[0] not in names]
 
     def try_on(self, features: Sequence["Feature"]) -> tuple[int, ...]:
         """Return the shape of one row's output, given these columns."""
@@ -90,9 +90,8 @@ class TorchModule:
         outputs = import_module(call, [*map(read, self._inputs), *labels], is_sparse=is_sparse)
         if OUTPUT not in outputs:
             raise GraphError("the module's output does not depend on its inputs")
-        return {"": outputs.pop(OUTPUT)} | {
-            n: x for n, x in outputs.items() if n != LOSS
-        }, outputs.get(LOSS)
+        main, loss = outputs.pop(OUTPUT), outputs.pop(LOSS, None)
+        return {"": main} | outputs, loss
 
     def _describe_call(
         self, features: Sequence["Feature"], labels: Sequence["TensorType"] | None
@@ -117,6 +116,12 @@ class TorchModule:
         flat = [i for i, (_, part) in parts.items() if part == "flat"]
         offsets = {i: by_name[name].size for i, (name, part) in parts.items() if part == "offsets"}
         return Call(self._module, self._keywords, types, labels or (), loss, flat, offsets)
+
+
+def find_torch_module(settings: object) -> TorchModule | None:
+    """Return the module that a network's settings were made from by `from_torch`, if any."""
+    fn = getattr(settings, "fn", None)
+    return fn if isinstance(fn, TorchModule) else None
 
 
 def _split(entry: str) -> tuple[str, str]:

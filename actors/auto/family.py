@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class AutoStrategy:
-    """The `TrainingStrategy` of `Auto`. The ranks decide everything, and it keeps their results."""
+    """The driver's side of an `Auto` job. It keeps the results, and the ranks decide the rest."""
 
     unit, period, only_appends = "step", 1, True
     empty = RESULT_SCHEMA.empty_table()

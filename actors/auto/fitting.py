@@ -19,7 +19,7 @@ from .features.shards import DerivedShard, MemoryShard, read_values
 
 @dataclass(frozen=True)
 class Recipe:
-    """A model to fit: its features, and its family's settings but for the objective."""
+    """A candidate model: its features and its settings. The objective is the job's."""
 
     name: str
     formulas: tuple[Formula, ...]

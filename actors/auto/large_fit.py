@@ -1,4 +1,4 @@
-"""The one fit of trees, by all ranks together, to a table that is larger than its sample."""
+"""`Auto`'s final fit to a table that it searched on a sample. All ranks train it together."""
 
 import math
 from collections.abc import Sequence

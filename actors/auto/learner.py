@@ -25,7 +25,7 @@ from .settings import Auto
 
 
 class AutoLearner:
-    """The `Learner` of `Auto`. A step is a stage of the search, the refits, or some rounds."""
+    """Runs one rank's tasks. A step is a stage of the search, the refits, or some rounds."""
 
     def __init__(
         self, settings: Auto, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume

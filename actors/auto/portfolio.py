@@ -9,6 +9,8 @@ _LEAST_SAMPLE_ROWS = 1 << 13
 
 @dataclass(frozen=True)
 class Portfolio:
+    """The candidate models and the budgets of one effort."""
+
     #: Settings of trees, by name. Features are chosen with the first.
     shapes: Mapping[str, Mapping[str, Any]]
     #: Settings of `TabularNet`, by name.

@@ -112,6 +112,13 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
+def start_daemon(name: str, function: Callable[..., None], *arguments: Any) -> threading.Thread:
+    """Call a function on a new thread, which does not keep the process alive."""
+    thread = threading.Thread(target=function, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
 class MessageQueue:
     """A bounded queue that can be closed. What was put before that can still be read."""
 

@@ -13,18 +13,27 @@ a large message nor a full inbox holds them up.
 """
 
 import contextlib
+import functools
 import hmac
 import struct
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import flight
 
 from ...core.cpu.threads import STEP_DEADLINE_S
-from .channel import Channel, Message, MessageQueue, QueueChannel, TransportConfig, UnreachableError
+from .channel import (
+    Channel,
+    Message,
+    MessageQueue,
+    QueueChannel,
+    TransportConfig,
+    UnreachableError,
+    start_daemon,
+)
 from .hangup import hang_up
 from .heartbeat import Silence, choose_interval_s
 
@@ -36,17 +45,12 @@ _CLOSE_DEADLINE_S = 2.0
 _CANCEL_DEADLINE_S = 0.3
 _BEAT = struct.Struct("<d")
 _THREAD_NAME = "stampflow-flight"
+_start_thread = functools.partial(start_daemon, _THREAD_NAME)
 _SCHEMA = pa.schema([pa.field("data", pa.uint8(), False)])
 _STREAM_ERRORS = (OSError, StopIteration, pa.ArrowException)
 
 #: A host and a port, and with TLS, the name in that host's certificate.
 Address = tuple[str, int] | tuple[str, int, str]
-
-
-def _start_thread(function: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=function, args=arguments, name=_THREAD_NAME, daemon=True)
-    thread.start()
-    return thread
 
 
 def _to_uri(config: TransportConfig, host: str, port: int) -> str:

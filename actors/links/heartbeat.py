@@ -1,4 +1,4 @@
-"""Telling a peer that is silent from one that is slow."""
+"""Heartbeats, which tell a peer that is frozen or cut off from one that is only slow."""
 
 import threading
 

@@ -1,4 +1,4 @@
-"""Messages on a socket that does not block. Each side can stop at any byte, and go on later."""
+"""Writing and reading messages on a non-blocking socket, as far as it allows at a time."""
 
 import socket
 import ssl

@@ -34,7 +34,7 @@ class TcpTransport:
     def __init__(self, config: TransportConfig, peers: Sequence[int]) -> None:
         self._config, self.remedy, tls = config, config.describe_ports(), config.credentials
         self._contexts = [tls.make_context(is_server=side) for side in (False, True)] if tls else []
-        family = _find_family(config.host)
+        family = _find_address_family(config.host)
         self._listener = config.listen(
             lambda port: socket.create_server((config.host, port), family=family, backlog=4096)
         )
@@ -124,7 +124,9 @@ class TcpTransport:
             self._changed.notify_all()
 
     def _open(self, address: Address, kind: int, timeout_s: float) -> socket.socket:
-        connection = self._prepare(socket.socket(_find_family(address[0])), timeout_s, address)
+        connection = self._prepare(
+            socket.socket(_find_address_family(address[0])), timeout_s, address
+        )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._drop, connection)
             challenge = _receive(connection, 16)
@@ -141,7 +143,7 @@ class TcpTransport:
     def _prepare(
         self, connection: socket.socket, timeout_s: float, callee: Address | None
     ) -> socket.socket:
-        """Make it known to `close`, connect it if it is a caller's, and start any TLS."""
+        """Register a socket for `close`, connect it to `callee` if there is one, and start TLS."""
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.settimeout(timeout_s)
         if self._contexts:
@@ -194,7 +196,7 @@ class TcpTransport:
             self._connections.clear()
 
 
-def _find_family(host: str) -> socket.AddressFamily:
+def _find_address_family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 

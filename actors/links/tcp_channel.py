@@ -5,18 +5,18 @@ no thread is woken for a small message, and no large one is copied. Another thre
 """
 
 import contextlib
+import functools
 import select
 import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import pyarrow as pa
 
 from ...core.group import QUEUE_MESSAGES
-from .channel import Message
+from .channel import Message, start_daemon
 from .heartbeat import Silence, describe_silence
 from .streams import Reader, Writer
 
@@ -25,13 +25,7 @@ _BEAT = struct.Struct("<dq")
 CLOSE_DEADLINE_S = 2.0
 #: A wait looks this often for a reason to end.
 POLL_S = 0.05
-_THREAD_NAME = "stampflow-tcp"
-
-
-def start_thread(function: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=function, args=arguments, name=_THREAD_NAME, daemon=True)
-    thread.start()
-    return thread
+start_thread = functools.partial(start_daemon, "stampflow-tcp")
 
 
 def _wait_for(connection: socket.socket, event: int) -> None:
@@ -41,13 +35,13 @@ def _wait_for(connection: socket.socket, event: int) -> None:
 
 
 def hang_up_socket(connection: socket.socket) -> None:
-    """Wake all that wait on it, at both ends. The method of `SSLSocket` would also drop its TLS."""
+    """Shut a socket down, to wake its waiters. `SSLSocket.shutdown` would also drop its TLS."""
     with contextlib.suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 class TcpChannel:
-    """The connections to and from one peer, by their kind."""
+    """A `Channel` over TCP. Each direction has one connection for messages and one for beats."""
 
     def __init__(
         self, outgoing: Sequence[socket.socket], incoming: Sequence[socket.socket]

@@ -1,4 +1,4 @@
-"""Where Ray's notices of dead workers and nodes go."""
+"""Filtering Ray's notices of dead workers and nodes."""
 
 import re
 from typing import Any

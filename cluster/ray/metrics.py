@@ -9,7 +9,7 @@ from ...core.steps import Commit
 
 
 class JobMetrics:
-    """The driver records them all, from the commits."""
+    """Ray's gauges and counters for one cluster. The driver updates them at each commit."""
 
     def __init__(self, cluster: str) -> None:
         own, by_worker = ("cluster",), ("cluster", "rank", "host")

@@ -1,4 +1,4 @@
-"""What Ray knows of nodes that are yet to come, or about to go."""
+"""Asking Ray which nodes are usable or draining, and whether it has an autoscaler."""
 
 import json
 import time

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from ..launch.node_state import token_environment
+
 #: Ray puts Unix sockets under its folder, and their whole path is limited to about 100 bytes.
 _MAX_TEMP_PATH = 16
 
@@ -53,9 +55,7 @@ class PrivateHome:
             "HOME": str(self.path),
             "PYTHONUSERBASE": site.getuserbase(),  # Ray itself may be installed in the real home.
             "RAY_ADDRESS": None,
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": None,
-            "RAY_AUTH_TOKEN_PATH": str(self.path / "token"),
+            **token_environment(self.path / "token"),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "",  # Or a lasting head reports that they are off.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every system, this means loopback only.

@@ -18,6 +18,8 @@ _ANSWER_S = 0.5
 
 @dataclass(frozen=True)
 class Spare:
+    """A worker that has been started and has no rank yet."""
+
     actor: Any
     claims_cpus: bool
 

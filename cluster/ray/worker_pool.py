@@ -134,7 +134,7 @@ class RayWorkerPool(WorkerPool):
     def has_replacement(self) -> bool:
         return self._poll() > len(self._ranks)
 
-    def has_notice(self) -> bool:
+    def is_draining(self) -> bool:
         if time.monotonic() < self._asked_at + _NOTICE_S:
             return False
         self._asked_at = time.monotonic()

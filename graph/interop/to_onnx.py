@@ -130,7 +130,7 @@ def _reduce(ctx: _Context, x: str) -> str:
     return ctx.add(name, x, axes, keepdims=int(ctx.op.keepdims), noop_with_empty_axes=1)
 
 
-def _identity(_site: _Context, x: str) -> str:
+def _identity(_ctx: _Context, x: str) -> str:
     return x
 
 

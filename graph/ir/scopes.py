@@ -33,6 +33,8 @@ SCOPE: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039 - 
 
 
 class ScopeOverride:
+    """A `with` block in which these fields of the current `Scope` have other values."""
+
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
         self._tokens: list[Token[Scope]] = []

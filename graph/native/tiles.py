@@ -1,4 +1,4 @@
-"""Cutting float32 images into square tiles that a small matrix transforms, and putting them back.
+"""The transforms of Winograd's convolution: float32 images into tiles, and tiles into images.
 
 Tiles are (36, images * tiles, channels). A task takes one row of an image's tiles, and turns it so
 that the channels come last, and so fill the vectors.

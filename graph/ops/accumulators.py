@@ -1,4 +1,4 @@
-"""Stamped accumulators as ops. They live by name in the executor's registry."""
+"""Ops that create, add to and flush accumulators, which the executor's registry holds by name."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -40,30 +40,30 @@ class _Reduction(Op):
         """Return a value shaped like the output so that it broadcasts against the input."""
         return y if self.keepdims or self.axis is None else expand_dims(y, self.axis)
 
-    def list_stages(self, sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
+    def list_axis_runs(self, sizes: tuple[int, ...]) -> list[tuple[int, ...]]:
         """Return the runs of adjacent axes that have something to reduce."""
         return _find_runs([i for i in sorted(check_axes(self.axis, len(sizes))) if sizes[i] != 1])
 
 
-class _StagedReduction(_Reduction):
-    """A reduction that can be done in stages, each over adjacent axes."""
+class _CompiledReduction(_Reduction):
+    """A reduction that is compiled as one loop for each run of adjacent axes."""
 
     def expand(self, x: Symbol) -> Symbol | None:
         sizes = x.type.sizes
         if x.type.dtype not in FLOATS:
             return None
-        stages = self.list_stages(sizes)
-        if self.keepdims and stages == [self.axis]:
+        runs = self.list_axis_runs(sizes)
+        if self.keepdims and runs == [self.axis]:
             return None
-        for axes in reversed(stages):
+        for axes in reversed(runs):
             x = apply(replace(self, axis=axes, keepdims=True), x)
         return reshape(x, self.shape(sizes))
 
     def plan(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> Plan:
-        stages = _find_runs(check_axes(self.axis, inputs[0].ndim))
-        if len(stages) != 1:
+        runs = _find_runs(check_axes(self.axis, inputs[0].ndim))
+        if len(runs) != 1:
             return None
-        first, last = stages[0][0], stages[0][-1]
+        first, last = runs[0][0], runs[0][-1]
         return plan_reduction(outputs[0], inputs[0], first, last, is_max=isinstance(self, Max))
 
 
@@ -73,7 +73,7 @@ def _find_runs(axes: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 @register_op("sum")
-class Sum(_StagedReduction):
+class Sum(_CompiledReduction):
     operands = "numbers"
 
     def dtype(self, x: str) -> str:
@@ -88,7 +88,7 @@ class Sum(_StagedReduction):
 
 
 @register_op("max")
-class Max(_StagedReduction):
+class Max(_CompiledReduction):
     operands = "numbers"
 
     def shape(self, x: Shape) -> Shape:
@@ -118,9 +118,9 @@ class Mean(_Reduction):
             return None
         # A power of 2 changes no other bit, and keeps the sum within the range of the terms.
         divisor = count(x, self.axis)
-        if stages := self.list_stages(x.type.sizes):
-            halvings = math.prod(x.type.sizes[i] for axes in stages for i in axes).bit_length()
-            x = apply(HalvedSum(stages[-1][0], stages[-1][-1], halvings), x)
+        if runs := self.list_axis_runs(x.type.sizes):
+            halvings = math.prod(x.type.sizes[i] for axes in runs for i in axes).bit_length()
+            x = apply(HalvedSum(runs[-1][0], runs[-1][-1], halvings), x)
             divisor = divisor * 0.5**halvings
         return sum(x, self.axis, self.keepdims) / divisor
 

@@ -119,6 +119,8 @@ class PartitionedProgram:
 
 
 class _LocalRunner:
+    """A `Runner` that gives each part a thread of this process."""
+
     def __init__(self, parts: Mapping[int, LoweredGraph], threads: int) -> None:
         self._parts = {number: HostedPart(part, threads) for number, part in parts.items()}
         self._threads = ThreadPoolExecutor(len(parts), thread_name_prefix="stampflow-part")

@@ -1,4 +1,4 @@
-"""Computing only the position of a sequence that is read, as a classifier reads its first token.
+"""Skipping the positions of a sequence that nothing reads, as when only the first token counts.
 
 It changes what dropout draws, so it is applied before a graph is differentiated, and only once.
 """

@@ -34,7 +34,7 @@ class GroupTransport:
 
 
 class CommunicationOp(BaseOp):
-    """The base of these ops. They are not registered: only the compiler makes them."""
+    """The base of `Send`, `Receive` and `Notify`. Only the compiler makes them."""
 
     stateful = True
 
@@ -55,7 +55,7 @@ class Receive(CommunicationOp):
 class Notify(CommunicationOp):
     """Writes its inputs to the arrays of these names, and then calls `Program.on_notify`."""
 
-    name = "mark"
+    name = "notify"
     names: tuple[str, ...]
     number: int
 

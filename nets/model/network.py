@@ -84,7 +84,7 @@ def weights_from_table(table: pa.Table) -> dict[str, Array]:
 
 @dataclass(frozen=True, eq=False)
 class TrainedNetwork:
-    """A network's `TrainedModel`."""
+    """A trained network, which scores rows and can be saved. It is a `TrainedModel`."""
 
     #: From the inputs to the (rows, outputs) scores, and then to any named outputs.
     symbol: Symbol

@@ -1,4 +1,4 @@
-"""The training rows that a network keeps from itself, to see when it begins to overfit."""
+"""Holding some training rows out, so that a network can stop when it begins to overfit."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,9 +19,9 @@ _PATIENCE = 8
 
 @dataclass(frozen=True)
 class Holdout:
-    """Each member of a network learns from all the rows but its own share.
+    """Which training rows are held out of a network, or of each member of an ensemble.
 
-    A lone member holds out `share` of them. Of several, two hold out each row.
+    A single network holds out `share` of them. In an ensemble, two members hold out each row.
     """
 
     n_members: int = 1

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from ...core.cpu.jit import Array
 from .grid import split_evenly
-from .tracing import Parameter, Role
+from .parameters import Parameter, Role
 
 #: Parameters, and the replicas' shares of a bucket, begin at multiples of this many elements.
 BLOCK = 64

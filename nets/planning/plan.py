@@ -23,8 +23,9 @@ from ..settings import NetworkSettings
 from .grid import Batching, Grid
 from .holdout import Holdout
 from .layout import Layout
+from .parameters import Role
 from .pipeline import SCHEDULES, Action, Traffic, Transfer, check_deadlock
-from .tracing import Role, TracedNetwork
+from .tracing import TracedNetwork
 
 #: The arrays that a stage's graphs read and write, beside the inputs and the parameters.
 LOSS_SCALE, LOSS, SCORES, GRADIENT, IDS = (
@@ -37,6 +38,8 @@ _SHARED_SETTINGS = [f.name for f in fields(NetworkSettings)[len(fields(Objective
 
 @dataclass(frozen=True)
 class StagePlan:
+    """One pipeline stage's parameters and compiled graphs."""
+
     layout: Layout
     #: The stage's part of the training graph for each size of micro-batch, and that for scoring.
     training: Mapping[int, LoweredGraph]

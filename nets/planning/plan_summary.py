@@ -1,4 +1,4 @@
-"""A plan for people to read: the partition, each worker's memory and traffic, and the schedule."""
+"""Describing a plan's stages, memory, traffic and schedule, and checking that it fits memory."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,9 +15,9 @@ from ...graph.runtime.communication import CommunicationOp, Send
 from ...graph.runtime.lowered import LoweredGraph
 from ...graph.runtime.memory import count_arena_bytes
 from ..settings import MLP, NetworkSettings, TabularNet
+from .parameters import Role
 from .pipeline import count_in_flight
 from .plan import GRADIENT, IDS, Plan
-from .tracing import Role
 
 _FLOAT_BYTES = 4
 

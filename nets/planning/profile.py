@@ -1,4 +1,4 @@
-"""The spread of a table's numbers and the counts of its categories, whatever the workers."""
+"""Sampling a table's numbers and counting its categories, from which a `TabularNet` is built."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _QUARTILE_RANGE = 1.349
 
 @dataclass(frozen=True)
 class Profile:
-    """What the training rows have in each feature but the tensors, by the feature's position."""
+    """Sampled values and category counts, by the feature's position. Tensors have neither."""
 
     #: The values of a sample of the rows, ascending, without the missing ones.
     samples: Mapping[int, Floats]

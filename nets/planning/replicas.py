@@ -1,4 +1,4 @@
-"""How many replicas make a network's step fastest. Their number changes no result."""
+"""Choosing how many replicas make a network's step fastest. Their number changes no result."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _EXPOSED = 0.75
 
 
 class Speeds(NamedTuple):
-    """The seconds of a byte that is sent between hosts, of an exchange there, and of some work."""
+    """The seconds to send a byte between hosts, to exchange a message, and for a unit of work."""
 
     byte_s: float
     exchange_s: float

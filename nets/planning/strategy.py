@@ -27,15 +27,17 @@ from ..model.moments import find_mean_weight, measure_moments
 from ..model.network import TrainedNetwork, weights_from_table
 from ..model.scaling import Scaling
 from ..settings import Network, NetworkSettings, TabularNet, store_settings
-from ..torch_module import TorchModule
+from ..torch_module import find_torch_module
 from ..training.snapshots import BEST, FRAGMENT_SCHEMA
 from .grid import Batching, Grid
 from .holdout import choose_holdout
+from .parameters import Role
 from .plan import Plan, cut_training, make_plan
 from .plan_summary import check_plan_fits, describe_plan
 from .profile import measure_profile
 from .replicas import count_paying_replicas, measure_speeds
-from .tracing import Role, check_rows_apart, trace_network
+from .row_check import check_rows_independent
+from .tracing import trace_network
 from .warm_start import inherit_scaling
 
 _LEAST_NORM_ROWS = 8
@@ -62,7 +64,7 @@ class NetworkStrategy:
         moments = on_workers(measure_moments, schema)
         # A loss of the user's own may need the labels as they are, as one for counts does.
         scales_label = not any(map(callable, (settings.objective, getattr(settings, "loss", None))))
-        self._is_imported = isinstance(getattr(settings, "fn", None), TorchModule)
+        self._is_imported = (module := find_torch_module(settings)) is not None
         own_scaling = Scaling.fit(schema, moments, scales_label and not self._is_imported)
         if initial_model is None:
             weights = {} if self._is_imported else getattr(settings, "weights", None) or {}
@@ -79,12 +81,10 @@ class NetworkStrategy:
         holdout = choose_holdout(settings, schema, n_rows)
         mean_weight = find_mean_weight(moments)
         self.traced = trace_network(settings, scaling, mean_weight, holdout, profile, initial_model)
-        if isinstance(fn := getattr(settings, "fn", None), TorchModule) and (
-            idle := fn.list_idle()
-        ):
+        if module and (names := module.list_eval_submodules()):
             logger.say(
-                f"These submodules are in evaluation mode, and stay so: {', '.join(idle[:5])}"
-                f"{', ...' * (len(idle) > 5)}. Call train() on the module to change that."
+                f"These submodules are in evaluation mode, and stay so: {', '.join(names[:5])}"
+                f"{', ...' * (len(names) > 5)}. Call train() on the module to change that."
             )
         self._batching = self._choose_batching(n_rows)
         self.n_steps = settings.epochs * self._batching.steps_per_epoch
@@ -138,7 +138,7 @@ class NetworkStrategy:
         full_plan, starts = replace(self._plan_for(n_workers)[0], horizon=state.horizon), []
         check_plan_fits(full_plan, self._settings, self._memory_limit)
         if is_first and isinstance(self._settings, Network) and not self._is_imported:
-            check_rows_apart(self.traced)  # Only now, since it draws the weights.
+            check_rows_independent(self.traced)  # Only now, since it draws the weights.
         for plan in map(full_plan.for_rank, range(n_workers)):
             names = [p.name for stage in plan.stages.values() for p in stage.layout.parameters]
             is_needed = pc.is_in(state.learned["name"], pa.array(names, pa.string()))
@@ -163,7 +163,7 @@ class NetworkStrategy:
             )
         arrays = weights_from_table(pa.concat_tables(part.table for part in collected))
         weights = {parameter.name: arrays[parameter.name] for parameter in traced.parameters}
-        for parameter in traced.spare:
+        for parameter in traced.untrained:
             weights[parameter.name] = np.array(parameter.draw(self._settings.seed), np.float32)
             weights[parameter.name].flags.writeable = False
         return TrainedNetwork(traced.scores, weights, traced.scaling)

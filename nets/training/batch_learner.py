@@ -84,7 +84,7 @@ def deal_batch(
 
 
 class BatchLearner:
-    """The part of a `Learner` that steps and collects. A rank beyond the grid only counts."""
+    """One rank's side of a `Trainer`: it takes one step on each batch that the driver sends."""
 
     def __init__(self, plan: Plan, threads: int, exchange: Exchange, resume: Resume) -> None:
         self._grid, self._exchange, self.unseen = plan.grid, exchange, Counter[str]()

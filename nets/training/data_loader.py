@@ -187,7 +187,7 @@ def _take_message(outbox: list[dict[str, Array]]) -> dict[str, Array]:
 
 
 def permute(key: int, size: int, numbers: range) -> Ints:
-    """Return where a permutation of `range(size)` sends each of these numbers, each alone."""
+    """Return where a seeded permutation of `range(size)` sends these numbers."""
     out = np.empty(len(numbers), np.int64)
     half_bits = max(1, (size - 1).bit_length() + 1 >> 1)
     table = np.empty(_ROUNDS << half_bits if len(out) > 1 << half_bits else 0, np.int64)

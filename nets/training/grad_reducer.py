@@ -15,7 +15,7 @@ from ...accumulators.pairwise import PairwiseSum
 from ...core.cpu.jit import Array, Ints
 from ...core.group import Group
 from ...core.tensors import allocate
-from ..parameter_groups import Style
+from ..parameter_groups import ParameterOptions
 from ..planning.grid import Grid
 from ..planning.layout import BLOCK, Bucket, Layout
 from .optimizer_step import OptimizerStep, Update, sum_squares
@@ -63,18 +63,18 @@ class GradientReducer:
         if bucket.is_state or not len(sums):
             return lambda: np.copyto(weights, sums)
         states = [allocate(sums.shape, "float32") for _ in range(optimizer.n_states)]
-        runs: list[tuple[Style, int]] = []
+        runs: list[tuple[ParameterOptions, int]] = []
         for parameter in (p for p in reversed(layout.parameters) if p.name in bucket.names):
             first = layout.offsets[parameter.name] - share.start
             start, stop = max(first, 0), min(first + parameter.size, len(sums))
             for slot, state in enumerate(states if start < stop else (), 1):
                 self.states.append(Fragment(parameter.name, slot, start - first, state[start:stop]))
-            if start < stop and (not runs or runs[-1][0] != parameter.style):
-                runs.append((parameter.style, start))
+            if start < stop and (not runs or runs[-1][0] != parameter.options):
+                runs.append((parameter.options, start))
         ends = [start for _, start in runs[1:]] + [len(sums)]
         updates = [
-            optimizer.bind(weights[a:b], sums[a:b], [state[a:b] for state in states], style)
-            for (style, a), b in zip(runs, ends, strict=False)
+            optimizer.bind(weights[a:b], sums[a:b], [state[a:b] for state in states], options)
+            for (options, a), b in zip(runs, ends, strict=False)
         ]
         return lambda: [update() for update in updates]
 

@@ -36,7 +36,7 @@ _AVERAGE_POWER = 10
 
 
 class NetworkLearner:
-    """The `Learner` of networks. A rank beyond the grid only counts the steps."""
+    """Trains one rank's part of a network, and measures it. An idle rank only counts the steps."""
 
     def __init__(
         self, plan: Plan, schema: Schema, data: ShardCache, exchange: Exchange, resume: Resume

@@ -9,7 +9,7 @@ from ...accumulators.exact import sum_to_limbs
 from ...core.cpu.intrinsics import pointer
 from ...core.cpu.jit import Array, Floats, Floats32, Ints, Out, kernel
 from ...graph.ir.scopes import isolated
-from ..parameter_groups import Style
+from ..parameter_groups import ParameterOptions
 from ..planning.plan import Plan
 from ..portable_math import power
 
@@ -29,8 +29,8 @@ class OptimizerStep:
         self._scalars: dict[str, Array] = {beta: np.zeros(()) for beta in optimizer.betas}
         self._scalars["scale"] = np.ones((), np.float32)
         self._schedule, self._rate = optimizer.rate, 0.0
-        #: For each style that is in use, the update and its learning rate.
-        self._styles: dict[Style, tuple[graph.Symbol, Array]] = {}
+        #: For each set of options that is in use, the update and its learning rate.
+        self._updates: dict[ParameterOptions, tuple[graph.Symbol, Array]] = {}
 
     def _build(self, weight_decay: float | None) -> graph.Symbol:
         optimizer = self._plan.settings.optimizer
@@ -53,8 +53,8 @@ class OptimizerStep:
         plan, optimizer = self._plan, self._plan.settings.optimizer
         rate = self._schedule.at(step, plan.batching.steps_per_epoch, plan.horizon)
         self._rate = rate
-        for style, (_, own_rate) in self._styles.items():
-            own_rate[...] = rate * style.rate_factor
+        for options, (_, own_rate) in self._updates.items():
+            own_rate[...] = rate * options.rate_factor
         for beta in optimizer.betas:
             self._scalars[beta][...] = power(getattr(optimizer, beta), step + 1)
 
@@ -63,14 +63,14 @@ class OptimizerStep:
         self._scalars["scale"][...] = min(1.0, max_norm / (norm + _CLIP_EPSILON))
 
     def bind(
-        self, weights: Array, gradients: Array, states: Sequence[Array], style: Style
+        self, weights: Array, gradients: Array, states: Sequence[Array], options: ParameterOptions
     ) -> Update:
         """Return a call that updates these flat arrays in place."""
         written = {"w": weights} | {f"state{i}": state for i, state in enumerate(states)}
-        if style not in self._styles:
-            rate: Array = np.array(self._rate * style.rate_factor, np.float32)
-            self._styles[style] = self._build(style.weight_decay), rate
-        symbol, rate = self._styles[style]
+        if options not in self._updates:
+            rate: Array = np.array(self._rate * options.rate_factor, np.float32)
+            self._updates[options] = self._build(options.weight_decay), rate
+        symbol, rate = self._updates[options]
         read = {"g": gradients, "rate": rate, **self._scalars}
         return symbol.bind(read, None, "null", written, threads=self._threads).forward
 

@@ -15,7 +15,7 @@ PAGES_IN_LIMIT = 16
 
 
 class RowPages:
-    """Hands out the rows of each page in order, as slots."""
+    """Assigns each row the next free position, or slot, in its page, so access is sequential."""
 
     def __init__(self, n_rows: int, page_rows: int) -> None:
         self._page_rows, self._next_slots = page_rows, np.arange(0, n_rows, page_rows)

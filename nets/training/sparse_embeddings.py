@@ -12,7 +12,7 @@ from ...core.cpu.intrinsics import pointer
 from ...core.cpu.jit import Array, Floats32, Ints, Out, kernel
 from ...core.group import Group
 from ...core.tensors import allocate
-from ..parameter_groups import Style
+from ..parameter_groups import ParameterOptions
 from ..planning.plan import GRADIENT, IDS
 from .optimizer_step import OptimizerStep, Update, sum_squares
 from .snapshots import Fragment
@@ -47,12 +47,12 @@ class SparseTables:
         ranks: range,
         group: Group,
         optimizer: OptimizerStep,
-        style: Style,
+        options: ParameterOptions,
         tag: int,
     ) -> None:
-        """It has the stage's tables of one style, and sends under `tag` and the next."""
-        parameters, self._style, self._tag = stage.parameters, style, tag
-        names = [table.name for table in stage.plan.layout.tables if table.style == style]
+        """Take the stage's tables that have these options. Messages use `tag` and `tag + 1`."""
+        parameters, self._options, self._tag = stage.parameters, options, tag
+        names = [table.name for table in stage.plan.layout.tables if table.options == options]
         lookups = {name: stage.plan.lookups[name] for name in names}
         self._tables = [_Table(parameters[n], lookups[n], optimizer.n_states) for n in lookups]
         #: The optimizer's states of all the tables.
@@ -134,7 +134,7 @@ class SparseTables:
             n_buffers = 2 + self._optimizer.n_states
             self._compact = [allocate((max(size, 1),), "float32") for _ in range(n_buffers)]
             gradients, weights, *states = self._compact
-            self._update = self._optimizer.bind(weights, gradients, states, self._style)
+            self._update = self._optimizer.bind(weights, gradients, states, self._options)
 
 
 @kernel

@@ -36,7 +36,7 @@ class BoundGraph(NamedTuple):
 
 
 class Stage:
-    """Runs one pipeline stage's passes. Each micro-batch in flight has a workspace to itself."""
+    """Holds one pipeline stage's parameters, and runs its forward and backward passes."""
 
     def __init__(self, plan: Plan, group: Group, threads: int) -> None:
         index = group.rank % plan.grid.n_stages

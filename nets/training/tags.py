@@ -1,4 +1,4 @@
-"""All the messages of a step have its stamp. These tags tell them apart."""
+"""The tags that tell the messages of one step apart, since they all have its stamp."""
 
 _VALUES, _GRADIENTS, _WEIGHTS, SPARSE_TAG, NORM_TAG = (kind << 56 for kind in range(5))
 

@@ -46,10 +46,10 @@ class StepRunner:
             self._parallel = ParallelPasses(self.stage, grid.n_micro_batches, total, threads)
         else:
             self._reducer = GradientReducer(layout, self.stage.flat, grid, group, optimizer)
-        styles = dict.fromkeys(table.style for table in layout.tables)
+        groups = dict.fromkeys(table.options for table in layout.tables)
         self._sparse = [
-            SparseTables(self.stage, ranks, group, optimizer, style, SPARSE_TAG + 2 * i)
-            for i, style in enumerate(styles)
+            SparseTables(self.stage, ranks, group, optimizer, options, SPARSE_TAG + 2 * i)
+            for i, options in enumerate(groups)
         ]
         self._is_first_replica, self._input_names = replica == 0, plan.stage_inputs[stage]
         self._epoch, self._orders = -1, dict[int, Ints]()

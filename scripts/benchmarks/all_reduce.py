@@ -16,7 +16,7 @@ from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.mesh import Mesh, Topology, WorkerAddress
 from stampflow.nets.planning.grid import Grid
 from stampflow.nets.planning.layout import Layout
-from stampflow.nets.planning.tracing import Parameter, Role
+from stampflow.nets.planning.parameters import Parameter, Role
 from stampflow.nets.training.grad_reducer import GradientReducer
 
 SIZES_KIB = 1, 128, 1024, 16384, 65536
@@ -29,7 +29,7 @@ class CopyGradients:
 
     n_states = 0
 
-    def bind(self, weights, gradients, states, style):
+    def bind(self, weights, gradients, states, options):
         return functools.partial(np.copyto, weights, gradients)
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 
+import pyarrow as pa
 import pytest
 
 import stampflow as sf
@@ -45,3 +46,16 @@ def test_one_ranks_error_is_reported_and_not_the_links_that_it_broke(monkeypatch
             sf.train(TABLE, "high", cluster=cluster)
     again = sf.train(TABLE, "high", sf.BoostedTrees(rounds=5), cluster=cluster)
     assert again.fingerprint == fit(TABLE, "high", sf.BoostedTrees(rounds=5)).fingerprint
+
+
+@pytest.mark.filterwarnings("ignore::stampflow.StampflowWarning")
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_validation_table_that_drops_missing_labels_lets_no_other_do_so(order):
+    later = for_label(make_table(100, 1), "high").to_pydict()
+    later["high"][7] = None
+    lenient = sf.Dataset(pa.table(later), "high", drop_missing_labels=True)
+    settings = sf.BoostedTrees(rounds=1)
+    assert fit(TABLE, "high", settings, valid=lenient).metrics
+    valid = dict([("lenient", lenient), ("strict", pa.table(later))][::order])
+    with pytest.raises(sf.DataError, match="the label is missing"):
+        fit(TABLE, "high", settings, valid=valid)

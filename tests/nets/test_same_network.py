@@ -60,6 +60,11 @@ def test_a_thread_to_each_micro_batch(monkeypatch, n_rows, micro_batches, thread
     assert (parallel.fingerprint, parallel.history) == (alone.fingerprint, alone.history)
 
 
+def test_micro_batches_on_their_own_threads_need_no_dense_weight():
+    settings = sf.Network(lambda inputs: inputs.embed("city", 3), epochs=1, micro_batches=2)
+    assert len({fit(TABLE, "grade", settings, threads=n).fingerprint for n in (1, 2)}) == 1
+
+
 def test_a_micro_batch_on_its_own_thread_refuses_what_any_would():
     def build(inputs):
         return sf.nets.dense(sf.nets.embedding(inputs["id"], 50, 4), 1)

@@ -53,7 +53,10 @@ def propose_crosses(residuals: Residuals) -> list[Formula]:
 
 
 class _Selection:
-    """Holds each candidate's means, less what is known. All are times the roots of the hessians."""
+    """Forward selection of crosses, by Gram-Schmidt on their target means.
+
+    Every vector is multiplied by the roots of the hessians, which weighs the least squares.
+    """
 
     def __init__(self, residuals: Residuals) -> None:
         self._residuals, self._roots = residuals, np.sqrt(residuals.hessians) + 1e-150

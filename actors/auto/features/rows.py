@@ -72,7 +72,7 @@ class Rows:
         return replace(self, shard=shard, ids=ids).alone(self.pool), unseen
 
     def alone(self, pool: ThreadPool) -> Self:
-        """Return gathered rows for one more task, which may run beside others."""
+        """Return a copy that exchanges nothing with other ranks, for one task on these threads."""
         return replace(self, exchange=Exchange(LinkedGroup(), 0), pool=pool)
 
     def select(

@@ -25,7 +25,7 @@ _LEAST_SCORE = 6.0
 
 
 class Residuals:
-    """What a model with these scores on some rows leaves unexplained, and its strong features."""
+    """The gradients that a partly trained model leaves, and the values of its best features."""
 
     def __init__(
         self, rows: Rows, mask: Array, scores: Floats2, gains: Mapping[Formula, float]

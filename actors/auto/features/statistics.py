@@ -27,6 +27,8 @@ _SCHEMA = non_null_schema(keys=pa.list_(pa.int32()), values=pa.list_(pa.float32(
 
 
 class Statistic(NamedTuple):
+    """A lookup table from keys to their counts or target means."""
+
     #: Ascending.
     keys: Array
     #: A column for each key. The first row is for later tables, and any others for the folds.

@@ -20,6 +20,8 @@ _UNVERSIONED, _FIRST_WITH_STATES, _FIRST_UNREAD = 800, 900, 20000
 
 
 class NodeRecord(NamedTuple):
+    """One node of MXNet's JSON, with its structure checked."""
+
     op: str
     name: str
     inputs: list[Entry]

@@ -99,7 +99,7 @@ def _call_loss(loss: Callable[..., Any], output: Any, labels: Sequence[Any]) -> 
     return losses
 
 
-def find_idle(module: Any) -> dict[str, Any]:
+def find_eval_submodules(module: Any) -> dict[str, Any]:
     """Return the parts that the user set to evaluate, in a module that is in training mode.
 
     `from_pretrained` sets a whole model to evaluate. If that has weights to learn, it trains.
@@ -118,12 +118,12 @@ def find_idle(module: Any) -> dict[str, Any]:
 @contextlib.contextmanager
 def _in_mode(module: Any, is_training: bool) -> Iterator[None]:
     flags = [(part, part.training) for part in module.modules()]
-    idle = find_idle(module).values()
+    evaluating = find_eval_submodules(module).values()
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         module.train(is_training)
-        for part in idle:
+        for part in evaluating:
             part.training = False
         with torch.enable_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""A module as one graph for both modes, and its weights going out and coming back."""
+"""Importing a module as one graph for training and inference, and copying its weights."""
 
 import copy
 from collections.abc import Hashable, Mapping, Sequence

@@ -28,7 +28,7 @@ def _classify(
     scores, n_classes = move_axis(x, 1, -1), x.size(1)
     logs = log_softmax(scores) if is_logits else scores
     weighted = logs if weights is None else logs * weights
-    if labels.kind.startswith("float"):
+    if labels.torch_dtype.startswith("float"):
         shares = move_axis(labels, 1, -1) * (1 - smoothing) + smoothing / n_classes
         return _reduce(-sum(shares * weighted, -1), reduction)
     counts, classes = cast(labels != ignored, "float32"), where(labels == ignored, 0, labels)

@@ -37,7 +37,7 @@ def _logical(op_name: str) -> Rule:
 
 def _bitwise(op_name: str) -> Rule:
     def rule(ctx: Context, *operands: Any) -> Symbol:
-        if any(getattr(x, "kind", "bool") != "bool" for x in operands):
+        if any(getattr(x, "torch_dtype", "bool") != "bool" for x in operands):
             raise GraphError("it is imported only for booleans")
         return apply(op_name, *operands)
 

@@ -119,7 +119,7 @@ def _gather(ctx: Context, x: Value, axis: int, indices: Value, **_: Any) -> Symb
 def _index(ctx: Context, x: Value, indices: Sequence[Value | None]) -> Symbol:
     """The indexed axes become one. The result's stand in their place if they are adjacent."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.kind in ("bool", "uint8") for index in given.values()):
+    if any(index.torch_dtype in ("bool", "uint8") for index in given.values()):
         raise GraphError("a mask picks a number of elements that varies; use torch.where")
     axes = list(given)
     if len(axes) == 1:
@@ -140,7 +140,7 @@ def _index_put(
     ctx: Context, x: Value, indices: Sequence[Value], value: Value, adds: bool
 ) -> Symbol:
     mask = indices[0]
-    if len(indices) > 1 or mask.kind != "bool" or value.dims or adds:
+    if len(indices) > 1 or mask.torch_dtype != "bool" or value.dims or adds:
         raise GraphError("only `x[mask] = number` is imported")
     return where(expand_dims(mask, range(len(mask.dims), len(x.dims))), value, x)
 
@@ -222,7 +222,7 @@ SHAPE_RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(_move_elements, name=name) for name in _MOVES},
     **dict.fromkeys(("cat", "concat", "concatenate"), _concat),
     "arange": _arange,
-    "broadcast_tensors": lambda ctx, xs: [ctx.fill(x, kind=x.kind) for x in xs],
+    "broadcast_tensors": lambda ctx, xs: [ctx.fill(x, dtype=x.torch_dtype) for x in xs],
     "constant_pad_nd": lambda ctx, x, widths, value: _pad(ctx, x, widths, "constant", value),
     "copy": lambda ctx, _old, new, *_: ctx.fill(new),
     "einsum": _einsum,

@@ -1,4 +1,4 @@
-"""Translating an exported graph, node by node.
+"""Translating the graph that `torch.export` gives, node by node.
 
 The graph is not decomposed, so it keeps `detach`, `no_grad` and ops that write in place. A write
 gives the tensor that owns the memory a new value, and its views are translated anew when read.
@@ -27,7 +27,7 @@ from ...ops.shaping import identity, stop_gradient
 from ...passes.autodiff import backpropagate
 from ...symbol import Symbol, apply
 from .rules import RULES
-from .values import OFFSETS, Context, Rows, Value, name_kind, read_size
+from .values import OFFSETS, Context, Rows, Value, name_torch_dtype, read_size
 
 #: Keywords that say nothing which the result's own type does not.
 _IGNORED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"}
@@ -62,11 +62,13 @@ class Variables:
         """Variables are float32. A counter is a mean over micro-batches, so it is rounded."""
         if name not in self.symbols:
             self.symbols[name] = variable(name, tuple(tensor.shape))
-        symbol, kind = self.symbols[name], name_kind(tensor.dtype)
-        return symbol if kind == "float32" else cast(apply("round", symbol), kind)
+        symbol, dtype = self.symbols[name], name_torch_dtype(tensor.dtype)
+        return symbol if dtype == "float32" else cast(apply("round", symbol), dtype)
 
 
 class Translator:
+    """Translates one exported program, by calling the rule of each of its ops."""
+
     def __init__(self, variables: Variables, rows: Symbol, *, is_training: bool) -> None:
         self._variables, self._rows, self._is_training = variables, rows, is_training
         self._values: dict[Node, Any] = {}
@@ -181,10 +183,10 @@ class Translator:
         old, tensor = self._lift(self._values[owner]), owner.meta["val"]
         if isinstance(old, Failure):
             return old
-        kind = old.kind if tensor.is_floating_point() else "float64"
-        self._values[owner] = whole = Value.of(identity(cast(old, kind)), tensor)
+        dtype = old.torch_dtype if tensor.is_floating_point() else "float64"
+        self._values[owner] = whole = Value.of(identity(cast(old, dtype)), tensor)
         self._is_placing = True
-        part, new = self._read(view), cast(self._lift(new), kind)
+        part, new = self._read(view), cast(self._lift(new), dtype)
         self._is_placing = False
         if isinstance(part, Failure):
             return part
@@ -194,7 +196,7 @@ class Translator:
         )
         if placed is None or marks is None:
             return _fail(node, "it writes to a view that is detached")
-        return Value.of(cast(where(marks, placed, whole), old.kind), tensor)
+        return Value.of(cast(where(marks, placed, whole), old.torch_dtype), tensor)
 
     def _evaluate(self, node: Node) -> Any:
         name, result = _name_op(node), node.meta.get("val")
@@ -232,11 +234,11 @@ class Translator:
             raise GraphError(f"its rule does not take these arguments ({error})") from error
         is_stepped = name == "arange" and len(args) == 3 and args[0] == 0
         origin = f"arange by {args[2] if is_stepped else 1}" if name == "arange" else name
-        kinds = {x.kind for x in _flatten(args) if isinstance(x, Value)}
+        dtypes = {x.torch_dtype for x in _flatten(args) if isinstance(x, Value)}
 
         def finish(symbol: Symbol, tensor: Any) -> Value:
-            if not self._is_placing and (kinds != {"float32"} or tensor.dtype != torch.float32):
-                symbol = cast(symbol, name_kind(tensor.dtype))
+            if not self._is_placing and (dtypes != {"float32"} or tensor.dtype != torch.float32):
+                symbol = cast(symbol, name_torch_dtype(tensor.dtype))
             symbol = stop_gradient(symbol) if node in self._without_gradient else symbol
             self.results.append(Value.of(symbol, tensor, origin))
             return self.results[-1]
@@ -287,7 +289,7 @@ def _flatten(values: Any) -> Iterator[Any]:
 
 
 def _is_learned(value: Any) -> bool:
-    return isinstance(value, Value) and value.kind == "float32" and value.origin != "input"
+    return isinstance(value, Value) and value.torch_dtype == "float32" and value.origin != "input"
 
 
 def _writes_in_place(node: Node) -> bool:

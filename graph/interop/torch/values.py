@@ -1,4 +1,4 @@
-"""What a rule works with: symbols that know their shape in PyTorch, and the node at hand."""
+"""The arguments of a translation rule: symbols with PyTorch's shapes, and the node's context."""
 
 import functools
 from collections.abc import Sequence
@@ -48,23 +48,23 @@ def _read_expression(expression: Any) -> Size:
     return Rows(factor, offset) if factor else offset
 
 
-def name_kind(dtype: Any) -> str:
+def name_torch_dtype(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 class Value(Symbol):
     """A symbol with the sizes and the dtype that PyTorch found, and the op that made it there."""
 
-    __slots__ = ("dims", "kind", "origin")
+    __slots__ = ("dims", "origin", "torch_dtype")
     dims: tuple[Size, ...]
-    kind: str
+    torch_dtype: str
     origin: str
 
     @classmethod
     def of(cls, symbol: Symbol, tensor: Any, origin: str = "") -> "Value":
         value = cls(symbol.heads)
-        value.dims, value.kind = tuple(map(read_size, tensor.shape)), name_kind(tensor.dtype)
-        value.origin = origin
+        value.dims, value.origin = tuple(map(read_size, tensor.shape)), origin
+        value.torch_dtype = name_torch_dtype(tensor.dtype)
         return value
 
     def size(self, axis: int) -> int:
@@ -117,10 +117,11 @@ class Context:
                 zeros = zeros + reshape(column, [-1, *[1] * (len(dims) - axis - 1)])
         return zeros
 
-    def fill(self, x: Operand, dims: Sequence[Size] | None = None, kind: str = "") -> Symbol:
+    def fill(self, x: Operand, dims: Sequence[Size] | None = None, dtype: str = "") -> Symbol:
         """Broadcast to these sizes and this dtype, which are by default those of the result."""
         like = self.zeros(self.dims if dims is None else dims)
-        return broadcast_like(self.number(x), cast(like, kind or name_kind(self.result.dtype)))
+        dtype = dtype or name_torch_dtype(self.result.dtype)
+        return broadcast_like(self.number(x), cast(like, dtype))
 
     def reshape(self, x: Symbol, dims: Sequence[Size] | None = None) -> Symbol:
         dims = self.dims if dims is None else dims

@@ -1,4 +1,4 @@
-"""A network's outputs and its loss, where the labels reach it as they are."""
+"""Building a network's loss, and checking the shapes that the user's functions return."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,13 +9,23 @@ from ...graph import Symbol
 from ...graph.ir.inference import infer_types
 from ...graph.ir.node import walk_from
 from ...graph.ir.types import FLOATS, TensorType
+from ...objectives import find_objective
+from ...objectives.base import LossInputs
+from ...objectives.custom import TracedLoss
+from ...tables.limits import MAX_CLASSES, ManyClassesError
 from ...tables.schema.schema import Schema
 from ..inputs import Inputs
+from ..model.scaling import Scaling
+from ..settings import NetworkSettings
 
 #: Rows with which the graph is tried. The size of a layer is unlikely to be this by chance.
 TRIAL_ROWS = 1009
 #: The class that has no loss, as in PyTorch. It pads lists of labels.
 IGNORED = -100
+
+
+class _WideScoresError(ShapeError, ManyClassesError):
+    """The scores do not fit the objective, and may be the logits of more classes than it takes."""
 
 
 def find_type(symbol: Symbol, types: Mapping[str, TensorType], n_rows: int) -> TensorType:
@@ -37,6 +47,7 @@ def name_outputs(built: Any) -> dict[str, Symbol]:
 
 
 def read_labels(inputs: Inputs, schema: Schema) -> list[Symbol]:
+    """Return the labels that no objective takes. Lists of classes are padded with `IGNORED`."""
     padded = {f.name for f in schema.features if f.is_ragged and f.dtype != "float32"}
     return [
         graph.where(inputs.mask(name), inputs[name], IGNORED) if name in padded else inputs[name]
@@ -90,3 +101,39 @@ def build_default_loss(
         losses = graph.where(counted := inputs.mask(name), losses, 0)
     shares = average_by_row(counted, types)
     return average_by_row(losses, types) / graph.where(shares > 0, shares, 1)
+
+
+def build_objective_loss(
+    settings: NetworkSettings, scaling: Scaling, scores: Symbol, labels: Symbol
+) -> Symbol:
+    """Return the objective's loss for each row. With several outputs, it is their mean."""
+    target = scaling.schema.target
+    if target.n_outputs == 1:
+        scores = graph.reshape(scores, -1)
+    elif target.quantiles:
+        labels = graph.expand_dims(labels, 1)
+    if isinstance(settings.objective, TracedLoss):
+        settings.objective.check(len(target.labels))
+    objective = find_objective(target.objective)
+    losses = objective.build_loss(LossInputs(scores, labels, settings, scaling.label_scales))
+    if target.n_outputs == 1 or target.classes:
+        return losses
+    # A loss of the user's may have one value for each row already.
+    return graph.mean(graph.flatten(graph.expand_dims(losses, 1)), axis=1)
+
+
+def check_row_values(
+    keyword: str, symbol: Any, types: Mapping[str, TensorType], width: int
+) -> Symbol:
+    """Return what a user's function gave as float32 of shape (rows, width)."""
+    if not isinstance(symbol, Symbol) or len(symbol) != 1:
+        raise GraphError(f"{keyword} must return a Symbol with one output, not {symbol!r:.80}")
+    node, kind = symbol.operation, find_type(symbol, types, TRIAL_ROWS)
+    if kind.shape not in [(TRIAL_ROWS, width), *[(TRIAL_ROWS,)] * (width == 1)]:
+        is_wide = keyword == "fn" and kind.is_static and kind.size > TRIAL_ROWS * MAX_CLASSES
+        raise (_WideScoresError if is_wide else ShapeError)(
+            f"{keyword} must give {width} value(s) for each row, but for {TRIAL_ROWS} rows {node} "
+            f"gives {kind}"
+        )
+    symbol = symbol if kind.dtype == "float32" else graph.cast(symbol, "float32")
+    return symbol if len(kind.sizes) == 2 else graph.expand_dims(symbol, 1)
