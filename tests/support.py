@@ -175,8 +175,17 @@ def make_rows(n_rows, seed=0, gradient_shape=(), hessian_shape=(), digits=12):
     return rng.integers(-2, 4, n_rows), rng.integers(-1, 3, (n_rows, 2)), *values
 
 
-def is_alive(pid):
+def list_pids():
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def read_proc(pid, name):
+    """Return the bytes of a process's file in /proc, or none if the process has ended."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError:
-        return False
+        return b""
+
+
+def is_alive(pid):
+    return read_proc(pid, "stat").rpartition(b") ")[2][:1] not in (b"", b"Z", b"X")

@@ -115,6 +115,12 @@ def flood(group):
         group.send(1 - group.rank, stamp, np.zeros(1 << 14))
 
 
+def finds_peer_silent(mesh):
+    transport = mesh._transports.get("flight")
+    (peer,) = (transport._peers if transport else mesh.group._channels).values()
+    return peer.is_silent
+
+
 def list_link_threads():
     """Include the threads of gRPC that are in one of our handlers."""
     frames = sys._current_frames().values()
@@ -174,10 +180,7 @@ def test_both_ends_notice_a_cut_of_one_connection_and_its_repair(topology):
             with pytest.raises(LinkError, match="silent"):
                 group.receive(1 - group.rank, 0)
         pair.cut(False)
-        peers = [group._channels[1 - group.rank] for group in groups]
-        if topology.link == "flight":
-            peers = [mesh._transports["flight"]._peers[1 - r] for r, mesh in enumerate(pair.meshes)]
-        wait_until(lambda: not any(peer.is_silent for peer in peers), 10)
+        wait_until(lambda: not any(map(finds_peer_silent, pair.meshes)), 10)
         assert in_threads(lambda group: Exchange(group, 1).sum(np.array(1)), groups) == [2, 2]
 
 
@@ -245,6 +248,7 @@ def test_a_frozen_rank_counts_as_silent_and_blames_no_peer_when_it_wakes(topolog
             time.sleep(TIMEOUT_S)
             os.kill(child.pid, signal.SIGCONT)
             time.sleep(TIMEOUT_S)
+            wait_until(lambda: not finds_peer_silent(mesh), 10)
             mesh.group.send(1, 1, np.array(7))
             assert mesh.group.receive(1, 1) == 7
         finally:

@@ -13,7 +13,7 @@ import pytest
 
 from stampflow.actors.links.channel import Message, TransportConfig, UnreachableError
 from stampflow.actors.links.shared_memory import Region, SharedMemoryTransport
-from support import in_threads
+from support import in_threads, wait_until
 
 SECRET = b"only-the-job-knows-these-bytes.."
 
@@ -114,7 +114,8 @@ def test_nothing_has_a_file_or_outlives_a_crash():
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as child:
         try:
             name = child.stdout.readline().strip()
-            assert f"@{name}" in Path("/proc/net/unix").read_text()
+            # The list is read in parts, and can skip a line while other sockets close.
+            wait_until(lambda: f"@{name}".encode() in Path("/proc/net/unix").read_bytes(), 10)
             maps = Path(f"/proc/{child.pid}/maps").read_text().splitlines()
         finally:
             child.kill()
@@ -123,4 +124,4 @@ def test_nothing_has_a_file_or_outlives_a_crash():
     assert all(line.endswith("/memfd:stampflow (deleted)") for line in shared)
     assert SECRET.decode() not in name
     assert SECRET.hex() not in name
-    assert name not in Path("/proc/net/unix").read_text()
+    assert name.encode() not in Path("/proc/net/unix").read_bytes()

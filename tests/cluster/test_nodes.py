@@ -17,12 +17,14 @@ import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from namespaces import ADDRESS, HEAD, HEAD_V6, OTHERS, TOKEN_FILE, ip, read_events, run_isolated
 
 import stampflow as sf
 from stampflow.cluster.ray.jobs import has_jobs_extra
+from stampflow.progress import ProgressLogger
 from support import (
     BUSY_MLP,
     REPOSITORY,
@@ -30,6 +32,8 @@ from support import (
     fit,
     in_threads,
     is_alive,
+    list_pids,
+    read_proc,
     wait_until,
 )
 
@@ -96,10 +100,7 @@ def assert_encrypted():
 
 def read_command_lines():
     """Return those of every process but this one."""
-    lines = {}
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            lines[int(pid)] = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
+    lines = {pid: read_proc(pid, "cmdline").decode(errors="replace") for pid in list_pids()}
     return [line for pid, line in lines.items() if pid != os.getpid() and is_alive(pid)]
 
 
@@ -124,7 +125,14 @@ def train_through(fault, settings, cluster):
         fault(max(hosts))
         return max(hosts)
 
-    with ThreadPoolExecutor(1) as thread:
+    def hold_back(logger, name, **fields):
+        """On a busy machine, the job could otherwise end before the fault comes."""
+        write_event(logger, name, **fields)
+        if name == "committed" and len(read_events(name, log)) == 3:
+            injecting.result(150)
+
+    write_event = ProgressLogger.event
+    with ThreadPoolExecutor(1) as thread, mock.patch.object(ProgressLogger, "event", hold_back):
         injecting = thread.submit(inject)
         model = sf.train("data/t.csv", "high", settings, cluster=cluster, log=log, quiet=True)
     lost, recovered = read_events("worker_lost", log), read_events("recovered", log)
@@ -165,10 +173,10 @@ def survive_faults():
 
 
 def kill_driver():
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            if b"-m\0stampflow\0train" in Path(f"/proc/{pid}/cmdline").read_bytes():
-                os.kill(int(pid), signal.SIGKILL)
+    for pid in list_pids():
+        if b"-m\0stampflow\0train" in read_proc(pid, "cmdline"):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
 
 def scrape_metrics():

@@ -1,6 +1,5 @@
 """Real actors on one private Ray, which the first cluster starts and the others share."""
 
-import json
 import os
 import signal
 import threading
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import ray
+from namespaces import read_events
 
 import stampflow as sf
 import stampflow.graph as sg
@@ -50,11 +50,6 @@ def wanted():
 def train_on(cluster, data=TABLE, settings=SAMPLED, **keywords):
     keywords = {"weight": "w", "valid": VALID, "quiet": True, **keywords}
     return sf.train(data, "grade", settings, cluster=cluster, **keywords)
-
-
-def read_log(path, event):
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [entry for entry in map(json.loads, lines) if entry["event"] == event]
 
 
 def test_files_and_memory_give_the_model_of_one_process(cluster, wanted, tmp_path):
@@ -197,8 +192,8 @@ def test_a_lost_worker_is_named(tmp_path, link, blow, message):
     log, struck = tmp_path / "log", []
 
     def strike():
-        wait_until(lambda: read_log(log, "committed"), 200)
-        struck.append(read_log(log, "worker_started")[1]["pid"])
+        wait_until(lambda: read_events("committed", log), 200)
+        struck.append(read_events("worker_started", log)[1]["pid"])
         os.kill(struck[0], blow)
 
     with sf.Cluster(2, 1, link=link, timeout_s=4, max_retries=0) as doomed:
@@ -207,9 +202,10 @@ def test_a_lost_worker_is_named(tmp_path, link, blow, message):
             with pytest.raises(sf.WorkerLostError, match=message) as caught:
                 train_on(doomed, settings=sf.BoostedTrees(rounds=10**6), log=log)
             assert f"worker 1 (pid {struck[0]} on 127.0.0.1)" in str(caught.value)
-            assert [entry["rank"] for entry in read_log(log, "worker_lost")] == [1]
+            assert [entry["rank"] for entry in read_events("worker_lost", log)] == [1]
         except BaseException:
-            os.kill(struck[0], signal.SIGCONT)
+            for pid in filter(is_alive, struck if blow == signal.SIGSTOP else ()):
+                os.kill(pid, signal.SIGCONT)
             raise
     wait_until(lambda: not is_alive(struck[0]))
 
@@ -249,6 +245,7 @@ def test_a_lost_worker_is_replaced_and_the_model_is_the_same(monkeypatch, settin
 
 def test_a_spare_takes_the_place_of_each_lost_worker(monkeypatch):
     monkeypatch.setattr("stampflow.cluster.recovery._SPARES_AFTER_S", 0)
+    monkeypatch.setattr("stampflow.cluster.ray.spares._ANSWER_S", 60)  # It may still be warming up.
     spares, settings = [], replace(SAMPLED, rounds=6)
 
     def strike(step, _losses):

@@ -11,14 +11,23 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from namespaces import ISOLATE
 
 import stampflow as sf
 from stampflow.cluster.ray.jobs import has_jobs_extra
-from support import fit, for_label, is_alive, make_table, run_python, wait_until, write
+from support import (
+    fit,
+    for_label,
+    is_alive,
+    list_pids,
+    make_table,
+    read_proc,
+    run_python,
+    wait_until,
+    write,
+)
 
 pytestmark = pytest.mark.slow
-
-ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 
 @pytest.fixture
@@ -44,19 +53,13 @@ def job(tmp_path):
 
 def list_marked(mark):
     """Return the live processes that have inherited a test's mark."""
-    pids = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        try:
-            if f"STAMPFLOW_TEST_MARK={mark}\0".encode() in (folder / "environ").read_bytes():
-                pids.append(int(folder.name))
-        except OSError:
-            continue
-    return list(filter(is_alive, pids))
+    variable = f"STAMPFLOW_TEST_MARK={mark}\0".encode()
+    return [pid for pid in list_pids() if variable in read_proc(pid, "environ") and is_alive(pid)]
 
 
-def list_open_files(folder):
+def list_held_files(folder):
     """Return the files under `folder` that any process holds, even if they have been deleted."""
-    command = ["find", *Path("/proc").glob("[0-9]*/fd"), "-lname", f"{folder}/*"]
+    command = ["find", *(f"/proc/{pid}/fd" for pid in list_pids()), "-lname", f"{folder}/*"]
     return subprocess.run(command, capture_output=True, timeout=60).stdout.split()
 
 
@@ -96,7 +99,7 @@ def test_nothing_is_left_behind(job, tmp_path, ending, status):
     shared_memory, log = set(os.listdir("/dev/shm")), tmp_path / "log"
 
     def find_folder():
-        lines = [Path(f"/proc/{pid}/cmdline").read_bytes() for pid in list_marked(tmp_path)]
+        lines = [read_proc(pid, "cmdline") for pid in list_marked(tmp_path)]
         return re.search(rb"/[^\0=]*?/stampflow-\w+", b"\0".join(lines))
 
     with subprocess.Popen(
@@ -108,7 +111,7 @@ def test_nothing_is_left_behind(job, tmp_path, ending, status):
             if ending != "Ctrl-C at start":
                 wait_until(lambda: log.exists() and "committed" in log.read_text(), 200)
             if ending == "SIGKILL":
-                assert list_open_files(folder)
+                assert list_held_files(folder)
             if ending.startswith("Ctrl-C"):
                 os.killpg(driver.pid, signal.SIGINT)  # A terminal signals the whole group.
             elif ending != "finish":
@@ -119,9 +122,10 @@ def test_nothing_is_left_behind(job, tmp_path, ending, status):
     assert driver.returncode == status, errors
     assert "Traceback" not in errors
     wait_until(
-        lambda: not (list_marked(tmp_path) or list_open_files(folder) or folder.exists()), 30
+        lambda: not (list_marked(tmp_path) or list_held_files(folder) or folder.exists()), 30
     )
-    assert set(os.listdir("/dev/shm")) <= shared_memory
+    # Another test's Ray has a file there for a moment as it starts.
+    wait_until(lambda: set(os.listdir("/dev/shm")) <= shared_memory, 30)
     assert os.listdir(tmp_path / "home") == []
     assert (tmp_path / "model").exists() == (ending == "finish")
 
