@@ -81,8 +81,7 @@ class Exchange:
 
     def max(self, values: Array) -> Array:
         """Return the elementwise maximum of every rank's array. A NaN wins."""
-        maxima: Array = functools.reduce(np.maximum, self.all_gather(values))
-        return maxima
+        return values if self.size == 1 else functools.reduce(np.maximum, self.all_gather(values))
 
     def all_gather(self, values: Array) -> list[Array]:
         """Return every rank's array, in rank order."""

@@ -56,7 +56,7 @@ def _fit_all(device: str) -> Iterator[tuple[str, object]]:
     fits = [
         ((0, 1), signal > 0.5, None, BoostedTrees(objective="binary", max_depth=3, subsample=0.8)),
         ((0, 1, 2), 2 * signal // 1, None, BoostedTrees(objective="multiclass", max_depth=1)),
-        # Weights of this span call for wide sums.
+        # Weights of this span call for precise sums.
         (
             (),
             signal,

@@ -318,6 +318,11 @@ class Objective(abc.ABC):
         return start
 
 
+def count_threads(scores: Floats2) -> int:
+    """Return the most threads that are worth starting to differentiate these scores."""
+    return scores.size // (2 * TASK_ROWS)
+
+
 @inline
 def _find_peak(values: Floats) -> int:
     """Return the bits of the largest magnitude. Unlike a maximum of floats, this vectorises."""

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..accumulators.exchange import Exchange
-from ..core.cpu.intrinsics import shared_range, use_widest_vectors
+from ..core.cpu.intrinsics import pointer, shared_range, stack_array, use_widest_vectors
 from ..core.cpu.jit import Floats, Floats2, Ints, Ints3, Out, kernel
-from ..core.cpu.portable import exp, log, logs, softmax, softplus
+from ..core.cpu.portable import SOFTMAX_ROWS, exp, find_tops, log, logs, softmax, softplus
 from ..core.steps import Scored
 from ..tables.shards.targets import Targets
 from .base import (
@@ -20,6 +20,7 @@ from .base import (
     Objective,
     XGBoostObjective,
     apply_weights,
+    count_threads,
 )
 from .link_functions import Logit
 from .metrics.of_classes import CLASS_METRICS
@@ -71,7 +72,9 @@ class Classification(Objective):
 
     def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         inputs = scores, self._rows.labels[0], self._weights, self._factor
-        self._pool.run(_differentiate, *inputs, gradients, hessians, peaks)
+        self._pool.run(
+            differentiate_log_loss, *inputs, gradients, hessians, peaks, limit=count_threads(scores)
+        )
 
     def _compute_loss(self, scores: Floats2) -> float:
         def compute_losses(rows: slice) -> Floats:
@@ -138,18 +141,22 @@ def _fill_log_losses(scores: Floats2, labels: Floats, start: int, losses: Out[Fl
     if len(scores) == 1:
         for i in range(len(losses)):
             losses[i] = softplus(s[i] * (1.0 - 2.0 * y[i]))
-    else:
-        for i in range(len(losses)):
-            top, total = s[i], 0.0
-            for k in range(1, len(scores)):
-                top = max(top, scores[k, start + i])
-            for k in range(len(scores)):
-                total += exp(scores[k, start + i] - top)
-            losses[i] = log(total) + (top - scores[int(y[i]), start + i])
+        return
+    tops = stack_array(SOFTMAX_ROWS, np.float64)
+    for first in range(0, len(losses), SOFTMAX_ROWS):
+        totals = losses[first : first + SOFTMAX_ROWS]
+        find_tops(scores, start + first, len(totals), tops)
+        totals[:] = 0.0
+        for k in range(len(scores)):
+            row = pointer(scores[k], start + first)
+            for i in range(len(totals)):
+                totals[i] += exp(row[i] - tops[i])
+        for i in range(len(totals)):
+            totals[i] = log(totals[i]) + (tops[i] - scores[int(y[first + i]), start + first + i])
 
 
 @kernel
-def _differentiate(
+def differentiate_log_loss(
     thread: int,
     tickets: Out[Ints],
     scores: Floats2,

@@ -21,6 +21,7 @@ from .base import (
     Objective,
     XGBoostObjective,
     apply_weights,
+    count_threads,
 )
 from .link_functions import Log, Sorted
 from .metrics.of_values import VALUE_METRICS, mean_of
@@ -65,7 +66,8 @@ class Regression(Objective):
 
     def _derive(self, scores: Floats2, gradients: Floats2, hessians: Floats2, peaks: Ints3) -> None:
         inputs = scores, self._rows.labels, self._weights
-        self._pool.run(_differentiate, *self.find_formula(), *inputs, gradients, hessians, peaks)
+        outputs, limit = (gradients, hessians, peaks), count_threads(scores)
+        self._pool.run(differentiate_formula, *self.find_formula(), *inputs, *outputs, limit=limit)
 
     def _compute_loss(self, scores: Floats2) -> float:
         return mean_of(self._compute_row_losses, scores, self._rows.labels, self._weighted)
@@ -284,7 +286,7 @@ class Tweedie(Deviance):
 
 
 @kernel
-def _differentiate(
+def differentiate_formula(
     thread: int,
     tickets: Out[Ints],
     formula: int,

@@ -28,11 +28,11 @@ from .backends.base import Backend
 from .backends.cpu.backend import CpuBackend
 from .backends.cpu.by_columns import pays_by_columns
 from .binning.categories import count_grouped
-from .binning.dataset import load_dataset
+from .binning.dataset import SparseBins, load_dataset
 from .boosting_loop import BoostingLoop
 from .model.ensemble import (
     Ensemble,
-    list_narrow,
+    list_one_byte,
     make_start_table,
     make_training_table,
     to_node_table,
@@ -81,9 +81,9 @@ class Booster:
         self.nodes = [*([init_model.nodes] if init_model else []), resume.learned.table]
         nodes = pa.concat_tables(self.nodes)
         grouped = np.flatnonzero(count_grouped(schema.features, settings.category_bins))
-        narrow = list_narrow(nodes, grouped)
+        one_byte = list_one_byte(nodes, grouped)
         self._dataset = dataset = load_dataset(
-            schema.features, settings, inherited, narrow, compute_base_gradients, cache, exchange
+            schema.features, settings, inherited, one_byte, compute_base_gradients, cache, exchange
         )
         self._check_memory(int(dataset.bins.n_bins.sum()))
         self.unseen = sum((shard.unseen for shard in dataset.shards.values()), Counter[str]())
@@ -101,8 +101,10 @@ class Booster:
         patience = self._plan.settings.early_stopping
         backend, evaluator, part = self._backend, self._evaluator, self._eval_part
         trees, curve, points = [], [], []
-        for step in range(window.start, window.stop):
-            trees += self._rounds.boost(self._first_round + step)
+        rounds = range(self._first_round + window.start, self._first_round + window.stop)
+        is_watched = window.traces or len(self._dataset.shards) > 1
+        for step, grown in enumerate(self._rounds.run(rounds, is_watched=is_watched), window.start):
+            trees += grown
             if window.traces:
                 loss = backend.compute_loss(self._objective, "train")
                 curve.append(Point(step + 1, "train", evaluator.loss_name, loss))
@@ -167,7 +169,7 @@ class Booster:
         if cache.device == "cpu":
             by_columns = not has_gpus and pays_by_columns(self._plan, dataset, self._exchange)
             return CpuBackend(*parts, by_columns)
-        if not all(isinstance(shard.columns, np.ndarray) for shard in dataset.shards.values()):
+        if any(isinstance(shard.columns, SparseBins) for shard in dataset.shards.values()):
             cache.notices.append("A sparse table is trained on the CPU. The model is the same.")
             return CpuBackend(*parts)
         from .backends.cuda.backend import CudaBackend

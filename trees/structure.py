@@ -15,7 +15,7 @@ from ..core.cpu.jit import Array, Bytes2, Floats, Floats2, Ints, Ints2, Ints3, O
 from .binning.bins import N_BINS
 
 GAIN, FEATURE, LAST_BIN, MID_STEP, MASK = range(5)
-#: The fields of a split, unless some feature is wide.
+#: The fields of a split, unless some feature has two bytes.
 SPLIT_SIZE = MASK + N_BINS // 64
 
 
@@ -43,7 +43,7 @@ class TreeStructure:
     @functools.cached_property
     def _lists(self) -> tuple[Ints, Ints, Ints]:
         lists = np.empty((3, len(self.lefts)), np.int64)
-        n_splits = _list_nodes(self.lefts, lists)
+        n_splits = list_nodes(self.lefts, lists)
         return lists[0, : 2 * n_splits + 1], lists[1, :n_splits], lists[2, : n_splits + 1]
 
     @property
@@ -62,8 +62,8 @@ class TreeStructure:
     def sum_upwards(self, leaf_values: Array) -> Array:
         """Return for each node the sum of the (leaves, k) values of the leaves below it."""
         sums = np.zeros((len(self.lefts), *leaf_values.shape[1:]), leaf_values.dtype)
-        sums[self.leaves] = leaf_values
-        (_sum_ints if sums.dtype == np.int64 else _sum_floats)(self.nodes, self.lefts, sums)
+        add = sum_ints if sums.dtype == np.int64 else _sum_floats
+        add(self.nodes, self.lefts, leaf_values, sums)
         return sums
 
 
@@ -119,7 +119,7 @@ def _pick_best(candidates: Ints3, best: Out[Ints2]) -> None:
 
 
 @kernel
-def _list_nodes(lefts: Ints, lists: Out[Ints2]) -> int:
+def list_nodes(lefts: Ints, lists: Out[Ints2]) -> int:
     """List all nodes, the parents and the leaves, breadth first. Return the number of parents."""
     lists[0, 0], done, n_parents = 0, 0, 0
     while done <= 2 * n_parents:
@@ -134,19 +134,21 @@ def _list_nodes(lefts: Ints, lists: Out[Ints2]) -> int:
 
 
 @inline
-def _sum_children(nodes: Ints, lefts: Ints, sums: Array) -> None:
-    """Set each split node's row of `sums` to the sum of its children's, from the bottom up."""
+def _sum_children(nodes: Ints, lefts: Ints, leaf_values: Array, sums: Array) -> None:
+    """Fill `sums` from the bottom up: a split's row is the sum of its children's."""
+    leaf = len(leaf_values)
     for i in range(len(nodes) - 1, -1, -1):
-        left = lefts[nodes[i]]
-        for k in range(sums.shape[1] if left else 0):
-            sums[nodes[i], k] = sums[left, k] + sums[left + 1, k]
+        node, left = nodes[i], lefts[nodes[i]]
+        leaf -= not left
+        for k in range(sums.shape[1]):
+            sums[node, k] = sums[left, k] + sums[left + 1, k] if left else leaf_values[leaf, k]
 
 
 @kernel
-def _sum_ints(nodes: Ints, lefts: Ints, sums: Out[Ints2]) -> None:
-    _sum_children(nodes, lefts, sums)
+def sum_ints(nodes: Ints, lefts: Ints, leaf_values: Ints2, sums: Out[Ints2]) -> None:
+    _sum_children(nodes, lefts, leaf_values, sums)
 
 
 @kernel
-def _sum_floats(nodes: Ints, lefts: Ints, sums: Out[Floats2]) -> None:
-    _sum_children(nodes, lefts, sums)
+def _sum_floats(nodes: Ints, lefts: Ints, leaf_values: Floats2, sums: Out[Floats2]) -> None:
+    _sum_children(nodes, lefts, leaf_values, sums)

@@ -39,13 +39,29 @@ def pointer(_typing: Any, base: Any, _offset: Any) -> Any:
 
 
 @intrinsic
+def stack_array(_typing: Any, size: Any, scalar_class: Any) -> Any:
+    """`stack_array(256, np.float64)`: a pointer to that many numbers, until the kernel returns."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None  # Numba then asks again, with the constant's value.
+
+    def emit(context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        scalar = context.get_data_type(scalar_class.instance_type)
+        return cgutils.alloca_once(builder, scalar, size=size.literal_value)
+
+    return types.CPointer(scalar_class.instance_type)(size, scalar_class), emit
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    arguments = [builder.bitcast(address, cgutils.voidptr_t), _INT32(0), _INT32(3), _INT32(1)]
+    call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)  # Data, to read and keep.
+
+
+@intrinsic
 def prefetch(_typing: Any, base: Any, _offset: Any) -> Any:
     """`prefetch(array_or_pointer, offset)`: start loading that cache line. It never faults."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_element(context, builder, signature, args), cgutils.voidptr_t)
-        read, all_levels, data = _INT32(0), _INT32(3), _INT32(1)
-        call_by_name(builder, "llvm.prefetch.p0", ir.VoidType(), [address, read, all_levels, data])
+        emit_prefetch(builder, _element(context, builder, signature, args))
 
     return types.void(base, types.int64), emit
 
@@ -97,6 +113,17 @@ def atomic_swap(_typing: Any, base: Any, _offset: Any, _value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = _element(context, builder, signature, args)
         return builder.atomic_rmw("xchg", address, args[2], "acq_rel")
+
+    return types.int64(base, types.int64, types.int64), emit
+
+
+@intrinsic
+def atomic_add(_typing: Any, base: Any, _offset: Any, _value: Any) -> Any:
+    """`atomic_add(int64_array, offset, value)`: add `value` and return the old sum. A fence."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _element(context, builder, signature, args)
+        return builder.atomic_rmw("add", address, args[2], "acq_rel")
 
     return types.int64(base, types.int64, types.int64), emit
 
@@ -235,10 +262,8 @@ def flush_subnormals(_typing: Any, _mode: Any) -> Any:
     def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         triple = context.codegen().magic_tuple()[0]
         if triple.startswith(("aarch64", "arm64")):
-            before, bit = (
-                call_by_name(builder, "llvm.aarch64.get.fpcr", _INT64, []),
-                _INT64(1 << 24),
-            )
+            before = call_by_name(builder, "llvm.aarch64.get.fpcr", _INT64, [])
+            bit = _INT64(1 << 24)
             mode = builder.or_(builder.and_(before, builder.not_(bit)), builder.and_(args[0], bit))
             call_by_name(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), [mode])
             return before

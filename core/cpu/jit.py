@@ -1,8 +1,9 @@
 """Declaring kernels, and compiling them with Numba.
 
 A kernel is a free function over arrays and scalars. Its annotations are its one Numba signature:
-arrays are C-contiguous, and read-only unless marked `Out`. Kernels release the GIL, allocate
-nothing and never use `fastmath`, so their results do not depend on the CPU's vector unit.
+arrays are C-contiguous, and read-only unless marked `Out`, and a tuple groups arguments. Kernels
+release the GIL, allocate nothing and never use `fastmath`, so their results do not depend on the
+CPU's vector unit.
 """
 
 import contextlib
@@ -13,7 +14,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_type_hints
+from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import numba
 import numpy as np
@@ -126,6 +127,8 @@ def is_compiled(declared: Any) -> bool:
 def _numba_type(hint: Any) -> Any:
     if hint in _SCALARS:
         return _SCALARS[hint]
+    if get_origin(hint) is tuple:
+        return numba.types.BaseTuple.from_types([*map(_numba_type, get_args(hint))])
     _, dtype, ndim, *marks = get_args(hint)
     return numba.types.Array(getattr(numba, dtype), ndim, "C", readonly="out" not in marks)
 

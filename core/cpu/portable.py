@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from .intrinsics import bits_to_float, float_to_bits
+from .intrinsics import Pointer, bits_to_float, float_to_bits, pointer, stack_array
 from .jit import Floats, Floats2, Out, inline, kernel
 
 # ln 2 in two parts. The first has 32 significant bits, so its product with an exponent is exact.
@@ -17,6 +17,8 @@ _LN2_LOW = 1.90821492927058770002e-10
 _LOG2_E = 1.4426950408889634
 _ROUNDER = 1.5 * 2.0**52
 _TAYLOR = tuple(1.0 / math.factorial(n) for n in range(14))
+#: The columns that `softmax` takes at a time.
+SOFTMAX_ROWS = 512
 
 
 @inline
@@ -87,25 +89,32 @@ def sigmoid(x: float) -> float:
 
 
 @inline
+def find_tops(scores: Floats2, start: int, count: int, tops: Pointer) -> None:
+    """Write the largest of each of `count` columns of `scores`, from `start` on."""
+    for k in range(len(scores)):
+        row = pointer(scores[k], start)
+        for i in range(count):
+            tops[i] = max(tops[i], row[i]) if k else row[i]
+
+
+@inline
 def softmax(scores: Floats2, start: int, stop: int, out: Floats2) -> None:
     """Write the softmax of columns `start` to `stop` of `scores`, whose rows are classes."""
-    n_classes = len(scores)
-    for i in range(start, stop):
-        top = scores[0, i]
-        for k in range(1, n_classes):
-            top = max(top, scores[k, i])
-        for k in range(n_classes):
-            out[k, i] = scores[k, i] - top
-    for k in range(n_classes):
-        row = out[k, start:stop]
-        for i in range(len(row)):
-            row[i] = exp(row[i])
-    for i in range(start, stop):
-        total = 0.0
-        for k in range(n_classes):
-            total += out[k, i]
-        for k in range(n_classes):
-            out[k, i] /= total
+    tops, totals = stack_array(SOFTMAX_ROWS, np.float64), stack_array(SOFTMAX_ROWS, np.float64)
+    for first in range(start, stop, SOFTMAX_ROWS):
+        count = min(SOFTMAX_ROWS, stop - first)
+        find_tops(scores, first, count, tops)
+        for i in range(count):
+            totals[i] = 0.0
+        for k in range(len(scores)):
+            row, powers = pointer(scores[k], first), pointer(out[k], first)
+            for i in range(count):
+                powers[i] = exp(row[i] - tops[i])
+                totals[i] += powers[i]
+        for k in range(len(scores)):
+            powers = pointer(out[k], first)
+            for i in range(count):
+                powers[i] /= totals[i]
 
 
 def to_probabilities(scores: Floats2) -> Floats2:
@@ -119,8 +128,7 @@ def to_probabilities(scores: Floats2) -> Floats2:
 def _fill_probabilities(scores: Floats2, out: Out[Floats2]) -> None:
     n_rows = scores.shape[1]
     if len(scores) > 1:
-        for start in range(0, n_rows, 512):
-            softmax(scores, start, min(start + 512, n_rows), out)
+        softmax(scores, 0, n_rows, out)
         return
     for i in range(n_rows):
         out[0, i] = sigmoid(-scores[0, i])

@@ -22,6 +22,7 @@ from . import handoff
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+MOST_THREADS = 1024
 #: The longest that one step of a job may take. Heartbeats notice a dead worker much sooner.
 STEP_DEADLINE_S = 6 * 3600.0
 #: The file that names this process's cgroups, and where those are mounted.
@@ -74,7 +75,9 @@ def read_cgroups(
 
 def resolve_threads(threads: int | None) -> int:
     """Return a user's `threads` setting, checked, or the available CPUs if it is None."""
-    return available_cpus() if threads is None else check_integer("threads", threads, 1, 1024)
+    return (
+        available_cpus() if threads is None else check_integer("threads", threads, 1, MOST_THREADS)
+    )
 
 
 class _SharedLimits:
@@ -169,21 +172,21 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
         self._errors: list[BaseException] = []
         self._scratch_bytes = 0
 
-    def run(self, kernel: Callable[..., None], *args: Any) -> None:
-        """Call `kernel(thread, counter, *args)` on each thread, and wait for them all.
+    def run(self, kernel: Callable[..., None], *args: Any, limit: int = MOST_THREADS) -> None:
+        """Call `kernel(thread, counter, *args)` on each of up to `limit` threads, and wait for all.
 
         The kernel draws its tasks from `shared_range(counter, ...)` until they run out. So a helper
         that has not begun by the time the caller is through has nothing to do. If the pool is busy,
         the caller does all the work.
         """
         check_cancelled()
-        if self.threads == 1 or not self._lock.acquire(blocking=False):
+        if self.threads == 1 or limit <= 1 or not self._lock.acquire(blocking=False):
             kernel(0, np.zeros(1, np.int64), *args)
             return
         try:
             self._kernel_call, self._errors = (kernel, args), []
             try:
-                self._offer(self.threads, function=0, argument=0)
+                self._offer(min(self.threads, limit), function=0, argument=0)
                 kernel(0, self._counter, *args)
             finally:
                 self._withdraw()

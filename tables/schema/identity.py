@@ -22,7 +22,7 @@ _WHOLE = re.compile(r"([-+]?\d{1,99})(?:\.0*)?", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?", re.ASCII)
 #: No-break spaces, and the NUL with which fixed-width fields are filled.
-_ODD_SPACE = "[\u00a0\u202f\\x00]"
+_ODD_SPACE = re.compile("[\u00a0\u202f\\x00]")
 #: Zeros that no writer of numbers adds unasked, so that they may mean something: 007, or 1.10.
 _MEANT_ZEROS = re.compile(r"[-+]?(0\d[\d.]*|\d*\.\d*[1-9]0+)")
 
@@ -58,7 +58,7 @@ def drop_zero_fractions(strings: pa.Array) -> pa.Array:
 
 def name_spellings(spellings: pa.Array) -> pa.Array:
     """Return the name of each of a column's spellings. Those that are one value get one name."""
-    names = pc.utf8_trim_whitespace(pc.replace_substring_regex(spellings, _ODD_SPACE, " "))
+    names = pc.utf8_trim_whitespace(pc.replace_substring_regex(spellings, _ODD_SPACE.pattern, " "))
     if _all_match(names, r"[-+]?\d+(\.0*)?"):
         names = drop_zero_fractions(names)
     if _all_match(names, r"0|-?[1-9]\d*") or not _all_match(names, r"[-+.\d].*|(?i:true|false)"):
@@ -110,7 +110,7 @@ class Matcher:
 
 
 def _tidy(text: str) -> str:
-    return re.sub(_ODD_SPACE, " ", text).strip()
+    return _ODD_SPACE.sub(" ", text).strip()
 
 
 def _all_match(strings: pa.Array, pattern: str) -> bool:

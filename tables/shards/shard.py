@@ -40,8 +40,9 @@ class Shard:
         self._pieces = pieces
         self._pool = pool
         self._is_used = [np.broadcast_to(True, piece.stop - piece.start) for piece in pieces]
-        #: Each piece's targets. With a memory limit they are not kept, but read again.
+        #: Each piece's targets, until they are joined. A memory limit has them read again instead.
         self._targets: list[list[BatchTargets]] = []
+        self._joined: dict[Target, Targets] = {}
         self._columns = TargetColumns(())
         #: What a model family has made of these rows and a later fit can use, such as their bins.
         self.prepared: dict[str, Any] = {}
@@ -58,7 +59,7 @@ class Shard:
 
     def scan_labels(self, columns: TargetColumns) -> LabelStats:
         """Read and check all that is not a feature, and count the categories."""
-        self._is_used, self._targets, self._columns = [], [], columns
+        self._is_used, self._targets, self._joined, self._columns = [], [], {}, columns
         total, step = LabelStats(), self._pool.threads if current_limit() else len(self._pieces) + 1
         for start in range(0, len(self._pieces), step):
             by_piece = self._pool.map(self._scan_targets, self._pieces[start : start + step])
@@ -83,10 +84,16 @@ class Shard:
         return np.concatenate([np.empty(0, int), *map(np.compress, self._is_used, positions)])
 
     def read_targets(self, target: Target) -> Targets:
-        """Return the labels, weights, offsets and queries that `scan_labels` read."""
-        by_piece = self._targets or map(self._scan_targets, self._pieces)
-        parts = itertools.chain.from_iterable(by_piece)
-        return join_targets(parts, self.n_rows, self._columns, target)
+        """Return the labels, weights, offsets and queries that `scan_labels` read, to be shared."""
+        if (joined := self._joined.get(target)) is None:
+            by_piece = self._targets.copy() or map(self._scan_targets, self._pieces)
+            parts = itertools.chain.from_iterable(by_piece)
+            joined = join_targets(parts, self.n_rows, self._columns, target)
+            if not current_limit():
+                self._joined.clear()
+                self._joined[target] = joined
+                self._targets.clear()
+        return joined
 
     def read_offsets(self, names: Sequence[str]) -> Floats2:
         """Return (columns, rows) offsets. This needs no `scan_labels`."""

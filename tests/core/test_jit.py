@@ -101,12 +101,12 @@ whole_tree.WholeTreeGrower.grow = lambda *arguments: calls.append(1) or grow(*ar
 whole_tree.is_compiled = lambda kernel: False
 for _ in range(2):
     print(sf.train(x, x[:, 0] * x[:, 1], sf.BoostedTrees(rounds=300)).fingerprint, len(calls))
-print(is_compiled(whole_tree._grow))
+print(is_compiled(whole_tree.grow_tree))
 """
 
 
 @pytest.mark.slow
 def test_the_kernel_for_small_tables_is_compiled_only_after_many_rounds():
     first, n_before, second, n_after, is_stored = run_python("-c", SMALL_FITS).stdout.split()
-    assert (n_before, n_after, is_stored) == ("0", "300", "True")
+    assert (n_before, n_after, is_stored) == ("0", "1", "True")  # The first of 300 rounds.
     assert first == second

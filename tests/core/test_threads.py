@@ -46,10 +46,10 @@ def test_one_granted_cpu_of_16_means_one_thread_everywhere(granted_by, monkeypat
     monkeypatch.setenv("OMP_NUM_THREADS", "1" if granted_by == "ray" else "16")
     seen, run, before = set(), threads.ThreadPool.run, pa.cpu_count()
 
-    def watch(pool, *args):
+    def watch(pool, *args, **keywords):
         libraries = {library["num_threads"] for library in threadpoolctl.threadpool_info()}
         seen.add((pool.threads, pa.cpu_count(), *libraries))
-        run(pool, *args)
+        run(pool, *args, **keywords)
 
     monkeypatch.setattr(threads.ThreadPool, "run", watch)
     fit(for_label(make_table(100), "high"), "high", sf.BoostedTrees(rounds=1))

@@ -84,7 +84,7 @@ def test_every_kernel_but_one_is_checked_at_the_first_use_of_a_device(simulator)
     )
     assert set(simulator.calls_by_device) == {1}
     assert set(re.findall(r"KERNEL (\w+)\(", read_source())) - set(simulator.calls) == {
-        "add_wide_rows"
+        "add_two_byte_rows"
     }
 
 

@@ -47,7 +47,7 @@ ON_DEVICE = {
     "best first": ("value", {"max_leaves": 11, "max_depth": None, "min_leaf_rows": 30}, {}),
     "monotone": ("value", {"monotone": {"count": 1, "a": -1}, "l1": 1}, {"weight": "w"}),
     "interactions": ("high", {"interactions": [["a", "b"]], "class_weight": "balanced"}, {}),
-    "wide sums": ("high", {"min_leaf_rows": 5}, {"weight": "heavy"}),
+    "precise sums": ("high", {"min_leaf_rows": 5}, {"weight": "heavy"}),
     "an outlier": ("outlier", {"rounds": 2}, {}),
     "by layers": ("high", {"layer_by_layer": True, "subsample": 0.7, "rounds": 2}, {}),
     "poisson": ("size", {"objective": "poisson", "max_depth": 2}, {"offset": "c"}),
@@ -95,7 +95,7 @@ def test_a_gpu_gives_the_model_of_the_cpu(case, capsys):
 
 
 @pytest.mark.parametrize(
-    "case", ["sampled", "best first", "wide sums", "an outlier", "absolute_error, leaves"]
+    "case", ["sampled", "best first", "precise sums", "an outlier", "absolute_error, leaves"]
 )
 def test_gpus_and_cpus_share_a_job(case):
     label, changes, roles = (ON_DEVICE | PARTLY_ON_CPU)[case]

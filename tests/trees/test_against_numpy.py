@@ -58,13 +58,13 @@ def boost(x, y, w, settings):
 
 
 @pytest.mark.parametrize("objective", ["squared_error", "binary", "multiclass"])
-@pytest.mark.parametrize("sums", ["packed", "wide"])
+@pytest.mark.parametrize("sums", ["packed", "precise"])
 @pytest.mark.parametrize(
     "changes", [{}, {"l1": 2.0, "l2": 5.0}, {"min_child_weight": 25.0}, {"min_split_gain": 6.0}]
 )
 def test_the_same_trees_as_an_exhaustive_search(objective, sums, changes, monkeypatch):
-    """Leaf values come from wide sums, so equal splits give nearly equal predictions."""
-    if sums == "wide":
+    """Leaf values come from precise sums, so equal splits give nearly equal predictions."""
+    if sums == "precise":
         monkeypatch.setattr(precision, "_WIDEST_PACKED_WEIGHTS", 0)
     rng = np.random.default_rng(4)
     x = rng.integers(0, 9, (900, 5)).astype(float)

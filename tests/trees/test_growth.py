@@ -148,7 +148,7 @@ def test_max_leaves_lifts_only_the_default_depth():
 
 
 @pytest.mark.parametrize("multiclass", ["tree_per_class", "diagonal_hessian"])
-def test_no_leaf_has_too_few_rows_packed_wide_or_by_category(multiclass, monkeypatch):
+def test_no_leaf_has_too_few_rows_packed_precise_or_by_category(multiclass, monkeypatch):
     monkeypatch.setattr("stampflow.trees.growing.histogram_pool.MAX_PACKED_ROWS", 1000)
     table = for_label(make_table(4000), "value")
     settings = sf.BoostedTrees(rounds=4, max_depth=9, min_leaf_rows=37, multiclass=multiclass)
@@ -317,13 +317,3 @@ def test_screening_features_changes_no_tree(changes, monkeypatch):
     wanted = fit(x, y, settings).fingerprint
     monkeypatch.setattr("stampflow.trees.backends.cpu.splitter.LARGEST_L2", -1.0)
     assert fit(x, y, settings).fingerprint == wanted
-
-
-@pytest.mark.parametrize("changes", [{}, {"colsample": 0.5, "subsample": 0.8, "min_leaf_rows": 5}])
-def test_threads_in_one_kernel_grow_the_trees_of_single_steps(changes, monkeypatch):
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(20_000, 10))
-    y, settings = x[:, 0] * x[:, 1] + x[:, 2], sf.BoostedTrees(rounds=30, **changes)
-    models = [fit(x, y, settings, threads=threads) for threads in (1, 2, 5)]
-    monkeypatch.setattr("stampflow.trees.backends.cpu.whole_tree._MOST_DEPTH", 0)
-    assert {model.fingerprint for model in models} == {fit(x, y, settings).fingerprint}

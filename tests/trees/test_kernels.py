@@ -1,10 +1,13 @@
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
 from stampflow.accumulators.exchange import Exchange
 from stampflow.actors.group import LinkedGroup
+from stampflow.core.cpu.intrinsics import pointer
+from stampflow.core.cpu.jit import Ints2, kernel
 from stampflow.core.cpu.threads import ThreadPool
 from stampflow.objectives.base import Derivatives
 from stampflow.trees.backends.base import MAX_PACKED_ROWS, HistogramLayout, Scale
@@ -12,7 +15,8 @@ from stampflow.trees.backends.cpu.bundles import BYTE
 from stampflow.trees.backends.cpu.histograms import HistogramBuilder
 from stampflow.trees.backends.cpu.partition import RowPartition
 from stampflow.trees.backends.cpu.quantize import Quantizer
-from stampflow.trees.backends.cpu.wide_splitter import measure_noise
+from stampflow.trees.backends.cpu.screening import bound_gain
+from stampflow.trees.backends.cpu.two_byte_splitter import measure_noise
 from stampflow.trees.binning.bins import BinMapper, _find_edges
 from stampflow.trees.structure import MASK, SPLIT_SIZE
 
@@ -136,3 +140,35 @@ def test_the_noise_is_from_exact_sums(pool, spread):
     derivatives, exchange = Derivatives(g, h, np.ones((1, 2))), Exchange(LinkedGroup(), 0)
     noise = measure_noise(derivatives, Scale(8.0, 2.0**20), exchange, pool)
     assert noise.tolist() == [math.fsum((8 * g[0]) ** 2) / (math.fsum(h[0]) * 2.0**20)]
+
+
+@kernel
+def bound_one_gain(bins: Ints2, gradient: int, hessian: int, l2: float, least: float) -> float:
+    channels = pointer(bins[0], 0), pointer(bins[len(bins) - 1], 0)
+    totals = gradient, hessian
+    return bound_gain(channels[0], channels[1], len(bins) == 1, bins.shape[1], totals, l2, least)
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_the_bound_on_a_gain_holds_and_is_close(is_packed):
+    rng, excesses = np.random.default_rng(0), []
+    for _ in range(1500):
+        n_bins = int(rng.choice([2, 3, 4, 5, 9, 17, 100, 255, 256]))
+        most = 2 ** rng.uniform(3, 21 if is_packed else 36)
+        h = (most * rng.random(n_bins) ** 8 * (rng.random(n_bins) < rng.random())).astype(int)
+        means = rng.choice([0, 0.9]) + rng.normal(size=n_bins) * rng.choice([0.1, 1e-5])
+        g = (h * means).astype(int)
+        l2, least = float(rng.choice([0, 1, most, 2**39])), float(rng.choice([1, 1 + most / 8]))
+        total_g, total_h, best = int(g.sum()), int(h.sum()), Fraction(0)
+        for skipped in 0, 1:  # Exactly, with the missing values of bin 0 on each side.
+            for left_g, left_h in np.stack([g, h], axis=1)[skipped:].cumsum(axis=0).tolist():
+                if min(left_h, total_h - left_h) >= least:
+                    sides = (left_g, left_h), (total_g - left_g, total_h - left_h)
+                    score = sum(a * a / (b + Fraction(l2)) for a, b in sides)
+                    best = max(best, score - total_g**2 / (total_h + Fraction(l2)))
+        bins = np.array([(g << 32) + h] if is_packed else [g, h])
+        bound = bound_one_gain(bins, total_g, total_h, l2, least)
+        assert max(bound, 0) >= best
+        excesses += [bound / best - 1] if best else []
+    assert len(excesses) > 300
+    assert np.median(excesses) < 1e-3

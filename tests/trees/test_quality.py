@@ -82,25 +82,31 @@ def spoil(case, n_rows):
     ("case", "n_rows"),
     [("outlier", 20_000), ("weights", 2000), ("binary weights", 2000)],
 )
-def test_outliers_and_skewed_weights_cost_nothing_beside_wide_sums(case, n_rows, monkeypatch):
+def test_outliers_and_skewed_weights_cost_nothing_beside_precise_sums(case, n_rows, monkeypatch):
     (x, y, weights), (clean_x, clean_y) = spoil(case, n_rows)
 
     def clean_error(*, force=None):
         if force is not None:
             monkeypatch.setattr(precision, "_WIDEST_PACKED_WEIGHTS", np.inf)
-            monkeypatch.setattr(quantize.Quantizer, "_is_too_coarse", lambda *_: force == "wide")
+            monkeypatch.setattr(quantize.Quantizer, "_is_too_coarse", lambda *_: force == "precise")
         settings = sf.BoostedTrees(rounds=60, learning_rate=0.3, l2=0.1)
         model = fit(x, y, settings, weight=weights, workers=2)
         predicted = model.predict_proba(clean_x)[:, 1] if model.classes else model.predict(clean_x)
         return np.quantile(np.abs(predicted - clean_y), 0.9)
 
-    chosen, wide, packed = clean_error(), clean_error(force="wide"), clean_error(force="packed")
-    assert chosen <= 1.02 * wide
-    assert packed > 1.05 * wide  # Or this table would prove nothing.
+    chosen, precise, packed = (
+        clean_error(),
+        clean_error(force="precise"),
+        clean_error(force="packed"),
+    )
+    assert chosen <= 1.02 * precise
+    assert packed > 1.05 * precise  # Or this table would prove nothing.
 
 
 def test_ordinary_regression_stays_packed(monkeypatch):
-    monkeypatch.setattr(quantize, "_widen", lambda *_: pytest.fail("wide sums were used"))
+    monkeypatch.setattr(
+        quantize, "_round_precisely", lambda *_: pytest.fail("precise sums were used")
+    )
     x = np.random.default_rng(0).normal(size=(5000, 3))
     assert fit(x[:, :2], x.sum(axis=1), sf.BoostedTrees(rounds=30)).metrics["rmse"] < 1
 

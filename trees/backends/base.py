@@ -15,7 +15,7 @@ import numpy as np
 
 from ...core.cpu.jit import Bytes2, Floats2, Ints, Ints2, Ints3, Out, kernel
 from ...objectives.base import Objective
-from ..structure import TreeStructure
+from ..structure import Tree, TreeStructure
 
 #: A packed sum of this many rows cannot overflow.
 MAX_PACKED_ROWS = (1 << 16) - 1
@@ -99,6 +99,9 @@ class Backend(Protocol):
     def compute_loss(self, objective: Objective, name: str) -> float:
         """Return the loss of these scores over all ranks."""
 
+    def boost_whole(self, rounds: range) -> list[list[Tree]]:
+        """Boost the first few of these rounds, if there is a quicker way than the methods below."""
+
     def compute_gradients(self) -> Floats2:
         """Differentiate at the training scores. Return the global `Derivatives.peaks`."""
 
@@ -144,7 +147,7 @@ class Backend(Protocol):
         """Move the rows of `nodes` to their children. The other arrays are a `TreeStructure`'s."""
 
     def sum_leaves(self, leaves: Ints) -> tuple[Ints2, Scale]:
-        """Return this rank's wide sums for each leaf, gradients first, and their scale."""
+        """Return this rank's precise sums for each leaf, gradients first, and their scale."""
 
     def refit_leaves(self, n_leaves: int) -> Floats2:
         """Return (leaves, outputs): the steps of least loss, for the leaves last summed."""

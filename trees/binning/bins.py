@@ -2,7 +2,7 @@
 
 Bin 0 holds missing values. Bin `b` above it holds the values in `(edges[b - 2], edges[b - 1]]`.
 A category's level is binned like a number, by edges at 0.5, 1.5 and so on. A feature with more
-levels than a byte can number is *wide*: its bins' high bytes take one more row of the columns.
+levels than a byte can number has *two bytes*: the high ones take one more row of the columns.
 
 A number with more bins than that is binned as several *copies*, among which its edges are dealt
 like cards. Each of its cuts is then a cut of one copy, so the code that grows and applies trees
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...accumulators.exchange import Exchange
-from ...core.cpu.intrinsics import pointer
+from ...core.cpu.intrinsics import pointer, stack_array
 from ...core.cpu.jit import Array, Bytes, Bytes2, Floats, Floats2, Ints, Out, inline, kernel
 from ...core.cpu.threads import ThreadPool
 from ...core.hashing import derive_key, uniforms
@@ -25,13 +25,15 @@ from ...tables.shards.shard import Shard
 from ...tables.shards.sparse import SparseRows
 from ..settings import BoostedTrees
 
-#: The most bins of a feature that is not wide.
+#: The most bins of a feature that has one byte.
 N_BINS = 256
 _SAMPLE_ROWS = 1 << 17
 #: A wide table gets a smaller sample, down to `_MIN_SAMPLE_ROWS`, to bound its memory.
 _SAMPLE_CELLS = 1 << 24
 _MIN_SAMPLE_ROWS = 1 << 14
 _GRID_CELLS = 1024
+#: The values whose searches go in step.
+_RUN_VALUES = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,29 +64,29 @@ class BinMapper:
 
     @functools.cached_property
     def first_copies(self) -> Ints:
-        """Where the copies of each of the table's features start, and then twice their end."""
-        return np.searchsorted(self.sources, np.arange(self.sources[-1] + 3))
+        """Where the copies of each of the table's features start, up to the last that has any."""
+        return np.searchsorted(self.sources, np.arange(self.sources[-1] + 1))
 
     @functools.cached_property
-    def wide(self) -> Ints:
+    def two_byte_features(self) -> Ints:
         return np.flatnonzero(self.n_bins > N_BINS)
 
     @functools.cached_property
     def high_rows(self) -> Ints:
-        """For each wide feature the row of the columns that has its high bytes, and else 0."""
+        """For each two-byte feature the row of the columns that has its high bytes, and else 0."""
         rows = np.zeros_like(self.n_bins)
-        rows[self.wide] = len(rows) + np.arange(len(self.wide))
+        rows[self.two_byte_features] = len(rows) + np.arange(len(self.two_byte_features))
         return rows
 
     def allocate(self, n_rows: int) -> Bytes2:
         """Return columns for `transform` to fill."""
-        return np.empty((len(self.n_bins) + len(self.wide), n_rows), np.uint8)
+        return np.empty((len(self.n_bins) + len(self.two_byte_features), n_rows), np.uint8)
 
     def transform(self, values: Floats2, start: int, columns: Bytes2) -> None:
         """Write the bins of a table's (features, rows) `values` into `columns`, from `start` on."""
         _bin_columns(values, self.sources, self.edges, *self._grids, start, columns)
-        if len(self.wide):
-            _bin_wide_columns(values, self.sources, self.wide, start, columns)
+        if len(self.two_byte_features):
+            _bin_two_byte_columns(values, self.sources, self.two_byte_features, start, columns)
 
     def bin_block(self, values: Floats2, start: int, columns: Bytes2, marks: Bytes) -> None:
         """`transform`, and mark each row with a value that float32 would put in another bin."""
@@ -101,9 +103,10 @@ class BinMapper:
 
     def copy_entries(self, rows: SparseRows) -> SparseRows:
         """Return a table's rows with each entry once for each copy of its feature, if any."""
-        columns = np.minimum(rows.columns, len(self.first_copies) - 2)
-        firsts = self.first_copies[columns]
-        counts = self.first_copies[columns + 1] - firsts
+        if np.array_equal(self.sources, np.arange(rows.columns.max(initial=self.sources[-1]) + 1)):
+            return rows
+        firsts = self.first_copies.take(rows.columns, mode="clip")
+        counts = np.append(np.bincount(self.sources), 0).take(rows.columns, mode="clip")
         ends = np.concatenate([[0], np.cumsum(counts)])
         copies = np.repeat(firsts - ends[:-1], counts) + np.arange(ends[-1])
         return SparseRows(ends[rows.starts], copies.astype(np.int32), rows.values.repeat(counts))
@@ -240,11 +243,11 @@ def _find_edges(ordered: Floats, max_bins: int, counts: Out[Ints], edges: Out[Fl
 
 
 @inline
-def _find_cell(x: float, low: float, scale: float) -> int:
+def _find_cell(x: float, low: float, scale: float) -> np.int32:
     """Return the grid cell of `x`. It never falls as `x` rises, so rounding does no harm."""
     cell = (x - low) * scale
     cell = cell if cell > 0.0 else 0.0
-    return int(cell if cell < _GRID_CELLS - 1.0 else _GRID_CELLS - 1.0)
+    return np.int32(cell if cell < _GRID_CELLS - 1.0 else _GRID_CELLS - 1.0)
 
 
 @kernel
@@ -252,7 +255,7 @@ def _fill_grids(edges: Floats2, n_bins: Ints, grids: Out[Floats2], firsts: Out[B
     """Write each grid's start, scale and number of search steps, and each cell's first edge."""
     for feature in range(len(edges)):
         feature_edges, n_edges = edges[feature], min(n_bins[feature], N_BINS) - 2
-        low, passed, n_steps = feature_edges[0], 0, 0
+        low, passed, n_steps = feature_edges[0], 0, 1
         scale = _GRID_CELLS / (feature_edges[max(n_edges - 1, 0)] - low)
         for cell in range(_GRID_CELLS):
             first = firsts[feature, cell] = passed
@@ -276,35 +279,35 @@ def _bin_columns(
     columns: Out[Bytes2],
 ) -> None:
     """Write each value's bin, by a binary search that starts at its cell's first edge."""
-    n_rows = values.shape[1]
+    cells = stack_array(_RUN_VALUES, np.int32)
     for feature in range(len(sources)):
         feature_edges, first = pointer(edges[feature], 0), pointer(firsts[feature], 0)
-        source, out = pointer(values[sources[feature]], 0), pointer(columns[feature], start)
         low, scale, n_steps = grids[feature, 0], grids[feature, 1], int(grids[feature, 2])
-        # Four binary searches at once hide each other's latency. Each comparison is shifted in as
-        # a bit: written as a choice between two values, LLVM would make a branch of it.
-        for i in range(0, n_rows, 4):
-            j, k, m = min(i + 1, n_rows - 1), min(i + 2, n_rows - 1), min(i + 3, n_rows - 1)
-            w, x, y, z = source[i], source[j], source[k], source[m]
-            a, b = int(first[_find_cell(w, low, scale)]), int(first[_find_cell(x, low, scale)])
-            c, d = int(first[_find_cell(y, low, scale)]), int(first[_find_cell(z, low, scale)])
+        for at in range(0, values.shape[1], _RUN_VALUES):
+            run, out = (
+                values[sources[feature], at : at + _RUN_VALUES],
+                pointer(columns[feature], start + at),
+            )
+            for i in range(len(run)):
+                cells[i] = _find_cell(run[i], low, scale)
+            # Each comparison is shifted in as a bit: LLVM would make a branch of a choice.
             for bit in range(n_steps - 1, -1, -1):
-                middle = pointer(feature_edges, (1 << bit) - 1)
-                a += int(middle[a] < w) << bit
-                b += int(middle[b] < x) << bit
-                c += int(middle[c] < y) << bit
-                d += int(middle[d] < z) << bit
-            out[i], out[j], out[k], out[m] = a + (w == w), b + (x == x), c + (y == y), d + (z == z)
+                middles = pointer(feature_edges, (1 << bit) - 1)
+                for i in range(len(run)):
+                    below = first[cells[i]] if bit == n_steps - 1 else out[i]
+                    out[i] = below + (int(middles[below] < run[i]) << bit)
+            for i in range(len(run)):
+                out[i] += run[i] == run[i]
 
 
 @kernel
-def _bin_wide_columns(
-    values: Floats2, sources: Ints, wide: Ints, start: int, columns: Out[Bytes2]
+def _bin_two_byte_columns(
+    values: Floats2, sources: Ints, features: Ints, start: int, columns: Out[Bytes2]
 ) -> None:
     """Write the two bytes of each level's bin. The high ones follow the rows of all features."""
-    for k in range(len(wide)):
-        source = pointer(values[sources[wide[k]]], 0)
-        low, high = pointer(columns[wide[k]], start), pointer(columns[len(sources) + k], start)
+    for k in range(len(features)):
+        source = pointer(values[sources[features[k]]], 0)
+        low, high = pointer(columns[features[k]], start), pointer(columns[len(sources) + k], start)
         for i in range(values.shape[1]):
             b = int(source[i] + 1 if source[i] >= 0 else 0.0)
             low[i], high[i] = b & 255, b >> 8

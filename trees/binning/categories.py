@@ -1,7 +1,7 @@
 """Grouping the categories of columns that have more of them than bins.
 
 A category's *code* is its position in the vocabulary, and its *level* is what trees split on.
-Frequent categories keep a level each: thousands of them, which makes the feature *wide*. The rest
+Frequent categories keep a level each: thousands of them, so that a bin takes *two bytes*. The rest
 are grouped by their mean gradient at the start, shrunk towards 0 as far as their few rows call for.
 A training row must not be grouped by its own label, or the trees would learn to read that back. So
 it takes the group that its category gets from the rows of the other folds, and only later tables
@@ -23,10 +23,10 @@ from ...tables.shards.shard import Shard
 from ..settings import BYTE_BINS, MAX_LEVELS
 
 _FOLDS = 5
-#: The fewest rows of a category that has a level to itself, if its feature is not wide.
+#: The fewest rows of a category that has a level to itself, if its feature has one byte.
 _MIN_FREQUENT_ROWS = 100
-#: In a wide one, whose search shrinks each category, it needs the rows that make the variance of
-#: its mean a quarter of that between categories, within these bounds.
+#: With two bytes, the search shrinks each category. One then needs the rows that make the variance
+#: of its mean a quarter of that between categories, within these bounds.
 _SIGNAL_FOR_LEVEL, _ROWS_FOR_LEVEL = 4, (2, 20)
 #: Only the first outputs decide the groups, which bounds the memory that this takes.
 _MAX_OUTPUTS = 16
@@ -40,7 +40,7 @@ class CategoryGroups:
     #: For each feature, the number of its categories, or 0 if a category's code is its level.
     sizes: Ints
     #: A column per category. The first row is for later tables, and the others for the folds.
-    #: They are uint16 if a feature is wide, and else uint8.
+    #: They are uint16 if a feature has two bytes, and else uint8.
     levels: Array
 
     @classmethod
@@ -88,12 +88,12 @@ def fit_groups(
     folds: Bytes,
     derivatives: Derivatives,
     max_bins: int,
-    narrow: Sequence[int],
+    one_byte: Sequence[int],
     exchange: Exchange,
 ) -> CategoryGroups:
     """Return the same groups on every rank, from the gradients at the base scores. One pass.
 
-    The features that `narrow` lists are not made wide.
+    The features that `one_byte` lists keep to one byte.
     """
     sizes = count_grouped(features, max_bins)
     n_outputs = min(len(derivatives.gradients), _MAX_OUTPUTS)
@@ -109,8 +109,8 @@ def fit_groups(
         for totals, column in zip(sums, (np.ones(len(cells)), *terms), strict=True):
             np.add.at(totals, cells, column.astype(np.int64))
         by_fold = exchange.sum(sums).reshape(len(sums), -1, _FOLDS)[:, :-1].transpose(2, 0, 1)
-        may_widen = max_bins == BYTE_BINS and i not in narrow
-        levels.append(_choose_levels(by_fold, squares, max_bins, may_widen))
+        may_take_two_bytes = max_bins == BYTE_BINS and i not in one_byte
+        levels.append(_choose_levels(by_fold, squares, max_bins, may_take_two_bytes))
     return CategoryGroups(sizes, np.concatenate(levels, axis=1))
 
 
@@ -127,7 +127,9 @@ def _read_codes(features: Sequence[Feature], shard: Shard) -> list[Array]:
     return columns
 
 
-def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int, may_widen: bool) -> Array:
+def _choose_levels(
+    by_fold: Ints3, squares: Array, max_bins: int, may_take_two_bytes: bool
+) -> Array:
     """Return one feature's `CategoryGroups.levels`.
 
     `by_fold` is (folds, rows then gradients then hessians, categories), most frequent first.
@@ -141,7 +143,7 @@ def _choose_levels(by_fold: Ints3, squares: Array, max_bins: int, may_widen: boo
     priors = np.array([[_find_prior(whole[0], *sums)] for sums in by_output])
     first_group = n_frequent
     least = min(_find_least_rows(whole[0], *sums) for sums in by_output)
-    if may_widen and (n_apart := int((whole[0] >= least).sum())) > n_frequent:
+    if may_take_two_bytes and (n_apart := int((whole[0] >= least).sum())) > n_frequent:
         n_frequent = min(n_apart, MAX_LEVELS - n_groups)
         first_group = max(n_frequent, BYTE_BINS + 1)
         if n_frequent == whole.shape[1]:
@@ -173,7 +175,7 @@ def _find_prior(n_rows: Ints, gradients: Ints, hessians: Ints, square: float) ->
 
 
 def _find_least_rows(n_rows: Ints, gradients: Ints, hessians: Ints, square: float) -> float:
-    """Return the rows that a category needs for a level of its own in a wide feature."""
+    """Return the rows that a category needs for a level of its own in a two-byte feature."""
     is_seen, total = hessians > 0, float(n_rows.sum())
     explained = math.fsum((gradients[is_seen] * 1.0) ** 2 / n_rows[is_seen])
     within = (square - explained) / max(total - is_seen.sum(), 1.0)

@@ -18,11 +18,15 @@ from ...tables.shards.shard import Shard, ShardCache
 from ...tables.shards.sparse import SparseRows
 from ..devices import make_binner
 from ..settings import BoostedTrees
-from .bins import BinMapper, count_sample_rows, fit_bins
+from .bins import N_BINS, BinMapper, count_sample_rows, fit_bins
 from .categories import CategoryGroups, assign_folds, count_grouped, fit_groups
+from .strips import Strips
 
 #: The name of a `BinnedShard` in `Shard.prepared`.
 CACHE_NAME = "binned"
+#: Histograms read bins by row, and partitions are quicker by column, so training holds them in both
+#: ways. A shard with more bins than these holds them by row alone.
+_MOST_BYTES_HELD_TWICE = 256 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +63,8 @@ class BinnedShard:
     key: tuple[object, ...]
     bins: BinMapper
     groups: CategoryGroups
-    #: As `BinMapper.transform` writes them.
-    columns: Bytes2 | SparseBins
+    #: An array is as `BinMapper.transform` writes it.
+    columns: Bytes2 | Strips | SparseBins
     #: Each row's fold, if these are training rows and some feature's categories are grouped.
     folds: Bytes | None
     #: By column, the number of values whose category training did not see.
@@ -86,15 +90,15 @@ def load_dataset(
     features: Sequence[Feature],
     settings: BoostedTrees,
     inherited: tuple[Ints, CategoryGroups] | None,
-    narrow: Sequence[int],
+    one_byte: Sequence[int],
     compute_base_gradients: Callable[[], Derivatives],
     cache: ShardCache,
     exchange: Exchange,
 ) -> BinnedDataset:
     """Return the binned shards. Those that already have the bins of this fit are not read.
 
-    `inherited` has the counts of levels and the groups of a model that is continued. `narrow`
-    lists the grouped features that must not be wide, since earlier trees did not have them so.
+    `inherited` has the counts of levels and the groups of a model that is continued. `one_byte`
+    lists the grouped features that must keep to one byte, as earlier trees had them.
     `compute_base_gradients` is called if categories must be grouped.
     """
     train, max_bins, seed = cache.shards["train"], settings.category_bins, settings.seed
@@ -110,7 +114,7 @@ def load_dataset(
         folds, derivatives = assign_folds(seed, row_ids), compute_base_gradients()
     is_sampled = not n_levels.all() and count_sample_rows(features) < n_rows
     key = (
-        (settings.max_bins, *narrow),
+        (settings.max_bins, *one_byte),
         current_limit(),  # Bins that were made under another may not fit.
         seed if is_sampled or derivatives else None,
         # They stand for the objective, its settings, the class weights and the base scores.
@@ -129,7 +133,7 @@ def load_dataset(
         bins, groups = borrowed
     else:
         if folds is not None and derivatives is not None:
-            fitted = fit_groups(features, train, folds, derivatives, max_bins, narrow, exchange)
+            fitted = fit_groups(features, train, folds, derivatives, max_bins, one_byte, exchange)
             # A continued model keeps its groups. Their folds come back only with the same table.
             if inherited is None:
                 groups, n_levels = fitted, fitted.count_levels(features)
@@ -142,9 +146,19 @@ def load_dataset(
         if binned is None or binned.bins is not bins:
             binned = shard.prepared[CACHE_NAME] = None  # Free the old bins first.
             own_folds = folds if shard is train else None
-            binned = bin_shard(shard, features, key, bins, groups, own_folds, cache.device)
+            by_rows = (
+                shard is train and cache.device == "cpu" and _pays_by_rows(bins, settings, shard)
+            )
+            binned = bin_shard(shard, features, key, bins, groups, own_folds, cache.device, by_rows)
         shards[part] = shard.prepared[CACHE_NAME] = binned
     return BinnedDataset(bins, groups, row_ids, n_rows, shards)
+
+
+def _pays_by_rows(bins: BinMapper, settings: BoostedTrees, shard: Shard) -> bool:
+    """Whether the bins are large, and so would a second copy be, despite sampling and bundling."""
+    is_large = len(bins.n_bins) * shard.n_rows > _MOST_BYTES_HELD_TWICE and not current_limit()
+    share = settings.colsample * np.mean(bins.n_bins > N_BINS // 16)
+    return bool(is_large and share > 0.75 and not len(bins.two_byte_features))
 
 
 def bin_shard(
@@ -155,16 +169,22 @@ def bin_shard(
     groups: CategoryGroups,
     folds: Bytes | None,
     device: str,
+    by_rows: bool = False,
 ) -> BinnedShard:
     unstable = np.zeros(shard.n_rows, np.uint8)
     if shard.is_sparse(features):
         sparse = _bin_sparse_shard(features, shard, bins, unstable)
         return BinnedShard(key, bins, groups, sparse, folds, Counter(), unstable)
-    columns, binner = bins.allocate(shard.n_rows), make_binner(bins, device)
+    columns = Strips(len(bins.n_bins), shard.n_rows) if by_rows else bins.allocate(shard.n_rows)
+    binner = make_binner(bins, device)
 
     def bin_block(start: int, values: Floats2) -> None:
         groups.to_levels(values, folds, start)
-        binner.bin_block(values, start, columns, unstable)
+        if isinstance(columns, Strips):
+            binner.bin_block(values, 0, block := bins.allocate(values.shape[1]), unstable[start:])
+            columns.write(start, block)
+        else:
+            binner.bin_block(values, start, columns, unstable)
 
     unseen = shard.stream(features, bin_block)
     return BinnedShard(key, bins, groups, columns, folds, unseen, unstable)
@@ -202,7 +222,7 @@ def _bin_sparse_shard(
     zero_bins, offsets = bins.find_zero_bins(), np.concatenate([[0], np.cumsum(bins.n_bins)])
 
     def bin_batch(start: int, rows: SparseRows) -> Indices:
-        rows = bins.copy_entries(rows) if len(zero_bins) > len(features) else rows
+        rows = bins.copy_entries(rows)
         entry_bins = bins.transform_entries(rows.columns, rows.values)
         with np.errstate(over="ignore"):
             rounded = rows.values.astype(np.float32).astype(np.float64)

@@ -55,8 +55,8 @@ START_SCHEMA = non_null_schema(
     group_sizes=pa.list_(pa.int32()),
     groups=pa.list_(pa.uint8()),
 )
-#: The same, if a feature is wide.
-_WIDE_START_SCHEMA = START_SCHEMA.set(3, START_SCHEMA.field(3).with_type(pa.list_(pa.uint16())))
+#: The same, if a feature has two bytes.
+_TWO_BYTE_START_SCHEMA = START_SCHEMA.set(3, START_SCHEMA.field(3).with_type(pa.list_(pa.uint16())))
 #: What exports need to know of the training rows, in one row. It is no part of the fingerprint.
 TRAINING_SCHEMA = non_null_schema(rerouted=pa.list_(pa.float64()), is_sparse=pa.bool_())
 
@@ -112,16 +112,16 @@ def _pack_categories(splits: Ints2, n_levels: Ints) -> pa.Array:
 
 def make_start_table(base_scores: Floats, bins: BinMapper, groups: CategoryGroups) -> pa.Table:
     levels = np.where(bins.is_categorical, bins.n_bins - 1, 0)
-    return pack_start(base_scores, levels[bins.first_copies[:-2]], groups)
+    return pack_start(base_scores, levels[bins.first_copies], groups)
 
 
 def pack_start(base_scores: Floats, levels: Ints, groups: CategoryGroups) -> pa.Table:
     columns = base_scores, levels, groups.sizes, groups.levels[0]
-    schema = _WIDE_START_SCHEMA if (levels >= N_BINS).any() else START_SCHEMA
+    schema = _TWO_BYTE_START_SCHEMA if (levels >= N_BINS).any() else START_SCHEMA
     return pa.table([[column.tolist()] for column in columns], schema=schema)
 
 
-def list_narrow(nodes: pa.Table, grouped: Ints) -> list[int]:
+def list_one_byte(nodes: pa.Table, grouped: Ints) -> list[int]:
     """Return those of the grouped features that these nodes split by no more than 255 levels."""
     is_short = pc.binary_length(nodes["categories"]).to_numpy() <= N_BINS // 8
     return list(np.intersect1d(nodes["feature"].to_numpy()[is_short], grouped).tolist())
@@ -282,7 +282,7 @@ class Ensemble:
 
     def validate(self) -> None:
         """Raise `ValueError` unless every walk from a root ends in a leaf, within all bounds."""
-        is_start = self.start.schema in (START_SCHEMA, _WIDE_START_SCHEMA)
+        is_start = self.start.schema in (START_SCHEMA, _TWO_BYTE_START_SCHEMA)
         _require(is_start and len(self.start) == 1, "start")
         _require(self.nodes.schema == NODE_SCHEMA, "node columns")
         _require(not any(column.null_count for column in self.nodes.columns), "node columns")

@@ -55,7 +55,7 @@ class TreePredictor:
         by_feature = np.argsort(features, kind="stable")
         starts, stops = np.searchsorted(features[by_feature], [used, used + 1])
         edges, (last_bins, copies) = {}, np.zeros((2, len(nodes)), np.int64)
-        # The mask of a split on a wide feature is longer, and follows those of all the nodes.
+        # The mask of a split on a two-byte feature is longer, and follows those of all the nodes.
         all_masks, mask_starts = [goes_right], np.arange(len(nodes)) * (N_BINS // 32)
         for feature, start, stop in zip(used.tolist(), starts, stops, strict=True):
             splits, n_levels = by_feature[start:stop], levels[feature]
@@ -82,15 +82,17 @@ class TreePredictor:
         masks = np.concatenate(all_masks, axis=None).view("<u4").astype(np.uint32, copy=False)
         self._bins = BinMapper.from_edges(edges, levels > 0)
         used_ids = self._bins.first_copies[sources] + copies
-        wide = np.stack([self._bins.high_rows[used_ids] * (lefts > 0), mask_starts], axis=1)
-        wide = wide[: len(nodes) * bool(len(self._bins.wide))].astype(np.uint32)
+        two_byte = np.stack([self._bins.high_rows[used_ids] * (lefts > 0), mask_starts], axis=1)
+        two_byte = two_byte[: len(nodes) * bool(len(self._bins.two_byte_features))].astype(
+            np.uint32
+        )
         following = np.where(lefts > 0, roots[trees] + lefts, np.arange(len(nodes)))
         links = np.stack([used_ids, following], axis=1).astype(np.uint32)
         tests = np.empty((np.count_nonzero(last_bins), 5), np.uint32)
         ends = np.zeros(len(tests) + len(depths), np.uint32)
         scratch = np.empty((2, len(nodes)), np.int64)
         _compile_tops(links, masks, last_bins, scratch, tree_table, tests, ends)
-        self._model = tree_table, tests, ends, links, wide, masks, values
+        self._model = tree_table, tests, ends, links, two_byte, masks, values
         steps_per_block = _BLOCK_ROWS * int((depths + values.shape[1]).sum())
         self._rows_per_call = _BLOCK_ROWS * max(1, _STEPS_PER_CALL // steps_per_block)
 
@@ -168,11 +170,11 @@ def _compile_tops(
 
 
 @inline
-def _follow(node: Any, bins: Pointer, link: Pointer, wide: Indices2, masks: Pointer) -> Any:
+def _follow(node: Any, bins: Pointer, link: Pointer, two_byte: Indices2, masks: Pointer) -> Any:
     """Return the child that a row goes to, or the node itself if it is a leaf."""
     b, first = np.int64(bins[np.int64(link[2 * node]) * _BLOCK_ROWS]), 8 * node
-    if len(wide):
-        high_row, first = np.int64(wide[node, 0]), np.int64(wide[node, 1])
+    if len(two_byte):
+        high_row, first = np.int64(two_byte[node, 0]), np.int64(two_byte[node, 1])
         b |= np.int64(bins[high_row * _BLOCK_ROWS]) * (high_row > 0) << 8
     return link[2 * node + 1] + ((np.int64(masks[first + (b >> 5)]) >> (b & 31)) & 1)
 
@@ -186,7 +188,7 @@ def _add_trees(
     tests: Indices2,
     ends: Indices,
     links: Indices2,
-    wide: Indices2,
+    two_byte: Indices2,
     goes_right: Indices,
     values: Floats2,
     first: int,
@@ -197,8 +199,8 @@ def _add_trees(
     """Add every tree's leaf values to `scores`, for rows `begin` to `end` of (features, rows) bins.
 
     Their row 0 is row `first` of `scores`. `links` has each node's feature and left child. If any
-    feature is wide, `wide` has each node's row of high bytes and the start of its mask. `block` and
-    `at` are scratch.
+    feature has two bytes, `two_byte` has each node's row of high bytes and the start of its mask.
+    `block` and `at` are scratch.
     """
     n_features = len(columns)
     bins, link, masks = pointer(block, 0), pointer(links, 0), pointer(goes_right, 0)
@@ -222,10 +224,10 @@ def _add_trees(
                     at[i] = tree[_ROOT]
             for _ in range(min(depth, _LOCKSTEP_DEPTH)):
                 for i in range(count):
-                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, wide, masks)
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, two_byte, masks)
             for i in range(count if depth > _LOCKSTEP_DEPTH else 0):
                 while link[2 * np.int64(at[i]) + 1] != at[i]:
-                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, wide, masks)
+                    at[i] = _follow(np.int64(at[i]), pointer(bins, i), link, two_byte, masks)
             for k in range(width):
                 out = pointer(scores[tree[_OUTPUT] + k], first + start)
                 leaf_values = pointer(values, k)

@@ -1,27 +1,30 @@
 """The `Backend` for a CPU. The protocol documents its methods."""
 
+import itertools
 from functools import partial
 
 import numpy as np
 
 from ....accumulators.exchange import Exchange
-from ....core.cpu.intrinsics import pointer, shared_range
-from ....core.cpu.jit import Floats, Floats2, Indices, Ints, Ints2, Ints3, Out, kernel
+from ....core.cpu.jit import Floats, Floats2, Ints, Ints2, Ints3
 from ....core.cpu.threads import ThreadPool
 from ....objectives.base import Derivatives, Objective
 from ...binning.dataset import BinnedDataset
 from ...plan import TreePlan
-from ...structure import TreeStructure, make_room
+from ...structure import Tree, TreeStructure, make_room
 from ..base import HistogramLayout, NodeConstraints, Scale
 from .by_columns import ColumnBuilder
-from .histograms import HistogramBuilder, add_dense_rows
+from .dense_histograms import add_dense_rows
+from .histograms import HistogramBuilder
+from .leaves import add_leaves, find_leaf_ids, sum_leaves
 from .partition import RowPartition, choose_chunk_rows, split_rows
-from .quantize import TASK_ROWS, Quantizer
+from .quantize import Quantizer
 from .sampling import RowSampler
 from .splitter import Splitter, search_pairs
+from .two_byte_splitter import TwoByteSplitter, measure_noise
 from .vector_splitter import VectorSplitter
-from .whole_tree import LEAST_CELLS_FOR_THREADS, WholeTreeGrower, fits_one_kernel
-from .wide_splitter import WideSplitter, measure_noise
+from .whole_rounds import WholeRoundBooster, count_rounds_per_call
+from .whole_tree import WholeTreeGrower, fits_one_kernel
 
 #: The kernels that take longest to compile, and that nearly every fit needs.
 SLOW_KERNELS = search_pairs, add_dense_rows, split_rows
@@ -46,22 +49,14 @@ class CpuBackend:
         self._scores_before_preview: Floats2 | None = None
         self._layout: HistogramLayout | None = None
         columns = dataset.shards["train"].columns
-        is_alone = exchange.size == 1 and isinstance(columns, np.ndarray)
-        is_whole = is_alone and fits_one_kernel(plan, dataset.bins, dataset.n_rows)
-        n_rows = sum(shard.columns.shape[1] for shard in dataset.shards.values())
-        if is_whole and n_rows * columns.shape[0] < LEAST_CELLS_FOR_THREADS:
-            pool = self._pool = ThreadPool(1)
         make_partition = partial(RowPartition, high_rows=dataset.bins.high_rows, pool=pool)
         chunk_rows = choose_chunk_rows(columns.shape[1], pool.threads)
         if by_columns:
             chunk_rows = int(exchange.max(np.array([chunk_rows]))[0])
         self._rows = make_partition(columns, chunk_rows=chunk_rows)
         self._unsampled = make_partition(columns) if plan.settings.subsample < 1 else None
-        #: For each row, the position of its leaf among those of the newest tree.
-        self._leaf_ids = np.zeros(columns.shape[1], np.uint32)
-        #: The rows and the leaf ids of each validation table.
         self._valid = {
-            name: (make_partition(shard.columns), np.zeros(shard.columns.shape[1], np.uint32))
+            name: make_partition(shard.columns)
             for name, shard in dataset.shards.items()
             if name != "train"
         }
@@ -75,13 +70,19 @@ class CpuBackend:
         self._has_vector_leaves = plan.tree_width > 1
         splitter = VectorSplitter if self._has_vector_leaves else Splitter
         self._splitter = splitter(dataset.bins, plan, exchange.rank, pool)
-        self._wide = self._whole = None
-        if len(dataset.bins.wide):
+        self._two_byte = self._whole = self._rounds = None
+        if len(dataset.bins.two_byte_features):
             inner = splitter(dataset.bins, plan, exchange.rank, pool)
-            self._wide = WideSplitter(inner, dataset.bins, exchange.rank, pool)
-        if is_whole:
+            self._two_byte = TwoByteSplitter(inner, dataset.bins, exchange.rank, pool)
+        is_alone = exchange.size == 1 and isinstance(columns, np.ndarray)
+        if is_alone and fits_one_kernel(plan, dataset.bins, dataset.n_rows):
             parts = self._rows, self._builder, self._splitter, pool
             self._whole = WholeTreeGrower(plan.settings.depth_limit, *parts)
+            precision = self._quantizer.precision
+            if precision.may_pack and count_rounds_per_call(plan, objective, self._rows):
+                self._rounds = WholeRoundBooster(
+                    plan, objective, precision, self._rows, self._splitter, self._whole, pool
+                )
 
     def write_scores(self, name: str, scores: Floats2) -> None:
         self._scores[name] = scores
@@ -94,6 +95,16 @@ class CpuBackend:
 
     def compute_loss(self, objective: Objective, name: str) -> float:
         return objective.loss(self._scores[name])
+
+    def boost_whole(self, rounds: range) -> list[list[Tree]]:
+        if self._rounds is None or self._layout is None:  # The first round sets the buffers up.
+            return []
+        by_row = self._scores["train"], self._derivatives, self._quantized[:1]
+        done = self._rounds.boost(rounds, *by_row)
+        for tree in itertools.chain(*done) if self._valid else ():
+            values = tree.values.take(tree.structure.leaves, axis=0)
+            self._add_to_valid(tree.structure, values, slice(tree.output, tree.output + 1))
+        return done
 
     def compute_gradients(self) -> Floats2:
         self._derivatives = self._objective.differentiate(self._scores["train"])
@@ -115,8 +126,8 @@ class CpuBackend:
             else:
                 self._builder.set_layout(layout)
             self._splitter.set_layout(layout)
-            if self._wide:
-                self._wide.set_layout(layout)
+            if self._two_byte:
+                self._two_byte.set_layout(layout)
             if self._whole:
                 self._whole.set_layout(layout)
 
@@ -125,14 +136,15 @@ class CpuBackend:
         if not self._has_vector_leaves:
             gradients, hessians = derivatives.gradients[outputs], derivatives.hessians[outputs]
             derivatives = Derivatives(gradients, hessians, derivatives.peaks[outputs])
+        self._tree_derivatives = derivatives
         self._quantized, scale = self._quantizer.quantize(derivatives, key)
         self._summed = self._quantized
         if self._columns:
             self._summed = self._columns.share_gradients(self._quantized)
         self._splitter.set_scale(scale, len(self._quantized), key)
-        if self._wide:
+        if self._two_byte:
             noise = measure_noise(derivatives, scale, self._exchange, self._pool)
-            self._wide.set_scale(self._splitter, noise)
+            self._two_byte.set_scale(self._splitter, noise)
         return scale, len(self._quantized)
 
     def grow_whole(self) -> TreeStructure | None:
@@ -151,21 +163,20 @@ class CpuBackend:
         self, built: Ints2, slots: Ints3, n_rows: Ints2, constraints: NodeConstraints
     ) -> Ints2:
         best = self._splitter.find_splits(built, slots, n_rows, constraints)
-        if self._wide is None:
+        if self._two_byte is None:
             return best
-        return self._wide.improve(best, built, self._splitter.cache, slots, n_rows, constraints)
+        return self._two_byte.improve(best, built, self._splitter.cache, slots, n_rows, constraints)
 
     def partition_rows(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:
         self._rows.split(nodes, lefts, splits)
 
     def sum_leaves(self, leaves: Ints) -> tuple[Ints2, Scale]:
-        if self._unsampled is not None:  # These rows get the id after the last leaf's.
-            self._leaf_ids[:] = len(leaves)
-        self._rows.write_leaf_ids(leaves, self._leaf_ids)
-        return self._quantizer.sum_leaves(self._quantized, self._leaf_ids, len(leaves))
+        self._leaves, derivatives = leaves, self._tree_derivatives
+        scale = self._quantizer.find_leaf_scale(derivatives)
+        return sum_leaves(self._rows, leaves, derivatives, self._quantized, scale), scale
 
     def refit_leaves(self, n_leaves: int) -> Floats2:
-        leaf_ids = np.where(self._leaf_ids < n_leaves, self._leaf_ids.astype(np.int64), -1)
+        leaf_ids = find_leaf_ids(self._rows, self._leaves)
         scores, factors = self._scores["train"], self._sampler.weight_factors
         outputs = range(self._outputs.start, self._outputs.stop)
         steps = [self._objective.refit(scores, k, leaf_ids, n_leaves, factors) for k in outputs]
@@ -177,35 +188,21 @@ class CpuBackend:
             self._scores_before_preview = scores.copy()
         else:
             scores[:] = self._scores_before_preview
-        # The rows that are left out of the sample gain 0.
-        self._add_leaves("train", self._leaf_ids, np.pad(values, ((0, 1), (0, 0))))
+        add_leaves(self._rows, self._leaves, values, scores)
 
     def add_tree(self, structure: TreeStructure, values: Floats2) -> None:
+        scores, leaves = self._scores["train"][self._outputs], structure.leaves
         if self._scores_before_preview is not None:
-            self._scores["train"][self._outputs] = self._scores_before_preview
-            self._scores_before_preview = None
+            scores[:], self._scores_before_preview = self._scores_before_preview, None
+        add_leaves(self._rows, leaves, values, scores)
         if self._unsampled is not None:
             self._unsampled.reset(self._sample, inside=False)
-            self._unsampled.route(structure, self._leaf_ids)
-        self._add_leaves("train", self._leaf_ids, values)
-        for name, (rows, leaf_ids) in self._valid.items():
+            self._unsampled.route(structure)
+            add_leaves(self._unsampled, leaves, values, scores)
+        self._add_to_valid(structure, values, self._outputs)
+
+    def _add_to_valid(self, structure: TreeStructure, values: Floats2, outputs: slice) -> None:
+        for name, rows in self._valid.items():
             rows.reset()
-            rows.route(structure, leaf_ids)
-            self._add_leaves(name, leaf_ids, values)
-
-    def _add_leaves(self, name: str, leaf_ids: Indices, values: Floats2) -> None:
-        scores = self._scores[name][self._outputs]
-        self._pool.run(_add_leaf_values, leaf_ids, np.ascontiguousarray(values.T), scores)
-
-
-@kernel
-def _add_leaf_values(
-    thread: int, tickets: Out[Ints], leaf_ids: Indices, values: Floats2, scores: Out[Floats2]
-) -> None:
-    """Add to each row's scores the values of its leaf. `values` is (outputs, leaves)."""
-    for start in shared_range(tickets, len(leaf_ids), TASK_ROWS):
-        ids = leaf_ids[start : start + TASK_ROWS]
-        for k in range(len(values)):
-            leaf_values, out = pointer(values[k], 0), pointer(scores[k], start)
-            for i in range(len(ids)):
-                out[i] += leaf_values[ids[i]]
+            rows.route(structure)
+            add_leaves(rows, structure.leaves, values, self._scores[name][outputs])

@@ -22,6 +22,13 @@ FEATURE, BYTE, PLACE, LOWEST = range(4, 8)
 _ROWS_PER_COMBINATION = 128
 
 
+def list_unbundled(features: Ints, spans: Ints2) -> Ints2:
+    """Return the spans with the four more columns, where a feature's byte is its number."""
+    listed = np.zeros((len(spans), LOWEST + 1), np.int64)
+    listed[:, :FEATURE], listed[:, FEATURE], listed[:, BYTE] = spans, features, features
+    return listed
+
+
 class Bundler:
     """Chooses the bundles of one rank's (features, rows) columns. Ranks need not agree."""
 
@@ -33,8 +40,7 @@ class Bundler:
     def arrange(self, features: Ints, spans: Ints2) -> Ints2:
         """Return the spans with the four more columns, by byte, and the highest digit first."""
         order = np.argsort(spans[:, 3], kind="stable")
-        arranged = np.zeros((len(spans), LOWEST + 1), np.int64)
-        arranged[:, :FEATURE], arranged[:, FEATURE] = spans[order], features[order]
+        arranged = list_unbundled(features[order], spans[order])
         arranged[:, BYTE] = np.arange(len(spans))
         few = arranged[: np.count_nonzero(spans[:, 3] <= self._most // 2)]
         if len(few) > 1:

@@ -59,16 +59,15 @@ class ColumnBuilder:
         self._cuts = HistogramLayout.make(np.arange(len(costs)), costs, exchange.size, False)[2]
         owned = [np.arange(*cut) for cut in itertools.pairwise(self._cuts)]
         sent = [np.append(ids, bins.high_rows[ids][bins.high_rows[ids] > 0]) for ids in owned]
-        own_columns = rows.columns
-        assert isinstance(own_columns, np.ndarray)
+        own_columns = np.asarray(rows.columns)
         n_rows = self._first_chunks[-1] * rows.chunk_rows
         columns = np.zeros((len(sent[exchange.rank]), n_rows), np.uint8)
         step = max(1, _MESSAGE_BYTES // (int(n_chunks.max()) * rows.chunk_rows))
         for at in range(0, max(map(len, sent)), step):
             parts = exchange.all_to_all([own_columns[ids[at : at + step]] for ids in sent])
             self._join(parts, columns[at : at + step])
-        is_wide = bins.high_rows[owned[exchange.rank]] > 0
-        high_rows = is_wide * (len(is_wide) - 1 + np.cumsum(is_wide))
+        has_two_bytes = bins.high_rows[owned[exchange.rank]] > 0
+        high_rows = has_two_bytes * (len(has_two_bytes) - 1 + np.cumsum(has_two_bytes))
         self._rows = RowPartition(columns, high_rows, pool, rows.chunk_rows)
         self._builder = HistogramBuilder(self._rows, None, pool)
         self._gradients = np.empty((0, n_rows), np.int64)

@@ -8,6 +8,7 @@ need no merge step, a row's number takes 16 bits, and a chunk's bins and scores 
                 BEGIN     END                     in `ranges`; a node's children divide its range
 """
 
+from functools import partial
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -15,12 +16,13 @@ from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
-from ....core.cpu.intrinsics import Pointer, intrinsic, pointer, shared_range
+from ....core.cpu.intrinsics import Pointer, intrinsic, pointer, prefetch, shared_range
 from ....core.cpu.jit import Bytes, Bytes2, Indices, Ints, Ints2, Out, Shorts2, inline, kernel
 from ....core.cpu.simd import PARTITION_WIDTH, partition_vector
 from ....core.cpu.threads import ThreadPool
 from ...binning.bins import N_BINS
 from ...binning.dataset import SparseBins
+from ...binning.strips import STRIP, Strips, find_shift
 from ...structure import FEATURE, MASK, TreeStructure, make_room, unpack_masks
 from .sampling import ALL_ROWS, RowSample, fill_root
 
@@ -28,31 +30,42 @@ from .sampling import ALL_ROWS, RowSample, fill_root
 Ranges: TypeAlias = Annotated[NDArray[np.uint32], "uint32", 3]
 BEGIN, END = range(2)
 MAX_CHUNK_ROWS = 1 << 15
-_MIN_CHUNK_ROWS = 1 << 12
+_LEAST_ROWS_PER_THREAD = 1 << 13
 #: The rows whose sides are looked up before any of them is moved.
 _RUN_ROWS = 1024
 #: In a node with this many rows for each entry of a sparse feature, the entries' rows are sought.
 _ROWS_PER_SEARCH = 64
+_RUN_CHUNKS, _PREFETCH_ROWS = 8, 48
 
 
 def choose_chunk_rows(n_rows: int, threads: int) -> int:
-    """Return a size that gives the threads equal numbers of equal chunks."""
+    """Return a size that gives equal numbers of equal chunks to the threads that are worth it."""
+    threads = max(1, min(threads, n_rows // _LEAST_ROWS_PER_THREAD))
     n_chunks = -(-n_rows // (MAX_CHUNK_ROWS * threads)) * threads
-    return max(_MIN_CHUNK_ROWS, -(-n_rows // max(n_chunks, 1)))
+    return -(-n_rows // n_chunks) if n_rows else 1
 
 
 class RowPartition:
     """Some of a shard's rows, spread over the nodes of one tree. Node 0 is the root."""
 
     def __init__(
-        self, columns: Bytes2 | SparseBins, high_rows: Ints, pool: ThreadPool, chunk_rows: int = 0
+        self,
+        columns: Bytes2 | Strips | SparseBins,
+        high_rows: Ints,
+        pool: ThreadPool,
+        chunk_rows: int = 0,
     ) -> None:
         """`high_rows` is that of the `BinMapper`."""
-        self.columns, self.high_rows, self._pool = columns, high_rows, pool
+        self.columns, self.high_rows = columns, high_rows
         self.chunk_rows = chunk_rows or choose_chunk_rows(columns.shape[1], pool.threads)
         n_chunks = -(-columns.shape[1] // self.chunk_rows)
+        self.threads = max(1, min(pool.threads, n_chunks))
+        #: Runs a kernel whose tasks are chunks.
+        self.run = partial(pool.run, limit=self.threads)
         self.order = np.empty((n_chunks, self.chunk_rows), np.uint16)
         self.ranges = np.zeros((1, 2, n_chunks), np.uint32)
+        #: For each thread: the leaves of a chunk's rows.
+        self.leaf_ids = np.empty((pool.threads, self.chunk_rows), np.uint32)
         #: For each thread: rows that go right, the sides of a run of rows, and a chunk's bins.
         self.scratch = (
             np.empty((pool.threads, self.chunk_rows + PARTITION_WIDTH), np.uint16),
@@ -63,7 +76,7 @@ class RowPartition:
     def reset(self, sample: RowSample = ALL_ROWS, *, inside: bool = True) -> None:
         """Put into the root the rows of the sample, or all the others."""
         n_rows, ends = self.columns.shape[1], self.ranges[0, END]
-        self._pool.run(fill_root, n_rows, *sample, inside, self.order, ends)
+        self.run(fill_root, n_rows, *sample, inside, self.order, ends)
 
     def split(self, nodes: Ints, lefts: Ints, splits: Ints2) -> None:
         """`Backend.partition_rows`. In `nodes`, a node comes after its parent."""
@@ -75,24 +88,22 @@ class RowPartition:
             goes_left = np.take_along_axis(goes_left, flips, axis=1)
             entries = columns.column_starts, columns.rows, columns.flipped_bins
             tests = nodes, lefts, features, goes_left
-            self._pool.run(_split_sparse_rows, *entries, *tests, *buffers)
+            self.run(_split_sparse_rows, *entries, *tests, *buffers)
+        elif isinstance(columns, Strips):
+            tests = nodes, lefts, splits[nodes, FEATURE], unpack_masks(splits, nodes)
+            self.run(_split_strip_rows, columns.data, columns.shape[1], *tests, *buffers)
         else:
-            self._pool.run(split_rows, columns, self.high_rows, nodes, lefts, splits, *buffers)
+            self.run(split_rows, columns, self.high_rows, nodes, lefts, splits, *buffers)
 
-    def route(self, structure: TreeStructure, leaf_ids: Indices) -> None:
-        """Move the rows from the root down a finished tree, and write their leaf ids."""
+    def route(self, structure: TreeStructure) -> None:
+        """Move the rows from the root down a finished tree, into its leaves."""
         self.split(structure.parents, structure.lefts, structure.splits)
-        self.write_leaf_ids(structure.leaves, leaf_ids)
 
     def count(self, nodes: Ints2) -> Ints2:
         """`Backend.count_rows`. The node -1 has 0."""
         counts = np.empty((len(nodes), 2), np.int64)
         count_pairs(self.ranges, nodes, counts)
         return counts
-
-    def write_leaf_ids(self, leaves: Ints, leaf_ids: Indices) -> None:
-        """For each row that is in one of `leaves`, write that leaf's position among them."""
-        self._pool.run(_write_leaf_ids, self.order, self.ranges, leaves, leaf_ids)
 
 
 @inline
@@ -201,6 +212,46 @@ def split_rows(
             _split_chunk(bins, table, (node, lefts[node], chunk), order, ranges, scratch)
 
 
+@kernel
+def _split_strip_rows(
+    thread: int,
+    tickets: Out[Ints],
+    strips: Bytes,
+    n_rows: int,
+    nodes: Ints,
+    lefts: Ints,
+    features: Ints,
+    goes_left: Bytes2,
+    order: Out[Shorts2],
+    ranges: Out[Ranges],
+    rights: Out[Shorts2],
+    sides: Out[Bytes2],
+    spread: Out[Bytes2],
+) -> None:
+    """`split_rows` for bins that are held by row. Those of a node are first copied to `spread`.
+
+    If there is one strip, the nodes read most of its lines. So the next chunk is fetched in order.
+    """
+    n_chunks, chunk_rows = order.shape
+    scratch = pointer(rights[thread], 0), pointer(sides[thread], 0)
+    bins, is_streamed = pointer(spread[thread], 0), len(strips) <= STRIP * n_rows
+    for run in shared_range(tickets, n_chunks, _RUN_CHUNKS):
+        for chunk in range(run, min(run + _RUN_CHUNKS, n_chunks)):
+            first, n_done = chunk * chunk_rows, 0
+            for split, node in enumerate(nodes):
+                strip, byte = divmod(features[split], STRIP)
+                shift, count = find_shift(strips, n_rows, strip), count_rows(ranges, node, chunk)
+                column = pointer(strips, strip * STRIP * n_rows + (first << shift) + byte)
+                rows = pointer(order[chunk], ranges[node, BEGIN, chunk])
+                following = pointer(column, chunk_rows + n_done << shift)
+                for i in range(count):
+                    prefetch(column, np.int64(rows[min(i + _PREFETCH_ROWS, count - 1)]) << shift)
+                    prefetch(following, i * is_streamed << shift)
+                    bins[rows[i]] = column[np.int64(rows[i]) << shift]
+                task, n_done = (node, lefts[node], chunk), n_done + count
+                _split_chunk(bins, pointer(goes_left[split], 0), task, order, ranges, scratch)
+
+
 @inline
 def _lower_bound(rows: Pointer, low: int, high: int, row: int) -> int:
     """Return the first position in a range whose row is not below `row`. No branch is missed."""
@@ -283,16 +334,3 @@ def _split_sparse_rows(
             _split_chunk(bins, table, task, order, ranges, scratch)
             for i in range(start, stop):
                 bins[entry_rows[i] - first] = 0
-
-
-@kernel
-def _write_leaf_ids(
-    thread: int, tickets: Out[Ints], order: Shorts2, ranges: Ranges, leaves: Ints, ids: Out[Indices]
-) -> None:
-    n_chunks, chunk_rows = order.shape
-    for chunk in shared_range(tickets, n_chunks, 1):
-        rows, out = pointer(order, chunk * chunk_rows), pointer(ids, chunk * chunk_rows)
-        for leaf_id, leaf in enumerate(leaves):
-            start, stop = np.int64(ranges[leaf, BEGIN, chunk]), np.int64(ranges[leaf, END, chunk])
-            for i in range(start, stop):
-                out[rows[i]] = leaf_id

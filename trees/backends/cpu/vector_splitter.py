@@ -1,7 +1,7 @@
 """Finding each node's best split for leaves that hold a value for each output.
 
-A histogram has a wide channel for each of a node's sums, and perhaps one for its rows. `cells` is
-one feature's (bins, channels) histogram, followed by its totals and by scratch.
+A histogram has a precise channel for each of a node's sums, and perhaps one for its rows. `cells`
+is one feature's (bins, channels) histogram, followed by its totals and by scratch.
 """
 
 import math
@@ -13,7 +13,7 @@ from ....core.cpu.jit import Bytes2, Floats, Floats2, Ints, Ints2, Ints3, Out, i
 from ...binning.bins import N_BINS
 from ...vector_leaves import factorize
 from ..base import CACHED, SIBLING, NodeConstraints
-from .splitter import (
+from .cuts import (
     BIN_COUNT,
     FEATURE_ID,
     IS_CATEGORICAL,
@@ -23,12 +23,12 @@ from .splitter import (
     MIN_ROWS,
     OFFSET,
     PRIOR_ROWS,
-    Splitter,
     insert_category,
     update_gain,
     write_categories,
     write_threshold,
 )
+from .splitter import Splitter
 
 #: The numbers of outputs, of sums and of channels.
 _Sizes = tuple[int, int, int]

@@ -14,12 +14,12 @@ from ....core.errors import SettingError
 from ....objectives.base import Derivatives, Objective
 from ...binning.dataset import BinnedDataset
 from ...plan import TreePlan
-from ...structure import TreeStructure, make_room
+from ...structure import Tree, TreeStructure, make_room
 from ..base import HistogramLayout, NodeConstraints, Scale
 from ..cpu.sampling import RowSample, RowSampler
 from ..cpu.splitter import Splitter
+from ..cpu.two_byte_splitter import TwoByteSplitter, measure_noise
 from ..cpu.vector_splitter import VectorSplitter
-from ..cpu.wide_splitter import WideSplitter, measure_noise
 from ..precision import Precision
 from .device import Device, DeviceArray, count_blocks
 from .gradients import DeviceGradients
@@ -83,14 +83,14 @@ class CudaBackend:
         self._derives_on_host = bool(for_gradients)
         self._host_derivatives: Derivatives | None = None
         self._splitter: Splitter
-        self._wide: WideSplitter | None = None
+        self._two_byte: TwoByteSplitter | None = None
         if for_search is None:
             self._splitter = DeviceSplitter(device, bins, plan, exchange.rank, pool)
             return
         splitter = VectorSplitter if plan.tree_width > 1 else Splitter
         self._splitter, inner = (splitter(bins, plan, exchange.rank, pool) for _ in range(2))
-        if len(bins.wide):
-            self._wide, self._pool = WideSplitter(inner, bins, exchange.rank, pool), pool
+        if len(bins.two_byte_features):
+            self._two_byte, self._pool = TwoByteSplitter(inner, bins, exchange.rank, pool), pool
 
     def write_scores(self, name: str, scores: Floats2) -> None:
         self._scores[name] = self._device.upload(scores)
@@ -103,6 +103,9 @@ class CudaBackend:
 
     def compute_loss(self, objective: Objective, name: str) -> float:
         return objective.loss(self.read_scores(name))
+
+    def boost_whole(self, rounds: range) -> list[list[Tree]]:
+        return []
 
     def compute_gradients(self) -> Floats2:
         if self._derives_on_host:
@@ -128,17 +131,17 @@ class CudaBackend:
             self._layout = layout
             self._builder.set_layout(layout)
             self._splitter.set_layout(layout)
-            if self._wide:
-                self._wide.set_layout(layout)
+            if self._two_byte:
+                self._two_byte.set_layout(layout)
 
     def quantize_gradients(self, key: int) -> tuple[Scale, int]:
         scale = self._gradients.quantize(self._outputs, key, self._first_id)
         n_channels = len(self._gradients.quantized)
         self._splitter.set_scale(scale, n_channels, key)
-        if self._wide:
+        if self._two_byte:
             derivatives = self._gradients.download(self._outputs)
             noise = measure_noise(derivatives, scale, self._exchange, self._pool)
-            self._wide.set_scale(self._splitter, noise)
+            self._two_byte.set_scale(self._splitter, noise)
         return scale, n_channels
 
     def grow_whole(self) -> TreeStructure | None:
@@ -168,7 +171,11 @@ class CudaBackend:
         splitter, nodes = self._splitter, (slots, n_rows, constraints)
         if not isinstance(splitter, DeviceSplitter):
             best = splitter.find_splits(built, *nodes)
-            return self._wide.improve(best, built, splitter.cache, *nodes) if self._wide else best
+            return (
+                self._two_byte.improve(best, built, splitter.cache, *nodes)
+                if self._two_byte
+                else best
+            )
         if self._exchange.size == 1:
             return self._rows.move_rows(self._searched, splitter.search(self._built, *nodes))
         records = splitter.search(self._device.upload(built), *nodes)
@@ -181,7 +188,7 @@ class CudaBackend:
 
     def sum_leaves(self, leaves: Ints) -> tuple[Ints2, Scale]:
         self._route("train", *self._tree, leaves)
-        scale, sources, scales = self._gradients.list_wide_channels(self._outputs)
+        scale, sources, scales = self._gradients.list_precise_channels(self._outputs)
         sums, n_rows = (
             self._device.zeros((len(sources), len(leaves)), np.int64),
             self._rows.columns.n_rows,
@@ -259,6 +266,6 @@ def _check_memory(
     # Any row has bins, scores and a leaf. A training row also has strips, derivatives, what those
     # are rounded to, three places in the order, and a mark.
     n_all = sum(shard.columns.shape[1] for shard in dataset.shards.values())
-    n_bytes = n_all * (n_features + len(bins.wide) + 8 * n_outputs + 4) + 8 * n_targets
+    n_bytes = n_all * (n_features + len(bins.two_byte_features) + 8 * n_outputs + 4) + 8 * n_targets
     n_bytes += n_rows * (n_strips * STRIP + 16 * n_outputs + 8 * (2 * plan.tree_width - 1) + 13)
     device.check_memory(n_bytes, f"{n_all:,} rows of {n_features:,} features")

@@ -72,14 +72,14 @@ class DeviceGradients:
             if counts is None or not precision.is_too_coarse(device.download(counts)):
                 self.quantized = packed
                 return scale
-        scale, sources, scales = self.list_wide_channels(outputs)
+        scale, sources, scales = self.list_precise_channels(outputs)
         self.quantized = device.empty((len(sources), n_rows), np.int64)
         grid = count_blocks(n_rows), len(sources)
-        device.launch("widen", grid, self.values, n_rows, sources, scales, self.quantized)
+        device.launch("round_precisely", grid, self.values, n_rows, sources, scales, self.quantized)
         return scale
 
-    def list_wide_channels(self, outputs: slice) -> tuple[Scale, Ints, Floats]:
-        """Return the scale of a tree's wide sums, and each channel's row of `values` and factor."""
+    def list_precise_channels(self, outputs: slice) -> tuple[Scale, Ints, Floats]:
+        """Return the scale of precise sums, and each channel's row of `values` and factor."""
         scale, n_outputs = (
             self._precision.fit_scale(self.peaks[outputs], is_packed=False),
             len(self.peaks),

@@ -26,14 +26,17 @@ class HistogramBuilder:
 
     def set_layout(self, layout: HistogramLayout) -> None:
         device, (bins, n_rows, _) = self._device, self._rows.columns
-        is_wide = layout.spans[:, 3] > N_BINS
-        narrow, self._wide = layout.features[~is_wide], layout.features[is_wide]
-        self._spans, self._wide_spans = device.upload(layout.spans[~is_wide]), layout.spans[is_wide]
-        self._layout, self._n_strips = layout, -(-len(narrow) // STRIP)
+        has_two_bytes = layout.spans[:, 3] > N_BINS
+        one_byte, self._two_byte = layout.features[~has_two_bytes], layout.features[has_two_bytes]
+        self._spans, self._two_byte_spans = (
+            device.upload(layout.spans[~has_two_bytes]),
+            layout.spans[has_two_bytes],
+        )
+        self._layout, self._n_strips = layout, -(-len(one_byte) // STRIP)
         self._strips = None  # Their memory serves again.
         self._strips = device.empty((n_rows, self._n_strips, STRIP), np.uint8)
         grid = count_blocks(n_rows), self._n_strips
-        device.launch("fill_strips", grid, bins, n_rows, narrow, len(narrow), self._strips)
+        device.launch("fill_strips", grid, bins, n_rows, one_byte, len(one_byte), self._strips)
 
     def build(self, quantized: DeviceArray, nodes: Ints, first_slots: Ints) -> DeviceArray:
         """Return the owners' shares, one after another. With one owner, that is (slots, bins)."""
@@ -44,12 +47,12 @@ class HistogramBuilder:
         out = device.zeros((first_slots[-1], self._layout.offsets[-1]), np.int64)
         work = tasks, len(tasks), tile_rows, rows.order, quantized, *quantized.shape, first_slots
         n_channels = len(quantized) + self._layout.counts_rows
-        narrow = self._spans, len(self._spans), self._strips
-        device.launch("add_rows", (n_tiles * self._n_strips, n_channels), *work, *narrow, out)
-        if len(self._wide):
+        one_byte = self._spans, len(self._spans), self._strips
+        device.launch("add_rows", (n_tiles * self._n_strips, n_channels), *work, *one_byte, out)
+        if len(self._two_byte):
             bins, _, high_rows = rows.columns
-            wide = self._wide_spans, len(self._wide), self._wide, bins, high_rows
-            device.launch("add_wide_rows", (n_tiles, n_channels), *work, *wide, out)
+            two_byte = self._two_byte_spans, len(self._two_byte), self._two_byte, bins, high_rows
+            device.launch("add_two_byte_rows", (n_tiles, n_channels), *work, *two_byte, out)
         return out
 
     def download_shares(self, built: DeviceArray) -> list[Ints2]:

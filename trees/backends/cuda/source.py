@@ -8,7 +8,7 @@ from ....objectives.regression import POISSON_DAMPING
 from ... import structure
 from ...binning.bins import N_BINS
 from .. import base
-from ..cpu import splitter
+from ..cpu import cuts
 
 #: The threads of every block.
 THREADS = 256
@@ -26,7 +26,7 @@ _BORROWED = {
     objectives: "HUBER PINBALL DEVIANCE LEAST_HESSIAN",
     structure: "GAIN FEATURE LAST_BIN MID_STEP MASK SPLIT_SIZE",
     base: "BUILT CACHED PARENT SIBLING",
-    splitter: "L1 L2 MIN_HESSIAN MIN_GAIN MIN_ROWS NOISE PRIOR_ROWS "
+    cuts: "L1 L2 MIN_HESSIAN MIN_GAIN MIN_ROWS NOISE PRIOR_ROWS "
     "FEATURE_ID OFFSET BIN_COUNT IS_CATEGORICAL DIRECTION",
 }
 
@@ -40,7 +40,7 @@ def read_source() -> str:
         "SPLIT": SPLIT,
         "SHARED_LEAVES": 2048,
         "N_BINS": N_BINS,
-        "FEATURE_SIZE": splitter.DIRECTION + 1,
+        "FEATURE_SIZE": cuts.DIRECTION + 1,
         "POISSON_DAMPING": POISSON_DAMPING,
     }
     for module, names in _BORROWED.items():

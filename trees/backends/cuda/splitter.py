@@ -8,7 +8,8 @@ from ...binning.bins import BinMapper
 from ...plan import TreePlan
 from ...structure import SPLIT_SIZE
 from ..base import HistogramLayout, NodeConstraints
-from ..cpu.splitter import BIN_COUNT, Splitter
+from ..cpu.cuts import BIN_COUNT
+from ..cpu.splitter import Splitter
 from .device import Device, DeviceArray
 from .source import SPLIT
 
@@ -18,7 +19,7 @@ def explain_host_search(plan: TreePlan, bins: BinMapper) -> str | None:
     reasons = {
         "vector leaves": plan.tree_width > 1,
         "random_cuts": plan.settings.random_cuts,
-        "a column of over 255 categories": len(bins.wide),
+        "a column of over 255 categories": len(bins.two_byte_features),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

@@ -94,10 +94,10 @@ KERNEL pack(
 }
 
 // Rounds a row of `derivatives` to the nearest, for the channel `blockIdx.y`.
-KERNEL widen(
-    const double* derivatives, i64 n_rows, const i64* sources, const double* scales, i64* wide
+KERNEL round_precisely(
+    const double* derivatives, i64 n_rows, const i64* sources, const double* scales, i64* precise
 ) {
     const double* values = derivatives + sources[blockIdx.y] * n_rows;
     double scale = scales[blockIdx.y];
-    FOR_EACH(row, n_rows) wide[blockIdx.y * n_rows + row] = round_to_int(values[row] * scale);
+    FOR_EACH(row, n_rows) precise[blockIdx.y * n_rows + row] = round_to_int(values[row] * scale);
 }

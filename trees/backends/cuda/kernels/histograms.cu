@@ -93,8 +93,8 @@ KERNEL add_rows(
     }
 }
 
-// `add_rows` for wide features, whose sums do not fit shared memory.
-KERNEL add_wide_rows(
+// `add_rows` for two-byte features, whose sums do not fit shared memory.
+KERNEL add_two_byte_rows(
     const Task* tasks, i64 n_tasks, i64 tile_rows, const u32* order, const i64* quantized,
     i64 n_channels, i64 n_rows, const i64* first_slots, const Span* spans, i64 n_features,
     const i64* features, const u8* bins, const i64* high_rows, i64* out

@@ -15,7 +15,7 @@ KERNEL route_rows(
     }
 }
 
-// Rounds as `widen` does, and adds to (channels, leaves) `sums`. The first leaves go through shared
+// Rounds as `round_precisely` does, and adds to (channels, leaves) `sums`. The first leaves go through shared
 // memory.
 KERNEL sum_leaves(
     const double* derivatives, i64 n_rows, const i64* sources, const double* scales,

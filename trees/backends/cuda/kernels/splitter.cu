@@ -1,4 +1,4 @@
-// The search of cpu/splitter.py, with a block for each pair and feature, and a thread for each bin.
+// The search of cpu/cuts.py, with a block for each pair and feature, and a thread for each bin.
 
 static_assert(THREADS == N_BINS, "each thread takes a bin");
 
@@ -71,7 +71,7 @@ HELPER i64 score_cut(
 }
 
 // Sorts the categories with rows into `order` by leaf value, and returns their number. `sums` then
-// runs in that order. Wide sums round as floats, so they are added one by one, as on a CPU.
+// runs in that order. Precise sums round as floats, so they are added one by one, as on a CPU.
 HELPER int order_categories(int n_bins, i64 n_rows, Sums* sums, int* order) {
     __shared__ double keys[N_BINS];
     __shared__ bool is_present[N_BINS];

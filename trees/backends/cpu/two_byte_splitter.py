@@ -21,16 +21,8 @@ from ....objectives.base import Derivatives
 from ...binning.bins import N_BINS, BinMapper
 from ...structure import FEATURE, GAIN, LAST_BIN, MASK, count_split_fields, unpack_masks
 from ..base import BUILT, CACHED, PARENT, SIBLING, HistogramLayout, NodeConstraints, Scale
-from .splitter import (
-    BIN_COUNT,
-    FEATURE_ID,
-    N_CUTS,
-    OFFSET,
-    SCREENS,
-    Splitter,
-    list_features,
-    subtract,
-)
+from .cuts import BIN_COUNT, FEATURE_ID, N_CUTS, OFFSET, SCREENS
+from .splitter import Splitter, list_features, subtract
 
 #: The share of the differences that noise alone would make which is put down to it. Leaves are
 #: fitted to the same rows, so what is left of the noise shrinks as training goes on.
@@ -93,8 +85,8 @@ def _condense(
             terms[k, block, term] = n_steps * (bits_to_float(shifter_bits + 1) - shifter)
 
 
-class WideSplitter:
-    """Searches the wide features that this rank owns. `inner` is a splitter for its buckets."""
+class TwoByteSplitter:
+    """Searches the two-byte features that this rank owns. `inner` is a splitter for its buckets."""
 
     def __init__(self, inner: Splitter, bins: BinMapper, rank: int, pool: ThreadPool) -> None:
         self._inner, self._bins, self._rank, self._pool = inner, bins, rank, pool
@@ -108,15 +100,15 @@ class WideSplitter:
         as_buckets[:, OFFSET] = N_BINS * np.arange(len(as_buckets))
         self._inner.features = as_buckets
 
-    def set_scale(self, narrow: Splitter, noise: Floats) -> None:
+    def set_scale(self, one_byte: Splitter, noise: Floats) -> None:
         """Take the settings of the splitter of the other features, and `measure_noise`."""
-        self._inner.params, self._inner.n_sums = narrow.params.copy(), narrow.n_sums
+        self._inner.params, self._inner.n_sums = one_byte.params.copy(), one_byte.n_sums
         self._inner.params[N_CUTS] = self._inner.params[SCREENS] = 0
         self._noise = noise
 
     def improve(
         self,
-        narrow_best: Ints2,
+        one_byte_best: Ints2,
         built: Ints2,
         cache: Ints2,
         slots: Ints3,
@@ -124,7 +116,7 @@ class WideSplitter:
         constraints: NodeConstraints,
     ) -> Ints2:
         """Return the nodes' best splits, given those on the other features. Update the cache."""
-        best = np.pad(narrow_best, ((0, 0), (0, self._n_fields - narrow_best.shape[1])))
+        best = np.pad(one_byte_best, ((0, 0), (0, self._n_fields - one_byte_best.shape[1])))
         if not len(features := self._features):
             return best
         # Each node's buckets are a histogram of their own, which is not packed.

@@ -89,14 +89,14 @@ def test_nodes_too_large_to_be_packed_give_the_same_model(monkeypatch):
     assert fit(STORES, "sales", ignore="size").fingerprint == model.fingerprint
 
 
-@pytest.mark.parametrize("is_wide", [True, False])
-def test_training_goes_on_with_the_levels_that_it_began_with(is_wide, tmp_path, monkeypatch):
-    """The first release made no feature wide."""
+@pytest.mark.parametrize("has_two_bytes", [True, False])
+def test_training_goes_on_with_the_levels_that_it_began_with(has_two_bytes, tmp_path, monkeypatch):
+    """The first release gave no feature two bytes."""
     table, half = STORES.drop(columns="size"), dataclasses.replace(SAMPLED, rounds=4)
     with monkeypatch.context() as patch:
-        if not is_wide:
+        if not has_two_bytes:
             patch.setattr(categories, "_ROWS_FOR_LEVEL", (np.inf, np.inf))
         whole, begun = fit(table, "sales"), fit(table, "sales", half, checkpoint_dir=tmp_path)
-    assert (whole._learned.levels[0] > 255) == is_wide
+    assert (whole._learned.levels[0] > 255) == has_two_bytes
     assert fit(table, "sales", checkpoint_dir=tmp_path).fingerprint == whole.fingerprint
     assert fit(table, "sales", half, init_model=begun).fingerprint == whole.fingerprint
