@@ -18,10 +18,10 @@ from stampflow.trees.backends.cpu.backend import CpuBackend
 from stampflow.trees.boosting_loop import BoostingLoop
 
 STAGES = {
-    "_add_dense_rows": "histograms",
-    "_add_sparse_rows": "histograms",
-    "_search": "search",
-    "_split_rows": "partition",
+    "add_dense_rows": "histograms",
+    "add_sparse_rows": "histograms",
+    "search_pairs": "search",
+    "split_rows": "partition",
     "_split_sparse_rows": "partition",
 }
 
@@ -35,13 +35,14 @@ def chain(x, count):
 
 
 @numba.njit
-def scatter(bins, sums, repeats):
+def scatter(words, sums, repeats):
     """The least that a histogram must do, with all of its data in the L1 cache."""
     for value in range(repeats):
-        for row in range(len(bins)):
-            row_bins = pointer(bins, 16 * row)
-            for feature in range(16):
-                pointer(sums, 256 * feature)[row_bins[feature]] += value
+        for row in range(len(words)):
+            for word in range(4):
+                four = pointer(words, 4 * row)[word]
+                for k in range(4):
+                    pointer(sums, 256 * (4 * word + k))[(four >> 8 * k) & 255] += value
 
 
 def time_best(function, *arguments):
@@ -60,9 +61,9 @@ def profile(x, y, settings):
     def timing(owner, method, name):
         original = getattr(owner, method)
 
-        def timed(self, *arguments):
+        def timed(self, *arguments, **keywords):
             began = time.perf_counter()
-            result = original(self, *arguments)
+            result = original(self, *arguments, **keywords)
             seconds[name(self, *arguments)] += time.perf_counter() - began
             return result
 
@@ -75,6 +76,8 @@ def profile(x, y, settings):
         timing(
             ThreadPool, "run", lambda _, kernel, *__: STAGES.get(kernel.__name__, "other kernels")
         ),
+        # One kernel for a whole tree would hide its stages.
+        mock.patch("stampflow.trees.backends.cpu.backend.fits_one_kernel", return_value=False),
         timing(BoostingLoop, "boost", lambda *_: "rounds"),
         timing(CpuBackend, "build_histograms", count_rows),
     ):
@@ -88,12 +91,15 @@ def profile(x, y, settings):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS)[:4])
+    parser.add_argument(
+        "--works", nargs="+", choices=WORKS, default=["1Mx28", "200kx200", "flights", "fashion"]
+    )
     warnings.simplefilter("ignore")
     describe_machine()
     cycle_s = time_best(chain, 3, 10**8) / 4e8
-    bins = np.random.default_rng(0).integers(0, 256, (512, 16), np.uint8)
-    least = time_best(scatter, bins, np.zeros((16, 256), np.int64), 10**4) / (bins.size * 10**4)
+    bins = np.random.default_rng(0).integers(0, 256, (128, 16), np.uint8)
+    sums = np.zeros((16, 256), np.int64)
+    least = time_best(scatter, bins.view(np.uint32), sums, 10**4) / (bins.size * 10**4)
     print(f"{1e-9 / cycle_s:.2f} GHz; a bare scattered addition takes {least / cycle_s:.2f} cycles")
     for work in parser.parse_args().works:
         make, settings, _ = WORKS[work]

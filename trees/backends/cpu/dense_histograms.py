@@ -33,7 +33,7 @@ from .histogram_tasks import PREFETCH_ROWS, find_slot, flush, list_rows, lock, u
 from .partition import BEGIN, Ranges, count_rows
 
 _BLOCK = 16
-BATCH_ROWS = 512
+BATCH_ROWS = 256
 #: How far ahead a row's bins are asked for from the L2 cache.
 _NEAR_ROWS = 8
 

@@ -10,12 +10,7 @@ import math
 
 import numpy as np
 
-from ....core.cpu.jit import (
-    Array,
-    Bytes,
-    Ints,
-    Ints2,
-)
+from ....core.cpu.jit import Array, Bytes, Ints, Ints2
 from ....core.cpu.spill import current_limit, read_ahead
 from ....core.cpu.threads import ThreadPool
 from ....core.group import Group

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ....core.cpu.intrinsics import bits_to_float
+from ....core.cpu.intrinsics import bits_to_float, pointer
 from ....core.cpu.jit import (
+    Array,
     Bytes2,
     Floats,
     Floats2,
@@ -57,6 +58,8 @@ from .whole_tree import N_NODES, TreeBuffers, WholeTreeGrower, grow_tree, is_wor
 
 #: A call takes at most this many cells, so that Ctrl-C is noticed. A node counts as some rows.
 _MOST_CELLS, _ROWS_FOR_NODE = 1 << 25, 64
+#: Beside a tree of more cells, Python takes no time.
+_MOST_TREE_CELLS = 1 << 23
 #: After a round that could not be packed, the loop takes this many before the kernel tries again.
 _PAUSE_ROUNDS = 32
 _DIFFERENTIATE, _PACK, _COUNT, _GROW, _SUM, _ADD = range(FIRST_STEP, FIRST_STEP + 6)
@@ -83,10 +86,10 @@ def count_rounds_per_call(plan: TreePlan, objective: Objective, rows: RowPartiti
     is_sampled = min(settings.subsample, settings.colsample) < 1 or settings.sampling == "gradient"
     is_plain = objective.has_formula and not objective.refits and objective.rows.offsets is None
     may_stop_within = objective.has_outliers and objective.n_outputs > 1
-    if is_sampled or not is_plain or may_stop_within or not is_worth_compiling(_boost):
+    n_cells = int(max(n_features, 8) * (n_rows + (_ROWS_FOR_NODE << settings.depth_limit)))
+    if is_sampled or not is_plain or may_stop_within or n_cells > _MOST_TREE_CELLS:
         return 0
-    n_rows += _ROWS_FOR_NODE << settings.depth_limit
-    return int(_MOST_CELLS // (objective.n_outputs * max(n_features, 8) * n_rows))
+    return _MOST_CELLS // (objective.n_outputs * n_cells) if is_worth_compiling(_boost) else 0
 
 
 class WholeRoundBooster:
@@ -170,11 +173,13 @@ def _merge_peaks(by_thread: Ints3, peaks: Floats2) -> bool:
 
 
 @inline
-def _add_up(by_thread: Ints2, length: int) -> None:
-    """Add the starts of the other threads' rows to the first's."""
+def _add_up(by_thread: Array, length: int) -> None:
+    """Add the first numbers of each other thread's part to those of the first thread's."""
+    totals = pointer(by_thread, 0)
     for thread in range(1, len(by_thread)):
+        part = pointer(by_thread[thread], 0)
         for i in range(length):
-            by_thread[0, i] += by_thread[thread, i]
+            totals[i] += part[i]
 
 
 @kernel
@@ -211,10 +216,8 @@ def _boost(
         tree, leaves = sizes[_N_TREES], lists[2, : sizes[_N_LEAVES]]
         k, start = tree % len(scores), starts[tree]
         g, h, key, at = gradients[k], hessians[k], keys[tree], slice(start, start + (2 << depth))
-        coarse, precise = (
-            find_scale(peaks[k : k + 1], PACKED_BITS),
-            find_scale(peaks[k : k + 1], precise_bits),
-        )
+        coarse = find_scale(peaks[k : k + 1], PACKED_BITS)
+        precise = find_scale(peaks[k : k + 1], precise_bits)
         if step == _DIFFERENTIATE and kind == LOG_LOSS:
             differentiate_log_loss(
                 thread, tickets, scores, labels[0], weights, parameters[0], gradients, hessians,
@@ -263,10 +266,7 @@ def _boost(
             leaf_sums[:, : sizes[_N_LEAVES]], step = 0, _SUM
         elif step == _SUM:
             at, n_nodes = slice(start, starts[tree + 1]), tree_sizes[N_NODES]
-            for other in range(1, len(leaf_sums)):
-                for leaf in range(len(leaves)):
-                    for j in range(2):
-                        leaf_sums[0, leaf, j] += leaf_sums[other, leaf, j]
+            _add_up(leaf_sums, 2 * len(leaves))
             sum_ints(lists[0, :n_nodes], lefts[at], leaf_sums[0, : len(leaves)], sums)
             find_scalar_steps(
                 sums[:n_nodes], precise[0], precise[1], l1, l2, covers[at], values[at]
@@ -279,6 +279,5 @@ def _boost(
                 leaf_values[0, i] = values[start + leaf, 0]
         else:
             sizes[_N_TREES] += 1
-            step = (
-                END if tree + 1 == len(keys) else _PACK if k + 1 < len(scores) else _DIFFERENTIATE
-            )
+            step = _PACK if k + 1 < len(scores) else _DIFFERENTIATE
+            step = step if tree + 1 < len(keys) else END
