@@ -175,9 +175,9 @@ class ThreadPool(contextlib.AbstractContextManager["ThreadPool"]):
     def run(self, kernel: Callable[..., None], *args: Any, limit: int = MOST_THREADS) -> None:
         """Call `kernel(thread, counter, *args)` on each of up to `limit` threads, and wait for all.
 
-        The kernel draws its tasks from `shared_range(counter, ...)` until they run out. So a helper
-        that has not begun by the time the caller is through has nothing to do. If the pool is busy,
-        the caller does all the work.
+        The kernel draws its tasks from `shared_range(counter, ...)` until they run out. No helper
+        begins before the counter has moved, and one that has not begun by the time the caller is
+        through has nothing to do. If the pool is busy, the caller does all the work.
         """
         check_cancelled()
         if self.threads == 1 or limit <= 1 or not self._lock.acquire(blocking=False):

@@ -113,7 +113,7 @@ class BinMapper:
 
     def transform_entries(self, features: Array, values: Floats) -> Bytes:
         """Return the bin of each `values[i]`, which is a value of the feature `features[i]`."""
-        bins = np.empty(len(values), np.uint8)
+        bins, values = np.empty(len(values), np.uint8), np.require(values, float, ["C", "A"])
         _bin_entries(np.asarray(features, np.int64), values, self.edges, bins)
         return bins
 
@@ -284,10 +284,8 @@ def _bin_columns(
         feature_edges, first = pointer(edges[feature], 0), pointer(firsts[feature], 0)
         low, scale, n_steps = grids[feature, 0], grids[feature, 1], int(grids[feature, 2])
         for at in range(0, values.shape[1], _RUN_VALUES):
-            run, out = (
-                values[sources[feature], at : at + _RUN_VALUES],
-                pointer(columns[feature], start + at),
-            )
+            run = values[sources[feature], at : at + _RUN_VALUES]
+            out = pointer(columns[feature], start + at)
             for i in range(len(run)):
                 cells[i] = _find_cell(run[i], low, scale)
             # Each comparison is shifted in as a bit: LLVM would make a branch of a choice.

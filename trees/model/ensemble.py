@@ -208,9 +208,8 @@ class Ensemble:
         features, starts, levels = self._level_table
         if len(features):
             values = values.copy()
-            values[features] = levels[
-                np.fmin(values[features] + starts, len(levels) - 1).astype(int)
-            ]
+            positions = np.fmin(values[features] + starts, len(levels) - 1)
+            values[features] = levels[positions.astype(int)]
         return values
 
     @functools.cached_property
@@ -233,7 +232,8 @@ class Ensemble:
         scores = np.empty((len(self.base_scores), values.shape[1]))
         starts = iter(range(0, values.shape[1], step))
 
-        def score_parts(_thread: int, _counter: Ints) -> None:
+        def score_parts(_thread: int, counter: Ints) -> None:
+            counter[0] = 1  # The helpers begin only once it has moved.
             for start in starts:
                 part = slice(start, start + step)
                 scores[:, part] = self.score(np.ascontiguousarray(values[:, part]))
