@@ -62,11 +62,8 @@ def _extend_vocabulary(feature: Feature, stats: LabelStats, n_levels: int) -> Fe
     if not len(counts):
         return feature
     stats = replace(stats, counts={feature.name: [Parcel(counts)]}, blanks=Counter())
-    new, n_old, room = (
-        make_feature(feature, stats, ()),
-        len(feature.vocabulary),
-        MAX_LEVELS - n_levels,
-    )
+    new = make_feature(feature, stats, ())
+    n_old, room = len(feature.vocabulary), MAX_LEVELS - n_levels
     assert new.vocabulary is not None
     spellings = {text: n_old + code for text, code in new.spellings.items() if code < room}
     vocabulary = pa.concat_arrays([feature.vocabulary, new.vocabulary[:room]])

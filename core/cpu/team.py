@@ -5,7 +5,7 @@ mailbox for each. It takes back an offer that is not taken up in time, so it nee
 Within a step, the threads draw tasks from the kernel's counter, as in any kernel:
 
     leads = take_lead(mail)
-    while (step := begin_step(thread, leads, step, is_shared, mail, tickets)) != END:
+    while (step := begin_step(thread, leads, step, is_shared, mail, tickets)) != STOP:
         ...  # All threads do the step.
         end_step(thread, leads, step, mail)
         ...  # The leader chooses the next.
@@ -17,7 +17,7 @@ from .jit import Ints, Ints2, inline
 
 #: What a mailbox holds: nothing, the mark of a thread at work, or the step that is offered.
 #: A kernel numbers its own steps from `FIRST_STEP` on.
-_IDLE, _WORKING, END, FIRST_STEP = range(4)
+_IDLE, _WORKING, STOP, FIRST_STEP = range(4)
 #: After the first mailbox stands the mark that some thread leads. Each thread's row also has a
 #: counter of its own, with which it can do all the tasks of another kernel.
 _HAS_LEADER, OWN_TICKETS = 1, 8
@@ -37,10 +37,10 @@ def take_lead(mail: Ints2) -> bool:
 def begin_step(
     thread: int, leads: bool, step: int, is_shared: bool, mail: Ints2, tickets: Ints
 ) -> int:
-    """Return the step to work on: the leader offers its `step` if it `is_shared`, or is `END`."""
+    """Return the step to work on: the leader offers its `step` if it `is_shared`, or is `STOP`."""
     if leads:
         tickets[0] = 0
-        for helper in range(len(mail) if is_shared or step == END else 0):
+        for helper in range(len(mail) if is_shared or step == STOP else 0):
             if helper != thread:
                 store_release(pointer(mail[helper], 0), step)
         return step

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stampflow as sf
-from stampflow.trees.backends.cpu import whole_rounds, whole_tree
+from stampflow.trees.backends.cpu import partition, whole_rounds, whole_tree
 from stampflow.trees.boosting_loop import BoostingLoop
 from support import fit
 
@@ -80,3 +80,15 @@ def test_whole_rounds_diverge_in_the_round_that_single_steps_do(single_rounds):
         with pytest.raises(sf.TrainingError, match="diverged in round 2"):
             train(X[:3000], SIGNAL[:3000] > 0, settings)
         assert single_rounds == taken
+
+
+def test_many_threads_continue_a_model_with_class_weights_as_single_steps_do(
+    single_rounds, monkeypatch
+):
+    monkeypatch.setattr(whole_tree, "_CELLS_PER_THREAD", 1)
+    monkeypatch.setattr(partition, "_LEAST_ROWS_PER_THREAD", 100)
+    data = X[:3001], CLASSES[:3001], sf.BoostedTrees(rounds=4, class_weight="balanced")
+    first = fit(*data)
+    models = [fit(*data, init_model=first, threads=n) for n in (3, 64)]
+    assert single_rounds == [0, 4, 4]
+    assert {m.fingerprint for m in models} == {fit_by_steps(*data, init_model=first).fingerprint}

@@ -63,7 +63,7 @@ class BinnedShard:
     key: tuple[object, ...]
     bins: BinMapper
     groups: CategoryGroups
-    #: An array is as `BinMapper.transform` writes it.
+    #: An array is (features, rows), as `BinMapper.transform` writes it.
     columns: Bytes2 | Strips | SparseBins
     #: Each row's fold, if these are training rows and some feature's categories are grouped.
     folds: Bytes | None
@@ -146,16 +146,18 @@ def load_dataset(
         if binned is None or binned.bins is not bins:
             binned = shard.prepared[CACHE_NAME] = None  # Free the old bins first.
             own_folds = folds if shard is train else None
-            by_rows = (
-                shard is train and cache.device == "cpu" and _pays_by_rows(bins, settings, shard)
-            )
-            binned = bin_shard(shard, features, key, bins, groups, own_folds, cache.device, by_rows)
+            device = cache.device
+            as_strips = shard is train and device == "cpu" and _is_too_large(bins, settings, shard)
+            binned = bin_shard(shard, features, key, bins, groups, own_folds, device, as_strips)
         shards[part] = shard.prepared[CACHE_NAME] = binned
     return BinnedDataset(bins, groups, row_ids, n_rows, shards)
 
 
-def _pays_by_rows(bins: BinMapper, settings: BoostedTrees, shard: Shard) -> bool:
-    """Whether the bins are large, and so would a second copy be, despite sampling and bundling."""
+def _is_too_large(bins: BinMapper, settings: BoostedTrees, shard: Shard) -> bool:
+    """Whether the bins are too large to hold twice, and can be held as strips alone.
+
+    If `colsample` or bundling would make the second copy much smaller, both are kept.
+    """
     is_large = len(bins.n_bins) * shard.n_rows > _MOST_BYTES_HELD_TWICE and not current_limit()
     share = settings.colsample * np.mean(bins.n_bins > N_BINS // 16)
     return bool(is_large and share > 0.75 and not len(bins.two_byte_features))
@@ -169,13 +171,13 @@ def bin_shard(
     groups: CategoryGroups,
     folds: Bytes | None,
     device: str,
-    by_rows: bool = False,
+    as_strips: bool = False,
 ) -> BinnedShard:
     unstable = np.zeros(shard.n_rows, np.uint8)
     if shard.is_sparse(features):
         sparse = _bin_sparse_shard(features, shard, bins, unstable)
         return BinnedShard(key, bins, groups, sparse, folds, Counter(), unstable)
-    columns = Strips(len(bins.n_bins), shard.n_rows) if by_rows else bins.allocate(shard.n_rows)
+    columns = Strips(len(bins.n_bins), shard.n_rows) if as_strips else bins.allocate(shard.n_rows)
     binner = make_binner(bins, device)
 
     def bin_block(start: int, values: Floats2) -> None:

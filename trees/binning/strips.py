@@ -18,11 +18,10 @@ class Strips:
     def __init__(self, width: int, n_rows: int) -> None:
         self.shape = width, n_rows
         n_whole, rest = divmod(max(width - 1, 0), STRIP)
-        self.data = allocate(
-            ((n_whole * STRIP + max(4, 1 << rest.bit_length())) * n_rows,), "uint8"
-        )
+        row_bytes = n_whole * STRIP + max(4, 1 << rest.bit_length())
+        self.data = allocate((row_bytes * n_rows,), "uint8")
 
-    def split(self) -> list[Bytes2]:
+    def list_strips(self) -> list[Bytes2]:
         """Return each strip as (rows, bytes)."""
         size, n_rows = STRIP * self.shape[1], self.shape[1]
         return [
@@ -31,14 +30,15 @@ class Strips:
 
     def write(self, start: int, columns: Bytes2) -> None:
         """Store (features, rows) bins as the rows from `start` on."""
-        for index, strip in enumerate(self.split()):
+        for index, strip in enumerate(self.list_strips()):
             part = columns[index * STRIP : (index + 1) * STRIP].T
             strip[start : start + len(part), : part.shape[1]] = part
 
     def __array__(self, dtype: object = None, copy: object = None) -> Array:
         """Return a copy as (features, rows)."""
-        columns = np.empty((len(self.data) // self.shape[1], self.shape[1]), np.uint8)
-        return np.concatenate([strip.T for strip in self.split()], out=columns)[: self.shape[0]]
+        width, n_rows = self.shape
+        columns = np.empty((len(self.data) // n_rows, n_rows), np.uint8)
+        return np.concatenate([strip.T for strip in self.list_strips()], out=columns)[:width]
 
 
 @inline

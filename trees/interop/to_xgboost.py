@@ -274,9 +274,9 @@ def _shorten(values: Array) -> Floats:
 
 def _list_stumps(n_outputs: int) -> Iterator[Forest]:
     zero, no, masks = np.zeros(1, np.int64), np.zeros(1, bool), np.zeros((1, 0), np.uint8)
-    figures = np.zeros(1), np.ones(1), np.zeros((1, 1))
+    stats = np.zeros(1), np.ones(1), np.zeros((1, 1))
     for output in range(n_outputs):
-        yield Forest(zero, zero + output, zero, zero - 1, np.zeros(1), no, zero, *figures, masks)
+        yield Forest(zero, zero + output, zero, zero - 1, np.zeros(1), no, zero, *stats, masks)
 
 
 def _list_keys(feature: Feature) -> dict[Any, int]:

@@ -56,7 +56,8 @@ class ColumnBuilder:
         self._first_chunks = np.concatenate([[0], np.cumsum(n_chunks)]).tolist()
         # A feature costs its rows, and also its bins.
         costs = bins.n_bins + N_BINS
-        self._cuts = HistogramLayout.make(np.arange(len(costs)), costs, exchange.size, False)[2]
+        layout = HistogramLayout.make(np.arange(len(costs)), costs, exchange.size, False)
+        self._cuts = layout.rank_bounds
         owned = [np.arange(*cut) for cut in itertools.pairwise(self._cuts)]
         sent = [np.append(ids, bins.high_rows[ids][bins.high_rows[ids] > 0]) for ids in owned]
         own_columns = np.asarray(rows.columns)

@@ -8,24 +8,8 @@ the place of one feature in all this.
 
 import numpy as np
 
-from ....core.cpu.intrinsics import (
-    Pointer,
-    address_of,
-    address_to,
-    pointer,
-    prefetch,
-    shared_range,
-)
-from ....core.cpu.jit import (
-    Bytes,
-    Bytes2,
-    Ints,
-    Ints2,
-    Out,
-    Shorts2,
-    inline,
-    kernel,
-)
+from ....core.cpu.intrinsics import Pointer, address_of, address_to, pointer, prefetch, shared_range
+from ....core.cpu.jit import Bytes, Bytes2, Ints, Ints2, Out, Shorts2, inline, kernel
 from ...binning.bins import N_BINS
 from ...binning.strips import STRIP, find_shift
 from .bundles import BYTE, FEATURE, LOWEST, PLACE, take_digit

@@ -4,19 +4,8 @@ A *task* is the rows of one node in a run of chunks. A thread sums them into its
 flushes that into the node's slot, under a lock for each strip.
 """
 
-from ....core.cpu.intrinsics import (
-    Pointer,
-    atomic_swap,
-    pointer,
-)
-from ....core.cpu.jit import (
-    Ints,
-    Ints2,
-    Out,
-    Shorts2,
-    inline,
-    kernel,
-)
+from ....core.cpu.intrinsics import Pointer, atomic_swap, pointer
+from ....core.cpu.jit import Ints, Ints2, Out, Shorts2, inline, kernel
 from .partition import BEGIN, MAX_CHUNK_ROWS, Ranges, count_rows
 
 #: How far ahead a row's data is asked for from memory.

@@ -114,4 +114,4 @@ class HistogramBuilder:
         start, stop = (min(at * self._rows.chunk_rows, n_rows) for at in (page.start, page.stop))
         if isinstance(bins, SparseBins):
             return [bins.cells[bins.row_starts[start] : bins.row_starts[stop]]]
-        return [strip[start:stop] for strip in self._strips.split()]
+        return [strip[start:stop] for strip in self._strips.list_strips()]

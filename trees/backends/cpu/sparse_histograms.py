@@ -1,19 +1,7 @@
 """The kernel that builds histograms from sparse bins."""
 
-from ....core.cpu.intrinsics import (
-    pointer,
-    prefetch,
-    shared_range,
-)
-from ....core.cpu.jit import (
-    Bytes,
-    Indices,
-    Ints,
-    Ints2,
-    Out,
-    Shorts2,
-    kernel,
-)
+from ....core.cpu.intrinsics import pointer, prefetch, shared_range
+from ....core.cpu.jit import Bytes, Indices, Ints, Ints2, Out, Shorts2, kernel
 from ...binning.strips import STRIP
 from .histogram_tasks import PREFETCH_ROWS, find_slot, flush, list_rows, lock, unlock
 from .partition import Ranges

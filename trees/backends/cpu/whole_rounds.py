@@ -24,9 +24,9 @@ from ....core.cpu.jit import (
     kernel,
 )
 from ....core.cpu.team import (
-    END,
     FIRST_STEP,
     OWN_TICKETS,
+    STOP,
     begin_step,
     end_step,
     make_mail,
@@ -49,8 +49,7 @@ from ...plan import TreePlan
 from ...structure import SPLIT_SIZE, Tree, TreeStructure, list_nodes, sum_ints
 from ..precision import PACKED_BITS, Precision, derive_rounding_key, find_scale, is_crowded
 from .leaves import add_values, round_and_sum
-from .partition import END as RANGE_END
-from .partition import RowPartition
+from .partition import END, RowPartition
 from .quantize import N_BUCKETS, count_gradients, pack_gradients
 from .sampling import fill_root
 from .splitter import Splitter, scale_params
@@ -83,7 +82,7 @@ _Nodes: TypeAlias = tuple[Out[Ints], Out[Ints], Out[Ints2], Out[Floats], Out[Flo
 def count_rounds_per_call(plan: TreePlan, objective: Objective, rows: RowPartition) -> int:
     """Return how many rounds `WholeRoundBooster` takes at once, or 0 if it cannot take these."""
     settings, (n_features, n_rows) = plan.settings, rows.columns.shape
-    is_sampled = min(settings.subsample, settings.colsample) < 1 or settings.sampling == "gradient"
+    is_sampled = min(settings.subsample, settings.colsample) < 1
     is_plain = objective.has_formula and not objective.refits and objective.rows.offsets is None
     may_stop_within = objective.has_outliers and objective.n_outputs > 1
     n_cells = int(max(n_features, 8) * (n_rows + (_ROWS_FOR_NODE << settings.depth_limit)))
@@ -93,7 +92,7 @@ def count_rounds_per_call(plan: TreePlan, objective: Objective, rows: RowPartiti
 
 
 class WholeRoundBooster:
-    """Holds the buffers of that kernel, beside those of the parts whose kernels it calls."""
+    """Holds the buffers of `_boost`, beside those of the parts whose kernels it calls."""
 
     def __init__(
         self,
@@ -211,7 +210,7 @@ def _boost(
     while True:
         is_shared = len(order) > 1 or step == _GROW or (step == _DIFFERENTIATE and len(scores) > 1)
         step = begin_step(thread, leads, step, is_shared, mail, tickets)
-        if step == END:
+        if step == STOP:
             return
         tree, leaves = sizes[_N_TREES], lists[2, : sizes[_N_LEAVES]]
         k, start = tree % len(scores), starts[tree]
@@ -251,15 +250,15 @@ def _boost(
             continue
         # The leader finishes that step, and prepares the next.
         if step == _DIFFERENTIATE:
-            step = _PACK if _merge_peaks(thread_peaks, peaks) else END
+            step = _PACK if _merge_peaks(thread_peaks, peaks) else STOP
         elif step == _PACK:
-            ends, counts[:], tree_mail[:], own[0] = ranges[0, RANGE_END], 0, 0, 0
+            ends, counts[:], tree_mail[:], own[0] = ranges[0, END], 0, 0, 0
             fill_root(thread, own, len(g), 0, 0, 1.0, g[:0], True, order, ends)
             scale_params(unscaled, coarse[0], coarse[1], 1, key, params)
             step = _COUNT if has_outliers else _GROW
         elif step == _COUNT:
             _add_up(counts, N_BUCKETS)
-            step = END if is_crowded(counts[0], len(g)) else _GROW
+            step = STOP if is_crowded(counts[0], len(g)) else _GROW
         elif step == _GROW:
             starts[tree + 1] = start + tree_sizes[N_NODES]
             sizes[_N_LEAVES] = list_nodes(lefts[at], lists) + 1
@@ -272,7 +271,7 @@ def _boost(
                 sums[:n_nodes], precise[0], precise[1], l1, l2, covers[at], values[at]
             )
             scale_gains(splits[at], coarse[0], coarse[1], gains[at])
-            step = _ADD if scale_steps(rate, largest_step, values[at]) < MAX_LEAF_VALUE else END
+            step = _ADD if scale_steps(rate, largest_step, values[at]) < MAX_LEAF_VALUE else STOP
             for node in range(start, at.stop):
                 values[node, 0] += 0.0  # So that zero has one sign.
             for i, leaf in enumerate(leaves):
@@ -280,4 +279,4 @@ def _boost(
         else:
             sizes[_N_TREES] += 1
             step = _PACK if k + 1 < len(scores) else _DIFFERENTIATE
-            step = step if tree + 1 < len(keys) else END
+            step = step if tree + 1 < len(keys) else STOP

@@ -1,4 +1,4 @@
-"""Growing a whole tree in one kernel, where the calls between kernels would cost more than they do.
+"""Growing a whole tree in one kernel, where calling each step would cost more than its work.
 
 It serves a rank that has all the rows of a small table. It takes the steps of `TreeGrower` with the
 same kernels, a depth at a time, and so gives the same tree.
@@ -8,10 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ....core.cpu.intrinsics import (
-    atomic_add,
-    shared_range,
-)
+from ....core.cpu.intrinsics import atomic_add, shared_range
 from ....core.cpu.jit import (
     Bytes,
     Bytes2,
@@ -27,9 +24,9 @@ from ....core.cpu.jit import (
 )
 from ....core.cpu.spill import current_limit
 from ....core.cpu.team import (
-    END,
     FIRST_STEP,
     OWN_TICKETS,
+    STOP,
     begin_step,
     end_step,
     make_mail,
@@ -105,11 +102,12 @@ def fits_one_kernel(plan: TreePlan, bins: BinMapper, n_rows: int) -> bool:
 
 
 def is_worth_compiling(slow_kernel: object) -> bool:
+    """Whether it is cached already, or this process has met enough rounds to repay compiling it."""
     return _n_rounds >= _ROUNDS_BEFORE_COMPILING or is_compiled(slow_kernel)
 
 
 class WholeTreeGrower:
-    """Holds the buffers of that kernel, beside those of the parts whose kernels it calls."""
+    """Holds the buffers of `grow_tree`, beside those of the parts whose kernels it calls."""
 
     def __init__(
         self,
@@ -203,11 +201,8 @@ def grow_tree(
             sizes[_N_PAIRS] = add_children(
                 nodes, first, max_depth, node_slots, lefts, depths, pairs
             )
-            sizes[_N_SPLITS], sizes[N_NODES], is_shared = (
-                n_splits,
-                first + 2 * n_splits,
-                len(order) > 1,
-            )
+            sizes[_N_SPLITS], sizes[N_NODES] = n_splits, first + 2 * n_splits
+            is_shared = len(order) > 1
         elif leads and n_pairs:
             count_pairs(ranges, pairs[:n_pairs], n_rows)
             put_smaller_first(pairs[:n_pairs], n_rows, smaller)
@@ -222,9 +217,9 @@ def grow_tree(
                 n_unbuilt[tasks[task, 0]] += 1
             sizes[_N_TASKS], is_shared = n_tasks, n_tasks > 1
         elif leads:
-            step = END
+            step = STOP
         step = begin_step(thread, leads, step, is_shared, mail, tickets)
-        if step == END:
+        if step == STOP:
             return
         if step == _SEARCH:
             for task in shared_range(tickets, sizes[_N_TASKS], 1):

@@ -63,10 +63,8 @@ class CudaBackend:
         self._builder = HistogramBuilder(device, self._rows, exchange.group)
         precision = Precision(dataset.n_rows, weights, exchange)
         self._gradients = DeviceGradients(device, objective, precision, exchange)
-        self._sampler, self._share = (
-            RowSampler(settings, self._first_id, exchange),
-            settings.subsample,
-        )
+        self._sampler = RowSampler(settings, self._first_id, exchange)
+        self._share = settings.subsample
 
         for_gradients = _explain_host_gradients(plan, objective)
         for_search = explain_host_search(plan, bins)
@@ -171,11 +169,9 @@ class CudaBackend:
         splitter, nodes = self._splitter, (slots, n_rows, constraints)
         if not isinstance(splitter, DeviceSplitter):
             best = splitter.find_splits(built, *nodes)
-            return (
-                self._two_byte.improve(best, built, splitter.cache, *nodes)
-                if self._two_byte
-                else best
-            )
+            if self._two_byte is None:
+                return best
+            return self._two_byte.improve(best, built, splitter.cache, *nodes)
         if self._exchange.size == 1:
             return self._rows.move_rows(self._searched, splitter.search(self._built, *nodes))
         records = splitter.search(self._device.upload(built), *nodes)
@@ -189,10 +185,8 @@ class CudaBackend:
     def sum_leaves(self, leaves: Ints) -> tuple[Ints2, Scale]:
         self._route("train", *self._tree, leaves)
         scale, sources, scales = self._gradients.list_precise_channels(self._outputs)
-        sums, n_rows = (
-            self._device.zeros((len(sources), len(leaves)), np.int64),
-            self._rows.columns.n_rows,
-        )
+        sums = self._device.zeros((len(sources), len(leaves)), np.int64)
+        n_rows = self._rows.columns.n_rows
         values = self._gradients.values, n_rows, sources, scales
         rows = self._leaf_ids["train"], self._rows.is_sampled
         grid = count_blocks(n_rows), len(sources)
@@ -203,10 +197,8 @@ class CudaBackend:
         leaf_ids = self._device.download(self._leaf_ids["train"]).astype(np.int64)
         if self._rows.is_sampled is not None:
             leaf_ids[self._device.download(self._rows.is_sampled) == 0] = -1
-        inputs, scores = (
-            (leaf_ids, n_leaves, self._sampler.weight_factors),
-            self.read_scores("train"),
-        )
+        inputs = leaf_ids, n_leaves, self._sampler.weight_factors
+        scores = self.read_scores("train")
         outputs = range(len(scores))[self._outputs]
         return np.stack([self._objective.refit(scores, k, *inputs) for k in outputs], axis=1)
 
@@ -236,10 +228,8 @@ class CudaBackend:
 
     def _add_leaves(self, name: str, values: Floats2, is_sampled: DeviceArray | None) -> None:
         scores, leaf_ids = self._scores[name][self._outputs], self._leaf_ids[name]
-        grid, rows = (
-            (count_blocks(len(leaf_ids)), len(scores)),
-            (leaf_ids, is_sampled, len(leaf_ids)),
-        )
+        grid = count_blocks(len(leaf_ids)), len(scores)
+        rows = leaf_ids, is_sampled, len(leaf_ids)
         self._device.launch("add_leaf_values", grid, values, *rows, scores)
 
 

@@ -80,10 +80,8 @@ class DeviceGradients:
 
     def list_precise_channels(self, outputs: slice) -> tuple[Scale, Ints, Floats]:
         """Return the scale of precise sums, and each channel's row of `values` and factor."""
-        scale, n_outputs = (
-            self._precision.fit_scale(self.peaks[outputs], is_packed=False),
-            len(self.peaks),
-        )
+        scale = self._precision.fit_scale(self.peaks[outputs], is_packed=False)
+        n_outputs = len(self.peaks)
         sources = np.array([outputs.start, n_outputs + outputs.start])
         if outputs.stop - outputs.start > 1:  # Vector leaves take them all.
             sources = np.arange(len(self.values))

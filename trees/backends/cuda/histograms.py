@@ -28,10 +28,8 @@ class HistogramBuilder:
         device, (bins, n_rows, _) = self._device, self._rows.columns
         has_two_bytes = layout.spans[:, 3] > N_BINS
         one_byte, self._two_byte = layout.features[~has_two_bytes], layout.features[has_two_bytes]
-        self._spans, self._two_byte_spans = (
-            device.upload(layout.spans[~has_two_bytes]),
-            layout.spans[has_two_bytes],
-        )
+        self._spans = device.upload(layout.spans[~has_two_bytes])
+        self._two_byte_spans = layout.spans[has_two_bytes]
         self._layout, self._n_strips = layout, -(-len(one_byte) // STRIP)
         self._strips = None  # Their memory serves again.
         self._strips = device.empty((n_rows, self._n_strips, STRIP), np.uint8)
