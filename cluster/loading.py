@@ -13,6 +13,7 @@ from ..actors.families import Settings
 from ..actors.job import Job
 from ..actors.scoring import PackedModel
 from ..core.cpu.jit import Floats2, Ints
+from ..core.cpu.spill import current_limit
 from ..core.cpu.threads import ThreadPool
 from ..core.errors import SettingError
 from ..core.events import EventLogger
@@ -189,7 +190,8 @@ class TableLoader:
             n_dense = 0 if any(piece.is_sparse for piece in index.pieces) else n_features
             n_rows = index.n_rows // len(job)
             what = f"a worker's {n_rows:,} rows of {n_features:,} features"
-            job.call_all(Job.check_room, n_rows * self.settings.count_row_bytes(n_dense), what)
+            row_bytes = self.settings.count_row_bytes(n_dense, spills=bool(current_limit()))
+            job.call_all(Job.check_room, n_rows * row_bytes, what)
 
     def _learn_raw_schema(
         self, job: JobProxy, loader: "_ShardLoader", rows: RowSplit | None

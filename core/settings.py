@@ -208,8 +208,8 @@ class ModelSettings(ObjectiveSettings):
         """The family whose arithmetic decides whether unlike CPUs give the same bits."""
         return self.family
 
-    def count_row_bytes(self, n_features: int) -> int:
-        """Return the least that a dense row takes in training."""
+    def count_row_bytes(self, n_features: int, *, spills: bool) -> int:
+        """Return the least that a dense row takes in training, with a memory limit if `spills`."""
         return 16 + 2 * n_features
 
 

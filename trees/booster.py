@@ -200,7 +200,8 @@ class Booster:
         n_hessians = n_outputs * (n_outputs + 1) // 2 if is_full else n_outputs
         n_channels = n_outputs + n_hessians if width > 1 else 1
         row_bytes = 8 * (2 * n_outputs + n_hessians + n_channels - 4)  # Beyond one output's.
-        row_bytes += settings.count_row_bytes(0 if train.is_sparse(features) else len(features))
+        n_dense = 0 if train.is_sparse(features) else len(features)
+        row_bytes += settings.count_row_bytes(n_dense, spills=False)
         n_bytes = 0 if current_limit() else train.n_rows * row_bytes
         n_bytes += 8 * n_channels * int(settings.colsample * n_bins)
         what = f"{train.n_rows:,} rows of {len(features):,} features and {n_outputs:,} output(s)"

@@ -15,6 +15,8 @@ MAX_BINS = 4095
 #: The most categories, or groups of them, that trees tell apart in one column.
 MAX_LEVELS = (1 << 14) - 1
 MAX_DEPTH = 1024
+#: A large table's bins are held twice only if a tree needs at most this share of them.
+MOST_SHARE_COPIED = 0.75
 _SHARE, _PENALTY, _COUNT = number(high=1), number(zero=True), integer(1, 2**62)
 
 
@@ -141,9 +143,10 @@ class BoostedTrees(ModelSettings):
     def __setstate__(self, state: dict[str, Any]) -> None:
         BoostedTrees.__init__(self, **_restore_keywords(state))
 
-    def count_row_bytes(self, n_features: int) -> int:
-        """Its bins, the copy of those that a tree samples, and its label, score and gradients."""
-        return n_features + int(self.colsample * n_features) + 46
+    def count_row_bytes(self, n_features: int, *, spills: bool) -> int:
+        """Its bins, any copy of those that a tree samples, and its label, score and gradients."""
+        has_copy = spills or self.colsample <= MOST_SHARE_COPIED
+        return n_features + has_copy * int(self.colsample * n_features) + 42
 
     @property
     def category_bins(self) -> int:

@@ -19,7 +19,7 @@ _IS_X86 = TRIPLE.startswith("x86_64")
 #: Without it each product is rounded before it is added, which gives other bits.
 HAS_FMA = "fma" in CPU_FEATURES or not _IS_X86
 #: Machines that agree on this compute the same bits.
-ARITHMETIC: str = TRIPLE.partition("-")[0] + ("" if HAS_FMA else " without fused multiply-add")
+ARITHMETIC = f"{'with' if HAS_FMA else 'without'} fused multiply-add"
 VECTOR_BYTES = 64 if "avx512f" in CPU_FEATURES else 32 if "avx" in CPU_FEATURES else 16
 TILE_ROWS = 12 if "avx512f" in CPU_FEATURES or not _IS_X86 else 6
 #: The side of the squares that `transpose_square` turns.

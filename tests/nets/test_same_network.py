@@ -227,11 +227,11 @@ def test_a_loss_that_is_not_finite_names_the_step(grid):
 
 
 def test_workers_that_round_differently_are_pointed_out(monkeypatch):
-    kinds = iter(["x86_64", "aarch64"])
+    kinds = iter(["without", "with"])
     monkeypatch.setattr(
         "stampflow.nets.family.NetworkFamily.describe_arithmetic", lambda *_: next(kinds)
     )
-    with pytest.warns(sf.StampflowWarning, match=r"round differently \(aarch64; x86_64\)"):
+    with pytest.warns(sf.StampflowWarning, match=r"round differently \(with; without\)"):
         fit(TABLE, "grade", sf.MLP(hidden=(), epochs=0, micro_batches=2), workers=2)
 
 

@@ -44,3 +44,16 @@ def test_bins_by_row_change_no_tree(shape, changes, workers, monkeypatch):
     monkeypatch.setattr(dataset, "_MOST_BYTES_HELD_TWICE", 0)
     assert fit(x, y, settings, workers=workers).fingerprint == wanted
     assert held == [Strips] * (workers or 1)
+
+
+def test_a_second_fit_with_other_settings_uses_the_same_strips(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, made, init = rng.normal(size=(2000, 9)), [], Strips.__init__
+    y, later = x[:, 0] * x[:, 8], sf.BoostedTrees(rounds=5, colsample=0.3, subsample=0.5)
+    wanted = fit(x, y, later).fingerprint
+    monkeypatch.setattr(dataset, "_MOST_BYTES_HELD_TWICE", 0)
+    monkeypatch.setattr(Strips, "__init__", lambda *a: made.append(a[2]) or init(*a))
+    with sf.Dataset(x, y) as data:
+        fit(data, None, sf.BoostedTrees(rounds=1))
+        assert fit(data, None, later).fingerprint == wanted
+    assert made.count(len(x)) == 1

@@ -17,7 +17,7 @@ from ...tables.schema.schema import Feature
 from ...tables.shards.shard import Shard, ShardCache
 from ...tables.shards.sparse import SparseRows
 from ..devices import make_binner
-from ..settings import BoostedTrees
+from ..settings import MOST_SHARE_COPIED, BoostedTrees
 from .bins import N_BINS, BinMapper, count_sample_rows, fit_bins
 from .categories import CategoryGroups, assign_folds, count_grouped, fit_groups
 from .strips import Strips
@@ -160,7 +160,7 @@ def _is_too_large(bins: BinMapper, settings: BoostedTrees, shard: Shard) -> bool
     """
     is_large = len(bins.n_bins) * shard.n_rows > _MOST_BYTES_HELD_TWICE and not current_limit()
     share = settings.colsample * np.mean(bins.n_bins > N_BINS // 16)
-    return bool(is_large and share > 0.75 and not len(bins.two_byte_features))
+    return bool(is_large and share > MOST_SHARE_COPIED and not len(bins.two_byte_features))
 
 
 def bin_shard(
