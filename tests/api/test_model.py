@@ -67,6 +67,23 @@ def test_a_model_keeps_its_reading_and_finds_other_spellings(tmp_path, version, 
         assert model.predict_raw(rows).tolist() == [0.7407815202943837, 0.687351956577918]
 
 
+@pytest.mark.parametrize(
+    ("name", "fingerprint", "predictions"),
+    [
+        ("auto", "63c4626053b15e55", [3.171196209513139, 0.19772098484602807]),
+        ("mlp", "c401933839edac36", [2.1919593250564757, 0.6468707962676563]),
+    ],
+)
+def test_models_of_format_2_open_as_they_were_saved(name, fingerprint, predictions):
+    model = sf.load(SAVED / f"{name}-v2.stampflow")
+    rows = [
+        {"x": 1.0, "z": -0.5, "shop": "a", "day": "2024-03-02"},
+        {"x": None, "z": 2.0, "shop": "c", "day": "2024-03-05"},
+    ]
+    assert model.fingerprint.startswith(fingerprint)
+    assert model.predict(rows).tolist() == pytest.approx(predictions, rel=1e-6)
+
+
 def test_evaluation_equals_scikit_learn_with_and_without_the_weight_column():
     table, held_out = (for_label(make_table(1500, seed), "high", weighted=True) for seed in (0, 1))
     model = fit(table, "high", weight="w", valid=held_out)
