@@ -121,11 +121,11 @@ def tall(tmp_path):
 
 def test_a_table_that_cannot_fit_is_refused_before_it_is_read(tall, monkeypatch):
     monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", None)
-    monkeypatch.setattr(memory, "machine_memory", lambda: 10**9)
-    with pytest.raises(sf.SettingError, match=r"1,115,000,000 bytes .* memory_limit .* workers"):
+    monkeypatch.setattr(memory, "machine_memory", lambda: 6 * 10**8)
+    with pytest.raises(sf.SettingError, match=r"605,000,000 bytes .* memory_limit .* workers"):
         fit(tall, "y", sf.BoostedTrees())
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 10**8}))
-    with pytest.raises(sf.SettingError, match=r"too full: .* 615,000,000 bytes"):
+    with pytest.raises(sf.SettingError, match=r"too full: .* 605,000,000 bytes"):
         fit(tall, "y", sf.BoostedTrees(), memory_limit="500MB")
 
 
