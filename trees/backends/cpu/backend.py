@@ -172,7 +172,7 @@ class CpuBackend:
 
     def sum_leaves(self, leaves: Ints) -> tuple[Ints2, Scale]:
         self._leaves, derivatives = leaves, self._tree_derivatives
-        scale = self._quantizer.find_leaf_scale(derivatives)
+        scale = self._quantizer.precision.fit_scale(derivatives.peaks, is_packed=False)
         return sum_leaves(self._rows, leaves, derivatives, self._quantized, scale), scale
 
     def refit_leaves(self, n_leaves: int) -> Floats2:

@@ -62,15 +62,12 @@ class Quantizer:
             )
             if not self._is_too_coarse(packed):
                 return self._values[:1], scale
-        scale = self.find_leaf_scale(derivatives)
+        scale = self.precision.fit_scale(derivatives.peaks, is_packed=False)
         if len(self._values) == 1:
             self._values = np.empty((n_outputs + len(hessians), n_rows), np.int64)
         self._run(_round_precisely, gradients, scale.gradient, self._values[:n_outputs])
         self._run(_round_precisely, hessians, scale.hessian, self._values[n_outputs:])
         return self._values, scale
-
-    def find_leaf_scale(self, derivatives: Derivatives) -> Scale:
-        return self.precision.fit_scale(derivatives.peaks, is_packed=False)
 
     def _is_too_coarse(self, packed: Ints) -> bool:
         if not self._has_outliers:
